@@ -1,0 +1,1 @@
+"""Validation, weighting and the one accumulation loop."""

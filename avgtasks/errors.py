@@ -1,0 +1,64 @@
+"""The error family. Every message names the cause and the remedy."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class AvgtasksError(Exception):
+    """Base of every error that avgtasks raises on purpose."""
+
+
+class InputError(AvgtasksError):
+    """A checkpoint, an option, the recipe or the code that it names is at fault."""
+
+
+class DamagedError(InputError):
+    """A checkpoint is corrupt, cut short or lacks a file."""
+
+
+class NoWeightsError(InputError):
+    """A well-formed file holds no weights."""
+
+
+class MismatchError(InputError):
+    """The inputs differ in keys, shapes or kinds of dtype."""
+
+
+class NonFiniteError(InputError):
+    """A checkpoint holds NaN, or an infinity that the others lack."""
+
+    checkpoint: str = ""
+
+
+class ChangedError(AvgtasksError):
+    """A checkpoint was overwritten while it was in use."""
+
+    @classmethod
+    def of(cls, name: str) -> "ChangedError":
+        return cls(f"{name} changed while it was being read. Run again once it is written.")
+
+
+class UnavailableError(AvgtasksError):
+    """A server or a store did not answer; the same call may work later."""
+
+
+def damaged(name: str, cause: object) -> DamagedError:
+    return DamagedError(f"{name} is damaged: {cause}. Copy it again, or leave it out.")
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return (", ".join(names[:most]) + rest) or "none"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def redact(text: object) -> str:
+    """Remove passwords and signed query strings from the URLs in a text."""
+    without_users = re.sub(r"(\w://)[^/\s]*@", r"\1***@", str(text))
+    return re.sub(r"\?[^\s'\"]*(?i:signature|sig|token|credential)[^\s'\"]*", "?***", without_users)

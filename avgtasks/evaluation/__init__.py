@@ -1,0 +1,1 @@
+"""Building, scoring and comparing models."""

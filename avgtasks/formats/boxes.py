@@ -1,0 +1,81 @@
+"""Cutting a tensor into boxes that fit a buffer."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    corner: Shape
+    shape: Shape
+    elements: int
+    # Row-major position of the first element, if the box is one unbroken run.
+    start: int | None
+
+
+def row_major(shape: Shape) -> Shape:
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def is_row_major(shape: Shape, strides: Shape) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def dot(index: Shape, strides: Shape) -> int:
+    return sum(i * stride for i, stride in zip(index, strides, strict=True))
+
+
+def slabs(shape: Shape, limit: int) -> Iterator[Box]:
+    """Unbroken runs of at most `limit` elements, in row-major order."""
+    count = math.prod(shape)
+    if count <= limit:
+        if count:
+            yield Box((0,) * len(shape), shape, count, 0)
+        return
+    strides = row_major(shape)
+    axis = next(axis for axis, stride in enumerate(strides) if stride <= limit)
+    rows, inner = limit // strides[axis], shape[axis + 1 :]
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for row in range(0, shape[axis], rows):
+            corner = (*outer, row, *(0,) * len(inner))
+            height = min(rows, shape[axis] - row)
+            size = (*(1,) * axis, height, *inner)
+            yield Box(corner, size, height * strides[axis], dot(corner, strides))
+
+
+def tiles(shape: Shape, limit: int) -> Iterator[Box]:
+    """Near-cubic boxes, whose runs are long in any memory layout."""
+    if math.prod(shape) <= limit:
+        yield from slabs(shape, limit)
+        return
+    tile = list(shape)
+    while math.prod(tile) > limit:
+        longest = tile.index(max(tile))
+        tile[longest] = -(-tile[longest] // 2)
+    for corner in itertools.product(*(range(0, n, t) for n, t in zip(shape, tile, strict=True))):
+        size = tuple(min(t, n - c) for t, n, c in zip(tile, shape, corner, strict=True))
+        yield Box(corner, size, math.prod(size), None)
+
+
+def runs(box: Box, shape: Shape) -> Iterator[tuple[int, int]]:
+    """The (start, length) of each unbroken run of a box in a row-major tensor."""
+    if box.start is not None:
+        yield box.start, box.elements
+        return
+    strides = row_major(shape)
+    axis = max(axis for axis, size in enumerate(shape) if box.shape[axis] < size)
+    first, length = dot(box.corner, strides), math.prod(box.shape[axis:])
+    for outer in itertools.product(*map(range, box.shape[:axis])):
+        yield first + dot(outer, strides[:axis]), length

@@ -1,0 +1,103 @@
+"""What every reader returns: named sets of weights, with no data read yet."""
+
+import functools
+import hashlib
+import pickle
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from avgtasks.errors import InputError, damaged
+from avgtasks.formats.source import Folder, Source
+from avgtasks.formats.tensors import StoredTensor
+
+SectionPath = tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Pickled:
+    """The tree of a torch file, from which the file can be written again."""
+
+    root: Any
+    protocol: int
+    # The stored tensor that each node (by `id`) among the weights stands for.
+    tensors: dict[int, StoredTensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class ExtraState:
+    """A module's `_extra_state` that is not a tensor."""
+
+    value: Any
+    protocol: int
+
+
+Weight = StoredTensor | ExtraState
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    name: str
+    format: str
+    sections: dict[SectionPath, dict[str, Weight]]
+    sources: list[Source]
+    # Whether the format has a checksum over the tensor data.
+    verified: bool = False
+    # Counters that the trainer saved beside the weights, such as `epoch`.
+    counters: dict[str, int] = field(default_factory=dict)
+    # Tensors and files that are not taken for weights, though they might be some.
+    passed_over: list[str] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    pickled: Pickled | None = None
+    # A folder with a file for each part of the model.
+    parts: dict[str, "Checkpoint"] = field(default_factory=dict)
+    # A Hugging Face folder: the safetensors file that each weight belongs in.
+    shards: dict[StoredTensor, str] = field(default_factory=dict)
+    # Configs, tokenizers and the like, by their path in an output folder.
+    sidecars: Mapping[str, Callable[[], Source]] = field(default_factory=dict)
+    config: dict[str, Any] | None = None
+    adapter_config: dict[str, Any] | None = None
+    # The MLflow model folder around the checkpoint.
+    wrapper: Folder | None = None
+
+    @functools.cached_property
+    def stamp(self) -> str | None:
+        """Changes when a file does, without reading it; None if the store cannot tell."""
+        versions = [source.version for source in self.sources]
+        return None if None in versions else hashlib.sha256(repr(versions).encode()).hexdigest()
+
+    def check_unchanged(self) -> None:
+        for source in self.sources:
+            source.check_unchanged()
+
+
+_MALFORMED = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    pickle.PickleError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@contextmanager
+def parsing(name: str) -> Iterator[None]:
+    """Metadata can be wrong in any place, so whatever trips a parser is the file's fault."""
+    try:
+        yield
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply. Save a plain state dict.") from None
+    except _MALFORMED as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise damaged(name, f"its metadata does not parse ({cause})") from None

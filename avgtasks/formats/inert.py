@@ -1,0 +1,217 @@
+"""Pickles as data. Nothing that a pickle names is imported or called.
+
+Classes and functions become `Global`s, and calls of them become `Foreign` records, which can be
+pickled again in their original form.
+"""
+
+import io
+import operator
+import pickle
+import pkgutil
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, Any, ClassVar
+
+from avgtasks import limits
+
+
+class _Callable:
+    __slots__ = ()
+
+    def __call__(self, *args: Any) -> "Foreign":
+        return Foreign(self, args)
+
+
+class Global(_Callable):
+    __slots__ = ("module", "name")
+
+    def __init__(self, module: str, name: str) -> None:
+        self.module, self.name = module, name
+
+    def __repr__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+    def __setstate__(self, state: object) -> None:
+        raise pickle.UnpicklingError(f"state for {self}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An ordinary pickler refuses to name what it cannot import, so the reader looks it up.
+        module, name = self.module, self.name
+        module, name = _PYTHON_2.NAME_MAPPING.get((module, name), (module, name))
+        return pkgutil.resolve_name, (f"{_PYTHON_2.IMPORT_MAPPING.get(module, module)}:{name}",)
+
+
+_PYTHON_2 = vars(pickle)["_compat_pickle"]
+
+
+class Foreign(_Callable):
+    """`maker(*args)`, or `maker.__new__(maker, *args, **kwargs)` if there are kwargs."""
+
+    __slots__ = ("appended", "args", "entries", "kwargs", "maker", "state")
+
+    def __init__(self, maker: Any, args: Any, kwargs: dict[str, Any] | None = None) -> None:
+        self.maker, self.args, self.kwargs = maker, tuple(args), kwargs
+        self.state: Any = None
+        self.entries: dict[Any, Any] | None = None
+        self.appended: list[Any] | None = None
+
+    @property
+    def kind(self) -> str:
+        return repr(self.maker) if isinstance(self.maker, Global) else "object"
+
+    def __repr__(self) -> str:
+        return f"<{self.kind}, not loaded>"
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.entries = self.entries or {}
+        self.entries[key] = value
+
+    def append(self, value: object) -> None:
+        self.appended = self.appended or []
+        self.appended.append(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        maker, args = self.maker, self.args
+        if self.kwargs is not None:
+            new = Global("copyreg", "__newobj_ex__")
+            maker, args = operator.call, (new, maker, args, self.kwargs)
+        entries = iter((self.entries or {}).items())
+        return maker, args, self.state, iter(self.appended or ()), entries
+
+
+class Persistent:
+    """What torch.save writes in place of a storage. `lookup` finds a storage by its key."""
+
+    __slots__ = ("identifier", "lookup")
+
+    def __init__(self, identifier: Any, lookup: Any = None) -> None:
+        self.identifier, self.lookup = identifier, lookup
+
+
+def _check_keys(keys: Iterable[Any]) -> None:
+    """Hashing a deep tuple overflows the C stack, and a widely shared one takes for ever."""
+    for key in keys:
+        pending, seen = [key], 0
+        while pending:
+            if isinstance(item := pending.pop(), tuple | frozenset):
+                pending += item
+                if (seen := seen + 1) > limits.NESTING:
+                    raise pickle.UnpicklingError("a key is nested too deeply")
+
+
+def _hashing(opcode: bytes, keys: slice) -> Callable[[Any], None]:
+    plain: Any = pickle._Unpickler.dispatch[opcode[0]]
+
+    def load(self: Any) -> None:
+        _check_keys(key for key in self.stack[keys] if type(key) is not str)
+        plain(self)
+
+    return load
+
+
+# The C unpickler sizes its memo and its buffers from numbers in the file; this one does not.
+class _Reader(pickle._Unpickler):
+    stack: list[Any]
+    read: Callable[[int], bytes]
+    proto: int
+    refer: Callable[[Any], Persistent]
+
+    def find_class(self, module: str, name: str) -> Global:
+        return Global(module, name)
+
+    def persistent_load(self, identifier: Any) -> Any:
+        # The pre-zip format stores each module class with its source text.
+        return identifier[1] if identifier[0] == "module" else self.refer(identifier)
+
+    def get_extension(self, code: int) -> None:
+        raise pickle.UnpicklingError("it uses pickle's extension registry")
+
+    def _new(self) -> None:
+        self.stack[-2:] = [Foreign(self.stack[-2], self.stack[-1], {})]
+
+    def _new_with_keywords(self) -> None:
+        self.stack[-3:] = [Foreign(self.stack[-3], self.stack[-2], dict(self.stack[-1].items()))]
+
+    def _bytearray(self) -> None:
+        self.stack.append(bytearray(self.read(*struct.unpack("<Q", self.read(8)))))
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        **pickle._Unpickler.dispatch,
+        pickle.NEWOBJ[0]: _new,
+        pickle.NEWOBJ_EX[0]: _new_with_keywords,
+        pickle.BYTEARRAY8[0]: _bytearray,
+        pickle.SETITEM[0]: _hashing(pickle.SETITEM, slice(-2, -1)),
+        pickle.SETITEMS[0]: _hashing(pickle.SETITEMS, slice(0, None, 2)),
+        pickle.DICT[0]: _hashing(pickle.DICT, slice(0, None, 2)),
+        pickle.ADDITEMS[0]: _hashing(pickle.ADDITEMS, slice(None)),
+        pickle.FROZENSET[0]: _hashing(pickle.FROZENSET, slice(None)),
+    }
+
+
+def load(file: IO[bytes], refer: Callable[[Any], Persistent] = Persistent) -> tuple[Any, int]:
+    """The next pickle in a file, and its protocol."""
+    reader = _Reader(file, encoding="latin1")
+    reader.refer = refer
+    return reader.load(), max(2, reader.proto)
+
+
+class _Writer(pickle._Pickler):
+    write: Callable[[bytes], object]
+    memo: dict[int, tuple[int, Any]]
+    memoize: Callable[[Any], None]
+    replacements: Mapping[int, Any]
+    identify: Callable[[Persistent], Any]
+
+    def persistent_id(self, value: Any) -> Any:
+        return self.identify(value) if isinstance(value, Persistent) else None
+
+    def save(self, value: Any, save_persistent_id: bool = True) -> None:
+        value = self.replacements.get(id(value), value)
+        if id(value) in self.memo or not isinstance(value, _Callable):
+            super().save(value, save_persistent_id)  # type: ignore[misc]
+        elif isinstance(value, Global):
+            self.write(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode())
+            self.memoize(value)
+        elif isinstance(value, Foreign):
+            self._save_foreign(value)
+
+    def _save_foreign(self, value: Foreign) -> None:
+        self.save(value.maker)
+        self.save(value.args)
+        if value.kwargs:
+            self.save(value.kwargs)
+            self.write(pickle.NEWOBJ_EX)
+        else:
+            self.write(pickle.REDUCE if value.kwargs is None else pickle.NEWOBJ)
+        if id(value) in self.memo:  # its own arguments lead back to it
+            self.write(pickle.POP)
+            self.save(value)
+            return
+        self.memoize(value)
+        for item in value.appended or ():
+            self.save(item)
+            self.write(pickle.APPEND)
+        for key, item in (value.entries or {}).items():
+            self.save(key)
+            self.save(item)
+            self.write(pickle.SETITEM)
+        if value.state is not None:
+            self.save(value.state)
+            self.write(pickle.BUILD)
+
+
+def dumps(
+    root: Any,
+    protocol: int,
+    replacements: Mapping[int, Any],
+    identify: Callable[[Persistent], Any],
+) -> bytes:
+    """Pickle a loaded tree in its original form, with some nodes (by `id`) replaced."""
+    file = io.BytesIO()
+    writer = _Writer(file, protocol)
+    writer.replacements, writer.identify = replacements, identify
+    writer.dump(root)
+    return file.getvalue()

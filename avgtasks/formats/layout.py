@@ -1,0 +1,172 @@
+"""Which files and folders are checkpoints, and opening one of any kind."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from avgtasks import limits, naming
+from avgtasks.errors import InputError, NoWeightsError, damaged, listing
+from avgtasks.formats import dcp, hub
+from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.files import looks_like_checkpoint, read_file
+from avgtasks.formats.sections import per_rank
+from avgtasks.formats.source import Folder, Source
+
+MLMODEL = "MLmodel"
+# Where each MLflow flavor keeps its weights.
+_IN_MLFLOW_MODEL = (
+    "data/model.pt2",
+    "data/model.pth",
+    "weights.safetensors",
+    "weights.pt",
+    "peft",
+    "model",
+    "adapter",
+)
+_NEVER_WEIGHTS = re.compile(
+    r"^\.|\.(json|jsonl|ya?ml|txt|md|log|csv|png|jpe?g|svg|html|py|npz|zip|pkl|partial|tmp)$", re.I
+)
+_LISTING_THREADS = 8
+
+
+class Found(NamedTuple):
+    """A checkpoint, not opened yet: the entry `name` of `parent`, at `path` below the root."""
+
+    path: str
+    parent: Folder
+    name: str
+
+
+def describes_itself(folder: Folder) -> bool:
+    names = folder.entries
+    is_dcp = dcp.METADATA in names or any(name.endswith(".distcp") for name in names)
+    return is_dcp or MLMODEL in names or hub.is_hub(folder)
+
+
+def weight_files(folder: Folder) -> list[str]:
+    return [name for name in folder.files if naming.is_weight_file(name)]
+
+
+def holds_parts(folder: Folder) -> bool:
+    """Whether the files are pieces of one checkpoint, rather than checkpoints of their own."""
+    files = weight_files(folder)
+    if len(files) < 2:
+        return False
+    return bool(naming.rank_siblings(files)) or len(set(naming.steps_of(files))) == 1
+
+
+def holds_trainer_checkpoints(folder: Folder) -> bool:
+    """A Trainer's output folder has the final model beside its `checkpoint-N` folders."""
+    return any(re.fullmatch(r"checkpoint-\d+", name) for name in folder.folders)
+
+
+def find_checkpoints(root: Folder, prefix: str = "") -> list[Found]:
+    """Every checkpoint below a folder, found from listings alone where the names allow it."""
+    found: list[Found] = []
+    unknown: list[Found] = []
+    level: list[tuple[Found | None, Folder]] = [(None, root)]
+    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
+        for depth in range(limits.NESTING + 2):
+            if not level:
+                break
+            limits.check(root.name, "the depth of its folders", depth, limits.NESTING)
+            list(pool.map(lambda item: item[1].entries, level))  # each may be a request
+            current, level = level, []
+            for own, folder in current:
+                if own and _is_one_checkpoint(own, folder):
+                    found.append(own)
+                    continue
+                above = f"{own.path}/" if own else prefix
+                for name, size in folder.entries.items():
+                    entry = Found(above + name, folder, name)
+                    if size is None and not name.startswith("."):
+                        level.append((entry, folder.folder(name)))
+                    elif size is None or hub.is_hub(folder) or naming.is_training_state(name):
+                        continue
+                    elif naming.has_weight_suffix(name):
+                        found.append(entry)
+                    elif not _NEVER_WEIGHTS.search(name):
+                        unknown.append(entry)
+    found = found or [e for e in unknown if looks_like_checkpoint(e.parent.file(e.name))]
+    return sorted(found, key=lambda entry: naming.natural_order(entry.path))
+
+
+def _is_one_checkpoint(own: Found, folder: Folder) -> bool:
+    if describes_itself(folder):
+        return not holds_trainer_checkpoints(folder)
+    return holds_parts(folder) and naming.steps_of([own.name]) != [None]
+
+
+def open_checkpoint(item: Source | Folder) -> Checkpoint:
+    with parsing(item.name):
+        checkpoint = read_file(item) if isinstance(item, Source) else _read_folder(item)
+    if not checkpoint.sections:
+        raise NoWeightsError(
+            f"{item.name} holds no model weights, only optimizer state, settings or other data. "
+            "Leave it out, or save the model's state dict."
+        )
+    return checkpoint
+
+
+def _read_folder(folder: Folder, inside_mlflow_model: bool = False) -> Checkpoint:
+    if MLMODEL in folder.entries and not inside_mlflow_model:
+        return _read_mlflow_model(folder)
+    if dcp.METADATA in folder.entries:
+        return dcp.read(folder)
+    if any(name.endswith(".distcp") for name in folder.files):
+        raise damaged(folder.name, f"it has no {dcp.METADATA} file, which is written last")
+    if hub.is_hub(folder):
+        return hub.read(folder)
+    if "model_index.json" in folder.entries:
+        raise InputError(
+            f"{folder.name} is a diffusers pipeline. Average the trained component's own "
+            "folder, such as unet/."
+        )
+    files = weight_files(folder)
+    if ranks := naming.rank_siblings(files):
+        raise per_rank(folder.name, listing(ranks, 2))
+    return read_file(folder.file(files[0])) if len(files) == 1 else _read_parts(folder, files)
+
+
+def _read_parts(folder: Folder, files: list[str]) -> Checkpoint:
+    parts = {name: read_file(folder.file(name)) for name in files}
+    whole = Checkpoint(folder.name, "folder of parts", {}, [], parts=parts)
+    if len({naming.stem(name) for name in files}) < len(files):
+        raise InputError(f"{folder.name} holds a part twice: {listing(files)}. Give one file.")
+    for name, part in parts.items():
+        for path, weights in part.sections.items():
+            # A part's own wrapper (`model`) is no part of the weights' names.
+            whole.sections[naming.stem(name), *(path if len(part.sections) > 1 else ())] = weights
+        whole.sources += part.sources
+        whole.counters |= part.counters
+        whole.passed_over += part.passed_over
+    whole.verified = all(part.verified for part in parts.values())
+    whole.sidecars = hub.sidecars_in(folder, [])
+    return whole
+
+
+def _read_mlflow_model(folder: Folder) -> Checkpoint:
+    # Hugging Face's Trainer logs each checkpoint as the one artifact of an empty model.
+    artifacts = folder.folder("artifacts").entries if "artifacts" in folder.folders else ()
+    for path in (*_IN_MLFLOW_MODEL, *(f"artifacts/{name}" for name in artifacts)):
+        *above, name = path.split("/")
+        if above and above[0] not in folder.folders:
+            continue
+        parent = folder.folder(above[0]) if above else folder
+        if name in parent.folders:
+            checkpoint = _read_folder(parent.folder(name), inside_mlflow_model=True)
+        elif name in parent.files and naming.is_weight_file(name):
+            checkpoint = read_file(parent.file(name))
+        else:
+            continue
+        if "components" in folder.folders:  # the transformers flavor's tokenizer and processors
+            components = folder.folder("components")
+            for component in components.folders:
+                extra = hub.sidecars_in(components.folder(component), [])
+                checkpoint.sidecars = extra | dict(checkpoint.sidecars)
+        checkpoint.name, checkpoint.wrapper = folder.name, folder
+        return checkpoint
+    raise NoWeightsError(
+        f"{folder.name} is an MLflow model without PyTorch weights. Leave it out, or log the "
+        "model with mlflow.pytorch or mlflow.transformers."
+    )

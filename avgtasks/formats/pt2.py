@@ -1,0 +1,98 @@
+"""torch.export archives: the weights are raw records that a JSON file describes."""
+
+import functools
+from typing import Any
+
+import torch
+
+from avgtasks.errors import InputError
+from avgtasks.formats import torch_read
+from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.formats.source import Slice, Source, parse_json
+from avgtasks.formats.tensors import strided
+from avgtasks.formats.ziparchive import ZipReader
+
+FORMAT = "pt2"
+_CONFIG = "data/weights/model_weights_config.json"
+# Before torch 2.9 the weights were an ordinary torch file inside the archive.
+_NESTED = ("data/weights/model.pt", "serialized_state_dict.pt")
+_SCALAR_TYPES = {
+    1: torch.uint8,
+    2: torch.int8,
+    3: torch.int16,
+    4: torch.int32,
+    5: torch.int64,
+    6: torch.float16,
+    7: torch.float32,
+    8: torch.float64,
+    10: torch.complex64,
+    11: torch.complex128,
+    12: torch.bool,
+    13: torch.bfloat16,
+    29: torch.float8_e4m3fn,
+    30: torch.float8_e5m2,
+}
+
+
+def is_pt2(archive: ZipReader) -> bool:
+    return any(name in archive.records for name in ("archive_format", *_NESTED))
+
+
+def read(archive: ZipReader) -> Checkpoint:
+    source = archive.source
+    for name in _NESTED:
+        if name in archive.records:
+            record = archive.storage(name)
+            inner = torch_read.read_zip(ZipReader(Slice(source, record.start(), record.size)))
+            return Checkpoint(source.name, FORMAT, inner.sections, [source], inner.verified)
+    if _CONFIG not in archive.records:
+        raise InputError(
+            f"{source.name} is a pt2 archive without an exported program called 'model'. "
+            "Save one program with torch.export.save, or save the state dict."
+        )
+    storage = functools.cache(archive.storage)
+    weights: dict[str, Weight] = {}
+    for key, entry in parse_json(archive.read(_CONFIG), source.name)["config"].items():
+        if entry["use_pickle"]:
+            raise InputError(
+                f"{source.name}: {key!r} is a tensor subclass, as quantised weights are. "
+                "Export the full-precision model."
+            )
+        meta = entry["tensor_meta"]
+        weights[key] = strided(
+            storage(f"data/weights/{entry['path_name']}"),
+            _SCALAR_TYPES[meta["dtype"]],
+            [size["as_int"] for size in meta["sizes"]],
+            [stride["as_int"] for stride in meta["strides"]],
+            meta["storage_offset"]["as_int"],
+        )
+    sections = {(): weights} if weights else {}
+    return Checkpoint(source.name, FORMAT, dict(sections.items()), [source], archive.has_crcs)
+
+
+def exported_in_train_mode(source: Source) -> bool:
+    """Whether dropout or batch statistics are switched on in the graph."""
+    archive = ZipReader(source)
+    graphs = ("models/model.json", "serialized_exported_program.json")
+    name = next(name for name in graphs if name in archive.records)
+    pending: list[Any] = [parse_json(archive.read(name), source.name)]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            if _trains(node):
+                return True
+            pending += node.values()
+    return False
+
+
+def _trains(node: dict[str, Any]) -> bool:
+    if not isinstance(node.get("target"), str):
+        return False
+    given = {entry["name"]: entry["arg"] for entry in node.get("inputs", ())}
+    if given.get("dropout_p", {}).get("as_float"):
+        return True
+    # A norm layer without running statistics uses the batch's own in either mode.
+    stateless = "as_none" in given.get("running_mean", {})
+    return not stateless and any(given.get(n, {}).get("as_bool") for n in ("train", "training"))

@@ -1,0 +1,79 @@
+"""Turning a loaded tree into live objects, as far as that is safe."""
+
+import argparse
+import collections
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from avgtasks.formats.checkpoint import Pickled
+from avgtasks.formats.inert import Foreign, Global
+from avgtasks.formats.sections import as_mapping, is_tensor
+from avgtasks.formats.storage import Checksums
+from avgtasks.formats.torch_read import stored_tensor
+
+
+def _latin1(text: str, encoding: str) -> bytes:
+    return str.encode(text, "latin1")
+
+
+# Plain data that older pickle protocols write as calls. These run no code from the file.
+_PLAIN_DATA: dict[str, Any] = {
+    "__builtin__.set": set,
+    "builtins.set": set,
+    "_codecs.encode": _latin1,
+    "torch.Size": torch.Size,
+}
+
+
+class Reviver:
+    """Tensors, containers and Namespaces come back as themselves; the rest stays inert."""
+
+    def __init__(self, name: str, replacements: Mapping[int, Any] | None = None) -> None:
+        self._name = name
+        self._done: dict[int, Any] = dict(replacements or {})
+        self.checksums = Checksums()
+
+    def __call__(self, node: Any) -> Any:
+        if id(node) in self._done:
+            return self._done[id(node)]
+        if isinstance(node, Foreign):
+            return self._foreign(node)
+        if isinstance(node, Global) and node.module == "torch":
+            dtype = vars(torch).get(node.name)
+            return dtype if isinstance(dtype, torch.dtype) else node
+        if isinstance(node, dict):
+            return self._fill(node, {}, node)
+        if isinstance(node, list):
+            items = self._done[id(node)] = []
+            items += map(self, node)
+            return items
+        return tuple(map(self, node)) if isinstance(node, tuple) else node
+
+    def _fill(self, node: Any, new: dict[Any, Any], entries: Mapping[Any, Any]) -> Any:
+        self._done[id(node)] = new
+        new.update({self(key): self(value) for key, value in entries.items()})
+        return new
+
+    def _foreign(self, node: Foreign) -> Any:
+        new: Any
+        if is_tensor(node):
+            new = stored_tensor(Pickled(node, 2), self._name, node, "a tensor").load(self.checksums)
+        elif node.kind == "collections.OrderedDict":
+            new = self._fill(node, collections.OrderedDict(), as_mapping(node) or {})
+            vars(new).update(self(node.state or {}))
+        elif node.kind == "argparse.Namespace":
+            new = self._done[id(node)] = argparse.Namespace()
+            vars(new).update(self(node.state or {}))
+        elif node.kind == "_io.BytesIO":
+            new = io.BytesIO(self(node.state[0]))
+        elif node.kind in _PLAIN_DATA:
+            new = _PLAIN_DATA[node.kind](*self(node.args))
+        else:
+            new = self._done[id(node)] = Foreign(node.maker, ())
+            new.args, new.kwargs, new.state = map(self, (node.args, node.kwargs, node.state))
+            new.entries, new.appended = self(node.entries), self(node.appended)
+        self._done[id(node)] = new
+        return new

@@ -1,0 +1,98 @@
+"""The safetensors format. Its own library can neither stream a file out nor read a remote one."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+
+import torch
+
+from avgtasks import limits
+from avgtasks.errors import InputError, damaged
+from avgtasks.formats.checkpoint import Checkpoint, ExtraState
+from avgtasks.formats.sections import SectionFinder, quantised
+from avgtasks.formats.source import Source, parse_json
+from avgtasks.formats.storage import Storage
+from avgtasks.formats.target import Blank, OutputFile, Region
+from avgtasks.formats.tensors import sizes, strided
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_MICROSCALED = ("F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
+# The format cannot share bytes, so tied tensors are written twice and listed here.
+TIES = "avgtasks.ties"
+
+
+def read(source: Source) -> Checkpoint:
+    (length,) = struct.unpack("<Q", source.read(0, 8))
+    header = parse_json(source.read_metadata(8, length), source.name)
+    metadata = header.pop("__metadata__", None) or {}
+    limits.check(source.name, "the number of tensors", len(header), limits.TENSORS)
+
+    tensors, spans = {}, []
+    for key, entry in header.items():
+        if entry["dtype"] in _MICROSCALED:
+            raise quantised(source.name, key)
+        dtype, shape = _DTYPES[entry["dtype"]], sizes(entry["shape"], source.name)
+        start, end = sizes(entry["data_offsets"], source.name)
+        if end - start != math.prod(shape) * dtype.itemsize:
+            raise damaged(source.name, f"the size of {key!r} does not fit its shape")
+        tensors[key] = strided(Storage(source, 8 + length + start, end - start), dtype, shape)
+        spans.append((start, end))
+    spans.sort()
+    ends = [0, *(end for _, end in spans)]
+    if [*(start for start, _ in spans), source.size - 8 - length] != ends:
+        raise damaged(source.name, "its tensors overlap, or do not fill the file")
+
+    finder = SectionFinder(source.name, lambda tensor, _: tensor)
+    finder.walk(tensors)
+    text = {key: value for key, value in metadata.items() if isinstance(value, str)}
+    return Checkpoint(source.name, "safetensors", finder.sections, [source], metadata=text)
+
+
+def write(
+    file: OutputFile, weights: Mapping[str, Blank | ExtraState], metadata: Mapping[str, str]
+) -> None:
+    """Write the header and give each blank its place."""
+    blanks, ties = {}, {}
+    first: dict[Region, str] = {}
+    for name, weight in weights.items():
+        if isinstance(weight, ExtraState) or weight.region.dtype not in _CODES:
+            raise InputError(f"safetensors cannot hold {name!r}. Write a .pt file instead.")
+        blanks[name] = weight
+        if first.setdefault(weight.region, name) != name:
+            ties[name] = first[weight.region]
+
+    # The widest first keeps every tensor aligned, without the gaps that the format forbids.
+    offsets, position = {}, 0
+    for name in sorted(blanks, key=lambda name: -blanks[name].region.dtype.itemsize):
+        offsets[name] = position, (position := position + blanks[name].region.nbytes)
+    kept = {key: value for key, value in metadata.items() if key != TIES}
+    header: dict[str, object] = {
+        "__metadata__": kept | {"format": "pt"} | ({TIES: json.dumps(ties)} if ties else {})
+    }
+    for name, blank in blanks.items():
+        code = _CODES[blank.region.dtype]
+        header[name] = {"dtype": code, "shape": blank.shape, "data_offsets": offsets[name]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    file.write(0, memoryview(struct.pack("<Q", len(text)) + text))
+    for name, blank in blanks.items():
+        blank.region.writers.append(file.writer_at(8 + len(text) + offsets[name][0]))

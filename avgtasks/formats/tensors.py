@@ -1,0 +1,182 @@
+"""A tensor as its metadata describes it. Its data is read a box at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from avgtasks import limits
+from avgtasks.errors import damaged
+from avgtasks.formats.boxes import Box, Shape, dot, is_row_major, row_major, slabs
+from avgtasks.formats.source import MemorySource, Source
+from avgtasks.formats.storage import Checksums, Storage
+
+_READ_ELEMENTS = 2**20
+_SMALL_SPAN = 2**14
+
+
+class View(NamedTuple):
+    """A strided piece of a tensor. The offset and the strides count elements."""
+
+    storage: Storage
+    offset: int
+    shape: Shape
+    strides: Shape
+    corner: Shape
+
+
+class StoredTensor:
+    __slots__ = ("_views", "dtype", "shape", "unbroken")
+
+    def __init__(self, dtype: torch.dtype, shape: Shape, views: Sequence[View]) -> None:
+        self.dtype, self.shape, self._views = dtype, shape, views
+        whole = len(views) == 1 and is_row_major(shape, views[0].strides)
+        # The one view, if it is a plain row-major run: the common and fast case.
+        self.unbroken = views[0] if whole else None
+
+    @property
+    def views(self) -> Sequence[View]:
+        return self._views
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+    def extents(self) -> Iterator[tuple[Source, tuple[int, int]]]:
+        return ((view.storage.source, view.storage.extent()) for view in self.views)
+
+    def identity(self) -> object:
+        """Equal for tensors that are tied."""
+        if len(self._views) != 1 or not self.elements:
+            return self
+        return self._views[0], self.dtype
+
+    def permuted(self, order: Shape) -> "StoredTensor":
+        def pick(values: Shape) -> Shape:
+            return tuple(values[axis] for axis in order)
+
+        views = [
+            View(view.storage, view.offset, pick(view.shape), pick(view.strides), pick(view.corner))
+            for view in self.views
+        ]
+        return StoredTensor(self.dtype, pick(self.shape), views)
+
+    def fill(self, box: Box, buffer: memoryview, checksums: Checksums | None = None) -> None:
+        """Read a box into the buffer, in row-major order."""
+        itemsize = self.dtype.itemsize
+        if (view := self.unbroken) and box.start is not None:
+            _fill_run(view.storage, (view.offset + box.start) * itemsize, buffer, checksums)
+            return
+        out = np.frombuffer(buffer, f"u{itemsize}" if itemsize <= 8 else "c16").reshape(box.shape)
+        for view in self.views:
+            edges = list(zip(box.corner, box.shape, view.corner, view.shape, strict=True))
+            low = [max(b, v) for b, _, v, _ in edges]
+            high = [min(b + m, v + n) for b, m, v, n in edges]
+            if all(a < b for a, b in zip(low, high, strict=True)):
+                inside = tuple(a - v for a, v in zip(low, view.corner, strict=True))
+                part = [slice(a - c, b - c) for a, b, c in zip(low, high, box.corner, strict=True)]
+                offset = view.offset + dot(inside, view.strides)
+                _gather(view, offset, out[(*part, ...)], checksums)
+
+    def pieces(self, checksums: Checksums | None = None) -> Iterator[memoryview]:
+        """All the bytes in row-major order. Each piece overwrites the one before."""
+        size = self.dtype.itemsize
+        buffer = memoryview(np.empty(min(self.elements, _READ_ELEMENTS) * size, np.uint8).data)
+        for box in slabs(self.shape, _READ_ELEMENTS):
+            piece = buffer[: box.elements * size]
+            self.fill(box, piece, checksums)
+            yield piece
+
+    def load(self, checksums: Checksums | None = None) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        out, size = bytes_of(tensor), self.dtype.itemsize
+        for box in slabs(self.shape, 16 * _READ_ELEMENTS):
+            start = (box.start or 0) * size
+            self.fill(box, out[start : start + box.elements * size], checksums)
+        return tensor
+
+
+def _fill_run(storage: Storage, offset: int, out: memoryview, checksums: Checksums | None) -> None:
+    storage.fill(offset, out)
+    if checksums:
+        checksums.add(storage, offset, out)
+
+
+def _gather(view: View, offset: int, out: Any, checksums: Checksums | None) -> None:
+    size = out.itemsize
+    if out.flags.c_contiguous and is_row_major(out.shape, view.strides):
+        _fill_run(view.storage, offset * size, out.reshape(-1).view(np.uint8).data, checksums)
+        return
+    if checksums:
+        checksums.touch(view.storage)
+    reach = [(n - 1) * stride for n, stride in zip(out.shape, view.strides, strict=True)]
+    if (span := (sum(reach) + 1) * size) <= max(_SMALL_SPAN, 2 * out.nbytes):
+        raw = np.empty(span, np.uint8)
+        view.storage.fill(offset * size, raw.data)
+        strides = [s * size if n > 1 else 0 for n, s in zip(out.shape, view.strides, strict=True)]
+        out[...] = np.ndarray(out.shape, out.dtype, raw, strides=strides)
+        return
+    axis = reach.index(max(reach))
+    half = out.shape[axis] // 2
+    first, second = np.split(out, [half], axis)
+    _gather(view, offset, first, checksums)
+    _gather(view, offset + half * view.strides[axis], second, checksums)
+
+
+def sizes(values: Any, name: str) -> Shape:
+    """Check a shape or strides that came from a file."""
+    found = tuple(values)
+    if len(found) > limits.DIMENSIONS or not all(type(n) is int and 0 <= n < 2**48 for n in found):
+        raise damaged(name, "a tensor has an impossible shape")
+    return found
+
+
+def strided(
+    storage: Storage, dtype: torch.dtype, shape: Any, strides: Any = None, offset: Any = 0
+) -> StoredTensor:
+    """A tensor from a file's own numbers, checked against its storage."""
+    name = storage.source.name
+    shape = sizes(shape, name)
+    offset, *strides = sizes((offset, *(row_major(shape) if strides is None else strides)), name)
+    if len(strides) != len(shape) or math.prod(filter(None, shape)) >= 2**60:
+        raise damaged(name, "a tensor has an impossible shape")
+    if elements := math.prod(shape):
+        if (offset + dot(shape, strides) - sum(strides) + 1) * dtype.itemsize > storage.size:
+            raise damaged(name, "a tensor is larger than its data")
+        extra = elements * dtype.itemsize - storage.size
+        limits.check(name, "the size of a broadcast tensor", extra, limits.EXPANDED_BYTES)
+    view = View(storage, offset, shape, tuple(strides), (0,) * len(shape))
+    return StoredTensor(dtype, shape, (view,))
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The whole storage behind a CPU tensor, without a copy."""
+    raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+    return raw.numpy().data
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class InMemory:
+    """Presents live tensors as stored ones, keeping their ties."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._storages: dict[int, Storage] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> StoredTensor:
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+        address = tensor.untyped_storage().data_ptr()
+        if address not in self._storages:
+            source = MemorySource(bytes_of(tensor), self.name)
+            self._storages[address] = Storage(source, 0, source.size)
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return strided(self._storages[address], tensor.dtype, *layout)

@@ -1,0 +1,171 @@
+"""Reading what torch.save writes, in the zip format and the one before it."""
+
+import functools
+import io
+import struct
+from typing import Any
+
+import torch
+
+from avgtasks import limits
+from avgtasks.errors import InputError, damaged
+from avgtasks.formats import inert
+from avgtasks.formats.checkpoint import Checkpoint, Pickled
+from avgtasks.formats.inert import Foreign, Global, Persistent
+from avgtasks.formats.sections import SectionFinder, counters_in, per_rank, quantised
+from avgtasks.formats.source import Source, Stream
+from avgtasks.formats.storage import Storage
+from avgtasks.formats.tensors import StoredTensor, strided
+from avgtasks.formats.ziparchive import ZipReader
+
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+STORAGE_DTYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "ComplexFloatStorage": torch.complex64,
+    "ComplexDoubleStorage": torch.complex128,
+}
+_PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
+
+
+def read_zip_tree(archive: ZipReader) -> Pickled:
+    if "byteorder" in archive.records and archive.read("byteorder") != b"little":
+        raise _big_endian(archive.source.name)
+    lookup = functools.cache(lambda key: archive.storage(f"data/{key}"))
+    file = io.BytesIO(archive.read("data.pkl"))
+    return Pickled(*inert.load(file, lambda identifier: Persistent(identifier, lookup)))
+
+
+def read_zip(archive: ZipReader) -> Checkpoint:
+    checkpoint = _index(read_zip_tree(archive), archive.source, "torch zip")
+    checkpoint.verified = archive.has_crcs
+    return checkpoint
+
+
+class _Header(io.BufferedReader):  # type: ignore[type-arg]
+    """The pickles at the head of a pre-zip file, whose length is not stored."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(Stream(source))
+        self._source = source
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._source.require(position := self.tell(), size or 0)
+        self._check(position + (size or 0))
+        return super().read(size)
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        self._check(self.tell())
+        return super().readline(2**16)
+
+    def _check(self, end: int) -> None:
+        limits.check(self._source.name, "the size of its metadata", end, limits.METADATA_BYTES)
+
+
+def read_legacy(source: Source) -> Checkpoint:
+    header = _Header(source)
+    _magic, _version, system = (inert.load(header)[0] for _ in range(3))
+    if not system["little_endian"]:
+        raise _big_endian(source.name)
+    described: dict[str, tuple[Global, int]] = {}
+    storages: dict[str, Storage] = {}
+
+    def refer(identifier: Any) -> Persistent:
+        _, kind, key, _, count, view = identifier
+        if view is not None:
+            raise InputError(f"{source.name} is from before torch 0.4. Load and save it again.")
+        described[_text(key)] = kind, count
+        return Persistent(identifier, storages.__getitem__)
+
+    pickled = Pickled(*inert.load(header, refer))
+    keys, _ = inert.load(header)
+    position = header.tell()
+    for key in keys:
+        kind, count = described[_text(key)]
+        if kind.name.startswith("Q"):
+            raise quantised(source.name, kind.name)
+        itemsize = STORAGE_DTYPES.get(kind.name, torch.uint8).itemsize
+        if type(count) is not int or struct.unpack("<q", source.read(position, 8)) != (count,):
+            raise damaged(source.name, f"no tensor starts at byte {position:,}")
+        storages[key] = Storage(source, position + 8, count * itemsize)
+        position += 8 + count * itemsize
+    return _index(pickled, source, "torch pre-zip")
+
+
+def storage_of(reference: Persistent) -> Storage:
+    storage: Storage = reference.lookup(_text(reference.identifier[2]))
+    return storage
+
+
+def _text(key: Any) -> str:
+    if not isinstance(key, str):
+        raise TypeError("a storage's key is not text")
+    return key
+
+
+def _index(pickled: Pickled, source: Source, format: str) -> Checkpoint:
+    convert = functools.partial(stored_tensor, pickled, source.name)
+    finder = SectionFinder(source.name, convert, pickled.protocol)
+    finder.walk(pickled.root)
+    return Checkpoint(
+        source.name,
+        format,
+        finder.sections,
+        [source],
+        counters=counters_in(pickled.root),
+        passed_over=finder.passed_over,
+        pickled=pickled,
+    )
+
+
+def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> StoredTensor:
+    outer = node
+    for _ in range(limits.NESTING):
+        if node.kind.startswith("torch._utils._rebuild_parameter"):
+            outer = node = node.args[0]
+        elif node.kind.startswith("torch._tensor._rebuild_from_type"):
+            if str(node.args[1]) not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
+                raise _unsupported(name, key, str(node.args[1]))
+            node = Foreign(node.args[0], node.args[2])
+        else:
+            break
+    if id(outer) not in pickled.tensors:
+        if node.kind not in _PLAIN:
+            raise _unsupported(name, key, node.kind)
+        reference, offset, shape, strides, *rest = node.args
+        kind = reference.identifier[1]
+        if rest and isinstance(rest[-1], dict) and any(rest[-1].values()):
+            raise _unsupported(name, key, "lazily conjugated or negated")
+        dtype = dtype_of(rest[2]) if node.kind.endswith("v3") else STORAGE_DTYPES[kind.name]
+        pickled.tensors[id(outer)] = strided(storage_of(reference), dtype, shape, strides, offset)
+    return pickled.tensors[id(outer)]
+
+
+def dtype_of(node: Global) -> torch.dtype:
+    dtype = vars(torch).get(node.name)  # getattr could import a submodule
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"this torch has no dtype {node.name!r}")
+    return dtype
+
+
+def _unsupported(name: str, key: str, kind: str) -> InputError:
+    if any(sign in kind for sign in ("DTensor", "ShardedTensor")):
+        return per_rank(name, f"{key!r} is a {kind.rpartition('.')[2]}")
+    if any(sign in kind.lower() for sign in ("qtensor", "quant", "torchao", "bitsandbytes")):
+        return quantised(name, key)
+    return InputError(
+        f"{name}: {key!r} is not a plain dense tensor ({kind}). "
+        "Convert it to one and save the checkpoint again."
+    )
+
+
+def _big_endian(name: str) -> InputError:
+    return InputError(f"{name} is big-endian. Load it with torch here and save it again.")

@@ -1,0 +1,79 @@
+"""Writing torch zip files: an input's own tree with new weights, or a bare state dict."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from avgtasks.formats import inert
+from avgtasks.formats.checkpoint import ExtraState, Pickled
+from avgtasks.formats.inert import Foreign, Global, Persistent
+from avgtasks.formats.storage import Storage, copy_storage
+from avgtasks.formats.target import Blank, OutputFile, Region
+from avgtasks.formats.tensors import StoredTensor, dtype_name
+from avgtasks.formats.torch_read import STORAGE_DTYPES, storage_of
+from avgtasks.formats.ziparchive import ZipWriter
+
+_STORAGE_CLASSES = {dtype: Global("torch", name) for name, dtype in STORAGE_DTYPES.items()}
+_UNTYPED = Global("torch.storage", "UntypedStorage")
+_ORDERED_DICT = Global("collections", "OrderedDict")
+_REBUILD = Global("torch._utils", "_rebuild_tensor_v2")
+_REBUILD_WITH_DTYPE = Global("torch._utils", "_rebuild_tensor_v3")
+
+
+def rewrite(
+    file: OutputFile, pickled: Pickled, blanks: Mapping[StoredTensor, Blank]
+) -> Callable[[], None]:
+    """Lay out the same tree with blanks for some tensors. Call the result once they are filled."""
+    replacements = {
+        node: _tensor_node(blanks[tensor])
+        for node, tensor in pickled.tensors.items()
+        if tensor in blanks
+    }
+    return _lay_out(file, pickled.root, pickled.protocol, replacements)
+
+
+def write_bare(file: OutputFile, weights: Mapping[str, Blank | ExtraState]) -> Callable[[], None]:
+    root = {
+        name: _tensor_node(weight) if isinstance(weight, Blank) else weight.value
+        for name, weight in weights.items()
+    }
+    extras = [weight for weight in weights.values() if isinstance(weight, ExtraState)]
+    return _lay_out(file, root, max((extra.protocol for extra in extras), default=2), {})
+
+
+def _tensor_node(blank: Blank) -> Foreign:
+    region = blank.region
+    layout = 0, blank.shape, blank.strides, False, _ORDERED_DICT()
+    if kind := _STORAGE_CLASSES.get(region.dtype):
+        return _REBUILD(Persistent(("storage", kind, region, "cpu", region.elements)), *layout)
+    reference = Persistent(("storage", _UNTYPED, region, "cpu", region.nbytes))
+    return _REBUILD_WITH_DTYPE(reference, *layout, Global("torch", dtype_name(region.dtype)))
+
+
+def _lay_out(
+    file: OutputFile, root: Any, protocol: int, replacements: Mapping[int, Any]
+) -> Callable[[], None]:
+    keys: dict[Region | Storage, str] = {}
+
+    def identify(reference: Persistent) -> tuple[Any, ...]:
+        _, kind, data, _, count, *_ = reference.identifier
+        if not isinstance(data, Region):
+            data = storage_of(reference)
+        return "storage", kind, keys.setdefault(data, str(len(keys))), "cpu", count
+
+    archive = ZipWriter(file)
+    archive.add("data.pkl", inert.dumps(root, protocol, replacements, identify))
+    archive.add("byteorder", b"little")
+    archive.add("version", b"3\n")
+    copies = []
+    for data, key in keys.items():
+        if isinstance(data, Region):
+            data.writers.append(archive.reserve(f"data/{key}", data.nbytes).write)
+        else:
+            copies.append((data, archive.reserve(f"data/{key}", data.size).write))
+
+    def finish() -> None:
+        for storage, write in copies:
+            copy_storage(storage, write)
+        archive.finish()
+
+    return finish

@@ -1,0 +1,147 @@
+"""Zip files whose records are read in place and written in any order."""
+
+import struct
+import zipfile
+from dataclasses import dataclass, field
+
+from avgtasks import limits
+from avgtasks.errors import InputError, damaged
+from avgtasks.formats.source import Source, Stream
+from avgtasks.formats.storage import PiecewiseCrc, Storage
+from avgtasks.formats.target import OutputFile
+
+_LOCAL = struct.Struct("<4s5H3I2H")
+_CENTRAL = struct.Struct("<4s6H3I5H2I")
+_SEE_ZIP64 = 0xFFFFFFFF
+_ALIGNMENT = 64  # what torch.load(mmap=True) relies on
+_USUAL_HEADER = 512
+
+
+class _Record(Storage):
+    """Finds its data on first use, which saves a remote read for each optimizer tensor."""
+
+    __slots__ = ("_start",)
+    _start: int
+
+    def start(self) -> int:
+        try:
+            return self._start
+        except AttributeError:
+            magic, *_, name, extra = _LOCAL.unpack(self.source.read(self.position, _LOCAL.size))
+        if magic != b"PK\3\4":
+            raise damaged(self.source.name, f"no record starts at byte {self.position:,}")
+        start: int = self.position + _LOCAL.size + name + extra
+        self.source.require(start, self.size)
+        self._start = start
+        return start
+
+    def extent(self) -> tuple[int, int]:
+        return self.position, min(self.source.size, self.position + self.size + _USUAL_HEADER)
+
+
+class ZipReader:
+    """Names are given without the folder that torch puts every record in."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        try:
+            self._zip = zipfile.ZipFile(Stream(source))
+        except zipfile.BadZipFile:
+            raise damaged(source.name, "its zip directory is cut off or corrupt") from None
+        infos = self._zip.infolist()
+        limits.check(source.name, "the number of records", len(infos), limits.TENSORS)
+        self.records = {info.filename.split("/", 1)[-1]: info for info in infos}
+        # torch.serialization.set_crc32_options(False) leaves every CRC at zero.
+        self.has_crcs = any(info.CRC for info in infos)
+
+    def _info(self, name: str) -> zipfile.ZipInfo:
+        if name not in self.records:
+            raise damaged(self.source.name, f"it has no record {name!r}")
+        return self.records[name]
+
+    def read(self, name: str) -> bytes:
+        info = self._info(name)
+        size = max(info.file_size, info.compress_size)
+        limits.check(self.source.name, "the size of its metadata", size, limits.METADATA_BYTES)
+        if not self.has_crcs:
+            return self.source.read(self.storage(name).start(), info.file_size)
+        with self._zip.open(info) as record:
+            return record.read(info.file_size + 1)
+
+    def storage(self, name: str) -> Storage:
+        info = self._info(name)
+        if info.compress_type != zipfile.ZIP_STORED:
+            raise InputError(
+                f"{self.source.name} was compressed after torch wrote it, so it cannot be "
+                "streamed. Load it with torch and save it again."
+            )
+        crc = info.CRC if self.has_crcs else None
+        return _Record(self.source, info.header_offset, info.file_size, crc)
+
+
+@dataclass
+class _Entry:
+    file: OutputFile
+    name: bytes
+    header: int
+    start: int
+    size: int
+    crc: PiecewiseCrc = field(default_factory=PiecewiseCrc)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self.crc.add(offset, data)
+        self.file.write(self.start + offset, data)
+
+    def read_back(self, offset: int, buffer: memoryview) -> None:
+        self.file.fill(self.start + offset, buffer)
+
+
+class ZipWriter:
+    """Places every record up front, so threads can fill them. zipfile writes only in sequence."""
+
+    def __init__(self, file: OutputFile) -> None:
+        self._file, self.end = file, 0
+        self._entries: list[_Entry] = []
+
+    def reserve(self, name: str, size: int) -> _Entry:
+        encoded = f"archive/{name}".encode()
+        unpadded = self.end + _LOCAL.size + len(encoded) + 20 + 4  # zip64 and padding fields
+        entry = _Entry(self._file, encoded, self.end, unpadded + -unpadded % _ALIGNMENT, size)
+        self._entries.append(entry)
+        self.end = entry.start + size
+        return entry
+
+    def add(self, name: str, data: bytes) -> None:
+        self.reserve(name, len(data)).write(0, memoryview(data))
+
+    def finish(self) -> None:
+        directory = bytearray()
+        for entry in self._entries:
+            crc = entry.crc.total(entry.size, entry.read_back)
+            size = min(entry.size, _SEE_ZIP64)
+            # Version needed, flags, method, time, date (1980-01-01), CRC, sizes, name length.
+            shared = 45, 0, 0, 0, 33, crc, size, size, len(entry.name)
+            large = [entry.size] * 2 if size == _SEE_ZIP64 else []
+
+            room = entry.start - entry.header - _LOCAL.size - len(entry.name)
+            extra = _zip64_field(large)
+            extra += struct.pack("<2sH", b"FB", room - len(extra) - 4)
+            local = _LOCAL.pack(b"PK\3\4", *shared, room) + entry.name + extra.ljust(room, b"Z")
+            self._file.write(entry.header, memoryview(local))
+
+            header = min(entry.header, _SEE_ZIP64)
+            extra = _zip64_field(large + [entry.header] * (header == _SEE_ZIP64))
+            directory += _CENTRAL.pack(b"PK\1\2", 45, *shared, len(extra), 0, 0, 0, 0, header)
+            directory += entry.name + extra
+
+        count, length, start = len(self._entries), len(directory), self.end
+        totals = count, count, length, start
+        directory += struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, 45, 45, 0, 0, *totals)
+        directory += struct.pack("<4sIQI", b"PK\6\7", 0, start + length, 1)
+        capped = min(count, 0xFFFF), min(count, 0xFFFF), length, min(start, _SEE_ZIP64)
+        directory += struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, *capped, 0)
+        self._file.write(start, memoryview(directory))
+
+
+def _zip64_field(values: list[int]) -> bytes:
+    return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""

@@ -1,0 +1,99 @@
+"""The options of an average, checked once for the command, the function and the recipe."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from avgtasks.errors import InputError, listing
+
+Dtype = Literal["same", "float32", "float16", "bfloat16"]
+Integers = Literal["newest", "floor"]
+Keys = Literal["strict", "common"]
+Weighting = str | tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: Dtype = "same"
+    section: str | None = None
+    integers: Integers | None = None
+    keys: Keys = "strict"
+    device: str = "auto"
+    # Overrides the usual accumulator, except for fp64 inputs.
+    accumulate: Literal["float32"] | None = None
+
+    def __post_init__(self) -> None:
+        choices = {"dtype": Dtype, "keys": Keys, "integers": Integers}
+        for name, allowed in choices.items():
+            value = getattr(self, name)
+            if value not in get_args(allowed) and (name, value) != ("integers", None):
+                raise InputError(f"{name} is {value!r}; use one of {listing(get_args(allowed))}.")
+        check_device(self.device)
+
+
+def check_device(device: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise InputError(f"device is {device!r}; use auto, cpu, cuda or cuda:N.")
+    return device
+
+
+def parse_steps(text: str) -> tuple[float, float]:
+    """An inclusive range `A:B`; either end may be left out."""
+    match = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", text)
+    if not match:
+        raise InputError(f"steps is {text!r}; write an inclusive range such as 10:20, 10: or :20.")
+    low, high = int(match[1] or 0), int(match[2]) if match[2] else math.inf
+    if low > high:
+        raise InputError(f"steps is {text!r}; put the lower step first.")
+    return low, high
+
+
+def parse_weights(spec: str | Sequence[float]) -> Weighting:
+    """A scheme's name, or explicit numbers."""
+    if isinstance(spec, str):
+        spec = spec.strip()
+        if spec in ("uniform", "linear", "sqrt"):
+            return spec
+        if spec.startswith("ema:") and 0 < _number(spec[4:]) <= 1:
+            return f"ema:{float(spec[4:])}"
+    numbers = tuple(map(_number, spec.split(",") if isinstance(spec, str) else spec))
+    if not (all(0 <= number < math.inf for number in numbers) and any(numbers)):
+        raise InputError(
+            f"weights is {spec!r}; use uniform, linear, sqrt, ema:DECAY with 0 < DECAY <= 1, "
+            "or one number for each input, none negative and not all zero."
+        )
+    return numbers
+
+
+def _number(value: str | float) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def shares(weighting: Weighting, count: int) -> tuple[float, ...]:
+    """Each input's weight, oldest first, before normalising."""
+    if isinstance(weighting, tuple):
+        if len(weighting) != count:
+            raise InputError(
+                f"There are {len(weighting)} weights for {count} checkpoints. "
+                "Give one weight for each checkpoint."
+            )
+        return weighting
+    ranks = range(1, count + 1)
+    if weighting == "uniform":
+        return (1.0,) * count
+    if weighting == "linear":
+        return tuple(map(float, ranks))
+    if weighting == "sqrt":
+        return tuple(math.sqrt(i / count) - math.sqrt((i - 1) / count) for i in ranks)
+    return tuple(float(weighting.removeprefix("ema:")) ** (count - i) for i in ranks)
+
+
+def normalised(weights: Sequence[float]) -> tuple[float, ...]:
+    largest = max(weights)  # dividing by it first keeps the sum finite
+    total = math.fsum(weight / largest for weight in weights)
+    return tuple(weight / largest / total for weight in weights)
