@@ -30,6 +30,12 @@ class NonFiniteError(InputError):
 
     checkpoint: str = ""
 
+    @classmethod
+    def of(cls, name: str, key: str, what: str) -> "NonFiniteError":
+        error = cls(f"{name}: {key!r} holds {what}. Leave this checkpoint out.")
+        error.checkpoint = name
+        return error
+
 
 class ChangedError(AvgtasksError):
     """A checkpoint was overwritten while it was in use."""

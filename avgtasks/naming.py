@@ -42,7 +42,13 @@ def rank_siblings(paths: Sequence[str]) -> list[str]:
     groups = defaultdict(set)
     for path in paths:
         groups[_RANK.sub(r"\1", path)].add(path)
-    return next((sorted(group) for group in groups.values() if len(group) > 1), [])
+    # Ranks count from 0, unlike the ranks in a LoRA sweep.
+    sharded = (
+        sorted(group)
+        for group in groups.values()
+        if len(group) > 1 and any(int(n) == 0 for path in group for _, n in _RANK.findall(path))
+    )
+    return next(sharded, [])
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

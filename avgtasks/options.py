@@ -21,7 +21,7 @@ class Options:
     integers: Integers | None = None
     keys: Keys = "strict"
     device: str = "auto"
-    # Overrides the usual accumulator, except for fp64 inputs.
+    # Sum and return everything but fp64 in this dtype, as fairseq does.
     accumulate: Literal["float32"] | None = None
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from avgtasks.errors import AvgtasksError
 
@@ -71,6 +72,8 @@ class _Workspace:
         self._stack = ExitStack()
         self._path: Path | None = None
         self._users = 0
+        # Open checkpoints and fetched code, which live in this space, by URI.
+        self.opened: dict[str, Any] = {}
         atexit.register(self._stack.close)
 
     def path(self) -> Path:
@@ -95,6 +98,7 @@ class _Workspace:
             with self._lock:
                 self._users -= 1
                 if not self._users:
+                    self.opened.clear()
                     self._stack.close()
                     self._path = None
 

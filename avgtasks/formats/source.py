@@ -25,9 +25,9 @@ class Source(ABC):
     def fill(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer from a range that is known to lie inside the source."""
 
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> int:
-        """Announce (start, end) ranges that will be read; return the bytes left to download."""
-        return 0
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Announce (start, end) ranges that will be read."""
+        return
 
     def check_unchanged(self) -> None:
         """Raise if what was read may be a mix of two versions."""
@@ -86,7 +86,7 @@ class Folder(ABC):
 
 
 def _version(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}"
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
 class _Handle:
@@ -184,8 +184,8 @@ class Slice(Source):
     def fill(self, offset: int, buffer: memoryview) -> None:
         self.parent.fill(self.start + offset, buffer)
 
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> int:
-        return self.parent.expect((self.start + low, self.start + high) for low, high in ranges)
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self.parent.expect((self.start + low, self.start + high) for low, high in ranges)
 
 
 class Stream(io.RawIOBase):

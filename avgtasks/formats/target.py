@@ -57,6 +57,9 @@ class OutputFile:
     def fill(self, offset: int, buffer: memoryview) -> None:
         os.preadv(self.descriptor, [buffer], offset)
 
+    def close(self) -> None:
+        os.close(self.descriptor)
+
 
 class Staging:
     """Files under a temporary name, flushed in the background so that the last fsync is short."""
@@ -102,7 +105,7 @@ class Staging:
     def close(self) -> None:
         self._stop()
         for file in self._files:
-            os.close(file.descriptor)
+            file.close()
 
 
 def _sync_folder(path: Path) -> None:

@@ -1,7 +1,8 @@
 """A tensor as its metadata describes it. Its data is read a box at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +101,16 @@ class StoredTensor:
             start = (box.start or 0) * size
             self.fill(box, out[start : start + box.elements * size], checksums)
         return tensor
+
+
+def expect(tensors: Iterable[StoredTensor]) -> None:
+    """Tell the sources what will be read, and in which order, so that remote ones fetch ahead."""
+    ranges: dict[Source, list[tuple[int, int]]] = defaultdict(list)
+    for tensor in tensors:
+        for source, extent in tensor.extents():
+            ranges[source].append(extent)
+    for source, extents in ranges.items():
+        source.expect(extents)
 
 
 def _fill_run(storage: Storage, offset: int, out: memoryview, checksums: Checksums | None) -> None:

@@ -1,0 +1,28 @@
+"""Average PyTorch checkpoints, then evaluate, register and promote the result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from avgtasks.errors import AvgtasksError, InputError
+
+if TYPE_CHECKING:
+    from avgtasks.engine.local import average
+    from avgtasks.loading import load_weights
+    from avgtasks.recipe import Recipe
+    from avgtasks.triggers import trigger
+
+__all__ = ["AvgtasksError", "InputError", "Recipe", "average", "load_weights", "trigger"]
+
+# Imported on first use, so that importing the package costs neither torch nor a server's client.
+_HOMES = {
+    "Recipe": "recipe",
+    "average": "engine.local",
+    "load_weights": "loading",
+    "trigger": "triggers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'avgtasks' has no attribute {name!r}")
+    return getattr(import_module(f"avgtasks.{_HOMES[name]}"), name)

@@ -1,0 +1,149 @@
+"""What happens to one chunk of elements. Sum in a fixed order, divide once, round once."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from avgtasks.engine.lane import Buffer, Lane
+from avgtasks.errors import InputError, MismatchError, NonFiniteError
+from avgtasks.formats.tensors import dtype_name
+
+
+class Chunk(ABC):
+    """The same elements of each input, oldest first."""
+
+    elements: int
+    dtypes: Sequence[torch.dtype]
+    dtype: torch.dtype
+    weights: Sequence[float]
+
+    @abstractmethod
+    def read(self, member: int, *, again: bool = False) -> Buffer: ...
+
+    @abstractmethod
+    def locate(self, member: int, element: int) -> tuple[str, str]:
+        """The input's name and the element's key."""
+
+
+def mean(chunk: Chunk, lane: Lane, force_float32: bool) -> memoryview:
+    # A complex number is averaged as a pair of reals.
+    count, dtype = chunk.elements * (1 + chunk.dtype.is_complex), chunk.dtype.to_real()
+    widest = max(own.to_real().itemsize for own in chunk.dtypes)
+    weighted = any(weight != 1 for weight in chunk.weights)
+    # Weighted sums in fp32 are too coarse to return equal inputs unchanged in fp32.
+    wide = widest == 8 or (not force_float32 and (widest == 4 or (weighted and dtype.itemsize > 2)))
+    total = lane.total.tensor(torch.float64 if wide else torch.float32, count)
+    _accumulate(chunk, lane, total, 1.0, again=False)
+    low, high = (bound.item() for bound in torch.aminmax(total))
+    if not (math.isfinite(low) and math.isfinite(high)):
+        _settle_non_finite(chunk, lane, total)
+    result = lane.result.tensor(dtype, count)
+    result.copy_(_rounded_to_odd(total) if wide and dtype.itemsize < 4 else total)
+    if not max(-low, high) <= torch.finfo(dtype).max:
+        _check_fits(chunk, total, result)
+    return lane.download(dtype, count)
+
+
+def _accumulate(chunk: Chunk, lane: Lane, total: torch.Tensor, scale: float, again: bool) -> None:
+    count = len(total)
+    for member, weight in enumerate(chunk.weights):
+        host = chunk.read(member, again=again)
+        values = lane.upload(host, chunk.dtypes[member].to_real(), count)
+        term = lane.term.tensor(total.dtype, count) if member else total
+        term.copy_(values)
+        # A fused multiply-add would round differently in a vector's tail, and on another device.
+        if weight * scale != 1:
+            term.mul_(weight * scale)
+        if member:
+            total.add_(term)
+    # CUDA would multiply by the reciprocal of a Python number.
+    total.div_(torch.full((), math.fsum(chunk.weights), dtype=total.dtype, device=total.device))
+
+
+def _settle_non_finite(chunk: Chunk, lane: Lane, total: torch.Tensor) -> None:
+    """Keep shared infinities, redo sums that overflowed, and refuse everything else."""
+    count, masks = len(total), None
+    for member, dtype in enumerate(chunk.dtypes):
+        host = chunk.read(member, again=True)
+        values = lane.upload(host, dtype.to_real(), count).to(total.dtype)
+        if (bad := values.isnan()).any():
+            raise _non_finite(chunk, member, bad, "NaN")
+        infinities = torch.where(values.isinf(), values, 0)
+        masks = infinities if masks is None else masks
+        if (bad := infinities != masks).any():
+            own = bad & (infinities != 0)
+            culprit = (member, own) if own.any() else (0, bad)
+            raise _non_finite(chunk, *culprit, "an infinity that the other inputs lack")
+    assert masks is not None
+    scale = 2.0 ** -len(chunk.dtypes).bit_length()  # a power of two changes no digit
+    scaled = torch.empty_like(total)
+    _accumulate(chunk, lane, scaled, scale, again=True)
+    largest = torch.finfo(total.dtype).max
+    rescued = torch.where(masks != 0, masks, scaled.div_(scale).clamp_(-largest, largest))
+    total.copy_(torch.where(total.isfinite(), total, rescued))
+
+
+def _first(chunk: Chunk, mask: torch.Tensor) -> int:
+    return int(mask.nonzero()[0]) * chunk.elements // len(mask)
+
+
+def _non_finite(chunk: Chunk, member: int, where: torch.Tensor, what: str) -> NonFiniteError:
+    return NonFiniteError.of(*chunk.locate(member, _first(chunk, where)), what)
+
+
+def _rounded_to_odd(values: torch.Tensor) -> torch.Tensor:
+    """torch narrows fp64 by way of fp32. A sticky last bit makes that one rounding, not two."""
+    narrow = values.float()
+    back, bits = narrow.double(), narrow.view(torch.int32)
+    bits -= (back.abs() > values.abs()).int()
+    bits |= (back != values).int()
+    return narrow
+
+
+def _check_fits(chunk: Chunk, total: torch.Tensor, result: torch.Tensor) -> None:
+    if (lost := total.isfinite() & ~result.to(total.dtype).isfinite()).any():
+        name, key = chunk.locate(-1, _first(chunk, lost))
+        raise InputError(
+            f"{name}: the average of {key!r} is too large for {dtype_name(result.dtype)}. "
+            "Use a dtype with a wider range, or --dtype same."
+        )
+
+
+def _bytes(chunk: Chunk, member: int) -> memoryview:
+    return chunk.read(member).bytes[: chunk.elements * chunk.dtype.itemsize]
+
+
+def newest(chunk: Chunk) -> memoryview:
+    # The others are read as well, so that their checksums and digests are complete.
+    return [_bytes(chunk, member) for member in range(len(chunk.dtypes))][-1]
+
+
+def equal(chunk: Chunk) -> memoryview:
+    first = np.array(_bytes(chunk, 0))
+    for member in range(1, len(chunk.dtypes)):
+        if (differs := np.asarray(_bytes(chunk, member)) != first).any():
+            element = int(differs.argmax()) // chunk.dtype.itemsize
+            name, key = chunk.locate(member, element)
+            raise MismatchError(
+                f"{key!r} is {dtype_name(chunk.dtype)}, and differs between "
+                f"{chunk.locate(0, element)[0]} and {name}. Say what to do with it: "
+                "--integers newest or --integers floor (in a recipe, average.integers)."
+            )
+    return first.data
+
+
+def floor(chunk: Chunk) -> memoryview:
+    fractions = [Fraction(repr(weight)) for weight in chunk.weights]
+    common = math.lcm(*(fraction.denominator for fraction in fractions))
+    counts = [int(fraction * common) for fraction in fractions]
+    exact: Any = np.int64 if chunk.dtype.itemsize <= 4 and sum(counts) < 2**30 else object
+    kind = np.dtype(dtype_name(chunk.dtype))
+    total = np.zeros(chunk.elements, exact)
+    for member, times in enumerate(counts):
+        total += np.frombuffer(_bytes(chunk, member), kind).astype(exact) * times
+    return (total // sum(counts)).astype(kind).view(np.uint8).data

@@ -1,0 +1,142 @@
+"""What identifies a set of weights, whatever file they are in.
+
+Registered versions store these digests, so their definition never changes: a tensor's hash is the
+SHA-256 of the SHA-256s of its blocks of 65,536 elements in row-major order, and a digest is the
+SHA-256 of the JSON list of [name, dtype, shape, hash], sorted by name.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+
+from avgtasks.formats.boxes import slabs
+from avgtasks.formats.checkpoint import Weight
+from avgtasks.formats.storage import Checksums
+from avgtasks.formats.tensors import StoredTensor, dtype_name, expect
+
+_BLOCK_ELEMENTS = 2**16
+_HASH_BYTES = 32
+_SAMPLE_ELEMENTS = 64
+_FIRST_SAMPLES = 6
+
+
+def tensors_in(weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
+    return {name: w for name, w in sorted(weights.items()) if isinstance(w, StoredTensor)}
+
+
+class Digests:
+    """Hashes the blocks that a pass reads anyway, and reads only what it missed."""
+
+    def __init__(self, wanted: Iterable[StoredTensor] = ()) -> None:
+        self._wanted = {tensor.identity() for tensor in wanted}
+        self._blocks: dict[object, dict[int, bytes]] = {}
+
+    def add(self, tensor: StoredTensor, start: int, data: memoryview) -> None:
+        size, identity = tensor.dtype.itemsize, tensor.identity()
+        end = start + len(data) // size
+        aligned = not start % _BLOCK_ELEMENTS and (
+            end == tensor.elements or not end % _BLOCK_ELEMENTS
+        )
+        if aligned and identity in self._wanted:
+            step = _BLOCK_ELEMENTS * size
+            hashes = (hashlib.sha256(data[i : i + step]).digest() for i in range(0, len(data), step))
+            self._blocks.setdefault(identity, {})[start] = b"".join(hashes)
+
+    def of_tensor(self, tensor: StoredTensor, checksums: Checksums) -> str:
+        seen = self._blocks.setdefault(tensor.identity(), {})
+        if sum(map(len, seen.values())) != -(-tensor.elements // _BLOCK_ELEMENTS) * _HASH_BYTES:
+            seen.clear()
+            seen[0] = b"".join(_block_hashes(tensor, checksums))
+        return hashlib.sha256(b"".join(seen[start] for start in sorted(seen))).hexdigest()
+
+    def of_tensors(self, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
+        checksums = Checksums()
+        expect(tensors.values())
+        hashes = {name: self.of_tensor(tensor, checksums) for name, tensor in tensors.items()}
+        checksums.verify()
+        return hashes
+
+    def of(self, weights: Mapping[str, Weight]) -> str:
+        return combine(weights, self.of_tensors(tensors_in(weights)))
+
+
+def combine(weights: Mapping[str, Weight], hashes: Mapping[str, str]) -> str:
+    rows = [
+        [name, dtype_name(tensor.dtype), tensor.shape, hashes[name]]
+        for name, tensor in tensors_in(weights).items()
+    ]
+    return "sha256:" + hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+
+def _block_hashes(tensor: StoredTensor, checksums: Checksums) -> Iterator[bytes]:
+    step = _BLOCK_ELEMENTS * tensor.dtype.itemsize
+    block, room = hashlib.sha256(), step
+    for piece in tensor.pieces(checksums):
+        while piece:
+            block.update(part := piece[:room])
+            piece, room = piece[room:], room - len(part)
+            if not room:
+                yield block.digest()
+                block, room = hashlib.sha256(), step
+    if room < step:
+        yield block.digest()
+
+
+class Fingerprint:
+    """Tells whether two sets of weights are identical, reading as little as it can."""
+
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self._tensors = tensors_in(weights)
+
+    def matches(self, other: "Fingerprint", *, trust_crcs: bool = False) -> bool:
+        if self._layout != other._layout:
+            return False
+        if self._crcs is not None and other._crcs is not None:
+            return self._crcs == other._crcs and (trust_crcs or self._digest == other._digest)
+        # A frozen backbone is the same in most places, so a few samples are not enough.
+        return (
+            self._few_samples == other._few_samples
+            and self._all_samples == other._all_samples
+            and self._digest == other._digest
+        )
+
+    @functools.cached_property
+    def _layout(self) -> int:
+        return hash(tuple((name, t.dtype, t.shape) for name, t in self._tensors.items()))
+
+    @functools.cached_property
+    def _crcs(self) -> int | None:
+        """The stored CRCs, if each one covers exactly one tensor."""
+        crcs = []
+        for tensor in self._tensors.values():
+            view = tensor.unbroken
+            if not view or view.storage.crc is None or view.storage.size != tensor.nbytes:
+                return None
+            crcs.append(view.storage.crc)
+        return hash(tuple(crcs))
+
+    @functools.cached_property
+    def _few_samples(self) -> bytes:
+        floats = [t for t in self._tensors.values() if t.dtype.is_floating_point]
+        return _samples(floats[:: 1 + len(floats) // _FIRST_SAMPLES])
+
+    @functools.cached_property
+    def _all_samples(self) -> bytes:
+        return _samples(self._tensors.values())
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return Digests().of(self._tensors)
+
+
+def _samples(tensors: Iterable[StoredTensor]) -> bytes:
+    total = hashlib.sha256()
+    for tensor in tensors:
+        # The first row alone, so that the sample does not depend on the layout.
+        row = (*(min(size, 1) for size in tensor.shape[:-1]), *tensor.shape[-1:])
+        if box := next(slabs(row, _SAMPLE_ELEMENTS), None):
+            data = memoryview(bytearray(box.elements * tensor.dtype.itemsize))
+            tensor.fill(box, data)
+            total.update(data)
+    return total.digest()

@@ -1,0 +1,146 @@
+"""From the paths that a user types to checkpoints, oldest first."""
+
+import functools
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from avgtasks import limits, naming
+from avgtasks.engine import names
+from avgtasks.engine.digests import Fingerprint
+from avgtasks.errors import InputError, listing
+from avgtasks.formats import layout
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.files import read_file
+from avgtasks.formats.sections import per_rank
+from avgtasks.formats.source import Folder, Source, open_local
+from avgtasks.options import parse_steps
+
+
+@dataclass(eq=False)
+class Input:
+    item: Source | Folder
+    step: int | None = None
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        return layout.open_checkpoint(self.item)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.item.name)
+
+
+def fingerprint(checkpoint: Checkpoint, section: str | None) -> Fingerprint:
+    sections = names.chosen_sections(checkpoint, section, bare_ok=True)
+    return Fingerprint(names.named_weights(sections, checkpoint.name))
+
+
+def expand(arguments: Sequence[str], output: Path | None = None) -> list[Input]:
+    """Files, checkpoint folders, folders of checkpoints and globs, in the order given."""
+    if not arguments:
+        raise InputError("There are no inputs. Give checkpoint files, folders or globs.")
+    limits.check("The input", "the number of checkpoints", len(arguments), limits.INPUTS)
+    target = output and output.resolve()
+    paths = [path for argument in arguments for path in _matches(argument, target)]
+    items = []
+    for path in paths:
+        item = open_local(Path(path))
+        if isinstance(item, Source) or _is_checkpoint(item, alone=len(paths) == 1):
+            items.append(item)
+            continue
+        inside = [found.parent.child(found.name) for found in layout.find_checkpoints(item)]
+        # An earlier result in the same folder is no input.
+        if not (inside := [own for own in inside if Path(own.name).resolve() != target]):
+            raise InputError(f"{path} holds no checkpoints. Check the folder, or name the files.")
+        items += inside
+    limits.check("The input", "the number of checkpoints", len(items), limits.INPUTS)
+    if ranks := naming.rank_siblings([item.name for item in items]):
+        raise per_rank(ranks[0], listing(ranks, 2))
+    steps = naming.steps_of([item.name for item in items])
+    return [Input(item, step) for item, step in zip(items, steps, strict=True)]
+
+
+def _matches(argument: str, output: Path | None) -> list[str]:
+    argument = os.path.expanduser(argument)
+    if os.path.lexists(argument) or not glob.has_magic(argument):
+        return [argument]
+    found = [
+        path
+        for path in sorted(glob.glob(argument, recursive=True), key=naming.natural_order)
+        if Path(path).resolve() != output
+    ]
+    # A loose pattern also matches logs and optimizer files.
+    likely = [p for p in found if naming.is_weight_file(Path(p).name) or _may_hold_weights(p)]
+    if not found:
+        raise InputError(f"Nothing matches {argument}. Check the pattern and the current folder.")
+    return likely or found
+
+
+def _may_hold_weights(path: str) -> bool:
+    if not isinstance(folder := open_local(Path(path)), Folder):
+        return False
+    return layout.describes_itself(folder) or bool(layout.find_checkpoints(folder))
+
+
+def _is_checkpoint(folder: Folder, alone: bool) -> bool:
+    if layout.describes_itself(folder) or "model_index.json" in folder.entries:
+        return not layout.holds_trainer_checkpoints(folder)
+    if not layout.holds_parts(folder):
+        return False
+    if not alone:
+        return True
+    # `a.pt` and `b.pt` may be two checkpoints or two parts; their shapes tell.
+    files = [read_file(folder.file(name)) for name in layout.weight_files(folder)]
+    keys = [{key for weights in file.sections.values() for key in weights} for file in files]
+    return naming.steps_of([Path(folder.name).name]) != [None] and any(k != keys[0] for k in keys)
+
+
+def oldest_first(inputs: Sequence[Input]) -> list[Input]:
+    """Sort those with a step; the others keep their places."""
+    stepped = iter(sorted((i for i in inputs if i.step is not None), key=lambda i: i.step or 0))
+    return [own if own.step is None else next(stepped) for own in inputs]
+
+
+def choose(
+    inputs: Sequence[Input],
+    *,
+    last: int | None,
+    steps: str | None,
+    section: str | None,
+    keep_duplicates: bool,
+    notices: list[str],
+) -> list[Input]:
+    if last is not None and last < 1:
+        raise InputError(f"last is {last}; give a number from 1 up.")
+    pool = oldest_first(inputs)
+    stepped = [own for own in pool if own.step is not None]
+    if (steps is not None or (last and stepped)) and len(stepped) < len(pool):
+        stepless = (own.item.name for own in pool if own.step is None)
+        notices.append(f"Left out, having no step in the name: {listing(stepless)}.")
+        pool = stepped
+    if steps is not None:
+        low, high = parse_steps(steps)
+        if not (pool := [own for own in pool if low <= (own.step or 0) <= high]):
+            found = listing(own.step for own in stepped)
+            raise InputError(f"No input has a step in {steps}. The steps in their names: {found}.")
+
+    kept: dict[Input, Fingerprint] = {}
+    # Of two copies, the one with a step in its name has the right place in the order.
+    for own in sorted(reversed(pool), key=lambda own: own.step is None):
+        if len(kept) == last:
+            break
+        mark = fingerprint(own.checkpoint, section)
+        copies = () if keep_duplicates else (o for o, seen in kept.items() if mark.matches(seen))
+        if twin := next(iter(copies), None):
+            notices.append(f"{own.item.name} has the weights of {twin.item.name}; it counts once.")
+        else:
+            kept[own] = mark
+    if last and len(kept) < last:
+        raise InputError(
+            f"The last {last} checkpoints were asked for, but there are only {len(kept)} distinct "
+            f"ones: {listing(own.item.name for own in kept)}. Ask for fewer."
+        )
+    return [own for own in pool if own in kept]

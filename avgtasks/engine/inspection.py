@@ -1,0 +1,109 @@
+"""What checkpoints hold, whether they can be averaged, and how far apart they are."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from avgtasks.engine import inputs as finding
+from avgtasks.engine import names
+from avgtasks.engine.digests import tensors_in
+from avgtasks.engine.local import from_one_run
+from avgtasks.engine.lora import plan_average
+from avgtasks.engine.outputs import dry_run
+from avgtasks.engine.plan import Job, Plan
+from avgtasks.errors import InputError
+from avgtasks.formats.boxes import Box, slabs
+from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.formats.tensors import StoredTensor, bytes_of, dtype_name
+from avgtasks.options import Options
+
+_BOX_ELEMENTS = 2**18
+# Weights from one start stay far above this; two random starts are near 0.
+_UNRELATED_COSINE = 0.2
+
+
+def inspect(arguments: Sequence[str], section: str | None = None) -> dict[str, Any]:
+    found = finding.oldest_first(finding.expand(arguments))
+    checkpoints = [own.checkpoint for own in found]
+    described = [_describe(own.checkpoint) | {"step": own.step} for own in found]
+    report = {"checkpoints": described, "can_average": True, "problem": None, "notices": []}
+    weights = [1.0] * len(found)
+    try:
+        options = Options(section=section, device="cpu")
+        plan = plan_average(checkpoints, weights, options, from_one_run(found))
+        dry_run(plan, weights)
+    except InputError as error:
+        return report | {"can_average": False, "problem": str(error)}
+    for description, (distance, cosine) in zip(described, distances(plan), strict=False):
+        description |= {"distance": distance, "cosine": cosine}
+        if cosine is not None and cosine < _UNRELATED_COSINE:
+            plan.notices.append(
+                f"{description['path']} looks independently initialised (cosine {cosine:.2f} to "
+                "the newest). An average of such models is usually worse than each of them."
+            )
+    return report | {"notices": plan.notices}
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    sections = zip(names.section_names(checkpoint), checkpoint.sections.values(), strict=True)
+    return {
+        "path": checkpoint.name,
+        "format": checkpoint.format,
+        "checksums": checkpoint.verified,
+        "sections": [{"name": name, **_describe_weights(weights)} for name, weights in sections],
+        "distance": None,
+        "cosine": None,
+    }
+
+
+def _describe_weights(weights: Mapping[str, Weight]) -> dict[str, Any]:
+    tensors = tensors_in(weights)
+    groups: dict[object, list[str]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        groups[tensor.identity()].append(name)
+    elements: Counter[str] = Counter()
+    for name, *_ in groups.values():
+        elements[dtype_name(tensors[name].dtype)] += tensors[name].elements
+    return {
+        "tensors": len(tensors),
+        "parameters": elements.total(),
+        "dtypes": dict(elements.most_common()),
+        "ties": [group for group in groups.values() if len(group) > 1],
+    }
+
+
+def distances(plan: Plan) -> list[tuple[float | None, float | None]]:
+    """Each older input's relative L2 distance and cosine to the newest.
+
+    Only matrices count where there are any: norm layers look alike after any start.
+    """
+    count = len(plan.checkpoints)
+    jobs = {
+        entry.tensors[-1].identity(): entry
+        for entry in plan.entries.values()
+        if isinstance(entry, Job) and entry.dtype.is_floating_point and len(entry.tensors) == count
+    }.values()
+    matrices = [job for job in jobs if len(job.tensors[0].shape) > 1]
+    sums = torch.zeros(count, 3, dtype=torch.float64)
+    for job in matrices or jobs:
+        for box in slabs(job.tensors[0].shape, _BOX_ELEMENTS):
+            newest = _values(job.tensors[-1], box)
+            for member, tensor in enumerate(job.tensors):
+                own = _values(tensor, box)
+                gap = own - newest
+                sums[member] += torch.stack([own @ own, own @ newest, gap @ gap])
+    *older, (norm, _, _) = sums.tolist()
+    return [
+        (math.sqrt(gap / norm), dot / math.sqrt(own * norm)) if own and norm else (None, None)
+        for own, dot, gap in older
+    ]
+
+
+def _values(tensor: StoredTensor, box: Box) -> torch.Tensor:
+    raw = torch.empty(box.elements, dtype=tensor.dtype, device="cpu")
+    tensor.fill(box, bytes_of(raw))
+    values = raw.double()
+    return values.where(values.abs() < 1e30, 0)  # masks would drown everything else

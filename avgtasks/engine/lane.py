@@ -1,0 +1,104 @@
+"""One thread's reused buffers, on the CPU or on a CUDA stream of its own."""
+
+import itertools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from avgtasks.errors import InputError
+
+_WIDEST_ELEMENT = 16
+_PINNED_BUFFERS = 3
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= (count := torch.cuda.device_count()):
+        raise InputError(
+            f"device is {name!r}, but torch finds {count or 'no'} CUDA devices here. "
+            "Use cpu or auto, or run on a machine with that GPU."
+        )
+    return torch.device("cuda", index if ":" in name else torch.cuda.current_device())
+
+
+class Buffer:
+    """Bytes that are seen both as a memoryview and as tensors of any dtype."""
+
+    def __init__(self, elements: int, device: torch.device, *, pinned: bool = False) -> None:
+        size = elements * _WIDEST_ELEMENT  # pages that are never touched cost nothing
+        self._raw = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
+        self._last: tuple[torch.dtype, int, torch.Tensor] | None = None
+        if device.type == "cpu":
+            self.bytes: memoryview = self._raw.numpy().data
+
+    def tensor(self, dtype: torch.dtype, count: int) -> torch.Tensor:
+        if self._last is None or self._last[:2] != (dtype, count):
+            self._last = dtype, count, self._raw[: count * dtype.itemsize].view(dtype)
+        return self._last[2]
+
+
+class Lane:
+    """Files are read into `incoming()`; `upload` and `download` cross to the device and back."""
+
+    def __init__(self, device: torch.device, elements: int) -> None:
+        self.device = device
+        self.total, self.term, self.result = (Buffer(elements, device) for _ in range(3))
+        self._allocate(elements)
+
+    def _allocate(self, elements: int) -> None:
+        self._incoming = Buffer(elements, self.device)
+
+    def active(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def incoming(self) -> Buffer:
+        return self._incoming
+
+    def upload(self, host: Buffer, dtype: torch.dtype, count: int) -> torch.Tensor:
+        return host.tensor(dtype, count)
+
+    def download(self, dtype: torch.dtype, count: int) -> memoryview:
+        return self.result.bytes[: count * dtype.itemsize]
+
+
+class CudaLane(Lane):
+    """Reads the next input while the last is copied; other lanes' streams compute meanwhile."""
+
+    def _allocate(self, elements: int) -> None:
+        super()._allocate(elements)
+        cpu = torch.device("cpu")
+        self._stream = torch.cuda.Stream(self.device)
+        self._outgoing = Buffer(elements, cpu, pinned=True)
+        self._copied = {
+            Buffer(elements, cpu, pinned=True): torch.cuda.Event() for _ in range(_PINNED_BUFFERS)
+        }
+        self._ring = itertools.cycle(self._copied)
+        # The buffers may reuse memory that work on the default stream still writes.
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def active(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream)
+
+    def incoming(self) -> Buffer:
+        host = next(self._ring)
+        self._copied[host].synchronize()
+        return host
+
+    def upload(self, host: Buffer, dtype: torch.dtype, count: int) -> torch.Tensor:
+        tensor = self._incoming.tensor(dtype, count)
+        tensor.copy_(host.tensor(dtype, count), non_blocking=True)
+        self._copied[host].record(self._stream)
+        return tensor
+
+    def download(self, dtype: torch.dtype, count: int) -> memoryview:
+        result = self.result.tensor(dtype, count)
+        self._outgoing.tensor(dtype, count).copy_(result, non_blocking=True)
+        self._stream.synchronize()
+        return self._outgoing.bytes[: count * dtype.itemsize]
+
+
+def lane_on(device: torch.device, elements: int) -> Lane:
+    return (CudaLane if device.type == "cuda" else Lane)(device, elements)

@@ -1,0 +1,98 @@
+"""One flat name for each weight, the same whatever wrapper or container it was saved in."""
+
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from avgtasks.errors import InputError, listing, suggestion
+from avgtasks.formats.checkpoint import Checkpoint, SectionPath, Weight
+from avgtasks.formats.sections import CONTAINERS, COPY_WORDS, words
+from avgtasks.formats.tensors import StoredTensor
+
+Sections = dict[SectionPath, dict[str, Weight]]
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+
+
+def clean_keys(keys: Collection[str]) -> list[str]:
+    """The keys without what torch.compile and DataParallel add."""
+    cleaned = [_COMPILED.sub("", key) if "_orig_mod" in key else key for key in keys]
+    while cleaned and all(key.startswith("module.") for key in cleaned):
+        cleaned = [key.removeprefix("module.") for key in cleaned]
+    return cleaned
+
+
+def section_names(checkpoint: Checkpoint) -> list[str]:
+    return [".".join(path) or "(top level)" for path in checkpoint.sections]
+
+
+def matching(checkpoint: Checkpoint, section: str) -> Sections:
+    """The sections at or below a dotted name; outer containers may be left out."""
+    for skipped in range(max(map(len, checkpoint.sections))):
+        found = {
+            path: weights
+            for path, weights in checkpoint.sections.items()
+            if f"{'.'.join(path[skipped:])}.".startswith(f"{section}.")
+        }
+        if found:
+            return found
+    # A flat file keeps its sections as prefixes of the keys.
+    flat = checkpoint.sections.get((), {})
+    prefix = f"{section}."
+    inside = {key.removeprefix(prefix): flat[key] for key in flat if key.startswith(prefix)}
+    return {(section,): inside} if inside else {}
+
+
+def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: bool) -> Sections:
+    if section is None:
+        return checkpoint.sections
+    if found := matching(checkpoint, section):
+        return found
+    if bare_ok and list(checkpoint.sections) == [()]:
+        return checkpoint.sections
+    known = section_names(checkpoint)
+    raise InputError(
+        f"{checkpoint.name} has no section {section!r}. "
+        f"Choose one of: {listing(known)}.{suggestion(section, known)}"
+    )
+
+
+def named_weights(sections: Sections, name: str) -> dict[str, Weight]:
+    shared = len(os.path.commonprefix(list(sections)))
+    named: dict[str, Weight] = {}
+    for path, weights in sections.items():
+        prefix = "".join(f"{part}." for part in path[shared:])
+        for key, weight in zip(clean_keys(weights), weights.values(), strict=True):
+            if named.setdefault(prefix + key, weight) is not weight:
+                raise InputError(
+                    f"{name} has two weights called {prefix + key!r}. "
+                    "Choose a section, or save one of them under another name."
+                )
+    return named
+
+
+def require_one_model(sections: Sections, name: str) -> None:
+    """A bare output has room for one copy of each part."""
+    for a, b in itertools.combinations(sections, 2):
+        if _are_rivals(a, b, sections):
+            first, second = (".".join(path) or "(top level)" for path in (a, b))
+            raise InputError(
+                f"{name} holds two copies of one model, {first!r} and {second!r}. "
+                "Say which to use with --section NAME (in a recipe, average.section)."
+            )
+
+
+def _are_rivals(a: SectionPath, b: SectionPath, sections: Sections) -> bool:
+    shared = len(os.path.commonprefix([a, b]))
+    marks = [words(" ".join(path[shared:])) & COPY_WORDS for path in (a, b)]
+    if marks[0] != marks[1]:
+        # An EMA twin may rename its keys and leave the buffers out; its shapes give it away.
+        fewer, more = sorted((_shapes(sections[a]), _shapes(sections[b])), key=Counter.total)
+        return 2 * (fewer & more).total() > fewer.total()
+    is_the_model = any(path[shared:] and path[shared] in CONTAINERS for path in (a, b))
+    return is_the_model and set(clean_keys(sections[a])) == set(clean_keys(sections[b]))
+
+
+def _shapes(weights: Mapping[str, Weight]) -> Counter[tuple[int, ...]]:
+    return Counter(w.shape for w in weights.values() if isinstance(w, StoredTensor))

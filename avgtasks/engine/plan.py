@@ -1,0 +1,181 @@
+"""Validation: from the inputs' metadata to one job for each weight."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from avgtasks.engine import names
+from avgtasks.errors import MismatchError, listing
+from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
+from avgtasks.formats.sections import is_extra_state, per_rank, quantised
+from avgtasks.formats.tensors import StoredTensor, dtype_name
+from avgtasks.options import Options
+
+Rule = Literal["mean", "equal", "newest", "floor"]
+_QUANTISED_KEY = re.compile(
+    r"(^|\.)(absmax|quant_map|quant_state|SCB|qweight|qzeros|weight_packed|_packed_params)(\.|$)"
+)
+_PROBLEMS_SHOWN = 40
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    name: str
+    rule: Rule
+    # One tensor from each input, or from the newest alone.
+    tensors: tuple[StoredTensor, ...]
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Plan:
+    checkpoints: list[Checkpoint]
+    options: Options
+    sections: list[names.Sections]
+    named: list[dict[str, Weight]]
+    # In the order of the newest input's keys.
+    entries: dict[str, Job | ExtraState] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def newest(self) -> Checkpoint:
+        return self.checkpoints[-1]
+
+    def require_one_model(self) -> None:
+        names.require_one_model(self.sections[-1], self.newest.name)
+
+
+def validate(checkpoints: Sequence[Checkpoint], options: Options) -> Plan:
+    """Check that the inputs, oldest first, can be averaged. Reads no tensor data."""
+    section = options.section
+    some_has_it = section is not None and any(names.matching(c, section) for c in checkpoints)
+    sections = [names.chosen_sections(c, section, bare_ok=some_has_it) for c in checkpoints]
+    named = [names.named_weights(s, c.name) for s, c in zip(sections, checkpoints, strict=True)]
+    for checkpoint, weights in zip(checkpoints, named, strict=True):
+        _refuse_encoded(checkpoint.name, weights)
+    plan = Plan(list(checkpoints), options, sections, named)
+
+    problems, unmatched = _mismatches(plan)
+    if problems and options.keys == "strict":
+        raise _mismatch_error(plan, problems)
+    if unmatched >= named[-1].keys():
+        raise MismatchError(
+            f"{listing(c.name for c in checkpoints)} have no weight in common. "
+            "Check that they are checkpoints of one model."
+        )
+    for name, weight in named[-1].items():
+        if isinstance(weight, ExtraState):
+            plan.entries[name] = weight
+        else:
+            holders = named[-1:] if name in unmatched or is_extra_state(name) else named
+            plan.entries[name] = _job(name, [weights[name] for weights in holders], options)
+    plan.notices += _notices(plan, unmatched)
+    return plan
+
+
+def is_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
+    scaled = any("scale" in key for key in weights)
+    for key, weight in weights.items():
+        if "_flat_param" in key:
+            raise per_rank(name, repr(key))
+        if _QUANTISED_KEY.search(key):
+            raise quantised(name, key)
+        if isinstance(weight, StoredTensor) and weight.dtype.itemsize == 1:
+            kind = dtype_name(weight.dtype)
+            is_code = kind.startswith("float") or (kind != "bool" and key.endswith("weight"))
+            if kind.startswith(("float4", "float8_e8")) or (
+                scaled and is_code and not is_extra_state(key)
+            ):
+                raise quantised(name, key)
+
+
+def _difference(weight: Weight, newest: Weight) -> str | None:
+    if isinstance(weight, ExtraState) or isinstance(newest, ExtraState):
+        return None
+    if weight.shape != newest.shape:
+        return f"has shape {weight.shape}, not {newest.shape}"
+    a, b = weight.dtype, newest.dtype
+    if a != b and not (a.is_floating_point and b.is_floating_point):
+        return f"is {dtype_name(a)}, not {dtype_name(b)}"
+    return None
+
+
+def _mismatches(plan: Plan) -> tuple[dict[str, list[str]], set[str]]:
+    """The inputs that have each problem, and the keys involved."""
+    problems, unmatched, newest = defaultdict(list), set(), plan.named[-1]
+    for checkpoint, weights in zip(plan.checkpoints[:-1], plan.named, strict=False):
+        for key, expected in newest.items():
+            if key not in weights:
+                problem: str | None = "is missing"
+            else:
+                problem = None if is_extra_state(key) else _difference(weights[key], expected)
+            if problem:
+                problems[f"{key!r} {problem}"].append(checkpoint.name)
+                unmatched.add(key)
+        for key in sorted(weights.keys() - newest.keys()):
+            problems[f"{key!r} is missing from the newest, but is"].append(checkpoint.name)
+            unmatched.add(key)
+    return problems, unmatched
+
+
+def _mismatch_error(plan: Plan, problems: Mapping[str, list[str]]) -> MismatchError:
+    lines = [f"  {problem} in {listing(files, 4)}" for problem, files in problems.items()]
+    if len(lines) > _PROBLEMS_SHOWN:
+        lines[_PROBLEMS_SHOWN:] = [f"  and {len(lines) - _PROBLEMS_SHOWN} more differences"]
+    remedy = "Leave out the inputs that differ, or average what matches with --keys common."
+    if len({len(sections) for sections in plan.sections}) > 1:
+        richest = max(plan.checkpoints, key=lambda checkpoint: len(checkpoint.sections))
+        remedy = (
+            "They hold different sets of weights; choose one with --section "
+            f"({listing(names.section_names(richest))})."
+        )
+    heading = f"The inputs do not match the newest, {plan.newest.name}:"
+    return MismatchError("\n".join([heading, *lines, remedy]))
+
+
+def _widest(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    if a == b or a.itemsize != b.itemsize:
+        return max(a, b, key=lambda dtype: dtype.itemsize)
+    return torch.float32
+
+
+def _job(name: str, weights: Sequence[Weight], options: Options) -> Job:
+    tensors = tuple(weight for weight in weights if isinstance(weight, StoredTensor))
+    newest = tensors[-1]
+    if is_extra_state(name):
+        return Job(name, "newest", tensors, newest.dtype)
+    if not is_float(newest.dtype):
+        rule: Rule = options.integers or ("newest" if newest.elements == 1 else "equal")
+        return Job(name, rule, tensors, newest.dtype)
+    dtype = functools.reduce(_widest, [tensor.dtype for tensor in tensors])
+    if options.dtype != "same" and not dtype.is_complex:
+        dtype = getattr(torch, options.dtype)
+    elif options.accumulate and dtype.itemsize < 4:
+        dtype = torch.float32
+    return Job(name, "mean", tensors, dtype)
+
+
+def _notices(plan: Plan, unmatched: set[str]) -> list[str]:
+    notices, newest = [], plan.named[-1]
+    if kept := [key for key in newest if key in unmatched]:
+        notices.append(f"Taken from the newest, not averaged: {listing(kept, len(kept))}.")
+    if dropped := sorted(unmatched - newest.keys()):
+        notices.append(f"Left out, as the newest lacks them: {listing(dropped, len(dropped))}.")
+    if plan.newest.passed_over:
+        notices.append(
+            f"Not taken for weights, so not averaged: {listing(plan.newest.passed_over)}."
+        )
+    configs = [checkpoint.config for checkpoint in plan.checkpoints if checkpoint.config]
+    varying = {key for c in configs for key in c if c[key] != configs[-1].get(key)}
+    if varying := varying - {"_name_or_path", "transformers_version", "dtype", "torch_dtype"}:
+        notices.append(f"The configs differ in {listing(sorted(varying))}; the newest's is kept.")
+    return notices

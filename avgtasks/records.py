@@ -1,0 +1,149 @@
+"""Small frozen records that pass between stages: URIs, digests and numbers, never tensors."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Mode = Literal["min", "max"]
+
+
+@dataclass(frozen=True)
+class AveragedInput:
+    path: str
+    step: int | None
+    weight: float
+
+
+@dataclass(frozen=True)
+class Averaged:
+    """What `avgtasks.average` wrote. The inputs are oldest first."""
+
+    output: str
+    inputs: tuple[AveragedInput, ...]
+    notices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A checkpoint in MLflow."""
+
+    uri: str
+    run_id: str | None = None
+    step: int | None = None
+    metric: float | None = None
+    weight: float = 0.0
+    # A short name for reports.
+    label: str = ""
+    # Changes when the stored files do; None where the store cannot tell.
+    stamp: str | None = None
+    digest: str | None = None
+    # Whether the format has checksums over the weights.
+    verified: bool = False
+
+
+@dataclass(frozen=True)
+class Skipped:
+    uri: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The chosen checkpoints, oldest first. There are none while `waiting` gives a reason."""
+
+    checkpoints: tuple[Ref, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    notices: tuple[str, ...] = ()
+    waiting: str | None = None
+    # The checkpoints that have a score but were not chosen, for the report's plot.
+    others: tuple[Ref, ...] = ()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One mix of a search's checkpoints: a weight for each, most of them perhaps zero."""
+
+    weights: tuple[float, ...]
+    refreshed: bool = False
+    label: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Trial:
+    candidate: Candidate
+    score: float
+
+
+@dataclass(frozen=True)
+class Average:
+    """A result and its lineage. `key` is the same for the same inputs and settings."""
+
+    key: str
+    # Where the weights are: scratch space, then a logged model, then a registered version.
+    uri: str
+    selection: Selection
+    best_input: Ref
+    digest: str | None = None
+    refreshed: bool = False
+    trials: tuple[Trial, ...] = ()
+    # Identifies the stored files that gave this result, so that a rerun need not read them.
+    stamp: str | None = None
+    flavor: str | None = None
+    run_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A paired bootstrap interval of the gain; positive is better."""
+
+    low: float
+    high: float
+    confidence: float
+    examples: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Scores from one evaluator. `holder` is None where there is none or it cannot be scored."""
+
+    average: dict[str, float]
+    best_input: dict[str, float] | None
+    holder_version: int | None = None
+    holder: dict[str, float] | None = None
+    # Why the best input or the holder has no scores.
+    problem: str | None = None
+    interval: Interval | None = None
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    version: int
+    created: bool
+    run_id: str | None
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.version}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    promoted: bool
+    reason: str
+    # False where the same question may get another answer later.
+    final: bool = True
+    # The alias moved after the scores were taken, so they must be taken again.
+    stale: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one run of the flow did. `version` is None when there was nothing to average yet."""
+
+    name: str
+    version: int | None
+    created: bool
+    promoted: bool
+    reason: str
+    run_id: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
