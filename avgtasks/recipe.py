@@ -121,6 +121,10 @@ class Select(_Section):
             raise ValueError("name the logged metric to rank by, or set rescore: true")
         return self
 
+    @property
+    def direction(self) -> Mode | None:
+        return _mode_for(self.metric, self.mode) if self.metric else None
+
 
 class Averaging(_Section):
     weights: Annotated[str | tuple[float, ...], _checked_by(parse_weights)] = "uniform"

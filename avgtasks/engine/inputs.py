@@ -51,7 +51,7 @@ def expand(arguments: Sequence[str], output: Path | None = None) -> list[Input]:
         if isinstance(item, Source) or _is_checkpoint(item, alone=len(paths) == 1):
             items.append(item)
             continue
-        inside = [found.parent.child(found.name) for found in layout.find_checkpoints(item)]
+        inside = [found.open() for found in layout.find_checkpoints(item)]
         # An earlier result in the same folder is no input.
         if not (inside := [own for own in inside if Path(own.name).resolve() != target]):
             raise InputError(f"{path} holds no checkpoints. Check the folder, or name the files.")

@@ -36,6 +36,9 @@ class Found(NamedTuple):
     parent: Folder
     name: str
 
+    def open(self) -> Source | Folder:
+        return self.parent.child(self.name)
+
 
 def describes_itself(folder: Folder) -> bool:
     names = folder.entries

@@ -1,0 +1,210 @@
+"""Matching each checkpoint to its own logged score, by an exact rule or not at all."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from avgtasks import naming
+from avgtasks.errors import InputError, listing, suggestion
+from avgtasks.tracking.connection import client, explained
+from avgtasks.tracking.discovery import Saved, Series, declared_steps
+
+_INFINITE = 1.79e308  # MLflow stores an infinity as the largest float
+_LOGGER_STEP = "_batches_that_stepped"
+_HEADER_THREADS = 4
+_REMEDY = (
+    "Set select.step_offset (a checkpoint's score is then the one at its step plus that offset), "
+    "or set select.rescore: true to rank with the evaluator."
+)
+
+
+class UnmatchedError(InputError):
+    """No exact rule ties this run's checkpoints to the metric."""
+
+
+@dataclass(frozen=True)
+class Matched:
+    rule: str
+    # A number, or the reason why there is none.
+    scores: Mapping[Saved, float | str]
+
+
+# The step at which a checkpoint's score would be logged, or why there is no such step.
+Locate = Callable[[Saved], int | str]
+
+
+def match_scores(series: Series, metric: str, offset: int | None) -> Matched:
+    run_id, known = series.run.info.run_id, series.run.data.metrics
+    if offset is None and (linked := _linked_to_models(series, metric)):
+        return linked
+    if metric not in known:
+        raise UnmatchedError(
+            f"Run {run_id} has no metric {metric!r}. It has: {listing(sorted(known), 30)}."
+            + (suggestion(metric, known) or " Choose one of them, or set select.rescore: true.")
+        )
+    history, count = _history(run_id, metric)
+    if len(history) == 1 and count > 1 and offset is None:
+        raise UnmatchedError(
+            f"Run {run_id} logged all {count} values of {metric!r} at step {min(history)}, so none "
+            "can be tied to a checkpoint. Log with step=, or set select.rescore: true."
+        )
+    rule, locate = _rule(series, metric, history, offset)
+    with ThreadPoolExecutor(_HEADER_THREADS) as pool:
+        steps = list(pool.map(locate, series.saved))
+    scores = {
+        saved: step if isinstance(step, str) else _finite(metric, history.get(step), step)
+        for saved, step in zip(series.saved, steps, strict=True)
+    }
+    if not any(step in history for step in steps):
+        raise _unmatched(series, metric, history)
+    repeated = "; where a step was logged again, the latest value" if count > len(history) else ""
+    return Matched(f"A checkpoint's {metric} is {rule}{repeated}.", scores)
+
+
+def _history(run_id: str, metric: str) -> tuple[dict[int, float], int]:
+    with explained(f"reading the metrics of run {run_id}"):
+        logged = client().get_metric_history(run_id, metric)
+    # A value that is linked to a model is listed once more.
+    distinct = {(point.timestamp, point.step, str(point.value)) for point in logged}
+    by_time = sorted(logged, key=lambda point: point.timestamp)
+    return {point.step: point.value for point in by_time}, len(distinct)
+
+
+def _finite(metric: str, value: float | None, step: int) -> float | str:
+    if value is None:
+        return f"no {metric} was logged at step {step}"
+    return value if abs(value) < _INFINITE else f"its {metric} is not finite"
+
+
+def _linked_to_models(series: Series, metric: str) -> Matched | None:
+    claims = {}
+    for saved in series.saved:
+        own = [m for m in (saved.model and saved.model.metrics) or () if m.key == metric]
+        if own:
+            claims[saved] = max(own, key=lambda point: (point.step, point.timestamp))
+    # log_model links whatever the run logged at its step, which is 0 unless one is given.
+    owners = Counter((point.step, point.timestamp) for point in claims.values())
+    scores: dict[Saved, float | str] = dict.fromkeys(series.saved, f"it has no {metric} of its own")
+    sole = {s: point for s, point in claims.items() if owners[point.step, point.timestamp] == 1}
+    scores |= {saved: _finite(metric, point.value, point.step) for saved, point in sole.items()}
+    rule = f"A logged model's {metric} is the value linked to it, at the highest step."
+    return Matched(rule, scores) if sole else None
+
+
+def _rule(
+    series: Series, metric: str, history: dict[int, float], offset: int | None
+) -> tuple[str, Locate]:
+    if offset is not None:
+        return f"the value at its step {offset:+d} (select.step_offset)", _shifted(offset)
+    saved, run = series.saved, series.run
+    if all(re.search(r"(^|/)checkpoint-\d+$", own.path) for own in saved):
+        return "the value at the step in its name", _shifted(0)
+    if saved[0].model:
+        declared = declared_steps(series)
+        if any(declared.values()):
+            return "the value at the step that it was logged with", _shifted(0)
+    elif lightning := next((s for s in saved[:-3:-1] if _LOGGER_STEP in s.counters()), None):
+        if "mlflow.latest_checkpoint_artifact" in run.data.tags and "epoch" not in run.data.metrics:
+            return "the value that autolog logged for its epoch", _autolog(series, metric, history)
+        return "the value that Lightning logged for its last batch", _logger(series, lightning, history)
+    if len(saved) == len(history) == 1 and saved[0].step is None and not series.running:
+        return "the run's only value", lambda _: min(history)
+    return _plain_loop(series, metric, history)
+
+
+def _shifted(offset: int) -> Locate:
+    return lambda saved: "it has no step" if saved.step is None else saved.step + offset
+
+
+def _autolog(series: Series, metric: str, history: dict[int, float]) -> Locate:
+    family = re.split(r"[\W_]", metric)[0]
+    siblings = [name for name in series.run.data.metrics if name.startswith(family)]
+    histories = [_history(series.run.info.run_id, name)[0] for name in siblings]
+
+    def locate(saved: Saved) -> int | str:
+        if (epoch := naming.epoch_in(saved.path)) is None:
+            if not saved.counters().get("is_last_batch"):
+                return "it was saved within an epoch, and autolog scores only whole ones"
+            epoch = saved.counters()["epoch"]
+        # In an epoch without validation, autolog logs the last values again.
+        if epoch in history and all(h.get(epoch) == h.get(epoch - 1) for h in histories):
+            return f"its epoch repeats every {family} metric of the one before"
+        return epoch
+
+    return locate
+
+
+def _logger(series: Series, sample: Saved, history: dict[int, float]) -> Locate:
+    epochs = _history(series.run.info.run_id, "epoch")[0]
+    counters = sample.counters()
+    # Several optimizers advance global_step faster than the logger's step.
+    one_optimizer = counters.get("global_step", -1) - counters[_LOGGER_STEP] in (0, 1)
+    names_tell = one_optimizer and naming.step_in(sample.path) == counters["global_step"]
+
+    def locate(saved: Saved) -> int | str:
+        step, epoch = naming.step_in(saved.path), naming.epoch_in(saved.path)
+        if names_tell and step is not None:
+            steps = [step - 1]
+        elif _LOGGER_STEP not in (header := saved.counters()):
+            return "its header cannot be read"
+        else:
+            epoch, stepped = header.get("epoch"), header[_LOGGER_STEP]
+            # The counter moves on after validation, and a save may come before or after that.
+            steps = [header["global_step"] - 1] if one_optimizer else [stepped - 1, stepped]
+        steps = [s for s in steps if epoch is None or epochs.get(s, epoch) == epoch]
+        logged = [step for step in steps if step in history] or steps[:1]
+        return logged[0] if len(logged) == 1 else "no single score is tied to its last batch"
+
+    return locate
+
+
+def _plain_loop(series: Series, metric: str, history: dict[int, float]) -> tuple[str, Locate]:
+    """The author chose both numberings, so accept one only if no other fits as well."""
+    saved = series.saved
+    ends = [saved[0], saved[-2 if series.running and len(saved) > 1 else -1]]
+    rules = {"the value at the step in its name": _shifted(0)} if ends[0].step is not None else {}
+    for counter in sorted(ends[0].counters().keys() & ends[1].counters().keys()):
+        offsets = {own.counters()[counter] - (own.step or 0) for own in ends}
+        regular = len(offsets) == 1 and ends[0].step is not None
+        locate = _shifted(min(offsets)) if regular else _from_header(counter)
+        rules[f"the value at the `{counter}` saved in it"] = locate
+    fitting: dict[tuple[int, ...], tuple[str, Locate]] = {}
+    for rule, locate in rules.items():
+        steps = tuple(step for step in map(locate, saved) if isinstance(step, int))
+        if steps and _fits(steps, history, series.running):
+            fitting.setdefault(steps, (rule, locate))
+    if len(fitting) > 1:  # one may explain every checkpoint, and the other only some
+        fitting = {steps: found for steps, found in fitting.items() if set(steps) <= history.keys()}
+    if len(fitting) != 1:
+        raise _unmatched(series, metric, history)
+    return next(iter(fitting.values()))
+
+
+def _from_header(counter: str) -> Locate:
+    return lambda saved: saved.counters().get(counter, f"it holds no `{counter}`")
+
+
+def _fits(steps: tuple[int, ...], history: dict[int, float], running: bool) -> bool:
+    """Whether the numbers match, and counting from 0 instead of 1 cannot be the reason."""
+    if not any(step in history for step in steps):
+        return False
+    if not any(step + shift in history for step in steps for shift in (-1, 1)):
+        return True
+    first, last = min(history), max(history)
+    pending = math.inf if not running else last  # a score may follow its checkpoint
+    complete = all(step in history or step > pending for step in steps)
+    from_the_start = min(steps) == first and (complete or first == 0)
+    return from_the_start or (max(steps) == last and not running)
+
+
+def _unmatched(series: Series, metric: str, history: dict[int, float]) -> UnmatchedError:
+    steps = [saved.step for saved in series.saved if saved.step is not None]
+    shifts = [shift for shift in (0, -1, 1) if all(step + shift in history for step in steps)]
+    hint = f" Offsets that fit: {listing(shifts)}." if steps and shifts else ""
+    return UnmatchedError(
+        f"The checkpoints of run {series.run.info.run_id} (steps: {listing(steps, 6)}) cannot be "
+        f"tied with certainty to {metric!r} (steps: {listing(sorted(history), 6)}). {_REMEDY}{hint}"
+    )
