@@ -18,7 +18,12 @@ def progress_line(label: str) -> Iterator[Callable[[float], None] | None]:
     def show(fraction: float) -> None:
         bar = ("#" * round(fraction * _WIDTH)).ljust(_WIDTH, ".")
         seconds = time.monotonic() - started
-        print(f"\r{label} [{bar}] {fraction:4.0%} {seconds:.0f} s", end="", file=sys.stderr, flush=True)
+        print(
+            f"\r{label} [{bar}] {fraction:4.0%} {seconds:.0f} s",
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )
 
     try:
         yield show

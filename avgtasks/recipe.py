@@ -11,11 +11,23 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 
 from avgtasks import recipe_yaml
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.options import Dtype, Integers, Keys, Options, check_device, parse_steps, parse_weights
+from avgtasks.options import (
+    Dtype,
+    Integers,
+    Keys,
+    Options,
+    check_device,
+    parse_steps,
+    parse_weights,
+)
 from avgtasks.records import Mode
 
-_LOWER_IS_BETTER = set("loss error err perplexity ppl wer cer mse mae rmse nll fid ece".split())
-_HIGHER_IS_BETTER = set("acc accuracy f1 auc auroc bleu rouge iou miou dice precision recall".split())
+_LOWER_IS_BETTER = set(
+    "loss error err perplexity ppl wer cer mse mae rmse nll fid ece latency".split()
+)
+_HIGHER_IS_BETTER = set(
+    "acc accuracy f1 auc auroc bleu rouge iou miou dice precision recall".split()
+)
 
 
 def usual_mode(metric: str) -> Mode | None:
@@ -61,20 +73,23 @@ Function = Annotated[str, _like(r"\w+(\.\w+)*:\w+(\.\w+)*", "write module:name, 
 RunId = Annotated[str, _like(r"[\w-]+", "give the run's id, as MLflow shows it")]
 ModelUri = Annotated[str, _like(r"models:/.+", "write models:/NAME/VERSION or models:/NAME@ALIAS")]
 Alias = Annotated[
-    str, _like(r"(?ai)(?!latest$|v\d+$)[\w-]+", "use letters, digits, - and _, but not latest or vN")
+    str,
+    _like(r"(?ai)(?!latest$|v\d+$)[\w-]+", "use letters, digits, - and _, but not latest or vN"),
 ]
 Arguments = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value or {})]
 
 
 class _Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data if isinstance(data, dict) else ():
-            if key not in known and key not in cls.model_fields:
+            if key not in known:
                 hint = suggestion(str(key), known) or f" Its keys are {listing(known, 20)}."
                 raise ValueError(f"there is no key {key!r}.{hint}".removesuffix("."))
         return {} if data is None else data
@@ -114,7 +129,9 @@ class Select(_Section):
         if self.best and self.last:
             raise ValueError("give best or last, not both")
         if self.rescore and (self.metric or self.mode or self.step_offset is not None):
-            raise ValueError("rescore ranks by evaluate.metric; remove metric, mode and step_offset")
+            raise ValueError(
+                "rescore ranks by evaluate.metric; remove metric, mode and step_offset"
+            )
         if self.metric:
             _mode_for(self.metric, self.mode)
         elif not self.rescore and (self.best or self.mode or self.step_offset is not None):
@@ -131,7 +148,8 @@ class Averaging(_Section):
     dtype: Dtype = "same"
     section: Text | None = None
     integers: Integers | None = None
-    keys: Keys = "strict"
+    # A model with an attribute called `keys` breaks dict(model), which Prefect calls.
+    matching: Keys = Field("strict", alias="keys")
     device: Annotated[str, _checked_by(check_device)] = "auto"
     search: Literal["none", "window", "greedy", "auto"] = "none"
     budget: Count = 100
@@ -145,7 +163,7 @@ class Averaging(_Section):
 
     @property
     def options(self) -> Options:
-        return Options(self.dtype, self.section, self.integers, self.keys, self.device)
+        return Options(self.dtype, self.section, self.integers, self.matching, self.device)
 
 
 class Model(_Section):
@@ -223,8 +241,6 @@ class Promote(_Section):
 class Recipe(_Section):
     """A recipe; docs/recipe.md lists its keys. Sections may be given as dicts."""
 
-    model_config = pydantic.ConfigDict(populate_by_name=True, serialize_by_alias=True)
-
     source: Source
     select: Select = Select()
     average: Averaging = Averaging()
@@ -246,6 +262,14 @@ class Recipe(_Section):
             if wanted and not self.evaluate:
                 raise ValueError(f"{key} needs an evaluate section; add one")
         return self
+
+    def _for_run(self, run_id: str | None) -> Self:
+        """The recipe for the run that has just finished. A sweep keeps its whole experiment."""
+        if run_id is None or self.select.per_run:
+            return self
+        return self.model_copy(
+            update={"source": Source(runs=(run_id,), pattern=self.source.pattern)}
+        )
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -275,4 +299,4 @@ def _explain(problem: Any) -> str:
         message = f"write keys and values here, indented, not {given!r:.60}"
     elif problem["type"] != "value_error":
         message = f"{message[0].lower()}{message[1:]}, not {given!r:.60}"
-    return (f"{where}: " if where else "") + message + ("" if message.endswith("?") else ".")
+    return f"{where}: {message}{'' if message.endswith('?') else '.'}".removeprefix(": ")

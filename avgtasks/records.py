@@ -81,19 +81,19 @@ class Average:
     # Where the weights are: scratch space, then a logged model, then a registered version.
     uri: str
     selection: Selection
-    best_input: Ref
-    digest: str | None = None
+    best_input: Ref | None
     refreshed: bool = False
     trials: tuple[Trial, ...] = ()
     # Identifies the stored files that gave this result, so that a rerun need not read them.
     stamp: str | None = None
     flavor: str | None = None
     run_id: str | None = None
+    version: int | None = None
 
 
 @dataclass(frozen=True)
 class Interval:
-    """A paired bootstrap interval of the gain; positive is better."""
+    """A paired bootstrap interval of the gain over the holder, or else over the best input."""
 
     low: float
     high: float
@@ -109,9 +109,15 @@ class Evaluation:
     best_input: dict[str, float] | None
     holder_version: int | None = None
     holder: dict[str, float] | None = None
-    # Why the best input or the holder has no scores.
+    # Why the holder has no scores.
     problem: str | None = None
     interval: Interval | None = None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        others = {"best_input/": self.best_input or {}, "holder/": self.holder or {}}
+        named = {who + key: value for who, own in others.items() for key, value in own.items()}
+        return self.average | named
 
 
 @dataclass(frozen=True)
@@ -132,8 +138,13 @@ class Verdict:
     reason: str
     # False where the same question may get another answer later.
     final: bool = True
-    # The alias moved after the scores were taken, so they must be taken again.
-    stale: bool = False
+    # No verdict yet: it takes fresh scores (the alias may have moved), or a person's approval.
+    needs: Literal["scores", "approval"] | None = None
+    # An earlier run gave this verdict, and nothing was done now.
+    repeated: bool = False
+    # The report as Markdown, and as a few lines of plain text.
+    report: str = ""
+    summary: str = ""
 
 
 @dataclass(frozen=True)
@@ -147,3 +158,4 @@ class Outcome:
     reason: str
     run_id: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    summary: str = ""

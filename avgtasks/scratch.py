@@ -6,12 +6,14 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from avgtasks.errors import AvgtasksError
+
+T = TypeVar("T")
 
 
 def cache_root() -> Path:
@@ -38,6 +40,13 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def file_lock(name: str) -> AbstractContextManager[None]:
+    path = cache_root() / "locks" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    return locked(path)
 
 
 def sweep(parent: Path, prefix: str) -> None:
@@ -72,7 +81,7 @@ class _Workspace:
         self._stack = ExitStack()
         self._path: Path | None = None
         self._users = 0
-        # Open checkpoints and fetched code, which live in this space, by URI.
+        # Open checkpoints, fetched code and built models, which may depend on this space.
         self.opened: dict[str, Any] = {}
         atexit.register(self._stack.close)
 
@@ -97,10 +106,20 @@ class _Workspace:
         finally:
             with self._lock:
                 self._users -= 1
-                if not self._users:
-                    self.opened.clear()
-                    self._stack.close()
-                    self._path = None
+            self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
+            if not self._users:
+                self.opened.clear()
+                self._stack.close()
+                self._path = None
+
+    def kept(self, key: str, make: Callable[[], T]) -> T:
+        if key not in self.opened:
+            self.opened[key] = make()
+        value: T = self.opened[key]
+        return value
 
 
 workspace = _Workspace()

@@ -22,7 +22,7 @@ _FIRST_SAMPLES = 6
 
 
 def tensors_in(weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
-    return {name: w for name, w in sorted(weights.items()) if isinstance(w, StoredTensor)}
+    return {name: w for name, w in weights.items() if isinstance(w, StoredTensor)}
 
 
 class Digests:
@@ -40,7 +40,9 @@ class Digests:
         )
         if aligned and identity in self._wanted:
             step = _BLOCK_ELEMENTS * size
-            hashes = (hashlib.sha256(data[i : i + step]).digest() for i in range(0, len(data), step))
+            hashes = (
+                hashlib.sha256(data[i : i + step]).digest() for i in range(0, len(data), step)
+            )
             self._blocks.setdefault(identity, {})[start] = b"".join(hashes)
 
     def of_tensor(self, tensor: StoredTensor, checksums: Checksums) -> str:
@@ -64,7 +66,7 @@ class Digests:
 def combine(weights: Mapping[str, Weight], hashes: Mapping[str, str]) -> str:
     rows = [
         [name, dtype_name(tensor.dtype), tensor.shape, hashes[name]]
-        for name, tensor in tensors_in(weights).items()
+        for name, tensor in sorted(tensors_in(weights).items())
     ]
     return "sha256:" + hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 
@@ -87,7 +89,7 @@ class Fingerprint:
     """Tells whether two sets of weights are identical, reading as little as it can."""
 
     def __init__(self, weights: Mapping[str, Weight]) -> None:
-        self._tensors = tensors_in(weights)
+        self._tensors = dict(sorted(tensors_in(weights).items()))
 
     def matches(self, other: "Fingerprint", *, trust_crcs: bool = False) -> bool:
         if self._layout != other._layout:

@@ -33,11 +33,6 @@ class Input:
         return Path(self.item.name)
 
 
-def fingerprint(checkpoint: Checkpoint, section: str | None) -> Fingerprint:
-    sections = names.chosen_sections(checkpoint, section, bare_ok=True)
-    return Fingerprint(names.named_weights(sections, checkpoint.name))
-
-
 def expand(arguments: Sequence[str], output: Path | None = None) -> list[Input]:
     """Files, checkpoint folders, folders of checkpoints and globs, in the order given."""
     if not arguments:
@@ -132,7 +127,7 @@ def choose(
     for own in sorted(reversed(pool), key=lambda own: own.step is None):
         if len(kept) == last:
             break
-        mark = fingerprint(own.checkpoint, section)
+        mark = Fingerprint(names.weights_of(own.checkpoint, section))
         copies = () if keep_duplicates else (o for o, seen in kept.items() if mark.matches(seen))
         if twin := next(iter(copies), None):
             notices.append(f"{own.item.name} has the weights of {twin.item.name}; it counts once.")

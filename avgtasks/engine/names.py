@@ -72,6 +72,10 @@ def named_weights(sections: Sections, name: str) -> dict[str, Weight]:
     return named
 
 
+def weights_of(checkpoint: Checkpoint, section: str | None) -> dict[str, Weight]:
+    return named_weights(chosen_sections(checkpoint, section, bare_ok=True), checkpoint.name)
+
+
 def require_one_model(sections: Sections, name: str) -> None:
     """A bare output has room for one copy of each part."""
     for a, b in itertools.combinations(sections, 2):

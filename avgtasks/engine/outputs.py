@@ -58,10 +58,10 @@ class _Layout:
             self.weights[name] = blank
 
     def by_tensor(self) -> dict[StoredTensor, Blank]:
-        """The blank that replaces each of the newest input's tensors."""
+        """The blank that replaces each of the template's tensors."""
         blanks: dict[StoredTensor, Blank] = {}
         for name, blank in self.weights.items():
-            tensor = self.plan.named[-1][name]
+            tensor = self.plan.named[self.plan.template][name]
             if not (isinstance(tensor, StoredTensor) and isinstance(blank, Blank)):
                 continue
             if blanks.setdefault(tensor, blank) is not blank and tensor.elements:
@@ -113,8 +113,8 @@ def write(
         with parsing(plan.newest.name):
             for finish in finishes:
                 finish()
-        if kind in ("torch", "folder"):  # these copy more from the newest input
-            plan.newest.check_unchanged()
+        if kind in ("torch", "folder"):  # these have copied more from an input
+            plan.checkpoints[plan.template].check_unchanged()
 
 
 def _lay_out(staging: Staging, layout: _Layout, kind: Kind) -> list[Finish]:
@@ -126,7 +126,8 @@ def _lay_out(staging: Staging, layout: _Layout, kind: Kind) -> list[Finish]:
         if kind == "bare torch":
             return [torch_write.write_bare(staging.create(), layout.weights)]
         if kind == "torch":
-            return [_like(staging.create(), newest, layout.by_tensor())]
+            template = layout.plan.checkpoints[layout.plan.template]
+            return [_like(staging.create(), template, layout.by_tensor())]
         return _lay_out_folder(staging, layout)
 
 

@@ -3,8 +3,8 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -41,10 +41,20 @@ class Plan:
     # In the order of the newest input's keys.
     entries: dict[str, Job | ExtraState] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    # The input whose other contents a torch output keeps.
+    template: int = -1
 
     @property
     def newest(self) -> Checkpoint:
         return self.checkpoints[-1]
+
+    def only(self, wanted: Collection[str]) -> "Plan":
+        return replace(self, entries={name: self.entries[name] for name in wanted})
+
+    def with_results(self, results: Mapping[str, StoredTensor]) -> "Plan":
+        """The same plan, with some weights copied from elsewhere instead of computed."""
+        copies = {name: Job(name, "newest", (t,), t.dtype) for name, t in results.items()}
+        return replace(self, entries=self.entries | copies)
 
     def require_one_model(self) -> None:
         names.require_one_model(self.sections[-1], self.newest.name)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from avgtasks.engine.names import matching
 from avgtasks.engine.outputs import in_memory
 from avgtasks.engine.plan import validate
 from avgtasks.errors import InputError
@@ -34,13 +35,9 @@ def as_checkpoint(state: Mapping[str, Any], name: str) -> Checkpoint:
 
 def load_state(checkpoint: Checkpoint, section: str | None = None) -> State:
     """One checkpoint's weights, checked as an average's inputs are."""
-    is_bare = list(checkpoint.sections) == [()]
-    try:
-        plan = validate([checkpoint], Options(section=section, device="cpu"))
-    except InputError:
-        if not (section and is_bare):
-            raise
-        plan = validate([checkpoint], Options(device="cpu"))
+    if section and list(checkpoint.sections) == [()] and not matching(checkpoint, section):
+        section = None  # a bare file holds nothing else
+    plan = validate([checkpoint], Options(section=section, device="cpu"))
     plan.require_one_model()
     state = in_memory(plan, [1.0])
     with parsing(checkpoint.name):

@@ -13,12 +13,16 @@ from avgtasks.evaluation.scoring import repeatable
 from avgtasks.evaluation.user_code import blamed, resolve
 
 
+def required_inputs(model: nn.Module) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    by_position = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [p.name for p in by_position if p.default is p.empty]
+
+
 def call(model: nn.Module, batch: Any, device: torch.device) -> Any:
     """Run the model on a tensor, on the inputs at the head of a tuple, or on a dict."""
     parameters = inspect.signature(model.forward).parameters.values()
-    by_position = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    required = [p.name for p in by_position if p.default is p.empty]
-    batch = to_device(batch, device)
+    required, batch = required_inputs(model), to_device(batch, device)
     if isinstance(batch, tuple | list):
         if isinstance(batch[0], Mapping) and len(required) <= 1:
             return call(model, batch[0], device)
@@ -29,7 +33,9 @@ def call(model: nn.Module, batch: Any, device: torch.device) -> Any:
         takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
         known = {p.name for p in parameters}
         return model(**{key: value for key, value in batch.items() if takes_any or key in known})
-    inputs = [key for key in batch if key in ("x", "input", "inputs", "image", "images", "features")]
+    inputs = [
+        key for key in batch if key in ("x", "input", "inputs", "image", "images", "features")
+    ]
     try:
         return model(batch)
     except (TypeError, AttributeError):  # it wants a tensor

@@ -61,11 +61,16 @@ class Evaluator:
         with blamed(what), repeatable(), torch.no_grad():
             result = self._function(model, **self._args)
             batches = result if isinstance(result, Iterator) else None
-            scores = _mean(batches, self.metric, what) if batches else _read(result, self.metric, what)
+            scores = (
+                _mean(batches, self.metric, what) if batches else _read(result, self.metric, what)
+            )
         if self.metric not in scores.metrics:
             raise InputError(
                 f"{what} returned no {self.metric!r}, only: {listing(scores.metrics, 20)}."
-                + (suggestion(self.metric, scores.metrics) or " Set evaluate.metric to one of them.")
+                + (
+                    suggestion(self.metric, scores.metrics)
+                    or " Set evaluate.metric to one of them."
+                )
             )
         return scores
 

@@ -75,14 +75,18 @@ class Search:
 
     def _refreshed(self, count: int) -> None:
         mixes = [c for c in self._leaders() if _members(c) > 1] or self._leaders()
-        self._try(Candidate(c.weights, True, f"{c.label}, BatchNorm refreshed") for c in mixes[:count])
+        self._try(
+            Candidate(c.weights, True, f"{c.label}, BatchNorm refreshed") for c in mixes[:count]
+        )
 
     def _mix(self, members: Sequence[int], label: str, scheme: str = "uniform") -> Candidate:
         share_of = dict(zip(members, normalised(shares(scheme, len(members))), strict=True))
         return Candidate(tuple(share_of.get(i, 0.0) for i in range(self._count)), label=label)
 
     def _try(self, candidates: Iterable[Candidate]) -> None:
-        new = [candidate for candidate in dict.fromkeys(candidates) if candidate not in self._trials]
+        new = [
+            candidate for candidate in dict.fromkeys(candidates) if candidate not in self._trials
+        ]
         if new := new[: max(0, self._budget - len(self._trials))]:
             for candidate, score in zip(new, self._score(new), strict=True):
                 self._trials[candidate] = Trial(candidate, score)

@@ -93,7 +93,7 @@ def read(folder: Folder) -> Checkpoint:
             if not _tiles_exactly(pieces, shape):
                 raise damaged(folder.name, f"the pieces of {key!r} do not make up the tensor")
             value = _ShardedTensor(key, dtype_of(entry.state["properties"].state[0]), shape, pieces)
-        elif leaf in COUNTERS and not path or any(is_extra_state(f"{n}") for n in (*path, leaf)):
+        elif (leaf in COUNTERS and not path) or any(is_extra_state(f"{n}") for n in (*path, leaf)):
             value = read_zip_tree(ZipReader(places[key, None])).root
         _insert(tree, path, leaf, value, folder.name)
 

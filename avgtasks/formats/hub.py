@@ -41,7 +41,12 @@ def read(folder: Folder) -> Checkpoint:
     # The order in which from_pretrained looks.
     main = min(
         matches,
-        key=lambda m: (bool(m["shard"]), bool(m["variant"]), m["suffix"] == "bin", m["index"] or ""),
+        key=lambda m: (
+            bool(m["shard"]),
+            bool(m["variant"]),
+            m["suffix"] == "bin",
+            m["index"] or "",
+        ),
     )
     if main["shard"]:
         raise damaged(folder.name, "it has shards but not their index file")
@@ -76,7 +81,9 @@ def read(folder: Folder) -> Checkpoint:
         config = read_json(sources[-1])
         if config.get("quantization_config"):
             raise quantised(folder.name, "quantization_config")
-        found.adapter_config, found.config = (None, config) if description == CONFIG else (config, None)
+        found.adapter_config, found.config = (
+            (None, config) if description == CONFIG else (config, None)
+        )
     return found
 
 

@@ -15,9 +15,9 @@ from avgtasks.formats.tensors import StoredTensor
 CONTAINERS = {"model", "state_dict", "model_state_dict", "model_state", "module", "net", "network"}
 COPY_WORDS = set("ema swa avg average averaged shadow best last current teacher student".split())
 _NOT_WEIGHT_WORDS = set(
-    "optimizer optimizers optimiser optim opt adam sgd scheduler schedulers sched scaler amp rng "
-    "random callbacks loops hparams hyper args cfg config metrics history sampler dataloader "
-    "precision".split()
+    "optimizer optimizers optimiser optim opt adam sgd scheduler schedulers sched scaler amp "
+    "rng random callbacks loops hparams hyper args cfg config metrics history sampler "
+    "dataloader precision".split()
 )
 _BOOKKEEPING_WORDS = _NOT_WEIGHT_WORDS | set(
     "loss losses epoch step steps iter iteration updates best acc accuracy score lr seed".split()
@@ -37,7 +37,7 @@ def is_extra_state(key: str) -> bool:
 
 def is_tensor(node: Any) -> bool:
     if isinstance(node, Foreign):
-        return node.kind.startswith("torch.") and "._rebuild_" in node.kind or _is_sharded(node)
+        return (node.kind.startswith("torch.") and "._rebuild_" in node.kind) or _is_sharded(node)
     return isinstance(node, StoredTensor | torch.Tensor)
 
 
@@ -121,14 +121,16 @@ class SectionFinder:
 
     def _children(self, node: Any) -> dict[str, Any]:
         if isinstance(node, list | tuple):
-            nested = Mapping | Foreign | list | tuple | StoredTensor | torch.Tensor
+            nested = Mapping, Foreign, list, tuple, StoredTensor, torch.Tensor
             return {str(i): item for i, item in enumerate(node) if isinstance(item, nested)}
         mapping = as_mapping(node) or {}
         if "_parameters" in mapping and "_modules" in mapping:
             return self._state_of_module(mapping, "", 0)
         return {str(key): value for key, value in mapping.items() if isinstance(key, str | int)}
 
-    def _state_of_module(self, module: Mapping[Any, Any], prefix: str, depth: int) -> Any:
+    def _state_of_module(
+        self, module: Mapping[Any, Any], prefix: str, depth: int
+    ) -> dict[str, Any]:
         """What `state_dict()` would give for a pickled module."""
         limits.check(self._name, "the depth of nesting", depth, limits.NESTING)
         if "_packed_params" in module:

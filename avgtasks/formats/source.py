@@ -203,7 +203,8 @@ class Stream(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self.position, self.source.size)[whence]
         if position < 0:
-            raise OSError("seek before the start")
+            # zipfile expects an OSError here, and `parsing` a ValueError; this is both.
+            raise io.UnsupportedOperation("seek before the start")
         self.position = position
         return position
 

@@ -74,7 +74,9 @@ class StoredTensor:
         if (view := self.unbroken) and box.start is not None:
             _fill_run(view.storage, (view.offset + box.start) * itemsize, buffer, checksums)
             return
-        out = np.frombuffer(buffer, f"u{itemsize}" if itemsize <= 8 else "c16").reshape(box.shape)
+        out: Any = np.frombuffer(buffer, f"u{itemsize}" if itemsize <= 8 else "c16").reshape(
+            box.shape
+        )
         for view in self.views:
             edges = list(zip(box.corner, box.shape, view.corner, view.shape, strict=True))
             low = [max(b, v) for b, _, v, _ in edges]

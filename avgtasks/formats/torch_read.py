@@ -50,7 +50,7 @@ def read_zip(archive: ZipReader) -> Checkpoint:
     return checkpoint
 
 
-class _Header(io.BufferedReader):  # type: ignore[type-arg]
+class _Header(io.BufferedReader):
     """The pickles at the head of a pre-zip file, whose length is not stored."""
 
     def __init__(self, source: Source) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from avgtasks import limits, naming
 from avgtasks.engine.digests import Fingerprint
-from avgtasks.engine.inputs import fingerprint
+from avgtasks.engine.names import weights_of
 from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError, listing
 from avgtasks.formats.sections import per_rank
 from avgtasks.options import normalised, parse_weights, shares
@@ -71,7 +71,9 @@ class _Discovery:
             tuple(opened) if select.rescore else weighted(self._recipe, opened),
             skipped,
             tuple(dict.fromkeys(self._notices)),
-            others=tuple(r for run in runs for r in run if r.metric is not None and r.uri not in used),
+            others=tuple(
+                r for run in runs for r in run if r.metric is not None and r.uri not in used
+            ),
         )
 
     def _versions(self) -> list[Ref]:
@@ -108,7 +110,9 @@ class _Discovery:
         refs = []
         for saved in series.saved:
             if isinstance(score := scores.get(saved), str):
-                self._skipped += [Skipped(saved.uri, score)] if select.best or select.per_run else []
+                self._skipped += (
+                    [Skipped(saved.uri, score)] if select.best or select.per_run else []
+                )
                 score = None
             label = _label(saved, info.run_name if several else None)
             refs.append(Ref(saved.uri, info.run_id, saved.step, score, label=label))
@@ -137,11 +141,16 @@ class _Discovery:
                 raise
             return f"it may still be uploading: {error}"
         if ref.uri not in self._marks:
-            self._marks[ref.uri] = fingerprint(checkpoint, self._recipe.average.section)
+            self._marks[ref.uri] = Fingerprint(weights_of(checkpoint, self._recipe.average.section))
         for other in () if isinstance(self._explicit, tuple) else taken:
-            same_step = ref.step is not None and (ref.run_id, ref.step) == (other.run_id, other.step)
+            same_step = ref.step is not None and (ref.run_id, ref.step) == (
+                other.run_id,
+                other.step,
+            )
             if self._marks[ref.uri].matches(self._marks[other.uri], trust_crcs=same_step):
-                self._notices.append(f"{ref.label} has the weights of {other.label}; it counts once.")
+                self._notices.append(
+                    f"{ref.label} has the weights of {other.label}; it counts once."
+                )
                 return f"it has the same weights as {other.uri}"
             if same_step:
                 raise InputError(
@@ -155,7 +164,7 @@ class _Discovery:
         explicit = len(self._explicit) if isinstance(self._explicit, tuple) else None
         needed = self._select.best or self._select.last or explicit or 2
         unscored = self._select.metric and all(ref.metric is None for ref in chosen)
-        if self._unmatched and (len(chosen) < needed or unscored):
+        if self._unmatched and (len(chosen) < needed or unscored) and len(self._saved) > 1:
             raise self._unmatched[-1]
         if len(chosen) >= needed:
             return None
@@ -165,7 +174,13 @@ class _Discovery:
         reasons = [f"{skip.uri}: {skip.reason}" for skip in skipped]
         pattern = self._recipe.source.pattern
         remedy = _KEEP_MORE if len(self._saved) < 2 else "Ask for fewer in select."
-        lines = [f"{message}.", *reasons[:10], *([f"Check source.pattern ({pattern})."] * bool(pattern))]
+        if self._select.metric and len(self._saved) >= needed:
+            remedy = "Ask for fewer in select, or rank them all with select.rescore: true."
+        lines = [
+            f"{message}.",
+            *reasons[:10],
+            *([f"Check source.pattern ({pattern})."] * bool(pattern)),
+        ]
         raise InputError("\n  ".join(lines) + f"\n{remedy}")
 
     def _opened(self, ref: Ref) -> Ref:

@@ -17,7 +17,7 @@ from avgtasks.errors import ChangedError, InputError, UnavailableError, redact
 from avgtasks.formats import layout
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.source import FileSource, Folder, LocalFolder, Slice, Source, open_local
-from avgtasks.formats.storage import Storage, copy_storage
+from avgtasks.formats.storage import COPY_BYTES, Storage, copy_storage
 from avgtasks.formats.target import OutputFile
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.records import Ref
@@ -43,8 +43,11 @@ class _RemoteFolder(Folder):
             with explained(f"listing {self.name}"):
                 listed = self._repository.list_artifacts(self._path or None)
             self._entries = {
-                posixpath.basename(info.path.rstrip("/")): None if info.is_dir else info.file_size or 0
+                posixpath.basename(info.path.rstrip("/")): None
+                if info.is_dir
+                else info.file_size or 0
                 for info in listed
+                if posixpath.basename(info.path.rstrip("/")) not in ("", ".", "..")
             }
         return self._entries
 
@@ -68,7 +71,9 @@ class _WholeDownload(Source):
     def _file(self) -> Source:
         require_space(folder := workspace.new_folder(), self.size, "for a download")
         with explained(f"downloading {self.name}"):
-            file = FileSource(Path(self._repository.download_artifacts(self._path, folder)), self.name)
+            file = FileSource(
+                Path(self._repository.download_artifacts(self._path, folder)), self.name
+            )
         if file.size != self.size:
             raise UnavailableError(
                 f"The download of {self.name} has {file.size:,} bytes, not {self.size:,}. "
@@ -140,8 +145,8 @@ def open_uri(uri: str) -> Source | Folder:
 
 def _open_version(name: str, number: str) -> Source | Folder:
     version = client().get_model_version(name, number)
-    if version.model_id and not version.source.startswith("models:/"):
-        return root_folder(version.source, version.source)
+    if version.model_id and not (source := str(version.source)).startswith("models:/"):
+        return root_folder(source, redact(source))
     return open_uri(client().get_model_version_download_uri(name, number))
 
 
@@ -164,11 +169,21 @@ def open_fresh(uri: str, item: Source | Folder) -> Checkpoint:
     return checkpoint
 
 
+def open_checkpoint(uri: str) -> Checkpoint:
+    return open_fresh(uri, open_uri(uri))
+
+
+def open_folder(uri: str) -> Folder:
+    if not isinstance(folder := open_uri(uri), Folder):
+        raise InputError(f"{uri} is a file, where a folder is needed. Check the URI.")
+    return folder
+
+
 def open_ref(ref: Ref) -> Checkpoint:
     """The checkpoint as it was when it was chosen."""
     checkpoint: Checkpoint | None = workspace.opened.get(ref.uri)
     if checkpoint is None or checkpoint.stamp != ref.stamp:
-        checkpoint = open_fresh(ref.uri, open_uri(ref.uri))
+        checkpoint = open_checkpoint(ref.uri)
     if ref.stamp not in (None, checkpoint.stamp):
         raise ChangedError.of(ref.uri)
     return checkpoint
@@ -195,29 +210,45 @@ def require_room(tensors: Iterable[StoredTensor], also: int) -> None:
     for tensor in tensors:
         for source, (start, end) in tensor.extents():
             while isinstance(source, Slice):
-                source, start, end = source.parent, source.start + start, source.start + end
+                start, end = source.start + start, source.start + end
+                source = source.parent
             if isinstance(source, cache.CachedSource):
                 ranges[source].append((start, end))
     needed = sum(source.missing_bytes(extents) for source, extents in ranges.items())
     require_space(workspace.path(), needed + also, "for the checkpoints and their average")
 
 
-def local_copy(folder: Folder) -> Path:
-    """A folder's files on this machine. Never change them: a local store's are the originals."""
-    if isinstance(folder, LocalFolder):
-        return folder.path
-    _copy(folder, target := workspace.new_folder())
+def local_copy(item: Source | Folder) -> Path:
+    """A file or a folder on this machine. Never change it: a local store's is the original."""
+    if isinstance(item, LocalFolder | FileSource):
+        return Path(item.path)
+    _copy(item, target := workspace.new_folder() / item.name.rpartition("/")[2])
     return target
 
 
-def _copy(folder: Folder, target: Path) -> None:
-    target.mkdir(exist_ok=True)
-    for name in folder.entries:
-        if isinstance(item := folder.child(name), Folder):
-            _copy(item, target / name)
-            continue
-        require_space(target, 2 * item.size, "for a download")
-        item.expect([(0, item.size)])
-        with closing(OutputFile(target / name)) as file:
-            copy_storage(Storage(item, 0, item.size), file.write)
-        item.check_unchanged()
+def _copy(item: Source | Folder, target: Path) -> None:
+    if isinstance(item, Folder):
+        target.mkdir()
+        for name in item.entries:
+            _copy(item.child(name), target / name)
+        return
+    require_space(target.parent, 2 * item.size, "for a download")
+    item.expect([(0, item.size)])
+    with closing(OutputFile(target)) as file:
+        copy_storage(Storage(item, 0, item.size), file.write)
+    item.check_unchanged()
+
+
+def same_content(ours: Source | Folder, stored: Source | Folder) -> bool:
+    if isinstance(ours, Folder):
+        return isinstance(stored, Folder) and all(
+            name in stored.entries and same_content(ours.child(name), stored.child(name))
+            for name in ours.entries
+        )
+    if not isinstance(stored, Source) or stored.size != ours.size:
+        return False
+    stored.expect([(0, stored.size)])
+    spans = (
+        (start, min(COPY_BYTES, ours.size - start)) for start in range(0, ours.size, COPY_BYTES)
+    )
+    return all(ours.read(*span) == stored.read(*span) for span in spans)

@@ -157,7 +157,9 @@ def _in_artifacts(run: Run, pattern: str | None) -> list[Saved]:
         is_folder = entry.parent.entries[entry.name] is None
         home = entry.parent.folder(entry.name) if is_folder else None
         if home and not _matches(entry.path, pattern):
-            inside = [n for n in layout.weight_files(home) if _matches(f"{entry.path}/{n}", pattern)]
+            inside = [
+                n for n in layout.weight_files(home) if _matches(f"{entry.path}/{n}", pattern)
+            ]
             if not inside:
                 continue
             if len(inside) == 1 and not layout.describes_itself(home):
@@ -177,7 +179,9 @@ def _logged_models(series: Series) -> list[Saved]:
     for model in sorted(models, key=lambda model: model.creation_timestamp):
         uri = f"models:/{model.model_id}"
         if str(model.status) == "READY":
-            found.append(Saved(uri, model.name, _locator(model.artifact_location, uri), model=model))
+            found.append(
+                Saved(uri, model.name, _locator(model.artifact_location, uri), model=model)
+            )
         else:
             series.skipped.append(Skipped(uri, f"its upload is {str(model.status).lower()}"))
     return found

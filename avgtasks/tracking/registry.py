@@ -49,7 +49,7 @@ def set_tag(name: str, number: int, tag: str, value: str) -> None:
         client().set_model_version_tag(name, str(number), tag, value)
 
 
-def create(name: str, average: Average, description: str) -> Version:
+def create(name: str, average: Average, evaluation: Evaluation | None, description: str) -> Version:
     """Register an uploaded result. Of several versions with its key, the lowest stays."""
     with explained(f"registering a version of {name}"):
         try:
@@ -64,7 +64,8 @@ def create(name: str, average: Average, description: str) -> Version:
                 name,
                 model.artifact_location,
                 run_id=average.run_id,
-                tags=_lineage_tags(average),
+                tags=_lineage_tags(average)
+                | ({tags.SCORES: _scores_tag(evaluation)} if evaluation else {}),
                 description=description,
                 model_id=model.model_id,
             )
@@ -97,7 +98,6 @@ def _lineage_tags(average: Average) -> dict[str, str]:
         tags.SCHEMA: str(tags.CURRENT_SCHEMA),
         tags.KEY: average.key,
         tags.FLAVOR: average.flavor or "",
-        tags.DIGEST: average.digest or "",
         tags.VERIFIED: "true" if all(ref.verified for ref in used) else "unverified",
         tags.INPUTS: inputs if len(inputs) <= _TAG_CHARACTERS else f"see {tags.LINEAGE_FILE}",
     } | ({tags.seen(average.stamp): "true"} if average.stamp else {})
@@ -115,7 +115,7 @@ def holder(name: str, alias: str) -> int | None:
     return None if number is None else int(number)
 
 
-def stored_verdict(version: Version, alias: str) -> dict[str, Any]:
+def stored_verdict(version: Version, alias: str | None) -> dict[str, Any]:
     verdict: dict[str, Any] = json.loads(
         get(version.name, version.version).tags.get(tags.verdict(alias), "{}")
     )
@@ -127,8 +127,14 @@ def was_rolled_back(version: Version, alias: str) -> bool:
 
 
 def record_verdict(
-    version: Version, alias: str, verdict: Verdict, evaluation: Evaluation | None, settings: str
+    version: Version,
+    alias: str | None,
+    verdict: Verdict,
+    evaluation: Evaluation | None,
+    settings: str,
 ) -> None:
+    if evaluation:
+        set_tag(version.name, version.version, tags.SCORES, _scores_tag(evaluation))
     stored = {
         "promoted": verdict.promoted,
         "reason": verdict.reason[:1500],
@@ -137,6 +143,17 @@ def record_verdict(
         "settings": settings,
     }
     set_tag(version.name, version.version, tags.verdict(alias), json.dumps(stored))
+
+
+def _scores_tag(evaluation: Evaluation) -> str:
+    scores = evaluation.metrics
+    while len(text := json.dumps(scores)) > _TAG_CHARACTERS:  # the run has them all
+        scores.popitem()
+    return text
+
+
+def stored_scores(version: Version) -> dict[str, float]:
+    return dict(json.loads(get(version.name, version.version).tags.get(tags.SCORES, "{}")))
 
 
 def describe(version: Version, description: str) -> None:
@@ -169,3 +186,7 @@ def roll_back(name: str, alias: str) -> tuple[int, int]:
     with explained(f"moving {name}@{alias}"):
         client().set_registered_model_alias(name, alias, previous)
     return current, int(previous)
+
+
+def uses_run(name: str, key: str, run_id: str) -> bool:
+    return any(version.run_id == run_id for version in _tagged(name, tags.KEY, key))

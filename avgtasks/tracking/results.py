@@ -14,6 +14,8 @@ from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import client, explained, tracking_uri
 
+_ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
+
 
 def experiment_id(name: str) -> str:
     with explained(f"opening experiment {name!r}"):
@@ -31,7 +33,9 @@ def experiment_id(name: str) -> str:
 def start_run(experiment: str, name: str) -> str:
     with explained("starting a run"):
         marks = {tags.SCHEMA: str(tags.CURRENT_SCHEMA), "mlflow.source.name": "avgtasks"}
-        return str(client().create_run(experiment_id(experiment), tags=marks, run_name=name).info.run_id)
+        return str(
+            client().create_run(experiment_id(experiment), tags=marks, run_name=name).info.run_id
+        )
 
 
 def end_run(run_id: str, status: str = "FINISHED") -> None:
@@ -104,3 +108,33 @@ def delete_model(model_id: str) -> None:
         location = client().get_logged_model(model_id).artifact_location
         get_artifact_repository(location, tracking_uri=tracking_uri()).delete_artifacts()
         client().delete_logged_model(model_id)
+
+
+@contextmanager
+def mailbox(experiment: str) -> Iterator[str]:
+    """A place in MLflow where machines that share no disk leave files for each other."""
+    with explained("creating a temporary logged model"):
+        where, marks = experiment_id(experiment), {tags.TEMPORARY: "true"}
+        long_ago = int((time.time() - _ABANDONED_AFTER_SECONDS) * 1000)
+        abandoned = f"tags.`{tags.TEMPORARY}` = 'true' AND creation_time < {long_ago}"
+        for model in client().search_logged_models([where], abandoned):
+            delete_model(model.model_id)
+        model_id = client().create_logged_model(where, "avgtasks-temporary", tags=marks).model_id
+    try:
+        yield model_id
+    finally:
+        with suppress(AvgtasksError):  # then a later run removes it
+            delete_model(model_id)
+
+
+def stored_code(experiment: str, digest: str, folder: Path) -> str:
+    """The id of a run that holds this folder; the same code is stored once."""
+    with explained("looking for the recipe's code"):
+        same = f"tags.`{tags.CODE}` = '{digest}'"
+        if found := client().search_runs([experiment_id(experiment)], same, max_results=1):
+            return str(found[0].info.run_id)
+    log(run_id := start_run(experiment, f"code-{digest[:8]}"), folder=folder)
+    end_run(run_id)
+    with explained("tagging the recipe's code"):
+        client().set_tag(run_id, tags.CODE, digest, synchronous=True)
+    return run_id

@@ -109,7 +109,9 @@ def _rule(
     elif lightning := next((s for s in saved[:-3:-1] if _LOGGER_STEP in s.counters()), None):
         if "mlflow.latest_checkpoint_artifact" in run.data.tags and "epoch" not in run.data.metrics:
             return "the value that autolog logged for its epoch", _autolog(series, metric, history)
-        return "the value that Lightning logged for its last batch", _logger(series, lightning, history)
+        return "the value that Lightning logged for its last batch", _logger(
+            series, lightning, history
+        )
     if len(saved) == len(history) == 1 and saved[0].step is None and not series.running:
         return "the run's only value", lambda _: min(history)
     return _plain_loop(series, metric, history)

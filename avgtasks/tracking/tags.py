@@ -4,9 +4,11 @@ CURRENT_SCHEMA = 1
 SCHEMA = "avgtasks.schema"
 KEY = "avgtasks.key"
 FLAVOR = "avgtasks.flavor"
-DIGEST = "avgtasks.digest"
 INPUTS = "avgtasks.inputs"
 VERIFIED = "avgtasks.verified"
+SCORES = "avgtasks.scores"
+CODE = "avgtasks.code"
+TEMPORARY = "avgtasks.temporary"
 LINEAGE_FILE = "avgtasks.json"
 
 
@@ -14,8 +16,8 @@ def seen(stamp: str) -> str:
     return f"avgtasks.seen.{stamp}"
 
 
-def verdict(alias: str) -> str:
-    return f"avgtasks.verdict.{alias}"
+def verdict(alias: str | None) -> str:
+    return f"avgtasks.verdict.{alias}" if alias else "avgtasks.verdict"
 
 
 def previous(alias: str) -> str:

@@ -1,0 +1,3 @@
+from avgtasks.cli import main
+
+raise SystemExit(main())

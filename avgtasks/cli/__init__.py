@@ -1,0 +1,72 @@
+"""The `avgtasks` command. Each subcommand imports what it needs only once it runs."""
+
+import importlib
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from avgtasks.cli.parser import build_parser
+from avgtasks.errors import AvgtasksError, InputError, redact
+
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    module, _, function = arguments.handler.partition(":")
+
+    def command() -> None:
+        wants_json = getattr(arguments, "json", False)
+        with _output_to_stderr(wants_json or arguments.command == "init"):
+            handler = getattr(importlib.import_module(f"avgtasks.cli.{module}"), function)
+            text, document = handler(arguments)
+        print(json.dumps(_finite(document), allow_nan=False) if wants_json else text)
+
+    return exit_status(command)
+
+
+def exit_status(command: Callable[[], None]) -> int:
+    try:
+        command()
+    except BrokenPipeError:  # as in `avgtasks plan | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (AvgtasksError, OSError) as error:
+        print(f"avgtasks: {redact(error)}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("avgtasks: interrupted. It is safe to run the command again.", file=sys.stderr)
+        return _INTERRUPTED
+    return 0
+
+
+@contextmanager
+def _output_to_stderr(active: bool) -> Iterator[None]:
+    """Whatever a library, a child process or the user's own code prints."""
+    if not active:
+        yield
+        return
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,93 @@
+"""`demo`: train, then run the ordinary flow from an ordinary recipe."""
+
+import os
+import shlex
+import shutil
+import sys
+from argparse import Namespace
+from importlib import resources
+from importlib.util import find_spec
+from pathlib import Path
+
+from avgtasks.cli.running import prepare_libraries, printed, run_flow
+from avgtasks.cli.tables import Printed, table
+from avgtasks.errors import InputError
+from avgtasks.recipe import Recipe
+from avgtasks.records import Outcome
+
+
+def demo(arguments: Namespace) -> Printed:
+    if find_spec("sklearn") is None:
+        raise InputError("The demo needs scikit-learn. Install avgtasks with its `demo` extra.")
+    folder = Path(arguments.folder).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("digits.py", "recipe.yaml"):
+        if not (folder / name).exists():  # the user may have changed it
+            (folder / name).write_bytes((resources.files("avgtasks.demo") / name).read_bytes())
+    # The demo keeps to its own folder, whichever servers are configured.
+    uri = f"sqlite:///{folder / 'mlflow.db'}"
+    os.environ.pop("MLFLOW_REGISTRY_URI", None)
+    os.environ.pop("PREFECT_API_URL", None)
+    os.environ.update(MLFLOW_TRACKING_URI=uri, PREFECT_HOME=str(folder / "prefect"))
+    prepare_libraries()
+
+    print("Training a small network on scikit-learn's digits...", flush=True)
+    _train(folder, uri)
+    recipe_path = os.path.relpath(folder / "recipe.yaml")
+    print(
+        f"Running {recipe_path} (the embedded Prefect server takes a moment to start)...",
+        flush=True,
+    )
+    outcome = run_flow(Recipe.from_yaml(recipe_path))
+    tools = "" if shutil.which("avgtasks") else f"{os.path.relpath(Path(sys.executable).parent)}/"
+    lines = [
+        printed(outcome)[0],
+        "",
+        "On held-out data:",
+        _held_out(outcome),
+        "",
+        f"See version {outcome.version} of {outcome.name} and its report:",
+        f"  {tools}mlflow ui --backend-store-uri {shlex.quote(uri)}",
+        "Change the recipe and run it again:",
+        f"  MLFLOW_TRACKING_URI={shlex.quote(uri)} {tools}avgtasks run {shlex.quote(recipe_path)}",
+    ]
+    return "\n".join(lines), None
+
+
+def _train(folder: Path, uri: str) -> None:
+    from mlflow import MlflowClient
+
+    from avgtasks.demo import digits
+    from avgtasks.tracking import results
+
+    client = MlflowClient(uri)
+    for name in ("digits", "avgtasks"):
+        if client.get_experiment_by_name(name) is None:
+            client.create_experiment(name, str(folder / "artifacts" / name))
+    run_id = client.create_run(results.experiment_id("digits"), run_name="sgd").info.run_id
+    digits.train(client, run_id)
+    client.set_terminated(run_id)
+
+
+def _held_out(outcome: Outcome) -> str:
+    import torch
+
+    from avgtasks.demo import digits
+    from avgtasks.loading import load_weights
+    from avgtasks.tracking import lineage, registry
+
+    average = lineage.read(version := registry.version_of(outcome.name, outcome.version or 0))
+    last = average.selection.checkpoints[-1]
+    best = average.best_input or last
+    named = {
+        f"last ({last.label})": last.uri,
+        f"best ({best.label})": best.uri,
+        "average": version.uri,
+    }
+    model, rows = digits.build().eval(), []
+    for name, uri in named.items():
+        model.load_state_dict(load_weights(uri))
+        with torch.no_grad():
+            scores = digits.score(model, "holdout")
+        rows.append((name, f"{scores['accuracy']:.1%}", f"{scores['loss']:.3f}"))
+    return table(("", "accuracy", "loss"), *rows)

@@ -1,0 +1,102 @@
+"""The command line's grammar."""
+
+import argparse
+from typing import Any, get_args
+
+from avgtasks.options import Dtype, Integers, Keys
+
+_EPILOG = (
+    "Servers are named by MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, "
+    "2 the input or the recipe is at fault, 1 anything else."
+)
+_SHARED: dict[str, dict[str, Any]] = {
+    "inputs": {
+        "nargs": "+",
+        "metavar": "INPUT",
+        "help": "files, checkpoint folders, folders of checkpoints or globs",
+    },
+    "recipe": {"metavar": "RECIPE", "help": "a YAML file; `avgtasks init` prints one"},
+    "--json": {"action": "store_true", "help": "print one JSON object"},
+    "--section": {"metavar": "NAME", "help": "use only this set of weights, such as model_ema"},
+    "--dask": {"metavar": "ADDRESS", "help": "spread the work over this Dask scheduler's workers"},
+    "--cron": {"metavar": "EXPR", "help": "a schedule in UTC, such as '0 3 * * *'"},
+    "--name": {"help": "the deployment's name (default: the model's)"},
+    "--connection": {"metavar": "BLOCK", "help": "the MLflow Connection block that runs use"},
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="avgtasks",
+        description="Average PyTorch checkpoints, then evaluate, register and promote the result.",
+        epilog=_EPILOG,
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, module: str, summary: str, *shared: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(handler=f"{module}:{name}")
+        for option in shared:
+            command.add_argument(option, **_SHARED[option])
+        return command
+
+    _add_average_options(
+        add(
+            "average",
+            "files",
+            "average checkpoints on this machine",
+            "inputs",
+            "--section",
+            "--json",
+        )
+    )
+    summary = "show what checkpoints hold, and whether they can be averaged"
+    add("inspect", "files", summary, "inputs", "--section", "--json")
+    init = add("init", "starter", "print a working recipe for an MLflow run")
+    init.add_argument("run_id", metavar="RUN_ID")
+    add("plan", "planning", "show what a recipe would average, and why", "recipe", "--json")
+    run = add("run", "running", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")
+    run.add_argument("--verbose", action="store_true", help="show Prefect's log")
+
+    unattended = "recipe", "--cron", "--name", "--connection", "--dask"
+    deploy = add("deploy", "unattended", "deploy a recipe to a Prefect work pool", *unattended)
+    deploy.add_argument("--pool", required=True, metavar="NAME", help="the work pool")
+    deploy.add_argument("--gpu-pool", metavar="NAME", help="fetch, average and evaluate there")
+    deploy.add_argument(
+        "--gpu-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="cancel a GPU job then (default: 6 hours)",
+    )
+    add("serve", "unattended", "the same on this machine, without a pool", *unattended)
+    trigger = add("trigger", "triggering", "have a deployment average a run that has just finished")
+    trigger.add_argument("name", metavar="NAME", help="the recipe's register.name")
+    trigger.add_argument("run_id", metavar="RUN_ID")
+
+    promote = add("promote", "aliases", "run the gate on an existing version", "recipe", "--json")
+    promote.add_argument("--version", type=int, required=True, metavar="N")
+    rollback = add("rollback", "aliases", "give an alias back to its previous holder")
+    rollback.add_argument("name", metavar="NAME", help="the registered model")
+    rollback.add_argument("--alias", default="champion", help="default: champion")
+    demo = add("demo", "demonstration", "train a small network and run the whole pipeline on it")
+    demo.add_argument("--folder", default="avgtasks-demo", help="default: avgtasks-demo")
+    return parser
+
+
+def _add_average_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("-o", "--output", required=True, help="a .pt or .safetensors file, or a folder")
+    add("--last", type=int, metavar="N", help="the N newest, by the number in the name")
+    add("--steps", metavar="A:B", help="an inclusive range of those numbers")
+    add(
+        "--weights",
+        default="uniform",
+        help="uniform (default), linear, sqrt, ema:DECAY or W1,W2,...",
+    )
+    add("--dtype", choices=get_args(Dtype), default="same", help="of the output (default: same)")
+    add("--weights-only", action="store_true", help="leave out optimizer state and settings")
+    add("--integers", choices=get_args(Integers), help="for integer tensors that differ")
+    add("--keys", choices=get_args(Keys), default="strict", help="common: average what matches")
+    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+    add("--force", action="store_true", help="replace an existing output")

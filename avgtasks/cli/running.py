@@ -1,0 +1,67 @@
+"""`run`: a recipe through the Prefect flow."""
+
+import dataclasses
+import os
+from argparse import Namespace
+
+from avgtasks.cli.logs import quiet_libraries, quiet_prefect
+from avgtasks.cli.tables import Printed
+from avgtasks.recipe import Recipe
+from avgtasks.records import Outcome
+from avgtasks.scratch import file_lock, workspace
+
+# Prefect's own limit of 20 s is too short for its first start on a small machine.
+_EMBEDDED = {
+    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
+}
+
+
+def run(arguments: Namespace) -> Printed:
+    recipe = Recipe.from_yaml(arguments.recipe)
+    return printed(run_flow(recipe, arguments.dask, arguments.verbose))
+
+
+def printed(outcome: Outcome) -> Printed:
+    document = dataclasses.asdict(outcome)
+    return "\n".join(filter(None, (document.pop("summary"), outcome.reason))), document
+
+
+def prepare_libraries(verbose: bool = False) -> None:
+    quiet_libraries()
+    if not verbose:
+        quiet_prefect()
+    os.environ.update(_EMBEDDED | os.environ)
+
+
+def run_flow(recipe: Recipe, dask: str | None = None, verbose: bool = False) -> Outcome:
+    prepare_libraries(verbose)
+    from avgtasks.stages import code
+    from avgtasks.tracking import connection, discovery
+
+    with workspace.in_use():
+        # The commonest mistakes show before Prefect takes its seconds to start.
+        connection.client()
+        for run_id in recipe.source.runs:
+            discovery.get_run(run_id)
+        code.activate(recipe)
+        _reach_prefect()
+        from avgtasks.flows import average_checkpoints
+
+        return average_checkpoints(recipe, dask=dask)
+
+
+def _reach_prefect() -> None:
+    from prefect import get_client
+
+    from avgtasks.orchestration.connecting import prefect_server, server_url
+
+    if server_url():
+        with prefect_server("The flow") as client:
+            client.hello()
+        return
+    # Two first starts at once would both create the embedded server's database.
+    with file_lock("embedded-prefect"), get_client(sync_client=True) as client:
+        client.hello()

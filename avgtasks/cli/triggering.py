@@ -1,0 +1,11 @@
+"""`trigger`: the last line of a training job."""
+
+from argparse import Namespace
+
+from avgtasks import triggers
+from avgtasks.cli.tables import Printed
+
+
+def trigger(arguments: Namespace) -> Printed:
+    triggers.trigger(arguments.name, arguments.run_id)
+    return f"Asked the deployment of {arguments.name} to average run {arguments.run_id}.", None

@@ -1,0 +1,185 @@
+"""Drop-in replacements for the averaging scripts of fairseq, Catalyst and OpenTransformer.
+
+They keep those scripts' arithmetic: an in-order fp32 sum divided once, fp32 results for 16-bit
+inputs, floored integers, and duplicates counted. docs/migrating.md lists the differences.
+"""
+
+import argparse
+import dataclasses
+import glob
+import os
+import re
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from avgtasks import naming
+from avgtasks.cli import exit_status
+from avgtasks.engine import loop, outputs
+from avgtasks.engine.plan import Plan, validate
+from avgtasks.engine.states import as_checkpoint
+from avgtasks.errors import InputError, MismatchError, listing
+from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.revive import Reviver
+from avgtasks.formats.sections import as_mapping
+from avgtasks.formats.source import open_local
+from avgtasks.options import Options
+
+__all__ = [
+    "average_checkpoints",
+    "average_chkpt",
+    "average_weights",
+    "get_averaged_weights_by_path_mask",
+]
+
+StrPath = str | os.PathLike[str]
+
+
+class _KeysDiffer(MismatchError, KeyError):
+    __str__ = Exception.__str__  # a KeyError would print the message in quotes
+
+
+def _open(paths: Sequence[StrPath]) -> list[Checkpoint]:
+    return [open_checkpoint(open_local(Path(path))) for path in paths]
+
+
+def _plan(checkpoints: Sequence[Checkpoint], containers: Sequence[str] = ()) -> Plan:
+    if not checkpoints:
+        raise InputError("There is nothing to average. Give at least one checkpoint.")
+    section = next((name for name in containers if (name,) in checkpoints[0].sections), None)
+    options = Options(section=section, integers="floor", device="cpu", accumulate="float32")
+    try:
+        return validate(checkpoints, options)
+    except MismatchError as error:
+        raise _KeysDiffer(str(error)) from None
+
+
+def _as_first(plan: Plan) -> OrderedDict[str, Any]:
+    """The average of one section, under the first input's own keys and in their order."""
+    plan.require_one_model()
+    state = outputs.in_memory(plan, [1.0] * len(plan.checkpoints))
+    names = list(plan.named[0])
+    (first, *others) = plan.sections[0].values()
+    return OrderedDict(zip(names if others else first, map(state.get, names), strict=True))
+
+
+def average_weights(state_dicts: Sequence[Mapping[str, Any]]) -> OrderedDict[str, Any]:
+    """Catalyst's function: the mean of some state dicts."""
+    named = [as_checkpoint(state, f"state dict {i}") for i, state in enumerate(state_dicts)]
+    return _as_first(_plan(named))
+
+
+def get_averaged_weights_by_path_mask(
+    path_mask: str, logdir: StrPath | None = None
+) -> OrderedDict[str, Any]:
+    """Catalyst's function: the mean of the files that match, in `<logdir>/checkpoints` if given."""
+    folder = "" if logdir is None else glob.escape(os.path.join(logdir, "checkpoints"))
+    pattern = os.path.join(folder, path_mask)
+    if not (paths := sorted(glob.glob(pattern), key=naming.natural_order)):
+        raise InputError(f"Nothing matches {pattern}. Check the mask and logdir.")
+    return _as_first(_plan(_open(paths), ["model_state_dict"]))
+
+
+def average_checkpoints(inputs: Sequence[StrPath]) -> dict[str, Any]:
+    """fairseq's function: the first file's dict, with `model` (or `model_state`) averaged."""
+    plan = _fairseq_plan(inputs)
+    first, section = plan.checkpoints[0], plan.options.section
+    assert first.pickled
+    weights = (as_mapping(first.pickled.root) or {})[section]
+    revive = Reviver(first.name, {id(weights): _as_first(plan)})
+    with parsing(first.name):
+        whole: dict[str, Any] = revive(first.pickled.root)
+    revive.checksums.verify()
+    return whole
+
+
+def _fairseq_plan(inputs: Sequence[StrPath]) -> Plan:
+    plan = _plan(_open(inputs), ["model", "model_state"])
+    if plan.options.section is None or not plan.checkpoints[0].pickled:
+        raise _KeysDiffer(
+            f"{plan.checkpoints[0].name} has no 'model' or 'model_state'. Use avgtasks.average."
+        )
+    return plan
+
+
+def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
+    """OpenTransformer's function: average epochs `start` to `end`. Returns the path written."""
+    epochs = range(int(start), int(end) + 1)
+    plan = _plan(_open([Path(datadir, f"model.epoch.{epoch}.pt") for epoch in epochs]))
+    output = Path(datadir, f"model.average.from{start}to{end}.pt")
+    kind: outputs.Kind = (
+        "folder" if plan.newest.parts else outputs.kind_of(output, plan.newest, False)
+    )
+    outputs.write(plan, [1.0] * len(epochs), output, kind, loop.Pass(), force=True)
+    return str(output)
+
+
+def _highest_numbers(folder: str, pattern: str, count: int, bound: int | None) -> list[str]:
+    if not os.path.isdir(folder):
+        raise InputError(f"{folder} is not a folder. Give the one that holds the checkpoints.")
+    found = [(int(m[1]), name) for name in os.listdir(folder) if (m := re.fullmatch(pattern, name))]
+    found = sorted((pair for pair in found if bound is None or pair[0] <= bound), reverse=True)
+    return _first([os.path.join(folder, name) for _, name in found], count)
+
+
+def _main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m avgtasks.compat", description="fairseq's flags.")
+    parser.add_argument("--inputs", required=True, nargs="+", help="files, or one folder")
+    parser.add_argument("--output", required=True, metavar="FILE")
+    count = parser.add_mutually_exclusive_group().add_argument
+    count("--num-epoch-checkpoints", type=int, help="the last N of checkpoint<N>.pt")
+    count("--num-update-checkpoints", type=int, help="the last N of checkpoint_<E>_<N>.pt")
+    count("--num-best-checkpoints", type=int, help="the N with the lowest score after the last _")
+    parser.add_argument("--checkpoint-upper-bound", type=int, help="the highest number to use")
+    arguments = parser.parse_args(argv)
+
+    inputs, bound = arguments.inputs, arguments.checkpoint_upper_bound
+    by_number = {
+        r"checkpoint(\d+)\.pt": arguments.num_epoch_checkpoints,
+        r"checkpoint_\d+_(\d+)\.pt": arguments.num_update_checkpoints,
+    }
+    asked = [(pattern, number) for pattern, number in by_number.items() if number is not None]
+    if (bound is not None and not asked) or (asked and len(inputs) != 1):
+        parser.error(
+            "--checkpoint-upper-bound needs a count of epochs or updates, and those one folder"
+        )
+    if asked:
+        inputs = _highest_numbers(inputs[0], *asked[0], bound)
+    elif arguments.num_best_checkpoints is not None:
+        inputs = _lowest_scores(inputs, arguments.num_best_checkpoints)
+    output = Path(arguments.output)
+    if output.resolve() in {Path(path).resolve() for path in inputs}:
+        raise InputError(f"{output} is one of the inputs. Choose another output.")
+    plan = dataclasses.replace(_fairseq_plan(inputs), template=0)
+    outputs.write(plan, [1.0] * len(inputs), output, "torch", loop.Pass(), force=True)
+    print(f"Wrote {output} from {listing(inputs, len(inputs))}.")
+
+
+def _lowest_scores(inputs: Sequence[str], count: int) -> list[str]:
+    if len(inputs) == 1 and os.path.isdir(inputs[0]):
+        inputs = glob.glob(os.path.join(glob.escape(inputs[0]), "checkpoint.best_*"))
+    scores = {}
+    for path in inputs:
+        try:
+            scores[path] = float(naming.stem(path).rpartition("_")[2])
+        except ValueError:
+            raise InputError(
+                f"{path} has no score after its last underscore. Leave it out."
+            ) from None
+    return _first(sorted(scores, key=scores.__getitem__), count)
+
+
+def _first(paths: list[str], count: int) -> list[str]:
+    if not 0 < count <= len(paths):
+        raise InputError(
+            f"{count} checkpoints were asked for, and there are {len(paths)}: {listing(paths)}. "
+            "Ask for fewer."
+        )
+    return paths[:count]
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(_main))

@@ -1,0 +1,1 @@
+"""What the tasks and the flow need from Prefect: locks, other machines and deployments."""

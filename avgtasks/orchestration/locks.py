@@ -1,0 +1,61 @@
+"""One writer at a time for each registered model, since MLflow has no compare-and-swap."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import httpx
+from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
+from prefect.concurrency.sync import concurrency
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+
+from avgtasks.errors import AvgtasksError
+from avgtasks.orchestration.connecting import prefect_server, server_url
+from avgtasks.scratch import file_lock
+
+_WAIT_SECONDS = 600
+_LEASE_SECONDS = 60  # the shortest that Prefect allows; a killed run's slot is free after it
+
+
+def limit_name(model: str) -> str:
+    readable = re.sub(r"[^a-z0-9]+", "-", model.lower())[:40]
+    return f"avgtasks-{readable}-{hashlib.sha256(model.encode()).hexdigest()[:8]}"
+
+
+@contextmanager
+def model_lock(model: str) -> Iterator[None]:
+    """A file lock covers this machine, and a concurrency limit all that share a Prefect server."""
+    name = limit_name(model)
+    with file_lock(name), ExitStack() as stack:
+        if server_url():
+            _ensure_limit(name)
+            try:
+                stack.enter_context(
+                    concurrency(name, 1, _WAIT_SECONDS, lease_duration=_LEASE_SECONDS, strict=True)
+                )
+            except TimeoutError:
+                raise AvgtasksError(
+                    f"Another run has held the lock on {model} for {_WAIT_SECONDS} s. If none is "
+                    f"running, free it: prefect gcl update {name} --active-slots 0"
+                ) from None
+        yield
+
+
+def _ensure_limit(name: str) -> None:
+    with prefect_server("The lock") as client:
+        try:
+            limit = client.read_global_concurrency_limit_by_name(name)
+        except ObjectNotFound:
+            try:
+                client.create_global_concurrency_limit(
+                    GlobalConcurrencyLimitCreate(name=name, limit=1)
+                )
+            except (ObjectAlreadyExists, httpx.HTTPStatusError):  # another run was faster
+                client.read_global_concurrency_limit_by_name(name)
+            return
+    if not limit.active or limit.limit != 1:
+        raise AvgtasksError(
+            f"The concurrency limit {name} no longer keeps runs apart. "
+            f"Delete it, and the next run creates it again: prefect gcl delete {name}"
+        )

@@ -1,0 +1,113 @@
+"""The report's picture: the score over training, the candidates, and the final comparison."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from avgtasks.evaluation.gate import number
+from avgtasks.records import Ref
+from avgtasks.reports.text import Report
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_CHOSEN, _OTHER, _ACCENT = "#1f5fbf", "#a9afb8", "#d9730d"
+_MOST_LABELS = 12
+
+
+def draw(report: Report, path: Path) -> None:
+    """Draw the panels that have something to show, if any has."""
+    selection, trials = report.average.selection, report.average.trials
+    scored = any(ref.metric is not None for ref in selection.checkpoints)
+    panels: list[Callable[[Axes, Report], None]] = [
+        *([_over_training] if scored or trials else []),
+        *([_candidates] if trials else []),
+        *([_comparison] if report.evaluation else []),
+    ]
+    if not panels:
+        return
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    # A dollar sign in a user's text is not a formula.
+    with rc_context({"text.parse_math": False, "font.size": 9}):
+        figure = Figure(figsize=(4.3 * len(panels), 3.4), layout="constrained")
+        for axes, panel in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+        ):
+            axes.spines[["top", "right"]].set_visible(False)
+            panel(axes, report)
+        figure.savefig(path, dpi=130)
+
+
+def _over_training(axes: "Axes", report: Report) -> None:
+    selection, metric = report.average.selection, report.ranking_metric
+    scores = {ref: ref.metric for ref in (*selection.others, *selection.checkpoints)}
+    if all(score is None for score in scores.values()):  # the first trials are the singles
+        scores = {
+            r: t.score for r, t in zip(selection.checkpoints, report.average.trials, strict=False)
+        }
+    points = {ref: s for ref, s in scores.items() if s is not None and math.isfinite(s)}
+    by_step = len({ref.run_id for ref in points}) == 1 and all(r.step is not None for r in points)
+    order: Sequence[Ref] = sorted(points, key=lambda r: (r.run_id or "", r.step or 0))
+    x = {ref: (ref.step or 0) if by_step else place for place, ref in enumerate(order)}
+    axes.plot(list(x.values()), [points[r] for r in x], ".-" if by_step else ".", color=_OTHER)
+    chosen = [ref for ref in order if ref.weight]
+    largest = max((ref.weight for ref in chosen), default=1)
+    sizes = [15 + 65 * ref.weight / largest for ref in chosen]
+    uneven = len({round(ref.weight, 9) for ref in chosen}) > 1
+    weights = "area shows the weight" if uneven else f"weight {largest:.2g} each"
+    axes.scatter(
+        [x[r] for r in chosen],
+        [points[r] for r in chosen],
+        sizes,
+        _CHOSEN,
+        zorder=3,
+        label=f"averaged, {weights}",
+    )
+    if by_step:
+        axes.set_xlabel("step")
+        axes.locator_params(axis="x", integer=True)
+    else:
+        few = order if len(order) <= _MOST_LABELS else []
+        axes.set_xticks([x[r] for r in few], [r.label[:22] for r in few], rotation=40, ha="right")
+    axes.set(title="Checkpoints", ylabel=metric[:40])
+    axes.legend(frameon=False)
+
+
+def _candidates(axes: "Axes", report: Report) -> None:
+    trials = [trial for trial in report.average.trials if math.isfinite(trial.score)]
+    groups = {
+        "tried": ([t for t in trials if not t.candidate.refreshed], _OTHER, 18),
+        "with BatchNorm refreshed": ([t for t in trials if t.candidate.refreshed], _ACCENT, 18),
+        "chosen": ([t for t in trials if t is report.winner], _CHOSEN, 80),
+    }
+    for label, (members, color, size) in groups.items():
+        if members:
+            counts = [sum(map(bool, trial.candidate.weights)) for trial in members]
+            axes.scatter(counts, [trial.score for trial in members], size, color, label=label)
+    axes.locator_params(axis="x", integer=True)
+    axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=report.metric[:40])
+    if trials:
+        axes.legend(frameon=False)
+
+
+def _comparison(axes: "Axes", report: Report) -> None:
+    scores = {name: own[report.metric] for name, own in report.contenders().items()}
+    for place, score in enumerate(scores.values()):
+        if math.isfinite(score):
+            axes.scatter([score], [place], 80, _OTHER if place else _CHOSEN, zorder=3)
+            axes.annotate(
+                number(score), (score, place), (0, 8), textcoords="offset points", ha="center"
+            )
+    axes.set_yticks(range(len(scores)), [name[:44].replace(" (", "\n(") for name in scores])
+    axes.set_ylim(len(scores) - 0.5, -0.7)
+    axes.margins(x=0.25)
+    axes.locator_params(axis="x", nbins=4)
+    axes.grid(axis="y", color="#e6e8eb")
+    better = (
+        report.recipe.evaluate
+        and {"max": "higher", "min": "lower"}[report.recipe.evaluate.direction]
+    )
+    axes.set(title="The gate's scores", xlabel=f"{report.metric[:40]} ({better} is better)")

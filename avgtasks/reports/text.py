@@ -1,0 +1,168 @@
+"""The report as Markdown, for MLflow and Prefect, and as a few lines for a terminal."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from avgtasks.evaluation.gate import number
+from avgtasks.evaluation.scoring import legal_key
+from avgtasks.recipe import Recipe
+from avgtasks.records import Average, Evaluation, Trial
+
+_BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000
+_BRIEF_ROWS = 8
+_MOST_ROWS = 500
+Row = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    recipe: Recipe
+    average: Average
+    evaluation: Evaluation | None
+    verdict: str = "This version has not been judged yet."
+
+    @property
+    def metric(self) -> str:
+        return legal_key(self.recipe.evaluate.metric) if self.recipe.evaluate else ""
+
+    @property
+    def ranking_metric(self) -> str:
+        return self.recipe.select.metric or self.metric or "score"
+
+    @property
+    def winner(self) -> Trial | None:
+        weights = tuple(ref.weight for ref in self.average.selection.checkpoints)
+        mine = weights, self.average.refreshed
+        trials = self.average.trials
+        return next(
+            (t for t in trials if (t.candidate.weights, t.candidate.refreshed) == mine), None
+        )
+
+    def contenders(self) -> dict[str, dict[str, float]]:
+        """The scores of the average, the best input and the holder, by a name to show."""
+        scores, best = self.evaluation, self.average.best_input
+        if scores is None:
+            return {}
+        named = {
+            "average": scores.average,
+            f"best input ({best and best.label})": scores.best_input,
+            f"holder (version {scores.holder_version})": scores.holder,
+        }
+        return {name: own for name, own in named.items() if own is not None}
+
+
+def escaped(text: str) -> str:
+    """Users' text stays text: no links, tags, emphasis or table cells come from it."""
+    flat = " ".join(text.split())
+    return re.sub(r"[\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", flat)
+
+
+def _table(header: Row, rows: Sequence[Row], most: int) -> list[str]:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    lines = [line(map(escaped, header)), line(["---"] * len(header))]
+    lines += [line(map(escaped, row)) for row in rows[:most]]
+    return ["\n".join(lines), *([f"And {len(rows) - most} more."] if len(rows) > most else [])]
+
+
+def _optional(value: float | None) -> str:
+    return "" if value is None else number(value)
+
+
+def _method(report: Report) -> str:
+    refs, winner = report.average.selection.checkpoints, report.winner
+    used = sum(bool(ref.weight) for ref in refs)
+    if winner:
+        return (
+            f"The search tried {len(report.average.trials)} candidates from {len(refs)} "
+            f"checkpoints and chose '{winner.candidate.label}', which uses {used}."
+        )
+    refreshed = ", with BatchNorm refreshed" if report.average.refreshed else ""
+    return f"The average of {used} checkpoints{refreshed}."
+
+
+def _interval(report: Report) -> list[str]:
+    scores = report.evaluation
+    if not (scores and (interval := scores.interval)):
+        return []
+    return [
+        f"Gain over the {'holder' if scores.holder else 'best input'}: {interval.low:+.4g} to "
+        f"{interval.high:+.4g} ({interval.confidence * 100:g}% paired bootstrap interval, "
+        f"{interval.examples:,} examples)."
+    ]
+
+
+def _score_rows(report: Report) -> list[Row]:
+    contenders = report.contenders().values()
+    names = sorted(next(iter(contenders), {}), key=lambda name: name != report.metric)
+    return [[name, *(_optional(own.get(name)) for own in contenders)] for name in names]
+
+
+def _trial_rows(report: Report) -> list[Row]:
+    sign = -1 if report.recipe.evaluate and report.recipe.evaluate.direction == "max" else 1
+    winner = report.winner
+
+    def order(trial: Trial) -> tuple[bool, float]:
+        return trial is not winner, sign * trial.score if math.isfinite(trial.score) else math.inf
+
+    return [
+        [
+            trial.candidate.label + (" (chosen)" if trial is winner else ""),
+            str(sum(map(bool, trial.candidate.weights))),
+            number(trial.score),
+        ]
+        for trial in sorted(report.average.trials, key=order)
+    ]
+
+
+def markdown(report: Report, *, brief: bool = False) -> str:
+    recipe, selection = report.recipe, report.average.selection
+    most = _BRIEF_ROWS if brief else _MOST_ROWS
+    blocks = [f"**{escaped(report.verdict)}**", escaped(_method(report))]
+    if selection.notices:
+        blocks.append("\n".join(f"- {escaped(notice[:600])}" for notice in selection.notices))
+    if contenders := report.contenders():
+        function = (recipe.promote and recipe.promote.function) or (
+            recipe.evaluate and recipe.evaluate.function
+        )
+        blocks.append(f"#### Scores from {escaped(function or 'the evaluator')}")
+        blocks += _table(["metric", *contenders], _score_rows(report), most) + _interval(report)
+    inputs = [
+        [
+            ref.label,
+            "" if ref.step is None else str(ref.step),
+            _optional(ref.metric),
+            f"{ref.weight:.4g}",
+        ]
+        + ([] if brief else [ref.uri])
+        for ref in selection.checkpoints
+        if ref.weight or not brief
+    ]
+    header = ["checkpoint", "step", report.ranking_metric, "weight", *([] if brief else ["source"])]
+    blocks += ["#### Inputs", *_table(header, inputs, 2 * most)]
+    if report.average.trials and recipe.evaluate:
+        blocks.append(f"#### Candidates, scored by {escaped(recipe.evaluate.function)}")
+        blocks += _table(["candidate", "checkpoints", report.metric], _trial_rows(report), most)
+    if brief:
+        ending = "The whole report, with plots, is among the run's artifacts."
+        while len("\n\n".join([*blocks, ending])) > _BRIEF_CHARACTERS:
+            blocks.pop()
+        blocks.append(ending)
+    elif selection.skipped:
+        skipped = [[skip.uri, skip.reason] for skip in selection.skipped]
+        blocks += ["#### Left out", *_table(["checkpoint", "reason"], skipped, most)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def summary(report: Report) -> str:
+    """For a terminal: what was averaged, the scores, and what to know. No verdict."""
+    lines = [_method(report)]
+    contenders = report.contenders()
+    width = max(map(len, contenders), default=0)
+    for name, scores in contenders.items():
+        lines.append(f"  {name:{width}}  {report.metric} {number(scores[report.metric])}")
+    notices = [f"Note: {notice}" for notice in report.average.selection.notices]
+    return "\n".join([*lines, *_interval(report), *notices]).replace("Note: Warning", "Warning")
