@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import pytest
+
+from avgtasks import InputError, Recipe, limits
+
+BASE = "source:\n  runs: [abc]\nregister:\n  name: model\n"
+
+
+def read(text, encoding="utf-8"):
+    Path("recipe.yaml").write_bytes(text.encode(encoding))
+    return Recipe.from_yaml("recipe.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_recipe_saved_on_windows(encoding):
+    text = BASE.replace("model", "modèle").replace("\n", "\r\n")
+    assert read(text, encoding).registry.name == "modèle"
+
+
+@pytest.mark.parametrize("run_id", ["0123", "12e45678", "1" * 32, "0b1010", "1_000"])
+def test_a_run_id_that_looks_like_a_number_stays_as_typed(run_id):
+    assert read(BASE.replace("abc", run_id)).source.runs == (run_id,)
+
+
+def test_values_mean_what_their_author_meant():
+    recipe = read(
+        BASE.replace("model", "no")
+        + "select:\n  steps: 10:20\naverage:\n  weights: ema:0.9\n"
+        + "evaluate:\n  function: a:b\n  metric: loss\n"
+        + "  args: {lr: 1e-3, n: 5, crop: 10:20, id: 007, quoted: '5', fast: true, no_gpu: ~}\n"
+        + "promote:\n"
+    )
+    assert (recipe.registry.name, recipe.select.steps) == ("no", "10:20")
+    assert recipe.evaluate.args == {
+        "lr": 0.001,
+        "n": 5,
+        "crop": "10:20",
+        "id": "007",
+        "quoted": "5",
+        "fast": True,
+        "no_gpu": None,
+    }
+    assert recipe.promote.alias == "champion"
+    assert Recipe.model_validate_json(recipe.model_dump_json()) == recipe
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("selct: {last: 3}", "no key 'selct'. Did you mean 'select'?"),
+        ("select: {lats: 3}", "select: there is no key 'lats'. Did you mean 'last'?"),
+        ("select: {last: 3, last: 4}", "line 5: 'last' appears twice"),
+        ("select: {last: 0}", "select.last: input should be greater"),
+        ("select: {best: 3}", "name the logged metric"),
+        ("select: {best: 3, metric: reward}", "mode: min or mode: max"),
+        ("select: {steps: '20:10'}", "lower step first"),
+        ("select: 3", "write keys and values here"),
+        ("average: {weights: cosine}", "use uniform, linear"),
+        ("average: {search: auto}", "needs an evaluate section"),
+        ("promote: {alias: latest}", "but not latest or vN"),
+        ("model: {factory: models.build}", "write module:name"),
+        ("model: !!python/object/apply:os.getcwd []", "is not supported"),
+        ("select:\n\tlast: 3", "line 6 is not valid YAML"),
+        ("a: &a [*a]", "depth of nesting"),
+        ("#" * limits.RECIPE_BYTES, "size of the recipe"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_mistakes_name_the_key_and_the_remedy(text, message):
+    with pytest.raises(InputError, match="recipe.yaml") as caught:
+        read(BASE + text)
+    assert message in str(caught.value)
