@@ -85,6 +85,10 @@ class _Workspace:
         self.opened: dict[str, Any] = {}
         atexit.register(self._stack.close)
 
+    def __reduce__(self) -> str:
+        """Prefect pickles a flow with its globals for Dask. Each process has its own space."""
+        return "workspace"
+
     def path(self) -> Path:
         with self._lock:
             if self._path is None:

@@ -55,10 +55,7 @@ _worker = _Worker()
 
 
 def _on_worker(call: _Call) -> Any:
-    # Prefect pickles a task by value; this import gives the worker's own state.
-    from avgtasks.orchestration import cluster
-
-    return cluster._worker.run(call)
+    return _worker.run(call)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Versions and aliases. MLflow has no idempotent create and no compare-and-swap."""
 
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from avgtasks.tracking.connection import client, explained, is_missing
 from avgtasks.tracking.discovery import every_page
 
 _TAG_CHARACTERS = 5000
+_CREATE_PAUSES = (1, 4, 16)
 
 
 def _version(found: ModelVersion, created: bool = False) -> Version:
@@ -58,20 +60,26 @@ def create(name: str, average: Average, evaluation: Evaluation | None, descripti
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
         model = client().get_logged_model(average.uri.removeprefix("models:/"))
-    try:
-        with explained(f"registering a version of {name}"):
-            client().create_model_version(
-                name,
-                model.artifact_location,
-                run_id=average.run_id,
-                tags=_lineage_tags(average)
-                | ({tags.SCORES: _scores_tag(evaluation)} if evaluation else {}),
-                description=description,
-                model_id=model.model_id,
-            )
-    except UnavailableError:
-        if not find_by_key(name, average.key):  # the reply may be all that was lost
-            raise
+    marks = _lineage_tags(average) | ({tags.SCORES: _scores_tag(evaluation)} if evaluation else {})
+    # MLflow does not repeat this call, as it may have worked and only lost its reply.
+    for pause in (*_CREATE_PAUSES, None):
+        try:
+            with explained(f"registering a version of {name}"):
+                client().create_model_version(
+                    name,
+                    model.artifact_location,
+                    run_id=average.run_id,
+                    tags=marks,
+                    description=description,
+                    model_id=model.model_id,
+                )
+            break
+        except UnavailableError:
+            time.sleep(pause or 0)
+            if find_by_key(name, average.key):
+                break
+            if pause is None:
+                raise
     kept, *_ = _tagged(name, tags.KEY, average.key)
     remove_copies(version := _version(kept, created=kept.source == model.artifact_location))
     return version

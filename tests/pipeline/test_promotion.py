@@ -92,7 +92,9 @@ def test_a_nan_score_never_wins(team, cli):
 def test_confidence_keeps_noise_from_replacing_the_holder(team):
     team.write_module(
         "wild",
-        "def validate(model):\n    x = errors(model, 1)\n    swing = torch.tensor([1.0, -1.0]).repeat(100) * x.mean() * 1e3\n    return {'loss': x.mean(), 'per_example': x + swing}",
+        "def validate(model):\n"
+        "    swings = 1 + 1e3 * torch.tensor([1.0, -1.0]).repeat(100)\n"
+        "    return {'per_example': errors(model, 1).mean() * swings}",
     )
     team.run(team.train(noise=0.1), **GATED)
     better = team.train(noise=0.02)

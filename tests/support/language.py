@@ -20,7 +20,7 @@ WORDS = [f"w{number}" for number in range(20)]
 
 def gpt2():
     torch.manual_seed(0)
-    sizes = {"n_positions": 32, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    sizes = {"n_positions": 300, "n_embd": 8, "n_layer": 1, "n_head": 2}
     return GPT2LMHeadModel(
         GPT2Config(vocab_size=20, bos_token_id=0, eos_token_id=0, **sizes)
     ).eval()

@@ -80,7 +80,9 @@ def test_best_3_are_those_that_really_score_best(team, trainer, variant):
 def test_init_prints_a_recipe_that_runs_as_it_is(remote_team, cli, trainer, variant):
     team = remote_team
     Path("recipe.yaml").write_text(cli("init", getattr(trainers, trainer)(team, variant)).out)
-    planned = json.loads(cli("plan", "recipe.yaml", "--json").out)["checkpoints"]
+    status, out, err = cli("plan", "recipe.yaml", "--json")
+    assert status == 0, err
+    planned = json.loads(out)["checkpoints"]
     assert json.loads(cli("run", "recipe.yaml", "--json").out)["version"] == 1
     expected = reference_mean([as_its_trainer_loads_it(own["uri"]) for own in planned])
     assert_same({k.removeprefix("net."): v for k, v in team.weights(1).items()}, expected)

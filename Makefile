@@ -1,0 +1,65 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+# The GPU targets also run on a bare machine that has only torch, numpy, safetensors and pytest.
+ANY_PYTHON := $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
+# Without bytecode, each of the tests' many processes would compile torch and MLflow again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-fast test-stack test-hub test-gpu test-wheel lint bench bench-gpu bench-scaling bench-mlflow bench-quality
+
+demo: .venv/.demo
+	@$(BIN)/avgtasks demo
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-fast: .venv/.dev
+	$(BIN)/pytest -n 2 tests/engine tests/formats tests/units
+
+test-stack: .venv/.dev
+	$(BIN)/pytest -m stack tests/stack
+
+test-hub: .venv/.dev
+	$(BIN)/pytest -m hub tests/hub
+
+test-gpu:
+	$(ANY_PYTHON) -m pytest -rs tests/gpu
+
+test-wheel: .venv/.dev
+	.ci/wheel
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev .venv/mergekit/.installed
+	$(BIN)/python benchmarks/speed.py --mergekit .venv/mergekit/bin/python
+
+bench-gpu:
+	$(ANY_PYTHON) benchmarks/speed.py --cases fp16-pt fp16-safetensors
+
+bench-scaling: .venv/.dev
+	$(BIN)/python benchmarks/scaling.py
+
+bench-mlflow: .venv/.dev
+	$(BIN)/python benchmarks/through_mlflow.py
+
+bench-quality: .venv/.dev
+	$(BIN)/python benchmarks/quality.py
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -m venv .venv
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into .venv; the first time takes a few minutes..."
+	@$(PIP) -e '.[$*]' >.venv/install.log 2>&1 || { tail -n 30 .venv/install.log; exit 1; }
+	@touch $@
+
+.venv/mergekit/.installed: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/mergekit
+	.venv/mergekit/bin/pip install --quiet -c constraints.txt mergekit
+	@touch $@

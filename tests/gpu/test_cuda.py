@@ -1,0 +1,52 @@
+"""These need only torch, numpy, safetensors and pytest."""
+
+import math
+
+import pytest
+import torch
+from support import project
+from support.tensors import assert_identical, averaged, random_states
+
+from avgtasks import InputError
+from avgtasks.evaluation import batchnorm
+from avgtasks.evaluation.hosts import Host
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+SHAPES = {"large": (3001, 2003), "odd": (77,), "scalar": (), "empty": (0, 3)}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("weights", ["uniform", "ema:0.7"])
+@pytest.mark.parametrize("output", ["same", "float16"])
+def test_cuda_gives_the_cpus_bits(dtype, weights, output):
+    states = [
+        s | {"ids": torch.arange(5), "view": s["large"].t()}
+        for s in random_states(7, dtype, SHAPES)
+    ]
+    options = {"weights": weights, "dtype": output}
+    assert_identical(
+        averaged(states, device="cuda", **options), averaged(states, device="cpu", **options)
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_masks_are_kept_and_nan_is_refused(dtype):
+    low = torch.finfo(dtype).min
+    states = [{"mask": torch.tensor([low, -math.inf, n], dtype=dtype)} for n in (1, 2, 3, 6)]
+    assert averaged(states, device="cuda")["mask"].tolist() == [low, -math.inf, 3]
+    states[2]["mask"][2] = math.nan
+    with pytest.raises(InputError, match=r"epoch_2.pt: 'mask' holds NaN"):
+        averaged(states, device="cuda")
+
+
+def test_a_model_is_loaded_and_refreshed_on_the_device():
+    results = []
+    for device in map(torch.device, ("cpu", "cuda")):
+        model = Host(project.build(), "the test", device).load(
+            project.build(seed=1).state_dict(), "w"
+        )
+        batchnorm.refresh(model, "support.project:batches", device)
+        assert model.norm.running_mean.device.type == device.type
+        results.append(model.cpu().state_dict())
+    torch.testing.assert_close(*results)

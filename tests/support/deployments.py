@@ -1,0 +1,28 @@
+"""Starting a deployment's run, and waiting for it."""
+
+from prefect.client.schemas import filters
+
+from support.servers import wait_for
+
+
+def start(prefect, name):
+    deployment = prefect.read_deployment_by_name(f"average-checkpoints/{name}")
+    return prefect.create_flow_run_from_deployment(deployment.id)
+
+
+def finished(prefect, flow_run):
+    def final_state():
+        state = prefect.read_flow_run(flow_run.id).state
+        return state.is_final() and state
+
+    return wait_for(final_state, f"the end of {flow_run.name}", 300)
+
+
+def run(prefect, name):
+    return finished(prefect, start(prefect, name))
+
+
+def runs_of(prefect, name, flow="average-checkpoints"):
+    deployment = prefect.read_deployment_by_name(f"{flow}/{name}")
+    wanted = filters.FlowRunFilter(deployment_id={"any_": [deployment.id]})
+    return prefect.read_flow_runs(flow_run_filter=wanted)
