@@ -1,4 +1,4 @@
-"""Eight Adam checkpoints on a loopback MLflow server: avgtasks against download, loop and upload."""
+"""Eight Adam checkpoints on a loopback MLflow: avgtasks against download, loop and upload."""
 
 import os
 import statistics
@@ -91,8 +91,8 @@ def plan_many(client, server, root):
     run_id, stored = new_run(client, server)
     workload.write(stored, 1000, lambda step: {"w": torch.full((250_000,), float(step))}, ".pt")
     client.log_batch(run_id, [Metric("val_loss", -step, 0, step) for step in range(1000)])
-    recipe = f"source: {{runs: [{run_id}]}}\nselect: {{best: 5, metric: val_loss}}\nregister: {{name: m}}"
-    (path := root / "recipe.yaml").write_text(recipe)
+    recipe = f"source: {{runs: [{run_id}]}}\n" + "select: {best: 5, metric: val_loss}\n"
+    (path := root / "recipe.yaml").write_text(recipe + "register: {name: many}")
     sent = loopback_bytes()
     seconds = workload.measure([sys.executable, "-m", "avgtasks", "plan", path, "--json"])[
         "seconds"

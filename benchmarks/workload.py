@@ -29,7 +29,7 @@ def shapes(size):
 
 
 def state(tensor_shapes, dtype, seed):
-    """Tiled from a block of noise, which is far quicker to make than fresh noise and as hard to sum."""
+    """Tiled from a block of noise: far quicker to make than fresh noise, and as hard to sum."""
     block = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(seed))).to(dtype)
     made = {}
     for number, (name, shape) in enumerate(tensor_shapes.items()):

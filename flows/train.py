@@ -9,7 +9,7 @@ import spirals
 import torch
 
 
-def train(rate=0.3, epochs=12):
+def train(rate=0.1, epochs=20):
     torch.manual_seed(0)  # a soup needs runs that share their start
     model, (points, labels) = spirals.build(), spirals.data(seed=0)
     optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9)

@@ -101,7 +101,7 @@ class Stack:
     def _stop(self, child, first):
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
             child.send_signal(first)
-            child.wait(15)
+            child.wait(5)
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.utilities.annotations import quote
 
 from avgtasks.errors import InputError, UnavailableError
 from avgtasks.orchestration.connecting import MlflowAddress, active_connection, without_credentials
@@ -74,7 +73,7 @@ def dask_cluster(scheduler: str, recipe: Recipe) -> Iterator[Spread]:
             remote = task(name=name, cache_policy=NO_CACHE, persist_result=False)(_on_worker)
             calls = [_Call(job, address, work, travelling, selection, item) for item in items]
             try:
-                futures = [runner.submit(remote, {"call": quote(call)}) for call in calls]
+                futures = [runner.submit(remote, {"call": call}) for call in calls]
             except OSError as error:
                 raise UnavailableError(
                     f"Dask does not answer at {scheduler} ({error}). Start it, or fix the address."

@@ -22,7 +22,7 @@ def upload(recipe: Recipe, average: Average, evaluation: Evaluation | None) -> A
         folder, flavor, notices = exporting.export(recipe, average)
         run_id = results.start_run(recipe.registry.experiment, f"{recipe.registry.name}-average")
         with results.failing_on_error(run_id):
-            model_id = results.new_model(run_id, recipe.registry.name)
+            model_id = results.new_model(recipe.registry.experiment, recipe.registry.name, run_id)
             average = dataclasses.replace(
                 average,
                 uri=f"models:/{model_id}",

@@ -2,9 +2,10 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import mlflow
 import requests
@@ -15,6 +16,8 @@ from mlflow.utils.rest_utils import http_request
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact
 
+T = TypeVar("T")
+_CREATE_PAUSES = (1, 4, 16)
 _CHECK_PAUSES = (0.5, 1.5, 0)
 _CHECK_TIMEOUT_SECONDS = 4
 _SET_URI = "Set MLFLOW_TRACKING_URI to the server or database that holds your runs."
@@ -91,6 +94,26 @@ def refused(doing: str, status: int, detail: str) -> AvgtasksError:
     if status == 404 and "!= 200" in detail:
         return InputError(redact(f"{tracking_uri()} is not an MLflow server. {_SET_URI}"))
     return InputError(f"{message} Correct that, then run again.")
+
+
+def create(doing: str, call: Callable[[], T], existing: Callable[[], T | None] = lambda: None) -> T:
+    """MLflow retries no call that creates something, as it may have worked and lost its reply.
+
+    `existing` finds what such a call made; without it, a retry can leave an empty twin.
+    """
+    pauses = list(_CREATE_PAUSES)
+    while True:
+        try:
+            with explained(doing):
+                return call()
+        except AvgtasksError as error:
+            transient = isinstance(error, UnavailableError) and bool(pauses)
+            time.sleep(pauses.pop(0) if transient else 0)
+            with explained(doing):
+                if (found := existing()) is not None:
+                    return found
+            if not transient:
+                raise
 
 
 @contextmanager

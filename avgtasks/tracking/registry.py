@@ -1,21 +1,19 @@
 """Versions and aliases. MLflow has no idempotent create and no compare-and-swap."""
 
 import json
-import time
 from collections.abc import Mapping
 from typing import Any
 
-from mlflow.entities.model_registry import ModelVersion
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
-from avgtasks.errors import InputError, UnavailableError
+from avgtasks.errors import InputError
 from avgtasks.records import Average, Evaluation, Verdict, Version
-from avgtasks.tracking import tags
+from avgtasks.tracking import connection, tags
 from avgtasks.tracking.connection import client, explained, is_missing
 from avgtasks.tracking.discovery import every_page
 
 _TAG_CHARACTERS = 5000
-_CREATE_PAUSES = (1, 4, 16)
 
 
 def _version(found: ModelVersion, created: bool = False) -> Version:
@@ -53,33 +51,27 @@ def set_tag(name: str, number: int, tag: str, value: str) -> None:
 
 def create(name: str, average: Average, evaluation: Evaluation | None, description: str) -> Version:
     """Register an uploaded result. Of several versions with its key, the lowest stays."""
-    with explained(f"registering a version of {name}"):
-        try:
-            client().create_registered_model(name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
+    doing = f"registering a version of {name}"
+    with explained(doing):
         model = client().get_logged_model(average.uri.removeprefix("models:/"))
+        is_new = _registered_model(name) is None
+    if is_new:
+        connection.create(
+            doing, lambda: client().create_registered_model(name), lambda: _registered_model(name)
+        )
     marks = _lineage_tags(average) | ({tags.SCORES: _scores_tag(evaluation)} if evaluation else {})
-    # MLflow does not repeat this call, as it may have worked and only lost its reply.
-    for pause in (*_CREATE_PAUSES, None):
-        try:
-            with explained(f"registering a version of {name}"):
-                client().create_model_version(
-                    name,
-                    model.artifact_location,
-                    run_id=average.run_id,
-                    tags=marks,
-                    description=description,
-                    model_id=model.model_id,
-                )
-            break
-        except UnavailableError:
-            time.sleep(pause or 0)
-            if find_by_key(name, average.key):
-                break
-            if pause is None:
-                raise
+    connection.create(
+        doing,
+        lambda: client().create_model_version(
+            name,
+            model.artifact_location,
+            run_id=average.run_id,
+            tags=marks,
+            description=description,
+            model_id=model.model_id,
+        ),
+        lambda: next(iter(_tagged(name, tags.KEY, average.key)), None),
+    )
     kept, *_ = _tagged(name, tags.KEY, average.key)
     remove_copies(version := _version(kept, created=kept.source == model.artifact_location))
     return version
@@ -111,15 +103,20 @@ def _lineage_tags(average: Average) -> dict[str, str]:
     } | ({tags.seen(average.stamp): "true"} if average.stamp else {})
 
 
+def _registered_model(name: str) -> RegisteredModel | None:
+    try:
+        return client().get_registered_model(name)
+    except MlflowException as error:
+        if not is_missing(error):
+            raise
+        return None
+
+
 def holder(name: str, alias: str) -> int | None:
     # get_model_version_by_alias reports a free alias with the code of a bad request.
     with explained(f"reading the aliases of {name}"):
-        try:
-            number = client().get_registered_model(name).aliases.get(alias)
-        except MlflowException as error:
-            if not is_missing(error):
-                raise
-            return None
+        model = _registered_model(name)
+    number = model.aliases.get(alias) if model else None
     return None if number is None else int(number)
 
 

@@ -1,10 +1,11 @@
 """One object in a remote store, read by ranges and pinned to one version."""
 
+import logging
 import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
@@ -12,7 +13,10 @@ from urllib.parse import quote
 
 import requests
 import urllib3
-from mlflow.environment_variables import MLFLOW_S3_IGNORE_TLS
+from mlflow.environment_variables import (
+    MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD,
+    MLFLOW_S3_IGNORE_TLS,
+)
 from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
 from mlflow.store.artifact.s3_artifact_repo import S3ArtifactRepository
 from mlflow.utils.credentials import get_default_host_creds
@@ -28,6 +32,8 @@ _PAUSES = (0.2, 1.0, 3.0)
 _DATE_RESOLUTION = timedelta(seconds=1)
 _SERVICE = "/api/2.0/mlflow-artifacts"
 _BROKEN_BODY = ("IncompleteReadError", "ResponseStreamingError", "ReadTimeoutError")
+# By server; learnt from its first object.
+_signing_helps: dict[str, bool] = {}
 
 
 class CutShort(Exception):
@@ -98,7 +104,6 @@ class _Http(Remote):
 
     def __init__(self, repository: Any, path: str, name: str, size: int) -> None:
         super().__init__(name, size)
-        self._repository = repository
         server, _, root = repository.artifact_uri.partition(f"{_SERVICE}/artifacts")
         self._server, self._path = server, f"{root}/{quote(path)}"
         self._signed: dict[str, Any] | None = None
@@ -110,10 +115,17 @@ class _Http(Remote):
         return response
 
     def _sign(self) -> None:
-        # Over S3 the proxy fetches the whole object for every request, however small.
-        if self._repository._is_multipart_download_enabled():
-            response = self._call("presigned")
-            self._signed = response.json() if response.ok else None
+        """Over a bucket the proxy has no ranges and no ETag, but it can sign a URL that has."""
+        if _signing_helps.get(self._server) is False or _signing_is_turned_off():
+            return
+        response = self._call("presigned")
+        if response.status_code == 404 and _signing_helps.get(self._server):
+            raise ChangedError.of(self.name)
+        self._signed = response.json() if response.ok else None
+        if self._server not in _signing_helps:
+            _signing_helps[self._server] = bool(self._signed and _reachable(self._signed))
+        if not _signing_helps[self._server]:
+            self._signed = None
 
     def _request(self, start: int, end: int) -> requests.Response:
         headers = {"Accept-Encoding": "identity"}
@@ -158,9 +170,6 @@ class _Http(Remote):
         return version
 
     def _version(self, response: requests.Response) -> str | None:
-        # The proxy describes its own temporary copy of an object that lies in a bucket.
-        if self._repository._is_multipart_download_enabled() and not self._signed:
-            return None
         mark = response.headers.get("ETag") or response.headers.get("Last-Modified")
         return mark and f"{self.size}-{mark}"
 
@@ -171,6 +180,29 @@ class _Http(Remote):
             response.close()
             raise CutShort("the server sent another range than the one asked for")
         return self._version(response), _Body(response)
+
+
+def _signing_is_turned_off() -> bool:
+    setting = MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD
+    return bool(setting.is_set() and not setting.get())
+
+
+def _reachable(signed: dict[str, Any]) -> bool:
+    """A client may be allowed to reach the proxy and not the bucket behind it."""
+    headers = {"Range": "bytes=0-0", **(signed.get("headers") or {})}
+    verify = not MLFLOW_S3_IGNORE_TLS.get()
+    with (
+        suppress(requests.RequestException),
+        requests.get(
+            signed["url"], headers=headers, stream=True, timeout=5, verify=verify
+        ) as reply,
+    ):
+        if reply.ok or reply.status_code == 416:  # an empty object has no first byte
+            return True
+    logging.getLogger("avgtasks").warning(
+        "The bucket behind MLflow cannot be reached from here, so whole files come through MLflow."
+    )
+    return False
 
 
 def _may_change_unseen(headers: Any) -> bool:

@@ -1,49 +1,51 @@
 """The MLflow run and the logged model that hold one result."""
 
 import math
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunStatus
-from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from avgtasks.errors import AvgtasksError, InputError
+from avgtasks.errors import AvgtasksError, InputError, UnavailableError
 from avgtasks.tracking import tags
-from avgtasks.tracking.connection import client, explained, tracking_uri
+from avgtasks.tracking.connection import client, create, explained, tracking_uri
 
 _ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
 
 
+def _now() -> int:
+    return int(time.time() * 1000)
+
+
 def experiment_id(name: str) -> str:
-    with explained(f"opening experiment {name!r}"):
-        if (experiment := client().get_experiment_by_name(name)) is None:
-            try:
-                return client().create_experiment(name)
-            except MlflowException:
-                if (experiment := client().get_experiment_by_name(name)) is None:
-                    raise  # otherwise another run has just created it
-    if experiment.lifecycle_stage != "active":
-        raise InputError(f"Experiment {name!r} is deleted. Restore it, or set register.experiment.")
-    return str(experiment.experiment_id)
+    def existing() -> str | None:
+        experiment = client().get_experiment_by_name(name)
+        if experiment and experiment.lifecycle_stage != "active":
+            raise InputError(
+                f"Experiment {name!r} is deleted. Restore it, or set register.experiment."
+            )
+        return str(experiment.experiment_id) if experiment else None
+
+    with explained(doing := f"opening experiment {name!r}"):
+        return existing() or create(doing, lambda: client().create_experiment(name), existing)
 
 
 def start_run(experiment: str, name: str) -> str:
-    with explained("starting a run"):
-        marks = {tags.SCHEMA: str(tags.CURRENT_SCHEMA), "mlflow.source.name": "avgtasks"}
-        return str(
-            client().create_run(experiment_id(experiment), tags=marks, run_name=name).info.run_id
-        )
+    where = experiment_id(experiment)
+    marks = {tags.SCHEMA: str(tags.CURRENT_SCHEMA), "mlflow.source.name": "avgtasks"}
+    run = create("starting a run", lambda: client().create_run(where, tags=marks, run_name=name))
+    return str(run.info.run_id)
 
 
 def end_run(run_id: str, status: str = "FINISHED") -> None:
     with explained("ending a run"):
         # set_terminated would print the run's address on standard output.
-        client()._tracking_client.store.update_run_info(
-            run_id, RunStatus.from_string(status), int(time.time() * 1000), None
-        )
+        store = client()._tracking_client.store
+        store.update_run_info(run_id, RunStatus.from_string(status), _now(), None)
 
 
 def delete_run(run_id: str) -> None:
@@ -55,9 +57,10 @@ def delete_run(run_id: str) -> None:
 def failing_on_error(run_id: str) -> Iterator[None]:
     try:
         yield
-    except (InputError, KeyboardInterrupt):
-        with suppress(AvgtasksError):
-            end_run(run_id, "FAILED")
+    except BaseException as error:
+        if not isinstance(error, UnavailableError):  # then this call would only wait as long again
+            with suppress(AvgtasksError):
+                end_run(run_id, "FAILED")
         raise
 
 
@@ -69,11 +72,10 @@ def log(
     folder: Path | None = None,
     note: str | None = None,
 ) -> None:
-    now = int(time.time() * 1000)
     with explained(f"logging to run {run_id}"):
         client().log_batch(
             run_id,
-            [Metric(k, v, now, 0) for k, v in (metrics or {}).items() if not math.isinf(v)],
+            [Metric(k, v, _now(), 0) for k, v in (metrics or {}).items() if not math.isinf(v)],
             [Param(key, str(value)[:6000]) for key, value in (params or {}).items()],
             synchronous=True,
         )
@@ -83,12 +85,14 @@ def log(
             client().log_artifacts(run_id, str(folder))
 
 
-def new_model(run_id: str, name: str) -> str:
-    with explained("creating a logged model"):
-        experiment = client().get_run(run_id).info.experiment_id
-        plain = "".join(c if c not in "/:.%\"'" else "_" for c in name)
-        model_id: str = client().create_logged_model(experiment, plain, run_id).model_id
-    return model_id
+def new_model(
+    experiment: str, name: str, run_id: str | None = None, marks: dict[str, str] | None = None
+) -> str:
+    where, legal = experiment_id(experiment), re.sub(r"""[/:.%"']""", "_", name)
+    model = create(
+        "creating a logged model", lambda: client().create_logged_model(where, legal, run_id, marks)
+    )
+    return str(model.model_id)
 
 
 def upload_model(model_id: str, folder: Path) -> None:
@@ -99,7 +103,8 @@ def upload_model(model_id: str, folder: Path) -> None:
 def finalize_model(run_id: str, model_id: str) -> None:
     with explained("finalizing the model"):
         client().finalize_logged_model(model_id, "READY")
-        client().log_outputs(run_id, [LoggedModelOutput(model_id, 0)])
+    outputs = [LoggedModelOutput(model_id, 0)]
+    create("linking the model to its run", lambda: client().log_outputs(run_id, outputs))
 
 
 def delete_model(model_id: str) -> None:
@@ -113,13 +118,12 @@ def delete_model(model_id: str) -> None:
 @contextmanager
 def mailbox(experiment: str) -> Iterator[str]:
     """A place in MLflow where machines that share no disk leave files for each other."""
-    with explained("creating a temporary logged model"):
-        where, marks = experiment_id(experiment), {tags.TEMPORARY: "true"}
-        long_ago = int((time.time() - _ABANDONED_AFTER_SECONDS) * 1000)
-        abandoned = f"tags.`{tags.TEMPORARY}` = 'true' AND creation_time < {long_ago}"
-        for model in client().search_logged_models([where], abandoned):
+    long_ago = _now() - 1000 * _ABANDONED_AFTER_SECONDS
+    abandoned = f"tags.`{tags.TEMPORARY}` = 'true' AND creation_time < {long_ago}"
+    with explained("removing abandoned temporary models"):
+        for model in client().search_logged_models([experiment_id(experiment)], abandoned):
             delete_model(model.model_id)
-        model_id = client().create_logged_model(where, "avgtasks-temporary", tags=marks).model_id
+    model_id = new_model(experiment, "avgtasks-temporary", marks={tags.TEMPORARY: "true"})
     try:
         yield model_id
     finally:

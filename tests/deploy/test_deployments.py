@@ -69,7 +69,7 @@ def test_the_examples_run_on_two_pools_and_the_next_run_does_nothing(
     assert "Nothing new: version 1" in script(trainer, "own_flow.py")
 
     team.name = "spirals-soup"
-    script(trainer, "train.py", "0.1")
+    script(trainer, "train.py", "0.05")
     shutil.rmtree(trainer)
     for _ in range(2):
         assert deployments.run(prefect, team.name).is_completed()

@@ -134,10 +134,17 @@ def test_a_store_without_ranges_or_versions_is_read_whole_and_never_cached(job, 
 
 
 def test_503s_pass(job, proxy):
-    for pattern in (SECOND, "runs/get", "PUT .*weights", "model-versions/create"):
+    for pattern in (
+        SECOND,
+        "runs/get",
+        "PUT .*weights",
+        "runs/create",
+        "models/create",
+        "versions/create",
+    ):
         proxy.spoil(pattern, unavailable, before=True)
     job.run()
-    assert proxy.fired == 4
+    assert proxy.fired == 6
     job.assert_one_right_version()
 
 
