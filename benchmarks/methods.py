@@ -10,6 +10,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+if __name__ == "__main__" and sys.argv[1].startswith("avgtasks"):
+    sys.path.append(str(Path(__file__).parents[1]))  # a bare GPU box has no installed avgtasks
+    import avgtasks.cli
+
+    avgtasks.cli._import("avgtasks.cli.files")  # as the command itself starts
+
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -65,8 +71,6 @@ def floor(inputs, output):
 
 
 def avgtasks_on(device):
-    import avgtasks.cli.files
-
     def run(inputs, output):
         options = ["--weights-only", "--device", device]
         if avgtasks.cli.main(["average", *inputs, "-o", output, *options]):
@@ -98,7 +102,6 @@ METHODS = {
 }
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).parents[1]))  # a bare GPU box has no installed avgtasks
     method, output, *inputs = sys.argv[1:]
     function = METHODS[method]()
     started = time.perf_counter()

@@ -1,5 +1,6 @@
 """The `avgtasks` command. Each subcommand imports what it needs only once it runs."""
 
+import gc
 import importlib
 import json
 import math
@@ -8,6 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from types import ModuleType
 from typing import Any
 
 from avgtasks.cli.parser import build_parser
@@ -23,11 +25,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     def command() -> None:
         wants_json = getattr(arguments, "json", False)
         with _output_to_stderr(wants_json or arguments.command == "init"):
-            handler = getattr(importlib.import_module(f"avgtasks.cli.{module}"), function)
-            text, document = handler(arguments)
+            text, document = getattr(_import(f"avgtasks.cli.{module}"), function)(arguments)
         print(json.dumps(_finite(document), allow_nan=False) if wants_json else text)
 
     return exit_status(command)
+
+
+def _import(module: str) -> ModuleType:
+    """torch's import makes no garbage, and looking for some then and at exit is slow."""
+    if module in sys.modules:
+        return sys.modules[module]
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def exit_status(command: Callable[[], None]) -> int:

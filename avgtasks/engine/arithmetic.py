@@ -39,12 +39,13 @@ def mean(chunk: Chunk, lane: Lane, force_float32: bool) -> memoryview:
     wide = widest == 8 or (not force_float32 and (widest == 4 or (weighted and dtype.itemsize > 2)))
     total = lane.total.tensor(torch.float64 if wide else torch.float32, count)
     _accumulate(chunk, lane, total, 1.0, again=False)
-    low, high = (bound.item() for bound in torch.aminmax(total))
-    if not (math.isfinite(low) and math.isfinite(high)):
+    if not math.isfinite(total.sum()):  # far cheaper than asking each element
         _settle_non_finite(chunk, lane, total)
     result = lane.result.tensor(dtype, count)
     result.copy_(_rounded_to_odd(total) if wide and dtype.itemsize < 4 else total)
-    if not max(-low, high) <= torch.finfo(dtype).max:
+    largest = torch.finfo(dtype).max
+    narrows = any(torch.finfo(own).max > largest for own in set(chunk.dtypes))
+    if narrows and max(abs(bound.item()) for bound in torch.aminmax(total)) > largest:
         _check_fits(chunk, total, result)
     return lane.download(dtype, count)
 

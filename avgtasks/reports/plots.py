@@ -41,6 +41,13 @@ def draw(report: Report, path: Path) -> None:
         figure.savefig(path, dpi=130)
 
 
+def _legend(axes: "Axes") -> None:
+    """Above the frame, where its markers cannot be taken for data."""
+    axes.set_title(axes.get_title(), pad=22)
+    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98)}
+    axes.legend(frameon=False, ncols=3, handletextpad=0.1, columnspacing=0.8, **place)
+
+
 def _over_training(axes: "Axes", report: Report) -> None:
     selection, metric = report.average.selection, report.ranking_metric
     scores = {ref: ref.metric for ref in (*selection.others, *selection.checkpoints)}
@@ -73,14 +80,14 @@ def _over_training(axes: "Axes", report: Report) -> None:
         few = order if len(order) <= _MOST_LABELS else []
         axes.set_xticks([x[r] for r in few], [r.label[:22] for r in few], rotation=40, ha="right")
     axes.set(title="Checkpoints", ylabel=metric[:40])
-    axes.legend(frameon=False)
+    _legend(axes)
 
 
 def _candidates(axes: "Axes", report: Report) -> None:
     trials = [trial for trial in report.average.trials if math.isfinite(trial.score)]
     groups = {
         "tried": ([t for t in trials if not t.candidate.refreshed], _OTHER, 18),
-        "with BatchNorm refreshed": ([t for t in trials if t.candidate.refreshed], _ACCENT, 18),
+        "BatchNorm refreshed": ([t for t in trials if t.candidate.refreshed], _ACCENT, 18),
         "chosen": ([t for t in trials if t is report.winner], _CHOSEN, 80),
     }
     for label, (members, color, size) in groups.items():
@@ -90,7 +97,7 @@ def _candidates(axes: "Axes", report: Report) -> None:
     axes.locator_params(axis="x", integer=True)
     axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=report.metric[:40])
     if trials:
-        axes.legend(frameon=False)
+        _legend(axes)
 
 
 def _comparison(axes: "Axes", report: Report) -> None:
@@ -110,4 +117,5 @@ def _comparison(axes: "Axes", report: Report) -> None:
         report.recipe.evaluate
         and {"max": "higher", "min": "lower"}[report.recipe.evaluate.direction]
     )
-    axes.set(title="The gate's scores", xlabel=f"{report.metric[:40]} ({better} is better)")
+    axes.set_title("The gate's scores", pad=22)
+    axes.set_xlabel(f"{report.metric[:40]} ({better} is better)")

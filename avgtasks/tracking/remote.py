@@ -1,6 +1,7 @@
 """One object in a remote store, read by ranges and pinned to one version."""
 
 import logging
+import os
 import re
 import time
 from abc import ABC, abstractmethod
@@ -14,7 +15,6 @@ from urllib.parse import quote
 import requests
 import urllib3
 from mlflow.environment_variables import (
-    MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD,
     MLFLOW_S3_IGNORE_TLS,
 )
 from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
@@ -183,8 +183,7 @@ class _Http(Remote):
 
 
 def _signing_is_turned_off() -> bool:
-    setting = MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD
-    return bool(setting.is_set() and not setting.get())
+    return os.environ.get("MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD", "").lower() in ("false", "0")
 
 
 def _reachable(signed: dict[str, Any]) -> bool:

@@ -1,0 +1,56 @@
+"""What a release stored must open in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from avgtasks import InputError, Recipe, load_weights
+from avgtasks.tracking import lineage, registry
+
+RELEASES = sorted(Path(__file__).parent.glob("schema-*"))
+
+
+def restore(team, folder):
+    """A registry as that release left it, and a new run with the same checkpoints."""
+    team.name = f"stored-{team.name}"
+    model, run_id = shutil.copytree(folder / "model", Path("model").absolute()), team.start()
+    tags = json.loads((folder / "tags.json").read_text())
+    team.client.create_registered_model(team.name)
+    team.client.create_model_version(team.name, str(model), tags=tags)
+    team.client.set_registered_model_alias(team.name, "champion", "1")
+    for epoch, state in enumerate(json.loads((folder / "checkpoints.json").read_text())):
+        team.log_epoch(run_id, epoch, {key: torch.tensor(value) for key, value in state.items()})
+    team.client.set_terminated(run_id)
+    return run_id
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_a_stored_recipe_finds_its_stored_version_and_verdict(team, cli, folder):
+    run_id = restore(team, folder)
+    text = (folder / "recipe.yaml").read_text().replace("RUN_ID", run_id).replace("NAME", team.name)
+    (team.folder / "recipe.yaml").write_text(text)
+    outcome = json.loads(cli("run", team.folder / "recipe.yaml", "--json").out)
+    assert (outcome["version"], outcome["reason"][:11]) == (1, "Nothing new")
+
+    average = lineage.read(registry.version_of(team.name, 1))
+    document = json.loads((folder / "model/avgtasks.json").read_text())
+    assert (
+        Recipe.model_validate(document["recipe"]).promote
+        == Recipe.from_yaml(team.folder / "recipe.yaml").promote
+    )
+    assert len(average.trials) == len(document["average"]["trials"]) > 0
+    expected = sum(
+        ref.weight * team.states[run_id][ref.step]["last.bias"]
+        for ref in average.selection.checkpoints
+    )
+    torch.testing.assert_close(load_weights(f"models:/{team.name}@champion")["last.bias"], expected)
+
+
+def test_a_version_from_a_later_schema_asks_for_an_upgrade(team):
+    restore(team, RELEASES[0])
+    Path("model/avgtasks.json").write_text('{"schema": 999}')
+    with pytest.raises(InputError, match="Upgrade"):
+        lineage.read(registry.version_of(team.name, 1))
