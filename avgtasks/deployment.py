@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import prefect
 from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger
 from prefect.exceptions import InvalidNameError, ObjectNotFound
@@ -75,6 +76,10 @@ def prepare(
         flows.average_checkpoints, name, pool, cron=cron, concurrency_limit=1, **options
     )
     return [*deployments, main]
+
+
+def serve(deployments: list[RunnerDeployment]) -> None:
+    prefect.serve(*deployments, print_starting_message=False)
 
 
 def _deployment(flow: Any, name: str, pool: str | None, **options: Any) -> RunnerDeployment:

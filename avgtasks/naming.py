@@ -7,11 +7,16 @@ from pathlib import PurePosixPath
 
 _WEIGHT_SUFFIX = re.compile(r"\.(pt|pth|pt2|ckpt|bin|safetensors)(\.tar)?$", re.I)
 _STATE = r"(optimi[sz]er|optim|(lr_)?scheduler|scaler|sampler|rng|random)(_states?|_state_dict)?"
+_COUNTED = r"(\d|[\W_]|epoch|step|iter|rank|state|dict|last|latest|best|final)*"
+# `random_crop.pt` is a model; `rng_state_0.pth` and `epoch_3_optimizer.pt` are not.
 _TRAINING_STATE = re.compile(
-    rf"^({_STATE}|training_args)([\W\d_]|$)|^(?!.*model).*[\W_]{_STATE}[\W\d_]*$|optim_states", re.I
+    rf"^({_STATE}|training_args){_COUNTED}$"
+    rf"|^(?!.*model).*(\d|last|latest|best|final)[\W_]{_STATE}$|optim_states",
+    re.I,
 )
+_THOUSANDS = re.compile(r"(?<![\d.])(\d{1,9}(?:\.\d{1,3})?)([kKM])(?![A-Za-z])")
 _WHOLE = r"[=_\-. ]?(\d{1,18})(?!\d|\.\d)"
-_STEP = re.compile(rf"(?<![a-z])(?:global_?)?(?:step|iter|iteration|update)s?{_WHOLE}", re.I)
+_STEP = re.compile(rf"(?<![a-z])(?:global_?)?(?:step|iter|iteration|update|ba)s?{_WHOLE}", re.I)
 _EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep){_WHOLE}", re.I)
 # Scores, Lightning's version suffix, shard and rank numbers and dtypes are not steps.
 _NOT_A_STEP = re.compile(
@@ -68,7 +73,7 @@ def step_in(path: str) -> int | None:
 
 def steps_of(paths: Sequence[str]) -> list[int | None]:
     """Each path's step: from its own name, or else from the nearest folder that differs."""
-    parts = [[stem(part) for part in PurePosixPath(path).parts] for path in paths]
+    parts = [[_spelt_out(stem(part)) for part in PurePosixPath(path).parts] for path in paths]
     steps: list[int | None] = [None] * len(paths)
     for depth in range(1, max(map(len, parts), default=0) + 1):
         names = [own[-depth] if len(own) >= depth else "" for own in parts]
@@ -78,6 +83,10 @@ def steps_of(paths: Sequence[str]) -> list[int | None]:
         if any(step is not None for step in steps):
             break
     return steps
+
+
+def _spelt_out(name: str) -> str:
+    return _THOUSANDS.sub(lambda m: str(round(float(m[1]) * (1e6 if m[2] == "M" else 1e3))), name)
 
 
 def _steps_in_names(names: Sequence[str]) -> list[int | None]:
@@ -95,18 +104,26 @@ def _steps_in_names(names: Sequence[str]) -> list[int | None]:
     families = defaultdict(list)
     for index, name in enumerate(plain):
         families[re.sub(r"\d+", "#", name)].append(index)
-    steps: list[int | None] = [None] * len(names)
-    for members in families.values():
+    varying = {}
+    for family, members in families.items():
         columns = zip(*(re.findall(r"\d+", plain[index]) for index in members), strict=True)
-        varying = [column for column in columns if len(set(column)) > 1]
+        varying[family] = [column for column in columns if len(set(column)) > 1]
+    main = max(families, key=lambda family: (len(families[family]), -len(varying[family])))
+    # The 16 of `vit_b_16_init` is in the name of every `vit_b_16_N`.
+    constant = set.intersection(*(set(re.findall(r"\d+", plain[i])) for i in families[main]))
+    steps: list[int | None] = [None] * len(names)
+    for family, members in families.items():
         for position, index in enumerate(members):
             known = [numbers[index] for numbers in labelled if numbers[index] is not None]
-            alone = _ALONE.findall(plain[index])
+            alone = [
+                n for n in _ALONE.findall(plain[index]) if n not in constant or not varying[main]
+            ]
             if known:
                 steps[index] = known[0]
-            elif varying:
-                steps[index] = int(_counter(varying)[position])
-            elif alone:
+            # `checkpoint3` counts epochs, and `checkpoint_2_2000` beside it counts updates.
+            elif varying[family] and len(varying[family]) == len(varying[main]):
+                steps[index] = int(_counter(varying[family])[position])
+            elif alone and not varying[family] and (len(alone) == 1 or len(varying[main]) != 1):
                 steps[index] = int(alone[-1])
     return steps
 

@@ -32,7 +32,10 @@ _HIGHER_IS_BETTER = set(
 
 def usual_mode(metric: str) -> Mode | None:
     """The direction of a metric whose name leaves no doubt."""
-    words = set(re.findall(r"f1|[a-z]+", metric.lower()))
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric).lower()
+    found = re.findall(r"f1|[a-z]+", spaced)
+    # A dice loss is a loss.
+    words = set(found) - _HIGHER_IS_BETTER | {"loss"} if spaced.endswith("loss") else set(found)
     lower, higher = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
     if lower == higher or words & {"neg", "negative", "minus", "inv", "inverse"}:
         return None
@@ -149,7 +152,7 @@ class Averaging(_Section):
     section: Text | None = None
     integers: Integers | None = None
     # A model with an attribute called `keys` breaks dict(model), which Prefect calls.
-    matching: Keys = Field("strict", alias="keys")
+    matching: Keys = Field(default="strict", alias="keys")
     device: Annotated[str, _checked_by(check_device)] = "auto"
     search: Literal["none", "window", "greedy", "auto"] = "none"
     budget: Count = 100
@@ -213,13 +216,16 @@ class Guard(_Section):
 def _expand_guards(guards: Any) -> Any:
     if not isinstance(guards, dict):
         return guards or {}
-    # A bare number is how much worse a metric may get; for a loss, that is a rise.
-    return {
-        metric: bound
-        if isinstance(bound, dict | Guard)
-        else {"max_rise" if usual_mode(str(metric)) == "min" else "max_drop": bound}
-        for metric, bound in guards.items()
-    }
+    return {metric: _guard(str(metric), bound) for metric, bound in guards.items()}
+
+
+def _guard(metric: str, bound: Any) -> Any:
+    """A bare number is how much worse a metric may get."""
+    if isinstance(bound, dict | Guard):
+        return bound
+    if (mode := usual_mode(metric)) is None:
+        raise ValueError(f"say which way {metric!r} must not move, with max_drop or max_rise")
+    return {"max_rise" if mode == "min" else "max_drop": bound}
 
 
 class Promote(_Section):

@@ -84,8 +84,8 @@ class Average:
     best_input: Ref | None
     refreshed: bool = False
     trials: tuple[Trial, ...] = ()
-    # Identifies the stored files that gave this result, so that a rerun need not read them.
-    stamp: str | None = None
+    # Hashes of what is known to give this result, so that a rerun need not compute it.
+    seen: tuple[str, ...] = ()
     flavor: str | None = None
     run_id: str | None = None
     version: int | None = None

@@ -31,7 +31,10 @@ class Chooser:
             inside = [ref for ref in kept if ref.step is not None and low <= ref.step <= high]
             kept = self._keep(kept, inside, f"not within steps {select.steps}")
         if select.every:
-            thinned = kept[:: -select.every]
+            # Copies of one checkpoint share a step, and count as one.
+            places = [ref.uri if ref.step is None else ref.step for ref in kept]
+            wanted = set(list(dict.fromkeys(places))[:: -select.every])
+            thinned = [ref for ref, place in zip(kept, places, strict=True) if place in wanted]
             kept = self._keep(kept, thinned, f"every: {select.every} counts back from the newest")
         return kept
 

@@ -32,7 +32,9 @@ def demo(arguments: Namespace) -> Printed:
     prepare_libraries()
 
     print("Training a small network on scikit-learn's digits...", flush=True)
-    _train(folder, uri)
+    from avgtasks.demo import digits
+
+    digits.train_in(uri, folder / "artifacts")
     recipe_path = os.path.relpath(folder / "recipe.yaml")
     print(
         f"Running {recipe_path} (the embedded Prefect server takes a moment to start)...",
@@ -52,21 +54,6 @@ def demo(arguments: Namespace) -> Printed:
         f"  MLFLOW_TRACKING_URI={shlex.quote(uri)} {tools}avgtasks run {shlex.quote(recipe_path)}",
     ]
     return "\n".join(lines), None
-
-
-def _train(folder: Path, uri: str) -> None:
-    from mlflow import MlflowClient
-
-    from avgtasks.demo import digits
-    from avgtasks.tracking import results
-
-    client = MlflowClient(uri)
-    for name in ("digits", "avgtasks"):
-        if client.get_experiment_by_name(name) is None:
-            client.create_experiment(name, str(folder / "artifacts" / name))
-    run_id = client.create_run(results.experiment_id("digits"), run_name="sgd").info.run_id
-    digits.train(client, run_id)
-    client.set_terminated(run_id)
 
 
 def _held_out(outcome: Outcome) -> str:

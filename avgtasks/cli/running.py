@@ -8,7 +8,7 @@ from avgtasks.cli.logs import quiet_libraries, quiet_prefect
 from avgtasks.cli.tables import Printed
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome
-from avgtasks.scratch import file_lock, workspace
+from avgtasks.scratch import workspace
 
 # Prefect's own limit of 20 s is too short for its first start on a small machine.
 _EMBEDDED = {
@@ -38,6 +38,7 @@ def prepare_libraries(verbose: bool = False) -> None:
 
 def run_flow(recipe: Recipe, dask: str | None = None, verbose: bool = False) -> Outcome:
     prepare_libraries(verbose)
+    from avgtasks.orchestration import connecting
     from avgtasks.stages import code
     from avgtasks.tracking import connection, discovery
 
@@ -47,21 +48,7 @@ def run_flow(recipe: Recipe, dask: str | None = None, verbose: bool = False) -> 
         for run_id in recipe.source.runs:
             discovery.get_run(run_id)
         code.activate(recipe)
-        _reach_prefect()
+        connecting.reach_prefect()
         from avgtasks.flows import average_checkpoints
 
         return average_checkpoints(recipe, dask=dask)
-
-
-def _reach_prefect() -> None:
-    from prefect import get_client
-
-    from avgtasks.orchestration.connecting import prefect_server, server_url
-
-    if server_url():
-        with prefect_server("The flow") as client:
-            client.hello()
-        return
-    # Two first starts at once would both create the embedded server's database.
-    with file_lock("embedded-prefect"), get_client(sync_client=True) as client:
-        client.hello()

@@ -38,8 +38,8 @@ def deploy(arguments: Namespace) -> Printed:
 
 def serve(arguments: Namespace) -> Printed:
     deployments, how = _prepare(arguments)
-    import prefect
+    from avgtasks import deployment
 
     print(f"Serving until Ctrl-C. {how}", flush=True)
-    prefect.serve(*deployments, print_starting_message=False)
+    deployment.serve(deployments)
     return "Stopped. The schedule is paused.", None

@@ -63,3 +63,15 @@ def train(client: MlflowClient, run_id: str) -> None:
             path = Path(folder, f"epoch_{epoch}.pt")
             torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
             client.log_artifact(run_id, str(path), "checkpoints")
+
+
+def train_in(tracking_uri: str, artifacts: Path) -> None:
+    client = MlflowClient(tracking_uri)
+    for name in ("avgtasks", "digits"):
+        found = client.get_experiment_by_name(name)
+        experiment = (
+            found.experiment_id if found else client.create_experiment(name, str(artifacts / name))
+        )
+    run_id = client.create_run(experiment, run_name="sgd").info.run_id
+    train(client, run_id)
+    client.set_terminated(run_id)

@@ -3,6 +3,8 @@
 import functools
 import glob
 import os
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -138,4 +140,20 @@ def choose(
             f"The last {last} checkpoints were asked for, but there are only {len(kept)} distinct "
             f"ones: {listing(own.item.name for own in kept)}. Ask for fewer."
         )
+    if mixed := _two_series(pool if last else list(kept)):
+        if last or steps is not None:
+            raise InputError(f"{mixed} Choose one with a glob, or name the files and no range.")
+        notices.append(f"{mixed} Both are averaged.")
     return [own for own in pool if own in kept]
+
+
+def _two_series(inputs: Sequence[Input]) -> str | None:
+    """As `model_N.pt` beside `ema_N.pt`. One shared step is only a soup, or a copy."""
+    by_step = defaultdict(list)
+    for own in inputs:
+        if own.step is not None and not re.search(r"best|last", own.path.name):
+            by_step[own.path.parent, own.step].append(own.item.name)
+    shared = [files for files in by_step.values() if len(files) > 1]
+    if len(shared) < 2:
+        return None
+    return f"There are two series of checkpoints in one folder, as in {listing(shared[-1], 2)}."

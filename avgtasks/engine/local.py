@@ -10,7 +10,7 @@ from avgtasks.engine import loop, outputs
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.plan import Plan
-from avgtasks.errors import InputError, listing
+from avgtasks.errors import InputError
 from avgtasks.formats import layout
 from avgtasks.formats.source import LocalFolder
 from avgtasks.formats.target import check_replaceable
@@ -102,9 +102,8 @@ def _output_notices(plan: Plan, kind: outputs.Kind) -> list[str]:
     notices = []
     if len(plan.checkpoints) == 1:
         notices.append("There is only one distinct checkpoint, so the output holds its weights.")
-    others = [".".join(path) for path in plan.newest.sections if path not in plan.sections[-1]]
-    if kind == "torch" and any(others):
-        notices.append(f"Copied from the newest, not averaged: {listing(filter(None, others))}.")
+    if kind == "torch" and len(plan.entries) < sum(map(len, plan.newest.sections.values())):
+        notices.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
     if plan.newest.adapter_config and kind != "folder":
         notices.append("The adapter's config is not in this file. PEFT needs a folder as output.")
     return notices

@@ -37,11 +37,13 @@ def matching(checkpoint: Checkpoint, section: str) -> Sections:
         }
         if found:
             return found
-    # A flat file keeps its sections as prefixes of the keys.
-    flat = checkpoint.sections.get((), {})
-    prefix = f"{section}."
-    inside = {key.removeprefix(prefix): flat[key] for key in flat if key.startswith(prefix)}
-    return {(section,): inside} if inside else {}
+    # A section may also be a prefix of keys, as `net` is in a LightningModule's `state_dict`.
+    inside: Sections = {}
+    for path, weights in checkpoint.sections.items():
+        prefix = f"{section}.".removeprefix("".join(f"{part}." for part in path))
+        if own := {k.removeprefix(prefix): w for k, w in weights.items() if k.startswith(prefix)}:
+            inside[*path, prefix[:-1]] = own
+    return inside
 
 
 def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: bool) -> Sections:

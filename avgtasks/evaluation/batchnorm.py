@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from avgtasks.errors import InputError
-from avgtasks.evaluation.scoring import repeatable
+from avgtasks.evaluation.scoring import running
 from avgtasks.evaluation.user_code import blamed, resolve
 
 
@@ -23,7 +23,7 @@ def call(model: nn.Module, batch: Any, device: torch.device) -> Any:
     """Run the model on a tensor, on the inputs at the head of a tuple, or on a dict."""
     parameters = inspect.signature(model.forward).parameters.values()
     required, batch = required_inputs(model), to_device(batch, device)
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, tuple | list) and not hasattr(batch, "to"):  # not a PackedSequence
         if isinstance(batch[0], Mapping) and len(required) <= 1:
             return call(model, batch[0], device)
         return model(*batch[: len(required) or 1])
@@ -47,9 +47,12 @@ def call(model: nn.Module, batch: Any, device: torch.device) -> Any:
 def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, Mapping):
         return {key: to_device(item, device) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [to_device(item, device) for item in value]
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+    if hasattr(value, "to"):
+        return value.to(device)
+    if not isinstance(value, tuple | list):
+        return value
+    items = [to_device(item, device) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else items
 
 
 def refresh(model: nn.Module, batches: str, device: torch.device) -> set[str]:
@@ -73,7 +76,7 @@ def refresh(model: nn.Module, batches: str, device: torch.device) -> set[str]:
 
     hooks = [layer.train().register_forward_pre_hook(weigh) for layer in momentums]
     try:
-        with blamed(f"Refreshing BatchNorm from {batches}"), repeatable(), torch.no_grad():
+        with blamed(f"Refreshing BatchNorm from {batches}"), running(model):
             for batch in resolve(batches)():
                 call(model, batch, device)
     finally:

@@ -1,7 +1,7 @@
 """A model that is built once, and then takes one set of weights after another."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,12 @@ Config = Mapping[str, Any]
 
 
 class Host:
-    def __init__(self, model: nn.Module, origin: str, device: torch.device) -> None:
-        self.model, self.origin, self.device = model, origin, device
+    def __init__(self, build: Callable[[], nn.Module], origin: str, device: torch.device) -> None:
+        self._build, self.origin, self.device = build, origin, device
+        self._adopt(build())
+
+    def _adopt(self, model: nn.Module) -> None:
+        self.model, self._as_built = model, True
         self._dtypes = {name: tensor.dtype for name, tensor in self._tensors().items()}
 
     def load(self, state: State, name: str, adapter: Config | None = None) -> nn.Module:
@@ -27,11 +31,13 @@ class Host:
         if adapter is not None:
             from avgtasks.evaluation.huggingface import merged
 
+            if not self._as_built:  # an adapter needs the base's own weights
+                self._adopt(self._build())
             return merged(self.model, state, name, adapter).to(self.device).eval()
         for key, tensor in self._tensors().items():  # an evaluator may have called half()
             tensor.data = tensor.data.to(self._dtypes.get(key, tensor.dtype))
         own = self.model.to(self.device).state_dict()
-        names = self.names_for(state, name)
+        names, self._as_built = self.names_for(state, name), False
         with blamed(f"Loading {name} into {self.origin}"):
             own.update({key: state[theirs] for key, theirs in names.items()})
             self.model.load_state_dict(own)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from avgtasks.engine.states import State
+from avgtasks.engine.states import State, load_state
 from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.evaluation.hosts import Config, Host
 from avgtasks.evaluation.user_code import blamed
+from avgtasks.formats.checkpoint import Checkpoint
 
 
 def library(name: str) -> Any:
@@ -46,29 +47,38 @@ def architecture(config: Config | None) -> Any:
     return found if is_model else None
 
 
+def _main_dtype(state: State) -> torch.dtype:
+    floats = (t for t in state.values() if isinstance(t, torch.Tensor) and t.is_floating_point())
+    return max(floats, key=torch.Tensor.numel).dtype
+
+
 class TransformersHost(Host):
-    def __init__(self, config: Config, state: State, name: str, device: torch.device) -> None:
-        self._config = config
-        super().__init__(self._build(state, name), "the checkpoint's config.json", device)
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._config = checkpoint.config or {}
+        origin = "the checkpoint's config.json"
+        super().__init__(
+            lambda: self._pretrained(load_state(checkpoint), checkpoint.name), origin, device
+        )
 
     def load(self, state: State, name: str, adapter: Config | None = None) -> nn.Module:
-        try:
-            return super().load(state, name, adapter)
-        except MismatchError:  # from_pretrained renames and fuses some models' keys
-            return self._build(state, name).to(self.device).eval()
+        # Weights are judged in their own dtype, as from_pretrained will load them. It also
+        # renames and fuses the keys of some models.
+        if adapter is not None or _main_dtype(state) == _main_dtype(self.model.state_dict()):
+            with suppress(MismatchError):
+                return super().load(state, name, adapter)
+        self._adopt(self._pretrained(state, name))
+        self._as_built = False
+        return self.model.to(self.device).eval()
 
-    def _build(self, state: State, name: str) -> nn.Module:
+    def _pretrained(self, state: State, name: str) -> nn.Module:
         kind = architecture(self._config)
-        floats = (
-            t for t in state.values() if isinstance(t, torch.Tensor) and t.is_floating_point()
-        )
         with blamed(f"Loading {name} with transformers"), without_progress_bars():
             model, info = kind.from_pretrained(
                 None,
                 config=kind.config_class.from_dict(dict(self._config)),
                 # The model would otherwise share these tensors, and later loads overwrite them.
                 state_dict=copy.deepcopy(state),
-                dtype=max(floats, key=torch.Tensor.numel).dtype,
+                dtype=_main_dtype(state),
                 output_loading_info=True,
             )
         if wrong := [*info["missing_keys"], *info["mismatched_keys"]]:

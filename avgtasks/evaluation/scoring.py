@@ -6,7 +6,7 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,16 @@ def legal_key(name: str) -> str:
 
 
 @contextmanager
+def running(model: torch.nn.Module) -> Iterator[None]:
+    """No gradients, seeded generators, and `.cuda()` means the model's own GPU."""
+    gpus = {
+        tensor.device for tensor in model.state_dict().values() if getattr(tensor, "is_cuda", False)
+    }
+    with torch.cuda.device(gpus.pop()) if gpus else nullcontext(), repeatable(), torch.no_grad():
+        yield
+
+
+@contextmanager
 def repeatable() -> Iterator[None]:
     """Every candidate sees the same random numbers, and the caller's own are left alone."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -44,7 +54,9 @@ def repeatable() -> Iterator[None]:
         with torch.random.fork_rng(devices):
             random.seed(0)
             np.random.seed(0)
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
+            if devices:
+                torch.cuda.manual_seed(0)
             yield
     finally:
         random.setstate(python_state)
@@ -58,7 +70,7 @@ class Evaluator:
 
     def __call__(self, model: torch.nn.Module, candidate: str) -> Scores:
         what = f"The evaluator {self.name}, given {candidate},"
-        with blamed(what), repeatable(), torch.no_grad():
+        with blamed(what), running(model):
             result = self._function(model, **self._args)
             batches = result if isinstance(result, Iterator) else None
             scores = (

@@ -13,6 +13,14 @@ _SCHEMES = ("linear", "sqrt", "ema:0.8")
 _WINDOWS_REWEIGHTED = 2
 
 
+def check_budget(checkpoints: int, budget: int) -> None:
+    if budget <= checkpoints:
+        raise InputError(
+            f"A search of {checkpoints} checkpoints scores each one alone first, so "
+            f"average.budget ({budget}) must be higher. Raise it, or select fewer."
+        )
+
+
 class Search:
     def __init__(
         self, labels: Sequence[str], score: Scorer, mode: Mode, budget: int, refresh: bool
@@ -21,11 +29,7 @@ class Search:
         self._sign = 1 if mode == "max" else -1
         self._budget, self._count = budget, len(labels)
         self._trials: dict[Candidate, Trial] = {}
-        if budget <= self._count:
-            raise InputError(
-                f"A search of {self._count} checkpoints scores each one alone first, so "
-                f"average.budget ({budget}) must be higher. Raise it, or select fewer."
-            )
+        check_budget(self._count, budget)
 
     def run(self, method: str, one_run: bool) -> tuple[Trial, list[Trial]]:
         """The winner and every trial, in the order tried."""

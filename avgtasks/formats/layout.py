@@ -60,7 +60,9 @@ def holds_parts(folder: Folder) -> bool:
 
 def holds_trainer_checkpoints(folder: Folder) -> bool:
     """A Trainer's output folder has the final model beside its `checkpoint-N` folders."""
-    return any(re.fullmatch(r"checkpoint-\d+", name) for name in folder.folders)
+    return any(
+        re.fullmatch(r"(checkpoint|ckpt|epoch|step)[-_]?\d+", name) for name in folder.folders
+    )
 
 
 def find_checkpoints(root: Folder, prefix: str = "") -> list[Found]:

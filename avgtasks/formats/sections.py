@@ -81,7 +81,11 @@ class SectionFinder:
         self._seen.add(id(node))
         limits.check(self._name, "the depth of nesting", len(path), limits.NESTING)
         children = self._children(node)
-        if not children or _is_training_state(path, children):
+        if not children:
+            return
+        if _is_training_state(path, children):
+            if "optim" not in " ".join(path).lower() and self._hides_layers(children, depth=3):
+                self.passed_over.append(".".join(path))
             return
         own, before = {}, len(self.sections)
         for key, child in children.items():
@@ -98,6 +102,16 @@ class SectionFinder:
             self.sections[path] = weights
         elif weights and not words(" ".join(path)) & _BOOKKEEPING_WORDS:
             self.passed_over.append(".".join(path))
+
+    def _hides_layers(self, children: Mapping[str, Any], depth: int) -> bool:
+        """A callback may keep a copy of the model, such as an EMA."""
+        self._spend(len(children))
+        return any(
+            _PARAMETER_NAME.search(key)
+            if is_tensor(child)
+            else depth and self._hides_layers(self._children(child), depth - 1)
+            for key, child in children.items()
+        )
 
     def _weights_among(
         self, own: dict[str, Any], path: SectionPath, mixed: bool, beside_model: bool

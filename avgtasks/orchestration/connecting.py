@@ -15,6 +15,7 @@ from prefect.settings import get_current_settings
 
 from avgtasks.blocks import MlflowConnection
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact
+from avgtasks.scratch import file_lock
 
 # The block that this flow run uses, for the other machines that it asks for help.
 active_connection: ContextVar[str | None] = ContextVar("active_connection", default=None)
@@ -49,6 +50,17 @@ def prefect_server(needed_by: str) -> Iterator[SyncPrefectClient]:
         raise UnavailableError(
             redact(f"Prefect does not answer at {url} ({error}). Start it, or fix PREFECT_API_URL.")
         ) from None
+
+
+def reach_prefect() -> None:
+    """Check the server, or start the embedded one."""
+    if server_url():
+        with prefect_server("The flow") as client:
+            client.hello()
+        return
+    # Two first starts at once would both create the embedded server's database.
+    with file_lock("embedded-prefect"), get_client(sync_client=True) as client:
+        client.hello()
 
 
 def without_credentials(uri: str) -> str | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from avgtasks.evaluation.gate import number
 from avgtasks.records import Ref
@@ -44,7 +44,7 @@ def draw(report: Report, path: Path) -> None:
 def _legend(axes: "Axes") -> None:
     """Above the frame, where its markers cannot be taken for data."""
     axes.set_title(axes.get_title(), pad=22)
-    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98)}
+    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98)}
     axes.legend(frameon=False, ncols=3, handletextpad=0.1, columnspacing=0.8, **place)
 
 

@@ -12,10 +12,11 @@ from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.errors import InputError
+from avgtasks.evaluation.search import check_budget
 from avgtasks.formats.tensors import InMemory
 from avgtasks.progress import progress_line
 from avgtasks.recipe import Recipe
-from avgtasks.records import Average, Ref, Selection, Version
+from avgtasks.records import Average, Ref, Selection
 from avgtasks.scratch import workspace
 from avgtasks.selection import best_first
 from avgtasks.stages import fetching, identity, models, searching, sharding
@@ -28,39 +29,37 @@ def validate(recipe: Recipe, selection: Selection) -> Selection:
     if not selection.checkpoints:
         raise InputError(f"There are no checkpoints to average. {selection.waiting or ''}".strip())
     selection = fetching.validate(recipe, selection)
+    if recipe.average.search != "none" and not recipe.select.rescore:
+        check_budget(len(selection.checkpoints), recipe.average.budget)
     models.check_buildable(recipe, artifacts.open_ref(selection.checkpoints[-1]))
     return selection
 
 
 def recall(recipe: Recipe, selection: Selection) -> Average | None:
     """The registered result of these very files, found without reading them."""
-    stamp = identity.stamp(recipe, selection.checkpoints)
-    return _registered(registry.find_by_stamp(recipe.registry.name, stamp), stamp)
+    return _registered(recipe, identity.of_files(recipe, selection.checkpoints))
 
 
-def _registered(version: Version | None, stamp: str | None) -> Average | None:
-    return dataclasses.replace(lineage.read(version), stamp=stamp) if version else None
+def _registered(recipe: Recipe, seen: tuple[str, ...], key: str | None = None) -> Average | None:
+    version = registry.find(recipe.registry.name, key, seen)
+    return dataclasses.replace(lineage.read(version), seen=seen) if version else None
 
 
 def average(recipe: Recipe, selection: Selection, spread: Spread | None = None) -> Average:
     """The result; or the registered version, if these weights and settings already have one."""
     resolve_device(recipe.average.device)
-    stamp = identity.stamp(recipe, selection.checkpoints)
-
-    def existing(key: str) -> Average | None:
-        return _registered(registry.find_by_key(recipe.registry.name, key), stamp)
-
+    seen = identity.of_files(recipe, selection.checkpoints)
     with artifacts.reading():
         if recipe.select.rescore or recipe.average.search != "none":
             selection = fetching.fetch(recipe, selection, wait=True)
+            seen += identity.of_weights(recipe, selection.checkpoints)
+            if found := _registered(recipe, seen):
+                return found
         if recipe.select.rescore:
             selection = searching.rescored(recipe, selection, spread)
-        hashed = all(ref.digest for ref in selection.checkpoints)
-        if hashed and (found := existing(identity.result_key(recipe, selection.checkpoints))):
-            return found
         build = _plain if recipe.average.search == "none" else _searched
         result = build(recipe, selection, spread)
-    return existing(result.key) or dataclasses.replace(result, stamp=stamp)
+    return _registered(recipe, seen, result.key) or dataclasses.replace(result, seen=seen)
 
 
 def _plain(recipe: Recipe, selection: Selection, spread: Spread | None) -> Average:
@@ -81,11 +80,11 @@ def _plain(recipe: Recipe, selection: Selection, spread: Spread | None) -> Avera
     )
     best = [*(best_first(refs, mode) if mode else ()), refs[-1]][0]
     selection = dataclasses.replace(selection, checkpoints=tuple(refs))
-    return Average(identity.result_key(recipe, refs), str(path), selection, best, refreshed=refresh)
+    key = identity.result_key(recipe, refs, refresh)
+    return Average(key, str(path), selection, best, refreshed=refresh)
 
 
 def _searched(recipe: Recipe, selection: Selection, spread: Spread | None) -> Average:
-    key = identity.result_key(recipe, selection.checkpoints)
     selection = searching.without_non_finite(recipe, selection)
     winner, trials = searching.search(recipe, selection, spread)
     refs = [
@@ -109,6 +108,7 @@ def _searched(recipe: Recipe, selection: Selection, spread: Spread | None) -> Av
             "optimistic. Set promote.function to an evaluator on held-out data.",
         )
     best = singles[ranked[0]] if ranked else refs[-1]
+    key = identity.result_key(recipe, used, refreshed)
     return Average(key, str(path), selection, best, refreshed=refreshed, trials=tuple(trials))
 
 

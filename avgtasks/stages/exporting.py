@@ -145,7 +145,7 @@ def _from_template(
 ) -> Export:
     with blamed(f"Exporting {template.name} for every batch size (add model.factory instead)"):
         model, (inputs, _) = hosts.from_exported(artifacts.local_copy(template.sources[0]), _CPU)
-        models.loaded(hosts.Host(model, template.name, _CPU), result, "the average")
+        models.loaded(hosts.Host(lambda: model, template.name, _CPU), result, "the average")
         inputs = _example(recipe, model) if recipe.model.example else [t.cpu() for t in inputs]
         with torch.no_grad():
             signature = flavors.signature_of(inputs, model(*inputs))

@@ -31,25 +31,33 @@ def _evaluation(recipe: Recipe) -> object:
 
 
 def _shaping(recipe: Recipe) -> list[object]:
-    average, searches = recipe.average, recipe.average.search != "none"
-    return [
-        _given(average, "device", "weights", *(() if searches else ("budget",))),
+    return [_given(recipe.average, "device", "weights", "budget"), _given(recipe.model)]
+
+
+def result_key(recipe: Recipe, used: Sequence[Ref], refreshed: bool) -> str:
+    """A search that chooses the same mix from more checkpoints has the same result."""
+    return _hash([(ref.digest, f"{ref.weight:.12g}") for ref in used], refreshed, _shaping(recipe))
+
+
+def _question(recipe: Recipe, inputs: object) -> str:
+    average, select = recipe.average, recipe.select
+    choosing = [
         parse_weights(average.weights),
-        _given(recipe.model),
-        _evaluation(recipe) if searches else None,
+        [average.budget, _evaluation(recipe)] if average.search != "none" else None,
+        [_given(select), _evaluation(recipe)] if select.rescore else None,
     ]
+    return _hash(inputs, _shaping(recipe), choosing)[:40]
 
 
-def result_key(recipe: Recipe, refs: Sequence[Ref]) -> str:
-    return _hash([ref.digest for ref in refs], _shaping(recipe))
+def of_files(recipe: Recipe, refs: Sequence[Ref]) -> tuple[str, ...]:
+    """Stands for the result without reading weights, where the store dates every file."""
+    files = [(ref.uri, ref.stamp) for ref in refs]
+    return (_question(recipe, files),) if all(ref.stamp for ref in refs) else ()
 
 
-def stamp(recipe: Recipe, refs: Sequence[Ref]) -> str | None:
-    """Stands for the key without reading weights, where the store dates every file."""
-    if any(ref.stamp is None for ref in refs):
-        return None
-    ranking = [_given(recipe.select), _evaluation(recipe)] if recipe.select.rescore else None
-    return _hash([(ref.uri, ref.stamp) for ref in refs], _shaping(recipe), ranking)[:40]
+def of_weights(recipe: Recipe, refs: Sequence[Ref]) -> tuple[str, ...]:
+    """Stands for the result of a search or a rescoring without repeating it."""
+    return (_question(recipe, [ref.digest for ref in refs]),)
 
 
 def verdict_settings(recipe: Recipe) -> str:

@@ -60,19 +60,20 @@ def required_host(recipe: Recipe, described_by: Checkpoint) -> Host:
 def _build(recipe: Recipe, checkpoint: Checkpoint | None) -> Host | None:
     device = resolve_device(recipe.average.device)
     if factory := recipe.model.factory:
-        return Host(hosts.from_factory(factory, recipe.model.args), factory, device)
+        return Host(lambda: hosts.from_factory(factory, recipe.model.args), factory, device)
     if checkpoint is None:
         return None
     check_buildable(recipe, checkpoint)
     if checkpoint.format == pt2.FORMAT:
         with blamed(f"Loading the exported program in {checkpoint.name}"):
             model, _ = hosts.from_exported(artifacts.local_copy(checkpoint.sources[0]), device)
-        return Host(model, checkpoint.name, device)
+        return Host(lambda: model, checkpoint.name, device)
     if (adapter := checkpoint.adapter_config) and adapter.get("base_model_name_or_path"):
-        return Host(huggingface.base_model(adapter), adapter["base_model_name_or_path"], device)
+        return Host(
+            lambda: huggingface.base_model(adapter), adapter["base_model_name_or_path"], device
+        )
     if checkpoint.config and huggingface.architecture(checkpoint.config):
-        state = load_state(checkpoint)
-        return huggingface.TransformersHost(checkpoint.config, state, checkpoint.name, device)
+        return huggingface.TransformersHost(checkpoint, device)
     return None
 
 

@@ -41,7 +41,8 @@ def promote(
     if average.key:  # another tool's version keeps its own description and run
         _publish(report, version)
     # Last, so that a run that was killed before this point is completed by the next.
-    registry.record_verdict(version, alias, verdict, evaluation, settings)
+    holds = dataclasses.replace(verdict, promoted=verdict.promoted or holder == version.version)
+    registry.record_verdict(version, alias, holds, evaluation, settings)
     return dataclasses.replace(verdict, report=text.markdown(report), summary=text.summary(report))
 
 

@@ -11,7 +11,7 @@ from avgtasks.records import Average, Evaluation, Version
 from avgtasks.reports import text
 from avgtasks.scratch import workspace
 from avgtasks.stages import exporting, fetching
-from avgtasks.tracking import artifacts, lineage, registry, results, tags
+from avgtasks.tracking import artifacts, lineage, registry, results
 
 
 def upload(recipe: Recipe, average: Average, evaluation: Evaluation | None) -> Average:
@@ -62,10 +62,9 @@ def _log_run(recipe: Recipe, average: Average, evaluation: Evaluation | None, ru
 def register(recipe: Recipe, average: Average, evaluation: Evaluation | None) -> Version:
     """The one version of an uploaded result. Call this under the model's lock."""
     name = recipe.registry.name
-    if version := registry.find_by_key(name, average.key):
+    if version := registry.find(name, average.key, average.seen):
         registry.remove_copies(version)
-        if average.stamp:
-            registry.set_tag(name, version.version, tags.seen(average.stamp), "true")
+        registry.remember(version, average.seen)
     else:
         description = text.markdown(text.Report(recipe, average, evaluation), brief=True)
         version = registry.create(name, average, evaluation, description)

@@ -1,7 +1,7 @@
 """Versions and aliases. MLflow has no idempotent create and no compare-and-swap."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
@@ -27,12 +27,19 @@ def _tagged(name: str, tag: str, value: str) -> list[ModelVersion]:
         return sorted((v for v in found if v.name == name), key=lambda v: int(v.version))
 
 
-def find_by_key(name: str, key: str) -> Version | None:
-    return next(map(_version, _tagged(name, tags.KEY, key)), None)
+def find(name: str, key: str | None, seen: Sequence[str]) -> Version | None:
+    wanted = {**({tags.KEY: key} if key else {}), **_seen_tags(seen)}
+    found = (version for tag, value in wanted.items() for version in _tagged(name, tag, value))
+    return next(map(_version, found), None)
 
 
-def find_by_stamp(name: str, stamp: str | None) -> Version | None:
-    return next(map(_version, _tagged(name, tags.seen(stamp), "true")), None) if stamp else None
+def _seen_tags(seen: Sequence[str]) -> dict[str, str]:
+    return dict.fromkeys(map(tags.seen, seen), "true")
+
+
+def remember(version: Version, seen: Sequence[str]) -> None:
+    for tag in _seen_tags(seen).keys() - get(version.name, version.version).tags.keys():
+        set_tag(version.name, version.version, tag, "true")
 
 
 def get(name: str, number: int) -> ModelVersion:
@@ -100,7 +107,7 @@ def _lineage_tags(average: Average) -> dict[str, str]:
         tags.FLAVOR: average.flavor or "",
         tags.VERIFIED: "true" if all(ref.verified for ref in used) else "unverified",
         tags.INPUTS: inputs if len(inputs) <= _TAG_CHARACTERS else f"see {tags.LINEAGE_FILE}",
-    } | ({tags.seen(average.stamp): "true"} if average.stamp else {})
+    } | _seen_tags(average.seen)
 
 
 def _registered_model(name: str) -> RegisteredModel | None:

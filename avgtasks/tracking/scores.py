@@ -1,6 +1,5 @@
 """Matching each checkpoint to its own logged score, by an exact rule or not at all."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -86,6 +85,11 @@ def _linked_to_models(series: Series, metric: str) -> Matched | None:
         if own:
             claims[saved] = max(own, key=lambda point: (point.step, point.timestamp))
     # log_model links whatever the run logged at its step, which is 0 unless one is given.
+    if claims and not any(point.step for point in claims.values()) and len(series.saved) > 1:
+        # Scores that were logged after their models would each land on the next one.
+        latest = max(claims.values(), key=lambda point: point.timestamp)
+        if series.saved[0] not in claims or latest.value != series.run.data.metrics.get(metric):
+            return None
     owners = Counter((point.step, point.timestamp) for point in claims.values())
     scores: dict[Saved, float | str] = dict.fromkeys(series.saved, f"it has no {metric} of its own")
     sole = {s: point for s, point in claims.items() if owners[point.step, point.timestamp] == 1}
@@ -100,7 +104,8 @@ def _rule(
     if offset is not None:
         return f"the value at its step {offset:+d} (select.step_offset)", _shifted(offset)
     saved, run = series.saved, series.run
-    if all(re.search(r"(^|/)checkpoint-\d+$", own.path) for own in saved):
+    is_hugging_face = "save_strategy" in run.data.params
+    if is_hugging_face and all(re.search(r"(^|/)checkpoint-\d+$", own.path) for own in saved):
         return "the value at the step in its name", _shifted(0)
     if saved[0].model:
         declared = declared_steps(series)
@@ -176,7 +181,7 @@ def _plain_loop(series: Series, metric: str, history: dict[int, float]) -> tuple
     fitting: dict[tuple[int, ...], tuple[str, Locate]] = {}
     for rule, locate in rules.items():
         steps = tuple(step for step in map(locate, saved) if isinstance(step, int))
-        if steps and _fits(steps, history, series.running):
+        if steps and _fits(steps, history, series):
             fitting.setdefault(steps, (rule, locate))
     if len(fitting) > 1:  # one may explain every checkpoint, and the other only some
         fitting = {steps: found for steps, found in fitting.items() if set(steps) <= history.keys()}
@@ -189,17 +194,20 @@ def _from_header(counter: str) -> Locate:
     return lambda saved: saved.counters().get(counter, f"it holds no `{counter}`")
 
 
-def _fits(steps: tuple[int, ...], history: dict[int, float], running: bool) -> bool:
-    """Whether the numbers match, and counting from 0 instead of 1 cannot be the reason."""
+def _fits(steps: tuple[int, ...], history: dict[int, float], series: Series) -> bool:
+    """Whether the numbers match, and neither counting from 1 nor another unit can be the reason."""
     if not any(step in history for step in steps):
         return False
+    first, last, low, high = min(history), max(history), min(steps), max(steps)
     if not any(step + shift in history for step in steps for shift in (-1, 1)):
-        return True
-    first, last = min(history), max(history)
-    pending = math.inf if not running else last  # a score may follow its checkpoint
-    complete = all(step in history or step > pending for step in steps)
-    from_the_start = min(steps) == first and (complete or first == 0)
-    return from_the_start or (max(steps) == last and not running)
+        # Epoch 40 is not step 40.
+        return last <= 2 * high or all(naming.step_in(s.path) is not None for s in series.saved)
+    finished = series.run.info.status == "FINISHED"
+    # In an unfinished run, the last score may have come without its checkpoint, or the reverse.
+    complete = all(step in history or (step > last and not finished) for step in steps)
+    start_together = low == first and (complete or first == 0) and last <= high + (not finished)
+    gapless = len(set(steps)) == high - low + 1
+    return start_together or (finished and high == last and (gapless or first > 0 or low == 0))
 
 
 def _unmatched(series: Series, metric: str, history: dict[int, float]) -> UnmatchedError:

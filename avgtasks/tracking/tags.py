@@ -12,8 +12,8 @@ TEMPORARY = "avgtasks.temporary"
 LINEAGE_FILE = "avgtasks.json"
 
 
-def seen(stamp: str) -> str:
-    return f"avgtasks.seen.{stamp}"
+def seen(mark: str) -> str:
+    return f"avgtasks.seen.{mark}"
 
 
 def verdict(alias: str | None) -> str:

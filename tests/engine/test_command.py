@@ -188,3 +188,20 @@ def test_progress_shows_on_a_terminal_only(cli, monkeypatch):
         avgtasks.average(paths, "b.pt")
         assert b"100%" in os.read(ours, 4096)
     os.close(ours)
+
+
+def test_two_series_in_one_folder_are_never_mixed_in_silence():
+    states = random_states(6)
+    save_all(states[:3], "run/model_{}.pt")
+    save_all(states[3:], "run/ema_{}.pt")
+    with pytest.raises(avgtasks.InputError, match="two series"):
+        avgtasks.average("run", "out.pt", last=2)
+    assert "two series" in avgtasks.average("run", "out.pt").notices[0]
+
+
+def test_a_final_model_does_not_hide_the_epochs_beside_it():
+    states = random_states()
+    for folder, state in zip(["out/epoch_0", "out/epoch_1", "out"], states, strict=True):
+        save_all([state], f"{folder}/model.safetensors")
+        Path(folder, "config.json").write_text("{}")
+    assert used(avgtasks.average("out", "mean.pt")) == ["epoch_0", "epoch_1"]

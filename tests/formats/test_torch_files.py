@@ -176,3 +176,14 @@ def test_all_formats_and_dtypes_mix():
     save_all(states[4:], "e4.anything")
     avgtasks.average(["e0.safetensors", "e1.pt", "e2.pt2", "e3", "e4.anything"], "out.pt")
     assert_same(load("out.pt"), reference_mean(states))
+
+
+def test_a_prefix_of_keys_is_a_section_and_a_callbacks_copy_is_mentioned():
+    states = random_states()
+    payloads = [
+        {"state_dict": s | {"loss.weight": torch.ones(2)}, "callbacks": {"EMA": {"copy": dict(s)}}}
+        for s in states
+    ]
+    result = avgtasks.average(save_all(payloads), "out.pt", section="layer", weights_only=True)
+    assert_same({f"layer.{k}": v for k, v in load("out.pt").items()}, reference_mean(states))
+    assert result.notices == ("Not taken for weights, so not averaged: callbacks.",)

@@ -43,7 +43,7 @@ def test_masks_are_kept_and_nan_is_refused(dtype):
 def test_a_model_is_loaded_and_refreshed_on_the_device():
     results = []
     for device in map(torch.device, ("cpu", "cuda")):
-        model = Host(project.build(), "the test", device).load(
+        model = Host(project.build, "the test", device).load(
             project.build(seed=1).state_dict(), "w"
         )
         batchnorm.refresh(model, "support.project:batches", device)

@@ -116,7 +116,7 @@ def test_a_result_is_its_weights_and_settings_not_its_files(team):
     for epoch, state in team.states[first].items():
         team.log_epoch(copy, epoch, state, note="another file")
     assert team.run(first).version == 1
-    assert team.run(copy, average={"device": "cpu"}).version == 1
+    assert team.run(copy, average={"device": "cpu", "weights": [2, 2, 2, 2]}).version == 1
     assert team.run(copy, average={"weights": "linear"}).version == 2
     assert len(team.result_runs()) == 2
 

@@ -67,6 +67,9 @@ def test_changed_settings_judge_the_same_version_again(team):
     assert not team.run(better, **GATED | {"promote": {"min_gain": 9}}).promoted
     again = team.run(better, **GATED)
     assert (again.version, again.created, again.promoted, team.holder()) == (2, False, True, 2)
+    for gain in (1, 2):
+        assert not team.run(better, **GATED | {"promote": {"min_gain": gain}}).promoted
+        assert json.loads(team.version(2).tags["avgtasks.verdict.champion"])["promoted"]
 
 
 def test_from_staging_to_champion_after_the_checkpoints_are_gone(team, cli):
@@ -189,5 +192,17 @@ def test_a_search_too_large_for_memory_gives_the_same_weights(team, monkeypatch)
     sections = {"model": MODEL, "evaluate": EVALUATE}
     team.run(run_id, average={"search": "window"}, **sections)
     monkeypatch.setattr("avgtasks.stages.searching._free_memory", lambda: 0)
-    team.run(run_id, average={"search": "window", "budget": 99}, **sections)
+    team.run(
+        run_id, average={"search": "window"}, **sections | {"model": MODEL | {"args": {"seed": 0}}}
+    )
     torch.testing.assert_close(team.weights(2), team.weights(1), rtol=0, atol=0)
+
+
+def test_a_search_that_finds_the_same_mix_again_does_not_undo_a_rollback(team, cli):
+    team.run(team.train(noise=0.3), **GATED)
+    run_id, sections = team.train(), GATED | {"average": {"search": "greedy"}}
+    assert team.run(run_id, **sections).promoted
+    cli("rollback", team.name)
+    team.log_epoch(run_id, 4, noisy(9, seed=4))
+    assert "rolled back" in team.run(run_id, **sections).reason
+    assert (team.versions(), team.holder()) == ([1, 2], 1)

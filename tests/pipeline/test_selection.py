@@ -159,3 +159,31 @@ def test_a_plan_of_many_checkpoints_reads_only_the_chosen_ones_metadata(
     assert steps(team.select(run_id, best=3, **RANKED)) == [0, 1, 2]
     assert len(proxy.log) < 40
     assert proxy.downloaded() < 500_000
+
+
+@pytest.mark.parametrize(
+    ("files", "logged", "certain"),
+    [
+        ([1, 2, 4, 7, 9], range(10), False),  # saved on improvement, counting from 1
+        (range(5), range(6), False),  # scores count from 1, after a baseline
+        ([10, 20, 30, 40], range(10, 401, 10), False),  # epochs against steps
+        (range(1, 5), range(5), True),
+        (range(6), [1, 3, 5], True),
+        ([2, 4, 6], range(1, 7), True),
+    ],
+)
+def test_numbers_that_only_happen_to_match_are_refused(team, files, logged, certain):
+    run_id = run_with(team, files, [(step, step) for step in logged])
+    if certain:
+        assert all(r.metric == r.step for r in team.select(run_id, best=2, **RANKED).checkpoints)
+    else:
+        with pytest.raises(InputError, match="cannot be tied with certainty"):
+            team.select(run_id, best=2, **RANKED)
+
+
+def test_a_copy_does_not_shift_every(team):
+    run_id = team.start()
+    for epoch in range(6):
+        team.log_epoch(run_id, epoch, state := noisy(0.1, epoch))
+    team.log(run_id, "checkpoints/best_epoch_5.pt", state)
+    assert steps(team.select(run_id, every=2, last=3)) == [1, 3, 5]

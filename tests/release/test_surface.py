@@ -37,7 +37,8 @@ def flags():
         for action in parser._actions:
             typed = "/".join(action.option_strings) or action.metavar
             if action.dest != "help":
-                yield f"avgtasks {name} {typed}: {'required' if action.required else action.default}"
+                default = "required" if action.required else action.default
+                yield f"avgtasks {name} {typed}: {default}"
             yield from (f"avgtasks {name} {typed} {choice}" for choice in action.choices or ())
 
 

@@ -95,3 +95,33 @@ def test_dora_across_runs_is_refused():
         language.with_adapter(language.gpt2(), seed, use_dora=True).save_pretrained(f"seed_{seed}")
     with pytest.raises(InputError, match="Merge each into its base"):
         avgtasks.average("seed_*", "out")
+
+
+def test_an_adapter_is_merged_into_the_base_and_not_into_the_holder(team):
+    sections = GATED | {"model": {"factory": "support.language:gpt2"}}
+    for version in (1, 2):
+        run_id, merged = team.start(), []
+        for step in range(2):
+            model = language.with_adapter(language.gpt2(), version, init_lora_weights=False)
+            model.base_model.model.transformer.h[0].mlp.c_fc.lora_B.default.weight.data *= step + 1
+            model.save_pretrained("adapter")
+            team.client.log_artifacts(run_id, "adapter", f"checkpoint-{step}")
+            merged.append(model.merge_and_unload().state_dict())
+        team.run(run_id, **sections)
+        team.client.set_registered_model_alias(team.name, "champion", str(version))
+        expected = reference_mean(merged)
+        del expected["lm_head.weight"]
+        torch.testing.assert_close(team.weights(version), expected)
+
+
+def test_a_widened_average_is_judged_in_the_dtype_that_is_registered(team):
+    run_id = team.start()
+    for step in range(2):
+        model = language.gpt2().bfloat16()
+        model.transformer.wte.weight.data *= step + 1
+        model.save_pretrained("saved")
+        team.client.log_artifacts(run_id, "saved", f"checkpoint-{step}")
+    outcome = team.run(run_id, average={"dtype": "float32"}, **GATED)
+    stored = mlflow.transformers.load_model(f"models:/{team.name}/1", return_type="components")
+    assert stored["model"].dtype == torch.float32
+    assert outcome.metrics["loss"] == pytest.approx(language.loss(stored["model"]), rel=1e-6)

@@ -120,3 +120,13 @@ def test_a_model_logged_in_train_mode_asks_for_a_factory(team):
     with pytest.raises(InputError, match=r"exported in train mode.*Add model.factory"):
         team.run(run_id)
     assert team.run(run_id, **GATED).created
+
+
+def test_scores_logged_without_a_step_or_a_model_belong_to_no_model(team):
+    with mlflow.start_run(experiment_id=team.experiment) as run:
+        for epoch in range(4):
+            options = {"serialization_format": "pickle", "pip_requirements": []}
+            mlflow.pytorch.log_model(project.build(seed=epoch), name=f"epoch_{epoch}", **options)
+            mlflow.log_metric("val_loss", epoch)
+    with pytest.raises(InputError, match="at step 0"):
+        team.select(run.info.run_id, **BEST_3)

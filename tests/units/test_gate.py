@@ -46,6 +46,9 @@ def test_a_guard_bounds_how_much_worse_another_metric_gets():
     assert not passes("recall", nan, 0.93, 0.01)
     assert passes("loss", 0.1, 0.5, 0.01)
     assert not passes("loss", 0.6, 0.5, 0.01)
+    assert not passes("diceLoss", 9, 0.1, 0.01)
+    with pytest.raises(ValueError, match="say which way 'brier' must not move"):
+        passes("brier", 9, 0.1, 0.01)
     assert not passes("size", 7, 5, {"max_rise": 1})
 
 

@@ -13,8 +13,9 @@ CPU = torch.device("cpu")
 
 
 def scores_of(result, metric="loss"):
-    evaluator = Evaluator("operator:call", {}, metric)
-    return evaluator(result if callable(result) else lambda: result, "the average")
+    model = torch.nn.Module()
+    model.forward = result if callable(result) else lambda: result
+    return Evaluator("operator:call", {}, metric)(model, "the average")
 
 
 def test_nested_results_are_flattened_into_legal_keys():
