@@ -1,4 +1,4 @@
-"""A progress line, for terminals only."""
+"""One line that says what is going on, for terminals only."""
 
 import sys
 import time
@@ -8,24 +8,27 @@ from contextlib import contextmanager
 _WIDTH = 30
 
 
+def _show(text: str) -> None:
+    if sys.stderr and sys.stderr.isatty():
+        print(f"\r\x1b[K{text[:78]}", end="", file=sys.stderr, flush=True)
+
+
 @contextmanager
-def progress_line(label: str) -> Iterator[Callable[[float], None] | None]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield None
-        return
+def status(text: str) -> Iterator[None]:
+    _show(f"{text}...")
+    try:
+        yield
+    finally:
+        _show("")
+
+
+@contextmanager
+def progress_line(label: str) -> Iterator[Callable[[float], None]]:
     started = time.monotonic()
 
     def show(fraction: float) -> None:
         bar = ("#" * round(fraction * _WIDTH)).ljust(_WIDTH, ".")
-        seconds = time.monotonic() - started
-        print(
-            f"\r{label} [{bar}] {fraction:4.0%} {seconds:.0f} s",
-            end="",
-            file=sys.stderr,
-            flush=True,
-        )
+        _show(f"{label} [{bar}] {fraction:4.0%} {time.monotonic() - started:.0f} s")
 
-    try:
+    with status(label):
         yield show
-    finally:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)

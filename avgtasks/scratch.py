@@ -104,13 +104,16 @@ class _Workspace:
     def in_use(self) -> Iterator[None]:
         sweep(cache_root() / "scratch", "run-")
         with self._lock:
+            # Tasks that were called outside a flow may still need what they left here.
+            borrowed = self._path is not None and not self._users
             self._users += 1
         try:
             yield
         finally:
             with self._lock:
                 self._users -= 1
-            self.clear()
+            if not borrowed:
+                self.clear()
 
     def clear(self) -> None:
         with self._lock:

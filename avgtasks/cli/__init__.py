@@ -15,6 +15,8 @@ from typing import Any
 from avgtasks.cli.parser import build_parser
 from avgtasks.errors import AvgtasksError, InputError, redact
 
+# What a subcommand prints, and what it prints with --json.
+Printed = tuple[str, Any]
 _INTERRUPTED = 128 + signal.SIGINT
 
 

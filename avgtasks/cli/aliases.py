@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from avgtasks.cli import Printed
 from avgtasks.cli.running import prepare_libraries, printed
-from avgtasks.cli.tables import Printed
 from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.recipe import Recipe
 from avgtasks.scratch import workspace

@@ -9,11 +9,12 @@ from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
 
+from avgtasks.cli import Printed
 from avgtasks.cli.running import prepare_libraries, printed, run_flow
-from avgtasks.cli.tables import Printed, table
 from avgtasks.errors import InputError
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome
+from avgtasks.tables import table
 
 
 def demo(arguments: Namespace) -> Printed:

@@ -5,9 +5,10 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from avgtasks.cli.tables import Printed, table
+from avgtasks.cli import Printed
 from avgtasks.engine import inspection, local
 from avgtasks.errors import listing
+from avgtasks.tables import table
 
 
 def average(arguments: Namespace) -> Printed:

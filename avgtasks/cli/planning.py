@@ -5,11 +5,12 @@ import sys
 from argparse import Namespace
 from collections import defaultdict
 
+from avgtasks.cli import Printed
 from avgtasks.cli.logs import quiet_libraries
-from avgtasks.cli.tables import Printed, table
 from avgtasks.errors import listing
 from avgtasks.recipe import Recipe
 from avgtasks.records import Selection
+from avgtasks.tables import table
 
 _FIELDS = ("uri", "run_id", "step", "metric", "weight")
 

@@ -4,8 +4,9 @@ import dataclasses
 import os
 from argparse import Namespace
 
+from avgtasks.cli import Printed
 from avgtasks.cli.logs import quiet_libraries, quiet_prefect
-from avgtasks.cli.tables import Printed
+from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome
 from avgtasks.scratch import workspace
@@ -38,17 +39,19 @@ def prepare_libraries(verbose: bool = False) -> None:
 
 def run_flow(recipe: Recipe, dask: str | None = None, verbose: bool = False) -> Outcome:
     prepare_libraries(verbose)
-    from avgtasks.orchestration import connecting
-    from avgtasks.stages import code
-    from avgtasks.tracking import connection, discovery
-
     with workspace.in_use():
-        # The commonest mistakes show before Prefect takes its seconds to start.
-        connection.client()
-        for run_id in recipe.source.runs:
-            discovery.get_run(run_id)
-        code.activate(recipe)
-        connecting.reach_prefect()
-        from avgtasks.flows import average_checkpoints
+        with status("Checking the recipe"):
+            from avgtasks.stages import code
+            from avgtasks.tracking import connection, discovery
 
+            # The commonest mistakes show before Prefect takes its seconds to start.
+            connection.client()
+            for run_id in recipe.source.runs:
+                discovery.get_run(run_id)
+            code.activate(recipe)
+        with status("Starting Prefect"):
+            from avgtasks.flows import average_checkpoints
+            from avgtasks.orchestration.connecting import reach_prefect
+
+            reach_prefect()
         return average_checkpoints(recipe, dask=dask)

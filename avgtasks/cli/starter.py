@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from avgtasks.cli import Printed
 from avgtasks.cli.logs import quiet_libraries
-from avgtasks.cli.tables import Printed
 from avgtasks.errors import InputError, listing
 from avgtasks.recipe import Recipe, usual_mode
 
@@ -20,9 +20,9 @@ _MODEL = """\
 """
 _EVALUATION = """\
 # evaluate:
-#   function: my_model:validate    # (model) -> a number, or a dict of numbers
-#   metric: {metric}
-#   mode: {mode}
+#   function: my_model:validate    # (model) -> a number, or a dict with this metric
+#   metric: loss
+#   mode: min
 # promote:                         # needs evaluate; only a winner gets the alias
 #   alias: champion"""
 
@@ -68,15 +68,15 @@ def init(arguments: Namespace) -> Printed:
     lines = [
         f"  last: {count}" if ordered else "  # every checkpoint, as their names give no order"
     ]
-    metric, obstacle = "loss", None
+    obstacle = None
     for candidate in _validation_metrics(list(run.data.metrics)):
         try:
             if selected(best=count, metric=candidate).checkpoints:
-                metric, obstacle = candidate, None
+                obstacle = None
                 lines = [
                     f"  best: {count}",
-                    f"  metric: {_text(metric)}",
-                    f"  mode: {usual_mode(metric)}",
+                    f"  metric: {_text(candidate)}",
+                    f"  mode: {usual_mode(candidate)}",
                 ]
                 break
         except InputError as error:
@@ -114,7 +114,7 @@ def init(arguments: Namespace) -> Printed:
             *average,
             "register:",
             f"  name: {_text(name)}",
-            model + _EVALUATION.format(metric=_text(metric), mode=usual_mode(metric)),
+            model + _EVALUATION,
         ]
     ), None
 

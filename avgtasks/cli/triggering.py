@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from avgtasks import triggers
-from avgtasks.cli.tables import Printed
+from avgtasks.cli import Printed
 
 
 def trigger(arguments: Namespace) -> Printed:

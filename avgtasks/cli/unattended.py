@@ -4,14 +4,17 @@ import shlex
 from argparse import Namespace
 from typing import Any
 
+from avgtasks.cli import Printed
 from avgtasks.cli.logs import quiet_libraries
-from avgtasks.cli.tables import Printed
 from avgtasks.recipe import Recipe
 
 
 def _prepare(arguments: Namespace) -> tuple[list[Any], str]:
     recipe = Recipe.from_yaml(arguments.recipe)
     quiet_libraries()
+    from avgtasks.orchestration.connecting import require_server
+
+    require_server(f"avgtasks {arguments.command}")  # before the slow imports
     from avgtasks import deployment
 
     options = {

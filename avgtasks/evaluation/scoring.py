@@ -16,6 +16,7 @@ import torch
 
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.evaluation.user_code import blamed, resolve
+from avgtasks.progress import status
 
 PER_EXAMPLE = "per_example"
 _MOST_METRICS = 1000
@@ -70,7 +71,7 @@ class Evaluator:
 
     def __call__(self, model: torch.nn.Module, candidate: str) -> Scores:
         what = f"The evaluator {self.name}, given {candidate},"
-        with blamed(what), running(model):
+        with status(f"Scoring {candidate}"), blamed(what), running(model):
             result = self._function(model, **self._args)
             batches = result if isinstance(result, Iterator) else None
             scores = (

@@ -72,7 +72,7 @@ class Search:
     def _greedy(self, ranked: list[int]) -> None:
         soup = ranked[:1]
         for member in ranked[1:]:
-            candidate = self._mix([*soup, member], f"greedy {len(soup)} + {self._labels[member]}")
+            candidate = self._mix([*soup, member], f"soup of {len(soup)} + {self._labels[member]}")
             self._try([candidate])
             if self._merit(candidate) > self._merit(self._mix(soup, "")):
                 soup.append(member)

@@ -2,9 +2,11 @@
 
 import os
 import re
+import signal
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +60,14 @@ def reach_prefect() -> None:
         with prefect_server("The flow") as client:
             client.hello()
         return
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(copy_context().run, _start_embedded).result()
+
+
+def _start_embedded() -> None:
+    # The server inherits this thread's mask. If Ctrl-C ended it too, the flow would wait for
+    # minutes to tell it so; Prefect stops it at exit.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     # Two first starts at once would both create the embedded server's database.
     with file_lock("embedded-prefect"), get_client(sync_client=True) as client:
         client.hello()

@@ -2,16 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from avgtasks.errors import listing
 from avgtasks.evaluation.gate import number
 from avgtasks.evaluation.scoring import legal_key
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average, Evaluation, Trial
+from avgtasks.tables import table
 
 _BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000
-_BRIEF_ROWS = 8
+_BRIEF_ROWS = 12
 _MOST_ROWS = 500
 Row = Sequence[str]
 
@@ -59,13 +62,15 @@ def escaped(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", flat)
 
 
-def _table(header: Row, rows: Sequence[Row], most: int) -> list[str]:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    lines = [line(map(escaped, header)), line(["---"] * len(header))]
-    lines += [line(map(escaped, row)) for row in rows[:most]]
-    return ["\n".join(lines), *([f"And {len(rows) - most} more."] if len(rows) > most else [])]
+def _section(title: str, header: Row, rows: Sequence[Row], brief: bool) -> list[str]:
+    shown = [header, *rows[: _BRIEF_ROWS if brief else _MOST_ROWS]]
+    if brief:  # MLflow shows a description's tables with no space between the columns
+        body = textwrap.indent(table(*([" ".join(c.split()) for c in row] for row in shown)), "  ")
+    else:
+        lines = [f"| {' | '.join(map(escaped, row))} |" for row in shown]
+        body = "\n".join([lines[0], "|" + " --- |" * len(header), *lines[1:]])
+    more = len(rows) + 1 - len(shown)
+    return [f"**{escaped(title)}**", body, *([f"And {more} more."] if more else [])]
 
 
 def _optional(value: float | None) -> str:
@@ -75,12 +80,14 @@ def _optional(value: float | None) -> str:
 def _method(report: Report) -> str:
     refs, winner = report.average.selection.checkpoints, report.winner
     used = sum(bool(ref.weight) for ref in refs)
-    if winner:
-        return (
-            f"The search tried {len(report.average.trials)} candidates from {len(refs)} "
-            f"checkpoints and chose '{winner.candidate.label}', which uses {used}."
-        )
     refreshed = ", with BatchNorm refreshed" if report.average.refreshed else ""
+    if winner:
+        tried = (
+            f"The search tried {len(report.average.trials)} candidates from {len(refs)} checkpoints"
+        )
+        if used == 1:
+            return f"{tried}. No mix beat {winner.candidate.label}, so that alone is the result."
+        return f"{tried}, and chose a mix of {used}{refreshed}."
     return f"The average of {used} checkpoints{refreshed}."
 
 
@@ -120,16 +127,15 @@ def _trial_rows(report: Report) -> list[Row]:
 
 def markdown(report: Report, *, brief: bool = False) -> str:
     recipe, selection = report.recipe, report.average.selection
-    most = _BRIEF_ROWS if brief else _MOST_ROWS
     blocks = [f"**{escaped(report.verdict)}**", escaped(_method(report))]
     if selection.notices:
         blocks.append("\n".join(f"- {escaped(notice[:600])}" for notice in selection.notices))
-    if contenders := report.contenders():
-        function = (recipe.promote and recipe.promote.function) or (
-            recipe.evaluate and recipe.evaluate.function
+    if recipe.evaluate and (contenders := report.contenders()):
+        function = (recipe.promote and recipe.promote.function) or recipe.evaluate.function
+        blocks += _section(
+            f"Scores from {function}", ["metric", *contenders], _score_rows(report), brief
         )
-        blocks.append(f"#### Scores from {escaped(function or 'the evaluator')}")
-        blocks += _table(["metric", *contenders], _score_rows(report), most) + _interval(report)
+        blocks += _interval(report)
     inputs = [
         [
             ref.label,
@@ -137,23 +143,27 @@ def markdown(report: Report, *, brief: bool = False) -> str:
             _optional(ref.metric),
             f"{ref.weight:.4g}",
         ]
-        + ([] if brief else [ref.uri])
         for ref in selection.checkpoints
         if ref.weight or not brief
     ]
-    header = ["checkpoint", "step", report.ranking_metric, "weight", *([] if brief else ["source"])]
-    blocks += ["#### Inputs", *_table(header, inputs, 2 * most)]
+    origins = dict.fromkeys(f"run {r.run_id}" for r in selection.checkpoints if r.run_id)
+    title = f"Inputs, from {listing(origins, 3)}" if origins else "Inputs"
+    blocks += _section(
+        title, ["checkpoint", "step", report.ranking_metric, "weight"], inputs, brief
+    )
     if report.average.trials and recipe.evaluate:
-        blocks.append(f"#### Candidates, scored by {escaped(recipe.evaluate.function)}")
-        blocks += _table(["candidate", "checkpoints", report.metric], _trial_rows(report), most)
+        title = f"Candidates, scored by {recipe.evaluate.function}"
+        blocks += _section(
+            title, ["candidate", "checkpoints", report.metric], _trial_rows(report), brief
+        )
     if brief:
-        ending = "The whole report, with plots, is among the run's artifacts."
+        ending = "The whole report is among the run's artifacts."
         while len("\n\n".join([*blocks, ending])) > _BRIEF_CHARACTERS:
             blocks.pop()
         blocks.append(ending)
     elif selection.skipped:
         skipped = [[skip.uri, skip.reason] for skip in selection.skipped]
-        blocks += ["#### Left out", *_table(["checkpoint", "reason"], skipped, most)]
+        blocks += _section("Left out", ["checkpoint", "reason"], skipped, brief)
     return "\n\n".join(blocks) + "\n"
 
 

@@ -12,6 +12,7 @@ from avgtasks.engine.names import weights_of
 from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError, listing
 from avgtasks.formats.sections import per_rank
 from avgtasks.options import normalised, parse_weights, shares
+from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Ref, Selection, Skipped
 from avgtasks.selection import Chooser
@@ -28,7 +29,7 @@ _KEEP_MORE = (
 
 
 def discover(recipe: Recipe) -> Selection:
-    with artifacts.reading():
+    with status("Finding checkpoints"), artifacts.reading():
         return _Discovery(recipe).select()
 
 

@@ -14,6 +14,7 @@ from avgtasks.engine.names import weights_of
 from avgtasks.engine.plan import Plan
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.tensors import expect
+from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Ref, Selection
 from avgtasks.tracking import artifacts, cache
@@ -56,7 +57,7 @@ def named_weights(recipe: Recipe, ref: Ref) -> Mapping[str, Weight]:
 
 def fetch(recipe: Recipe, selection: Selection, wait: bool) -> Selection:
     refs = [recall_digest(recipe, ref) for ref in selection.checkpoints]
-    with artifacts.reading():
+    with status("Fetching checkpoints"), artifacts.reading():
         open_all(refs)
         each = [tensors_in(named_weights(recipe, ref)) for ref in refs]
         tensors = [tensor for own in each for tensor in own.values()]

@@ -3,6 +3,7 @@
 import dataclasses
 
 from avgtasks.evaluation import gate
+from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Evaluation, Outcome, Verdict, Version
 from avgtasks.reports import plots, text
@@ -65,7 +66,11 @@ def _earlier_verdict(version: Version, alias: str | None, settings: str) -> Verd
         return Verdict(False, f"{same}, and it was rolled back from {alias}.", repeated=True)
     stored = registry.stored_verdict(version, alias)
     if stored.get("final") and stored["settings"] == settings:
-        return Verdict(False, f"{same}. Its verdict was: {stored['reason']}", repeated=True)
+        if alias and stored["promoted"]:
+            same += f", and it was promoted to {alias} before"
+        elif alias:
+            same += f", and it was not promoted: {stored['reason'].partition(': ')[2].rstrip('.')}"
+        return Verdict(False, f"{same}.", repeated=True)
     return None
 
 
@@ -86,9 +91,16 @@ def _decide(
     verdict = gate.decide(evaluation, recipe.evaluate, recipe.promote)
     outcome = f"is now {alias}" if verdict.promoted else f"is not promoted to {alias}"
     caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
+    if (
+        "worse than the best input" in verdict.reason
+        and not verdict.promoted
+        and recipe.average.search == "none"
+    ):
+        caveat = ". Average fewer checkpoints, or let average.search: auto choose"
     return dataclasses.replace(verdict, reason=f"{subject} {outcome}: {verdict.reason}{caveat}.")
 
 
+@status("Writing the report")
 def _publish(report: text.Report, version: Version) -> None:
     registry.describe(version, text.markdown(report, brief=True))
     if version.run_id:

@@ -6,6 +6,7 @@ import yaml
 
 from avgtasks.errors import UnavailableError
 from avgtasks.formats.source import open_local
+from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average, Evaluation, Version
 from avgtasks.reports import text
@@ -18,7 +19,7 @@ def upload(recipe: Recipe, average: Average, evaluation: Evaluation | None) -> A
     """Log the result as a run and a model, unless it is in MLflow already."""
     if average.uri.startswith("models:/"):
         return average
-    with artifacts.reading():
+    with status("Exporting and uploading the model"), artifacts.reading():
         folder, flavor, notices = exporting.export(recipe, average)
         run_id = results.start_run(recipe.registry.experiment, f"{recipe.registry.name}-average")
         with results.failing_on_error(run_id):

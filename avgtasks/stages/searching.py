@@ -29,6 +29,7 @@ from avgtasks.stages import fetching, models
 from avgtasks.stages.choosing import weighted
 
 T = TypeVar("T")
+_POOLS = "pools"
 
 
 class Spread(Protocol):
@@ -94,7 +95,11 @@ class _Pool:
 def score_candidate(recipe: Recipe, selection: Selection, candidate: Candidate) -> float:
     refs, evaluate = selection.checkpoints, evaluation_of(recipe)
     key = f"pool {recipe.model_dump_json()} {[(ref.uri, ref.digest) for ref in refs]}"
-    model = workspace.kept(key, lambda: _Pool(recipe, refs)).model(candidate)
+    pools: dict[str, _Pool] = workspace.kept(_POOLS, dict)
+    if key not in pools:
+        pools.clear()
+        pools[key] = _Pool(recipe, refs)
+    model = pools[key].model(candidate)
     evaluator = Evaluator(evaluate.function, evaluate.args, evaluate.metric)
     return evaluator(model, f"the candidate {candidate.label!r}").metrics[evaluator.metric]
 
@@ -179,4 +184,7 @@ def search(
         labels, known = [f"{label} #{number}" for number, label in enumerate(labels, 1)], {}
     refresh = average.refresh_batchnorm is not None
     found = Search(labels, score_new, evaluate.direction, average.budget, refresh)
-    return found.run(average.search, fetching.from_one_run(refs))
+    try:
+        return found.run(average.search, fetching.from_one_run(refs))
+    finally:
+        workspace.opened.pop(_POOLS, None)

@@ -1,6 +1,7 @@
 """Reaching MLflow: an explicit client, a quick check of the address, and plain errors."""
 
 import functools
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,6 +44,8 @@ def _client(uri: str, registry_uri: str) -> MlflowClient:
             "Unity Catalog cannot search versions by tag, so a rerun could not find its version. "
             "Set MLFLOW_REGISTRY_URI to another MLflow registry."
         )
+    if re.fullmatch(r"[\w.-]+:\d+(/.*)?", uri):
+        raise InputError(f"MLFLOW_TRACKING_URI is {uri}. Put http:// or https:// in front.")
     # MLflow would create an empty store, and then report that the run does not exist.
     path = uri.removeprefix("sqlite:///").partition("?")[0]
     if ":" not in path and not uri.startswith("databricks") and not Path(path).exists():

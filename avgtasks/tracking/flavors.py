@@ -16,7 +16,7 @@ import mlflow.pyfunc
 import mlflow.pytorch
 import torch
 from mlflow.models import Model, ModelSignature
-from mlflow.types import Schema, TensorSpec
+from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.utils.environment import _mlflow_conda_env, _PythonEnv
 from torch import nn
 
@@ -32,6 +32,13 @@ _TASKS = {
     "audio-classification": ("ForAudioClassification",),
     "automatic-speech-recognition": ("ForCTC", "WhisperForConditionalGeneration"),
 }
+_GENERATION = ParamSchema(
+    [
+        ParamSpec("max_new_tokens", "long", 64),
+        ParamSpec("do_sample", "boolean", False),
+        ParamSpec("temperature", "double", 1.0),
+    ]
+)
 _LOAD_IN_CHILD = "import sys, mlflow.pytorch; mlflow.pytorch.load_model(sys.argv[1])"
 
 
@@ -166,6 +173,10 @@ def describe_transformers(folder: Path, architecture: str, components: dict[str,
     if servable := bool(task and components):
         with _quiet():
             model.signature = infer_or_get_default_signature(SimpleNamespace(task=task))
+        if task == "text-generation":  # a served model ignores parameters that this does not name
+            model.signature = ModelSignature(
+                model.signature.inputs, model.signature.outputs, _GENERATION
+            )
         mlflow.pyfunc.add_to_model(
             model, "mlflow.transformers", conda_env="conda.yaml", python_env="python_env.yaml"
         )

@@ -86,9 +86,11 @@ def _linked_to_models(series: Series, metric: str) -> Matched | None:
             claims[saved] = max(own, key=lambda point: (point.step, point.timestamp))
     # log_model links whatever the run logged at its step, which is 0 unless one is given.
     if claims and not any(point.step for point in claims.values()) and len(series.saved) > 1:
-        # Scores that were logged after their models would each land on the next one.
-        latest = max(claims.values(), key=lambda point: point.timestamp)
-        if series.saved[0] not in claims or latest.value != series.run.data.metrics.get(metric):
+        # Without steps MLflow links by chance, unless each score came with its model's id.
+        times = [point.timestamp for point in claims.values()]
+        latest = series.run.data.metrics.get(metric)
+        in_turn = series.saved[0] in claims and times == sorted(set(times))
+        if not in_turn or list(claims.values())[-1].value != latest:
             return None
     owners = Counter((point.step, point.timestamp) for point in claims.values())
     scores: dict[Saved, float | str] = dict.fromkeys(series.saved, f"it has no {metric} of its own")
@@ -114,7 +116,7 @@ def _rule(
     elif lightning := next((s for s in saved[:-3:-1] if _LOGGER_STEP in s.counters()), None):
         if "mlflow.latest_checkpoint_artifact" in run.data.tags and "epoch" not in run.data.metrics:
             return "the value that autolog logged for its epoch", _autolog(series, metric, history)
-        return "the value that Lightning logged for its last batch", _logger(
+        return "the value that Lightning logged at the step where it was saved", _logger(
             series, lightning, history
         )
     if len(saved) == len(history) == 1 and saved[0].step is None and not series.running:
@@ -163,7 +165,7 @@ def _logger(series: Series, sample: Saved, history: dict[int, float]) -> Locate:
             steps = [header["global_step"] - 1] if one_optimizer else [stepped - 1, stepped]
         steps = [s for s in steps if epoch is None or epochs.get(s, epoch) == epoch]
         logged = [step for step in steps if step in history] or steps[:1]
-        return logged[0] if len(logged) == 1 else "no single score is tied to its last batch"
+        return logged[0] if len(logged) == 1 else "no single score is tied to its step"
 
     return locate
 

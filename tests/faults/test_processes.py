@@ -121,3 +121,18 @@ def test_a_full_disk_is_found_before_the_download(proxied_team, proxy, tmp_path)
     assert proxy.downloaded() < 1_000_000
     assert team.run(run_id).version == 1
     team.assert_is_mean(1, run_id)
+
+
+def test_ctrl_c_late_in_a_run_with_the_embedded_prefect(proxied_team, proxy, tmp_path):
+    team = proxied_team
+    del os.environ["PREFECT_API_URL"]
+    run = Process([BIN / "avgtasks", "run", team.recipe(team.train())], tmp_path / "run")
+    proxy.spoil("PUT .*weights", lambda _: os.killpg(run.child.pid, signal.SIGINT))
+    with run:
+        assert run.child.wait(120) == 130
+        assert (
+            run.log.read_text() == "avgtasks: interrupted. It is safe to run the command again.\n"
+        )
+        with pytest.raises(ProcessLookupError):  # the embedded server has gone too
+            os.killpg(run.child.pid, 0)
+    assert [result.info.status for result in team.result_runs()] == ["FAILED"]

@@ -7,7 +7,7 @@ from support import project
 from support.team import EVALUATE, GATED, MODEL, in_fresh_process, loss_of, noisy
 from support.tensors import reference_mean
 
-from avgtasks import InputError, Recipe, tasks
+from avgtasks import InputError, Recipe, load_weights, tasks
 
 BEST_3 = {"best": 3, "metric": "val_loss", "mode": "min"}
 
@@ -103,6 +103,9 @@ def test_the_tasks_work_one_by_one_and_register_once(team):
     selection = tasks.fetch(recipe, tasks.validate(recipe, tasks.discover(recipe)))
     assert len({ref.digest for ref in selection.checkpoints}) == 4
     result = tasks.average(recipe, selection)
+    assert not torch.equal(
+        *(load_weights(own.uri)["last.bias"] for own in (result.best_input, result))
+    )
     scores = tasks.evaluate(recipe, result)
     versions = [tasks.register(recipe, result, scores) for _ in range(2)]
     assert [(version.version, version.created) for version in versions] == [(1, True), (1, False)]
