@@ -25,7 +25,8 @@ def read(path: Path) -> Any:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     limits.check(str(path), "the size of the recipe", len(data), limits.RECIPE_BYTES)
     try:
-        root = yaml.compose(_decode(data), yaml.SafeLoader)
+        text = _decode(data).replace("\xa0", " ")  # web pages indent with no-break spaces
+        root = yaml.compose(text, yaml.SafeLoader)
         return None if root is None else _Reader(str(path)).value(root, 0, free_form=False)
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Flatten it.") from None

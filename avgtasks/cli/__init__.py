@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import json
 import math
 import os
@@ -22,6 +23,8 @@ _INTERRUPTED = 128 + signal.SIGINT
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a cron job's locale may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     module, _, function = arguments.handler.partition(":")
 
     def command() -> None:

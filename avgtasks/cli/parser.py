@@ -53,7 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     summary = "show what checkpoints hold, and whether they can be averaged"
     add("inspect", "files", summary, "inputs", "--section", "--json")
-    init = add("init", "starter", "print a working recipe for an MLflow run")
+    init = add("init", "planning", "print a working recipe for an MLflow run")
     init.add_argument("run_id", metavar="RUN_ID")
     add("plan", "planning", "show what a recipe would average, and why", "recipe", "--json")
     run = add("run", "running", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")

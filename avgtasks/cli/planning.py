@@ -1,4 +1,4 @@
-"""`plan`: what a recipe would average. It writes nothing to MLflow, and starts no flow."""
+"""`init` and `plan`: they write nothing to MLflow, and start no flow."""
 
 import dataclasses
 import sys
@@ -13,6 +13,13 @@ from avgtasks.records import Selection
 from avgtasks.tables import table
 
 _FIELDS = ("uri", "run_id", "step", "metric", "weight")
+
+
+def init(arguments: Namespace) -> Printed:
+    quiet_libraries()
+    from avgtasks.stages import drafting
+
+    return drafting.draft(arguments.run_id), None
 
 
 def plan(arguments: Namespace) -> Printed:

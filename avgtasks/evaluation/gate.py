@@ -43,7 +43,9 @@ def _exceeds(amount: float, bound: float) -> bool:
     return amount > bound and not (bound and math.isclose(amount, bound, rel_tol=1e-9))
 
 
-def decide(evaluation: Evaluation, evaluate: Evaluate, promote: Promote) -> Verdict:
+def decide(
+    evaluation: Evaluation, evaluate: Evaluate, promote: Promote, searched: bool = False
+) -> Verdict:
     metric, mode = legal_key(evaluate.metric), evaluate.direction
     ours, best, holder = evaluation.average[metric], evaluation.best_input, evaluation.holder
     score = f"its {metric} of {number(ours)}"
@@ -51,7 +53,9 @@ def decide(evaluation: Evaluation, evaluate: Evaluate, promote: Promote) -> Verd
     if not math.isfinite(ours):
         return Verdict(False, f"its {metric} is {ours}")
     if best and _gain(ours, best[metric], mode) < 0:
-        return Verdict(False, f"{score} is worse than the best input's {number(best[metric])}")
+        advice = "" if searched else "; average fewer checkpoints, or set average.search: auto"
+        theirs = f"the best input's {number(best[metric])}"
+        return Verdict(False, f"{score} is worse than {theirs}{advice}")
     if evaluation.problem:
         return Verdict(False, evaluation.problem, final=False)
     if evaluation.holder_version is None:

@@ -88,15 +88,11 @@ def _decide(
     if holder == version.version:
         unfinished = not by_hand and not registry.stored_verdict(version, alias).get("promoted")
         return Verdict(unfinished, f"{subject} already is {alias}.", repeated=not unfinished)
-    verdict = gate.decide(evaluation, recipe.evaluate, recipe.promote)
+    verdict = gate.decide(
+        evaluation, recipe.evaluate, recipe.promote, recipe.average.search != "none"
+    )
     outcome = f"is now {alias}" if verdict.promoted else f"is not promoted to {alias}"
     caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
-    if (
-        "worse than the best input" in verdict.reason
-        and not verdict.promoted
-        and recipe.average.search == "none"
-    ):
-        caveat = ". Average fewer checkpoints, or let average.search: auto choose"
     return dataclasses.replace(verdict, reason=f"{subject} {outcome}: {verdict.reason}{caveat}.")
 
 

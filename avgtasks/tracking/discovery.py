@@ -86,6 +86,11 @@ def get_run(run_id: str) -> Run:
     )
 
 
+def experiment_name(run: Run) -> str:
+    with explained("reading the run's experiment"):
+        return str(client().get_experiment(run.info.experiment_id).name)
+
+
 def find_runs(source: RecipeSource, all_matching: bool) -> list[Run]:
     if source.experiment is None:
         return [get_run(run_id) for run_id in dict.fromkeys(source.runs)]

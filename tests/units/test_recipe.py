@@ -14,7 +14,7 @@ def read(text, encoding="utf-8"):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_recipe_saved_on_windows(encoding):
-    text = BASE.replace("model", "modèle").replace("\n", "\r\n")
+    text = BASE.replace("model", "modèle").replace("\n", "\r\n").replace(" ", "\xa0")
     assert read(text, encoding).registry.name == "modèle"
 
 

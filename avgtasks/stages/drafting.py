@@ -1,0 +1,127 @@
+"""A commented recipe for a run. Each choice in it has been tried against that run."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from avgtasks.engine.names import require_one_model, section_names
+from avgtasks.errors import InputError, listing
+from avgtasks.formats import pt2
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.sections import CONTAINERS
+from avgtasks.recipe import Recipe, usual_mode
+from avgtasks.records import Ref
+from avgtasks.stages import choosing
+from avgtasks.tracking import artifacts, discovery
+
+# Few enough that the early checkpoints of a short run do not drag the average down.
+_CHECKPOINTS = 3
+_TEMPLATE = """\
+# A recipe for the run {run_name}. Check it with `avgtasks plan`.
+source:
+  runs: [{run_id}]
+  # experiment: {experiment}    # instead of runs: always its latest run
+{pattern}\
+select:                            # best: N, last: N or steps: "A:B"
+{select}\
+average:
+{section}\
+  weights: uniform                 # or linear, sqrt, ema:0.9
+  # search: auto                   # needs evaluate; tries mixes and keeps the best
+register:
+  name: {name}
+# model:                           # {model_note}
+#   factory: my_model:build        # () -> nn.Module, from my_model.py beside this file
+#   example: my_model:example      # () -> an input batch
+# evaluate:
+#   function: my_model:validate    # (model) -> a number, or a dict with this metric
+#   metric: loss
+#   mode: min
+# promote:                         # needs evaluate; only a winner gets the alias
+#   alias: champion"""
+
+
+def draft(run_id: str) -> str:
+    run = discovery.get_run(run_id)
+    experiment = discovery.experiment_name(run)
+    pattern = _main_series([saved.path for saved in discovery.find_series(run, None).saved])
+    select, refs = _select({"runs": [run_id], "pattern": pattern}, list(run.data.metrics))
+    newest = artifacts.open_ref(refs[-1])
+    name = re.sub(r"[^\w-]+", "-", experiment.rpartition("/")[2]).strip("-").lower()
+    return _TEMPLATE.format(
+        run_name=_one_line(run.info.run_name),
+        run_id=json.dumps(run_id),
+        experiment=_scalar(experiment),
+        pattern=f"  pattern: {_scalar(pattern)}\n" if pattern else "",
+        select="".join(f"  {line}\n" for line in select),
+        section=_section(newest),
+        name=_scalar(name or "model"),
+        model_note=_model_note(newest),
+    )
+
+
+def _scalar(value: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z0-9][\w./-]*", value, re.ASCII) and value.lower() != "null"
+    return value if plain else json.dumps(value)
+
+
+def _one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+def _main_series(paths: list[str]) -> str | None:
+    """A pattern for the longest series, if the run has several."""
+    families = Counter(re.sub(r"\d+(\.\d+)?(-v\d+)?", "*", path) for path in paths)
+    numbered = [family for family, count in families.most_common() if count > 1]
+    return numbered[0] if len(numbered) > 1 else None
+
+
+def _select(source: dict[str, Any], metrics: list[str]) -> tuple[list[str], Sequence[Ref]]:
+    """The lines of the first selection that works, and what it selects."""
+    held_out = [
+        name for name in metrics if re.match(r"(?i)val|eval|dev", name) and usual_mode(name)
+    ]
+    held_out.sort(key=lambda name: ("loss" not in name.lower(), name))
+    ranked = [{"best": _CHECKPOINTS, "metric": n, "mode": usual_mode(n)} for n in held_out[:3]]
+    failures: list[InputError] = []
+    for select in (*ranked, {"last": _CHECKPOINTS}, {}):
+        recipe = Recipe.model_validate(
+            {"source": source, "select": select, "register": {"name": "draft"}}
+        )
+        try:
+            refs = choosing.discover(recipe).checkpoints
+        except InputError as error:
+            failures.append(error)
+            continue
+        if refs:
+            lines = [f"{key}: {_scalar(str(value))}" for key, value in select.items()]
+            if ranked and failures and select not in ranked:
+                lines.append(f"# Not ranked by a metric: {_one_line(failures[0])}")
+            return lines or ["# every checkpoint"], refs
+    raise (
+        failures[-1]
+        if failures
+        else InputError("The run has too few checkpoints so far. Try later.")
+    )
+
+
+def _section(checkpoint: Checkpoint) -> str:
+    try:
+        require_one_model(checkpoint.sections, checkpoint.name)
+    except InputError:
+        # Lightning's EMA callback keeps the weights that it scored in `state_dict`.
+        path = min(filter(None, checkpoint.sections), key=lambda path: path[-1] not in CONTAINERS)
+        choices = _one_line(listing(section_names(checkpoint)))
+        return f"  section: {_scalar('.'.join(path))}    # one of: {choices}\n"
+    return ""
+
+
+def _model_note(checkpoint: Checkpoint) -> str:
+    is_exported = checkpoint.format == pt2.FORMAT
+    if is_exported and pt2.exported_in_train_mode(checkpoint.sources[0]):
+        return "required: these models were exported in train mode"
+    if is_exported or checkpoint.config or checkpoint.adapter_config:
+        return "optional: the checkpoints describe their model"
+    return "without it, the version is weights only"
