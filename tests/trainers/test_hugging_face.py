@@ -4,7 +4,7 @@ from pathlib import Path
 import mlflow
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from support import language
 from support.tensors import assert_same, reference_mean
 from transformers import AutoModelForCausalLM
@@ -15,7 +15,13 @@ from avgtasks import InputError
 pytestmark = pytest.mark.filterwarnings("ignore")
 BEST_3 = {"best": 3, "metric": "eval_loss", "mode": "min"}
 GATED = {"evaluate": {"function": "support.language:loss", "metric": "loss"}, "promote": {}}
-pretrained = AutoModelForCausalLM.from_pretrained
+
+
+def pretrained(folder):
+    is_adapter = Path(folder, "adapter_config.json").exists()
+    return (AutoPeftModelForCausalLM if is_adapter else AutoModelForCausalLM).from_pretrained(
+        folder
+    )
 
 
 @pytest.mark.parametrize("variant", ["tied", "sharded", "lora"])
