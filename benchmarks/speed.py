@@ -57,6 +57,8 @@ def run_case(case, folder, arguments):
     for turn in range(arguments.repeats + arguments.cold):
         cache = "warm" if turn < arguments.repeats else "cold"
         for name in names[:: -1 if turn % 2 else 1]:
+            if name == "mergekit" and turn:  # it takes longer than all the others together
+                continue
             (outputs := folder / "outputs").mkdir()
             output = outputs / ("merged" if name == "mergekit" else f"mean{suffix}")
             (workload.warm if cache == "warm" else workload.evict)(inputs)

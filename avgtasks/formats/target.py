@@ -16,7 +16,7 @@ from avgtasks.formats.boxes import Shape
 from avgtasks.scratch import owned_folder
 
 Write = Callable[[int, memoryview], None]
-_FLUSH_EVERY_SECONDS = 0.02
+_FLUSH_EVERY_SECONDS = 0.1
 
 
 @dataclass(eq=False, slots=True)
