@@ -84,9 +84,11 @@ def _select(source: dict[str, Any], metrics: list[str]) -> tuple[list[str], Sequ
         name for name in metrics if re.match(r"(?i)val|eval|dev", name) and usual_mode(name)
     ]
     held_out.sort(key=lambda name: ("loss" not in name.lower(), name))
-    ranked = [{"best": _CHECKPOINTS, "metric": n, "mode": usual_mode(n)} for n in held_out[:3]]
+    ranked: list[dict[str, Any]] = [
+        {"best": _CHECKPOINTS, "metric": name, "mode": usual_mode(name)} for name in held_out[:3]
+    ]
     failures: list[InputError] = []
-    for select in (*ranked, {"last": _CHECKPOINTS}, {}):
+    for select in [*ranked, {"last": _CHECKPOINTS}, {}]:
         recipe = Recipe.model_validate(
             {"source": source, "select": select, "register": {"name": "draft"}}
         )
