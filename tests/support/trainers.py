@@ -3,6 +3,7 @@
 The learning rate is high on purpose: the best checkpoints are then not simply the last ones.
 """
 
+import copy
 import os
 from argparse import Namespace
 from pathlib import Path
@@ -190,7 +191,7 @@ def lightning_logger(team, variant):
     logger = MLFlowLogger(team.name, tracking_uri=team.uri, log_model=given.get("log_model", "all"))
     callbacks = [
         ModelCheckpoint("saved", **given.get("saving", EVERY)),
-        *given.get("callbacks", []),
+        *copy.deepcopy(given.get("callbacks", [])),  # a callback remembers its last fit
     ]
     _fit(
         Lit(**given.get("module", {})),
