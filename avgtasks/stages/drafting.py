@@ -47,8 +47,12 @@ def draft(run_id: str) -> str:
     run = discovery.get_run(run_id)
     experiment = discovery.experiment_name(run)
     pattern = _main_series([saved.path for saved in discovery.find_series(run, None).saved])
-    select, refs = _select({"runs": [run_id], "pattern": pattern}, list(run.data.metrics))
+    source, metrics = {"runs": [run_id], "pattern": pattern}, list(run.data.metrics)
+    select, refs = _select(source, metrics)
     newest = artifacts.open_ref(refs[-1])
+    if section := _section(newest):  # checkpoints that differ may be the same in this section
+        select, _ = _select(source, metrics, section)
+    choices = _one_line(listing(section_names(newest)))
     name = re.sub(r"[^\w-]+", "-", experiment.rpartition("/")[2]).strip("-").lower()
     return _TEMPLATE.format(
         run_name=_one_line(run.info.run_name),
@@ -56,7 +60,7 @@ def draft(run_id: str) -> str:
         experiment=_scalar(experiment),
         pattern=f"  pattern: {_scalar(pattern)}\n" if pattern else "",
         select="".join(f"  {line}\n" for line in select),
-        section=_section(newest),
+        section=f"  section: {_scalar(section)}    # one of: {choices}\n" if section else "",
         name=_scalar(name or "model"),
         model_note=_model_note(newest),
     )
@@ -78,7 +82,9 @@ def _main_series(paths: list[str]) -> str | None:
     return numbered[0] if len(numbered) > 1 else None
 
 
-def _select(source: dict[str, Any], metrics: list[str]) -> tuple[list[str], Sequence[Ref]]:
+def _select(
+    source: dict[str, Any], metrics: list[str], section: str | None = None
+) -> tuple[list[str], Sequence[Ref]]:
     """The lines of the first selection that works, and what it selects."""
     held_out = [
         name for name in metrics if re.match(r"(?i)val|eval|dev", name) and usual_mode(name)
@@ -87,11 +93,10 @@ def _select(source: dict[str, Any], metrics: list[str]) -> tuple[list[str], Sequ
     ranked: list[dict[str, Any]] = [
         {"best": _CHECKPOINTS, "metric": name, "mode": usual_mode(name)} for name in held_out[:3]
     ]
+    rest = {"average": {"section": section}, "register": {"name": "draft"}}
     failures: list[InputError] = []
     for select in [*ranked, {"last": _CHECKPOINTS}, {}]:
-        recipe = Recipe.model_validate(
-            {"source": source, "select": select, "register": {"name": "draft"}}
-        )
+        recipe = Recipe.model_validate({"source": source, "select": select, **rest})
         try:
             refs = choosing.discover(recipe).checkpoints
         except InputError as error:
@@ -109,15 +114,14 @@ def _select(source: dict[str, Any], metrics: list[str]) -> tuple[list[str], Sequ
     )
 
 
-def _section(checkpoint: Checkpoint) -> str:
+def _section(checkpoint: Checkpoint) -> str | None:
     try:
         require_one_model(checkpoint.sections, checkpoint.name)
     except InputError:
         # Lightning's EMA callback keeps the weights that it scored in `state_dict`.
         path = min(filter(None, checkpoint.sections), key=lambda path: path[-1] not in CONTAINERS)
-        choices = _one_line(listing(section_names(checkpoint)))
-        return f"  section: {_scalar('.'.join(path))}    # one of: {choices}\n"
-    return ""
+        return ".".join(path)
+    return None
 
 
 def _model_note(checkpoint: Checkpoint) -> str:

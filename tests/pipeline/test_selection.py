@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -187,3 +188,14 @@ def test_a_copy_does_not_shift_every(team):
         team.log_epoch(run_id, epoch, state := noisy(0.1, epoch))
     team.log(run_id, "checkpoints/best_epoch_5.pt", state)
     assert steps(team.select(run_id, every=2, last=3)) == [1, 3, 5]
+
+
+def test_init_counts_the_distinct_checkpoints_of_the_section_that_it_chooses(team, cli, tmp_path):
+    run_id = team.start()
+    for epoch in range(4):
+        team.log_epoch(run_id, epoch, noisy(0.1, epoch // 2), model_ema=noisy(0.2, epoch))
+    team.client.set_terminated(run_id)
+    (recipe := tmp_path / "drafted.yaml").write_text(cli("init", run_id).out)
+    assert "section: model " in recipe.read_text()
+    planned = json.loads(cli("plan", recipe, "--json").out)["checkpoints"]
+    assert [checkpoint["step"] for checkpoint in planned] == [1, 3]
