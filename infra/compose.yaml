@@ -77,6 +77,10 @@ services:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://postgres:${POSTGRES_PASSWORD:?}@postgres/prefect
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_AUTH:?set it in .env}
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
+      # Leases kept in memory are lost in a restart, and their slots then stay taken.
+      PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
+      PREFECT_HOME: /prefect
+    volumes: ["prefect:/prefect"]
     ports: ["127.0.0.1:4200:4200"]
     depends_on:
       postgres: {condition: service_healthy}
@@ -108,4 +112,4 @@ configs:
       CREATE DATABASE mlflow;
       CREATE DATABASE prefect;
 
-volumes: {postgres: {}, s3: {}, cpu-cache: {}, gpu-cache: {}}
+volumes: {postgres: {}, s3: {}, prefect: {}, cpu-cache: {}, gpu-cache: {}}

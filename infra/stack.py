@@ -155,6 +155,10 @@ class Stack:
             "prefect",
             *f"prefect server start --host {HOST} --port {self.ports['prefect']}".split(),
             PREFECT_SERVER_DATABASE_CONNECTION_URL=f"postgresql+asyncpg://{database}/prefect",
+            # Leases kept in memory are lost in a restart, and their slots then stay taken.
+            PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE=(
+                "prefect.server.concurrency.lease_storage.filesystem"
+            ),
         )
         self.wait("mlflow", lambda: answers(self.variables["MLFLOW_TRACKING_URI"] + "/health"))
         self.wait("prefect", lambda: answers(self.variables["PREFECT_API_URL"] + "/health"))

@@ -51,7 +51,8 @@ def run_flow(recipe: Recipe, dask: str | None = None, verbose: bool = False) -> 
             code.activate(recipe)
         with status("Starting Prefect"):
             from avgtasks.flows import average_checkpoints
-            from avgtasks.orchestration.connecting import reach_prefect
+            from avgtasks.orchestration.connecting import prefect_explained, reach_prefect
 
             reach_prefect()
-        return average_checkpoints(recipe, dask=dask)
+        with prefect_explained():
+            return average_checkpoints(recipe, dask=dask)

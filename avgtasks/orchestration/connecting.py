@@ -38,10 +38,17 @@ def require_server(needed_by: str) -> str:
 
 @contextmanager
 def prefect_server(needed_by: str) -> Iterator[SyncPrefectClient]:
-    url = require_server(needed_by)
+    require_server(needed_by)
+    with prefect_explained(), get_client(sync_client=True) as client:
+        yield client
+
+
+@contextmanager
+def prefect_explained() -> Iterator[None]:
+    """Turn the failures of Prefect's client into our own."""
+    url = server_url() or "its embedded address"
     try:
-        with get_client(sync_client=True) as client:
-            yield client
+        yield
     except httpx.HTTPStatusError as error:
         raise AvgtasksError(
             redact(

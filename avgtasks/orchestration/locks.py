@@ -2,19 +2,23 @@
 
 import hashlib
 import re
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
+from prefect.concurrency.asyncio import ConcurrencySlotAcquisitionError
 from prefect.concurrency.sync import concurrency
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+from prefect.runtime import flow_run
 
-from avgtasks.errors import AvgtasksError
+from avgtasks.errors import AvgtasksError, UnavailableError, redact
 from avgtasks.orchestration.connecting import prefect_server, server_url
 from avgtasks.scratch import file_lock
 
 _WAIT_SECONDS = 600
+_RESTART_SECONDS = 120
 _LEASE_SECONDS = 60  # the shortest that Prefect allows; a killed run's slot is free after it
 
 
@@ -26,20 +30,37 @@ def limit_name(model: str) -> str:
 @contextmanager
 def model_lock(model: str) -> Iterator[None]:
     """A file lock covers this machine, and a concurrency limit all that share a Prefect server."""
-    name = limit_name(model)
-    with file_lock(name), ExitStack() as stack:
+    name, slot = limit_name(model), ExitStack()
+    with file_lock(name):
         if server_url():
+            _take(slot, name, model)
+        try:
+            yield
+        finally:
+            with suppress(httpx.HTTPError):  # the lease runs out by itself
+                slot.close()
+
+
+def _take(slot: ExitStack, name: str, model: str) -> None:
+    # A flow run has reached its server before, so an outage is a restart and no wrong address.
+    deadline = time.monotonic() + (_RESTART_SECONDS if flow_run.id else 0)
+    while True:
+        try:
             _ensure_limit(name)
-            try:
-                stack.enter_context(
-                    concurrency(name, 1, _WAIT_SECONDS, lease_duration=_LEASE_SECONDS, strict=True)
-                )
-            except TimeoutError:
-                raise AvgtasksError(
-                    f"Another run has held the lock on {model} for {_WAIT_SECONDS} s. If none is "
-                    f"running, free it: prefect gcl update {name} --active-slots 0"
+            return slot.enter_context(
+                concurrency(name, 1, _WAIT_SECONDS, lease_duration=_LEASE_SECONDS, strict=True)
+            )
+        except TimeoutError:
+            raise AvgtasksError(
+                f"Another run has held the lock on {model} for {_WAIT_SECONDS} s. If none is "
+                f"running, free it: prefect gcl update {name} --active-slots 0"
+            ) from None
+        except (UnavailableError, ConcurrencySlotAcquisitionError) as error:
+            if time.monotonic() > deadline:
+                raise UnavailableError(
+                    redact(f"The lock on {model} cannot be taken: {error.__cause__ or error}")
                 ) from None
-        yield
+            time.sleep(2)
 
 
 def _ensure_limit(name: str) -> None:

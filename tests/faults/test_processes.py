@@ -136,3 +136,15 @@ def test_ctrl_c_late_in_a_run_with_the_embedded_prefect(proxied_team, proxy, tmp
         with pytest.raises(ProcessLookupError):  # the embedded server has gone too
             os.killpg(run.child.pid, 0)
     assert [result.info.status for result in team.result_runs()] == ["FAILED"]
+
+
+def test_prefect_restarts_while_a_run_holds_the_lock(proxied_team, proxy, prefect_server, tmp_path):
+    team, restart = proxied_team, threading.Thread(target=prefect_server.start)
+    run_id = team.train()
+    proxy.spoil("model-versions/create", lambda _: (prefect_server.stop(), restart.start()))
+    with Process([BIN / "avgtasks", "run", team.recipe(run_id, **GATED)], tmp_path / "run") as run:
+        status = run.child.wait(200)
+    restart.join()
+    assert status == 0, run.log.read_text()
+    assert (team.versions(), team.holder()) == ([1], 1)
+    team.assert_is_mean(1, run_id)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
+LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
 
 
 def free_port():
@@ -96,6 +97,7 @@ class Prefect(Server):
             PREFECT_HOME=str(folder),
             PREFECT_API_URL=self.url,
             PREFECT_SERVER_UI_ENABLED="false",
+            PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE=LEASES_ON_DISK,
             PREFECT_SERVER_DATABASE_TIMEOUT="60",
             PREFECT_SERVER_SERVICES_REPOSSESSOR_LOOP_SECONDS="2",
         )
