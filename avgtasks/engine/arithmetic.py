@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from avgtasks.engine import fused
 from avgtasks.engine.lane import Buffer, Lane
 from avgtasks.errors import InputError, MismatchError, NonFiniteError
 from avgtasks.formats.tensors import dtype_name
@@ -23,6 +24,10 @@ class Chunk(ABC):
     weights: Sequence[float]
 
     @abstractmethod
+    def fill(self, member: int, buffer: memoryview, *, again: bool = False) -> None:
+        """`again` is for bytes that have been checked and hashed already."""
+
+    @abstractmethod
     def read(self, member: int, *, again: bool = False) -> Buffer: ...
 
     @abstractmethod
@@ -35,10 +40,14 @@ def mean(chunk: Chunk, lane: Lane, force_float32: bool) -> memoryview:
     count, dtype = chunk.elements * (1 + chunk.dtype.is_complex), chunk.dtype.to_real()
     widest = max(own.to_real().itemsize for own in chunk.dtypes)
     weighted = any(weight != 1 for weight in chunk.weights)
+    plain = not weighted and set(chunk.dtypes) == {dtype} and len(chunk.dtypes) <= fused.MOST_INPUTS
+    stack = lane.stack if plain and fused.is_exact(dtype) else None
+    if stack and (finite := stack.mean(chunk.fill, len(chunk.dtypes), count, dtype)):
+        return finite
     # Weighted sums in fp32 are too coarse to return equal inputs unchanged in fp32.
     wide = widest == 8 or (not force_float32 and (widest == 4 or (weighted and dtype.itemsize > 2)))
     total = lane.total.tensor(torch.float64 if wide else torch.float32, count)
-    _accumulate(chunk, lane, total, 1.0, again=False)
+    _accumulate(chunk, lane, total, 1.0, again=stack is not None)
     if not math.isfinite(total.sum()):  # far cheaper than asking each element
         _settle_non_finite(chunk, lane, total)
     result = lane.result.tensor(dtype, count)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from avgtasks.engine.fused import Stack
 from avgtasks.errors import InputError
 
 _WIDEST_ELEMENT = 16
@@ -46,6 +47,7 @@ class Lane:
     def __init__(self, device: torch.device, elements: int) -> None:
         self.device = device
         self.total, self.term, self.result = (Buffer(elements, device) for _ in range(3))
+        self.stack = Stack(elements) if device.type == "cpu" else None
         self._allocate(elements)
 
     def _allocate(self, elements: int) -> None:

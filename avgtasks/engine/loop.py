@@ -53,14 +53,17 @@ class _Pieces(arithmetic.Chunk):
         self.dtypes, self.dtype = [tensor.dtype for tensor in job.tensors], job.dtype
         self.weights = run.weights if len(job.tensors) > 1 else (1.0,)
 
-    def read(self, member: int, *, again: bool = False) -> Buffer:
-        buffer, size, start = self._lane.incoming(), self.dtypes[member].itemsize, 0
+    def fill(self, member: int, buffer: memoryview, *, again: bool = False) -> None:
+        size, start = self.dtypes[member].itemsize, 0
         checksums, digests = (None, None) if again else (self._run.checksums, self._run.digests)
         for job, box in self.pieces:
-            data = buffer.bytes[start : (start := start + box.elements * size)]
+            data = buffer[start : (start := start + box.elements * size)]
             job.tensors[member].fill(box, data, checksums)
             if digests and box.start is not None:
                 digests.add(job.tensors[member], box.start, data)
+
+    def read(self, member: int, *, again: bool = False) -> Buffer:
+        self.fill(member, (buffer := self._lane.incoming()).bytes, again=again)
         return buffer
 
     def locate(self, member: int, element: int) -> tuple[str, str]:

@@ -1,6 +1,8 @@
+import functools
 import math
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from support.tensors import assert_identical, assert_same, averaged, random_states, reference_mean
 
 from avgtasks import InputError
+from avgtasks.engine import fused
 from avgtasks.engine.loop import Pass
 from avgtasks.engine.outputs import in_memory
 from avgtasks.engine.plan import validate
@@ -77,6 +80,38 @@ def test_threads_and_chunk_size_change_no_bit(dtype, threads, chunk):
     states[1]["a"] = states[1]["a"].t().contiguous().t()
     weights = [0.3, 1, 2, 0.7, 5]
     assert_identical(mean_of(states, weights, Pass(threads, chunk)), mean_of(states, weights))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+@settings(max_examples=40)
+@given(
+    count=st.integers(1, fused.MOST_INPUTS + 2),
+    chunk=st.sampled_from([7, 1024, 1500, 2**18]),
+    exponent=st.integers(-26, 12),
+)
+def test_a_plain_16_bit_mean_has_the_bits_of_an_fp32_sum_in_order(dtype, count, chunk, exponent):
+    assert fused.is_exact(dtype)  # or this torch has lost the fast path
+    rows = torch.randn(count, 2500, generator=torch.Generator().manual_seed(count))
+    rows = (rows * 2.0**exponent).to(dtype)
+    rows[:, :3], rows[-1, 1], rows[0, 2] = -0.0, 0.0, 0.0
+    expected = functools.reduce(np.add, rows.float().numpy()) / np.float32(count)
+    result = mean_of([{"w": row.clone()} for row in rows], how=Pass(2, chunk))["w"]
+    assert torch.equal(result.view(torch.int16), torch.tensor(expected).to(dtype).view(torch.int16))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda rows: functools.reduce(torch.add, rows.flip(0).float()) / len(rows),
+        lambda rows: functools.reduce(torch.add, rows) / len(rows),
+        lambda rows: rows.double().mean(0),
+    ],
+    ids=["another order", "a 16-bit sum", "a wider sum"],
+)
+def test_a_pooling_kernel_that_gives_other_bits_is_not_used(dtype, kernel, monkeypatch):
+    monkeypatch.setattr(fused, "_pooled", lambda rows: kernel(rows).to(rows.dtype))
+    assert not fused.is_exact.__wrapped__(dtype)
 
 
 def test_large_fp16_values_do_not_overflow():
@@ -200,9 +235,10 @@ def test_other_integers_need_a_decision():
 
 
 @pytest.mark.parametrize("culprit", range(3))
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_non_finite_value_names_its_file_and_key(culprit, value):
-    states = random_states()
+@pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+def test_a_non_finite_value_names_its_file_and_key(culprit, value, dtype):
+    states = random_states(dtype=dtype)
     states[culprit]["layer.bias"][2] = value
     with pytest.raises(InputError, match=rf"^epoch_{culprit}.pt: 'layer.bias' holds"):
         averaged(states)
