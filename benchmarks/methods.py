@@ -57,6 +57,7 @@ def floor(inputs, output):
     size, step = int(os.environ["WEIGHT_BYTES"]), 2**19
     files = [os.open(path, os.O_RDONLY) for path in inputs]
     target, cores = os.open(output, os.O_WRONLY | os.O_CREAT), len(os.sched_getaffinity(0))
+    os.posix_fallocate(target, 0, size)
 
     def copy(share):
         buffer = bytearray(step)

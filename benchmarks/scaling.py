@@ -1,6 +1,7 @@
 """Whether avgtasks' memory stays flat, and its time linear, as the inputs grow. Linux only."""
 
 import json
+import os
 import resource
 import sys
 import tempfile
@@ -51,33 +52,35 @@ def check_ends(inputs, output):
         raise SystemExit(f"The average of {key} is wrong.")
 
 
+def run(method, inputs, output):
+    workload.warm(inputs if inputs[0].is_file() else [])
+    return workload.measure([sys.executable, methods.__file__, method, output, *inputs])
+
+
 def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     bare = workload.measure([sys.executable, methods.__file__, "import torch", ""])["MiB"]
     print(f"{workload.machine()}.\n")
-    workload.print_row(
-        "fp16", "GB read", "s after imports", "GB/s", "MiB over `import torch`", header=True
-    )
+    columns = "GB read", "s after imports", "MiB over `import torch`", "for comparison, s"
+    workload.print_row("fp16", *columns, header=True)
     for case, make in CASES.items():
         if sys.argv[1:] and not any(word in case for word in sys.argv[1:]):
             continue
         with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
             (home := Path(folder, "inputs")).mkdir()
-            inputs, output = make(home), Path(folder, "mean.pt")
-            size = sum(file.stat().st_size for file in home.rglob("*")) / 1e9
-            sample = workload.measure(
-                [sys.executable, methods.__file__, "avgtasks", output, *inputs]
-            )
-            if inputs[0].suffix == ".pt" and size > 1:
+            inputs, comparison = make(home), "-"
+            output = Path(folder, f"mean{inputs[0].suffix or '.pt'}")
+            size = sum(file.stat().st_size for file in home.rglob("*"))
+            sample = run("avgtasks", inputs, output)
+            if inputs[0].suffix == ".pt" and size > 1e9:
                 check_ends(inputs, output)
-        seconds = sample["after imports"]
-        workload.print_row(
-            case,
-            f"{size:.1f}",
-            f"{seconds:.1f}",
-            f"{size / seconds:.2f}",
-            f"{sample['MiB'] - bare:.0f}",
-        )
+            if inputs[0].is_file():
+                os.environ["WEIGHT_BYTES"] = str(output.stat().st_size)
+                output.unlink()
+                other = "floor" if size > 1e9 else "load and add"
+                comparison = f"{other}: {run(other, inputs, output)['after imports']:.1f}"
+        seconds, memory = sample["after imports"], sample["MiB"] - bare
+        workload.print_row(case, f"{size / 1e9:.1f}", f"{seconds:.1f}", f"{memory:.0f}", comparison)
 
 
 if __name__ == "__main__":

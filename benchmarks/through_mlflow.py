@@ -8,6 +8,11 @@ import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+os.environ.update(
+    MLFLOW_LOGGING_LEVEL="WARNING",
+    MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true",
+    PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="WARNING",
+)
 import conftest  # noqa: F401 (turns telemetry off)
 import methods
 import torch

@@ -166,7 +166,7 @@ def _job(name: str, weights: Sequence[Weight], options: Options) -> Job:
     if not is_float(newest.dtype):
         rule: Rule = options.integers or ("newest" if newest.elements == 1 else "equal")
         return Job(name, rule, tensors, newest.dtype)
-    dtype = functools.reduce(_widest, [tensor.dtype for tensor in tensors])
+    dtype = functools.reduce(_widest, dict.fromkeys(tensor.dtype for tensor in tensors))
     if options.dtype != "same" and not dtype.is_complex:
         dtype = getattr(torch, options.dtype)
     elif options.accumulate and dtype.itemsize < 4:

@@ -1,5 +1,6 @@
 """Cutting a tensor into boxes that fit a buffer."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ def row_major(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
+@functools.lru_cache(maxsize=1024)
 def is_row_major(shape: Shape, strides: Shape) -> bool:
     expected = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):

@@ -1,7 +1,6 @@
 """The safetensors format. Its own library can neither stream a file out nor read a remote one."""
 
 import json
-import math
 import struct
 from collections.abc import Mapping
 
@@ -50,11 +49,11 @@ def read(source: Source) -> Checkpoint:
     for key, entry in header.items():
         if entry["dtype"] in _MICROSCALED:
             raise quantised(source.name, key)
-        dtype, shape = _DTYPES[entry["dtype"]], sizes(entry["shape"], source.name)
+        dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
         start, end = sizes(entry["data_offsets"], source.name)
-        if end - start != math.prod(shape) * dtype.itemsize:
-            raise damaged(source.name, f"the size of {key!r} does not fit its shape")
         tensors[key] = strided(Storage(source, 8 + length + start, end - start), dtype, shape)
+        if end - start != tensors[key].nbytes:
+            raise damaged(source.name, f"the size of {key!r} does not fit its shape")
         spans.append((start, end))
     spans.sort()
     ends = [0, *(end for _, end in spans)]
@@ -93,6 +92,7 @@ def write(
         header[name] = {"dtype": code, "shape": blank.shape, "data_offsets": offsets[name]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
+    file.reserve(8 + len(text) + position)
     file.write(0, memoryview(struct.pack("<Q", len(text)) + text))
     for name, blank in blanks.items():
         blank.region.writers.append(file.writer_at(8 + len(text) + offsets[name][0]))

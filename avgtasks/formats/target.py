@@ -1,5 +1,6 @@
 """Where results go: tensors whose place is fixed before their values are known."""
 
+import ctypes
 import math
 import os
 import shutil
@@ -17,6 +18,8 @@ from avgtasks.scratch import owned_folder
 
 Write = Callable[[int, memoryview], None]
 _FLUSH_EVERY_SECONDS = 0.1
+# os.posix_fallocate would write every block on a file system that lacks the call.
+_fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +49,11 @@ class Blank:
 class OutputFile:
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def reserve(self, size: int) -> None:
+        """Where the system can, so that a flush does not hold up the writers by finding blocks."""
+        if _fallocate:
+            _fallocate(self.descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
     def write(self, offset: int, data: memoryview) -> None:
         while (count := os.pwrite(self.descriptor, data, offset)) < len(data):

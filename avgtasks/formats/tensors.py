@@ -1,5 +1,6 @@
 """A tensor as its metadata describes it. Its data is read a box at a time."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from avgtasks import limits
-from avgtasks.errors import damaged
+from avgtasks.errors import DamagedError, damaged
 from avgtasks.formats.boxes import Box, Shape, dot, is_row_major, row_major, slabs
 from avgtasks.formats.source import MemorySource, Source
 from avgtasks.formats.storage import Checksums, Storage
@@ -145,9 +146,26 @@ def _gather(view: View, offset: int, out: Any, checksums: Checksums | None) -> N
 def sizes(values: Any, name: str) -> Shape:
     """Check a shape or strides that came from a file."""
     found = tuple(values)
-    if len(found) > limits.DIMENSIONS or not all(type(n) is int and 0 <= n < 2**48 for n in found):
-        raise damaged(name, "a tensor has an impossible shape")
+    if len(found) > limits.DIMENSIONS:
+        raise _impossible(name)
+    for size in found:
+        if type(size) is not int or not 0 <= size < 2**48:
+            raise _impossible(name)
     return found
+
+
+def _impossible(name: str) -> DamagedError:
+    return damaged(name, "a tensor has an impossible shape")
+
+
+# A model has few distinct shapes; its tensors share these tuples and the work.
+@functools.lru_cache(maxsize=1024)
+def _geometry(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape, Shape, int] | None:
+    """The shape, its strides, its corner, and how many elements of storage it spans."""
+    strides = row_major(shape) if strides is None else strides
+    if len(strides) != len(shape) or math.prod(filter(None, shape)) >= 2**60:
+        return None
+    return shape, strides, (0,) * len(shape), dot(shape, strides) - sum(strides) + 1
 
 
 def strided(
@@ -155,17 +173,17 @@ def strided(
 ) -> StoredTensor:
     """A tensor from a file's own numbers, checked against its storage."""
     name = storage.source.name
-    shape = sizes(shape, name)
-    offset, *strides = sizes((offset, *(row_major(shape) if strides is None else strides)), name)
-    if len(strides) != len(shape) or math.prod(filter(None, shape)) >= 2**60:
-        raise damaged(name, "a tensor has an impossible shape")
+    sizes((offset,), name)
+    geometry = _geometry(sizes(shape, name), None if strides is None else sizes(strides, name))
+    if geometry is None:
+        raise _impossible(name)
+    shape, strides, corner, span = geometry
     if elements := math.prod(shape):
-        if (offset + dot(shape, strides) - sum(strides) + 1) * dtype.itemsize > storage.size:
+        if (offset + span) * dtype.itemsize > storage.size:
             raise damaged(name, "a tensor is larger than its data")
         extra = elements * dtype.itemsize - storage.size
         limits.check(name, "the size of a broadcast tensor", extra, limits.EXPANDED_BYTES)
-    view = View(storage, offset, shape, tuple(strides), (0,) * len(shape))
-    return StoredTensor(dtype, shape, (view,))
+    return StoredTensor(dtype, shape, (View(storage, offset, shape, strides, corner),))
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
