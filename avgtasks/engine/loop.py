@@ -21,7 +21,7 @@ from avgtasks.formats.storage import Checksums
 from avgtasks.formats.target import Region
 from avgtasks.formats.tensors import expect
 
-_CHUNKS_AT_A_TIME = 8  # so that each thread reads runs long enough for read-ahead
+_CHUNKS_AT_A_TIME = 32  # so that each thread reads runs long enough for read-ahead
 _MOST_THREADS = 8
 _PROGRESS_SECONDS = 0.1
 Piece = tuple[Job, Box]
