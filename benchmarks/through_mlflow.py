@@ -8,12 +8,14 @@ import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import conftest  # noqa: F401 (turns telemetry off)
+
 os.environ.update(
     MLFLOW_LOGGING_LEVEL="WARNING",
     MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true",
     PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="WARNING",
 )
-import conftest  # noqa: F401 (turns telemetry off)
+del os.environ["OMP_NUM_THREADS"]  # the tests' setting would slow the loop that is compared
 import methods
 import torch
 import workload
