@@ -17,6 +17,7 @@ from avgtasks.formats.storage import Checksums, Storage
 
 _READ_ELEMENTS = 2**20
 _SMALL_SPAN = 2**14
+_SIZE_BOUND = 2**48
 
 
 class View(NamedTuple):
@@ -149,7 +150,7 @@ def sizes(values: Any, name: str) -> Shape:
     if len(found) > limits.DIMENSIONS:
         raise _impossible(name)
     for size in found:
-        if type(size) is not int or not 0 <= size < 2**48:
+        if type(size) is not int or not 0 <= size < _SIZE_BOUND:
             raise _impossible(name)
     return found
 
@@ -163,7 +164,8 @@ def _impossible(name: str) -> DamagedError:
 def _geometry(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape, Shape, int] | None:
     """The shape, its strides, its corner, and how many elements of storage it spans."""
     strides = row_major(shape) if strides is None else strides
-    if len(strides) != len(shape) or math.prod(filter(None, shape)) >= 2**60:
+    too_large = math.prod(filter(None, shape)) >= 2**60 or max(strides, default=0) >= _SIZE_BOUND
+    if len(strides) != len(shape) or too_large:
         return None
     return shape, strides, (0,) * len(shape), dot(shape, strides) - sum(strides) + 1
 

@@ -156,3 +156,10 @@ def test_mutated_files_raise_only_our_errors(kind):
     tracemalloc.stop()
     assert refused > 30
     assert peak < 50 * 2**20
+
+
+def test_an_empty_tensor_whose_strides_would_be_impossible():
+    header = b'{"w":{"dtype":"F32","shape":[0,1073741824,268435456],"data_offsets":[0,0]}}'
+    Path("empty.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(InputError, match="impossible shape"):
+        avgtasks.load_weights("empty.safetensors")
