@@ -92,7 +92,7 @@ def write(
         header[name] = {"dtype": code, "shape": blank.shape, "data_offsets": offsets[name]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
-    file.reserve(8 + len(text) + position)
+    file.allocate(8 + len(text) + position)
     file.write(0, memoryview(struct.pack("<Q", len(text)) + text))
     for name, blank in blanks.items():
         blank.region.writers.append(file.writer_at(8 + len(text) + offsets[name][0]))

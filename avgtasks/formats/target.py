@@ -50,7 +50,7 @@ class OutputFile:
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
 
-    def reserve(self, size: int) -> None:
+    def allocate(self, size: int) -> None:
         """Where the system can, so that a flush does not hold up the writers by finding blocks."""
         if _fallocate:
             _fallocate(self.descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))

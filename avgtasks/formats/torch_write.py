@@ -70,7 +70,7 @@ def _lay_out(
             data.writers.append(archive.reserve(f"data/{key}", data.nbytes).write)
         else:
             copies.append((data, archive.reserve(f"data/{key}", data.size).write))
-    file.reserve(archive.end)
+    file.allocate(archive.end)
 
     def finish() -> None:
         for storage, write in copies:
