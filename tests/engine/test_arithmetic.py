@@ -76,7 +76,7 @@ def test_equal_inputs_come_out_bit_identical(dtype, weights, seed):
 @settings(max_examples=10)
 @given(threads=st.integers(1, 4), chunk=st.integers(3, 900))
 def test_threads_and_chunk_size_change_no_bit(dtype, threads, chunk):
-    states = random_states(5, dtype, {"a": (61, 37), "b": (5,), "c": (3, 11, 13)})
+    states = random_states(5, dtype, {"a": (283, 37), "b": (5,), "c": (3, 11, 13)})
     states[1]["a"] = states[1]["a"].t().contiguous().t()
     weights = [0.3, 1, 2, 0.7, 5]
     assert_identical(mean_of(states, weights, Pass(threads, chunk)), mean_of(states, weights))

@@ -53,7 +53,7 @@ def test_the_trainers_best_3_become_a_transformers_version(proxied_team, proxy, 
     else:
         (text,) = mlflow.pyfunc.load_model(uri).predict("w1 w2", {"max_new_tokens": 1})
         word = language.WORDS[model(torch.tensor([[1, 2]])).logits[0, -1].argmax()]
-        assert text.removeprefix("w1 w2").strip() == word
+        assert text in (f"w1 w2 {word}", f"w1 w2{word}")  # transformers' versions differ
 
     team.client.set_registered_model_alias(team.name, "champion", "1")
     searched = team.run(run_id, average={"search": "greedy"}, **GATED)
