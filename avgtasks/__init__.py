@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from avgtasks.errors import AvgtasksError, InputError
 
 if TYPE_CHECKING:
-    from avgtasks.engine.local import average
     from avgtasks.loading import load_weights
+    from avgtasks.local.average import average
     from avgtasks.recipe import Recipe
     from avgtasks.triggers import trigger
 
@@ -16,7 +16,7 @@ __all__ = ["AvgtasksError", "InputError", "Recipe", "average", "load_weights", "
 # Imported on first use, so that importing the package costs neither torch nor a server's client.
 _HOMES = {
     "Recipe": "recipe",
-    "average": "engine.local",
+    "average": "local.average",
     "load_weights": "loading",
     "trigger": "triggers",
 }

@@ -15,18 +15,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from avgtasks import naming
 from avgtasks.cli import exit_status
+from avgtasks.discovery.steps import natural_order
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.plan import Plan, validate
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import InputError, MismatchError, listing
+from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.layout import open_checkpoint
 from avgtasks.formats.revive import Reviver
 from avgtasks.formats.sections import as_mapping
-from avgtasks.formats.source import open_local
 from avgtasks.options import Options
+from avgtasks.storage.disk import open_local
 
 __all__ = [
     "average_checkpoints",
@@ -78,7 +79,7 @@ def get_averaged_weights_by_path_mask(
     """Catalyst's function: the mean of the files that match, in `<logdir>/checkpoints` if given."""
     folder = "" if logdir is None else glob.escape(os.path.join(logdir, "checkpoints"))
     pattern = os.path.join(folder, path_mask)
-    if not (paths := sorted(glob.glob(pattern), key=naming.natural_order)):
+    if not (paths := sorted(glob.glob(pattern), key=natural_order)):
         raise InputError(f"Nothing matches {pattern}. Check the mask and logdir.")
     return _as_first(_plan(_open(paths), ["model_state_dict"]))
 
@@ -164,7 +165,7 @@ def _lowest_scores(inputs: Sequence[str], count: int) -> list[str]:
     scores = {}
     for path in inputs:
         try:
-            scores[path] = float(naming.stem(path).rpartition("_")[2])
+            scores[path] = float(filenames.stem(path).rpartition("_")[2])
         except ValueError:
             raise InputError(
                 f"{path} has no score after its last underscore. Leave it out."

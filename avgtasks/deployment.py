@@ -14,8 +14,8 @@ from avgtasks import flows, triggers
 from avgtasks.errors import InputError, listing
 from avgtasks.orchestration.connecting import MlflowAddress, prefect_server, without_credentials
 from avgtasks.recipe import Recipe
-from avgtasks.scratch import workspace
 from avgtasks.stages import code
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking import connection as mlflow_connection
 from avgtasks.tracking import discovery
 

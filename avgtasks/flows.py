@@ -14,8 +14,8 @@ from avgtasks.orchestration.connecting import MlflowAddress, require_server
 from avgtasks.orchestration.gpu_pool import Delivery, Order
 from avgtasks.recipe import Recipe
 from avgtasks.records import Evaluation, Outcome, Verdict, Version
-from avgtasks.scratch import workspace
 from avgtasks.stages import averaging, code, promoting, publishing
+from avgtasks.storage.scratch import workspace
 
 __all__ = ["average_checkpoints"]
 

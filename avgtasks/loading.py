@@ -7,8 +7,8 @@ from typing import Any
 
 from avgtasks.engine.states import load_state
 from avgtasks.formats.layout import open_checkpoint
-from avgtasks.formats.source import open_local
-from avgtasks.scratch import workspace
+from avgtasks.storage.disk import open_local
+from avgtasks.storage.scratch import workspace
 
 
 def load_weights(source: str | os.PathLike[str], *, section: str | None = None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from avgtasks.cli import Printed
 from avgtasks.cli.running import prepare_libraries, printed
 from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.recipe import Recipe
-from avgtasks.scratch import workspace
+from avgtasks.storage.scratch import workspace
 
 
 def promote(arguments: Namespace) -> Printed:

@@ -6,8 +6,9 @@ from argparse import Namespace
 from typing import Any
 
 from avgtasks.cli import Printed
-from avgtasks.engine import inspection, local
 from avgtasks.errors import listing
+from avgtasks.local import average as local
+from avgtasks.local import inspect as inspection
 from avgtasks.tables import table
 
 

@@ -25,8 +25,8 @@ def init(arguments: Namespace) -> Printed:
 def plan(arguments: Namespace) -> Printed:
     recipe = Recipe.from_yaml(arguments.recipe)
     quiet_libraries()
-    from avgtasks.scratch import workspace
     from avgtasks.stages import averaging, choosing, code, searching
+    from avgtasks.storage.scratch import workspace
 
     with workspace.in_use():
         code.activate(recipe)

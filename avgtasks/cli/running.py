@@ -9,7 +9,7 @@ from avgtasks.cli.logs import quiet_libraries, quiet_prefect
 from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome
-from avgtasks.scratch import workspace
+from avgtasks.storage.scratch import workspace
 
 # Prefect's own limit of 20 s is too short for its first start on a small machine.
 _EMBEDDED = {

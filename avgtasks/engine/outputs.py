@@ -7,19 +7,19 @@ from typing import Any, Literal
 
 import torch
 
-from avgtasks import naming
 from avgtasks.engine import loop, names
 from avgtasks.engine.digests import Fingerprint
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.errors import InputError
-from avgtasks.formats import hub, safetensors_file, torch_write
+from avgtasks.formats import filenames, hub, safetensors_file, torch_write
 from avgtasks.formats.boxes import Shape, row_major
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, parsing
 from avgtasks.formats.revive import Reviver
 from avgtasks.formats.storage import Storage, copy_storage
-from avgtasks.formats.target import Blank, OutputFile, Region, Staging, Write, staged
+from avgtasks.formats.target import Blank, Region
 from avgtasks.formats.tensors import StoredTensor, bytes_of
-from avgtasks.scratch import require_space
+from avgtasks.storage.atomic import OutputFile, Staging, Write, staged
+from avgtasks.storage.scratch import require_space
 
 Kind = Literal["torch", "bare torch", "safetensors", "folder"]
 Finish = Callable[[], None]
@@ -30,7 +30,7 @@ def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
         raise InputError(f"{output}: that format cannot be written. Use .pt or .safetensors.")
     if output.suffix == ".safetensors":
         return "safetensors"
-    if (newest.parts or newest.shards) and not naming.has_weight_suffix(output.name):
+    if (newest.parts or newest.shards) and not filenames.has_weight_suffix(output.name):
         return "folder"
     return "torch" if newest.pickled and not weights_only else "bare torch"
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats.source import Folder, Source
 from avgtasks.formats.tensors import StoredTensor
+from avgtasks.storage.source import Folder, Source
 
 SectionPath = tuple[str, ...]
 

@@ -14,10 +14,10 @@ from avgtasks.formats import inert
 from avgtasks.formats.boxes import Shape
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.sections import COUNTERS, SectionFinder, counters_in, is_extra_state
-from avgtasks.formats.source import Folder, Slice, Source
 from avgtasks.formats.tensors import StoredTensor, View, sizes
 from avgtasks.formats.torch_read import dtype_of, read_zip_tree, stored_tensor
 from avgtasks.formats.ziparchive import ZipReader
+from avgtasks.storage.source import Folder, Slice, Source
 
 METADATA = ".metadata"
 

@@ -3,8 +3,8 @@
 from avgtasks.errors import InputError, NoWeightsError, damaged
 from avgtasks.formats import pt2, safetensors_file, torch_read
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.formats.source import Source
 from avgtasks.formats.ziparchive import ZipReader
+from avgtasks.storage.source import Source
 
 _SAVE_STATE_DICT = "Load it with the tool that wrote it and save a PyTorch state dict."
 _UNPACK = "Unpack it, and give the checkpoint inside."

@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from avgtasks import naming
 from avgtasks.errors import damaged, listing
-from avgtasks.formats import safetensors_file
+from avgtasks.formats import filenames, safetensors_file
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
 from avgtasks.formats.files import read_file
 from avgtasks.formats.sections import quantised
-from avgtasks.formats.source import Folder, Source, read_json
-from avgtasks.formats.target import Blank, Staging
+from avgtasks.formats.target import Blank
 from avgtasks.formats.tensors import StoredTensor, dtype_name
+from avgtasks.storage.atomic import Staging
+from avgtasks.storage.source import Folder, Source, read_json
 
 FORMAT = "Hugging Face folder"
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -92,9 +92,9 @@ def sidecars_in(
 ) -> dict[str, Callable[[], Source]]:
     found: dict[str, Callable[[], Source]] = {}
     for name in folder.files:
-        if naming.is_weight_file(name) and (prefix or not _WEIGHTS.fullmatch(name)):
+        if filenames.is_weight_file(name) and (prefix or not _WEIGHTS.fullmatch(name)):
             passed_over.append(prefix + name)
-        elif not naming.has_weight_suffix(name) and not _NOT_CARRIED.search(name):
+        elif not filenames.has_weight_suffix(name) and not _NOT_CARRIED.search(name):
             found[prefix + name] = functools.partial(folder.file, name)
     for name in folder.folders if not prefix else ():
         if not name.startswith((".", "checkpoint-", "global_step")):

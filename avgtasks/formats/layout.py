@@ -1,16 +1,11 @@
-"""Which files and folders are checkpoints, and opening one of any kind."""
+"""Opening a file or a folder as a checkpoint, whatever its format."""
 
-import re
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
-
-from avgtasks import limits, naming
 from avgtasks.errors import InputError, NoWeightsError, damaged, listing
-from avgtasks.formats import dcp, hub
+from avgtasks.formats import dcp, filenames, hub
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.formats.files import looks_like_checkpoint, read_file
+from avgtasks.formats.files import read_file
 from avgtasks.formats.sections import per_rank
-from avgtasks.formats.source import Folder, Source
+from avgtasks.storage.source import Folder, Source
 
 MLMODEL = "MLmodel"
 # Where each MLflow flavor keeps its weights.
@@ -23,21 +18,6 @@ _IN_MLFLOW_MODEL = (
     "model",
     "adapter",
 )
-_NEVER_WEIGHTS = re.compile(
-    r"^\.|\.(json|jsonl|ya?ml|txt|md|log|csv|png|jpe?g|svg|html|py|npz|zip|pkl|partial|tmp)$", re.I
-)
-_LISTING_THREADS = 8
-
-
-class Found(NamedTuple):
-    """A checkpoint, not opened yet: the entry `name` of `parent`, at `path` below the root."""
-
-    path: str
-    parent: Folder
-    name: str
-
-    def open(self) -> Source | Folder:
-        return self.parent.child(self.name)
 
 
 def describes_itself(folder: Folder) -> bool:
@@ -47,59 +27,7 @@ def describes_itself(folder: Folder) -> bool:
 
 
 def weight_files(folder: Folder) -> list[str]:
-    return [name for name in folder.files if naming.is_weight_file(name)]
-
-
-def holds_parts(folder: Folder) -> bool:
-    """Whether the files are pieces of one checkpoint, rather than checkpoints of their own."""
-    files = weight_files(folder)
-    if len(files) < 2:
-        return False
-    return bool(naming.rank_siblings(files)) or len(set(naming.steps_of(files))) == 1
-
-
-def holds_trainer_checkpoints(folder: Folder) -> bool:
-    """A Trainer's output folder has the final model beside its `checkpoint-N` folders."""
-    return any(
-        re.fullmatch(r"(checkpoint|ckpt|epoch|step)[-_]?\d+", name) for name in folder.folders
-    )
-
-
-def find_checkpoints(root: Folder, prefix: str = "") -> list[Found]:
-    """Every checkpoint below a folder, found from listings alone where the names allow it."""
-    found: list[Found] = []
-    unknown: list[Found] = []
-    level: list[tuple[Found | None, Folder]] = [(None, root)]
-    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-        for depth in range(limits.NESTING + 2):
-            if not level:
-                break
-            limits.check(root.name, "the depth of its folders", depth, limits.NESTING)
-            list(pool.map(lambda item: item[1].entries, level))  # each may be a request
-            current, level = level, []
-            for own, folder in current:
-                if own and _is_one_checkpoint(own, folder):
-                    found.append(own)
-                    continue
-                above = f"{own.path}/" if own else prefix
-                for name, size in folder.entries.items():
-                    entry = Found(above + name, folder, name)
-                    if size is None and not name.startswith("."):
-                        level.append((entry, folder.folder(name)))
-                    elif size is None or hub.is_hub(folder) or naming.is_training_state(name):
-                        continue
-                    elif naming.has_weight_suffix(name):
-                        found.append(entry)
-                    elif not _NEVER_WEIGHTS.search(name):
-                        unknown.append(entry)
-    found = found or [e for e in unknown if looks_like_checkpoint(e.parent.file(e.name))]
-    return sorted(found, key=lambda entry: naming.natural_order(entry.path))
-
-
-def _is_one_checkpoint(own: Found, folder: Folder) -> bool:
-    if describes_itself(folder):
-        return not holds_trainer_checkpoints(folder)
-    return holds_parts(folder) and naming.steps_of([own.name]) != [None]
+    return [name for name in folder.files if filenames.is_weight_file(name)]
 
 
 def open_checkpoint(item: Source | Folder) -> Checkpoint:
@@ -128,7 +56,7 @@ def _read_folder(folder: Folder, inside_mlflow_model: bool = False) -> Checkpoin
             "folder, such as unet/."
         )
     files = weight_files(folder)
-    if ranks := naming.rank_siblings(files):
+    if ranks := filenames.rank_siblings(files):
         raise per_rank(folder.name, listing(ranks, 2))
     return read_file(folder.file(files[0])) if len(files) == 1 else _read_parts(folder, files)
 
@@ -136,12 +64,14 @@ def _read_folder(folder: Folder, inside_mlflow_model: bool = False) -> Checkpoin
 def _read_parts(folder: Folder, files: list[str]) -> Checkpoint:
     parts = {name: read_file(folder.file(name)) for name in files}
     whole = Checkpoint(folder.name, "folder of parts", {}, [], parts=parts)
-    if len({naming.stem(name) for name in files}) < len(files):
+    if len({filenames.stem(name) for name in files}) < len(files):
         raise InputError(f"{folder.name} holds a part twice: {listing(files)}. Give one file.")
     for name, part in parts.items():
         for path, weights in part.sections.items():
             # A part's own wrapper (`model`) is no part of the weights' names.
-            whole.sections[naming.stem(name), *(path if len(part.sections) > 1 else ())] = weights
+            whole.sections[filenames.stem(name), *(path if len(part.sections) > 1 else ())] = (
+                weights
+            )
         whole.sources += part.sources
         whole.counters |= part.counters
         whole.passed_over += part.passed_over
@@ -160,7 +90,7 @@ def _read_mlflow_model(folder: Folder) -> Checkpoint:
         parent = folder.folder(above[0]) if above else folder
         if name in parent.folders:
             checkpoint = _read_folder(parent.folder(name), inside_mlflow_model=True)
-        elif name in parent.files and naming.is_weight_file(name):
+        elif name in parent.files and filenames.is_weight_file(name):
             checkpoint = read_file(parent.file(name))
         else:
             continue

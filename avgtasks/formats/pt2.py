@@ -8,9 +8,9 @@ import torch
 from avgtasks.errors import InputError
 from avgtasks.formats import torch_read
 from avgtasks.formats.checkpoint import Checkpoint, Weight
-from avgtasks.formats.source import Slice, Source, parse_json
 from avgtasks.formats.tensors import strided
 from avgtasks.formats.ziparchive import ZipReader
+from avgtasks.storage.source import Slice, Source, parse_json
 
 FORMAT = "pt2"
 _CONFIG = "data/weights/model_weights_config.json"

@@ -10,10 +10,11 @@ from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState
 from avgtasks.formats.sections import SectionFinder, quantised
-from avgtasks.formats.source import Source, parse_json
 from avgtasks.formats.storage import Storage
-from avgtasks.formats.target import Blank, OutputFile, Region
+from avgtasks.formats.target import Blank, Region
 from avgtasks.formats.tensors import sizes, strided
+from avgtasks.storage.atomic import OutputFile
+from avgtasks.storage.source import Source, parse_json
 
 _DTYPES = {
     "F64": torch.float64,

@@ -2,16 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
 
 from avgtasks.errors import damaged
-from avgtasks.formats.source import Source
+from avgtasks.storage.crc import crc32
+from avgtasks.storage.source import Source
 
-# zlib-ng is three times as fast, but a bare GPU box may lack it.
-crc32: Callable[[bytes | memoryview, int], int] = import_module(
-    "zlib_ng.zlib_ng" if find_spec("zlib_ng") else "zlib"
-).crc32
 COPY_BYTES = 2**20
 
 

@@ -12,8 +12,8 @@ import torch
 from avgtasks import limits
 from avgtasks.errors import DamagedError, damaged
 from avgtasks.formats.boxes import Box, Shape, dot, is_row_major, row_major, slabs
-from avgtasks.formats.source import MemorySource, Source
 from avgtasks.formats.storage import Checksums, Storage
+from avgtasks.storage.source import MemorySource, Source
 
 _READ_ELEMENTS = 2**20
 _SMALL_SPAN = 2**14

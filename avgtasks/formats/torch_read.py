@@ -13,10 +13,10 @@ from avgtasks.formats import inert
 from avgtasks.formats.checkpoint import Checkpoint, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.sections import SectionFinder, counters_in, per_rank, quantised
-from avgtasks.formats.source import Source, Stream
 from avgtasks.formats.storage import Storage
 from avgtasks.formats.tensors import StoredTensor, strided
 from avgtasks.formats.ziparchive import ZipReader
+from avgtasks.storage.source import Source, Stream
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 STORAGE_DTYPES = {

@@ -7,10 +7,11 @@ from avgtasks.formats import inert
 from avgtasks.formats.checkpoint import ExtraState, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.storage import Storage, copy_storage
-from avgtasks.formats.target import Blank, OutputFile, Region
+from avgtasks.formats.target import Blank, Region
 from avgtasks.formats.tensors import StoredTensor, dtype_name
 from avgtasks.formats.torch_read import STORAGE_DTYPES, storage_of
 from avgtasks.formats.ziparchive import ZipWriter
+from avgtasks.storage.atomic import OutputFile
 
 _STORAGE_CLASSES = {dtype: Global("torch", name) for name, dtype in STORAGE_DTYPES.items()}
 _UNTYPED = Global("torch.storage", "UntypedStorage")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats.source import Source, Stream
 from avgtasks.formats.storage import PiecewiseCrc, Storage
-from avgtasks.formats.target import OutputFile
+from avgtasks.storage.atomic import OutputFile
+from avgtasks.storage.source import Source, Stream
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")

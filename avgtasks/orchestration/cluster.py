@@ -15,9 +15,9 @@ from avgtasks.errors import InputError, UnavailableError
 from avgtasks.orchestration.connecting import MlflowAddress, active_connection, without_credentials
 from avgtasks.recipe import Recipe
 from avgtasks.records import Selection
-from avgtasks.scratch import workspace
 from avgtasks.stages import code
 from avgtasks.stages.searching import Spread
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking.connection import tracking_uri
 
 Work = Callable[[Recipe, Selection, Any], Any]

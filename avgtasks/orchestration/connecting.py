@@ -17,7 +17,7 @@ from prefect.settings import get_current_settings
 
 from avgtasks.blocks import MlflowConnection
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact
-from avgtasks.scratch import file_lock
+from avgtasks.storage.scratch import file_lock
 
 # The block that this flow run uses, for the other machines that it asks for help.
 active_connection: ContextVar[str | None] = ContextVar("active_connection", default=None)

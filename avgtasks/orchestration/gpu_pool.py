@@ -18,10 +18,10 @@ from prefect.states import Cancelled, Cancelling
 from pydantic import TypeAdapter
 
 from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.formats.source import read_json
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average, Evaluation, Selection
-from avgtasks.scratch import workspace
+from avgtasks.storage.scratch import workspace
+from avgtasks.storage.source import read_json
 from avgtasks.tracking import artifacts, results
 
 T = TypeVar("T")

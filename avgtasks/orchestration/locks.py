@@ -15,7 +15,7 @@ from prefect.runtime import flow_run
 
 from avgtasks.errors import AvgtasksError, UnavailableError, redact
 from avgtasks.orchestration.connecting import prefect_server, server_url
-from avgtasks.scratch import file_lock
+from avgtasks.storage.scratch import file_lock
 
 _WAIT_SECONDS = 600
 _RESTART_SECONDS = 120

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from avgtasks.discovery.selection import best_first
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.lane import resolve_device
@@ -17,10 +18,9 @@ from avgtasks.formats.tensors import InMemory
 from avgtasks.progress import progress_line
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average, Ref, Selection
-from avgtasks.scratch import workspace
-from avgtasks.selection import best_first
 from avgtasks.stages import fetching, identity, models, searching, sharding
 from avgtasks.stages.searching import Spread
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking import artifacts, lineage, registry
 
 

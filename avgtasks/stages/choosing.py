@@ -6,16 +6,17 @@ import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from avgtasks import limits, naming
+from avgtasks import limits
+from avgtasks.discovery.selection import Chooser
 from avgtasks.engine.digests import Fingerprint
 from avgtasks.engine.names import weights_of
 from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError, listing
+from avgtasks.formats import filenames
 from avgtasks.formats.sections import per_rank
 from avgtasks.options import normalised, parse_weights, shares
 from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Ref, Selection, Skipped
-from avgtasks.selection import Chooser
 from avgtasks.tracking import artifacts, discovery
 from avgtasks.tracking.discovery import Saved, Series
 from avgtasks.tracking.scores import UnmatchedError, match_scores
@@ -98,7 +99,7 @@ class _Discovery:
         self._saved |= {saved.uri: saved for saved in series.saved}
         if series.running:
             self._running.add(info.run_id)
-        if ranks := naming.rank_siblings([saved.path for saved in series.saved]):
+        if ranks := filenames.rank_siblings([saved.path for saved in series.saved]):
             raise per_rank(f"Run {info.run_id}", listing(ranks, 2))
         unordered = [saved.path for saved in series.saved if saved.step is None and not saved.model]
         by_age = select.last or (select.per_run and not (select.metric or select.rescore))
@@ -190,7 +191,7 @@ class _Discovery:
 
 
 def _label(saved: Saved, run_name: str | None) -> str:
-    parts = [naming.stem(part) for part in saved.path.split("/")]
+    parts = [filenames.stem(part) for part in saved.path.split("/")]
     name = next((part for part in reversed(parts) if re.search(r"\d", part)), None)
     if name is None:
         name = parts[-1] if saved.step is None else f"{parts[-1]} (step {saved.step})"

@@ -9,7 +9,7 @@ from pathlib import Path
 from avgtasks import limits
 from avgtasks.evaluation.user_code import import_closure, put_on_path, resolve
 from avgtasks.recipe import Recipe
-from avgtasks.scratch import workspace
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking import artifacts, results
 
 

@@ -17,8 +17,8 @@ from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average
-from avgtasks.scratch import workspace
 from avgtasks.stages import code, models
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking import artifacts, flavors
 
 _CPU = torch.device("cpu")

@@ -13,11 +13,11 @@ from avgtasks.evaluation.scoring import PER_EXAMPLE, Evaluator, Scores
 from avgtasks.evaluation.user_code import blamed
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.layout import MLMODEL
-from avgtasks.formats.source import Folder
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average, Evaluation, Interval, Ref
 from avgtasks.stages import code, fetching, models
 from avgtasks.stages.searching import evaluation_of
+from avgtasks.storage.source import Folder
 from avgtasks.tracking import artifacts, flavors, registry
 
 _USUAL_CONFIDENCE = 0.95

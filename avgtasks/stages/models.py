@@ -12,8 +12,8 @@ from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average
-from avgtasks.scratch import workspace
 from avgtasks.stages import code
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking import artifacts
 
 _FACTORY = "Add model.factory: module:function, which returns the nn.Module."

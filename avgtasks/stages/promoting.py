@@ -7,8 +7,8 @@ from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Evaluation, Outcome, Verdict, Version
 from avgtasks.reports import plots, text
-from avgtasks.scratch import workspace
 from avgtasks.stages import identity
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking import lineage, registry, results
 
 

@@ -5,13 +5,13 @@ import dataclasses
 import yaml
 
 from avgtasks.errors import UnavailableError
-from avgtasks.formats.source import open_local
 from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average, Evaluation, Version
 from avgtasks.reports import text
-from avgtasks.scratch import workspace
 from avgtasks.stages import exporting, fetching
+from avgtasks.storage.disk import open_local
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking import artifacts, lineage, registry, results
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from torch import nn
 
+from avgtasks.discovery.selection import Chooser
 from avgtasks.engine import outputs
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora import plan_average
@@ -23,10 +24,9 @@ from avgtasks.evaluation.search import Search
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.recipe import Evaluate, Recipe
 from avgtasks.records import Candidate, Ref, Selection, Skipped, Trial
-from avgtasks.scratch import workspace
-from avgtasks.selection import Chooser
 from avgtasks.stages import fetching, models
 from avgtasks.stages.choosing import weighted
+from avgtasks.storage.scratch import workspace
 
 T = TypeVar("T")
 _POOLS = "pools"

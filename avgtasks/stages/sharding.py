@@ -10,9 +10,9 @@ from avgtasks.engine.plan import Job, Plan
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.recipe import Recipe
 from avgtasks.records import Ref, Selection
-from avgtasks.scratch import workspace
 from avgtasks.stages import fetching
 from avgtasks.stages.searching import Spread
+from avgtasks.storage.scratch import workspace
 from avgtasks.tracking import artifacts, results
 
 _FEWEST_SHARDS = 16

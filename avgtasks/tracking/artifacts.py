@@ -16,12 +16,13 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from avgtasks.errors import ChangedError, InputError, UnavailableError, redact
 from avgtasks.formats import layout
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.source import FileSource, Folder, LocalFolder, Slice, Source, open_local
 from avgtasks.formats.storage import COPY_BYTES, Storage, copy_storage
-from avgtasks.formats.target import OutputFile
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.records import Ref
-from avgtasks.scratch import require_space, workspace
+from avgtasks.storage.atomic import OutputFile
+from avgtasks.storage.disk import FileSource, LocalFolder, open_local
+from avgtasks.storage.scratch import require_space, workspace
+from avgtasks.storage.source import Folder, Slice, Source
 from avgtasks.tracking import cache
 from avgtasks.tracking.connection import client, explained, tracking_uri
 from avgtasks.tracking.remote import remote_object

@@ -19,9 +19,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from avgtasks.errors import AvgtasksError, ChangedError, InputError
-from avgtasks.formats.source import Source, pooled_handle, read_exactly
-from avgtasks.formats.storage import crc32
-from avgtasks.scratch import cache_root, workspace
+from avgtasks.storage.crc import crc32
+from avgtasks.storage.disk import pooled_handle, read_exactly
+from avgtasks.storage.scratch import cache_root, workspace
+from avgtasks.storage.source import Source
 from avgtasks.tracking.remote import PIECE_BYTES, Remote
 
 BLOCK = 2**16

@@ -9,13 +9,17 @@ from typing import Any
 from mlflow.entities import LoggedModel, Run
 from mlflow.exceptions import MlflowException
 
-from avgtasks import naming
+from avgtasks.discovery.finding import (
+    Found,
+    find_checkpoints,
+)
+from avgtasks.discovery.steps import steps_of
 from avgtasks.errors import InputError, listing, redact, suggestion
-from avgtasks.formats import layout
+from avgtasks.formats import filenames, layout
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.source import Folder, Source
 from avgtasks.recipe import Source as RecipeSource
 from avgtasks.records import Skipped
+from avgtasks.storage.source import Folder, Source
 from avgtasks.tracking import artifacts, tags
 from avgtasks.tracking.connection import client, explained, is_missing, tracking_uri
 
@@ -158,7 +162,7 @@ def _in_artifacts(run: Run, pattern: str | None) -> list[Saved]:
             break
         folder, prefix = folder.folder(name), f"{prefix}{name}/"
     found = []
-    for entry in layout.find_checkpoints(folder, prefix):
+    for entry in find_checkpoints(folder, prefix):
         is_folder = entry.parent.entries[entry.name] is None
         home = entry.parent.folder(entry.name) if is_folder else None
         if home and not _matches(entry.path, pattern):
@@ -168,7 +172,7 @@ def _in_artifacts(run: Run, pattern: str | None) -> list[Saved]:
             if not inside:
                 continue
             if len(inside) == 1 and not layout.describes_itself(home):
-                entry, home = layout.Found(f"{entry.path}/{inside[0]}", home, inside[0]), None
+                entry, home = Found(f"{entry.path}/{inside[0]}", home, inside[0]), None
         elif not _matches(entry.path, pattern):
             continue
         found.append(Saved(f"{root.name}/{entry.path}", entry.path, entry.open, home=home))
@@ -198,7 +202,7 @@ def _locator(location: str, uri: str) -> Callable[[], Folder]:
 
 def _number_files(series: Series) -> None:
     files = series.saved
-    for saved, step in zip(files, naming.steps_of([saved.path for saved in files]), strict=True):
+    for saved, step in zip(files, steps_of([saved.path for saved in files]), strict=True):
         saved.step = step
     stepped = [saved for saved in files if saved.step is not None]
     if not (stepless := [saved for saved in files if saved.step is None]):
@@ -224,7 +228,7 @@ def _number_models(series: Series) -> None:
     declared, models = declared_steps(series), [s.model for s in series.saved if s.model]
     choices: list[Sequence[int | None]] = [
         [declared.get(model.model_id) for model in models],
-        naming.steps_of([model.name for model in models]),
+        steps_of([model.name for model in models]),
         [max((metric.step for metric in model.metrics or ()), default=None) for model in models],
     ]
     # Step 0 throughout is only MLflow's default.
@@ -252,7 +256,9 @@ def _skip_partial(series: Series) -> None:
 
     def files(saved: Saved) -> set[str]:
         names = saved.home.files if saved.home else [saved.path.rpartition("/")[2]]
-        return {re.sub(r"\d+", "#", name) for name in names if not naming.is_training_state(name)}
+        return {
+            re.sub(r"\d+", "#", name) for name in names if not filenames.is_training_state(name)
+        }
 
     if len(series.saved) > 1 and files(series.saved[-1]) < files(series.saved[-2]):
         series.skip(series.saved[-1:], "it is still being uploaded")

@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from avgtasks.errors import InputError
-from avgtasks.formats.source import Folder, read_json
 from avgtasks.recipe import Recipe
 from avgtasks.records import Average, Evaluation, Selection, Version
+from avgtasks.storage.source import Folder, read_json
 from avgtasks.tracking import artifacts, tags
 
 _AVERAGE = TypeAdapter(Average)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from avgtasks import naming
+from avgtasks.discovery.steps import epoch_in, step_in
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.tracking.connection import client, explained
 from avgtasks.tracking.discovery import Saved, Series, declared_steps
@@ -134,7 +134,7 @@ def _autolog(series: Series, metric: str, history: dict[int, float]) -> Locate:
     histories = [_history(series.run.info.run_id, name)[0] for name in siblings]
 
     def locate(saved: Saved) -> int | str:
-        if (epoch := naming.epoch_in(saved.path)) is None:
+        if (epoch := epoch_in(saved.path)) is None:
             if not saved.counters().get("is_last_batch"):
                 return "it was saved within an epoch, and autolog scores only whole ones"
             epoch = saved.counters()["epoch"]
@@ -151,10 +151,10 @@ def _logger(series: Series, sample: Saved, history: dict[int, float]) -> Locate:
     counters = sample.counters()
     # Several optimizers advance global_step faster than the logger's step.
     one_optimizer = counters.get("global_step", -1) - counters[_LOGGER_STEP] in (0, 1)
-    names_tell = one_optimizer and naming.step_in(sample.path) == counters["global_step"]
+    names_tell = one_optimizer and step_in(sample.path) == counters["global_step"]
 
     def locate(saved: Saved) -> int | str:
-        step, epoch = naming.step_in(saved.path), naming.epoch_in(saved.path)
+        step, epoch = step_in(saved.path), epoch_in(saved.path)
         if names_tell and step is not None:
             steps = [step - 1]
         elif _LOGGER_STEP not in (header := saved.counters()):
@@ -203,7 +203,7 @@ def _fits(steps: tuple[int, ...], history: dict[int, float], series: Series) -> 
     first, last, low, high = min(history), max(history), min(steps), max(steps)
     if not any(step + shift in history for step in steps for shift in (-1, 1)):
         # Epoch 40 is not step 40.
-        return last <= 2 * high or all(naming.step_in(s.path) is not None for s in series.saved)
+        return last <= 2 * high or all(step_in(s.path) is not None for s in series.saved)
     finished = series.run.info.status == "FINISHED"
     # In an unfinished run, the last score may have come without its checkpoint, or the reverse.
     complete = all(step in history or (step > last and not finished) for step in steps)

@@ -1,6 +1,7 @@
 import pytest
 
-from avgtasks import naming
+from avgtasks.discovery.steps import steps_of
+from avgtasks.formats import filenames
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ from avgtasks import naming
     ],
 )
 def test_steps_in_names(paths, steps):
-    assert naming.steps_of(paths) == steps
+    assert steps_of(paths) == steps
 
 
 def test_training_state_is_told_from_weights_by_name():
@@ -31,4 +32,4 @@ def test_training_state_is_told_from_weights_by_name():
     weights = ["model.safetensors", "optimized_model.pt", "epoch_3.pt", "encoder.pt"]
     weights += ["random_crop.pt", "scheduler_cosine.pt", "with_sampler.pt"]
     state += ["epoch_3_optimizer.pt", "optimizer_step_5.pt"]
-    assert [name for name in state + weights if naming.is_weight_file(name)] == weights
+    assert [name for name in state + weights if filenames.is_weight_file(name)] == weights

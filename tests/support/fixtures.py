@@ -75,7 +75,7 @@ def prefect(prefect_server, monkeypatch):
 def _team(uri, tmp_path):
     import mlflow
 
-    from avgtasks.scratch import workspace
+    from avgtasks.storage.scratch import workspace
     from support.team import Team
 
     mlflow.set_tracking_uri(None)

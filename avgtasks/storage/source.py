@@ -1,18 +1,14 @@
 """Where bytes come from. Readers see only these two interfaces, so remote objects work too."""
 
-import functools
 import io
 import json
 import os
-import resource
-import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from avgtasks import limits
-from avgtasks.errors import ChangedError, DamagedError, InputError, damaged
+from avgtasks.errors import DamagedError, damaged
 
 
 class Source(ABC):
@@ -83,87 +79,6 @@ class Folder(ABC):
         if not isinstance(child := self.child(name), Folder):
             raise damaged(self.name, f"{name!r} is a file, not a folder")
         return child
-
-
-def _version(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
-
-
-class _Handle:
-    """Closes with its last reference, so the pool can drop one that a thread is reading."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self._close = os.close  # the module's globals are gone at exit
-
-    def __del__(self) -> None:
-        self._close(self.descriptor)
-
-
-@functools.lru_cache(maxsize=min(512, max(8, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)))
-def pooled_handle(path: str, version: str | None, flags: int = os.O_RDONLY) -> _Handle:
-    handle = _Handle(os.open(path, flags))
-    if version is not None and _version(os.fstat(handle.descriptor)) != version:
-        raise ChangedError.of(path)
-    return handle
-
-
-def read_exactly(handle: _Handle, offset: int, buffer: memoryview, name: str) -> None:
-    while (count := os.preadv(handle.descriptor, [buffer], offset)) < len(buffer):
-        if not count:
-            raise ChangedError.of(name)
-        offset, buffer = offset + count, buffer[count:]
-
-
-class FileSource(Source):
-    def __init__(self, path: Path, name: str) -> None:
-        status = path.stat()
-        self.path, self.name = str(path.absolute()), name
-        self.size, self.version = status.st_size, _version(status)
-
-    def fill(self, offset: int, buffer: memoryview) -> None:
-        try:
-            handle = pooled_handle(self.path, self.version)
-        except FileNotFoundError:
-            raise ChangedError.of(self.name) from None
-        except PermissionError:
-            raise InputError(f"{self.name} cannot be read. Check its permissions.") from None
-        read_exactly(handle, offset, buffer, self.name)
-
-    def check_unchanged(self) -> None:
-        if not os.path.exists(self.path) or _version(os.stat(self.path)) != self.version:
-            raise ChangedError.of(self.name)
-
-
-class LocalFolder(Folder):
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name = path, name
-
-    @functools.cached_property
-    def entries(self) -> dict[str, int | None]:
-        found: dict[str, int | None] = {}
-        for entry in sorted(os.scandir(self.path), key=lambda entry: entry.name):
-            if entry.is_dir():
-                found[entry.name] = None
-            elif entry.is_file():
-                found[entry.name] = entry.stat().st_size
-        return found
-
-    def _open(self, name: str) -> Source | Folder:
-        return open_local(self.path / name, f"{self.name.rstrip('/')}/{name}")
-
-
-def open_local(path: Path, name: str | None = None) -> Source | Folder:
-    name = name or str(path)
-    try:
-        mode = path.stat().st_mode
-    except OSError as error:
-        raise InputError(f"{name} cannot be opened: {error.strerror}. Check the path.") from None
-    if stat.S_ISDIR(mode):
-        return LocalFolder(path, name)
-    if not stat.S_ISREG(mode):
-        raise InputError(f"{name} is a pipe or a device. Save it to a file first.")
-    return FileSource(path, name)
 
 
 class MemorySource(Source):

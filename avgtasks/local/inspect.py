@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from avgtasks.engine import inputs as finding
+from avgtasks.discovery import inputs as finding
 from avgtasks.engine import names
 from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.local import from_one_run
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.outputs import dry_run
 from avgtasks.engine.plan import Job, Plan
@@ -18,6 +17,7 @@ from avgtasks.errors import InputError
 from avgtasks.formats.boxes import Box, slabs
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.tensors import StoredTensor, bytes_of, dtype_name
+from avgtasks.local.average import from_one_run
 from avgtasks.options import Options
 
 _BOX_ELEMENTS = 2**18

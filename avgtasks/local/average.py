@@ -5,18 +5,22 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from avgtasks.engine import inputs as finding
+from avgtasks.discovery import inputs as finding
+from avgtasks.discovery.finding import (
+    holds_parts,
+    holds_trainer_checkpoints,
+)
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
 from avgtasks.formats import layout
-from avgtasks.formats.source import LocalFolder
-from avgtasks.formats.target import check_replaceable
 from avgtasks.options import Dtype, Integers, Keys, Options, normalised, parse_weights, shares
 from avgtasks.progress import progress_line
 from avgtasks.records import Averaged, AveragedInput
+from avgtasks.storage.atomic import check_replaceable
+from avgtasks.storage.disk import LocalFolder
 
 StrPath = str | os.PathLike[str]
 _SAVED_DURING_A_RUN = re.compile(r"(checkpoint|ckpt|step|epoch|iter)\D?\d+", re.I)
@@ -92,9 +96,9 @@ def _check_output(output: Path, kind: outputs.Kind, found: Sequence[finding.Inpu
             )
     if output.is_dir():
         folder = LocalFolder(output, str(output))
-        is_checkpoint = layout.describes_itself(folder) or layout.holds_parts(folder)
+        is_checkpoint = layout.describes_itself(folder) or holds_parts(folder)
         holds_more = bool(folder.entries) and not is_checkpoint
-        if kind != "folder" or holds_more or layout.holds_trainer_checkpoints(folder):
+        if kind != "folder" or holds_more or holds_trainer_checkpoints(folder):
             raise InputError(f"{output} is a folder that this result cannot replace. Name another.")
 
 

@@ -9,16 +9,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from avgtasks import limits, naming
+from avgtasks import limits
+from avgtasks.discovery.finding import (
+    find_checkpoints,
+    holds_parts,
+    holds_trainer_checkpoints,
+)
+from avgtasks.discovery.steps import natural_order, steps_of
 from avgtasks.engine import names
 from avgtasks.engine.digests import Fingerprint
 from avgtasks.errors import InputError, listing
-from avgtasks.formats import layout
+from avgtasks.formats import filenames, layout
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.files import read_file
 from avgtasks.formats.sections import per_rank
-from avgtasks.formats.source import Folder, Source, open_local
 from avgtasks.options import parse_steps
+from avgtasks.storage.disk import open_local
+from avgtasks.storage.source import Folder, Source
 
 
 @dataclass(eq=False)
@@ -48,15 +55,15 @@ def expand(arguments: Sequence[str], output: Path | None = None) -> list[Input]:
         if isinstance(item, Source) or _is_checkpoint(item, alone=len(paths) == 1):
             items.append(item)
             continue
-        inside = [found.open() for found in layout.find_checkpoints(item)]
+        inside = [found.open() for found in find_checkpoints(item)]
         # An earlier result in the same folder is no input.
         if not (inside := [own for own in inside if Path(own.name).resolve() != target]):
             raise InputError(f"{path} holds no checkpoints. Check the folder, or name the files.")
         items += inside
     limits.check("The input", "the number of checkpoints", len(items), limits.INPUTS)
-    if ranks := naming.rank_siblings([item.name for item in items]):
+    if ranks := filenames.rank_siblings([item.name for item in items]):
         raise per_rank(ranks[0], listing(ranks, 2))
-    steps = naming.steps_of([item.name for item in items])
+    steps = steps_of([item.name for item in items])
     return [Input(item, step) for item, step in zip(items, steps, strict=True)]
 
 
@@ -66,11 +73,11 @@ def _matches(argument: str, output: Path | None) -> list[str]:
         return [argument]
     found = [
         path
-        for path in sorted(glob.glob(argument, recursive=True), key=naming.natural_order)
+        for path in sorted(glob.glob(argument, recursive=True), key=natural_order)
         if Path(path).resolve() != output
     ]
     # A loose pattern also matches logs and optimizer files.
-    likely = [p for p in found if naming.is_weight_file(Path(p).name) or _may_hold_weights(p)]
+    likely = [p for p in found if filenames.is_weight_file(Path(p).name) or _may_hold_weights(p)]
     if not found:
         raise InputError(f"Nothing matches {argument}. Check the pattern and the current folder.")
     return likely or found
@@ -79,20 +86,20 @@ def _matches(argument: str, output: Path | None) -> list[str]:
 def _may_hold_weights(path: str) -> bool:
     if not isinstance(folder := open_local(Path(path)), Folder):
         return False
-    return layout.describes_itself(folder) or bool(layout.find_checkpoints(folder))
+    return layout.describes_itself(folder) or bool(find_checkpoints(folder))
 
 
 def _is_checkpoint(folder: Folder, alone: bool) -> bool:
     if layout.describes_itself(folder) or "model_index.json" in folder.entries:
-        return not layout.holds_trainer_checkpoints(folder)
-    if not layout.holds_parts(folder):
+        return not holds_trainer_checkpoints(folder)
+    if not holds_parts(folder):
         return False
     if not alone:
         return True
     # `a.pt` and `b.pt` may be two checkpoints or two parts; their shapes tell.
     files = [read_file(folder.file(name)) for name in layout.weight_files(folder)]
     keys = [{key for weights in file.sections.values() for key in weights} for file in files]
-    return naming.steps_of([Path(folder.name).name]) != [None] and any(k != keys[0] for k in keys)
+    return steps_of([Path(folder.name).name]) != [None] and any(k != keys[0] for k in keys)
 
 
 def oldest_first(inputs: Sequence[Input]) -> list[Input]:

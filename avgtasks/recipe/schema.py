@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from avgtasks import recipe_yaml
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.options import (
     Dtype,
@@ -20,6 +19,7 @@ from avgtasks.options import (
     parse_steps,
     parse_weights,
 )
+from avgtasks.recipe import yaml_file
 from avgtasks.records import Mode
 
 _LOWER_IS_BETTER = set(
@@ -146,7 +146,7 @@ class Select(_Section):
         return _mode_for(self.metric, self.mode) if self.metric else None
 
 
-class Averaging(_Section):
+class AverageSection(_Section):
     weights: Annotated[str | tuple[float, ...], _checked_by(parse_weights)] = "uniform"
     dtype: Dtype = "same"
     section: Text | None = None
@@ -249,7 +249,7 @@ class Recipe(_Section):
 
     source: Source
     select: Select = Select()
-    average: Averaging = Averaging()
+    average: AverageSection = AverageSection()
     model: Model = Model()
     evaluate: Evaluate | None = None
     # Every pydantic model has a method called `register`.
@@ -281,7 +281,7 @@ class Recipe(_Section):
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
         """Read a recipe file. Its `module:name` functions are looked for beside it."""
         file = Path(path).expanduser()
-        data = recipe_yaml.read(file)
+        data = yaml_file.read(file)
         if not isinstance(data, dict):
             raise InputError(f"{file} is not a recipe. `avgtasks init RUN_ID` prints one.")
         if data.get("promote", ...) is None:

@@ -1,0 +1,1 @@
+"""Which files form a checkpoint, their order, and which of them to take."""

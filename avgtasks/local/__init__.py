@@ -1,0 +1,1 @@
+"""Averaging and inspecting files, with neither MLflow nor Prefect."""

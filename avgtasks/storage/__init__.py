@@ -1,0 +1,1 @@
+"""Where bytes come from and where they go: ranged, version-pinned reads and atomic writes."""
