@@ -11,8 +11,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 
 from avgtasks.formats.boxes import slabs
+from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Weight
-from avgtasks.formats.storage import Checksums
 from avgtasks.formats.tensors import StoredTensor, dtype_name, expect
 
 _BLOCK_ELEMENTS = 2**16
@@ -113,9 +113,9 @@ class Fingerprint:
         crcs = []
         for tensor in self._tensors.values():
             view = tensor.unbroken
-            if not view or view.storage.crc is None or view.storage.size != tensor.nbytes:
+            if not view or view.byte_range.crc is None or view.byte_range.size != tensor.nbytes:
                 return None
-            crcs.append(view.storage.crc)
+            crcs.append(view.byte_range.crc)
         return hash(tuple(crcs))
 
     @functools.cached_property

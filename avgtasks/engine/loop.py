@@ -16,7 +16,7 @@ from avgtasks.engine.digests import Digests
 from avgtasks.engine.lane import Buffer, Lane, lane_on, resolve_device
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.formats.boxes import Box, is_row_major, runs, slabs, tiles
-from avgtasks.formats.storage import Checksums
+from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.target import Region
 from avgtasks.formats.tensors import expect
 from avgtasks.storage.disk import pooled_handle

@@ -12,8 +12,8 @@ from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.names import named_weights
 from avgtasks.engine.plan import Plan, validate
 from avgtasks.errors import InputError, MismatchError, NonFiniteError, listing
+from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Checkpoint, Weight, parsing
-from avgtasks.formats.storage import Checksums
 from avgtasks.formats.tensors import InMemory, StoredTensor
 from avgtasks.options import Options, normalised
 

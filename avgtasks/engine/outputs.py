@@ -13,9 +13,9 @@ from avgtasks.engine.plan import Job, Plan
 from avgtasks.errors import InputError
 from avgtasks.formats import filenames, hub, safetensors_file, torch_write
 from avgtasks.formats.boxes import Shape, row_major
+from avgtasks.formats.byte_ranges import ByteRange, copy_range
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, parsing
 from avgtasks.formats.revive import Reviver
-from avgtasks.formats.storage import Storage, copy_storage
 from avgtasks.formats.target import Blank, Region
 from avgtasks.formats.tensors import StoredTensor, bytes_of
 from avgtasks.storage.atomic import OutputFile, Staging, Write, staged
@@ -151,7 +151,7 @@ def _lay_out_folder(staging: Staging, layout: _Layout) -> list[Finish]:
     written = hub.write(staging, newest, blanks, layout.weights) if newest.shards else set()
     for name in newest.sidecars.keys() - written:
         source = newest.sidecars[name]()
-        copy_storage(Storage(source, 0, source.size), staging.create(name).write)
+        copy_range(ByteRange(source, 0, source.size), staging.create(name).write)
     return finishes
 
 

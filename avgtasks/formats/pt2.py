@@ -42,7 +42,7 @@ def read(archive: ZipReader) -> Checkpoint:
     source = archive.source
     for name in _NESTED:
         if name in archive.records:
-            record = archive.storage(name)
+            record = archive.byte_range(name)
             inner = torch_read.read_zip(ZipReader(Slice(source, record.start(), record.size)))
             return Checkpoint(source.name, FORMAT, inner.sections, [source], inner.verified)
     if _CONFIG not in archive.records:
@@ -50,7 +50,7 @@ def read(archive: ZipReader) -> Checkpoint:
             f"{source.name} is a pt2 archive without an exported program called 'model'. "
             "Save one program with torch.export.save, or save the state dict."
         )
-    storage = functools.cache(archive.storage)
+    byte_range = functools.cache(archive.byte_range)
     weights: dict[str, Weight] = {}
     for key, entry in parse_json(archive.read(_CONFIG), source.name)["config"].items():
         if entry["use_pickle"]:
@@ -60,7 +60,7 @@ def read(archive: ZipReader) -> Checkpoint:
             )
         meta = entry["tensor_meta"]
         weights[key] = strided(
-            storage(f"data/weights/{entry['path_name']}"),
+            byte_range(f"data/weights/{entry['path_name']}"),
             _SCALAR_TYPES[meta["dtype"]],
             [size["as_int"] for size in meta["sizes"]],
             [stride["as_int"] for stride in meta["strides"]],

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Pickled
 from avgtasks.formats.inert import Foreign, Global
 from avgtasks.formats.sections import as_mapping, is_tensor
-from avgtasks.formats.storage import Checksums
 from avgtasks.formats.torch_read import stored_tensor
 
 

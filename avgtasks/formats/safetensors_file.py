@@ -8,9 +8,9 @@ import torch
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
+from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState
 from avgtasks.formats.sections import SectionFinder, quantised
-from avgtasks.formats.storage import Storage
 from avgtasks.formats.target import Blank, Region
 from avgtasks.formats.tensors import sizes, strided
 from avgtasks.storage.atomic import OutputFile
@@ -52,7 +52,7 @@ def read(source: Source) -> Checkpoint:
             raise quantised(source.name, key)
         dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
         start, end = sizes(entry["data_offsets"], source.name)
-        tensors[key] = strided(Storage(source, 8 + length + start, end - start), dtype, shape)
+        tensors[key] = strided(ByteRange(source, 8 + length + start, end - start), dtype, shape)
         if end - start != tensors[key].nbytes:
             raise damaged(source.name, f"the size of {key!r} does not fit its shape")
         spans.append((start, end))

@@ -12,7 +12,7 @@ import torch
 from avgtasks import limits
 from avgtasks.errors import DamagedError, damaged
 from avgtasks.formats.boxes import Box, Shape, dot, is_row_major, row_major, slabs
-from avgtasks.formats.storage import Checksums, Storage
+from avgtasks.formats.byte_ranges import ByteRange, Checksums
 from avgtasks.storage.source import MemorySource, Source
 
 _READ_ELEMENTS = 2**20
@@ -23,7 +23,7 @@ _SIZE_BOUND = 2**48
 class View(NamedTuple):
     """A strided piece of a tensor. The offset and the strides count elements."""
 
-    storage: Storage
+    byte_range: ByteRange
     offset: int
     shape: Shape
     strides: Shape
@@ -52,7 +52,7 @@ class StoredTensor:
         return self.elements * self.dtype.itemsize
 
     def extents(self) -> Iterator[tuple[Source, tuple[int, int]]]:
-        return ((view.storage.source, view.storage.extent()) for view in self.views)
+        return ((view.byte_range.source, view.byte_range.extent()) for view in self.views)
 
     def identity(self) -> object:
         """Equal for tensors that are tied."""
@@ -65,7 +65,13 @@ class StoredTensor:
             return tuple(values[axis] for axis in order)
 
         views = [
-            View(view.storage, view.offset, pick(view.shape), pick(view.strides), pick(view.corner))
+            View(
+                view.byte_range,
+                view.offset,
+                pick(view.shape),
+                pick(view.strides),
+                pick(view.corner),
+            )
             for view in self.views
         ]
         return StoredTensor(self.dtype, pick(self.shape), views)
@@ -74,7 +80,7 @@ class StoredTensor:
         """Read a box into the buffer, in row-major order."""
         itemsize = self.dtype.itemsize
         if (view := self.unbroken) and box.start is not None:
-            _fill_run(view.storage, (view.offset + box.start) * itemsize, buffer, checksums)
+            _fill_run(view.byte_range, (view.offset + box.start) * itemsize, buffer, checksums)
             return
         out: Any = np.frombuffer(buffer, f"u{itemsize}" if itemsize <= 8 else "c16").reshape(
             box.shape
@@ -117,23 +123,25 @@ def expect(tensors: Iterable[StoredTensor]) -> None:
         source.expect(extents)
 
 
-def _fill_run(storage: Storage, offset: int, out: memoryview, checksums: Checksums | None) -> None:
-    storage.fill(offset, out)
+def _fill_run(
+    byte_range: ByteRange, offset: int, out: memoryview, checksums: Checksums | None
+) -> None:
+    byte_range.fill(offset, out)
     if checksums:
-        checksums.add(storage, offset, out)
+        checksums.add(byte_range, offset, out)
 
 
 def _gather(view: View, offset: int, out: Any, checksums: Checksums | None) -> None:
     size = out.itemsize
     if out.flags.c_contiguous and is_row_major(out.shape, view.strides):
-        _fill_run(view.storage, offset * size, out.reshape(-1).view(np.uint8).data, checksums)
+        _fill_run(view.byte_range, offset * size, out.reshape(-1).view(np.uint8).data, checksums)
         return
     if checksums:
-        checksums.touch(view.storage)
+        checksums.touch(view.byte_range)
     reach = [(n - 1) * stride for n, stride in zip(out.shape, view.strides, strict=True)]
     if (span := (sum(reach) + 1) * size) <= max(_SMALL_SPAN, 2 * out.nbytes):
         raw = np.empty(span, np.uint8)
-        view.storage.fill(offset * size, raw.data)
+        view.byte_range.fill(offset * size, raw.data)
         strides = [s * size if n > 1 else 0 for n, s in zip(out.shape, view.strides, strict=True)]
         out[...] = np.ndarray(out.shape, out.dtype, raw, strides=strides)
         return
@@ -171,21 +179,21 @@ def _geometry(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape, Shape,
 
 
 def strided(
-    storage: Storage, dtype: torch.dtype, shape: Any, strides: Any = None, offset: Any = 0
+    byte_range: ByteRange, dtype: torch.dtype, shape: Any, strides: Any = None, offset: Any = 0
 ) -> StoredTensor:
     """A tensor from a file's own numbers, checked against its storage."""
-    name = storage.source.name
+    name = byte_range.source.name
     sizes((offset,), name)
     geometry = _geometry(sizes(shape, name), None if strides is None else sizes(strides, name))
     if geometry is None:
         raise _impossible(name)
     shape, strides, corner, span = geometry
     if elements := math.prod(shape):
-        if (offset + span) * dtype.itemsize > storage.size:
+        if (offset + span) * dtype.itemsize > byte_range.size:
             raise damaged(name, "a tensor is larger than its data")
-        extra = elements * dtype.itemsize - storage.size
+        extra = elements * dtype.itemsize - byte_range.size
         limits.check(name, "the size of a broadcast tensor", extra, limits.EXPANDED_BYTES)
-    return StoredTensor(dtype, shape, (View(storage, offset, shape, strides, corner),))
+    return StoredTensor(dtype, shape, (View(byte_range, offset, shape, strides, corner),))
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -203,13 +211,13 @@ class InMemory:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._storages: dict[int, Storage] = {}
+        self._storages: dict[int, ByteRange] = {}
 
     def __call__(self, tensor: torch.Tensor) -> StoredTensor:
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         address = tensor.untyped_storage().data_ptr()
         if address not in self._storages:
             source = MemorySource(bytes_of(tensor), self.name)
-            self._storages[address] = Storage(source, 0, source.size)
+            self._storages[address] = ByteRange(source, 0, source.size)
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         return strided(self._storages[address], tensor.dtype, *layout)

@@ -10,10 +10,10 @@ import torch
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats import inert
+from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.sections import SectionFinder, counters_in, per_rank, quantised
-from avgtasks.formats.storage import Storage
 from avgtasks.formats.tensors import StoredTensor, strided
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.storage.source import Source, Stream
@@ -39,7 +39,7 @@ _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_
 def read_zip_tree(archive: ZipReader) -> Pickled:
     if "byteorder" in archive.records and archive.read("byteorder") != b"little":
         raise _big_endian(archive.source.name)
-    lookup = functools.cache(lambda key: archive.storage(f"data/{key}"))
+    lookup = functools.cache(lambda key: archive.byte_range(f"data/{key}"))
     file = io.BytesIO(archive.read("data.pkl"))
     return Pickled(*inert.load(file, lambda identifier: Persistent(identifier, lookup)))
 
@@ -76,7 +76,7 @@ def read_legacy(source: Source) -> Checkpoint:
     if not system["little_endian"]:
         raise _big_endian(source.name)
     described: dict[str, tuple[Global, int]] = {}
-    storages: dict[str, Storage] = {}
+    storages: dict[str, ByteRange] = {}
 
     def refer(identifier: Any) -> Persistent:
         _, kind, key, _, count, view = identifier
@@ -95,13 +95,13 @@ def read_legacy(source: Source) -> Checkpoint:
         itemsize = STORAGE_DTYPES.get(kind.name, torch.uint8).itemsize
         if type(count) is not int or struct.unpack("<q", source.read(position, 8)) != (count,):
             raise damaged(source.name, f"no tensor starts at byte {position:,}")
-        storages[key] = Storage(source, position + 8, count * itemsize)
+        storages[key] = ByteRange(source, position + 8, count * itemsize)
         position += 8 + count * itemsize
     return _index(pickled, source, "torch pre-zip")
 
 
-def storage_of(reference: Persistent) -> Storage:
-    storage: Storage = reference.lookup(_text(reference.identifier[2]))
+def storage_of(reference: Persistent) -> ByteRange:
+    storage: ByteRange = reference.lookup(_text(reference.identifier[2]))
     return storage
 
 

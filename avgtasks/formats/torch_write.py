@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from avgtasks.formats import inert
+from avgtasks.formats.byte_ranges import ByteRange, copy_range
 from avgtasks.formats.checkpoint import ExtraState, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
-from avgtasks.formats.storage import Storage, copy_storage
 from avgtasks.formats.target import Blank, Region
 from avgtasks.formats.tensors import StoredTensor, dtype_name
 from avgtasks.formats.torch_read import STORAGE_DTYPES, storage_of
@@ -53,7 +53,7 @@ def _tensor_node(blank: Blank) -> Foreign:
 def _lay_out(
     file: OutputFile, root: Any, protocol: int, replacements: Mapping[int, Any]
 ) -> Callable[[], None]:
-    keys: dict[Region | Storage, str] = {}
+    keys: dict[Region | ByteRange, str] = {}
 
     def identify(reference: Persistent) -> tuple[Any, ...]:
         _, kind, data, _, count, *_ = reference.identifier
@@ -74,8 +74,8 @@ def _lay_out(
     file.allocate(archive.end)
 
     def finish() -> None:
-        for storage, write in copies:
-            copy_storage(storage, write)
+        for byte_range, write in copies:
+            copy_range(byte_range, write)
         archive.finish()
 
     return finish

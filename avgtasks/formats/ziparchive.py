@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats.storage import PiecewiseCrc, Storage
+from avgtasks.formats.byte_ranges import ByteRange, PiecewiseCrc
 from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.source import Source, Stream
 
@@ -17,7 +17,7 @@ _ALIGNMENT = 64  # what torch.load(mmap=True) relies on
 _USUAL_HEADER = 512
 
 
-class _Record(Storage):
+class _Record(ByteRange):
     """Finds its data on first use, which saves a remote read for each optimizer tensor."""
 
     __slots__ = ("_start",)
@@ -64,11 +64,11 @@ class ZipReader:
         size = max(info.file_size, info.compress_size)
         limits.check(self.source.name, "the size of its metadata", size, limits.METADATA_BYTES)
         if not self.has_crcs:
-            return self.source.read(self.storage(name).start(), info.file_size)
+            return self.source.read(self.byte_range(name).start(), info.file_size)
         with self._zip.open(info) as record:
             return record.read(info.file_size + 1)
 
-    def storage(self, name: str) -> Storage:
+    def byte_range(self, name: str) -> ByteRange:
         info = self._info(name)
         if info.compress_type != zipfile.ZIP_STORED:
             raise InputError(

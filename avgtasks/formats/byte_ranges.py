@@ -1,4 +1,4 @@
-"""Runs of tensor bytes, and their CRCs, gathered in the pass that reads them."""
+"""Ranges of a file that hold tensor data, and their CRCs, gathered in the pass that reads them."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from avgtasks.storage.source import Source
 COPY_BYTES = 2**20
 
 
-class Storage:
+class ByteRange:
     """`size` bytes of a source, from `position` on."""
 
     __slots__ = ("crc", "position", "size", "source")
@@ -23,7 +23,7 @@ class Storage:
         return self.position
 
     def extent(self) -> tuple[int, int]:
-        """The part of the source that a reader of this storage needs."""
+        """The part of the source that a reader of this range needs."""
         return self.position, self.position + self.size
 
     def fill(self, offset: int, buffer: memoryview) -> None:
@@ -80,41 +80,41 @@ class PiecewiseCrc:
 
 
 class Checksums:
-    """Checks every storage that one pass touches against its stored CRC."""
+    """Checks every range that one pass touches against its stored CRC."""
 
     def __init__(self) -> None:
-        self._pending: dict[Storage, PiecewiseCrc] = {}
+        self._pending: dict[ByteRange, PiecewiseCrc] = {}
 
-    def touch(self, storage: Storage) -> PiecewiseCrc:
-        return self._pending.get(storage) or self._pending.setdefault(storage, PiecewiseCrc())
+    def touch(self, byte_range: ByteRange) -> PiecewiseCrc:
+        return self._pending.get(byte_range) or self._pending.setdefault(byte_range, PiecewiseCrc())
 
-    def add(self, storage: Storage, offset: int, data: memoryview) -> None:
-        if storage.crc is None:
+    def add(self, byte_range: ByteRange, offset: int, data: memoryview) -> None:
+        if byte_range.crc is None:
             return
-        if len(data) == storage.size:
-            _compare(storage, crc32(data, 0))
+        if len(data) == byte_range.size:
+            _compare(byte_range, crc32(data, 0))
         else:
-            self.touch(storage).add(offset, data)
+            self.touch(byte_range).add(offset, data)
 
     def verify(self) -> None:
-        for storage, pieces in self._pending.items():
-            if storage.crc is not None:
-                _compare(storage, pieces.total(storage.size, storage.fill))
+        for byte_range, pieces in self._pending.items():
+            if byte_range.crc is not None:
+                _compare(byte_range, pieces.total(byte_range.size, byte_range.fill))
 
 
-def _compare(storage: Storage, crc: int) -> None:
-    if crc != storage.crc:
-        storage.source.check_unchanged()
-        cause = f"the tensor data near byte {storage.position:,} fails its CRC check"
-        raise damaged(storage.source.name, cause)
+def _compare(byte_range: ByteRange, crc: int) -> None:
+    if crc != byte_range.crc:
+        byte_range.source.check_unchanged()
+        cause = f"the tensor data near byte {byte_range.position:,} fails its CRC check"
+        raise damaged(byte_range.source.name, cause)
 
 
-def copy_storage(storage: Storage, write: Callable[[int, memoryview], None]) -> None:
+def copy_range(byte_range: ByteRange, write: Callable[[int, memoryview], None]) -> None:
     checksums = Checksums()
-    buffer = memoryview(bytearray(min(COPY_BYTES, storage.size)))
-    for offset in range(0, storage.size, COPY_BYTES):
-        piece = buffer[: storage.size - offset]
-        storage.fill(offset, piece)
-        checksums.add(storage, offset, piece)
+    buffer = memoryview(bytearray(min(COPY_BYTES, byte_range.size)))
+    for offset in range(0, byte_range.size, COPY_BYTES):
+        piece = buffer[: byte_range.size - offset]
+        byte_range.fill(offset, piece)
+        checksums.add(byte_range, offset, piece)
         write(offset, piece)
     checksums.verify()
