@@ -19,12 +19,12 @@ from avgtasks.cli import exit_status
 from avgtasks.discovery.steps import natural_order
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.plan import Plan, validate
+from avgtasks.engine.revive import Reviver
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.layout import open_checkpoint
-from avgtasks.formats.revive import Reviver
 from avgtasks.formats.sections import as_mapping
 from avgtasks.options import Options
 from avgtasks.storage.disk import open_local

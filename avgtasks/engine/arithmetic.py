@@ -11,8 +11,8 @@ import torch
 
 from avgtasks.engine import fused
 from avgtasks.engine.lane import Buffer, Lane
+from avgtasks.engine.live import from_torch
 from avgtasks.errors import InputError, MismatchError, NonFiniteError
-from avgtasks.formats.tensors import dtype_name
 
 
 class Chunk(ABC):
@@ -119,7 +119,7 @@ def _check_fits(chunk: Chunk, total: torch.Tensor, result: torch.Tensor) -> None
     if (lost := total.isfinite() & ~result.to(total.dtype).isfinite()).any():
         name, key = chunk.locate(-1, _first(chunk, lost))
         raise InputError(
-            f"{name}: the average of {key!r} is too large for {dtype_name(result.dtype)}. "
+            f"{name}: the average of {key!r} is too large for {from_torch(result.dtype).name}. "
             "Use a dtype with a wider range, or --dtype same."
         )
 
@@ -140,7 +140,7 @@ def equal(chunk: Chunk) -> memoryview:
             element = int(differs.argmax()) // chunk.dtype.itemsize
             name, key = chunk.locate(member, element)
             raise MismatchError(
-                f"{key!r} is {dtype_name(chunk.dtype)}, and differs between "
+                f"{key!r} is {from_torch(chunk.dtype).name}, and differs between "
                 f"{chunk.locate(0, element)[0]} and {name}. Say what to do with it: "
                 "--integers newest or --integers floor (in a recipe, average.integers)."
             )
@@ -152,7 +152,7 @@ def floor(chunk: Chunk) -> memoryview:
     common = math.lcm(*(fraction.denominator for fraction in fractions))
     counts = [int(fraction * common) for fraction in fractions]
     exact: Any = np.int64 if chunk.dtype.itemsize <= 4 and sum(counts) < 2**30 else object
-    kind = np.dtype(dtype_name(chunk.dtype))
+    kind = np.dtype(from_torch(chunk.dtype).name)
     total = np.zeros(chunk.elements, exact)
     for member, times in enumerate(counts):
         total += np.frombuffer(_bytes(chunk, member), kind).astype(exact) * times

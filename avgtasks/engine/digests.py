@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Weight
-from avgtasks.formats.tensors import StoredTensor, dtype_name, expect
+from avgtasks.formats.tensors import StoredTensor, expect
 
 _BLOCK_ELEMENTS = 2**16
 _HASH_BYTES = 32
@@ -65,7 +65,7 @@ class Digests:
 
 def combine(weights: Mapping[str, Weight], hashes: Mapping[str, str]) -> str:
     rows = [
-        [name, dtype_name(tensor.dtype), tensor.shape, hashes[name]]
+        [name, tensor.dtype.name, tensor.shape, hashes[name]]
         for name, tensor in sorted(tensors_in(weights).items())
     ]
     return "sha256:" + hashlib.sha256(json.dumps(rows).encode()).hexdigest()

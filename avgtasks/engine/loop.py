@@ -14,6 +14,7 @@ import torch
 from avgtasks.engine import arithmetic
 from avgtasks.engine.digests import Digests
 from avgtasks.engine.lane import Buffer, Lane, lane_on, resolve_device
+from avgtasks.engine.live import to_torch
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.formats.boxes import Box, is_row_major, runs, slabs, tiles
 from avgtasks.formats.byte_ranges import Checksums
@@ -50,7 +51,8 @@ class _Pieces(arithmetic.Chunk):
         self._run, self._lane, self.pieces = run, lane, pieces
         job = pieces[0][0]
         self.elements = sum(box.elements for _, box in pieces)
-        self.dtypes, self.dtype = [tensor.dtype for tensor in job.tensors], job.dtype
+        self.dtypes = [to_torch(tensor.dtype) for tensor in job.tensors]
+        self.dtype = to_torch(job.dtype)
         self.weights = run.weights if len(job.tensors) > 1 else (1.0,)
 
     def fill(self, member: int, buffer: memoryview, *, again: bool = False) -> None:

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from avgtasks.engine import live
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.names import named_weights
 from avgtasks.engine.plan import Plan, validate
 from avgtasks.errors import InputError, MismatchError, NonFiniteError, listing
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Checkpoint, Weight, parsing
-from avgtasks.formats.tensors import InMemory, StoredTensor
+from avgtasks.formats.tensors import StoredTensor
 from avgtasks.options import Options, normalised
 
 _DOWN = re.compile(r"(?P<module>.+)\.lora_(embedding_)?A(\.\w+)?(\.weight)?")
@@ -66,7 +67,7 @@ def _joined(checkpoints: Sequence[Checkpoint], weights: Sequence[float], options
             pieces.setdefault(down, []).append(a.float())
             pieces.setdefault(_up_of(down), []).append((b.double() * scale).float())
 
-    stored = InMemory(newest.name)
+    stored = live.InMemory(newest.name)
     joined = {key: stored(_join(key, parts, key in downs)) for key, parts in pieces.items()}
     ranks = {module: joined[down].shape[0] for down, module in downs.items()}
     usual = max(ranks.values())
@@ -124,7 +125,8 @@ def _check_joinable(checkpoint: Checkpoint, newest: Checkpoint, unshared: set[st
 
 
 def _load(name: str, key: str, tensor: StoredTensor) -> torch.Tensor:
-    values = tensor.load(checksums := Checksums())
+    checksums = Checksums()
+    values = live.load(tensor, checksums)
     checksums.verify()
     if not values.isfinite().all():
         raise NonFiniteError.of(name, key, "NaN or an infinity")

@@ -9,15 +9,16 @@ import torch
 
 from avgtasks.engine import loop, names
 from avgtasks.engine.digests import Fingerprint
+from avgtasks.engine.live import bytes_of, to_torch
 from avgtasks.engine.plan import Job, Plan
+from avgtasks.engine.revive import Reviver
 from avgtasks.errors import InputError
 from avgtasks.formats import filenames, hub, safetensors_file, torch_write
 from avgtasks.formats.boxes import Shape, row_major
 from avgtasks.formats.byte_ranges import ByteRange, copy_range
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, parsing
-from avgtasks.formats.revive import Reviver
 from avgtasks.formats.target import Blank, Region
-from avgtasks.formats.tensors import StoredTensor, bytes_of
+from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.atomic import OutputFile, Staging, Write, staged
 from avgtasks.storage.scratch import require_space
 
@@ -160,7 +161,7 @@ def in_memory(plan: Plan, weights: Sequence[float], how: loop.Pass | None = None
     layout = _Layout(plan, keep_strides=False)
     flat = {}
     for region in layout.regions.values():
-        flat[region] = torch.empty(region.elements, dtype=region.dtype, device="cpu")
+        flat[region] = torch.empty(region.elements, dtype=to_torch(region.dtype), device="cpu")
         region.writers.append(_writer_into(bytes_of(flat[region])))
     loop.fill(plan, weights, layout.regions, how or loop.Pass())
     revive = Reviver(plan.newest.name)

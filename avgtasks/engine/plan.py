@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import torch
-
 from avgtasks.engine import names
 from avgtasks.errors import MismatchError, listing
+from avgtasks.formats import dtypes
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
+from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.sections import is_extra_state, per_rank, quantised
-from avgtasks.formats.tensors import StoredTensor, dtype_name
+from avgtasks.formats.tensors import StoredTensor
 from avgtasks.options import Options
 
 Rule = Literal["mean", "equal", "newest", "floor"]
@@ -29,7 +29,7 @@ class Job:
     rule: Rule
     # One tensor from each input, or from the newest alone.
     tensors: tuple[StoredTensor, ...]
-    dtype: torch.dtype
+    dtype: Dtype
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ def validate(checkpoints: Sequence[Checkpoint], options: Options) -> Plan:
     return plan
 
 
-def is_float(dtype: torch.dtype) -> bool:
+def is_float(dtype: Dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
@@ -100,7 +100,7 @@ def _refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
         if _QUANTISED_KEY.search(key):
             raise quantised(name, key)
         if isinstance(weight, StoredTensor) and weight.dtype.itemsize == 1:
-            kind = dtype_name(weight.dtype)
+            kind = weight.dtype.name
             is_code = kind.startswith("float") or (kind != "bool" and key.endswith("weight"))
             if kind.startswith(("float4", "float8_e8")) or (
                 scaled and is_code and not is_extra_state(key)
@@ -115,7 +115,7 @@ def _difference(weight: Weight, newest: Weight) -> str | None:
         return f"has shape {weight.shape}, not {newest.shape}"
     a, b = weight.dtype, newest.dtype
     if a != b and not (a.is_floating_point and b.is_floating_point):
-        return f"is {dtype_name(a)}, not {dtype_name(b)}"
+        return f"is {a.name}, not {b.name}"
     return None
 
 
@@ -152,10 +152,10 @@ def _mismatch_error(plan: Plan, problems: Mapping[str, list[str]]) -> MismatchEr
     return MismatchError("\n".join([heading, *lines, remedy]))
 
 
-def _widest(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+def _widest(a: Dtype, b: Dtype) -> Dtype:
     if a == b or a.itemsize != b.itemsize:
         return max(a, b, key=lambda dtype: dtype.itemsize)
-    return torch.float32
+    return dtypes.FLOAT32
 
 
 def _job(name: str, weights: Sequence[Weight], options: Options) -> Job:
@@ -168,9 +168,9 @@ def _job(name: str, weights: Sequence[Weight], options: Options) -> Job:
         return Job(name, rule, tensors, newest.dtype)
     dtype = functools.reduce(_widest, dict.fromkeys(tensor.dtype for tensor in tensors))
     if options.dtype != "same" and not dtype.is_complex:
-        dtype = getattr(torch, options.dtype)
+        dtype = dtypes.named(options.dtype)
     elif options.accumulate and dtype.itemsize < 4:
-        dtype = torch.float32
+        dtype = dtypes.FLOAT32
     return Job(name, "mean", tensors, dtype)
 
 

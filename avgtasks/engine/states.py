@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from avgtasks.engine.live import InMemory
 from avgtasks.engine.names import matching
 from avgtasks.engine.outputs import in_memory
 from avgtasks.engine.plan import validate
@@ -13,7 +14,6 @@ from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight, parsing
 from avgtasks.formats.safetensors_file import TIES
 from avgtasks.formats.sections import is_extra_state
-from avgtasks.formats.tensors import InMemory
 from avgtasks.options import Options
 
 State = dict[str, Any]

@@ -6,16 +6,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats import inert
+from avgtasks.formats import dtypes, inert
 from avgtasks.formats.boxes import Shape
 from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.sections import COUNTERS, SectionFinder, counters_in, is_extra_state
 from avgtasks.formats.tensors import StoredTensor, View, sizes
-from avgtasks.formats.torch_read import dtype_of, read_zip_tree, stored_tensor
+from avgtasks.formats.torch_read import read_zip_tree, stored_tensor
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.storage.source import Folder, Slice, Source
 
@@ -33,7 +32,7 @@ class _ShardedTensor(StoredTensor):
 
     __slots__ = ("_key", "_pieces")
 
-    def __init__(self, key: str, dtype: torch.dtype, shape: Shape, pieces: list[_Piece]) -> None:
+    def __init__(self, key: str, dtype: Dtype, shape: Shape, pieces: list[_Piece]) -> None:
         super().__init__(dtype, shape, ())
         self._key, self._pieces = key, pieces
 
@@ -92,7 +91,8 @@ def read(folder: Folder) -> Checkpoint:
                     pieces.append(_Piece(corner, extent, places[key, corner]))
             if not _tiles_exactly(pieces, shape):
                 raise damaged(folder.name, f"the pieces of {key!r} do not make up the tensor")
-            value = _ShardedTensor(key, dtype_of(entry.state["properties"].state[0]), shape, pieces)
+            dtype = dtypes.named(entry.state["properties"].state[0].name)
+            value = _ShardedTensor(key, dtype, shape, pieces)
         elif (leaf in COUNTERS and not path) or any(is_extra_state(f"{n}") for n in (*path, leaf)):
             value = read_zip_tree(ZipReader(places[key, None])).root
         _insert(tree, path, leaf, value, folder.name)

@@ -13,7 +13,7 @@ from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
 from avgtasks.formats.files import read_file
 from avgtasks.formats.sections import quantised
 from avgtasks.formats.target import Blank
-from avgtasks.formats.tensors import StoredTensor, dtype_name
+from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.atomic import Staging
 from avgtasks.storage.source import Folder, Source, read_json
 
@@ -130,7 +130,7 @@ def write(
         largest = max(newest.shards, key=lambda t: (t.dtype.is_floating_point, t.elements))
         if (dtype := blanks[largest].region.dtype) != largest.dtype:
             keys = newest.config.keys() & {"dtype", "torch_dtype"}
-            documents[CONFIG] |= dict.fromkeys(keys, dtype_name(dtype))
+            documents[CONFIG] |= dict.fromkeys(keys, dtype.name)
     for name, document in documents.items():
         staging.create(name).write(0, memoryview(json.dumps(document, indent=2).encode() + b"\n"))
     return set(documents)

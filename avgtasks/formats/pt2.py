@@ -3,10 +3,8 @@
 import functools
 from typing import Any
 
-import torch
-
 from avgtasks.errors import InputError
-from avgtasks.formats import torch_read
+from avgtasks.formats import dtypes, torch_read
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.tensors import strided
 from avgtasks.formats.ziparchive import ZipReader
@@ -17,20 +15,20 @@ _CONFIG = "data/weights/model_weights_config.json"
 # Before torch 2.9 the weights were an ordinary torch file inside the archive.
 _NESTED = ("data/weights/model.pt", "serialized_state_dict.pt")
 _SCALAR_TYPES = {
-    1: torch.uint8,
-    2: torch.int8,
-    3: torch.int16,
-    4: torch.int32,
-    5: torch.int64,
-    6: torch.float16,
-    7: torch.float32,
-    8: torch.float64,
-    10: torch.complex64,
-    11: torch.complex128,
-    12: torch.bool,
-    13: torch.bfloat16,
-    29: torch.float8_e4m3fn,
-    30: torch.float8_e5m2,
+    1: dtypes.UINT8,
+    2: dtypes.INT8,
+    3: dtypes.INT16,
+    4: dtypes.INT32,
+    5: dtypes.INT64,
+    6: dtypes.FLOAT16,
+    7: dtypes.FLOAT32,
+    8: dtypes.FLOAT64,
+    10: dtypes.COMPLEX64,
+    11: dtypes.COMPLEX128,
+    12: dtypes.BOOL,
+    13: dtypes.BFLOAT16,
+    29: dtypes.FLOAT8_E4M3FN,
+    30: dtypes.FLOAT8_E5M2,
 }
 
 

@@ -4,10 +4,9 @@ import json
 import struct
 from collections.abc import Mapping
 
-import torch
-
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
+from avgtasks.formats import dtypes
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState
 from avgtasks.formats.sections import SectionFinder, quantised
@@ -17,22 +16,22 @@ from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.source import Source, parse_json
 
 _DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
+    "F64": dtypes.FLOAT64,
+    "F32": dtypes.FLOAT32,
+    "F16": dtypes.FLOAT16,
+    "BF16": dtypes.BFLOAT16,
+    "F8_E4M3": dtypes.FLOAT8_E4M3FN,
+    "F8_E5M2": dtypes.FLOAT8_E5M2,
+    "C64": dtypes.COMPLEX64,
+    "I64": dtypes.INT64,
+    "I32": dtypes.INT32,
+    "I16": dtypes.INT16,
+    "I8": dtypes.INT8,
+    "U64": dtypes.UINT64,
+    "U32": dtypes.UINT32,
+    "U16": dtypes.UINT16,
+    "U8": dtypes.UINT8,
+    "BOOL": dtypes.BOOL,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _MICROSCALED = ("F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")

@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from avgtasks import limits
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import ExtraState, SectionPath, Weight
@@ -38,7 +36,7 @@ def is_extra_state(key: str) -> bool:
 def is_tensor(node: Any) -> bool:
     if isinstance(node, Foreign):
         return (node.kind.startswith("torch.") and "._rebuild_" in node.kind) or _is_sharded(node)
-    return isinstance(node, StoredTensor | torch.Tensor)
+    return isinstance(node, StoredTensor)
 
 
 def _is_sharded(node: Foreign) -> bool:
@@ -135,7 +133,7 @@ class SectionFinder:
 
     def _children(self, node: Any) -> dict[str, Any]:
         if isinstance(node, list | tuple):
-            nested = Mapping, Foreign, list, tuple, StoredTensor, torch.Tensor
+            nested = Mapping, Foreign, list, tuple, StoredTensor
             return {str(i): item for i, item in enumerate(node) if isinstance(item, nested)}
         mapping = as_mapping(node) or {}
         if "_parameters" in mapping and "_modules" in mapping:

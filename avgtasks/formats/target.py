@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-import torch
-
 from avgtasks.formats.boxes import Shape
+from avgtasks.formats.dtypes import Dtype
 from avgtasks.storage.atomic import Write
 
 
@@ -13,7 +12,7 @@ from avgtasks.storage.atomic import Write
 class Region:
     """The bytes of one result, shared by every tensor that is tied to it."""
 
-    dtype: torch.dtype
+    dtype: Dtype
     elements: int
     writers: list[Write] = field(default_factory=list)
 

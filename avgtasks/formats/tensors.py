@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from avgtasks import limits
 from avgtasks.errors import DamagedError, damaged
 from avgtasks.formats.boxes import Box, Shape, dot, is_row_major, row_major, slabs
 from avgtasks.formats.byte_ranges import ByteRange, Checksums
-from avgtasks.storage.source import MemorySource, Source
+from avgtasks.formats.dtypes import Dtype
+from avgtasks.storage.source import Source
 
 _READ_ELEMENTS = 2**20
 _SMALL_SPAN = 2**14
@@ -33,7 +33,7 @@ class View(NamedTuple):
 class StoredTensor:
     __slots__ = ("_views", "dtype", "shape", "unbroken")
 
-    def __init__(self, dtype: torch.dtype, shape: Shape, views: Sequence[View]) -> None:
+    def __init__(self, dtype: Dtype, shape: Shape, views: Sequence[View]) -> None:
         self.dtype, self.shape, self._views = dtype, shape, views
         whole = len(views) == 1 and is_row_major(shape, views[0].strides)
         # The one view, if it is a plain row-major run: the common and fast case.
@@ -104,14 +104,6 @@ class StoredTensor:
             self.fill(box, piece, checksums)
             yield piece
 
-    def load(self, checksums: Checksums | None = None) -> torch.Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        out, size = bytes_of(tensor), self.dtype.itemsize
-        for box in slabs(self.shape, 16 * _READ_ELEMENTS):
-            start = (box.start or 0) * size
-            self.fill(box, out[start : start + box.elements * size], checksums)
-        return tensor
-
 
 def expect(tensors: Iterable[StoredTensor]) -> None:
     """Tell the sources what will be read, and in which order, so that remote ones fetch ahead."""
@@ -179,7 +171,7 @@ def _geometry(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape, Shape,
 
 
 def strided(
-    byte_range: ByteRange, dtype: torch.dtype, shape: Any, strides: Any = None, offset: Any = 0
+    byte_range: ByteRange, dtype: Dtype, shape: Any, strides: Any = None, offset: Any = 0
 ) -> StoredTensor:
     """A tensor from a file's own numbers, checked against its storage."""
     name = byte_range.source.name
@@ -194,30 +186,3 @@ def strided(
         extra = elements * dtype.itemsize - byte_range.size
         limits.check(name, "the size of a broadcast tensor", extra, limits.EXPANDED_BYTES)
     return StoredTensor(dtype, shape, (View(byte_range, offset, shape, strides, corner),))
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The whole storage behind a CPU tensor, without a copy."""
-    raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-    return raw.numpy().data
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-class InMemory:
-    """Presents live tensors as stored ones, keeping their ties."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._storages: dict[int, ByteRange] = {}
-
-    def __call__(self, tensor: torch.Tensor) -> StoredTensor:
-        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-        address = tensor.untyped_storage().data_ptr()
-        if address not in self._storages:
-            source = MemorySource(bytes_of(tensor), self.name)
-            self._storages[address] = ByteRange(source, 0, source.size)
-        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return strided(self._storages[address], tensor.dtype, *layout)

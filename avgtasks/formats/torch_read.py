@@ -5,11 +5,9 @@ import io
 import struct
 from typing import Any
 
-import torch
-
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats import inert
+from avgtasks.formats import dtypes, inert
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
@@ -20,18 +18,18 @@ from avgtasks.storage.source import Source, Stream
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 STORAGE_DTYPES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-    "ComplexFloatStorage": torch.complex64,
-    "ComplexDoubleStorage": torch.complex128,
+    "DoubleStorage": dtypes.FLOAT64,
+    "FloatStorage": dtypes.FLOAT32,
+    "HalfStorage": dtypes.FLOAT16,
+    "BFloat16Storage": dtypes.BFLOAT16,
+    "LongStorage": dtypes.INT64,
+    "IntStorage": dtypes.INT32,
+    "ShortStorage": dtypes.INT16,
+    "CharStorage": dtypes.INT8,
+    "ByteStorage": dtypes.UINT8,
+    "BoolStorage": dtypes.BOOL,
+    "ComplexFloatStorage": dtypes.COMPLEX64,
+    "ComplexDoubleStorage": dtypes.COMPLEX128,
 }
 _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 
@@ -92,7 +90,7 @@ def read_legacy(source: Source) -> Checkpoint:
         kind, count = described[_text(key)]
         if kind.name.startswith("Q"):
             raise quantised(source.name, kind.name)
-        itemsize = STORAGE_DTYPES.get(kind.name, torch.uint8).itemsize
+        itemsize = STORAGE_DTYPES.get(kind.name, dtypes.UINT8).itemsize
         if type(count) is not int or struct.unpack("<q", source.read(position, 8)) != (count,):
             raise damaged(source.name, f"no tensor starts at byte {position:,}")
         storages[key] = ByteRange(source, position + 8, count * itemsize)
@@ -144,16 +142,11 @@ def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> Store
         kind = reference.identifier[1]
         if rest and isinstance(rest[-1], dict) and any(rest[-1].values()):
             raise _unsupported(name, key, "lazily conjugated or negated")
-        dtype = dtype_of(rest[2]) if node.kind.endswith("v3") else STORAGE_DTYPES[kind.name]
+        dtype = (
+            dtypes.named(rest[2].name) if node.kind.endswith("v3") else STORAGE_DTYPES[kind.name]
+        )
         pickled.tensors[id(outer)] = strided(storage_of(reference), dtype, shape, strides, offset)
     return pickled.tensors[id(outer)]
-
-
-def dtype_of(node: Global) -> torch.dtype:
-    dtype = vars(torch).get(node.name)  # getattr could import a submodule
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"this torch has no dtype {node.name!r}")
-    return dtype
 
 
 def _unsupported(name: str, key: str, kind: str) -> InputError:

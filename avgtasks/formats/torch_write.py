@@ -8,7 +8,7 @@ from avgtasks.formats.byte_ranges import ByteRange, copy_range
 from avgtasks.formats.checkpoint import ExtraState, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.target import Blank, Region
-from avgtasks.formats.tensors import StoredTensor, dtype_name
+from avgtasks.formats.tensors import StoredTensor
 from avgtasks.formats.torch_read import STORAGE_DTYPES, storage_of
 from avgtasks.formats.ziparchive import ZipWriter
 from avgtasks.storage.atomic import OutputFile
@@ -47,7 +47,7 @@ def _tensor_node(blank: Blank) -> Foreign:
     if kind := _STORAGE_CLASSES.get(region.dtype):
         return _REBUILD(Persistent(("storage", kind, region, "cpu", region.elements)), *layout)
     reference = Persistent(("storage", _UNTYPED, region, "cpu", region.nbytes))
-    return _REBUILD_WITH_DTYPE(reference, *layout, Global("torch", dtype_name(region.dtype)))
+    return _REBUILD_WITH_DTYPE(reference, *layout, Global("torch", region.dtype.name))
 
 
 def _lay_out(

@@ -10,13 +10,14 @@ import torch
 from avgtasks.discovery import inputs as finding
 from avgtasks.engine import names
 from avgtasks.engine.digests import tensors_in
+from avgtasks.engine.live import bytes_of, to_torch
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.outputs import dry_run
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.errors import InputError
 from avgtasks.formats.boxes import Box, slabs
 from avgtasks.formats.checkpoint import Checkpoint, Weight
-from avgtasks.formats.tensors import StoredTensor, bytes_of, dtype_name
+from avgtasks.formats.tensors import StoredTensor
 from avgtasks.local.average import from_one_run
 from avgtasks.options import Options
 
@@ -66,7 +67,7 @@ def _describe_weights(weights: Mapping[str, Weight]) -> dict[str, Any]:
         groups[tensor.identity()].append(name)
     elements: Counter[str] = Counter()
     for name, *_ in groups.values():
-        elements[dtype_name(tensors[name].dtype)] += tensors[name].elements
+        elements[tensors[name].dtype.name] += tensors[name].elements
     return {
         "tensors": len(tensors),
         "parameters": elements.total(),
@@ -103,7 +104,7 @@ def distances(plan: Plan) -> list[tuple[float | None, float | None]]:
 
 
 def _values(tensor: StoredTensor, box: Box) -> torch.Tensor:
-    raw = torch.empty(box.elements, dtype=tensor.dtype, device="cpu")
+    raw = torch.empty(box.elements, dtype=to_torch(tensor.dtype), device="cpu")
     tensor.fill(box, bytes_of(raw))
     values = raw.double()
     return values.where(values.abs() < 1e30, 0)  # masks would drown everything else

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from avgtasks.engine import live
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Pickled
 from avgtasks.formats.inert import Foreign, Global
@@ -60,7 +61,8 @@ class Reviver:
     def _foreign(self, node: Foreign) -> Any:
         new: Any
         if is_tensor(node):
-            new = stored_tensor(Pickled(node, 2), self._name, node, "a tensor").load(self.checksums)
+            stored = stored_tensor(Pickled(node, 2), self._name, node, "a tensor")
+            new = live.load(stored, self.checksums)
         elif node.kind == "collections.OrderedDict":
             new = self._fill(node, collections.OrderedDict(), as_mapping(node) or {})
             vars(new).update(self(node.state or {}))
