@@ -61,7 +61,7 @@ def _plan(checkpoints: Sequence[Checkpoint], containers: Sequence[str] = ()) -> 
 def _as_first(plan: Plan) -> OrderedDict[str, Any]:
     """The average of one section, under the first input's own keys and in their order."""
     plan.require_one_model()
-    state = outputs.in_memory(plan, [1.0] * len(plan.checkpoints))
+    state = outputs.in_memory(plan)
     names = list(plan.named[0])
     (first, *others) = plan.sections[0].values()
     return OrderedDict(zip(names if others else first, map(state.get, names), strict=True))
@@ -114,7 +114,7 @@ def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
     kind: outputs.Kind = (
         "folder" if plan.newest.parts else outputs.kind_of(output, plan.newest, False)
     )
-    outputs.write(plan, [1.0] * len(epochs), output, kind, loop.Pass(), force=True)
+    outputs.write(plan, output, kind, loop.Pass(), force=True)
     return str(output)
 
 
@@ -155,7 +155,7 @@ def _main(argv: Sequence[str] | None = None) -> None:
     if output.resolve() in {Path(path).resolve() for path in inputs}:
         raise InputError(f"{output} is one of the inputs. Choose another output.")
     plan = dataclasses.replace(_fairseq_plan(inputs), template=0)
-    outputs.write(plan, [1.0] * len(inputs), output, "torch", loop.Pass(), force=True)
+    outputs.write(plan, output, "torch", loop.Pass(), force=True)
     print(f"Wrote {output} from {listing(inputs, len(inputs))}.")
 
 

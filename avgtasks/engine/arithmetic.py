@@ -21,7 +21,7 @@ class Chunk(ABC):
     elements: int
     dtypes: Sequence[torch.dtype]
     dtype: torch.dtype
-    weights: Sequence[float]
+    coefficients: Sequence[float]
 
     @abstractmethod
     def fill(self, member: int, buffer: memoryview, *, again: bool = False) -> None:
@@ -39,7 +39,7 @@ def mean(chunk: Chunk, lane: Lane, force_float32: bool) -> memoryview:
     # A complex number is averaged as a pair of reals.
     count, dtype = chunk.elements * (1 + chunk.dtype.is_complex), chunk.dtype.to_real()
     widest = max(own.to_real().itemsize for own in chunk.dtypes)
-    weighted = any(weight != 1 for weight in chunk.weights)
+    weighted = any(coefficient != 1 for coefficient in chunk.coefficients)
     plain = not weighted and set(chunk.dtypes) == {dtype} and len(chunk.dtypes) <= fused.MOST_INPUTS
     stack = lane.stack if plain and fused.is_exact(dtype) else None
     if stack and (finite := stack.mean(chunk.fill, len(chunk.dtypes), count, dtype)):
@@ -61,18 +61,20 @@ def mean(chunk: Chunk, lane: Lane, force_float32: bool) -> memoryview:
 
 def _accumulate(chunk: Chunk, lane: Lane, total: torch.Tensor, scale: float, again: bool) -> None:
     count = len(total)
-    for member, weight in enumerate(chunk.weights):
+    for member, coefficient in enumerate(chunk.coefficients):
         host = chunk.read(member, again=again)
         values = lane.upload(host, chunk.dtypes[member].to_real(), count)
         term = lane.term.tensor(total.dtype, count) if member else total
         term.copy_(values)
         # A fused multiply-add would round differently in a vector's tail, and on another device.
-        if weight * scale != 1:
-            term.mul_(weight * scale)
+        if coefficient * scale != 1:
+            term.mul_(coefficient * scale)
         if member:
             total.add_(term)
     # CUDA would multiply by the reciprocal of a Python number.
-    total.div_(torch.full((), math.fsum(chunk.weights), dtype=total.dtype, device=total.device))
+    total.div_(
+        torch.full((), math.fsum(chunk.coefficients), dtype=total.dtype, device=total.device)
+    )
 
 
 def _settle_non_finite(chunk: Chunk, lane: Lane, total: torch.Tensor) -> None:
@@ -148,7 +150,7 @@ def equal(chunk: Chunk) -> memoryview:
 
 
 def floor(chunk: Chunk) -> memoryview:
-    fractions = [Fraction(repr(weight)) for weight in chunk.weights]
+    fractions = [Fraction(repr(coefficient)) for coefficient in chunk.coefficients]
     common = math.lcm(*(fraction.denominator for fraction in fractions))
     counts = [int(fraction * common) for fraction in fractions]
     exact: Any = np.int64 if chunk.dtype.itemsize <= 4 and sum(counts) < 2**30 else object

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ class _Pieces(arithmetic.Chunk):
         self.elements = sum(box.elements for _, box in pieces)
         self.dtypes = [to_torch(tensor.dtype) for tensor in job.tensors]
         self.dtype = to_torch(job.dtype)
-        self.weights = run.weights if len(job.tensors) > 1 else (1.0,)
+        self.coefficients = job.coefficients
 
     def fill(self, member: int, buffer: memoryview, *, again: bool = False) -> None:
         size, start = self.dtypes[member].itemsize, 0
@@ -89,7 +89,7 @@ def _chunks(jobs: Iterable[Job], limit: int) -> Iterator[list[Piece]]:
     waiting: dict[object, list[Piece]] = defaultdict(list)
     filled: dict[object, int] = defaultdict(int)
     for job in jobs:
-        kind = job.rule, job.dtype, *(tensor.dtype for tensor in job.tensors)
+        kind = job.rule, job.coefficients, job.dtype, *(tensor.dtype for tensor in job.tensors)
         for piece in _pieces(job, limit):
             elements = piece[1].elements
             if 2 * elements > limit:
@@ -104,11 +104,8 @@ def _chunks(jobs: Iterable[Job], limit: int) -> Iterator[list[Piece]]:
 
 
 class _Run:
-    def __init__(
-        self, plan: Plan, weights: Sequence[float], regions: Mapping[Job, Region], how: Pass
-    ) -> None:
-        largest = max(weights)
-        self.plan, self.weights = plan, [weight / largest for weight in weights]
+    def __init__(self, plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
+        self.plan = plan
         self.checksums, self.digests = Checksums(), how.digests
         self.stop, self.done = threading.Event(), 0
         self._regions, self._limit = regions, how.chunk_elements
@@ -172,9 +169,9 @@ class _TorchThreads:
 _torch_threads = _TorchThreads()
 
 
-def fill(plan: Plan, weights: Sequence[float], regions: Mapping[Job, Region], how: Pass) -> None:
+def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
     """Compute each job into its region, checking every checksum on the way."""
-    run = _Run(plan, weights, regions, how)
+    run = _Run(plan, regions, how)
     total = sum(region.elements for region in regions.values())
     threads = min(how.threads, 1 + total // (how.chunk_elements * _CHUNKS_AT_A_TIME))
     expect(tensor for job in regions for tensor in job.tensors)

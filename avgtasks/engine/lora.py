@@ -32,7 +32,7 @@ def plan_average(
         if not (one_run and alike):
             with parsing(checkpoints[-1].name):
                 return _joined(checkpoints, weights, options)
-    plan = validate(checkpoints, options)
+    plan = validate(checkpoints, options, weights)
     if len(checkpoints) > 1 and any(_DOWN.fullmatch(name) for name in plan.entries):
         plan.notices.append(
             "The LoRA factors were averaged one by one. That is close to the mean update within "
@@ -79,7 +79,7 @@ def _joined(checkpoints: Sequence[Checkpoint], weights: Sequence[float], options
         _with_weights(checkpoint, own | joined, config)
         for checkpoint, own in zip(checkpoints, named, strict=True)
     ]
-    plan = validate(inputs, options)
+    plan = validate(inputs, options, weights)
     plan.notices.append(
         f"The adapters are not from one run, so their factors were joined into rank {usual}, "
         "which gives exactly the mean update."

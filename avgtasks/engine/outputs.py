@@ -1,7 +1,7 @@
 """Giving each job a place, in a file, a folder or memory, and having the loop fill it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -75,7 +75,7 @@ class _Layout:
 
 def _tied(a: Job, b: Job) -> bool:
     """Some formats store a tied tensor twice, so an input may hold an equal copy instead."""
-    return (a.rule, len(a.tensors)) == (b.rule, len(b.tensors)) and all(
+    return (a.rule, a.coefficients) == (b.rule, b.coefficients) and all(
         x.identity() == y.identity() or Fingerprint({"": x}).matches(Fingerprint({"": y}))
         for x, y in zip(a.tensors, b.tensors, strict=True)
     )
@@ -94,15 +94,7 @@ def _in_storage_order(job: Job) -> tuple[Job, Shape | None]:
     return job, None
 
 
-def write(
-    plan: Plan,
-    weights: Sequence[float],
-    output: Path,
-    kind: Kind,
-    how: loop.Pass,
-    *,
-    force: bool = False,
-) -> None:
+def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool = False) -> None:
     if kind in ("bare torch", "safetensors"):
         plan.require_one_model()
     layout = _Layout(plan, keep_strides=kind in ("torch", "bare torch"))
@@ -110,7 +102,7 @@ def write(
         size = sum(region.nbytes for region in layout.regions.values())
         require_space(staging.root.parent, size, "for the output")
         finishes = _lay_out(staging, layout, kind)
-        loop.fill(plan, weights, layout.regions, how)
+        loop.fill(plan, layout.regions, how)
         with parsing(plan.newest.name):
             for finish in finishes:
                 finish()
@@ -156,14 +148,14 @@ def _lay_out_folder(staging: Staging, layout: _Layout) -> list[Finish]:
     return finishes
 
 
-def in_memory(plan: Plan, weights: Sequence[float], how: loop.Pass | None = None) -> dict[str, Any]:
+def in_memory(plan: Plan, how: loop.Pass | None = None) -> dict[str, Any]:
     """The average as a state dict, with its ties."""
     layout = _Layout(plan, keep_strides=False)
     flat = {}
     for region in layout.regions.values():
         flat[region] = torch.empty(region.elements, dtype=to_torch(region.dtype), device="cpu")
         region.writers.append(_writer_into(bytes_of(flat[region])))
-    loop.fill(plan, weights, layout.regions, how or loop.Pass())
+    loop.fill(plan, layout.regions, how or loop.Pass())
     revive = Reviver(plan.newest.name)
     with parsing(plan.newest.name):
         state = {
@@ -181,6 +173,6 @@ def _writer_into(memory: memoryview) -> Write:
     return write
 
 
-def dry_run(plan: Plan, weights: Sequence[float]) -> None:
+def dry_run(plan: Plan) -> None:
     """Raise whatever an average would, and keep nothing."""
-    loop.fill(plan, weights, _Layout(plan, keep_strides=True).regions, loop.Pass())
+    loop.fill(plan, _Layout(plan, keep_strides=True).regions, loop.Pass())

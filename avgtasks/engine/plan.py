@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from avgtasks.engine import names
+from avgtasks.engine.methods import mean
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import dtypes
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
@@ -21,14 +22,19 @@ _QUANTISED_KEY = re.compile(
     r"(^|\.)(absmax|quant_map|quant_state|SCB|qweight|qzeros|weight_packed|_packed_params)(\.|$)"
 )
 _PROBLEMS_SHOWN = 40
+_ALONE = (1.0,)  # the coefficients of a job with one tensor
 
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """How one weight of the result is computed."""
+
     name: str
     rule: Rule
     # One tensor from each input, or from the newest alone.
     tensors: tuple[StoredTensor, ...]
+    # One for each tensor. A mean divides by their sum.
+    coefficients: tuple[float, ...]
     dtype: Dtype
 
 
@@ -53,21 +59,35 @@ class Plan:
 
     def with_results(self, results: Mapping[str, StoredTensor]) -> "Plan":
         """The same plan, with some weights copied from elsewhere instead of computed."""
-        copies = {name: Job(name, "newest", (t,), t.dtype) for name, t in results.items()}
+        copies = {
+            name: Job(name, "newest", (tensor,), _ALONE, tensor.dtype)
+            for name, tensor in results.items()
+        }
         return replace(self, entries=self.entries | copies)
 
     def require_one_model(self) -> None:
         names.require_one_model(self.sections[-1], self.newest.name)
 
 
-def validate(checkpoints: Sequence[Checkpoint], options: Options) -> Plan:
-    """Check that the inputs, oldest first, can be averaged. Reads no tensor data."""
+def validate(
+    checkpoints: Sequence[Checkpoint], options: Options, weights: Sequence[float] | None = None
+) -> Plan:
+    """Check that the inputs, oldest first, can be averaged, and plan it. Reads no tensor data.
+
+    `weights` has a number for each input, not all of them zero. None means equal weights.
+    """
+    if weights is None:
+        weights = [1.0] * len(checkpoints)
+    if len(weights) != len(checkpoints) or not any(weights):
+        raise ValueError(f"{len(checkpoints)} checkpoints cannot have the weights {weights}")
+    coefficients = mean.coefficients(weights)
+
     section = options.section
     some_has_it = section is not None and any(names.matching(c, section) for c in checkpoints)
     sections = [names.chosen_sections(c, section, bare_ok=some_has_it) for c in checkpoints]
     named = [names.named_weights(s, c.name) for s, c in zip(sections, checkpoints, strict=True)]
-    for checkpoint, weights in zip(checkpoints, named, strict=True):
-        _refuse_encoded(checkpoint.name, weights)
+    for checkpoint, by_name in zip(checkpoints, named, strict=True):
+        _refuse_encoded(checkpoint.name, by_name)
     plan = Plan(list(checkpoints), options, sections, named)
 
     problems, unmatched = _mismatches(plan)
@@ -81,9 +101,11 @@ def validate(checkpoints: Sequence[Checkpoint], options: Options) -> Plan:
     for name, weight in named[-1].items():
         if isinstance(weight, ExtraState):
             plan.entries[name] = weight
+        elif name in unmatched or is_extra_state(name):
+            plan.entries[name] = _job(name, [weight], _ALONE, options)
         else:
-            holders = named[-1:] if name in unmatched or is_extra_state(name) else named
-            plan.entries[name] = _job(name, [weights[name] for weights in holders], options)
+            inputs = [by_name[name] for by_name in named]
+            plan.entries[name] = _job(name, inputs, coefficients, options)
     plan.notices += _notices(plan, unmatched)
     return plan
 
@@ -158,20 +180,22 @@ def _widest(a: Dtype, b: Dtype) -> Dtype:
     return dtypes.FLOAT32
 
 
-def _job(name: str, weights: Sequence[Weight], options: Options) -> Job:
-    tensors = tuple(weight for weight in weights if isinstance(weight, StoredTensor))
+def _job(
+    name: str, inputs: Sequence[Weight], coefficients: tuple[float, ...], options: Options
+) -> Job:
+    tensors = tuple(weight for weight in inputs if isinstance(weight, StoredTensor))
     newest = tensors[-1]
     if is_extra_state(name):
-        return Job(name, "newest", tensors, newest.dtype)
+        return Job(name, "newest", tensors, coefficients, newest.dtype)
     if not is_float(newest.dtype):
         rule: Rule = options.integers or ("newest" if newest.elements == 1 else "equal")
-        return Job(name, rule, tensors, newest.dtype)
+        return Job(name, rule, tensors, coefficients, newest.dtype)
     dtype = functools.reduce(_widest, dict.fromkeys(tensor.dtype for tensor in tensors))
     if options.dtype != "same" and not dtype.is_complex:
         dtype = dtypes.named(options.dtype)
     elif options.accumulate and dtype.itemsize < 4:
         dtype = dtypes.FLOAT32
-    return Job(name, "mean", tensors, dtype)
+    return Job(name, "mean", tensors, coefficients, dtype)
 
 
 def _notices(plan: Plan, unmatched: set[str]) -> list[str]:

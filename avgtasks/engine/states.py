@@ -39,7 +39,7 @@ def load_state(checkpoint: Checkpoint, section: str | None = None) -> State:
         section = None  # a bare file holds nothing else
     plan = validate([checkpoint], Options(section=section, device="cpu"))
     plan.require_one_model()
-    state = in_memory(plan, [1.0])
+    state = in_memory(plan)
     with parsing(checkpoint.name):
         for name, first in json.loads(checkpoint.metadata.get(TIES, "{}")).items():
             if name in state and first in state and torch.equal(state[name], state[first]):

@@ -70,7 +70,7 @@ def average(
     kind = outputs.kind_of(target, plan.newest, weights_only)
     _check_output(target, kind, found)
     with progress_line("Averaging") as progress:
-        outputs.write(plan, amounts, target, kind, loop.Pass(progress=progress), force=force)
+        outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
     return Averaged(
         str(target),
         tuple(

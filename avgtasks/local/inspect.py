@@ -35,7 +35,7 @@ def inspect(arguments: Sequence[str], section: str | None = None) -> dict[str, A
     try:
         options = Options(section=section, device="cpu")
         plan = plan_average(checkpoints, weights, options, from_one_run(found))
-        dry_run(plan, weights)
+        dry_run(plan)
     except InputError as error:
         return report | {"can_average": False, "problem": str(error)}
     for description, (distance, cosine) in zip(described, distances(plan), strict=False):

@@ -23,7 +23,7 @@ BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def mean_of(states, weights=None, how=None, **options):
     checkpoints = [as_checkpoint(state, f"input {i}") for i, state in enumerate(states)]
-    return in_memory(validate(checkpoints, Options(**options)), weights or [1.0] * len(states), how)
+    return in_memory(validate(checkpoints, Options(**options), weights), how)
 
 
 def any_finite(dtype, count, seed):

@@ -39,6 +39,6 @@ def test_the_averaging_pass_leaves_nothing_to_read_again():
     (path,) = save_all([STATE])
     plan = validate([open_checkpoint(open_local(path))], Options())
     digests = Digests(tensors_in(plan.named[0]).values())
-    outputs.in_memory(plan, [1.0], loop.Pass(digests=digests))
+    outputs.in_memory(plan, loop.Pass(digests=digests))
     path.unlink()
     assert digests.of(plan.named[0]) == by_the_book(STATE)
