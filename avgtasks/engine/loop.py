@@ -18,7 +18,7 @@ from avgtasks.engine.live import to_torch
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.formats.boxes import Box, is_row_major, runs, slabs, tiles
 from avgtasks.formats.byte_ranges import Checksums
-from avgtasks.formats.target import Region
+from avgtasks.formats.placeholders import Region
 from avgtasks.formats.tensors import expect
 from avgtasks.storage.disk import pooled_handle
 

@@ -1,6 +1,5 @@
 """Giving each job a place, in a file, a folder or memory, and having the loop fill it."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -8,16 +7,15 @@ from typing import Any, Literal
 import torch
 
 from avgtasks.engine import loop, names
-from avgtasks.engine.digests import Fingerprint
 from avgtasks.engine.live import bytes_of, to_torch
-from avgtasks.engine.plan import Job, Plan
+from avgtasks.engine.placement import Placement
+from avgtasks.engine.plan import Plan
 from avgtasks.engine.revive import Reviver
 from avgtasks.errors import InputError
 from avgtasks.formats import filenames, hub, safetensors_file, torch_write
-from avgtasks.formats.boxes import Shape, row_major
 from avgtasks.formats.byte_ranges import ByteRange, copy_range
-from avgtasks.formats.checkpoint import Checkpoint, ExtraState, parsing
-from avgtasks.formats.target import Blank, Region
+from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.placeholders import Placeholder
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.atomic import OutputFile, Staging, Write, staged
 from avgtasks.storage.scratch import require_space
@@ -36,73 +34,15 @@ def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
     return "torch" if newest.pickled and not weights_only else "bare torch"
 
 
-class _Layout:
-    """A blank for each name. Tied names share a region, and so are averaged once."""
-
-    def __init__(self, plan: Plan, *, keep_strides: bool) -> None:
-        self.plan = plan
-        self.regions: dict[Job, Region] = {}
-        self.weights: dict[str, Blank | ExtraState] = {}
-        placed: dict[object, list[tuple[Job, Blank]]] = {}
-        for name, entry in plan.entries.items():
-            if isinstance(entry, ExtraState):
-                self.weights[name] = entry
-                continue
-            twins = placed.setdefault(entry.tensors[-1].identity(), [])
-            blank = next((blank for twin, blank in twins if _tied(entry, twin)), None)
-            if blank is None:
-                job, strides = _in_storage_order(entry) if keep_strides else (entry, None)
-                shape = entry.tensors[-1].shape
-                self.regions[job] = Region(job.dtype, job.tensors[-1].elements)
-                blank = Blank(self.regions[job], shape, strides or row_major(shape))
-                twins.append((entry, blank))
-            self.weights[name] = blank
-
-    def by_tensor(self) -> dict[StoredTensor, Blank]:
-        """The blank that replaces each of the template's tensors."""
-        blanks: dict[StoredTensor, Blank] = {}
-        for name, blank in self.weights.items():
-            tensor = self.plan.named[self.plan.template][name]
-            if not (isinstance(tensor, StoredTensor) and isinstance(blank, Blank)):
-                continue
-            if blanks.setdefault(tensor, blank) is not blank and tensor.elements:
-                raise InputError(
-                    f"{name!r} is tied in {self.plan.newest.name} but not in every input, so "
-                    "the result does not fit that file. Use --weights-only."
-                )
-        return blanks
-
-
-def _tied(a: Job, b: Job) -> bool:
-    """Some formats store a tied tensor twice, so an input may hold an equal copy instead."""
-    return (a.rule, a.coefficients) == (b.rule, b.coefficients) and all(
-        x.identity() == y.identity() or Fingerprint({"": x}).matches(Fingerprint({"": y}))
-        for x, y in zip(a.tensors, b.tensors, strict=True)
-    )
-
-
-def _in_storage_order(job: Job) -> tuple[Job, Shape | None]:
-    """Transposed and channels-last tensors stream fastest as they lie, and stay that way."""
-    newest = job.tensors[-1]
-    if newest.unbroken or len(newest.views) != 1:
-        return job, None
-    strides = newest.views[0].strides
-    order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
-    tensors = tuple(tensor.permuted(order) for tensor in job.tensors)
-    if all(tensor.unbroken for tensor in tensors):
-        return dataclasses.replace(job, tensors=tensors), strides
-    return job, None
-
-
 def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool = False) -> None:
     if kind in ("bare torch", "safetensors"):
         plan.require_one_model()
-    layout = _Layout(plan, keep_strides=kind in ("torch", "bare torch"))
+    placement = Placement(plan, keep_strides=kind in ("torch", "bare torch"))
     with staged(output, force) as staging:
-        size = sum(region.nbytes for region in layout.regions.values())
+        size = sum(region.nbytes for region in placement.regions.values())
         require_space(staging.root.parent, size, "for the output")
-        finishes = _lay_out(staging, layout, kind)
-        loop.fill(plan, layout.regions, how)
+        finishes = _lay_out(staging, placement, kind)
+        loop.fill(plan, placement.regions, how)
         with parsing(plan.newest.name):
             for finish in finishes:
                 finish()
@@ -110,38 +50,44 @@ def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool =
             plan.checkpoints[plan.template].check_unchanged()
 
 
-def _lay_out(staging: Staging, layout: _Layout, kind: Kind) -> list[Finish]:
-    newest = layout.plan.newest
+def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[Finish]:
+    newest = placement.plan.newest
     with parsing(newest.name):
         if kind == "safetensors":
-            safetensors_file.write(staging.create(), layout.weights, newest.metadata)
+            safetensors_file.write(staging.create(), placement.weights, newest.metadata)
             return []
         if kind == "bare torch":
-            return [torch_write.write_bare(staging.create(), layout.weights)]
+            return [torch_write.write_bare(staging.create(), placement.weights)]
         if kind == "torch":
-            template = layout.plan.checkpoints[layout.plan.template]
-            return [_like(staging.create(), template, layout.by_tensor())]
-        return _lay_out_folder(staging, layout)
+            template = placement.plan.checkpoints[placement.plan.template]
+            return [_like(staging.create(), template, placement.by_tensor())]
+        return _lay_out_folder(staging, placement)
 
 
-def _like(file: OutputFile, original: Checkpoint, blanks: Mapping[StoredTensor, Blank]) -> Finish:
+def _like(
+    file: OutputFile, original: Checkpoint, placeholders: Mapping[StoredTensor, Placeholder]
+) -> Finish:
     if original.pickled:
-        return torch_write.rewrite(file, original.pickled, blanks)
+        return torch_write.rewrite(file, original.pickled, placeholders)
     flat = names.named_weights(original.sections, original.name)
-    own = {key: blanks[w] if isinstance(w, StoredTensor) else w for key, w in flat.items()}
+    own = {key: placeholders[w] if isinstance(w, StoredTensor) else w for key, w in flat.items()}
     safetensors_file.write(file, own, original.metadata)
     return lambda: None
 
 
-def _lay_out_folder(staging: Staging, layout: _Layout) -> list[Finish]:
-    newest, blanks = layout.plan.newest, layout.by_tensor()
-    if layout.plan.options.section is not None:
+def _lay_out_folder(staging: Staging, placement: Placement) -> list[Finish]:
+    newest, placeholders = placement.plan.newest, placement.by_tensor()
+    if placement.plan.options.section is not None:
         raise InputError(
             "A folder needs all of its weights. To average one section, write a .pt or "
             ".safetensors file."
         )
-    finishes = [_like(staging.create(name), part, blanks) for name, part in newest.parts.items()]
-    written = hub.write(staging, newest, blanks, layout.weights) if newest.shards else set()
+    finishes = [
+        _like(staging.create(name), part, placeholders) for name, part in newest.parts.items()
+    ]
+    written = (
+        hub.write(staging, newest, placeholders, placement.weights) if newest.shards else set()
+    )
     for name in newest.sidecars.keys() - written:
         source = newest.sidecars[name]()
         copy_range(ByteRange(source, 0, source.size), staging.create(name).write)
@@ -150,17 +96,17 @@ def _lay_out_folder(staging: Staging, layout: _Layout) -> list[Finish]:
 
 def in_memory(plan: Plan, how: loop.Pass | None = None) -> dict[str, Any]:
     """The average as a state dict, with its ties."""
-    layout = _Layout(plan, keep_strides=False)
+    placement = Placement(plan, keep_strides=False)
     flat = {}
-    for region in layout.regions.values():
+    for region in placement.regions.values():
         flat[region] = torch.empty(region.elements, dtype=to_torch(region.dtype), device="cpu")
         region.writers.append(_writer_into(bytes_of(flat[region])))
-    loop.fill(plan, layout.regions, how or loop.Pass())
+    loop.fill(plan, placement.regions, how or loop.Pass())
     revive = Reviver(plan.newest.name)
     with parsing(plan.newest.name):
         state = {
-            name: flat[w.region].view(w.shape) if isinstance(w, Blank) else revive(w.value)
-            for name, w in layout.weights.items()
+            name: flat[w.region].view(w.shape) if isinstance(w, Placeholder) else revive(w.value)
+            for name, w in placement.weights.items()
         }
     revive.checksums.verify()
     return state
@@ -175,4 +121,4 @@ def _writer_into(memory: memoryview) -> Write:
 
 def dry_run(plan: Plan) -> None:
     """Raise whatever an average would, and keep nothing."""
-    loop.fill(plan, _Layout(plan, keep_strides=True).regions, loop.Pass())
+    loop.fill(plan, Placement(plan, keep_strides=True).regions, loop.Pass())

@@ -11,8 +11,8 @@ from avgtasks.errors import damaged, listing
 from avgtasks.formats import filenames, safetensors_file
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
 from avgtasks.formats.files import read_file
+from avgtasks.formats.placeholders import Placeholder
 from avgtasks.formats.sections import quantised
-from avgtasks.formats.target import Blank
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.atomic import Staging
 from avgtasks.storage.source import Folder, Source, read_json
@@ -105,21 +105,23 @@ def sidecars_in(
 def write(
     staging: Staging,
     newest: Checkpoint,
-    blanks: Mapping[StoredTensor, Blank],
-    weights: Mapping[str, Blank | ExtraState],
+    placeholders: Mapping[StoredTensor, Placeholder],
+    weights: Mapping[str, Placeholder | ExtraState],
 ) -> set[str]:
     """Lay out the weights as the newest input shards them; return the configs written."""
-    home = {blanks[tensor]: name for tensor, name in newest.shards.items()}
-    shards: dict[str, dict[str, Blank | ExtraState]] = defaultdict(dict)
+    home = {placeholders[tensor]: name for tensor, name in newest.shards.items()}
+    shards: dict[str, dict[str, Placeholder | ExtraState]] = defaultdict(dict)
     for key, weight in weights.items():
-        shards[home[weight] if isinstance(weight, Blank) else min(home.values())][key] = weight
+        shards[home[weight] if isinstance(weight, Placeholder) else min(home.values())][key] = (
+            weight
+        )
     for name, members in shards.items():
         safetensors_file.write(staging.create(name), members, {})
 
     documents: dict[str, Any] = {}
     if len(shards) > 1:
         documents[f"{min(shards).partition('-')[0]}.safetensors.index.json"] = {
-            "metadata": {"total_size": sum(blank.region.nbytes for blank in home)},
+            "metadata": {"total_size": sum(placeholder.region.nbytes for placeholder in home)},
             "weight_map": {key: name for name, members in shards.items() for key in members},
         }
     if newest.adapter_config is not None:
@@ -128,7 +130,7 @@ def write(
         documents[CONFIG] = dict(newest.config)
         # from_pretrained casts to the dtype in the config, which would undo a change of dtype.
         largest = max(newest.shards, key=lambda t: (t.dtype.is_floating_point, t.elements))
-        if (dtype := blanks[largest].region.dtype) != largest.dtype:
+        if (dtype := placeholders[largest].region.dtype) != largest.dtype:
             keys = newest.config.keys() & {"dtype", "torch_dtype"}
             documents[CONFIG] |= dict.fromkeys(keys, dtype.name)
     for name, document in documents.items():

@@ -9,8 +9,8 @@ from avgtasks.errors import InputError, damaged
 from avgtasks.formats import dtypes
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState
+from avgtasks.formats.placeholders import Placeholder, Region
 from avgtasks.formats.sections import SectionFinder, quantised
-from avgtasks.formats.target import Blank, Region
 from avgtasks.formats.tensors import sizes, strided
 from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.source import Source, parse_json
@@ -67,32 +67,32 @@ def read(source: Source) -> Checkpoint:
 
 
 def write(
-    file: OutputFile, weights: Mapping[str, Blank | ExtraState], metadata: Mapping[str, str]
+    file: OutputFile, weights: Mapping[str, Placeholder | ExtraState], metadata: Mapping[str, str]
 ) -> None:
-    """Write the header and give each blank its place."""
-    blanks, ties = {}, {}
+    """Write the header and give each placeholder its place."""
+    placeholders, ties = {}, {}
     first: dict[Region, str] = {}
     for name, weight in weights.items():
         if isinstance(weight, ExtraState) or weight.region.dtype not in _CODES:
             raise InputError(f"safetensors cannot hold {name!r}. Write a .pt file instead.")
-        blanks[name] = weight
+        placeholders[name] = weight
         if first.setdefault(weight.region, name) != name:
             ties[name] = first[weight.region]
 
     # The widest first keeps every tensor aligned, without the gaps that the format forbids.
     offsets, position = {}, 0
-    for name in sorted(blanks, key=lambda name: -blanks[name].region.dtype.itemsize):
-        offsets[name] = position, (position := position + blanks[name].region.nbytes)
+    for name in sorted(placeholders, key=lambda name: -placeholders[name].region.dtype.itemsize):
+        offsets[name] = position, (position := position + placeholders[name].region.nbytes)
     kept = {key: value for key, value in metadata.items() if key != TIES}
     header: dict[str, object] = {
         "__metadata__": kept | {"format": "pt"} | ({TIES: json.dumps(ties)} if ties else {})
     }
-    for name, blank in blanks.items():
-        code = _CODES[blank.region.dtype]
-        header[name] = {"dtype": code, "shape": blank.shape, "data_offsets": offsets[name]}
+    for name, placeholder in placeholders.items():
+        code = _CODES[placeholder.region.dtype]
+        header[name] = {"dtype": code, "shape": placeholder.shape, "data_offsets": offsets[name]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     file.allocate(8 + len(text) + position)
     file.write(0, memoryview(struct.pack("<Q", len(text)) + text))
-    for name, blank in blanks.items():
-        blank.region.writers.append(file.writer_at(8 + len(text) + offsets[name][0]))
+    for name, placeholder in placeholders.items():
+        placeholder.region.writers.append(file.writer_at(8 + len(text) + offsets[name][0]))

@@ -7,7 +7,7 @@ from avgtasks.formats import inert
 from avgtasks.formats.byte_ranges import ByteRange, copy_range
 from avgtasks.formats.checkpoint import ExtraState, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
-from avgtasks.formats.target import Blank, Region
+from avgtasks.formats.placeholders import Placeholder, Region
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.formats.torch_read import STORAGE_DTYPES, storage_of
 from avgtasks.formats.ziparchive import ZipWriter
@@ -21,29 +21,31 @@ _REBUILD_WITH_DTYPE = Global("torch._utils", "_rebuild_tensor_v3")
 
 
 def rewrite(
-    file: OutputFile, pickled: Pickled, blanks: Mapping[StoredTensor, Blank]
+    file: OutputFile, pickled: Pickled, placeholders: Mapping[StoredTensor, Placeholder]
 ) -> Callable[[], None]:
-    """Lay out the same tree with blanks for some tensors. Call the result once they are filled."""
+    """Lay out the same tree with placeholders for some tensors. Call the result once they are filled."""
     replacements = {
-        node: _tensor_node(blanks[tensor])
+        node: _tensor_node(placeholders[tensor])
         for node, tensor in pickled.tensors.items()
-        if tensor in blanks
+        if tensor in placeholders
     }
     return _lay_out(file, pickled.root, pickled.protocol, replacements)
 
 
-def write_bare(file: OutputFile, weights: Mapping[str, Blank | ExtraState]) -> Callable[[], None]:
+def write_bare(
+    file: OutputFile, weights: Mapping[str, Placeholder | ExtraState]
+) -> Callable[[], None]:
     root = {
-        name: _tensor_node(weight) if isinstance(weight, Blank) else weight.value
+        name: _tensor_node(weight) if isinstance(weight, Placeholder) else weight.value
         for name, weight in weights.items()
     }
     extras = [weight for weight in weights.values() if isinstance(weight, ExtraState)]
     return _lay_out(file, root, max((extra.protocol for extra in extras), default=2), {})
 
 
-def _tensor_node(blank: Blank) -> Foreign:
-    region = blank.region
-    layout = 0, blank.shape, blank.strides, False, _ORDERED_DICT()
+def _tensor_node(placeholder: Placeholder) -> Foreign:
+    region = placeholder.region
+    layout = 0, placeholder.shape, placeholder.strides, False, _ORDERED_DICT()
     if kind := _STORAGE_CLASSES.get(region.dtype):
         return _REBUILD(Persistent(("storage", kind, region, "cpu", region.elements)), *layout)
     reference = Persistent(("storage", _UNTYPED, region, "cpu", region.nbytes))

@@ -22,7 +22,7 @@ class Region:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Blank:
+class Placeholder:
     region: Region
     shape: Shape
     strides: Shape
