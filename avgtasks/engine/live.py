@@ -9,6 +9,7 @@ from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import ByteRange, Checksums
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor, strided
+from avgtasks.storage.atomic import Write
 from avgtasks.storage.source import MemorySource
 
 _LOAD_ELEMENTS = 2**24
@@ -40,6 +41,40 @@ def load(stored: StoredTensor, checksums: Checksums | None = None) -> torch.Tens
         start = (box.start or 0) * itemsize
         stored.fill(box, memory[start : start + box.elements * itemsize], checksums)
     return tensor
+
+
+def writer_into(target: torch.Tensor, dtype: Dtype) -> Write:
+    """A writer that copies row-major bytes of `dtype` into a tensor of any dtype and strides."""
+    target, source_dtype = target.detach(), to_torch(dtype)
+
+    def write(offset: int, data: memoryview) -> None:
+        # The caller's mode does not reach this thread, and its tensors may need that one.
+        with torch.inference_mode():
+            values = torch.frombuffer(data, dtype=source_dtype)
+            _copy_run(target, offset // dtype.itemsize, values)
+
+    return write
+
+
+def _copy_run(target: torch.Tensor, start: int, values: torch.Tensor) -> None:
+    """Do `target.flatten()[start:][:len(values)] = values`, where flatten might make a copy."""
+    if target.is_contiguous():
+        target = target.view(-1)
+    if target.dim() == 1:
+        target[start : start + len(values)].copy_(values)
+        return
+    # A run is the end of one row, then whole rows, then the start of another.
+    row_elements = target.numel() // len(target)
+    while len(values):
+        row, inside = divmod(start, row_elements)
+        if inside or len(values) < row_elements:
+            count = min(len(values), row_elements - inside)
+            _copy_run(target[row], inside, values[:count])
+        else:
+            rows = target[row : row + len(values) // row_elements]
+            count = rows.numel()
+            rows.copy_(values[:count].view(rows.shape))
+        start, values = start + count, values[count:]
 
 
 class InMemory:

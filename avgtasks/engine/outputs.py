@@ -9,7 +9,7 @@ import torch
 from avgtasks.engine import loop, names
 from avgtasks.engine.live import bytes_of, to_torch
 from avgtasks.engine.placement import Placement
-from avgtasks.engine.plan import Plan
+from avgtasks.engine.plan import Job, Plan
 from avgtasks.engine.revive import Reviver
 from avgtasks.errors import InputError
 from avgtasks.formats import filenames, hub, safetensors_file, torch_write
@@ -32,6 +32,14 @@ def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
     if (newest.parts or newest.shards) and not filenames.has_weight_suffix(output.name):
         return "folder"
     return "torch" if newest.pickled and not weights_only else "bare torch"
+
+
+def bare_kind(plan: Plan) -> Kind:
+    """The kind of file for the weights alone: safetensors, if that can hold every entry."""
+    for entry in plan.entries.values():
+        if not (isinstance(entry, Job) and safetensors_file.can_hold(entry.dtype)):
+            return "bare torch"
+    return "safetensors"
 
 
 def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool = False) -> None:

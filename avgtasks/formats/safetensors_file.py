@@ -9,6 +9,7 @@ from avgtasks.errors import InputError, damaged
 from avgtasks.formats import dtypes
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState
+from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.placeholders import Placeholder, Region
 from avgtasks.formats.sections import SectionFinder, quantised
 from avgtasks.formats.tensors import sizes, strided
@@ -37,6 +38,11 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _MICROSCALED = ("F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
 # The format cannot share bytes, so tied tensors are written twice and listed here.
 TIES = "avgtasks.ties"
+
+
+def can_hold(dtype: Dtype) -> bool:
+    """Whether the format has a code for this dtype."""
+    return dtype in _CODES
 
 
 def read(source: Source) -> Checkpoint:
@@ -73,7 +79,7 @@ def write(
     placeholders, ties = {}, {}
     first: dict[Region, str] = {}
     for name, weight in weights.items():
-        if isinstance(weight, ExtraState) or weight.region.dtype not in _CODES:
+        if isinstance(weight, ExtraState) or not can_hold(weight.region.dtype):
             raise InputError(f"safetensors cannot hold {name!r}. Write a .pt file instead.")
         placeholders[name] = weight
         if first.setdefault(weight.region, name) != name:

@@ -29,6 +29,29 @@ def test_a_tensor_is_never_held_whole(suffix):
         os.remove(f"{name}{suffix}")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("target", ["torch.ones(6000, 10_000)", "torch.ones(10_000, 6000).t()"])
+def test_filling_a_tensor_takes_no_copy_of_it(target):
+    (path,) = save_all([{"w": torch.full((6000, 10_000), 3, dtype=torch.float16)}])
+    done = python(
+        "import pathlib, torch\n"
+        "from avgtasks.engine import loop, states\n"
+        "from avgtasks.formats.layout import open_checkpoint\n"
+        "from avgtasks.storage.disk import open_local\n"
+        f"target = {target}\n"
+        f"{PEAK}\n"
+        f"plan = states.plan_one(open_checkpoint(open_local(pathlib.Path('{path}'))))\n"
+        "states.skeleton(plan)\n"
+        "states.fill_into(plan, [('w', target)], loop.Pass(threads=2))\n"
+        f"{PEAK}\n"
+        "assert target.aminmax() == (3, 3)"
+    )
+    assert done.returncode == 0, done.stderr
+    before, after = map(int, done.stdout.split())
+    assert (after - before) / 1024 < 50  # the file's copy would take 114 MiB
+    path.unlink()
+
+
 def test_far_more_files_than_may_be_open():
     import json
 
