@@ -103,4 +103,10 @@ class CudaLane(Lane):
 
 
 def lane_on(device: torch.device, elements: int) -> Lane:
-    return (CudaLane if device.type == "cuda" else Lane)(device, elements)
+    """A lane for the calling thread. A GPU becomes that thread's current device, and stays so."""
+    if device.type != "cuda":
+        return Lane(device, elements)
+    # A new thread starts on GPU 0, and leaving `torch.cuda.stream` selects the earlier device
+    # again, which opens a context there. Pinned memory also goes to the current device first.
+    torch.cuda.set_device(device)
+    return CudaLane(device, elements)
