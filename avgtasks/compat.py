@@ -25,7 +25,7 @@ from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.layout import open_checkpoint
-from avgtasks.formats.sections import as_mapping
+from avgtasks.formats.trees import as_mapping
 from avgtasks.options import Options
 from avgtasks.storage.disk import open_local
 

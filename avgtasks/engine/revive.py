@@ -12,8 +12,8 @@ from avgtasks.engine import live
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Pickled
 from avgtasks.formats.inert import Foreign, Global
-from avgtasks.formats.sections import as_mapping, is_tensor
 from avgtasks.formats.torch_read import stored_tensor
+from avgtasks.formats.trees import as_mapping, is_tensor
 
 
 def _latin1(text: str, encoding: str) -> bytes:

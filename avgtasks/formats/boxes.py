@@ -10,6 +10,8 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
     corner: Shape
     shape: Shape
     elements: int
@@ -18,6 +20,7 @@ class Box(NamedTuple):
 
 
 def row_major(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor, in elements."""
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)
@@ -27,6 +30,7 @@ def row_major(shape: Shape) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def is_row_major(shape: Shape, strides: Shape) -> bool:
+    """Whether strides are contiguous. That of an axis of size 1 does not matter."""
     expected = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size > 1 and stride != expected:
@@ -36,11 +40,12 @@ def is_row_major(shape: Shape, strides: Shape) -> bool:
 
 
 def dot(index: Shape, strides: Shape) -> int:
+    """The offset of an index, in elements."""
     return sum(i * stride for i, stride in zip(index, strides, strict=True))
 
 
 def slabs(shape: Shape, limit: int) -> Iterator[Box]:
-    """Unbroken runs of at most `limit` elements, in row-major order."""
+    """Cut a shape into unbroken runs of at most `limit` elements, in row-major order."""
     count = math.prod(shape)
     if count <= limit:
         if count:
@@ -58,15 +63,16 @@ def slabs(shape: Shape, limit: int) -> Iterator[Box]:
 
 
 def tiles(shape: Shape, limit: int) -> Iterator[Box]:
-    """Near-cubic boxes, whose runs are long in any memory layout."""
+    """Cut a shape into near-cubic boxes, whose runs are long in any memory layout."""
     if math.prod(shape) <= limit:
         yield from slabs(shape, limit)
         return
     tile = list(shape)
     while math.prod(tile) > limit:
         longest = tile.index(max(tile))
-        tile[longest] = -(-tile[longest] // 2)
-    for corner in itertools.product(*(range(0, n, t) for n, t in zip(shape, tile, strict=True))):
+        tile[longest] = (tile[longest] + 1) // 2
+    starts = [range(0, size, step) for size, step in zip(shape, tile, strict=True)]
+    for corner in itertools.product(*starts):
         size = tuple(min(t, n - c) for t, n, c in zip(tile, shape, corner, strict=True))
         yield Box(corner, size, math.prod(size), None)
 

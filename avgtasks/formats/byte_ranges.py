@@ -20,6 +20,7 @@ class ByteRange:
         self.source, self.position, self.size, self.crc = source, position, size, crc
 
     def start(self) -> int:
+        """Where in the source the first byte is."""
         return self.position
 
     def extent(self) -> tuple[int, int]:
@@ -27,6 +28,7 @@ class ByteRange:
         return self.position, self.position + self.size
 
     def fill(self, offset: int, buffer: memoryview) -> None:
+        """Read into the buffer, from an offset within this range."""
         self.source.fill(self.start() + offset, buffer)
 
 
@@ -59,6 +61,7 @@ class PiecewiseCrc:
         self._by_end: dict[int, tuple[int, int]] = {}
 
     def add(self, offset: int, data: memoryview) -> None:
+        """Take in a piece. One that continues another is merged with it."""
         start, crc = self._by_end.pop(offset, (offset, 0))
         self._by_end[offset + len(data)] = start, crc32(data, crc)
 
@@ -74,7 +77,9 @@ class PiecewiseCrc:
                 fill(position, gap)
                 total, position = crc32(gap, total), position + len(gap)
             if end > start:
-                total = _multiply(total, _shift(end - start)) ^ crc if total else crc
+                if total:
+                    total = _multiply(total, _shift(end - start))
+                total ^= crc
             position = end
         return total
 
@@ -86,9 +91,11 @@ class Checksums:
         self._pending: dict[ByteRange, PiecewiseCrc] = {}
 
     def touch(self, byte_range: ByteRange) -> PiecewiseCrc:
+        """Have `verify` check this range, even if none of its bytes are added."""
         return self._pending.get(byte_range) or self._pending.setdefault(byte_range, PiecewiseCrc())
 
     def add(self, byte_range: ByteRange, offset: int, data: memoryview) -> None:
+        """Take in bytes that were read. A whole range is checked at once."""
         if byte_range.crc is None:
             return
         if len(data) == byte_range.size:
@@ -97,6 +104,7 @@ class Checksums:
             self.touch(byte_range).add(offset, data)
 
     def verify(self) -> None:
+        """Check the ranges that came in pieces, reading whatever the pass skipped."""
         for byte_range, pieces in self._pending.items():
             if byte_range.crc is not None:
                 _compare(byte_range, pieces.total(byte_range.size, byte_range.fill))
@@ -110,6 +118,7 @@ def _compare(byte_range: ByteRange, crc: int) -> None:
 
 
 def copy_range(byte_range: ByteRange, write: Callable[[int, memoryview], None]) -> None:
+    """Pass a range to `write(offset, data)` in pieces, and check its CRC."""
     checksums = Checksums()
     buffer = memoryview(bytearray(min(COPY_BYTES, byte_range.size)))
     for offset in range(0, byte_range.size, COPY_BYTES):

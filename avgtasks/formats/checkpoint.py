@@ -41,6 +41,8 @@ Weight = StoredTensor | ExtraState
 
 @dataclass(eq=False)
 class Checkpoint:
+    """An opened checkpoint: its sets of weights by their path in the file, and what is beside."""
+
     name: str
     format: str
     sections: dict[SectionPath, dict[str, Weight]]
@@ -66,11 +68,12 @@ class Checkpoint:
 
     @functools.cached_property
     def stamp(self) -> str | None:
-        """Changes when a file does, without reading it; None if the store cannot tell."""
+        """A hash of the files' versions, found without reading them; None if a store has none."""
         versions = [source.version for source in self.sources]
         return None if None in versions else hashlib.sha256(repr(versions).encode()).hexdigest()
 
     def check_unchanged(self) -> None:
+        """Raise if any of its files has changed since it was opened."""
         for source in self.sources:
             source.check_unchanged()
 
@@ -93,7 +96,7 @@ _MALFORMED = (
 
 @contextmanager
 def parsing(name: str) -> Iterator[None]:
-    """Metadata can be wrong in any place, so whatever trips a parser is the file's fault."""
+    """Report whatever trips a parser as damage to `name`: metadata can be wrong in any place."""
     try:
         yield
     except RecursionError:

@@ -12,9 +12,10 @@ from avgtasks.formats import dtypes, inert
 from avgtasks.formats.boxes import Shape
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.dtypes import Dtype
-from avgtasks.formats.sections import COUNTERS, SectionFinder, counters_in, is_extra_state
+from avgtasks.formats.sections import SectionFinder, is_extra_state
 from avgtasks.formats.tensors import StoredTensor, View, sizes
 from avgtasks.formats.torch_read import read_zip_tree, stored_tensor
+from avgtasks.formats.trees import COUNTERS, counters_in
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.storage.source import Folder, Slice, Source
 
@@ -28,7 +29,7 @@ class _Piece(NamedTuple):
 
 
 class _ShardedTensor(StoredTensor):
-    """Opens its pieces on first use; there is one for each rank."""
+    """A tensor in pieces, one for each rank, which are opened on first use."""
 
     __slots__ = ("_key", "_pieces")
 
@@ -58,13 +59,11 @@ class _ShardedTensor(StoredTensor):
 
 
 def read(folder: Folder) -> Checkpoint:
+    """Index a folder from its metadata file."""
     index = folder.file(METADATA)
     metadata = inert.load(io.BytesIO(index.read_metadata(0, index.size)))[0].state
     entries = metadata["state_dict_metadata"]
     limits.check(folder.name, "the number of tensors", len(entries), limits.TENSORS)
-
-    def size(node: inert.Foreign) -> Shape:
-        return sizes(node.args[0], folder.name)
 
     file = functools.cache(folder.file)
     places, sources = {}, {METADATA: index}
@@ -77,22 +76,16 @@ def read(folder: Folder) -> Checkpoint:
         name, corner = str.strip(place.state["relative_path"]), where.state.get("offset")
         sources[name] = file(name)
         span = sizes((place.state["offset"], place.state["length"]), folder.name)
-        places[str.strip(where.state["fqn"]), corner and size(corner)] = Slice(file(name), *span)
+        if corner:
+            corner = _shape(corner, folder.name)
+        places[str.strip(where.state["fqn"]), corner] = Slice(file(name), *span)
 
     tree: dict[str, Any] = {}
     for key, entry in entries.items():
         *path, leaf = (metadata.get("planner_data") or {}).get(key) or (key,)
         value: Any = None
         if entry.kind.endswith("TensorStorageMetadata"):
-            shape, pieces = size(entry.state["size"]), []
-            for chunk in entry.state["chunks"]:
-                corner, extent = size(chunk.state["offsets"]), size(chunk.state["sizes"])
-                if math.prod(extent):
-                    pieces.append(_Piece(corner, extent, places[key, corner]))
-            if not _tiles_exactly(pieces, shape):
-                raise damaged(folder.name, f"the pieces of {key!r} do not make up the tensor")
-            dtype = dtypes.named(entry.state["properties"].state[0].name)
-            value = _ShardedTensor(key, dtype, shape, pieces)
+            value = _sharded_tensor(key, entry.state, places, folder.name)
         elif (leaf in COUNTERS and not path) or any(is_extra_state(f"{n}") for n in (*path, leaf)):
             value = read_zip_tree(ZipReader(places[key, None])).root
         _insert(tree, path, leaf, value, folder.name)
@@ -110,7 +103,27 @@ def read(folder: Folder) -> Checkpoint:
     )
 
 
+def _shape(node: inert.Foreign, name: str) -> Shape:
+    """The checked numbers in a pickled `torch.Size`."""
+    return sizes(node.args[0], name)
+
+
+def _sharded_tensor(
+    key: str, entry: dict[str, Any], places: dict[tuple[str, Any], Slice], name: str
+) -> _ShardedTensor:
+    """The tensor that an entry describes. `places` has each piece's file, by key and corner."""
+    shape, pieces = _shape(entry["size"], name), []
+    for chunk in entry["chunks"]:
+        corner, extent = _shape(chunk.state["offsets"], name), _shape(chunk.state["sizes"], name)
+        if math.prod(extent):
+            pieces.append(_Piece(corner, extent, places[key, corner]))
+    if not _tiles_exactly(pieces, shape):
+        raise damaged(name, f"the pieces of {key!r} do not make up the tensor")
+    return _ShardedTensor(key, dtypes.named(entry["properties"].state[0].name), shape, pieces)
+
+
 def _insert(tree: dict[Any, Any], path: list[Any], leaf: Any, value: Any, name: str) -> None:
+    """Put a value back where it was before the state dict was flattened."""
     limits.check(name, "the depth of nesting", len(path), limits.NESTING)
     if not all(isinstance(key, str | int) for key in (*path, leaf)):
         raise damaged(name, "a key is neither text nor a number")
@@ -125,6 +138,7 @@ def _insert(tree: dict[Any, Any], path: list[Any], leaf: Any, value: Any, name: 
 
 
 def _tiles_exactly(pieces: list[_Piece], shape: Shape) -> bool:
+    """Whether the pieces cover the shape, with no gap and no overlap."""
     spans = sorted(
         [(low, low + size) for low, size in zip(piece.corner, piece.shape, strict=True)]
         for piece in pieces

@@ -17,18 +17,22 @@ _RANK = re.compile(r"(rank[_-]?|consolidated\.)(\d+)", re.I)
 
 
 def stem(name: str) -> str:
+    """The name without a suffix such as `.pt` or `.pth.tar`."""
     return _WEIGHT_SUFFIX.sub("", name)
 
 
 def has_weight_suffix(name: str) -> bool:
+    """Whether a name ends as a checkpoint's does, and is not hidden."""
     return bool(_WEIGHT_SUFFIX.search(name)) and not name.startswith(".")
 
 
 def is_training_state(name: str) -> bool:
+    """Whether a name is that of an optimizer's, a scheduler's or a like file."""
     return bool(_TRAINING_STATE.search(stem(name)))
 
 
 def is_weight_file(name: str) -> bool:
+    """Whether a file probably holds a model's weights."""
     return has_weight_suffix(name) and not is_training_state(name)
 
 
@@ -37,10 +41,9 @@ def rank_siblings(paths: Sequence[str]) -> list[str]:
     groups = defaultdict(set)
     for path in paths:
         groups[_RANK.sub(r"\1", path)].add(path)
-    # Ranks count from 0, unlike the ranks in a LoRA sweep.
-    sharded = (
-        sorted(group)
-        for group in groups.values()
-        if len(group) > 1 and any(int(n) == 0 for path in group for _, n in _RANK.findall(path))
-    )
-    return next(sharded, [])
+    for group in groups.values():
+        ranks = [int(number) for path in group for _, number in _RANK.findall(path)]
+        # Ranks count from 0, unlike the ranks in a LoRA sweep.
+        if len(group) > 1 and 0 in ranks:
+            return sorted(group)
+    return []

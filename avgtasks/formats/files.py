@@ -28,6 +28,7 @@ def _head(source: Source) -> bytes:
 
 
 def _container(head: bytes) -> str | None:
+    """Which of the containers that we read starts with these bytes, if any."""
     if head.startswith(b"PK\3\4"):
         return "zip"
     if head.startswith(b"\x80") and torch_read.LEGACY_MAGIC in head[:32]:
@@ -36,6 +37,7 @@ def _container(head: bytes) -> str | None:
 
 
 def looks_like_checkpoint(source: Source) -> bool:
+    """Whether a file starts as a torch, safetensors or pt2 file does."""
     return _container(_head(source)) is not None
 
 

@@ -30,31 +30,32 @@ _NOT_CARRIED = re.compile(
 )
 
 
+def _weight_names(folder: Folder) -> list[re.Match[str]]:
+    """The parsed names of a folder's weight files and shard indexes."""
+    return [match for match in map(_WEIGHTS.fullmatch, folder.files) if match]
+
+
+def _precedence(name: re.Match[str]) -> tuple[bool, bool, bool, str]:
+    """Sorts files in the order in which from_pretrained looks for them."""
+    return bool(name["shard"]), bool(name["variant"]), name["suffix"] == "bin", name["index"] or ""
+
+
 def is_hub(folder: Folder) -> bool:
-    matches = [match for name in folder.files if (match := _WEIGHTS.fullmatch(name))]
+    """Whether a folder has Hugging Face's weight files, with a config or in shards."""
     described = CONFIG in folder.entries or ADAPTER_CONFIG in folder.entries
-    return any(described or match["index"] or match["shard"] for match in matches)
+    return any(described or match["index"] or match["shard"] for match in _weight_names(folder))
 
 
 def read(folder: Folder) -> Checkpoint:
-    matches = [match for name in folder.files if (match := _WEIGHTS.fullmatch(name))]
-    # The order in which from_pretrained looks.
-    main = min(
-        matches,
-        key=lambda m: (
-            bool(m["shard"]),
-            bool(m["variant"]),
-            m["suffix"] == "bin",
-            m["index"] or "",
-        ),
-    )
+    """Index the weights that from_pretrained would load, and read their config."""
+    main = min(_weight_names(folder), key=_precedence)
     if main["shard"]:
         raise damaged(folder.name, "it has shards but not their index file")
-    sources, homes = [], None
+    sources, weight_map = [], None
     if main["index"]:
         sources.append(folder.file(main.string))
-        homes = read_json(sources[0])["weight_map"]
-    names = sorted(set(homes.values())) if homes is not None else [main.string]
+        weight_map = read_json(sources[0])["weight_map"]
+    names = sorted(set(weight_map.values())) if weight_map is not None else [main.string]
 
     base = main["base"].removeprefix("pytorch_")
     weights: dict[str, Weight] = {}
@@ -70,7 +71,7 @@ def read(folder: Folder) -> Checkpoint:
             weights[key] = weight
             if isinstance(weight, StoredTensor):
                 shards[weight] = f"{base}{numbered}.safetensors"
-    if missing := sorted(set(homes or ()) - set(weights)):
+    if missing := sorted(set(weight_map or ()) - set(weights)):
         raise damaged(folder.name, f"its shards lack {listing(missing)}")
 
     found = Checkpoint(folder.name, FORMAT, {(): weights} if weights else {}, sources, verified)
@@ -81,22 +82,29 @@ def read(folder: Folder) -> Checkpoint:
         config = read_json(sources[-1])
         if config.get("quantization_config"):
             raise quantised(folder.name, "quantization_config")
-        found.adapter_config, found.config = (
-            (None, config) if description == CONFIG else (config, None)
-        )
+        if description == CONFIG:
+            found.config = config
+        else:
+            found.adapter_config = config
     return found
 
 
 def sidecars_in(
     folder: Folder, passed_over: list[str], prefix: str = ""
 ) -> dict[str, Callable[[], Source]]:
+    """The files that an output folder inherits, such as tokenizers, down to one subfolder.
+
+    Other weight files are added to `passed_over` instead.
+    """
     found: dict[str, Callable[[], Source]] = {}
     for name in folder.files:
         if filenames.is_weight_file(name) and (prefix or not _WEIGHTS.fullmatch(name)):
             passed_over.append(prefix + name)
         elif not filenames.has_weight_suffix(name) and not _NOT_CARRIED.search(name):
             found[prefix + name] = functools.partial(folder.file, name)
-    for name in folder.folders if not prefix else ():
+    if prefix:
+        return found
+    for name in folder.folders:
         if not name.startswith((".", "checkpoint-", "global_step")):
             found |= sidecars_in(folder.folder(name), passed_over, f"{name}/")
     return found
@@ -109,19 +117,18 @@ def write(
     weights: Mapping[str, Placeholder | ExtraState],
 ) -> set[str]:
     """Lay out the weights as the newest input shards them; return the configs written."""
-    home = {placeholders[tensor]: name for tensor, name in newest.shards.items()}
+    shard_of = {placeholders[tensor]: name for tensor, name in newest.shards.items()}
     shards: dict[str, dict[str, Placeholder | ExtraState]] = defaultdict(dict)
     for key, weight in weights.items():
-        shards[home[weight] if isinstance(weight, Placeholder) else min(home.values())][key] = (
-            weight
-        )
+        shard = shard_of[weight] if isinstance(weight, Placeholder) else min(shard_of.values())
+        shards[shard][key] = weight
     for name, members in shards.items():
         safetensors_file.write(staging.create(name), members, {})
 
     documents: dict[str, Any] = {}
     if len(shards) > 1:
         documents[f"{min(shards).partition('-')[0]}.safetensors.index.json"] = {
-            "metadata": {"total_size": sum(placeholder.region.nbytes for placeholder in home)},
+            "metadata": {"total_size": sum(placeholder.region.nbytes for placeholder in shard_of)},
             "weight_map": {key: name for name, members in shards.items() for key in members},
         }
     if newest.adapter_config is not None:
@@ -130,7 +137,8 @@ def write(
         documents[CONFIG] = dict(newest.config)
         # from_pretrained casts to the dtype in the config, which would undo a change of dtype.
         largest = max(newest.shards, key=lambda t: (t.dtype.is_floating_point, t.elements))
-        if (dtype := placeholders[largest].region.dtype) != largest.dtype:
+        dtype = placeholders[largest].region.dtype
+        if dtype != largest.dtype:
             keys = newest.config.keys() & {"dtype", "torch_dtype"}
             documents[CONFIG] |= dict.fromkeys(keys, dtype.name)
     for name, document in documents.items():

@@ -23,6 +23,8 @@ class _Callable:
 
 
 class Global(_Callable):
+    """The name of a class or a function, which is never imported."""
+
     __slots__ = ("module", "name")
 
     def __init__(self, module: str, name: str) -> None:
@@ -45,7 +47,10 @@ _PYTHON_2 = vars(pickle)["_compat_pickle"]
 
 
 class Foreign(_Callable):
-    """`maker(*args)`, or `maker.__new__(maker, *args, **kwargs)` if there are kwargs."""
+    """A call that a pickle asks for, recorded instead of made.
+
+    It is `maker(*args)`, or `maker.__new__(maker, *args, **kwargs)` if kwargs is not None.
+    """
 
     __slots__ = ("appended", "args", "entries", "kwargs", "maker", "state")
 
@@ -57,6 +62,7 @@ class Foreign(_Callable):
 
     @property
     def kind(self) -> str:
+        """The dotted name of what would be called."""
         return repr(self.maker) if isinstance(self.maker, Global) else "object"
 
     def __repr__(self) -> str:
@@ -92,17 +98,20 @@ class Persistent:
 
 
 def _check_keys(keys: Iterable[Any]) -> None:
-    """Hashing a deep tuple overflows the C stack, and a widely shared one takes for ever."""
+    """Refuse deep keys: hashing one overflows the C stack, or takes for ever if widely shared."""
     for key in keys:
-        pending, seen = [key], 0
+        pending, containers = [key], 0
         while pending:
-            if isinstance(item := pending.pop(), tuple | frozenset):
+            item = pending.pop()
+            if isinstance(item, tuple | frozenset):
                 pending += item
-                if (seen := seen + 1) > limits.NESTING:
+                containers += 1
+                if containers > limits.NESTING:
                     raise pickle.UnpicklingError("a key is nested too deeply")
 
 
 def _hashing(opcode: bytes, keys: slice) -> Callable[[Any], None]:
+    """The loader of an opcode that hashes `stack[keys]`, with those keys checked first."""
     plain: Any = pickle._Unpickler.dispatch[opcode[0]]
 
     def load(self: Any) -> None:
@@ -112,8 +121,9 @@ def _hashing(opcode: bytes, keys: slice) -> Callable[[Any], None]:
     return load
 
 
-# The C unpickler sizes its memo and its buffers from numbers in the file; this one does not.
 class _Reader(pickle._Unpickler):
+    """Unpickles into stand-ins. Unlike the C one, it sizes no buffer from a number in the file."""
+
     stack: list[Any]
     read: Callable[[int], bytes]
     proto: int
@@ -159,6 +169,8 @@ def load(file: IO[bytes], refer: Callable[[Any], Persistent] = Persistent) -> tu
 
 
 class _Writer(pickle._Pickler):
+    """Pickles stand-ins as the names and calls that they were read from."""
+
     write: Callable[[bytes], object]
     memo: dict[int, tuple[int, Any]]
     memoize: Callable[[Any], None]

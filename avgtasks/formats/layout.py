@@ -21,16 +21,19 @@ _IN_MLFLOW_MODEL = (
 
 
 def describes_itself(folder: Folder) -> bool:
+    """Whether a folder's files mark it as one checkpoint: distributed, MLflow or Hugging Face."""
     names = folder.entries
     is_dcp = dcp.METADATA in names or any(name.endswith(".distcp") for name in names)
     return is_dcp or MLMODEL in names or hub.is_hub(folder)
 
 
 def weight_files(folder: Folder) -> list[str]:
+    """The files in a folder whose names suggest weights."""
     return [name for name in folder.files if filenames.is_weight_file(name)]
 
 
 def open_checkpoint(item: Source | Folder) -> Checkpoint:
+    """Index a file or a folder, reading no tensor data. Raises if it holds no weights."""
     with parsing(item.name):
         checkpoint = read_file(item) if isinstance(item, Source) else _read_folder(item)
     if not checkpoint.sections:
@@ -62,6 +65,7 @@ def _read_folder(folder: Folder, inside_mlflow_model: bool = False) -> Checkpoin
 
 
 def _read_parts(folder: Folder, files: list[str]) -> Checkpoint:
+    """Index a folder with a file for each part of the model, such as `encoder.pt`."""
     parts = {name: read_file(folder.file(name)) for name in files}
     whole = Checkpoint(folder.name, "folder of parts", {}, [], parts=parts)
     if len({filenames.stem(name) for name in files}) < len(files):
@@ -69,9 +73,8 @@ def _read_parts(folder: Folder, files: list[str]) -> Checkpoint:
     for name, part in parts.items():
         for path, weights in part.sections.items():
             # A part's own wrapper (`model`) is no part of the weights' names.
-            whole.sections[filenames.stem(name), *(path if len(part.sections) > 1 else ())] = (
-                weights
-            )
+            inner_path = path if len(part.sections) > 1 else ()
+            whole.sections[filenames.stem(name), *inner_path] = weights
         whole.sources += part.sources
         whole.counters |= part.counters
         whole.passed_over += part.passed_over
@@ -81,6 +84,7 @@ def _read_parts(folder: Folder, files: list[str]) -> Checkpoint:
 
 
 def _read_mlflow_model(folder: Folder) -> Checkpoint:
+    """Index the weights inside an MLflow model, wherever its flavor keeps them."""
     # Hugging Face's Trainer logs each checkpoint as the one artifact of an empty model.
     artifacts = folder.folder("artifacts").entries if "artifacts" in folder.folders else ()
     for path in (*_IN_MLFLOW_MODEL, *(f"artifacts/{name}" for name in artifacts)):

@@ -23,6 +23,8 @@ class Region:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Placeholder:
+    """A result tensor whose values are still to come. The region's writers will receive them."""
+
     region: Region
     shape: Shape
     strides: Shape

@@ -33,10 +33,12 @@ _SCALAR_TYPES = {
 
 
 def is_pt2(archive: ZipReader) -> bool:
+    """Whether torch.export wrote this archive."""
     return any(name in archive.records for name in ("archive_format", *_NESTED))
 
 
 def read(archive: ZipReader) -> Checkpoint:
+    """Index the weights of the program called `model`."""
     source = archive.source
     for name in _NESTED:
         if name in archive.records:
@@ -86,6 +88,7 @@ def exported_in_train_mode(source: Source) -> bool:
 
 
 def _trains(node: dict[str, Any]) -> bool:
+    """Whether a node of the graph is an operator in training mode."""
     if not isinstance(node.get("target"), str):
         return False
     given = {entry["name"]: entry["arg"] for entry in node.get("inputs", ())}

@@ -46,6 +46,7 @@ def can_hold(dtype: Dtype) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
+    """Index a file from its header, which must account for every byte."""
     (length,) = struct.unpack("<Q", source.read(0, 8))
     header = parse_json(source.read_metadata(8, length), source.name)
     metadata = header.pop("__metadata__", None) or {}
@@ -63,7 +64,8 @@ def read(source: Source) -> Checkpoint:
         spans.append((start, end))
     spans.sort()
     ends = [0, *(end for _, end in spans)]
-    if [*(start for start, _ in spans), source.size - 8 - length] != ends:
+    next_starts = [*(start for start, _ in spans), source.size - 8 - length]
+    if next_starts != ends:
         raise damaged(source.name, "its tensors overlap, or do not fill the file")
 
     finder = SectionFinder(source.name, lambda tensor, _: tensor)
@@ -88,11 +90,14 @@ def write(
     # The widest first keeps every tensor aligned, without the gaps that the format forbids.
     offsets, position = {}, 0
     for name in sorted(placeholders, key=lambda name: -placeholders[name].region.dtype.itemsize):
-        offsets[name] = position, (position := position + placeholders[name].region.nbytes)
-    kept = {key: value for key, value in metadata.items() if key != TIES}
-    header: dict[str, object] = {
-        "__metadata__": kept | {"format": "pt"} | ({TIES: json.dumps(ties)} if ties else {})
-    }
+        end = position + placeholders[name].region.nbytes
+        offsets[name] = position, end
+        position = end
+    new_metadata = {key: value for key, value in metadata.items() if key != TIES}
+    new_metadata["format"] = "pt"
+    if ties:
+        new_metadata[TIES] = json.dumps(ties)
+    header: dict[str, object] = {"__metadata__": new_metadata}
     for name, placeholder in placeholders.items():
         code = _CODES[placeholder.region.dtype]
         header[name] = {"dtype": code, "shape": placeholder.shape, "data_offsets": offsets[name]}

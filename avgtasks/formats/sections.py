@@ -9,6 +9,7 @@ from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import ExtraState, SectionPath, Weight
 from avgtasks.formats.inert import Foreign
 from avgtasks.formats.tensors import StoredTensor
+from avgtasks.formats.trees import as_mapping, is_tensor
 
 CONTAINERS = {"model", "state_dict", "model_state_dict", "model_state", "module", "net", "network"}
 COPY_WORDS = set("ema swa avg average averaged shadow best last current teacher student".split())
@@ -22,61 +23,38 @@ _BOOKKEEPING_WORDS = _NOT_WEIGHT_WORDS | set(
 )
 _PARAMETER_NAME = re.compile(r"(^|[._])(weight|bias)$")
 _FLATTENED_OPTIMIZER = re.compile(r"optim(izer)?\.(state|param_groups)\.")
-COUNTERS = ("epoch", "step", "global_step", "iteration", "iter")
 
 
 def words(name: str) -> set[str]:
+    """The words in a snake_case or CamelCase name, in lower case."""
     return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}
 
 
 def is_extra_state(key: str) -> bool:
+    """Whether a key holds what a module's `get_extra_state` returned."""
     return key.rpartition(".")[2] == "_extra_state"
 
 
-def is_tensor(node: Any) -> bool:
-    if isinstance(node, Foreign):
-        return (node.kind.startswith("torch.") and "._rebuild_" in node.kind) or _is_sharded(node)
-    return isinstance(node, StoredTensor)
-
-
-def _is_sharded(node: Foreign) -> bool:
-    return node.kind.endswith(".ShardedTensor")
-
-
-def as_mapping(node: Any) -> Mapping[Any, Any] | None:
-    if isinstance(node, Mapping):
-        return node
-    if not isinstance(node, Foreign) or is_tensor(node):
-        return None
-    if node.kind == "collections.OrderedDict":  # Python 2 passed the items as an argument
-        pairs = node.args[0] if node.args else ()
-        return {key: value for key, value in pairs if isinstance(key, str)} | (node.entries or {})
-    return node.entries or (node.state if isinstance(node.state, dict) else None)
-
-
-def counters_in(root: Any) -> dict[str, int]:
-    top = as_mapping(root) or {}
-    found = {name: top.get(name) for name in COUNTERS}
-    loop = as_mapping((as_mapping(top.get("loops")) or {}).get("fit_loop")) or {}
-    found |= as_mapping(loop.get("epoch_loop.state_dict")) or {}
-    found |= as_mapping(loop.get("epoch_loop.batch_progress")) or {}
-    return {name: int(value) for name, value in found.items() if isinstance(value, int)}
-
-
 class SectionFinder:
+    """Walks a saved tree, and collects its `sections` and the tensors that it `passed_over`.
+
+    `convert(node, label)` turns a tensor's node into a stored tensor.
+    """
+
     def __init__(
         self, name: str, convert: Callable[[Any, str], StoredTensor], protocol: int = 2
     ) -> None:
         self._name, self._convert, self._protocol = name, convert, protocol
-        self._seen: set[int] = set()
+        self._visited: set[int] = set()
         self._count = 0
         self.sections: dict[SectionPath, dict[str, Weight]] = {}
         self.passed_over: list[str] = []
 
     def walk(self, node: Any, path: SectionPath = ()) -> None:
-        if id(node) in self._seen:
+        """Collect the sections at and below a node."""
+        if id(node) in self._visited:
             return
-        self._seen.add(id(node))
+        self._visited.add(id(node))
         limits.check(self._name, "the depth of nesting", len(path), limits.NESTING)
         children = self._children(node)
         if not children:
@@ -85,16 +63,17 @@ class SectionFinder:
             if "optim" not in " ".join(path).lower() and self._hides_layers(children, depth=3):
                 self.passed_over.append(".".join(path))
             return
-        own, before = {}, len(self.sections)
+        leaves, before = {}, len(self.sections)
         for key, child in children.items():
             if is_tensor(child) or is_extra_state(key):
-                own[key] = child
+                leaves[key] = child
             elif isinstance(child, Mapping | Foreign | list | tuple):
                 self.walk(child, (*path, key))
         beside_model = len(self.sections) > before and any(
-            key in CONTAINERS and key not in own for key in children
+            key in CONTAINERS and key not in leaves for key in children
         )
-        weights = self._weights_among(own, path, len(own) < len(children), beside_model)
+        mixed = len(leaves) < len(children)
+        weights = self._weights_among(leaves, path, mixed, beside_model)
         listed = isinstance(node, list | tuple) and not COPY_WORDS & words(" ".join(path))
         if not listed and _looks_like_weights(path, weights):
             self.sections[path] = weights
@@ -102,21 +81,26 @@ class SectionFinder:
             self.passed_over.append(".".join(path))
 
     def _hides_layers(self, children: Mapping[str, Any], depth: int) -> bool:
-        """A callback may keep a copy of the model, such as an EMA."""
+        """Whether there are layers within `depth` levels, as where a callback keeps an EMA."""
         self._spend(len(children))
-        return any(
-            _PARAMETER_NAME.search(key)
-            if is_tensor(child)
-            else depth and self._hides_layers(self._children(child), depth - 1)
-            for key, child in children.items()
-        )
+        for key, child in children.items():
+            if is_tensor(child):
+                if _PARAMETER_NAME.search(key):
+                    return True
+            elif depth and self._hides_layers(self._children(child), depth - 1):
+                return True
+        return False
 
     def _weights_among(
-        self, own: dict[str, Any], path: SectionPath, mixed: bool, beside_model: bool
+        self, leaves: dict[str, Any], path: SectionPath, mixed: bool, beside_model: bool
     ) -> dict[str, Weight]:
-        self._spend(len(own))
+        """The weights among one node's tensors.
+
+        `mixed` says that the node holds other things too, and `beside_model` that a model is one.
+        """
+        self._spend(len(leaves))
         weights: dict[str, Weight] = {}
-        for key, node in own.items():
+        for key, node in leaves.items():
             plainly_weight = "." in key or _PARAMETER_NAME.search(key) or is_extra_state(key)
             if _FLATTENED_OPTIMIZER.match(key) or (not plainly_weight and "rng" in words(key)):
                 continue
@@ -132,6 +116,7 @@ class SectionFinder:
         return weights
 
     def _children(self, node: Any) -> dict[str, Any]:
+        """What a list, a mapping or a pickled module holds, by name."""
         if isinstance(node, list | tuple):
             nested = Mapping, Foreign, list, tuple, StoredTensor
             return {str(i): item for i, item in enumerate(node) if isinstance(item, nested)}
@@ -162,11 +147,13 @@ class SectionFinder:
         return state
 
     def _spend(self, count: int) -> None:
+        """Count work against the limit, since a small file can describe a huge tree."""
         self._count += count
         limits.check(self._name, "the number of tensors", self._count, limits.TENSORS)
 
 
 def _is_training_state(path: SectionPath, children: Mapping[str, Any]) -> bool:
+    """Whether a node is an optimizer, a scheduler, a config or the like."""
     if "param_groups" in children or "exp_avg" in children:
         return True
     if not path or not words(path[-1]) & _NOT_WEIGHT_WORDS:
@@ -186,6 +173,7 @@ def _looks_like_weights(path: SectionPath, weights: Mapping[str, Weight]) -> boo
 
 
 def quantised(name: str, key: str) -> InputError:
+    """The error for a checkpoint with quantised weights."""
     return InputError(
         f"{name} holds quantised weights ({key!r}), and the mean of their codes is not the mean "
         "of the weights. Average the full-precision checkpoints, then quantise the result."
@@ -193,6 +181,7 @@ def quantised(name: str, key: str) -> InputError:
 
 
 def per_rank(name: str, evidence: str) -> InputError:
+    """The error for a checkpoint that holds one rank's part of a model."""
     return InputError(
         f"{name} holds per-rank shards of a model ({evidence}), not a whole one. Consolidate "
         "each checkpoint with the trainer's own tool, or save with torch.distributed.checkpoint."

@@ -31,6 +31,8 @@ class View(NamedTuple):
 
 
 class StoredTensor:
+    """A tensor that has not been read: its dtype, its shape, and the views that make it up."""
+
     __slots__ = ("_views", "dtype", "shape", "unbroken")
 
     def __init__(self, dtype: Dtype, shape: Shape, views: Sequence[View]) -> None:
@@ -52,48 +54,38 @@ class StoredTensor:
         return self.elements * self.dtype.itemsize
 
     def extents(self) -> Iterator[tuple[Source, tuple[int, int]]]:
+        """Each source that reading it needs, with the (start, end) of the bytes."""
         return ((view.byte_range.source, view.byte_range.extent()) for view in self.views)
 
     def identity(self) -> object:
-        """Equal for tensors that are tied."""
+        """A hashable value that is equal for tensors that are tied."""
         if len(self._views) != 1 or not self.elements:
             return self
         return self._views[0], self.dtype
 
     def permuted(self, order: Shape) -> "StoredTensor":
+        """The same data with its axes in another order."""
+
         def pick(values: Shape) -> Shape:
             return tuple(values[axis] for axis in order)
 
         views = [
-            View(
-                view.byte_range,
-                view.offset,
-                pick(view.shape),
-                pick(view.strides),
-                pick(view.corner),
-            )
-            for view in self.views
+            View(data, offset, pick(shape), pick(strides), pick(corner))
+            for data, offset, shape, strides, corner in self.views
         ]
         return StoredTensor(self.dtype, pick(self.shape), views)
 
     def fill(self, box: Box, buffer: memoryview, checksums: Checksums | None = None) -> None:
         """Read a box into the buffer, in row-major order."""
         itemsize = self.dtype.itemsize
-        if (view := self.unbroken) and box.start is not None:
+        view = self.unbroken
+        if view and box.start is not None:
             _fill_run(view.byte_range, (view.offset + box.start) * itemsize, buffer, checksums)
             return
-        out: Any = np.frombuffer(buffer, f"u{itemsize}" if itemsize <= 8 else "c16").reshape(
-            box.shape
-        )
+        same_size = f"u{itemsize}" if itemsize <= 8 else "c16"  # the values are only moved
+        out = np.frombuffer(buffer, same_size).reshape(box.shape)
         for view in self.views:
-            edges = list(zip(box.corner, box.shape, view.corner, view.shape, strict=True))
-            low = [max(b, v) for b, _, v, _ in edges]
-            high = [min(b + m, v + n) for b, m, v, n in edges]
-            if all(a < b for a, b in zip(low, high, strict=True)):
-                inside = tuple(a - v for a, v in zip(low, view.corner, strict=True))
-                part = [slice(a - c, b - c) for a, b, c in zip(low, high, box.corner, strict=True)]
-                offset = view.offset + dot(inside, view.strides)
-                _gather(view, offset, out[(*part, ...)], checksums)
+            _fill_overlap(view, box, out, checksums)
 
     def pieces(self, checksums: Checksums | None = None) -> Iterator[memoryview]:
         """All the bytes in row-major order. Each piece overwrites the one before."""
@@ -123,7 +115,22 @@ def _fill_run(
         checksums.add(byte_range, offset, out)
 
 
+def _fill_overlap(view: View, box: Box, out: Any, checksums: Checksums | None) -> None:
+    """Read what a view holds of a box into its place in `out`, which has the box's shape."""
+    offset, part = view.offset, []
+    for axis, box_start in enumerate(box.corner):
+        view_start = view.corner[axis]
+        low = max(box_start, view_start)
+        high = min(box_start + box.shape[axis], view_start + view.shape[axis])
+        if low >= high:
+            return
+        offset += (low - view_start) * view.strides[axis]
+        part.append(slice(low - box_start, high - box_start))
+    _gather(view, offset, out[(*part, ...)], checksums)
+
+
 def _gather(view: View, offset: int, out: Any, checksums: Checksums | None) -> None:
+    """Read a strided part of a view into `out`, halving it until each read wastes little."""
     size = out.itemsize
     if out.flags.c_contiguous and is_row_major(out.shape, view.strides):
         _fill_run(view.byte_range, offset * size, out.reshape(-1).view(np.uint8).data, checksums)
@@ -131,7 +138,8 @@ def _gather(view: View, offset: int, out: Any, checksums: Checksums | None) -> N
     if checksums:
         checksums.touch(view.byte_range)
     reach = [(n - 1) * stride for n, stride in zip(out.shape, view.strides, strict=True)]
-    if (span := (sum(reach) + 1) * size) <= max(_SMALL_SPAN, 2 * out.nbytes):
+    span = (sum(reach) + 1) * size
+    if span <= max(_SMALL_SPAN, 2 * out.nbytes):
         raw = np.empty(span, np.uint8)
         view.byte_range.fill(offset * size, raw.data)
         strides = [s * size if n > 1 else 0 for n, s in zip(out.shape, view.strides, strict=True)]
@@ -162,7 +170,7 @@ def _impossible(name: str) -> DamagedError:
 # A model has few distinct shapes; its tensors share these tuples and the work.
 @functools.lru_cache(maxsize=1024)
 def _geometry(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape, Shape, int] | None:
-    """The shape, its strides, its corner, and how many elements of storage it spans."""
+    """The shape, its strides, its corner and the elements that it spans; None if impossible."""
     strides = row_major(shape) if strides is None else strides
     too_large = math.prod(filter(None, shape)) >= 2**60 or max(strides, default=0) >= _SIZE_BOUND
     if len(strides) != len(shape) or too_large:
@@ -173,7 +181,7 @@ def _geometry(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape, Shape,
 def strided(
     byte_range: ByteRange, dtype: Dtype, shape: Any, strides: Any = None, offset: Any = 0
 ) -> StoredTensor:
-    """A tensor from a file's own numbers, checked against its storage."""
+    """A tensor from a file's own numbers, checked against the size of its data."""
     name = byte_range.source.name
     sizes((offset,), name)
     geometry = _geometry(sizes(shape, name), None if strides is None else sizes(strides, name))

@@ -11,8 +11,9 @@ from avgtasks.formats import dtypes, inert
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
-from avgtasks.formats.sections import SectionFinder, counters_in, per_rank, quantised
+from avgtasks.formats.sections import SectionFinder, per_rank, quantised
 from avgtasks.formats.tensors import StoredTensor, strided
+from avgtasks.formats.trees import counters_in
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.storage.source import Source, Stream
 
@@ -35,6 +36,7 @@ _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_
 
 
 def read_zip_tree(archive: ZipReader) -> Pickled:
+    """Parse a torch zip's pickle into stand-ins."""
     if "byteorder" in archive.records and archive.read("byteorder") != b"little":
         raise _big_endian(archive.source.name)
     lookup = functools.cache(lambda key: archive.byte_range(f"data/{key}"))
@@ -43,6 +45,7 @@ def read_zip_tree(archive: ZipReader) -> Pickled:
 
 
 def read_zip(archive: ZipReader) -> Checkpoint:
+    """Index a torch zip."""
     checkpoint = _index(read_zip_tree(archive), archive.source, "torch zip")
     checkpoint.verified = archive.has_crcs
     return checkpoint
@@ -56,7 +59,8 @@ class _Header(io.BufferedReader):
         self._source = source
 
     def read(self, size: int | None = -1, /) -> bytes:
-        self._source.require(position := self.tell(), size or 0)
+        position = self.tell()
+        self._source.require(position, size or 0)
         self._check(position + (size or 0))
         return super().read(size)
 
@@ -69,6 +73,7 @@ class _Header(io.BufferedReader):
 
 
 def read_legacy(source: Source) -> Checkpoint:
+    """Index a file from before torch 1.6: five pickles, then each storage after its length."""
     header = _Header(source)
     _magic, _version, system = (inert.load(header)[0] for _ in range(3))
     if not system["little_endian"]:
@@ -99,6 +104,7 @@ def read_legacy(source: Source) -> Checkpoint:
 
 
 def storage_of(reference: Persistent) -> ByteRange:
+    """The bytes of the torch storage that a pickle refers to."""
     storage: ByteRange = reference.lookup(_text(reference.identifier[2]))
     return storage
 
@@ -125,6 +131,10 @@ def _index(pickled: Pickled, source: Source, format: str) -> Checkpoint:
 
 
 def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> StoredTensor:
+    """The tensor that a node would rebuild, which is also noted in `pickled.tensors`.
+
+    `name` and `key` say, in a message, which file and which tensor it is.
+    """
     outer = node
     for _ in range(limits.NESTING):
         if node.kind.startswith("torch._utils._rebuild_parameter"):
@@ -150,6 +160,7 @@ def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> Store
 
 
 def _unsupported(name: str, key: str, kind: str) -> InputError:
+    """The error for a tensor that is not plain and dense."""
     if any(sign in kind for sign in ("DTensor", "ShardedTensor")):
         return per_rank(name, f"{key!r} is a {kind.rpartition('.')[2]}")
     if any(sign in kind.lower() for sign in ("qtensor", "quant", "torchao", "bitsandbytes")):

@@ -23,7 +23,7 @@ _REBUILD_WITH_DTYPE = Global("torch._utils", "_rebuild_tensor_v3")
 def rewrite(
     file: OutputFile, pickled: Pickled, placeholders: Mapping[StoredTensor, Placeholder]
 ) -> Callable[[], None]:
-    """Lay out the same tree with placeholders for some tensors. Call the result once they are filled."""
+    """Lay out the same tree with some tensors replaced. Call the result once they are filled."""
     replacements = {
         node: _tensor_node(placeholders[tensor])
         for node, tensor in pickled.tensors.items()
@@ -35,6 +35,7 @@ def rewrite(
 def write_bare(
     file: OutputFile, weights: Mapping[str, Placeholder | ExtraState]
 ) -> Callable[[], None]:
+    """Lay out a plain state dict. Call the result once its tensors are filled."""
     root = {
         name: _tensor_node(weight) if isinstance(weight, Placeholder) else weight.value
         for name, weight in weights.items()
@@ -44,6 +45,7 @@ def write_bare(
 
 
 def _tensor_node(placeholder: Placeholder) -> Foreign:
+    """The call that torch.save would write for a tensor."""
     region = placeholder.region
     layout = 0, placeholder.shape, placeholder.strides, False, _ORDERED_DICT()
     if kind := _STORAGE_CLASSES.get(region.dtype):
@@ -55,6 +57,7 @@ def _tensor_node(placeholder: Placeholder) -> Foreign:
 def _lay_out(
     file: OutputFile, root: Any, protocol: int, replacements: Mapping[int, Any]
 ) -> Callable[[], None]:
+    """Write the pickle, and reserve a record for each storage that it refers to."""
     keys: dict[Region | ByteRange, str] = {}
 
     def identify(reference: Persistent) -> tuple[Any, ...]:

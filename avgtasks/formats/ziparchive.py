@@ -18,7 +18,7 @@ _USUAL_HEADER = 512
 
 
 class _Record(ByteRange):
-    """Finds its data on first use, which saves a remote read for each optimizer tensor."""
+    """A record's data, located on first use: that saves a remote read for each unused tensor."""
 
     __slots__ = ("_start",)
     _start: int
@@ -27,10 +27,11 @@ class _Record(ByteRange):
         try:
             return self._start
         except AttributeError:
-            magic, *_, name, extra = _LOCAL.unpack(self.source.read(self.position, _LOCAL.size))
+            header = self.source.read(self.position, _LOCAL.size)
+        magic, *_, name_length, extra_length = _LOCAL.unpack(header)
         if magic != b"PK\3\4":
             raise damaged(self.source.name, f"no record starts at byte {self.position:,}")
-        start: int = self.position + _LOCAL.size + name + extra
+        start: int = self.position + _LOCAL.size + name_length + extra_length
         self.source.require(start, self.size)
         self._start = start
         return start
@@ -40,7 +41,7 @@ class _Record(ByteRange):
 
 
 class ZipReader:
-    """Names are given without the folder that torch puts every record in."""
+    """A zip's records, named without the folder that torch puts every one of them in."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -60,6 +61,7 @@ class ZipReader:
         return self.records[name]
 
     def read(self, name: str) -> bytes:
+        """The content of a record that holds metadata."""
         info = self._info(name)
         size = max(info.file_size, info.compress_size)
         limits.check(self.source.name, "the size of its metadata", size, limits.METADATA_BYTES)
@@ -69,6 +71,7 @@ class ZipReader:
             return record.read(info.file_size + 1)
 
     def byte_range(self, name: str) -> ByteRange:
+        """Where an uncompressed record's data lies, with its CRC."""
         info = self._info(name)
         if info.compress_type != zipfile.ZIP_STORED:
             raise InputError(
@@ -81,6 +84,8 @@ class ZipReader:
 
 @dataclass
 class _Entry:
+    """A record that is being written. `header` and `start` are positions in the file."""
+
     file: OutputFile
     name: bytes
     header: int
@@ -104,6 +109,7 @@ class ZipWriter:
         self._entries: list[_Entry] = []
 
     def reserve(self, name: str, size: int) -> _Entry:
+        """Place a record, aligned as torch aligns them, to be written later."""
         encoded = f"archive/{name}".encode()
         unpadded = self.end + _LOCAL.size + len(encoded) + 20 + 4  # zip64 and padding fields
         entry = _Entry(self._file, encoded, self.end, unpadded + -unpadded % _ALIGNMENT, size)
@@ -112,9 +118,11 @@ class ZipWriter:
         return entry
 
     def add(self, name: str, data: bytes) -> None:
+        """Place a record and write it now."""
         self.reserve(name, len(data)).write(0, memoryview(data))
 
     def finish(self) -> None:
+        """Write the records' headers, whose CRCs are known only now, and the directory."""
         directory = bytearray()
         for entry in self._entries:
             crc = entry.crc.total(entry.size, entry.read_back)
@@ -130,7 +138,9 @@ class ZipWriter:
             self._file.write(entry.header, memoryview(local))
 
             header = min(entry.header, _SEE_ZIP64)
-            extra = _zip64_field(large + [entry.header] * (header == _SEE_ZIP64))
+            if header == _SEE_ZIP64:
+                large.append(entry.header)
+            extra = _zip64_field(large)
             directory += _CENTRAL.pack(b"PK\1\2", 45, *shared, len(extra), 0, 0, 0, 0, header)
             directory += entry.name + extra
 
@@ -144,4 +154,5 @@ class ZipWriter:
 
 
 def _zip64_field(values: list[int]) -> bytes:
+    """The extra field for numbers that are too large for their 32-bit places."""
     return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""
