@@ -24,28 +24,32 @@ class Chunk(ABC):
     coefficients: Sequence[float]
 
     @abstractmethod
-    def fill(self, member: int, buffer: memoryview, *, again: bool = False) -> None:
-        """`again` is for bytes that have been checked and hashed already."""
+    def fill(self, index: int, buffer: memoryview, *, again: bool = False) -> None:
+        """Read one input's elements into a buffer.
+
+        `again` is for bytes that have been checked and hashed already.
+        """
 
     @abstractmethod
-    def read(self, member: int, *, again: bool = False) -> Buffer: ...
+    def read(self, index: int, *, again: bool = False) -> Buffer:
+        """Read one input's elements into the lane's next buffer."""
 
     @abstractmethod
-    def locate(self, member: int, element: int) -> tuple[str, str]:
+    def locate(self, index: int, element: int) -> tuple[str, str]:
         """The input's name and the element's key."""
 
 
 def mean(chunk: Chunk, lane: Lane, force_float32: bool) -> memoryview:
+    """The weighted mean of a chunk, as bytes of its dtype that the lane will reuse."""
     # A complex number is averaged as a pair of reals.
-    count, dtype = chunk.elements * (1 + chunk.dtype.is_complex), chunk.dtype.to_real()
-    widest = max(own.to_real().itemsize for own in chunk.dtypes)
+    count = 2 * chunk.elements if chunk.dtype.is_complex else chunk.elements
+    dtype, inputs = chunk.dtype.to_real(), len(chunk.dtypes)
     weighted = any(coefficient != 1 for coefficient in chunk.coefficients)
-    plain = not weighted and set(chunk.dtypes) == {dtype} and len(chunk.dtypes) <= fused.MOST_INPUTS
+    plain = not weighted and set(chunk.dtypes) == {dtype} and inputs <= fused.MOST_INPUTS
     stack = lane.stack if plain and fused.is_exact(dtype) else None
-    if stack and (finite := stack.mean(chunk.fill, len(chunk.dtypes), count, dtype)):
+    if stack and (finite := stack.mean(chunk.fill, inputs, count, dtype)):
         return finite
-    # Weighted sums in fp32 are too coarse to return equal inputs unchanged in fp32.
-    wide = widest == 8 or (not force_float32 and (widest == 4 or (weighted and dtype.itemsize > 2)))
+    wide = _needs_float64(chunk, weighted, force_float32)
     total = lane.total.tensor(torch.float64 if wide else torch.float32, count)
     _accumulate(chunk, lane, total, 1.0, again=stack is not None)
     if not math.isfinite(total.sum()):  # far cheaper than asking each element
@@ -53,23 +57,35 @@ def mean(chunk: Chunk, lane: Lane, force_float32: bool) -> memoryview:
     result = lane.result.tensor(dtype, count)
     result.copy_(_rounded_to_odd(total) if wide and dtype.itemsize < 4 else total)
     largest = torch.finfo(dtype).max
-    narrows = any(torch.finfo(own).max > largest for own in set(chunk.dtypes))
+    narrows = any(torch.finfo(given).max > largest for given in set(chunk.dtypes))
     if narrows and max(abs(bound.item()) for bound in torch.aminmax(total)) > largest:
         _check_fits(chunk, total, result)
     return lane.download(dtype, count)
 
 
+def _needs_float64(chunk: Chunk, weighted: bool, force_float32: bool) -> bool:
+    """Whether the sum is taken in fp64, rather than in fp32."""
+    widest = max(given.to_real().itemsize for given in chunk.dtypes)
+    if widest == 8:
+        return True
+    if force_float32:
+        return False
+    # Weighted sums in fp32 are too coarse to return equal inputs unchanged in fp32.
+    return widest == 4 or (weighted and chunk.dtype.to_real().itemsize > 2)
+
+
 def _accumulate(chunk: Chunk, lane: Lane, total: torch.Tensor, scale: float, again: bool) -> None:
+    """Set `total` to the weighted mean times `scale`."""
     count = len(total)
-    for member, coefficient in enumerate(chunk.coefficients):
-        host = chunk.read(member, again=again)
-        values = lane.upload(host, chunk.dtypes[member].to_real(), count)
-        term = lane.term.tensor(total.dtype, count) if member else total
+    for index, coefficient in enumerate(chunk.coefficients):
+        host = chunk.read(index, again=again)
+        values = lane.upload(host, chunk.dtypes[index].to_real(), count)
+        term = lane.term.tensor(total.dtype, count) if index else total
         term.copy_(values)
         # A fused multiply-add would round differently in a vector's tail, and on another device.
         if coefficient * scale != 1:
             term.mul_(coefficient * scale)
-        if member:
+        if index:
             total.add_(term)
     # CUDA would multiply by the reciprocal of a Python number.
     total.div_(
@@ -80,17 +96,21 @@ def _accumulate(chunk: Chunk, lane: Lane, total: torch.Tensor, scale: float, aga
 def _settle_non_finite(chunk: Chunk, lane: Lane, total: torch.Tensor) -> None:
     """Keep shared infinities, redo sums that overflowed, and refuse everything else."""
     count, masks = len(total), None
-    for member, dtype in enumerate(chunk.dtypes):
-        host = chunk.read(member, again=True)
+    for index, dtype in enumerate(chunk.dtypes):
+        host = chunk.read(index, again=True)
         values = lane.upload(host, dtype.to_real(), count).to(total.dtype)
-        if (bad := values.isnan()).any():
-            raise _non_finite(chunk, member, bad, "NaN")
+        if values.isnan().any():
+            raise _non_finite(chunk, index, values.isnan(), "NaN")
         infinities = torch.where(values.isinf(), values, 0)
-        masks = infinities if masks is None else masks
-        if (bad := infinities != masks).any():
-            own = bad & (infinities != 0)
-            culprit = (member, own) if own.any() else (0, bad)
-            raise _non_finite(chunk, *culprit, "an infinity that the other inputs lack")
+        if masks is None:
+            masks = infinities
+        differs = infinities != masks
+        if differs.any():
+            what = "an infinity that the other inputs lack"
+            only_here = differs & (infinities != 0)
+            if only_here.any():
+                raise _non_finite(chunk, index, only_here, what)
+            raise _non_finite(chunk, 0, differs, what)
     assert masks is not None
     scale = 2.0 ** -len(chunk.dtypes).bit_length()  # a power of two changes no digit
     scaled = torch.empty_like(total)
@@ -101,15 +121,19 @@ def _settle_non_finite(chunk: Chunk, lane: Lane, total: torch.Tensor) -> None:
 
 
 def _first(chunk: Chunk, mask: torch.Tensor) -> int:
+    """The first element that a mask marks. A complex element has two places in it."""
     return int(mask.nonzero()[0]) * chunk.elements // len(mask)
 
 
-def _non_finite(chunk: Chunk, member: int, where: torch.Tensor, what: str) -> NonFiniteError:
-    return NonFiniteError.of(*chunk.locate(member, _first(chunk, where)), what)
+def _non_finite(chunk: Chunk, index: int, where: torch.Tensor, what: str) -> NonFiniteError:
+    return NonFiniteError.of(*chunk.locate(index, _first(chunk, where)), what)
 
 
 def _rounded_to_odd(values: torch.Tensor) -> torch.Tensor:
-    """torch narrows fp64 by way of fp32. A sticky last bit makes that one rounding, not two."""
+    """Narrow fp64 to fp32 with a sticky last bit.
+
+    torch narrows to 16 bits by way of fp32; after this, that rounds once and not twice.
+    """
     narrow = values.float()
     back, bits = narrow.double(), narrow.view(torch.int32)
     bits -= (back.abs() > values.abs()).int()
@@ -118,7 +142,9 @@ def _rounded_to_odd(values: torch.Tensor) -> torch.Tensor:
 
 
 def _check_fits(chunk: Chunk, total: torch.Tensor, result: torch.Tensor) -> None:
-    if (lost := total.isfinite() & ~result.to(total.dtype).isfinite()).any():
+    """Raise if narrowing made a finite value infinite."""
+    lost = total.isfinite() & ~result.to(total.dtype).isfinite()
+    if lost.any():
         name, key = chunk.locate(-1, _first(chunk, lost))
         raise InputError(
             f"{name}: the average of {key!r} is too large for {from_torch(result.dtype).name}. "
@@ -126,21 +152,27 @@ def _check_fits(chunk: Chunk, total: torch.Tensor, result: torch.Tensor) -> None
         )
 
 
-def _bytes(chunk: Chunk, member: int) -> memoryview:
-    return chunk.read(member).bytes[: chunk.elements * chunk.dtype.itemsize]
+def _bytes(chunk: Chunk, index: int) -> memoryview:
+    return chunk.read(index).bytes[: chunk.elements * chunk.dtype.itemsize]
 
 
 def newest(chunk: Chunk) -> memoryview:
+    """The newest input's bytes."""
     # The others are read as well, so that their checksums and digests are complete.
-    return [_bytes(chunk, member) for member in range(len(chunk.dtypes))][-1]
+    last = len(chunk.dtypes) - 1
+    for index in range(last):
+        chunk.read(index)
+    return _bytes(chunk, last)
 
 
 def equal(chunk: Chunk) -> memoryview:
+    """The bytes that every input has. Raises if they differ."""
     first = np.array(_bytes(chunk, 0))
-    for member in range(1, len(chunk.dtypes)):
-        if (differs := np.asarray(_bytes(chunk, member)) != first).any():
+    for index in range(1, len(chunk.dtypes)):
+        differs = np.asarray(_bytes(chunk, index)) != first
+        if differs.any():
             element = int(differs.argmax()) // chunk.dtype.itemsize
-            name, key = chunk.locate(member, element)
+            name, key = chunk.locate(index, element)
             raise MismatchError(
                 f"{key!r} is {from_torch(chunk.dtype).name}, and differs between "
                 f"{chunk.locate(0, element)[0]} and {name}. Say what to do with it: "
@@ -150,12 +182,13 @@ def equal(chunk: Chunk) -> memoryview:
 
 
 def floor(chunk: Chunk) -> memoryview:
+    """The exact weighted mean of integers, rounded down."""
     fractions = [Fraction(repr(coefficient)) for coefficient in chunk.coefficients]
     common = math.lcm(*(fraction.denominator for fraction in fractions))
     counts = [int(fraction * common) for fraction in fractions]
     exact: Any = np.int64 if chunk.dtype.itemsize <= 4 and sum(counts) < 2**30 else object
     kind = np.dtype(from_torch(chunk.dtype).name)
     total = np.zeros(chunk.elements, exact)
-    for member, times in enumerate(counts):
-        total += np.frombuffer(_bytes(chunk, member), kind).astype(exact) * times
+    for index, times in enumerate(counts):
+        total += np.frombuffer(_bytes(chunk, index), kind).astype(exact) * times
     return (total // sum(counts)).astype(kind).view(np.uint8).data

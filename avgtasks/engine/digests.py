@@ -22,6 +22,7 @@ _FIRST_SAMPLES = 6
 
 
 def tensors_in(weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
+    """The weights without any extra state that is not a tensor."""
     return {name: w for name, w in weights.items() if isinstance(w, StoredTensor)}
 
 
@@ -33,12 +34,11 @@ class Digests:
         self._blocks: dict[object, dict[int, bytes]] = {}
 
     def add(self, tensor: StoredTensor, start: int, data: memoryview) -> None:
+        """Hash data that a pass has read, from element `start` on, if it is whole blocks."""
         size, identity = tensor.dtype.itemsize, tensor.identity()
         end = start + len(data) // size
-        aligned = not start % _BLOCK_ELEMENTS and (
-            end == tensor.elements or not end % _BLOCK_ELEMENTS
-        )
-        if aligned and identity in self._wanted:
+        ends_a_block = end == tensor.elements or end % _BLOCK_ELEMENTS == 0
+        if start % _BLOCK_ELEMENTS == 0 and ends_a_block and identity in self._wanted:
             step = _BLOCK_ELEMENTS * size
             hashes = (
                 hashlib.sha256(data[i : i + step]).digest() for i in range(0, len(data), step)
@@ -46,13 +46,16 @@ class Digests:
             self._blocks.setdefault(identity, {})[start] = b"".join(hashes)
 
     def of_tensor(self, tensor: StoredTensor, checksums: Checksums) -> str:
-        seen = self._blocks.setdefault(tensor.identity(), {})
-        if sum(map(len, seen.values())) != -(-tensor.elements // _BLOCK_ELEMENTS) * _HASH_BYTES:
-            seen.clear()
-            seen[0] = b"".join(_block_hashes(tensor, checksums))
-        return hashlib.sha256(b"".join(seen[start] for start in sorted(seen))).hexdigest()
+        """One tensor's hash. The caller verifies `checksums` afterwards."""
+        by_start = self._blocks.setdefault(tensor.identity(), {})
+        blocks = (tensor.elements + _BLOCK_ELEMENTS - 1) // _BLOCK_ELEMENTS
+        if sum(map(len, by_start.values())) != blocks * _HASH_BYTES:
+            by_start.clear()
+            by_start[0] = b"".join(_block_hashes(tensor, checksums))
+        return hashlib.sha256(b"".join(by_start[start] for start in sorted(by_start))).hexdigest()
 
     def of_tensors(self, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
+        """Each tensor's hash, by name."""
         checksums = Checksums()
         expect(tensors.values())
         hashes = {name: self.of_tensor(tensor, checksums) for name, tensor in tensors.items()}
@@ -60,10 +63,12 @@ class Digests:
         return hashes
 
     def of(self, weights: Mapping[str, Weight]) -> str:
+        """The digest of a set of weights."""
         return combine(weights, self.of_tensors(tensors_in(weights)))
 
 
 def combine(weights: Mapping[str, Weight], hashes: Mapping[str, str]) -> str:
+    """The digest of a set of weights, from its tensors' hashes."""
     rows = [
         [name, tensor.dtype.name, tensor.shape, hashes[name]]
         for name, tensor in sorted(tensors_in(weights).items())
@@ -72,12 +77,14 @@ def combine(weights: Mapping[str, Weight], hashes: Mapping[str, str]) -> str:
 
 
 def _block_hashes(tensor: StoredTensor, checksums: Checksums) -> Iterator[bytes]:
+    """Read a tensor, and hash each of its blocks."""
     step = _BLOCK_ELEMENTS * tensor.dtype.itemsize
     block, room = hashlib.sha256(), step
     for piece in tensor.pieces(checksums):
         while piece:
-            block.update(part := piece[:room])
-            piece, room = piece[room:], room - len(part)
+            part, piece = piece[:room], piece[room:]
+            block.update(part)
+            room -= len(part)
             if not room:
                 yield block.digest()
                 block, room = hashlib.sha256(), step
@@ -92,6 +99,7 @@ class Fingerprint:
         self._tensors = dict(sorted(tensors_in(weights).items()))
 
     def matches(self, other: "Fingerprint", *, trust_crcs: bool = False) -> bool:
+        """Whether the weights are identical. With `trust_crcs`, equal CRCs are proof enough."""
         if self._layout != other._layout:
             return False
         if self._crcs is not None and other._crcs is not None:
@@ -133,6 +141,7 @@ class Fingerprint:
 
 
 def _samples(tensors: Iterable[StoredTensor]) -> bytes:
+    """A hash of the first few elements of each tensor."""
     total = hashlib.sha256()
     for tensor in tensors:
         # The first row alone, so that the sample does not depend on the layout.

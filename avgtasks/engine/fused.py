@@ -17,13 +17,14 @@ _INFINITY = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
 
 
 def _pooled(rows: torch.Tensor) -> torch.Tensor:
+    """The mean of the rows, by average pooling."""
     image = rows.view(1, len(rows), -1, _CHANNELS).permute(0, 3, 1, 2)
     return torch.nn.functional.avg_pool2d(image, (len(rows), 1)).permute(0, 2, 3, 1).reshape(-1)
 
 
 @functools.cache
 def is_exact(dtype: torch.dtype) -> bool:
-    """torch promises neither the order nor the precision, so both are tried on this build."""
+    """Whether pooling gives the usual bits on this build of torch, which does not promise it."""
     if dtype not in _INFINITY:
         return False
     noise = np.random.default_rng(0).standard_normal((7, 8 * _CHANNELS), np.float32)
@@ -36,7 +37,7 @@ def is_exact(dtype: torch.dtype) -> bool:
 
 
 class Stack:
-    """One thread's reused rows."""
+    """One thread's reused memory, with a row for each input."""
 
     def __init__(self, elements: int) -> None:
         self._memory = np.empty(MOST_INPUTS * (elements + _CHANNELS), np.uint16)
@@ -44,10 +45,11 @@ class Stack:
     def mean(
         self, fill: Callable[[int, memoryview], None], inputs: int, count: int, dtype: torch.dtype
     ) -> memoryview | None:
-        """The mean of what `fill(member, row)` reads, or None if it is not finite."""
-        rows = self._memory[: inputs * (count + -count % _CHANNELS)].reshape(inputs, -1)
-        for member, row in enumerate(rows):
-            fill(member, row[:count].view(np.uint8).data)
+        """The mean of what `fill(index, row)` reads, or None if it is not finite."""
+        padded = count + -count % _CHANNELS
+        rows = self._memory[: inputs * padded].reshape(inputs, -1)
+        for index, row in enumerate(rows):
+            fill(index, row[:count].view(np.uint8).data)
         pooled = _pooled(torch.from_numpy(rows.view(np.int16)).view(dtype))
         bits = pooled.view(torch.int16).numpy().view(np.uint16)[:count]
         if bits.view(np.int16).max() >= _INFINITY[dtype] or bits.max() >= _SIGN + _INFINITY[dtype]:

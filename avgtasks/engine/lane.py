@@ -14,10 +14,12 @@ _PINNED_BUFFERS = 3
 
 
 def resolve_device(name: str) -> torch.device:
+    """The device that `auto`, `cpu`, `cuda` or `cuda:N` means here. Raises if there is none."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise InputError(
             f"device is {name!r}, but torch finds {count or 'no'} CUDA devices here. "
             "Use cpu or auto, or run on a machine with that GPU."
@@ -36,13 +38,14 @@ class Buffer:
             self.bytes: memoryview = self._raw.numpy().data
 
     def tensor(self, dtype: torch.dtype, count: int) -> torch.Tensor:
+        """The first `count` elements, without a copy."""
         if self._last is None or self._last[:2] != (dtype, count):
             self._last = dtype, count, self._raw[: count * dtype.itemsize].view(dtype)
         return self._last[2]
 
 
 class Lane:
-    """Files are read into `incoming()`; `upload` and `download` cross to the device and back."""
+    """One thread's buffers on the CPU, where `upload` and `download` copy nothing."""
 
     def __init__(self, device: torch.device, elements: int) -> None:
         self.device = device
@@ -54,20 +57,24 @@ class Lane:
         self._incoming = Buffer(elements, self.device)
 
     def active(self) -> AbstractContextManager[Any]:
+        """The context in which the lane's work is done."""
         return nullcontext()
 
     def incoming(self) -> Buffer:
+        """A buffer in host memory that the next input may be read into."""
         return self._incoming
 
     def upload(self, host: Buffer, dtype: torch.dtype, count: int) -> torch.Tensor:
+        """What was read into `host`, as a tensor on the lane's device."""
         return host.tensor(dtype, count)
 
     def download(self, dtype: torch.dtype, count: int) -> memoryview:
+        """The start of `result`, as bytes in host memory."""
         return self.result.bytes[: count * dtype.itemsize]
 
 
 class CudaLane(Lane):
-    """Reads the next input while the last is copied; other lanes' streams compute meanwhile."""
+    """A lane with its own CUDA stream, which reads the next input while the last is copied."""
 
     def _allocate(self, elements: int) -> None:
         super()._allocate(elements)

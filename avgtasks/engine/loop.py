@@ -29,6 +29,7 @@ Piece = tuple[Job, Box]
 
 
 def usable_cores() -> int:
+    """How many cores this process may run on."""
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
@@ -44,37 +45,42 @@ class Pass:
     digests: Digests | None = None
 
 
-class _Pieces(arithmetic.Chunk):
-    """A box of a large tensor, or many small tensors end to end."""
+class _StoredChunk(arithmetic.Chunk):
+    """A chunk that is read from the inputs: a box of a large tensor, or small ones end to end."""
 
-    def __init__(self, run: "_Run", lane: Lane, pieces: list[Piece]) -> None:
-        self._run, self._lane, self.pieces = run, lane, pieces
+    def __init__(self, work: "_Work", lane: Lane, pieces: list[Piece]) -> None:
+        self._work, self._lane, self.pieces = work, lane, pieces
         job = pieces[0][0]
         self.elements = sum(box.elements for _, box in pieces)
         self.dtypes = [to_torch(tensor.dtype) for tensor in job.tensors]
         self.dtype = to_torch(job.dtype)
         self.coefficients = job.coefficients
 
-    def fill(self, member: int, buffer: memoryview, *, again: bool = False) -> None:
-        size, start = self.dtypes[member].itemsize, 0
-        checksums, digests = (None, None) if again else (self._run.checksums, self._run.digests)
+    def fill(self, index: int, buffer: memoryview, *, again: bool = False) -> None:
+        size, start = self.dtypes[index].itemsize, 0
+        checksums = None if again else self._work.checksums
+        digests = None if again else self._work.digests
         for job, box in self.pieces:
-            data = buffer[start : (start := start + box.elements * size)]
-            job.tensors[member].fill(box, data, checksums)
+            end = start + box.elements * size
+            data, start = buffer[start:end], end
+            job.tensors[index].fill(box, data, checksums)
             if digests and box.start is not None:
-                digests.add(job.tensors[member], box.start, data)
+                digests.add(job.tensors[index], box.start, data)
 
-    def read(self, member: int, *, again: bool = False) -> Buffer:
-        self.fill(member, (buffer := self._lane.incoming()).bytes, again=again)
+    def read(self, index: int, *, again: bool = False) -> Buffer:
+        buffer = self._lane.incoming()
+        self.fill(index, buffer.bytes, again=again)
         return buffer
 
-    def locate(self, member: int, element: int) -> tuple[str, str]:
+    def locate(self, index: int, element: int) -> tuple[str, str]:
         ends = itertools.accumulate(box.elements for _, box in self.pieces)
         job = next(job for (job, _), end in zip(self.pieces, ends, strict=True) if element < end)
-        return self._run.plan.checkpoints[-len(job.tensors) :][member].name, job.name
+        inputs = self._work.plan.checkpoints[-len(job.tensors) :]  # all, or the newest alone
+        return inputs[index].name, job.name
 
 
-def _pieces(job: Job, limit: int) -> Iterator[Piece]:
+def _cut(job: Job, limit: int) -> Iterator[Piece]:
+    """Cut a job into boxes of at most `limit` elements, shaped to suit how its inputs lie."""
     tensors = job.tensors
     if all(tensor.unbroken for tensor in tensors):
         boxes = slabs((tensors[0].elements,), limit)  # a flat run needs no shape
@@ -86,11 +92,12 @@ def _pieces(job: Job, limit: int) -> Iterator[Piece]:
 
 
 def _chunks(jobs: Iterable[Job], limit: int) -> Iterator[list[Piece]]:
+    """Group pieces into chunks. Small ones share a chunk if they are computed alike."""
     waiting: dict[object, list[Piece]] = defaultdict(list)
     filled: dict[object, int] = defaultdict(int)
     for job in jobs:
         kind = job.rule, job.coefficients, job.dtype, *(tensor.dtype for tensor in job.tensors)
-        for piece in _pieces(job, limit):
+        for piece in _cut(job, limit):
             elements = piece[1].elements
             if 2 * elements > limit:
                 yield [piece]
@@ -103,7 +110,9 @@ def _chunks(jobs: Iterable[Job], limit: int) -> Iterator[list[Piece]]:
     yield from waiting.values()
 
 
-class _Run:
+class _Work:
+    """What the threads of one pass share."""
+
     def __init__(self, plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
         self.plan = plan
         self.checksums, self.digests = Checksums(), how.digests
@@ -112,21 +121,23 @@ class _Run:
         self._device = resolve_device(plan.options.device)
         self._chunks, self._lock = _chunks(regions, self._limit), threading.Lock()
 
-    def work(self) -> None:
+    def run(self) -> None:
+        """Compute chunks on the calling thread until none is left."""
         torch.set_num_threads(1)
         lane = lane_on(self._device, self._limit)
         with lane.active():
             while batch := self._take():
                 for pieces in batch:
-                    self._write(pieces, self._combine(_Pieces(self, lane, pieces), lane))
+                    self._write(pieces, self._combine(_StoredChunk(self, lane, pieces), lane))
 
     def _take(self) -> list[list[Piece]]:
+        """The next few chunks; none once the pass is over or has failed."""
         with self._lock:
             batch = list(itertools.islice(self._chunks, _CHUNKS_AT_A_TIME))
             self.done += sum(box.elements for pieces in batch for _, box in pieces)
         return [] if self.stop.is_set() else batch
 
-    def _combine(self, chunk: _Pieces, lane: Lane) -> memoryview:
+    def _combine(self, chunk: _StoredChunk, lane: Lane) -> memoryview:
         match chunk.pieces[0][0].rule:
             case "mean":
                 return arithmetic.mean(chunk, lane, self.plan.options.accumulate == "float32")
@@ -138,17 +149,19 @@ class _Run:
                 return arithmetic.newest(chunk)
 
     def _write(self, pieces: list[Piece], result: memoryview) -> None:
+        """Hand each run of a chunk's result to the writers of its region."""
         position = 0
         for job, box in pieces:
             size = job.dtype.itemsize
             for start, length in runs(box, job.tensors[0].shape):
-                data = result[position : (position := position + length * size)]
+                end = position + length * size
+                data, position = result[position:end], end
                 for write in self._regions[job].writers:
                     write(start * size, data)
 
 
 class _TorchThreads:
-    """Each lane turns torch's own threads off, which changes the default for the process."""
+    """Restores torch's thread count after the last pass: lanes set it to 1 for the process."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._before = threading.Lock(), 0, 1
@@ -156,7 +169,8 @@ class _TorchThreads:
     @contextmanager
     def restored(self) -> Iterator[None]:
         with self._lock:
-            self._before = self._before if self._users else torch.get_num_threads()
+            if not self._users:
+                self._before = torch.get_num_threads()
             self._users += 1
         try:
             yield
@@ -171,22 +185,22 @@ _torch_threads = _TorchThreads()
 
 def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
     """Compute each job into its region, checking every checksum on the way."""
-    run = _Run(plan, regions, how)
+    work = _Work(plan, regions, how)
     total = sum(region.elements for region in regions.values())
     threads = min(how.threads, 1 + total // (how.chunk_elements * _CHUNKS_AT_A_TIME))
     expect(tensor for job in regions for tensor in job.tensors)
     with _torch_threads.restored(), ThreadPoolExecutor(threads, "avgtasks") as pool:
         try:
-            pending = {pool.submit(run.work) for _ in range(threads)}
+            pending = {pool.submit(work.run) for _ in range(threads)}
             while pending:
                 finished, pending = wait(pending, _PROGRESS_SECONDS, FIRST_EXCEPTION)
                 for future in finished:
                     future.result()
                 if how.progress:
-                    how.progress(run.done / max(total, 1))
-            run.checksums.verify()
+                    how.progress(work.done / max(total, 1))
+            work.checksums.verify()
         finally:
-            run.stop.set()
+            work.stop.set()
             pooled_handle.cache_clear()
     for checkpoint in plan.checkpoints:
         checkpoint.check_unchanged()

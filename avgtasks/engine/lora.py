@@ -25,7 +25,10 @@ _SCALING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 def plan_average(
     checkpoints: Sequence[Checkpoint], weights: Sequence[float], options: Options, one_run: bool
 ) -> Plan:
-    """Validate, treating LoRA adapters as their origin allows."""
+    """Validate the inputs, oldest first, and plan their weighted mean.
+
+    LoRA adapters have their factors joined, unless they come from `one_run` and are scaled alike.
+    """
     configs = [checkpoint.adapter_config or {} for checkpoint in checkpoints]
     if len(checkpoints) > 1 and all(config.get("peft_type") == "LORA" for config in configs):
         alike = all(c.get(key) == configs[0].get(key) for c in configs for key in _SCALING)
@@ -42,23 +45,28 @@ def plan_average(
 
 
 def _alpha(config: Mapping[str, Any], module: str) -> float:
+    """A module's alpha: that of the first pattern that matches it, or else the adapter's."""
     name = module.removeprefix("base_model.model.")
-    overrides = (config.get("alpha_pattern") or {}).items()
-    own = (value for key, value in overrides if re.fullmatch(rf"(.*\.)?({key})", name))
-    return float(next(own, config["lora_alpha"]))
+    default = config["lora_alpha"]
+    for pattern, alpha in (config.get("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", name):
+            return float(alpha)
+    return float(default)
 
 
 def _up_of(down: str) -> str:
+    """The key of the B factor that goes with an A factor's."""
     return re.sub(r"(lora_(embedding_)?)A(?=\.|$)", r"\1B", down)
 
 
 def _joined(checkpoints: Sequence[Checkpoint], weights: Sequence[float], options: Options) -> Plan:
+    """Plan one adapter of a higher rank, whose update is the mean of the inputs' updates."""
     named = [named_weights(checkpoint.sections, checkpoint.name) for checkpoint in checkpoints]
     newest = checkpoints[-1]
     downs = {name: match["module"] for name in named[-1] if (match := _DOWN.fullmatch(name))}
     pieces: dict[str, list[torch.Tensor]] = {}
-    for checkpoint, own, share in zip(checkpoints, named, normalised(weights), strict=True):
-        config, tensors = checkpoint.adapter_config or {}, tensors_in(own)
+    for checkpoint, by_name, share in zip(checkpoints, named, normalised(weights), strict=True):
+        config, tensors = checkpoint.adapter_config or {}, tensors_in(by_name)
         _check_joinable(checkpoint, newest, tensors.keys() ^ named[-1].keys())
         for down, module in downs.items():
             a, b = (_load(checkpoint.name, key, tensors[key]) for key in (down, _up_of(down)))
@@ -76,8 +84,8 @@ def _joined(checkpoints: Sequence[Checkpoint], weights: Sequence[float], options
     config |= {"rank_pattern": others, "alpha_pattern": others}
     # Every input gets the joined factors, so their mean is themselves; the rest is averaged.
     inputs = [
-        _with_weights(checkpoint, own | joined, config)
-        for checkpoint, own in zip(checkpoints, named, strict=True)
+        _with_weights(checkpoint, by_name | joined, config)
+        for checkpoint, by_name in zip(checkpoints, named, strict=True)
     ]
     plan = validate(inputs, options, weights)
     plan.notices.append(
@@ -88,6 +96,7 @@ def _joined(checkpoints: Sequence[Checkpoint], weights: Sequence[float], options
 
 
 def _join(key: str, parts: list[torch.Tensor], is_down: bool) -> torch.Tensor:
+    """Concatenate factors along the rank."""
     try:
         return torch.cat(parts, dim=0 if is_down else 1)
     except RuntimeError:
@@ -100,6 +109,7 @@ def _join(key: str, parts: list[torch.Tensor], is_down: bool) -> torch.Tensor:
 def _with_weights(
     checkpoint: Checkpoint, weights: dict[str, Weight], config: dict[str, Any]
 ) -> Checkpoint:
+    """The same adapter with other weights and another config."""
     shards = dict.fromkeys(tensors_in(weights).values(), "adapter_model.safetensors")
     return dataclasses.replace(
         checkpoint, sections={(): weights}, shards=shards, adapter_config=config
@@ -107,6 +117,7 @@ def _with_weights(
 
 
 def _check_joinable(checkpoint: Checkpoint, newest: Checkpoint, unshared: set[str]) -> None:
+    """Raise unless both adapters are plain LoRA, on the same modules of one base."""
     config = checkpoint.adapter_config or {}
     start = config.get("init_lora_weights", True)
     changes_base = start not in (True, False, "gaussian", "eva", "orthogonal")
@@ -125,6 +136,7 @@ def _check_joinable(checkpoint: Checkpoint, newest: Checkpoint, unshared: set[st
 
 
 def _load(name: str, key: str, tensor: StoredTensor) -> torch.Tensor:
+    """Read a factor, and check its checksum and that it is finite."""
     checksums = Checksums()
     values = live.load(tensor, checksums)
     checksums.verify()

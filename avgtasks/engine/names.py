@@ -24,6 +24,7 @@ def clean_keys(keys: Collection[str]) -> list[str]:
 
 
 def section_names(checkpoint: Checkpoint) -> list[str]:
+    """The dotted name of each section, as messages show it."""
     return [".".join(path) or "(top level)" for path in checkpoint.sections]
 
 
@@ -41,12 +42,17 @@ def matching(checkpoint: Checkpoint, section: str) -> Sections:
     inside: Sections = {}
     for path, weights in checkpoint.sections.items():
         prefix = f"{section}.".removeprefix("".join(f"{part}." for part in path))
-        if own := {k.removeprefix(prefix): w for k, w in weights.items() if k.startswith(prefix)}:
-            inside[*path, prefix[:-1]] = own
+        below = {k.removeprefix(prefix): w for k, w in weights.items() if k.startswith(prefix)}
+        if below:
+            inside[*path, prefix[:-1]] = below
     return inside
 
 
 def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: bool) -> Sections:
+    """The sections that a name selects, or all of them for None.
+
+    With `bare_ok`, a bare state dict stands for any section.
+    """
     if section is None:
         return checkpoint.sections
     if found := matching(checkpoint, section):
@@ -61,6 +67,7 @@ def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: boo
 
 
 def named_weights(sections: Sections, name: str) -> dict[str, Weight]:
+    """The sections' weights by flat name, without the path that all the sections share."""
     shared = len(os.path.commonprefix(list(sections)))
     named: dict[str, Weight] = {}
     for path, weights in sections.items():
@@ -75,11 +82,12 @@ def named_weights(sections: Sections, name: str) -> dict[str, Weight]:
 
 
 def weights_of(checkpoint: Checkpoint, section: str | None) -> dict[str, Weight]:
+    """A checkpoint's weights by flat name, from one section or from all."""
     return named_weights(chosen_sections(checkpoint, section, bare_ok=True), checkpoint.name)
 
 
 def require_one_model(sections: Sections, name: str) -> None:
-    """A bare output has room for one copy of each part."""
+    """Raise if two sections are copies of one model, since a bare output has room for one."""
     for a, b in itertools.combinations(sections, 2):
         if _are_rivals(a, b, sections):
             first, second = (".".join(path) or "(top level)" for path in (a, b))
@@ -90,6 +98,7 @@ def require_one_model(sections: Sections, name: str) -> None:
 
 
 def _are_rivals(a: SectionPath, b: SectionPath, sections: Sections) -> bool:
+    """Whether two sections are copies of one model, rather than parts of it."""
     shared = len(os.path.commonprefix([a, b]))
     marks = [words(" ".join(path[shared:])) & COPY_WORDS for path in (a, b)]
     if marks[0] != marks[1]:

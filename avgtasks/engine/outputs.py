@@ -25,6 +25,7 @@ Finish = Callable[[], None]
 
 
 def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
+    """What to write, going by the output's name and the newest input's format."""
     if output.suffix in (".pt2", ".gguf", ".onnx"):
         raise InputError(f"{output}: that format cannot be written. Use .pt or .safetensors.")
     if output.suffix == ".safetensors":
@@ -43,6 +44,7 @@ def bare_kind(plan: Plan) -> Kind:
 
 
 def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool = False) -> None:
+    """Compute a plan into a file or a folder, which appears whole or not at all."""
     if kind in ("bare torch", "safetensors"):
         plan.require_one_model()
     placement = Placement(plan, keep_strides=kind in ("torch", "bare torch"))
@@ -59,6 +61,7 @@ def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool =
 
 
 def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[Finish]:
+    """Create the output's files and give each region its writers. Returns what is left to do."""
     newest = placement.plan.newest
     with parsing(newest.name):
         if kind == "safetensors":
@@ -68,34 +71,38 @@ def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[Finish]
             return [torch_write.write_bare(staging.create(), placement.weights)]
         if kind == "torch":
             template = placement.plan.checkpoints[placement.plan.template]
-            return [_like(staging.create(), template, placement.by_tensor())]
+            return [_lay_out_like(staging.create(), template, placement.by_tensor())]
         return _lay_out_folder(staging, placement)
 
 
-def _like(
+def _lay_out_like(
     file: OutputFile, original: Checkpoint, placeholders: Mapping[StoredTensor, Placeholder]
 ) -> Finish:
+    """Lay out a file in the original's format, with placeholders for its weights."""
     if original.pickled:
         return torch_write.rewrite(file, original.pickled, placeholders)
     flat = names.named_weights(original.sections, original.name)
-    own = {key: placeholders[w] if isinstance(w, StoredTensor) else w for key, w in flat.items()}
-    safetensors_file.write(file, own, original.metadata)
+    weights = {
+        key: placeholders[w] if isinstance(w, StoredTensor) else w for key, w in flat.items()
+    }
+    safetensors_file.write(file, weights, original.metadata)
     return lambda: None
 
 
 def _lay_out_folder(staging: Staging, placement: Placement) -> list[Finish]:
+    """Lay out a folder like the newest input, and copy its other files."""
     newest, placeholders = placement.plan.newest, placement.by_tensor()
     if placement.plan.options.section is not None:
         raise InputError(
             "A folder needs all of its weights. To average one section, write a .pt or "
             ".safetensors file."
         )
-    finishes = [
-        _like(staging.create(name), part, placeholders) for name, part in newest.parts.items()
-    ]
-    written = (
-        hub.write(staging, newest, placeholders, placement.weights) if newest.shards else set()
-    )
+    finishes = []
+    for name, part in newest.parts.items():
+        finishes.append(_lay_out_like(staging.create(name), part, placeholders))
+    written: set[str] = set()
+    if newest.shards:
+        written = hub.write(staging, newest, placeholders, placement.weights)
     for name in newest.sidecars.keys() - written:
         source = newest.sidecars[name]()
         copy_range(ByteRange(source, 0, source.size), staging.create(name).write)
@@ -108,7 +115,7 @@ def in_memory(plan: Plan, how: loop.Pass | None = None) -> dict[str, Any]:
     flat = {}
     for region in placement.regions.values():
         flat[region] = torch.empty(region.elements, dtype=to_torch(region.dtype), device="cpu")
-        region.writers.append(_writer_into(bytes_of(flat[region])))
+        region.writers.append(_memory_writer(bytes_of(flat[region])))
     loop.fill(plan, placement.regions, how or loop.Pass())
     revive = Reviver(plan.newest.name)
     with parsing(plan.newest.name):
@@ -120,7 +127,7 @@ def in_memory(plan: Plan, how: loop.Pass | None = None) -> dict[str, Any]:
     return state
 
 
-def _writer_into(memory: memoryview) -> Write:
+def _memory_writer(memory: memoryview) -> Write:
     def write(offset: int, data: memoryview) -> None:
         memory[offset : offset + len(data)] = data
 

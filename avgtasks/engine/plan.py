@@ -40,6 +40,8 @@ class Job:
 
 @dataclass(eq=False)
 class Plan:
+    """All that a result is made of. `sections` and `named` have an item for each checkpoint."""
+
     checkpoints: list[Checkpoint]
     options: Options
     sections: list[names.Sections]
@@ -55,6 +57,7 @@ class Plan:
         return self.checkpoints[-1]
 
     def only(self, wanted: Collection[str]) -> "Plan":
+        """The same plan with only these entries, in this order."""
         return replace(self, entries={name: self.entries[name] for name in wanted})
 
     def with_results(self, results: Mapping[str, StoredTensor]) -> "Plan":
@@ -66,6 +69,7 @@ class Plan:
         return replace(self, entries=self.entries | copies)
 
     def require_one_model(self) -> None:
+        """Raise if the entries hold two copies of one model, such as a model and its EMA."""
         names.require_one_model(self.sections[-1], self.newest.name)
 
 
@@ -110,11 +114,8 @@ def validate(
     return plan
 
 
-def is_float(dtype: Dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
 def _refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
+    """Raise if the weights are quantised or flattened into shards."""
     scaled = any("scale" in key for key in weights)
     for key, weight in weights.items():
         if "_flat_param" in key:
@@ -131,6 +132,7 @@ def _refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
 
 
 def _difference(weight: Weight, newest: Weight) -> str | None:
+    """Why a weight cannot be averaged with the newest's, or None if it can."""
     if isinstance(weight, ExtraState) or isinstance(newest, ExtraState):
         return None
     if weight.shape != newest.shape:
@@ -146,10 +148,11 @@ def _mismatches(plan: Plan) -> tuple[dict[str, list[str]], set[str]]:
     problems, unmatched, newest = defaultdict(list), set(), plan.named[-1]
     for checkpoint, weights in zip(plan.checkpoints[:-1], plan.named, strict=False):
         for key, expected in newest.items():
+            problem: str | None = None
             if key not in weights:
-                problem: str | None = "is missing"
-            else:
-                problem = None if is_extra_state(key) else _difference(weights[key], expected)
+                problem = "is missing"
+            elif not is_extra_state(key):
+                problem = _difference(weights[key], expected)
             if problem:
                 problems[f"{key!r} {problem}"].append(checkpoint.name)
                 unmatched.add(key)
@@ -160,6 +163,7 @@ def _mismatches(plan: Plan) -> tuple[dict[str, list[str]], set[str]]:
 
 
 def _mismatch_error(plan: Plan, problems: Mapping[str, list[str]]) -> MismatchError:
+    """The error that lists each problem with the inputs that have it."""
     lines = [f"  {problem} in {listing(files, 4)}" for problem, files in problems.items()]
     if len(lines) > _PROBLEMS_SHOWN:
         lines[_PROBLEMS_SHOWN:] = [f"  and {len(lines) - _PROBLEMS_SHOWN} more differences"]
@@ -175,6 +179,7 @@ def _mismatch_error(plan: Plan, problems: Mapping[str, list[str]]) -> MismatchEr
 
 
 def _widest(a: Dtype, b: Dtype) -> Dtype:
+    """The wider of two float dtypes, or fp32 for two kinds of one width."""
     if a == b or a.itemsize != b.itemsize:
         return max(a, b, key=lambda dtype: dtype.itemsize)
     return dtypes.FLOAT32
@@ -183,13 +188,14 @@ def _widest(a: Dtype, b: Dtype) -> Dtype:
 def _job(
     name: str, inputs: Sequence[Weight], coefficients: tuple[float, ...], options: Options
 ) -> Job:
+    """Choose a weight's rule and the dtype of its result."""
     tensors = tuple(weight for weight in inputs if isinstance(weight, StoredTensor))
     newest = tensors[-1]
     if is_extra_state(name):
         return Job(name, "newest", tensors, coefficients, newest.dtype)
-    if not is_float(newest.dtype):
-        rule: Rule = options.integers or ("newest" if newest.elements == 1 else "equal")
-        return Job(name, rule, tensors, coefficients, newest.dtype)
+    if not (newest.dtype.is_floating_point or newest.dtype.is_complex):
+        default: Rule = "newest" if newest.elements == 1 else "equal"  # one element is a counter
+        return Job(name, options.integers or default, tensors, coefficients, newest.dtype)
     dtype = functools.reduce(_widest, dict.fromkeys(tensor.dtype for tensor in tensors))
     if options.dtype != "same" and not dtype.is_complex:
         dtype = dtypes.named(options.dtype)
@@ -199,6 +205,7 @@ def _job(
 
 
 def _notices(plan: Plan, unmatched: set[str]) -> list[str]:
+    """What the user should know about weights and settings that are not averaged."""
     notices, newest = [], plan.named[-1]
     if kept := [key for key in newest if key in unmatched]:
         notices.append(f"Taken from the newest, not averaged: {listing(kept, len(kept))}.")
@@ -210,6 +217,7 @@ def _notices(plan: Plan, unmatched: set[str]) -> list[str]:
         )
     configs = [checkpoint.config for checkpoint in plan.checkpoints if checkpoint.config]
     varying = {key for c in configs for key in c if c[key] != configs[-1].get(key)}
-    if varying := varying - {"_name_or_path", "transformers_version", "dtype", "torch_dtype"}:
+    varying -= {"_name_or_path", "transformers_version", "dtype", "torch_dtype"}
+    if varying:
         notices.append(f"The configs differ in {listing(sorted(varying))}; the newest's is kept.")
     return notices

@@ -30,16 +30,19 @@ _PLAIN_DATA: dict[str, Any] = {
 
 
 class Reviver:
-    """Tensors, containers and Namespaces come back as themselves; the rest stays inert."""
+    """Rebuilds tensors, containers and Namespaces, and leaves every other object inert.
+
+    `replacements` stand in for some nodes, by `id`. Verify `checksums` after the last call.
+    """
 
     def __init__(self, name: str, replacements: Mapping[int, Any] | None = None) -> None:
         self._name = name
-        self._done: dict[int, Any] = dict(replacements or {})
+        self._revived: dict[int, Any] = dict(replacements or {})
         self.checksums = Checksums()
 
     def __call__(self, node: Any) -> Any:
-        if id(node) in self._done:
-            return self._done[id(node)]
+        if id(node) in self._revived:
+            return self._revived[id(node)]
         if isinstance(node, Foreign):
             return self._foreign(node)
         if isinstance(node, Global) and node.module == "torch":
@@ -48,13 +51,13 @@ class Reviver:
         if isinstance(node, dict):
             return self._fill(node, {}, node)
         if isinstance(node, list):
-            items = self._done[id(node)] = []
+            items = self._revived[id(node)] = []
             items += map(self, node)
             return items
         return tuple(map(self, node)) if isinstance(node, tuple) else node
 
     def _fill(self, node: Any, new: dict[Any, Any], entries: Mapping[Any, Any]) -> Any:
-        self._done[id(node)] = new
+        self._revived[id(node)] = new
         new.update({self(key): self(value) for key, value in entries.items()})
         return new
 
@@ -67,15 +70,15 @@ class Reviver:
             new = self._fill(node, collections.OrderedDict(), as_mapping(node) or {})
             vars(new).update(self(node.state or {}))
         elif node.kind == "argparse.Namespace":
-            new = self._done[id(node)] = argparse.Namespace()
+            new = self._revived[id(node)] = argparse.Namespace()
             vars(new).update(self(node.state or {}))
         elif node.kind == "_io.BytesIO":
             new = io.BytesIO(self(node.state[0]))
         elif node.kind in _PLAIN_DATA:
             new = _PLAIN_DATA[node.kind](*self(node.args))
         else:
-            new = self._done[id(node)] = Foreign(node.maker, ())
+            new = self._revived[id(node)] = Foreign(node.maker, ())
             new.args, new.kwargs, new.state = map(self, (node.args, node.kwargs, node.state))
             new.entries, new.appended = self(node.entries), self(node.appended)
-        self._done[id(node)] = new
+        self._revived[id(node)] = new
         return new
