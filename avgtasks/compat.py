@@ -40,6 +40,8 @@ StrPath = str | os.PathLike[str]
 
 
 class _KeysDiffer(MismatchError, KeyError):
+    """A mismatch that is also the KeyError which those scripts raise."""
+
     __str__ = Exception.__str__  # a KeyError would print the message in quotes
 
 
@@ -48,6 +50,7 @@ def _open(paths: Sequence[StrPath]) -> list[Checkpoint]:
 
 
 def _plan(checkpoints: Sequence[Checkpoint], containers: Sequence[str] = ()) -> Plan:
+    """Plan with the scripts' arithmetic, for the first of `containers` that the first input has."""
     if not checkpoints:
         raise InputError("There is nothing to average. Give at least one checkpoint.")
     section = next((name for name in containers if (name,) in checkpoints[0].sections), None)
@@ -63,8 +66,9 @@ def _as_first(plan: Plan) -> OrderedDict[str, Any]:
     plan.require_one_model()
     state = outputs.in_memory(plan)
     names = list(plan.named[0])
-    (first, *others) = plan.sections[0].values()
-    return OrderedDict(zip(names if others else first, map(state.get, names), strict=True))
+    first_section, *other_sections = plan.sections[0].values()
+    keys = names if other_sections else list(first_section)
+    return OrderedDict((key, state[name]) for key, name in zip(keys, names, strict=True))
 
 
 def average_weights(state_dicts: Sequence[Mapping[str, Any]]) -> OrderedDict[str, Any]:
@@ -79,7 +83,8 @@ def get_averaged_weights_by_path_mask(
     """Catalyst's function: the mean of the files that match, in `<logdir>/checkpoints` if given."""
     folder = "" if logdir is None else glob.escape(os.path.join(logdir, "checkpoints"))
     pattern = os.path.join(folder, path_mask)
-    if not (paths := sorted(glob.glob(pattern), key=natural_order)):
+    paths = sorted(glob.glob(pattern), key=natural_order)
+    if not paths:
         raise InputError(f"Nothing matches {pattern}. Check the mask and logdir.")
     return _as_first(_plan(_open(paths), ["model_state_dict"]))
 
@@ -119,14 +124,20 @@ def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
 
 
 def _highest_numbers(folder: str, pattern: str, count: int, bound: int | None) -> list[str]:
+    """The `count` files with the highest numbers up to `bound`, highest first."""
     if not os.path.isdir(folder):
         raise InputError(f"{folder} is not a folder. Give the one that holds the checkpoints.")
-    found = [(int(m[1]), name) for name in os.listdir(folder) if (m := re.fullmatch(pattern, name))]
-    found = sorted((pair for pair in found if bound is None or pair[0] <= bound), reverse=True)
+    found = []
+    for name in os.listdir(folder):
+        match = re.fullmatch(pattern, name)
+        if match and (bound is None or int(match[1]) <= bound):
+            found.append((int(match[1]), name))
+    found.sort(reverse=True)
     return _first([os.path.join(folder, name) for _, name in found], count)
 
 
 def _main(argv: Sequence[str] | None = None) -> None:
+    """Run fairseq's command line."""
     parser = argparse.ArgumentParser("python -m avgtasks.compat", description="fairseq's flags.")
     parser.add_argument("--inputs", required=True, nargs="+", help="files, or one folder")
     parser.add_argument("--output", required=True, metavar="FILE")
@@ -160,6 +171,7 @@ def _main(argv: Sequence[str] | None = None) -> None:
 
 
 def _lowest_scores(inputs: Sequence[str], count: int) -> list[str]:
+    """The `count` files with the lowest score in their names, lowest first."""
     if len(inputs) == 1 and os.path.isdir(inputs[0]):
         inputs = glob.glob(os.path.join(glob.escape(inputs[0]), "checkpoint.best_*"))
     scores = {}

@@ -16,6 +16,8 @@ Weighting = str | tuple[float, ...]
 
 @dataclass(frozen=True)
 class Options:
+    """How checkpoints are matched and averaged. `avgtasks.average` explains each field."""
+
     dtype: Dtype = "same"
     section: str | None = None
     integers: Integers | None = None
@@ -25,33 +27,37 @@ class Options:
     accumulate: Literal["float32"] | None = None
 
     def __post_init__(self) -> None:
-        choices = {"dtype": Dtype, "keys": Keys, "integers": Integers}
+        choices: dict[str, object] = {"dtype": Dtype, "keys": Keys}
+        if self.integers is not None:
+            choices["integers"] = Integers
         for name, allowed in choices.items():
             value = getattr(self, name)
-            if value not in get_args(allowed) and (name, value) != ("integers", None):
+            if value not in get_args(allowed):
                 raise InputError(f"{name} is {value!r}; use one of {listing(get_args(allowed))}.")
         check_device(self.device)
 
 
 def check_device(device: str) -> str:
+    """Return a device's name if it is well-formed, whether or not this machine has it."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise InputError(f"device is {device!r}; use auto, cpu, cuda or cuda:N.")
     return device
 
 
 def parse_steps(text: str) -> tuple[float, float]:
-    """An inclusive range `A:B`; either end may be left out."""
+    """Parse an inclusive range `A:B`; either end may be left out."""
     match = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", text)
     if not match:
         raise InputError(f"steps is {text!r}; write an inclusive range such as 10:20, 10: or :20.")
-    low, high = int(match[1] or 0), int(match[2]) if match[2] else math.inf
+    low = int(match[1] or 0)
+    high = int(match[2]) if match[2] else math.inf
     if low > high:
         raise InputError(f"steps is {text!r}; put the lower step first.")
     return low, high
 
 
 def parse_weights(spec: str | Sequence[float]) -> Weighting:
-    """A scheme's name, or explicit numbers."""
+    """Check weights, and return a scheme's name or explicit numbers."""
     if isinstance(spec, str):
         spec = spec.strip()
         if spec in ("uniform", "linear", "sqrt"):
@@ -68,6 +74,7 @@ def parse_weights(spec: str | Sequence[float]) -> Weighting:
 
 
 def _number(value: str | float) -> float:
+    """The value as a float, or NaN, which fails every check of a range."""
     try:
         return float(value)
     except (TypeError, ValueError):
@@ -94,6 +101,7 @@ def shares(weighting: Weighting, count: int) -> tuple[float, ...]:
 
 
 def normalised(weights: Sequence[float]) -> tuple[float, ...]:
+    """The weights, scaled to sum to 1."""
     largest = max(weights)  # dividing by it first keeps the sum finite
     total = math.fsum(weight / largest for weight in weights)
     return tuple(weight / largest / total for weight in weights)

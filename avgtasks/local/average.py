@@ -5,18 +5,27 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from avgtasks.discovery import inputs as finding
 from avgtasks.discovery.finding import (
     holds_parts,
     holds_trainer_checkpoints,
 )
+from avgtasks.discovery.inputs import Input, choose, expand
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
 from avgtasks.formats import layout
-from avgtasks.options import Dtype, Integers, Keys, Options, normalised, parse_weights, shares
+from avgtasks.options import (
+    Dtype,
+    Integers,
+    Keys,
+    Options,
+    Weighting,
+    normalised,
+    parse_weights,
+    shares,
+)
 from avgtasks.progress import progress_line
 from avgtasks.records import Averaged, AveragedInput
 from avgtasks.storage.atomic import check_replaceable
@@ -43,30 +52,66 @@ def average(
 ) -> Averaged:
     """Average checkpoints into `output`, as `avgtasks average` does.
 
-    `inputs` are files, checkpoint folders, folders of checkpoints or globs. Read the result's
-    `notices`: they list whatever was left out or not averaged.
+    The inputs are streamed, so memory does not grow with the model, and none of their code is
+    run. They are ordered by the step in their names; those without one keep the order given.
+    Checkpoints with identical weights count once, unless `weights` lists numbers.
+
+    Args:
+        inputs: Files, checkpoint folders, folders of checkpoints or globs; one or several.
+        output: Where the result goes. It appears whole or not at all. A name that ends in
+            `.safetensors` gives a bare safetensors file. Otherwise the newest input decides: a
+            torch file is rewritten with the averaged weights, a Hugging Face folder or a folder
+            of parts gives a folder (unless the name has a suffix like `.pt`), and the rest give
+            a bare state dict.
+        last: Use only this many of the newest checkpoints.
+        steps: Use only the steps in an inclusive range: "10:20", "10:" or ":20". This applies
+            before `last`.
+        weights: How much each checkpoint counts: "uniform"; "linear" (1, 2, 3, ... from the
+            oldest); "sqrt" (the i-th counts sqrt(i) - sqrt(i - 1)); "ema:DECAY" (each counts
+            DECAY times as much as the next); or a number for each input, in the order given.
+            They are scaled to sum to 1.
+        dtype: The dtype of the result's floating-point tensors: "float32", "float16",
+            "bfloat16", or "same" for the widest among each tensor's inputs.
+        section: Which set of weights to average where a file holds several, such as "model" or
+            "model_ema". A prefix of keys also works. By default, all of them.
+        weights_only: Write a bare state dict, without the newest torch file's optimizer state
+            and settings.
+        integers: What to do with integer tensors: "newest" copies the newest's, and "floor"
+            rounds their mean down. By default, a counter (one element) comes from the newest,
+            and any other must be equal in every input.
+        keys: "strict" refuses inputs that differ in keys, shapes or kinds of dtype. "common"
+            averages what matches, takes the rest from the newest, and lists it in the notices.
+        device: Where the arithmetic runs: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there
+            is one.
+        force: Replace an existing output. An input is never replaced.
+
+    Returns:
+        A record with `output`, `inputs` (the `path`, `step` and `weight` of each, oldest first)
+        and `notices`. Read the notices: they list whatever was left out or not averaged.
+
+    Raises:
+        InputError: A checkpoint or an option is at fault. The message gives the remedy.
+        AvgtasksError: An input changed while it was read, or the output could not be written.
+
+    Example:
+        >>> avgtasks.average("runs/7/checkpoints", "average.pt", last=5, weights="ema:0.8")
     """
     options = Options(dtype, section, integers, keys, device)
     weighting, target = parse_weights(weights), Path(output).expanduser()
     resolve_device(device)
     check_replaceable(target, force)
     arguments = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    found = finding.expand([os.fspath(argument) for argument in arguments], target)
+    found = expand([os.fspath(argument) for argument in arguments], target)
 
     notices: list[str] = []
     explicit = isinstance(weighting, tuple)
-    chosen = finding.choose(
+    chosen = choose(
         found, last=last, steps=steps, section=section, keep_duplicates=explicit, notices=notices
     )
-    # Explicit weights follow the order as typed; a scheme follows the steps.
-    typed = [own for own in found if own in chosen or len(weighting) == len(found)]
-    owners = typed if explicit else chosen
-    share_of = dict(zip(owners, shares(weighting, len(owners)), strict=True))
-    amounts = [share_of[own] for own in chosen]
-    if not any(amounts):
-        raise InputError("Every chosen checkpoint has weight 0. Give one of them a weight.")
+    amounts = _weights_of(chosen, found, weighting)
 
-    plan = plan_average([own.checkpoint for own in chosen], amounts, options, from_one_run(chosen))
+    checkpoints = [given.checkpoint for given in chosen]
+    plan = plan_average(checkpoints, amounts, options, from_one_run(chosen))
     kind = outputs.kind_of(target, plan.newest, weights_only)
     _check_output(target, kind, found)
     with progress_line("Averaging") as progress:
@@ -74,25 +119,48 @@ def average(
     return Averaged(
         str(target),
         tuple(
-            AveragedInput(own.item.name, own.step, weight)
-            for own, weight in zip(chosen, normalised(amounts), strict=True)
+            AveragedInput(given.item.name, given.step, weight)
+            for given, weight in zip(chosen, normalised(amounts), strict=True)
         ),
         (*notices, *plan.notices, *_output_notices(plan, kind)),
     )
 
 
-def from_one_run(chosen: Sequence[finding.Input]) -> bool:
-    in_one_folder = len({own.path.resolve().parent for own in chosen}) == 1
-    return in_one_folder and all(_SAVED_DURING_A_RUN.search(own.path.name) for own in chosen)
+def _weights_of(
+    chosen: Sequence[Input], found: Sequence[Input], weighting: Weighting
+) -> list[float]:
+    """The weight of each chosen input.
+
+    A scheme follows the steps. Numbers follow the order as typed, and there may be one for each
+    input that was found, or for each that was chosen.
+    """
+    if isinstance(weighting, str):
+        weighted = chosen
+    elif len(weighting) == len(found):
+        weighted = found
+    else:
+        weighted = [given for given in found if given in chosen]
+    share_of = dict(zip(weighted, shares(weighting, len(weighted)), strict=True))
+    amounts = [share_of[given] for given in chosen]
+    if not any(amounts):
+        raise InputError("Every chosen checkpoint has weight 0. Give one of them a weight.")
+    return amounts
 
 
-def _check_output(output: Path, kind: outputs.Kind, found: Sequence[finding.Input]) -> None:
+def from_one_run(chosen: Sequence[Input]) -> bool:
+    """Whether the inputs look like one run's: in one folder, with a step in each name."""
+    in_one_folder = len({given.path.resolve().parent for given in chosen}) == 1
+    return in_one_folder and all(_SAVED_DURING_A_RUN.search(given.path.name) for given in chosen)
+
+
+def _check_output(output: Path, kind: outputs.Kind, found: Sequence[Input]) -> None:
+    """Raise if writing the output would destroy an input, or a folder that is no checkpoint."""
     target = output.resolve()
-    for own in found:
-        path = own.path.resolve()
+    for given in found:
+        path = given.path.resolve()
         if path.is_relative_to(target) or target.is_relative_to(path):
             raise InputError(
-                f"Writing {output} would change the input {own.item.name}. Choose another output."
+                f"Writing {output} would change the input {given.item.name}. Choose another output."
             )
     if output.is_dir():
         folder = LocalFolder(output, str(output))
@@ -103,6 +171,7 @@ def _check_output(output: Path, kind: outputs.Kind, found: Sequence[finding.Inpu
 
 
 def _output_notices(plan: Plan, kind: outputs.Kind) -> list[str]:
+    """What the user should know about this kind of output."""
     notices = []
     if len(plan.checkpoints) == 1:
         notices.append("There is only one distinct checkpoint, so the output holds its weights.")

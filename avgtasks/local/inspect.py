@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from avgtasks.discovery import inputs as finding
+from avgtasks.discovery.inputs import expand, oldest_first
 from avgtasks.engine import names
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.live import bytes_of, to_torch
@@ -27,9 +27,10 @@ _UNRELATED_COSINE = 0.2
 
 
 def inspect(arguments: Sequence[str], section: str | None = None) -> dict[str, Any]:
-    found = finding.oldest_first(finding.expand(arguments))
-    checkpoints = [own.checkpoint for own in found]
-    described = [_describe(own.checkpoint) | {"step": own.step} for own in found]
+    """Describe each checkpoint and try their average. Returns the JSON of `avgtasks inspect`."""
+    found = oldest_first(expand(arguments))
+    checkpoints = [given.checkpoint for given in found]
+    described = [_describe(given.checkpoint) | {"step": given.step} for given in found]
     report = {"checkpoints": described, "can_average": True, "problem": None, "notices": []}
     weights = [1.0] * len(found)
     try:
@@ -61,6 +62,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _describe_weights(weights: Mapping[str, Weight]) -> dict[str, Any]:
+    """Count a section's tensors and parameters; tied parameters count once."""
     tensors = tensors_in(weights)
     groups: dict[object, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
@@ -92,18 +94,23 @@ def distances(plan: Plan) -> list[tuple[float | None, float | None]]:
     for job in matrices or jobs:
         for box in slabs(job.tensors[0].shape, _BOX_ELEMENTS):
             newest = _values(job.tensors[-1], box)
-            for member, tensor in enumerate(job.tensors):
-                own = _values(tensor, box)
-                gap = own - newest
-                sums[member] += torch.stack([own @ own, own @ newest, gap @ gap])
-    *older, (norm, _, _) = sums.tolist()
-    return [
-        (math.sqrt(gap / norm), dot / math.sqrt(own * norm)) if own and norm else (None, None)
-        for own, dot, gap in older
-    ]
+            for index, tensor in enumerate(job.tensors):
+                values = _values(tensor, box)
+                gap = values - newest
+                sums[index] += torch.stack([values @ values, values @ newest, gap @ gap])
+    *older, (newest_squared, _, _) = sums.tolist()
+    found: list[tuple[float | None, float | None]] = []
+    for squared, dot, gap_squared in older:
+        if squared and newest_squared:
+            distance = math.sqrt(gap_squared / newest_squared)
+            found.append((distance, dot / math.sqrt(squared * newest_squared)))
+        else:
+            found.append((None, None))
+    return found
 
 
 def _values(tensor: StoredTensor, box: Box) -> torch.Tensor:
+    """Read a box as flat fp64 values."""
     raw = torch.empty(box.elements, dtype=to_torch(tensor.dtype), device="cpu")
     tensor.fill(box, bytes_of(raw))
     values = raw.double()
