@@ -1,0 +1,93 @@
+"""What sections are made of: the types of their values, and their base class."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Tag, model_validator
+
+from avgtasks.errors import InputError, listing, suggestion
+from avgtasks.options import check_device, parse_steps, parse_weights
+
+# pydantic puts a label for each side of a union in an error's location, among the real keys.
+_AS_TEXT = "<text>"
+_AS_NUMBERS = "<numbers>"
+UNION_LABELS = (_AS_TEXT, _AS_NUMBERS)
+
+
+def _checked_by(check: Callable[[Any], object]) -> AfterValidator:
+    """Make a validator of a check that the command line uses too."""
+
+    def validate(value: Any) -> Any:
+        try:
+            check(value)
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        return value
+
+    return AfterValidator(validate)
+
+
+def _matching(pattern: str, remedy: str) -> AfterValidator:
+    """Make a validator that refuses text of another form, and names the remedy."""
+
+    def validate(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"{value!r} will not do; {remedy}.")
+        return value
+
+    return AfterValidator(validate)
+
+
+_one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
+Function = Annotated[
+    str, _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "write module:name, as in eval:score")
+]
+RunId = Annotated[str, _matching(r"[\w-]+", "give the run's id, as MLflow shows it")]
+ModelUri = Annotated[
+    str, _matching(r"models:/.+", "write models:/NAME/VERSION or models:/NAME@ALIAS")
+]
+Alias = Annotated[
+    str,
+    _matching(
+        r"(?ai)(?!latest$|v\d+$)[\w-]+", "use letters, digits, - and _, but not latest or vN"
+    ),
+]
+Arguments = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value or {})]
+ModelName = Annotated[
+    str, _matching(r"[^/:@\s]([^/:@\n]*[^/:@\s])?", "use a name without /, : or @")
+]
+RunIds = Annotated[tuple[RunId, ...], _one_or_more]
+ModelUris = Annotated[tuple[ModelUri, ...], _one_or_more]
+Steps = Annotated[str, _checked_by(parse_steps)]
+Device = Annotated[str, _checked_by(check_device)]
+Weights = Annotated[
+    Annotated[str, Tag(_AS_TEXT)] | Annotated[tuple[float, ...], Tag(_AS_NUMBERS)],
+    _checked_by(parse_weights),
+]
+
+
+class Section(pydantic.BaseModel):
+    """A group of a recipe's keys. It is immutable, and refuses a key that it does not know."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if data is None:  # a heading with nothing under it
+            return {}
+        if not isinstance(data, dict):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data:
+            if key not in known:
+                hint = suggestion(str(key), known) or f" Its keys are {listing(known, 20)}."
+                raise ValueError(f"there is no key {key!r}.{hint}")
+        return data
