@@ -108,7 +108,7 @@ def _infer_steps(names: Sequence[str]) -> list[int | None]:
     """
     families: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        families[_DIGITS.sub("#", name)].append(name)
+        families[_DIGITS.sub("0", name)].append(name)
     varying = {shape: _varying_columns(family) for shape, family in families.items()}
     main_shape = max(families, key=lambda shape: (len(families[shape]), -len(varying[shape])))
     main_counters = len(varying[main_shape])
