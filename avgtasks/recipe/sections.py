@@ -108,7 +108,7 @@ class Model(Section):
     """How to build the network that the weights belong to."""
 
     factory: Function | None = None
-    args: Arguments = {}
+    args: Arguments = Field(default={})
     example: Function | None = None
 
     @model_validator(mode="after")
@@ -122,7 +122,7 @@ class Evaluate(Section):
     """How to score a model, and which score counts."""
 
     function: Function
-    args: Arguments = {}
+    args: Arguments = Field(default={})
     metric: Text
     mode: Mode | None = None
 
@@ -178,10 +178,10 @@ class Promote(Section):
 
     alias: Alias = "champion"
     function: Function | None = None
-    args: Arguments = {}
+    args: Arguments = Field(default={})
     min_gain: Amount = 0.0
     confidence: Annotated[float, Field(ge=0.5, le=0.999)] | None = None
-    guards: Annotated[dict[str, Guard], BeforeValidator(_expand_guards)] = {}
+    guards: Annotated[dict[str, Guard], BeforeValidator(_expand_guards)] = Field(default={})
     approval: bool = False
 
     @model_validator(mode="after")
