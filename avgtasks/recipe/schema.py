@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -29,7 +29,8 @@ class Recipe(Section):
 
         Recipe(source={"experiment": "digits"}, select={"last": 5}, register={"name": "digits"})
 
-    A recipe is immutable. Only `source` and `register` are required.
+    Only `source` and `register` are required. A recipe is immutable, and a task's `.map` takes it
+    as one argument, without `unmapped`.
 
     Args:
         source: Where the checkpoints are.
@@ -54,6 +55,17 @@ class Recipe(Section):
     registry: Register = Field(alias="register")
     promote: Promote | None = None
     code: Text | None = None
+
+    # Prefect's `.map` spreads whatever can be iterated, as a pydantic model can. Prefect also calls
+    # dict(recipe), which `keys` and `__getitem__` keep working.
+    __iter__ = None  # type: ignore[assignment]
+
+    def keys(self) -> list[str]:
+        """Return the names of the recipe's attributes, for `dict(recipe)`."""
+        return list(self.__dict__)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.__dict__[name]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

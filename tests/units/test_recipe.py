@@ -1,3 +1,5 @@
+import copy
+import pickle
 from pathlib import Path
 
 import pytest
@@ -71,3 +73,61 @@ def test_mistakes_name_the_key_and_the_remedy(text, message):
     with pytest.raises(InputError, match="recipe.yaml") as caught:
         read(BASE + text)
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("selct: {}", ["there is no key 'selct'. Did you mean 'select'?"]),
+        ("model: {zzz: 1}", ["model: there is no key 'zzz'. Its keys are factory, args, example."]),
+        ("select: {steps: '2:1'}", ["select.steps: steps is '2:1'; put the lower step first."]),
+        ("evaluate: {metric: loss}", ["evaluate.function: this key is required; add it."]),
+        (
+            "average: {weights: [x]}",
+            [
+                "average.weights: input should be a valid string, not ['x'].",
+                "average.weights.0: input should be a valid number, unable to parse string as a "
+                "number, not 'x'.",
+            ],
+        ),
+        (
+            "promote: {guards: {'f1[cat]': {}}}",
+            ["promote.guards.f1[cat]: give max_drop or max_rise."],
+        ),
+    ],
+)
+def test_each_problem_is_a_sentence_led_by_its_key(text, lines):
+    with pytest.raises(InputError) as caught:
+        read(BASE + text)
+    assert str(caught.value).split("\n  ") == ["recipe.yaml is not a valid recipe:", *lines]
+
+
+def test_a_recipe_is_a_plain_value():
+    recipe = read(BASE + "select: {last: 3}")
+    assert dict(recipe) == {name: getattr(recipe, name) for name in Recipe.model_fields}
+    for same in (copy.copy(recipe), copy.deepcopy(recipe), pickle.loads(pickle.dumps(recipe))):
+        assert same == recipe
+    assert recipe.model_copy(update={"code": "elsewhere"}) != recipe
+    assert "last=3" in repr(recipe)
+    assert recipe.model_dump(mode="json", exclude_defaults=True) == {
+        "source": {"runs": ["abc"]},
+        "select": {"last": 3},
+        "register": {"name": "model"},
+        "code": str(Path.cwd()),
+    }
+
+
+@pytest.mark.slow
+def test_prefect_takes_a_recipe_as_one_argument():
+    from prefect import flow
+    from prefect.utilities.collections import isiterable, visit_collection
+
+    @flow
+    def takes(recipe: Recipe): ...
+
+    recipe = read(BASE)
+    assert not isiterable(recipe)
+    renamed = visit_collection(recipe, lambda v: "new" if v == "model" else v, return_data=True)
+    assert renamed == read(BASE.replace("model", "new"))
+    for parameters in ({"recipe": recipe}, takes.serialize_parameters({"recipe": recipe})):
+        assert takes.validate_parameters(parameters) == {"recipe": recipe}
