@@ -27,17 +27,3 @@ class MlflowConnection(Block):
         default_factory=dict,
         description="More variables, such as MLFLOW_S3_ENDPOINT_URL and the AWS keys.",
     )
-
-    def _variables(self) -> dict[str, str]:
-        named = {
-            "MLFLOW_TRACKING_URI": self.tracking_uri,
-            "MLFLOW_TRACKING_USERNAME": self.username,
-            "MLFLOW_TRACKING_PASSWORD": self.password,
-            "MLFLOW_TRACKING_TOKEN": self.token,
-            **self.environment,
-        }
-        return {
-            name: value if isinstance(value, str) else value.get_secret_value()
-            for name, value in named.items()
-            if value
-        }

@@ -16,6 +16,9 @@ class InputError(AvgtasksError):
 class DamagedError(InputError):
     """A checkpoint is corrupt, cut short or lacks a file."""
 
+    # The file or folder at fault.
+    name: str = ""
+
 
 class NoWeightsError(InputError):
     """A well-formed file holds no weights."""
@@ -29,11 +32,14 @@ class NonFiniteError(InputError):
     """A checkpoint holds NaN, or an infinity that the others lack."""
 
     checkpoint: str = ""
+    # The message without its remedy.
+    problem: str = ""
 
     @classmethod
     def of(cls, name: str, key: str, what: str) -> "NonFiniteError":
-        error = cls(f"{name}: {key!r} holds {what}. Leave this checkpoint out.")
-        error.checkpoint = name
+        problem = f"{name}: {key!r} holds {what}."
+        error = cls(f"{problem} Leave this checkpoint out.")
+        error.checkpoint, error.problem = name, problem
         return error
 
 
@@ -50,7 +56,16 @@ class UnavailableError(AvgtasksError):
 
 
 def damaged(name: str, cause: object) -> DamagedError:
-    return DamagedError(f"{name} is damaged: {cause}. Copy it again, or leave it out.")
+    error = DamagedError(f"{name} is damaged: {cause}. Copy it again, or leave it out.")
+    error.name = name
+    return error
+
+
+def root_cause(error: BaseException) -> str:
+    """The message of the first error in a chain, which is usually the telling one."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return str(error) or type(error).__name__
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

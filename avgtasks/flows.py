@@ -1,27 +1,34 @@
 """The flow that joins the tasks."""
 
-import dataclasses
 from collections.abc import Callable
 
-from prefect import flow, get_run_logger, task
-from prefect.cache_policies import NO_CACHE
+from prefect import flow, get_run_logger
 from prefect.flow_runs import pause_flow_run
 
 from avgtasks import tasks
 from avgtasks.errors import AvgtasksError
-from avgtasks.orchestration import gpu_pool
-from avgtasks.orchestration.connecting import MlflowAddress, require_server
-from avgtasks.orchestration.gpu_pool import Delivery, Order
+from avgtasks.orchestration.gpu_job import delegate
+from avgtasks.orchestration.mailbox import Delivery, Mailbox, Order
+from avgtasks.orchestration.server import require_server
+from avgtasks.orchestration.sessions import flow_session
 from avgtasks.recipe import Recipe
-from avgtasks.records import Evaluation, Outcome, Verdict, Version
-from avgtasks.stages import averaging, code, promoting, publishing
-from avgtasks.storage.scratch import workspace
+from avgtasks.recipe.needs import Code, Making
+from avgtasks.records import (
+    Evaluation,
+    Outcome,
+    RegisteredAverage,
+    ScratchAverage,
+    Verdict,
+    Version,
+)
+from avgtasks.session import Session
+from avgtasks.stages.average import recall
+from avgtasks.stages.promote import outcome_of
 
 __all__ = ["average_checkpoints"]
 
 _MOST_ROUNDS = 10
 _APPROVAL_SECONDS = 24 * 3600
-_upload = task(cache_policy=NO_CACHE, persist_result=False)(publishing.upload)
 
 
 @flow(name="average-checkpoints", persist_result=False)
@@ -46,42 +53,43 @@ def average_checkpoints(
         gpu_deployment: The deployment that `avgtasks deploy --gpu-pool` made for the heavy stages.
         gpu_timeout: Seconds to wait for that job, its time in the queue included.
     """
-    recipe, name = recipe._for_run(run_id), recipe.registry.name
+    recipe = recipe._for_run(run_id)
     shared = {"connection": connection, "tracking_uri": tracking_uri, "dask": dask}
+    with flow_session(connection, tracking_uri) as session:
 
-    def heavy(order: Order) -> Delivery:
-        if gpu_deployment:
-            return gpu_pool.delegate(recipe, order, gpu_deployment, gpu_timeout, shared)
-        return _heavy_stages(recipe, order, dask)
+        def heavy_stages(order: Order) -> Delivery:
+            if gpu_deployment:
+                return delegate(session, recipe, order, gpu_deployment, gpu_timeout, shared)
+            return _heavy_stages(session, recipe, order, dask)
 
-    with MlflowAddress(connection, tracking_uri).in_effect(), workspace.in_use():
         if recipe.promote and recipe.promote.approval:
             require_server("promote.approval")
         selection = tasks.discover(recipe)
         if selection.waiting:
-            return _logged(Outcome(name, None, False, False, selection.waiting))
-        if known := averaging.recall(recipe, selection):
+            return _logged(Outcome(recipe.registry.name, None, False, False, selection.waiting))
+        if known := recall(session, Making.of(recipe), selection):
             built = Delivery(known, None)
         else:
-            built = heavy(Order(selection=tasks.validate(recipe, selection)))
+            built = heavy_stages(tasks.validate(recipe, selection))
         version = tasks.register(recipe, built.average, built.evaluation)
-        registered = dataclasses.replace(built.average, uri=version.uri, version=version.version)
+        registered = built.average.registered(version)
         verdict = _judge(
-            recipe, version, built.evaluation, lambda: heavy(Order(average=registered)).evaluation
+            recipe, version, built.evaluation, lambda: heavy_stages(registered).evaluation
         )
-        return _logged(promoting.outcome_of(version, verdict))
+        return _logged(outcome_of(session, version, verdict))
 
 
-def _heavy_stages(recipe: Recipe, order: Order, dask: str | None) -> Delivery:
-    code.activate(recipe)
-    if order.average:
-        return Delivery(order.average, tasks.evaluate(recipe, order.average))
-    assert order.selection
+def _heavy_stages(session: Session, recipe: Recipe, order: Order, dask: str | None) -> Delivery:
+    """Fetch, average, evaluate and upload; or only evaluate, if the order is for a version."""
+    session.code(Code.of(recipe)).check()
+    if isinstance(order, RegisteredAverage):
+        return Delivery(order, tasks.evaluate(recipe, order))
     # A cluster's workers fetch their own shards.
-    selection = order.selection if dask else tasks.fetch(recipe, order.selection, wait=False)
+    selection = order if dask else tasks.fetch(recipe, order, wait=False)
     result = tasks.average(recipe, selection, dask=dask)
-    scores = tasks.evaluate(recipe, result) if recipe.evaluate and result.version is None else None
-    return Delivery(_upload(recipe, result, scores), scores)
+    is_new = isinstance(result, ScratchAverage)
+    scores = tasks.evaluate(recipe, result) if recipe.evaluate and is_new else None
+    return Delivery(tasks.upload(recipe, result, scores), scores)
 
 
 @flow(name="average-checkpoints-gpu-job", persist_result=False)
@@ -93,8 +101,9 @@ def gpu_job(
     dask: str | None = None,
 ) -> None:
     """The heavy stages of average-checkpoints, which starts this flow itself."""
-    with MlflowAddress(connection, tracking_uri).in_effect(), workspace.in_use():
-        gpu_pool.post(mailbox, _heavy_stages(recipe, gpu_pool.collect(mailbox, Order), dask))
+    with flow_session(connection, tracking_uri) as session:
+        box = Mailbox(session, recipe.registry, mailbox)
+        box.post_delivery(_heavy_stages(session, recipe, box.collect_order(), dask))
 
 
 def _judge(
@@ -103,6 +112,7 @@ def _judge(
     scores: Evaluation | None,
     score_again: Callable[[], Evaluation | None],
 ) -> Verdict:
+    """Ask for the verdict, and get it the fresh scores or the approval that it needs."""
     approved = False
     for attempt in range(_MOST_ROUNDS):
         verdict = tasks.promote(recipe, version, scores, approved=approved)

@@ -1,24 +1,27 @@
 """Reading weights back, from a path or from MLflow."""
 
 import os
-import re
-from pathlib import Path
 from typing import Any
 
+from avgtasks import storage
 from avgtasks.engine.states import load_state
 from avgtasks.formats.layout import open_checkpoint
-from avgtasks.storage.disk import open_local
-from avgtasks.storage.scratch import workspace
 
 
 def load_weights(source: str | os.PathLike[str], *, section: str | None = None) -> dict[str, Any]:
-    """The state dict in a checkpoint or a registered version, on the CPU. Runs none of its code.
+    """Read the state dict in a checkpoint or a registered version. None of its code is run.
 
-    `source` is a path or an MLflow URI such as "models:/digits@champion".
+    Args:
+        source: A path, or an MLflow URI such as "models:/digits@champion".
+        section: Which set of weights, where a file holds several, such as "model_ema".
+
+    Returns:
+        The tensors by name, on the CPU. Those that were tied are tied again.
     """
-    if not (isinstance(source, str) and re.match(r"[a-z][a-z0-9+-]+:/", source)):
-        return load_state(open_checkpoint(open_local(Path(source).expanduser())), section)
-    from avgtasks.tracking import artifacts  # slow to import, and paths do not need it
+    uri = os.fspath(source)
+    if storage.scheme_of(uri) in storage.SCHEMES:
+        return load_state(open_checkpoint(storage.open(uri)), section)
+    from avgtasks.session import Session  # slow to import, and paths do not need it
 
-    with workspace.in_use(), artifacts.reading():
-        return load_state(artifacts.open_checkpoint(source), section)
+    with Session() as session, session.downloading():
+        return load_state(session.checkpoints.open(uri), section)

@@ -1,7 +1,8 @@
 """Small frozen records that pass between stages: URIs, digests and numbers, never tensors."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self
 
 Mode = Literal["min", "max"]
 
@@ -30,6 +31,7 @@ class Ref:
     run_id: str | None = None
     step: int | None = None
     metric: float | None = None
+    # Its share of the average. Zero always means that it is not used.
     weight: float = 0.0
     # A short name for reports.
     label: str = ""
@@ -57,38 +59,116 @@ class Selection:
     # The checkpoints that have a score but were not chosen, for the report's plot.
     others: tuple[Ref, ...] = ()
 
+    @property
+    def used(self) -> list[Ref]:
+        return [ref for ref in self.checkpoints if ref.weight]
+
+    def with_checkpoints(self, checkpoints: Iterable[Ref]) -> Self:
+        return replace(self, checkpoints=tuple(checkpoints))
+
+    def with_notices(self, *notices: str) -> Self:
+        return replace(self, notices=tuple(dict.fromkeys(self.notices + notices)))
+
 
 @dataclass(frozen=True)
-class Candidate:
-    """One mix of a search's checkpoints: a weight for each, most of them perhaps zero."""
+class Mix:
+    """A weight for each of a search's checkpoints, most of them perhaps zero."""
 
     weights: tuple[float, ...]
     refreshed: bool = False
     label: str = field(default="", compare=False)
 
+    @property
+    def members(self) -> list[int]:
+        """The positions of the checkpoints that are in it."""
+        return [position for position, weight in enumerate(self.weights) if weight]
+
+    @property
+    def single(self) -> int | None:
+        """The position of its checkpoint, if it is just one checkpoint as it was saved."""
+        return self.members[0] if len(self.members) == 1 and not self.refreshed else None
+
 
 @dataclass(frozen=True)
 class Trial:
-    candidate: Candidate
+    candidate: Mix
     score: float
 
 
-@dataclass(frozen=True)
-class Average:
-    """A result and its lineage. `key` is the same for the same inputs and settings."""
+def single_scores(trials: Iterable[Trial]) -> dict[int, float]:
+    """The score of each checkpoint that was tried alone, by its position."""
+    return {t.candidate.single: t.score for t in trials if t.candidate.single is not None}
 
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    version: int
+    created: bool
+    run_id: str | None
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.version}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Average:
+    """A result and how it was made. Each subclass is one place where its weights can be."""
+
+    # What `load_weights` takes. It follows from the place.
+    uri: str = field(init=False)
+    # The same for the same inputs and settings.
     key: str
-    # Where the weights are: scratch space, then a logged model, then a registered version.
-    uri: str
     selection: Selection
     best_input: Ref | None
     refreshed: bool = False
     trials: tuple[Trial, ...] = ()
     # Hashes of what is known to give this result, so that a rerun need not compute it.
-    seen: tuple[str, ...] = ()
-    flavor: str | None = None
-    run_id: str | None = None
-    version: int | None = None
+    marks: tuple[str, ...] = ()
+
+    def uploaded(self, model_id: str, run_id: str, flavor: str) -> "UploadedAverage":
+        return UploadedAverage(model_id=model_id, run_id=run_id, flavor=flavor, **self._lineage())
+
+    def registered(self, version: Version) -> "RegisteredAverage":
+        return RegisteredAverage(version=version, **self._lineage())
+
+    def _lineage(self) -> dict[str, Any]:
+        return {
+            shared.name: getattr(self, shared.name) for shared in fields(Average) if shared.init
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScratchAverage(Average):
+    """A result in this process's scratch space."""
+
+    path: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "uri", self.path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UploadedAverage(Average):
+    """A result that MLflow holds as a logged model, not registered yet."""
+
+    model_id: str
+    run_id: str
+    flavor: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "uri", f"models:/{self.model_id}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegisteredAverage(Average):
+    """A version in the registry. One that another tool made has no key and no inputs."""
+
+    version: Version
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "uri", self.version.uri)
 
 
 @dataclass(frozen=True)
@@ -115,21 +195,11 @@ class Evaluation:
 
     @property
     def metrics(self) -> dict[str, float]:
-        others = {"best_input/": self.best_input or {}, "holder/": self.holder or {}}
-        named = {who + key: value for who, own in others.items() for key, value in own.items()}
-        return self.average | named
-
-
-@dataclass(frozen=True)
-class Version:
-    name: str
-    version: int
-    created: bool
-    run_id: str | None
-
-    @property
-    def uri(self) -> str:
-        return f"models:/{self.name}/{self.version}"
+        """Every score, with the others' under `best_input/` and `holder/`."""
+        metrics = dict(self.average)
+        for prefix, scores in (("best_input/", self.best_input), ("holder/", self.holder)):
+            metrics |= {prefix + name: score for name, score in (scores or {}).items()}
+        return metrics
 
 
 @dataclass(frozen=True)

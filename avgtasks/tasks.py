@@ -6,18 +6,35 @@
     version = register(recipe, result, scores)
     verdict = promote(recipe, version, scores)
 
-`average` leaves its result in scratch space, so the tasks up to `register` run in one process.
+They work with `.submit`, `.map` and retries. `average` leaves its result in scratch space, so the
+tasks from there to `register` run in one process.
 """
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from avgtasks.orchestration.announcing import announce, announce_verdict
-from avgtasks.orchestration.cluster import dask_cluster
+from avgtasks.orchestration.dask import dask_cluster
+from avgtasks.orchestration.events import announce, announce_verdict
 from avgtasks.orchestration.locks import model_lock
+from avgtasks.orchestration.sessions import task_session
 from avgtasks.recipe import Recipe
-from avgtasks.records import Average, Evaluation, Selection, Verdict, Version
-from avgtasks.stages import averaging, choosing, fetching, judging, promoting, publishing
+from avgtasks.recipe.needs import Judging, Making
+from avgtasks.records import (
+    Evaluation,
+    RegisteredAverage,
+    ScratchAverage,
+    Selection,
+    UploadedAverage,
+    Verdict,
+    Version,
+)
+from avgtasks.stages import average as average_stage
+from avgtasks.stages import discover as discover_stage
+from avgtasks.stages import evaluate as evaluate_stage
+from avgtasks.stages import fetch as fetch_stage
+from avgtasks.stages import promote as promote_stage
+from avgtasks.stages import register as register_stage
+from avgtasks.stages import validate as validate_stage
 
 __all__ = ["average", "discover", "evaluate", "fetch", "promote", "register", "validate"]
 
@@ -28,13 +45,15 @@ _step = task(cache_policy=NO_CACHE, persist_result=False)
 @_step
 def discover(recipe: Recipe) -> Selection:
     """Choose the checkpoints. While training has too few, the selection's `waiting` says so."""
-    return choosing.discover(recipe)
+    with task_session() as session:
+        return discover_stage.discover(session, recipe.source, recipe.select, recipe.average)
 
 
 @_step
 def validate(recipe: Recipe, selection: Selection) -> Selection:
     """Check keys, shapes and dtypes, from metadata alone."""
-    return averaging.validate(recipe, selection)
+    with task_session() as session:
+        return validate_stage.validate(session, Making.of(recipe), selection)
 
 
 @_step
@@ -43,30 +62,54 @@ def fetch(recipe: Recipe, selection: Selection, *, wait: bool = True) -> Selecti
 
     Without `wait` the downloads only start, and `average` does the rest as the bytes arrive.
     """
-    return fetching.fetch(recipe, selection, wait)
+    with task_session() as session:
+        return fetch_stage.fetch(session, recipe.average.section, selection, wait)
 
 
 @_step
-def average(recipe: Recipe, selection: Selection, *, dask: str | None = None) -> Average:
+def average(
+    recipe: Recipe, selection: Selection, *, dask: str | None = None
+) -> ScratchAverage | RegisteredAverage:
     """Average, or search for the best average. `dask` is the address of a Dask scheduler."""
-    if dask is None:
-        return averaging.average(recipe, selection)
-    with dask_cluster(dask, recipe) as spread:
-        return averaging.average(recipe, selection, spread)
+    making = Making.of(recipe)
+    with task_session() as session:
+        if dask is None:
+            return average_stage.average(session, making, selection)
+        with dask_cluster(session, making, dask) as cluster:
+            return average_stage.average(session, making, selection, cluster)
 
 
 @_step
-def evaluate(recipe: Recipe, result: Average) -> Evaluation:
+def evaluate(recipe: Recipe, result: ScratchAverage | RegisteredAverage) -> Evaluation:
     """Score the result, its best input and the alias's holder with the gate's evaluator."""
-    return judging.evaluate(recipe, result)
+    with task_session() as session:
+        return evaluate_stage.evaluate(session, Judging.of(recipe), result)
 
 
 @_step
-def register(recipe: Recipe, result: Average, scores: Evaluation | None = None) -> Version:
+def upload(
+    recipe: Recipe,
+    result: ScratchAverage | UploadedAverage | RegisteredAverage,
+    scores: Evaluation | None,
+) -> UploadedAverage | RegisteredAverage:
+    """Put the result in MLflow, unless it is there. A GPU job does this half of `register`."""
+    if not isinstance(result, ScratchAverage):
+        return result
+    document = recipe.model_dump(mode="json", exclude_defaults=True)
+    with task_session() as session:
+        return register_stage.upload(session, Judging.of(recipe), document, result, scores)
+
+
+@_step
+def register(
+    recipe: Recipe,
+    result: ScratchAverage | UploadedAverage | RegisteredAverage,
+    scores: Evaluation | None = None,
+) -> Version:
     """Upload the result, load it back and register it, once for each distinct result."""
-    uploaded = publishing.upload(recipe, result, scores)
-    with model_lock(recipe.registry.name):
-        version = publishing.register(recipe, uploaded, scores)
+    uploaded = upload.fn(recipe, result, scores)
+    with task_session() as session, model_lock(recipe.registry.name):
+        version = register_stage.register(session, Judging.of(recipe), uploaded, scores)
     if version.created:
         announce("registered", version)
     return version
@@ -81,7 +124,8 @@ def promote(
     The verdict's `needs` is "scores" if the alias moved since `evaluate`, and "approval" if the
     recipe asks for one. Call this again with fresh scores, or with `approved`.
     """
-    with model_lock(version.name):
-        verdict = promoting.promote(recipe, version, scores, approved=approved)
-    announce_verdict(version, verdict, recipe.promote.alias if recipe.promote else None)
+    judging = Judging.of(recipe)
+    with task_session() as session, model_lock(version.name):
+        verdict = promote_stage.promote(session, judging, version, scores, approved=approved)
+    announce_verdict(version, verdict, judging.alias)
     return verdict

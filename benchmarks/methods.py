@@ -14,7 +14,7 @@ if __name__ == "__main__" and sys.argv[1].startswith("avgtasks"):
     sys.path.append(str(Path(__file__).parents[1]))  # a bare GPU box has no installed avgtasks
     import avgtasks.cli
 
-    avgtasks.cli._import("avgtasks.cli.files")  # as the command itself starts
+    avgtasks.cli._import("avgtasks.cli.average")  # as the command itself starts
 
 import torch
 from safetensors import safe_open

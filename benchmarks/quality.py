@@ -13,8 +13,7 @@ import torch
 import workload
 from mlflow import MlflowClient
 
-from avgtasks import Recipe, load_weights
-from avgtasks.stages import averaging, choosing
+from avgtasks import Recipe, load_weights, tasks
 
 SEEDS = (0, 1, 2)
 COLUMNS = "last", "best single", "plain mean", "with BatchNorm refreshed", "`auto`"
@@ -59,7 +58,7 @@ def test_accuracies(runs, plain):
 
     refresh = {"refresh_batchnorm": "fashion:train_batches"}
     recipes = recipe(plain), recipe(plain, **refresh), recipe({}, search="auto", **refresh)
-    results = [averaging.average(own, choosing.discover(own)) for own in recipes]
+    results = [tasks.average.fn(each, tasks.discover.fn(each)) for each in recipes]
     singles = results[-1].selection.checkpoints[-1], results[-1].best_input
     model = fashion.build().eval()
     for source in (*singles, *results):

@@ -1,4 +1,4 @@
-"""The `avgtasks` command. Each subcommand imports what it needs only once it runs."""
+"""The `avgtasks` command. Each subcommand is the module of its name, imported when it runs."""
 
 import gc
 import importlib
@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
@@ -25,19 +26,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a cron job's locale may be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
-    module, _, function = arguments.handler.partition(":")
 
     def command() -> None:
         wants_json = getattr(arguments, "json", False)
         with _output_to_stderr(wants_json or arguments.command == "init"):
-            text, document = getattr(_import(f"avgtasks.cli.{module}"), function)(arguments)
+            text, document = _import(f"avgtasks.cli.{arguments.command}").command(arguments)
         print(json.dumps(_finite(document), allow_nan=False) if wants_json else text)
 
     return exit_status(command)
 
 
+def options_of(arguments: Namespace, without: str) -> dict[str, Any]:
+    """A subcommand's arguments as keywords."""
+    return {key: value for key, value in vars(arguments).items() if key not in ("command", without)}
+
+
 def _import(module: str) -> ModuleType:
-    """torch's import makes no garbage, and looking for some then and at exit is slow."""
+    """Import with garbage collection off: torch's import makes none, and looking is slow."""
     if module in sys.modules:
         return sys.modules[module]
     gc.disable()
@@ -65,7 +70,7 @@ def exit_status(command: Callable[[], None]) -> int:
 
 @contextmanager
 def _output_to_stderr(active: bool) -> Iterator[None]:
-    """Whatever a library, a child process or the user's own code prints."""
+    """Send to standard error whatever a library, a child process or the user's code prints."""
     if not active:
         yield
         return
@@ -82,7 +87,7 @@ def _output_to_stderr(active: bool) -> Iterator[None]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace each number that is not finite with None, as JSON has no NaN."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

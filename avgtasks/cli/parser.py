@@ -34,33 +34,24 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(name: str, module: str, summary: str, *shared: str) -> argparse.ArgumentParser:
+    def add(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(handler=f"{module}:{name}")
         for option in shared:
             command.add_argument(option, **_SHARED[option])
         return command
 
-    _add_average_options(
-        add(
-            "average",
-            "files",
-            "average checkpoints on this machine",
-            "inputs",
-            "--section",
-            "--json",
-        )
-    )
+    summary = "average checkpoints on this machine"
+    _add_average_options(add("average", summary, "inputs", "--section", "--json"))
     summary = "show what checkpoints hold, and whether they can be averaged"
-    add("inspect", "files", summary, "inputs", "--section", "--json")
-    init = add("init", "planning", "print a working recipe for an MLflow run")
+    add("inspect", summary, "inputs", "--section", "--json")
+    init = add("init", "print a working recipe for an MLflow run")
     init.add_argument("run_id", metavar="RUN_ID")
-    add("plan", "planning", "show what a recipe would average, and why", "recipe", "--json")
-    run = add("run", "running", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")
+    add("plan", "show what a recipe would average, and why", "recipe", "--json")
+    run = add("run", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")
     run.add_argument("--verbose", action="store_true", help="show Prefect's log")
 
     unattended = "recipe", "--cron", "--name", "--connection", "--dask"
-    deploy = add("deploy", "unattended", "deploy a recipe to a Prefect work pool", *unattended)
+    deploy = add("deploy", "deploy a recipe to a Prefect work pool", *unattended)
     deploy.add_argument("--pool", required=True, metavar="NAME", help="the work pool")
     deploy.add_argument("--gpu-pool", metavar="NAME", help="fetch, average and evaluate there")
     deploy.add_argument(
@@ -69,17 +60,17 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="cancel a GPU job then (default: 6 hours)",
     )
-    add("serve", "unattended", "the same on this machine, without a pool", *unattended)
-    trigger = add("trigger", "triggering", "have a deployment average a run that has just finished")
+    add("serve", "the same on this machine, without a pool", *unattended)
+    trigger = add("trigger", "have a deployment average a run that has just finished")
     trigger.add_argument("name", metavar="NAME", help="the recipe's register.name")
     trigger.add_argument("run_id", metavar="RUN_ID")
 
-    promote = add("promote", "aliases", "run the gate on an existing version", "recipe", "--json")
+    promote = add("promote", "run the gate on an existing version", "recipe", "--json")
     promote.add_argument("--version", type=int, required=True, metavar="N")
-    rollback = add("rollback", "aliases", "give an alias back to its previous holder")
+    rollback = add("rollback", "give an alias back to its previous holder")
     rollback.add_argument("name", metavar="NAME", help="the registered model")
     rollback.add_argument("--alias", default="champion", help="default: champion")
-    demo = add("demo", "demonstration", "train a small network and run the whole pipeline on it")
+    demo = add("demo", "train a small network and run the whole pipeline on it")
     demo.add_argument("--folder", default="avgtasks-demo", help="default: avgtasks-demo")
     return parser
 

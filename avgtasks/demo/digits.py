@@ -18,8 +18,8 @@ def splits() -> dict[str, tuple[Tensor, Tensor]]:
     x, y = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).split([897, 450, 450])
     return {
-        name: (x[own], y[own])
-        for name, own in zip(("train", "validation", "holdout"), rows, strict=True)
+        name: (x[part], y[part])
+        for name, part in zip(("train", "validation", "holdout"), rows, strict=True)
     }
 
 

@@ -27,6 +27,11 @@ class Found(NamedTuple):
     def open(self) -> Source | Folder:
         return self.parent.child(self.name)
 
+    @property
+    def folder(self) -> Folder | None:
+        """The checkpoint's folder, or None if it is a single file."""
+        return self.parent.folder(self.name) if self.parent.entries[self.name] is None else None
+
 
 def holds_parts(folder: Folder) -> bool:
     """Whether the files are pieces of one checkpoint, rather than checkpoints of their own."""
@@ -55,11 +60,11 @@ def find_checkpoints(root: Folder, prefix: str = "") -> list[Found]:
             limits.check(root.name, "the depth of its folders", depth, limits.NESTING)
             list(pool.map(lambda item: item[1].entries, level))  # each may be a request
             current, level = level, []
-            for own, folder in current:
-                if own and _is_one_checkpoint(own, folder):
-                    found.append(own)
+            for listed, folder in current:
+                if listed and _is_one_checkpoint(listed, folder):
+                    found.append(listed)
                     continue
-                above = f"{own.path}/" if own else prefix
+                above = f"{listed.path}/" if listed else prefix
                 for name, size in folder.entries.items():
                     entry = Found(above + name, folder, name)
                     if size is None and not name.startswith("."):
@@ -74,7 +79,7 @@ def find_checkpoints(root: Folder, prefix: str = "") -> list[Found]:
     return sorted(found, key=lambda entry: natural_order(entry.path))
 
 
-def _is_one_checkpoint(own: Found, folder: Folder) -> bool:
+def _is_one_checkpoint(listed: Found, folder: Folder) -> bool:
     if describes_itself(folder):
         return not holds_trainer_checkpoints(folder)
-    return holds_parts(folder) and steps_of([own.name]) != [None]
+    return holds_parts(folder) and steps_of([listed.name]) != [None]

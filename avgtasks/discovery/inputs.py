@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from avgtasks import limits
+from avgtasks import limits, storage
 from avgtasks.discovery.finding import (
     find_checkpoints,
     holds_parts,
@@ -24,7 +24,6 @@ from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.files import read_file
 from avgtasks.formats.sections import per_rank
 from avgtasks.options import parse_steps
-from avgtasks.storage.disk import open_local
 from avgtasks.storage.source import Folder, Source
 
 
@@ -51,13 +50,13 @@ def expand(arguments: Sequence[str], output: Path | None = None) -> list[Input]:
     paths = [path for argument in arguments for path in _matches(argument, target)]
     items = []
     for path in paths:
-        item = open_local(Path(path))
+        item = storage.open(path)
         if isinstance(item, Source) or _is_checkpoint(item, alone=len(paths) == 1):
             items.append(item)
             continue
         inside = [found.open() for found in find_checkpoints(item)]
         # An earlier result in the same folder is no input.
-        if not (inside := [own for own in inside if Path(own.name).resolve() != target]):
+        if not (inside := [entry for entry in inside if Path(entry.name).resolve() != target]):
             raise InputError(f"{path} holds no checkpoints. Check the folder, or name the files.")
         items += inside
     limits.check("The input", "the number of checkpoints", len(items), limits.INPUTS)
@@ -84,7 +83,7 @@ def _matches(argument: str, output: Path | None) -> list[str]:
 
 
 def _may_hold_weights(path: str) -> bool:
-    if not isinstance(folder := open_local(Path(path)), Folder):
+    if not isinstance(folder := storage.open(path), Folder):
         return False
     return layout.describes_itself(folder) or bool(find_checkpoints(folder))
 
@@ -105,7 +104,7 @@ def _is_checkpoint(folder: Folder, alone: bool) -> bool:
 def oldest_first(inputs: Sequence[Input]) -> list[Input]:
     """Sort those with a step; the others keep their places."""
     stepped = iter(sorted((i for i in inputs if i.step is not None), key=lambda i: i.step or 0))
-    return [own if own.step is None else next(stepped) for own in inputs]
+    return [entry if entry.step is None else next(stepped) for entry in inputs]
 
 
 def choose(
@@ -120,46 +119,48 @@ def choose(
     if last is not None and last < 1:
         raise InputError(f"last is {last}; give a number from 1 up.")
     pool = oldest_first(inputs)
-    stepped = [own for own in pool if own.step is not None]
+    stepped = [entry for entry in pool if entry.step is not None]
     if (steps is not None or (last and stepped)) and len(stepped) < len(pool):
-        stepless = (own.item.name for own in pool if own.step is None)
+        stepless = (entry.item.name for entry in pool if entry.step is None)
         notices.append(f"Left out, having no step in the name: {listing(stepless)}.")
         pool = stepped
     if steps is not None:
         low, high = parse_steps(steps)
-        if not (pool := [own for own in pool if low <= (own.step or 0) <= high]):
-            found = listing(own.step for own in stepped)
+        if not (pool := [entry for entry in pool if low <= (entry.step or 0) <= high]):
+            found = listing(entry.step for entry in stepped)
             raise InputError(f"No input has a step in {steps}. The steps in their names: {found}.")
 
     kept: dict[Input, Fingerprint] = {}
     # Of two copies, the one with a step in its name has the right place in the order.
-    for own in sorted(reversed(pool), key=lambda own: own.step is None):
+    for entry in sorted(reversed(pool), key=lambda entry: entry.step is None):
         if len(kept) == last:
             break
-        mark = Fingerprint(names.weights_of(own.checkpoint, section))
-        copies = () if keep_duplicates else (o for o, seen in kept.items() if mark.matches(seen))
-        if twin := next(iter(copies), None):
-            notices.append(f"{own.item.name} has the weights of {twin.item.name}; it counts once.")
+        mark = Fingerprint(names.weights_of(entry.checkpoint, section))
+        copies = (other for other, theirs in kept.items() if mark.matches(theirs))
+        if not keep_duplicates and (twin := next(copies, None)):
+            notices.append(
+                f"{entry.item.name} has the weights of {twin.item.name}; it counts once."
+            )
         else:
-            kept[own] = mark
+            kept[entry] = mark
     if last and len(kept) < last:
         raise InputError(
             f"The last {last} checkpoints were asked for, but there are only {len(kept)} distinct "
-            f"ones: {listing(own.item.name for own in kept)}. Ask for fewer."
+            f"ones: {listing(entry.item.name for entry in kept)}. Ask for fewer."
         )
     if mixed := _two_series(pool if last else list(kept)):
         if last or steps is not None:
             raise InputError(f"{mixed} Choose one with a glob, or name the files and no range.")
         notices.append(f"{mixed} Both are averaged.")
-    return [own for own in pool if own in kept]
+    return [entry for entry in pool if entry in kept]
 
 
 def _two_series(inputs: Sequence[Input]) -> str | None:
     """As `model_N.pt` beside `ema_N.pt`. One shared step is only a soup, or a copy."""
     by_step = defaultdict(list)
-    for own in inputs:
-        if own.step is not None and not re.search(r"best|last", own.path.name):
-            by_step[own.path.parent, own.step].append(own.item.name)
+    for entry in inputs:
+        if entry.step is not None and not re.search(r"best|last", entry.path.name):
+            by_step[entry.path.parent, entry.step].append(entry.item.name)
     shared = [files for files in by_step.values() if len(files) > 1]
     if len(shared) < 2:
         return None

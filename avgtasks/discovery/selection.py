@@ -1,60 +1,98 @@
-"""Which checkpoints to average. Pure: what needs a file is asked through `objection`."""
+"""Which checkpoints to average. Pure: what needs a file is asked of a `Screen`."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol
 
-from avgtasks.options import parse_steps
-from avgtasks.recipe import Select
+from avgtasks.options import Weighting, normalised, parse_steps, shares
 from avgtasks.records import Mode, Ref, Skipped
 
-# Why a checkpoint cannot join those already taken, or None.
-Objection = Callable[[Ref, Sequence[Ref]], str | None]
+
+class Rules(Protocol):
+    """The keys of a recipe's `select` section that narrow a list."""
+
+    @property
+    def steps(self) -> str | None: ...
+    @property
+    def every(self) -> int | None: ...
+    @property
+    def per_run(self) -> int | None: ...
+    @property
+    def best(self) -> int | None: ...
+    @property
+    def last(self) -> int | None: ...
+
+
+class Screen(Protocol):
+    def prepare(self, refs: Sequence[Ref]) -> None:
+        """Get ready to be asked about these."""
+
+    def objection(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
+        """Why a checkpoint cannot join those already taken, or None."""
 
 
 def best_first(refs: Sequence[Ref], mode: Mode) -> list[Ref]:
-    """Those that have a score. Of two equal ones, the newer comes first."""
+    """Those that have a score, best first. Of two equal ones, the newer comes first."""
     sign = 1 if mode == "min" else -1
     scored = [ref for ref in reversed(refs) if ref.metric is not None]
     return sorted(scored, key=lambda ref: sign * (ref.metric or 0))
 
 
+def weighted(refs: Sequence[Ref], weighting: Weighting) -> list[Ref]:
+    """The checkpoints with their shares of the average."""
+    weights = normalised(shares(weighting, len(refs)))
+    return [dataclasses.replace(r, weight=w) for r, w in zip(refs, weights, strict=True)]
+
+
+def from_one_run(refs: Sequence[Ref]) -> bool:
+    return len({ref.run_id for ref in refs}) == 1 and refs[0].run_id is not None
+
+
 class Chooser:
     """Narrows the checkpoints of each run, oldest first, and notes why each other one is out."""
 
-    def __init__(self, select: Select, mode: Mode | None, objection: Objection) -> None:
-        self._select, self._mode, self._objection = select, mode, objection
+    def __init__(self, rules: Rules, mode: Mode | None, screen: Screen | None = None) -> None:
+        self._rules, self._mode, self._screen = rules, mode, screen
         self.skipped: list[Skipped] = []
 
     def in_range(self, run: Sequence[Ref]) -> list[Ref]:
-        select, kept = self._select, list(run)
-        if select.steps is not None:
-            low, high = parse_steps(select.steps)
+        """Apply `steps` and `every` to one run."""
+        rules, kept = self._rules, list(run)
+        if rules.steps is not None:
+            low, high = parse_steps(rules.steps)
             inside = [ref for ref in kept if ref.step is not None and low <= ref.step <= high]
-            kept = self._keep(kept, inside, f"not within steps {select.steps}")
-        if select.every:
+            kept = self._keep(kept, inside, f"not within steps {rules.steps}")
+        if rules.every:
             # Copies of one checkpoint share a step, and count as one.
             places = [ref.uri if ref.step is None else ref.step for ref in kept]
-            wanted = set(list(dict.fromkeys(places))[:: -select.every])
+            newest_first = list(dict.fromkeys(places))[::-1]
+            wanted = set(newest_first[:: rules.every])
             thinned = [ref for ref, place in zip(kept, places, strict=True) if place in wanted]
-            kept = self._keep(kept, thinned, f"every: {select.every} counts back from the newest")
+            kept = self._keep(kept, thinned, f"every: {rules.every} counts back from the newest")
         return kept
 
     def choose(self, runs: Sequence[Sequence[Ref]]) -> list[Ref]:
-        select = self._select
-        if select.per_run:
+        """Apply `per_run`, then `best` or `last`."""
+        rules = self._rules
+        if rules.per_run:
             ranked = self._mode is not None
-            runs = [self.take(run, select.per_run, ranked, " of its run") for run in runs]
+            runs = [self.take(run, rules.per_run, ranked, " of its run") for run in runs]
         pool = [ref for run in runs for ref in run]
-        return self.take(pool, select.best or select.last, bool(select.best))
+        return self.take(pool, rules.best or rules.last, bool(rules.best))
 
     def take(self, refs: Sequence[Ref], count: int | None, ranked: bool, of: str = "") -> list[Ref]:
+        """The best or the last `count` that the screen lets through, oldest first."""
         order = best_first(refs, self._mode) if ranked and self._mode else list(reversed(refs))
         self._keep(refs, order, "it has no score")
+        if self._screen:
+            self._screen.prepare(order[:count])
         taken: list[Ref] = []
         for ref in order:
+            reason = None
             if len(taken) == count:
-                reason: str | None = f"not among the {'best' if ranked else 'last'} {count}{of}"
-            else:
-                reason = self._objection(ref, taken)
+                reason = f"not among the {'best' if ranked else 'last'} {count}{of}"
+            elif self._screen:
+                reason = self._screen.objection(ref, taken)
             if reason:
                 self.skipped.append(Skipped(ref.uri, reason))
             else:

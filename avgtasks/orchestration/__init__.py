@@ -1,1 +1,1 @@
-"""What the tasks and the flow need from Prefect: locks, other machines and deployments."""
+"""The rest of Prefect: deployments, triggers, locks, the GPU job, Dask, and finding a session."""

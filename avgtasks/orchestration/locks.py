@@ -2,11 +2,11 @@
 
 import hashlib
 import re
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
+import tenacity
 from prefect.client.schemas.actions import GlobalConcurrencyLimitCreate
 from prefect.concurrency.asyncio import ConcurrencySlotAcquisitionError
 from prefect.concurrency.sync import concurrency
@@ -14,8 +14,8 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.runtime import flow_run
 
 from avgtasks.errors import AvgtasksError, UnavailableError, redact
-from avgtasks.orchestration.connecting import prefect_server, server_url
-from avgtasks.storage.scratch import file_lock
+from avgtasks.orchestration.server import prefect_server, server_url
+from avgtasks.storage.scratch import machine_lock
 
 _WAIT_SECONDS = 600
 _RESTART_SECONDS = 120
@@ -29,9 +29,9 @@ def limit_name(model: str) -> str:
 
 @contextmanager
 def model_lock(model: str) -> Iterator[None]:
-    """A file lock covers this machine, and a concurrency limit all that share a Prefect server."""
+    """Hold a model's lock: a file for this machine, and a limit for those that share Prefect."""
     name, slot = limit_name(model), ExitStack()
-    with file_lock(name):
+    with machine_lock(name):
         if server_url():
             _take(slot, name, model)
         try:
@@ -42,25 +42,30 @@ def model_lock(model: str) -> Iterator[None]:
 
 
 def _take(slot: ExitStack, name: str, model: str) -> None:
-    # A flow run has reached its server before, so an outage is a restart and no wrong address.
-    deadline = time.monotonic() + (_RESTART_SECONDS if flow_run.id else 0)
-    while True:
-        try:
-            _ensure_limit(name)
-            return slot.enter_context(
-                concurrency(name, 1, _WAIT_SECONDS, lease_duration=_LEASE_SECONDS, strict=True)
-            )
-        except TimeoutError:
-            raise AvgtasksError(
-                f"Another run has held the lock on {model} for {_WAIT_SECONDS} s. If none is "
-                f"running, free it: prefect gcl update {name} --active-slots 0"
-            ) from None
-        except (UnavailableError, ConcurrencySlotAcquisitionError) as error:
-            if time.monotonic() > deadline:
-                raise UnavailableError(
-                    redact(f"The lock on {model} cannot be taken: {error.__cause__ or error}")
-                ) from None
-            time.sleep(2)
+    outages = UnavailableError, ConcurrencySlotAcquisitionError
+    attempts = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(outages),
+        wait=tenacity.wait_fixed(2),
+        # A flow run has reached its server before, so an outage is a restart and no wrong address.
+        stop=tenacity.stop_after_delay(_RESTART_SECONDS if flow_run.id else 0),
+        reraise=True,
+    )
+    try:
+        for attempt in attempts:
+            with attempt:
+                _ensure_limit(name)
+                slot.enter_context(
+                    concurrency(name, 1, _WAIT_SECONDS, lease_duration=_LEASE_SECONDS, strict=True)
+                )
+    except TimeoutError:
+        raise AvgtasksError(
+            f"Another run has held the lock on {model} for {_WAIT_SECONDS} s. If none is "
+            f"running, free it: prefect gcl update {name} --active-slots 0"
+        ) from None
+    except outages as error:
+        raise UnavailableError(
+            redact(f"The lock on {model} cannot be taken: {error.__cause__ or error}")
+        ) from None
 
 
 def _ensure_limit(name: str) -> None:

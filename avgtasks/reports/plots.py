@@ -1,12 +1,13 @@
 """The report's picture: the score over training, the candidates, and the final comparison."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from avgtasks.evaluation.gate import number
-from avgtasks.records import Ref
+from avgtasks.gate import number
+from avgtasks.records import Ref, single_scores
 from avgtasks.reports.text import Report
 
 if TYPE_CHECKING:
@@ -14,35 +15,38 @@ if TYPE_CHECKING:
 
 _CHOSEN, _OTHER, _ACCENT = "#1f5fbf", "#a9afb8", "#d9730d"
 _MOST_LABELS = 12
+# matplotlib's settings and its fonts belong to the whole process.
+_drawing = threading.Lock()
 
 
 def draw(report: Report, path: Path) -> None:
     """Draw the panels that have something to show, if any has."""
     selection, trials = report.average.selection, report.average.trials
     scored = any(ref.metric is not None for ref in selection.checkpoints)
-    panels: list[Callable[[Axes, Report], None]] = [
-        *([_over_training] if scored or trials else []),
-        *([_candidates] if trials else []),
-        *([_comparison] if report.evaluation else []),
-    ]
+    panels: list[Callable[[Axes, Report], None]] = []
+    if scored or trials:
+        panels.append(_over_training)
+    if trials:
+        panels.append(_candidates)
+    if report.evaluation:
+        panels.append(_comparison)
     if not panels:
         return
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     # A dollar sign in a user's text is not a formula.
-    with rc_context({"text.parse_math": False, "font.size": 9}):
+    with _drawing, rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(4.3 * len(panels), 3.4), layout="constrained")
-        for axes, panel in zip(
-            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-        ):
+        (row,) = figure.subplots(1, len(panels), squeeze=False)
+        for axes, panel in zip(row, panels, strict=True):
             axes.spines[["top", "right"]].set_visible(False)
             panel(axes, report)
         figure.savefig(path, dpi=130)
 
 
 def _legend(axes: "Axes") -> None:
-    """Above the frame, where its markers cannot be taken for data."""
+    """Put the legend above the frame, where its markers cannot be taken for data."""
     axes.set_title(axes.get_title(), pad=22)
     place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98)}
     axes.legend(frameon=False, ncols=3, handletextpad=0.1, columnspacing=0.8, **place)
@@ -51,10 +55,9 @@ def _legend(axes: "Axes") -> None:
 def _over_training(axes: "Axes", report: Report) -> None:
     selection, metric = report.average.selection, report.ranking_metric
     scores = {ref: ref.metric for ref in (*selection.others, *selection.checkpoints)}
-    if all(score is None for score in scores.values()):  # the first trials are the singles
-        scores = {
-            r: t.score for r, t in zip(selection.checkpoints, report.average.trials, strict=False)
-        }
+    if all(score is None for score in scores.values()):
+        tried = single_scores(report.average.trials)
+        scores = {selection.checkpoints[position]: score for position, score in tried.items()}
     points = {ref: s for ref, s in scores.items() if s is not None and math.isfinite(s)}
     by_step = len({ref.run_id for ref in points}) == 1 and all(r.step is not None for r in points)
     order: Sequence[Ref] = sorted(points, key=lambda r: (r.run_id or "", r.step or 0))
@@ -92,7 +95,7 @@ def _candidates(axes: "Axes", report: Report) -> None:
     }
     for label, (members, color, size) in groups.items():
         if members:
-            counts = [sum(map(bool, trial.candidate.weights)) for trial in members]
+            counts = [len(trial.candidate.members) for trial in members]
             axes.scatter(counts, [trial.score for trial in members], size, color, label=label)
     axes.locator_params(axis="x", integer=True)
     axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=report.metric[:40])
@@ -101,7 +104,7 @@ def _candidates(axes: "Axes", report: Report) -> None:
 
 
 def _comparison(axes: "Axes", report: Report) -> None:
-    scores = {name: own[report.metric] for name, own in report.contenders().items()}
+    scores = {name: metrics[report.metric] for name, metrics in report.contenders().items()}
     for place, score in enumerate(scores.values()):
         if math.isfinite(score):
             axes.scatter([score], [place], 80, _OTHER if place else _CHOSEN, zorder=3)
@@ -113,9 +116,6 @@ def _comparison(axes: "Axes", report: Report) -> None:
     axes.margins(x=0.25)
     axes.locator_params(axis="x", nbins=4)
     axes.grid(axis="y", color="#e6e8eb")
-    better = (
-        report.recipe.evaluate
-        and {"max": "higher", "min": "lower"}[report.recipe.evaluate.direction]
-    )
+    better = "higher" if report.judging.required_evaluate.direction == "max" else "lower"
     axes.set_title("The gate's scores", pad=22)
     axes.set_xlabel(f"{report.metric[:40]} ({better} is better)")

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from avgtasks.errors import listing
-from avgtasks.evaluation.gate import number
-from avgtasks.evaluation.scoring import legal_key
-from avgtasks.recipe import Recipe
+from avgtasks.gate import number
+from avgtasks.models.score import legal_key
+from avgtasks.recipe.needs import Judging
 from avgtasks.records import Average, Evaluation, Trial
 from avgtasks.tables import table
 
@@ -21,18 +21,18 @@ Row = Sequence[str]
 
 @dataclass(frozen=True)
 class Report:
-    recipe: Recipe
+    judging: Judging
     average: Average
     evaluation: Evaluation | None
     verdict: str = "This version has not been judged yet."
 
     @property
     def metric(self) -> str:
-        return legal_key(self.recipe.evaluate.metric) if self.recipe.evaluate else ""
+        return legal_key(self.judging.evaluate.metric) if self.judging.evaluate else ""
 
     @property
     def ranking_metric(self) -> str:
-        return self.recipe.select.metric or self.metric or "score"
+        return self.judging.ranked_by or self.metric or "score"
 
     @property
     def winner(self) -> Trial | None:
@@ -53,11 +53,11 @@ class Report:
             f"best input ({best and best.label})": scores.best_input,
             f"holder (version {scores.holder_version})": scores.holder,
         }
-        return {name: own for name, own in named.items() if own is not None}
+        return {name: metrics for name, metrics in named.items() if metrics is not None}
 
 
 def escaped(text: str) -> str:
-    """Users' text stays text: no links, tags, emphasis or table cells come from it."""
+    """Escape text for Markdown, so that no link, tag, emphasis or table cell comes from it."""
     flat = " ".join(text.split())
     return re.sub(r"[\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", flat)
 
@@ -105,11 +105,11 @@ def _interval(report: Report) -> list[str]:
 def _score_rows(report: Report) -> list[Row]:
     contenders = report.contenders().values()
     names = sorted(next(iter(contenders), {}), key=lambda name: name != report.metric)
-    return [[name, *(_optional(own.get(name)) for own in contenders)] for name in names]
+    return [[name, *(_optional(scores.get(name)) for scores in contenders)] for name in names]
 
 
 def _trial_rows(report: Report) -> list[Row]:
-    sign = -1 if report.recipe.evaluate and report.recipe.evaluate.direction == "max" else 1
+    sign = -1 if report.judging.evaluate and report.judging.evaluate.direction == "max" else 1
     winner = report.winner
 
     def order(trial: Trial) -> tuple[bool, float]:
@@ -118,7 +118,7 @@ def _trial_rows(report: Report) -> list[Row]:
     return [
         [
             trial.candidate.label + (" (chosen)" if trial is winner else ""),
-            str(sum(map(bool, trial.candidate.weights))),
+            str(len(trial.candidate.members)),
             number(trial.score),
         ]
         for trial in sorted(report.average.trials, key=order)
@@ -126,12 +126,12 @@ def _trial_rows(report: Report) -> list[Row]:
 
 
 def markdown(report: Report, *, brief: bool = False) -> str:
-    recipe, selection = report.recipe, report.average.selection
+    judging, selection = report.judging, report.average.selection
     blocks = [f"**{escaped(report.verdict)}**", escaped(_method(report))]
     if selection.notices:
         blocks.append("\n".join(f"- {escaped(notice[:600])}" for notice in selection.notices))
-    if recipe.evaluate and (contenders := report.contenders()):
-        function = (recipe.promote and recipe.promote.function) or recipe.evaluate.function
+    if judging.evaluate and (contenders := report.contenders()):
+        function = judging.scored_by.function
         blocks += _section(
             f"Scores from {function}", ["metric", *contenders], _score_rows(report), brief
         )
@@ -151,8 +151,8 @@ def markdown(report: Report, *, brief: bool = False) -> str:
     blocks += _section(
         title, ["checkpoint", "step", report.ranking_metric, "weight"], inputs, brief
     )
-    if report.average.trials and recipe.evaluate:
-        title = f"Candidates, scored by {recipe.evaluate.function}"
+    if report.average.trials and judging.evaluate:
+        title = f"Candidates, scored by {judging.evaluate.function}"
         blocks += _section(
             title, ["candidate", "checkpoints", report.metric], _trial_rows(report), brief
         )
@@ -175,4 +175,4 @@ def summary(report: Report) -> str:
     for name, scores in contenders.items():
         lines.append(f"  {name:{width}}  {report.metric} {number(scores[report.metric])}")
     notices = [f"Note: {notice}" for notice in report.average.selection.notices]
-    return "\n".join([*lines, *_interval(report), *notices]).replace("Note: Warning", "Warning")
+    return "\n".join([*lines, *_interval(report), *notices])

@@ -1,1 +1,1 @@
-"""The steps of the pipeline as plain functions over records. The tasks wrap these."""
+"""The steps of the pipeline: functions of a session, a recipe's sections and records."""

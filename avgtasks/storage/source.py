@@ -1,4 +1,4 @@
-"""Where bytes come from. Readers see only these two interfaces, so remote objects work too."""
+"""A file and a folder as the readers see them, whichever store they are in."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from avgtasks import limits
-from avgtasks.errors import DamagedError, damaged
+from avgtasks.errors import damaged
 
 
 class Source(ABC):
@@ -16,6 +16,8 @@ class Source(ABC):
     size: int
     # Changes whenever the content does; None where the store cannot tell.
     version: str | None = None
+    # Whether a download of it failed or proved damaged, so that it must be opened again.
+    spoiled = False
 
     @abstractmethod
     def fill(self, offset: int, buffer: memoryview) -> None:
@@ -142,7 +144,7 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise damaged(name, f"its JSON does not parse ({error})") from None
     if not isinstance(parsed, dict):
-        raise DamagedError(f"{name} is not a JSON object. Copy it again.")
+        raise damaged(name, "it is not a JSON object")
     return parsed
 
 

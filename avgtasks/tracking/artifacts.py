@@ -1,154 +1,116 @@
-"""MLflow URIs as the files and folders that the readers take."""
+"""MLflow's URIs as the files and folders that the readers take."""
 
-import functools
 import posixpath
 import re
 import threading
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+from mlflow.store.artifact.s3_artifact_repo import S3ArtifactRepository
 
-from avgtasks.errors import ChangedError, InputError, UnavailableError, redact
-from avgtasks.formats import layout
-from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.storage import COPY_BYTES, Storage, copy_storage
-from avgtasks.formats.tensors import StoredTensor
-from avgtasks.records import Ref
-from avgtasks.storage.atomic import OutputFile
-from avgtasks.storage.disk import FileSource, LocalFolder, open_local
-from avgtasks.storage.scratch import require_space, workspace
-from avgtasks.storage.source import Folder, Slice, Source
-from avgtasks.tracking import cache
-from avgtasks.tracking.connection import client, explained, tracking_uri
-from avgtasks.tracking.remote import remote_object
+from avgtasks import storage
+from avgtasks.errors import InputError, UnavailableError, redact
+from avgtasks.storage.disk import FileSource, LocalFolder
+from avgtasks.storage.downloads import Downloads
+from avgtasks.storage.http import HttpObject
+from avgtasks.storage.remote import Remote
+from avgtasks.storage.s3 import S3Object
+from avgtasks.storage.scratch import Scratch, require_space
+from avgtasks.storage.source import Folder, Source
+from avgtasks.tracking import proxy
+from avgtasks.tracking.connection import Connection
 
+_RUN = re.compile(r"runs:/+([^/]+)(?:/(.*))?")
 _LOGGED_MODEL = re.compile(r"models:/(m-[0-9a-f]+)(?:/(.*))?")
 _REGISTERED = re.compile(r"models:/([^/@]+)(?:/(\d+|latest)|@([\w-]+))/?")
 
 
-class _RemoteFolder(Folder):
-    def __init__(self, repository: Any, path: str, name: str) -> None:
-        self._repository, self._path, self.name = repository, path, name
-        self._entries: dict[str, int | None] | None = None
-        self._folders: dict[str, Folder] = {}
+class Artifacts:
+    """One run's way into MLflow's artifact stores."""
 
-    @property
-    def entries(self) -> dict[str, int | None]:
-        # Not a cached_property: before Python 3.12 that takes one lock for every folder.
-        if self._entries is None:
-            with explained(f"listing {self.name}"):
-                listed = self._repository.list_artifacts(self._path or None)
-            self._entries = {
-                posixpath.basename(info.path.rstrip("/")): None
-                if info.is_dir
-                else info.file_size or 0
-                for info in listed
-                if posixpath.basename(info.path.rstrip("/")) not in ("", ".", "..")
-            }
-        return self._entries
+    def __init__(self, connection: Connection, downloads: Downloads, scratch: Scratch) -> None:
+        self.connection, self.scratch, self._downloads = connection, scratch, downloads
+        self._signing_helps: dict[str, bool] = {}
 
-    def _open(self, name: str) -> Source | Folder:
-        path, uri = posixpath.join(self._path, name), f"{self.name}/{name}"
-        if (size := self.entries[name]) is None:
-            return self._folders.setdefault(name, _RemoteFolder(self._repository, path, uri))
-        if remote := remote_object(self._repository, path, uri, size):
-            return cache.CachedSource(remote, f"{self._repository.artifact_uri}/{path}")
-        return _WholeDownload(self._repository, path, uri, size)
+    def open(self, uri: str) -> Source | Folder:
+        """The file or folder at a path, or at any URI that MLflow knows."""
+        schemes = {
+            "runs": self._open_in_run,
+            "models": self._open_model,
+            storage.ANY_SCHEME: self._open_in_store,
+        }
+        return storage.open(uri, {**storage.SCHEMES, **schemes})
 
+    def open_folder(self, uri: str) -> Folder:
+        if not isinstance(folder := self.open(uri), Folder):
+            raise InputError(f"{uri} is a file, where a folder is needed. Check the URI.")
+        return folder
 
-class _WholeDownload(Source):
-    """From a store that offers MLflow's client neither ranges nor a version."""
+    def root_folder(self, location: str, name: str) -> Folder:
+        """The folder at a store's own address, called by the URI that users know."""
+        with self.connection.calling(f"opening {name}"):
+            repository = self.connection.repository(location)
+        if isinstance(repository, LocalArtifactRepository):
+            path = Path(repository.artifact_dir)
+            return LocalFolder(path, name) if path.is_dir() else _EmptyFolder(name)
+        return _RemoteFolder(self, repository, "", name)
 
-    def __init__(self, repository: Any, path: str, name: str, size: int) -> None:
-        self._repository, self._path, self.name, self.size = repository, path, name, size
-        self._lock = threading.Lock()
+    def pinned(self, uri: str) -> str:
+        """The same model by its version number, which an alias's move cannot change."""
+        if not (match := _REGISTERED.fullmatch(uri)):
+            return uri
+        name, version, alias = match.groups()
+        with self.connection.client(f"looking up {uri}") as client:
+            if alias:
+                version = client.get_model_version_by_alias(name, alias).version
+            elif version == "latest":
+                versions = client.get_registered_model(name).latest_versions
+                version = max((int(found.version) for found in versions), default=1)
+        return f"models:/{name}/{version}"
 
-    @functools.cached_property
-    def _file(self) -> Source:
-        require_space(folder := workspace.new_folder(), self.size, "for a download")
-        with explained(f"downloading {self.name}"):
-            file = FileSource(
-                Path(self._repository.download_artifacts(self._path, folder)), self.name
-            )
-        if file.size != self.size:
-            raise UnavailableError(
-                f"The download of {self.name} has {file.size:,} bytes, not {self.size:,}. "
-                "It was cut short or overwritten; run again."
-            )
-        return file
+    def remote_file(self, repository: Any, path: str, name: str, size: int) -> Source:
+        """A file in a store, read by ranges where that store allows it."""
+        root, calling = repository.artifact_uri, self.connection.calling
+        remote: Remote
+        if isinstance(repository, HttpArtifactRepository) and proxy.SERVICE in root:
+            file = proxy.ProxiedFile(root, path, name, self._signing_helps)
+            remote = HttpObject(name, size, calling, file.send)
+        elif type(repository) is S3ArtifactRepository:
+            bucket, folder = repository.parse_s3_compliant_uri(root)
+            key = f"{folder.rstrip('/')}/{path}".lstrip("/")
+            remote = S3Object(name, size, calling, repository._get_s3_client, bucket, key)
+        else:
+            return _WholeDownload(self, repository, path, name, size)
+        return self._downloads.open(remote, f"{root}/{path}")
 
-    def fill(self, offset: int, buffer: memoryview) -> None:
-        with self._lock:
-            file = self._file
-        file.fill(offset, buffer)
+    def _open_in_run(self, uri: str) -> Source | Folder:
+        if not (match := _RUN.fullmatch(uri)):
+            raise InputError(f"{uri} names no run. Write runs:/RUN_ID/PATH.")
+        with self.connection.client(f"looking up {uri}") as client:
+            location = client.get_run(match[1]).info.artifact_uri
+        return _below(self.root_folder(location, f"runs:/{match[1]}"), match[2])
 
-
-class _Missing(Folder):
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    @property
-    def entries(self) -> dict[str, int | None]:
-        return {}
-
-    def _open(self, name: str) -> Source | Folder:
-        raise KeyError(name)
-
-
-def root_folder(location: str, name: str) -> Folder:
-    """The folder at a store's own address, called by the URI that users know."""
-    with explained(f"opening {name}"):
-        repository = get_artifact_repository(location, tracking_uri=tracking_uri())
-    if isinstance(repository, LocalArtifactRepository):
-        path = Path(repository.artifact_dir)
-        return LocalFolder(path, name) if path.is_dir() else _Missing(name)
-    return _RemoteFolder(repository, "", name)
-
-
-def pinned(uri: str) -> str:
-    """The same model by its version number, which an alias's move cannot change."""
-    if not (match := _REGISTERED.fullmatch(uri)):
-        return uri
-    name, version, alias = match.groups()
-    with explained(f"looking up {uri}"):
-        if alias:
-            version = client().get_model_version_by_alias(name, alias).version
-        elif version == "latest":
-            versions = client().get_registered_model(name).latest_versions
-            version = max((int(found.version) for found in versions), default=1)
-    return f"models:/{name}/{version}"
-
-
-def open_uri(uri: str) -> Source | Folder:
-    if not re.match(r"[a-z][a-z0-9+-]+:/", uri):
-        return open_local(Path(uri).expanduser())
-    with explained(f"looking up {uri}"):
-        if match := re.fullmatch(r"runs:/+([^/]+)(?:/(.*))?", uri):
-            location = client().get_run(match[1]).info.artifact_uri
-            return _below(root_folder(location, f"runs:/{match[1]}"), match[2])
+    def _open_model(self, uri: str) -> Source | Folder:
         if match := _LOGGED_MODEL.fullmatch(uri):
-            location = client().get_logged_model(match[1]).artifact_location
-            return _below(root_folder(location, f"models:/{match[1]}"), match[2])
-        if match := _REGISTERED.fullmatch(uri := pinned(uri)):
-            item = _open_version(match[1], match[2])
-            item.name = uri
-            return item
-    if uri.startswith("models:"):
-        raise InputError(f"{uri} names no version. Write models:/NAME/3 or models:/NAME@ALIAS.")
-    parent, _, name = uri.rstrip("/").rpartition("/")
-    return _below(root_folder(parent, redact(parent)), name)
+            with self.connection.client(f"looking up {uri}") as client:
+                location = client.get_logged_model(match[1]).artifact_location
+            return _below(self.root_folder(location, f"models:/{match[1]}"), match[2])
+        uri = self.pinned(uri)
+        if not (match := _REGISTERED.fullmatch(uri)):
+            raise InputError(f"{uri} names no version. Write models:/NAME/3 or models:/NAME@ALIAS.")
+        with self.connection.client(f"looking up {uri}") as client:
+            version = client.get_model_version(match[1], match[2])
+            if version.model_id and not str(version.source).startswith("models:/"):
+                return self.root_folder(str(version.source), uri)
+            item = self.open(client.get_model_version_download_uri(match[1], match[2]))
+        item.name = uri
+        return item
 
-
-def _open_version(name: str, number: str) -> Source | Folder:
-    version = client().get_model_version(name, number)
-    if version.model_id and not (source := str(version.source)).startswith("models:/"):
-        return root_folder(source, redact(source))
-    return open_uri(client().get_model_version_download_uri(name, number))
+    def _open_in_store(self, uri: str) -> Source | Folder:
+        parent, _, name = uri.rstrip("/").rpartition("/")
+        return _below(self.root_folder(parent, redact(parent)), name)
 
 
 def _below(folder: Folder, path: str | None) -> Source | Folder:
@@ -160,96 +122,77 @@ def _below(folder: Folder, path: str | None) -> Source | Folder:
     return item
 
 
-def open_fresh(uri: str, item: Source | Folder) -> Checkpoint:
-    """Index a checkpoint, and keep it open for the later stages of this process."""
-    try:
-        checkpoint = workspace.opened[uri] = layout.open_checkpoint(item)
-    except InputError as error:
-        cache.discard_named_in(str(error))
-        raise
-    return checkpoint
+class _RemoteFolder(Folder):
+    def __init__(self, artifacts: Artifacts, repository: Any, path: str, name: str) -> None:
+        self._artifacts, self._repository, self._path = artifacts, repository, path
+        self.name = name
+        self._entries: dict[str, int | None] | None = None
+        self._folders: dict[str, Folder] = {}
+
+    @property
+    def entries(self) -> dict[str, int | None]:
+        # Not a cached_property: before Python 3.12 that takes one lock for every folder.
+        if self._entries is None:
+            self._entries = self._list()
+        return self._entries
+
+    def _list(self) -> dict[str, int | None]:
+        with self._artifacts.connection.calling(f"listing {self.name}"):
+            listed = self._repository.list_artifacts(self._path or None)
+        entries: dict[str, int | None] = {}
+        for info in listed:
+            name = posixpath.basename(info.path.rstrip("/"))
+            if name not in ("", ".", ".."):
+                entries[name] = None if info.is_dir else info.file_size or 0
+        return entries
+
+    def _open(self, name: str) -> Source | Folder:
+        path, uri = posixpath.join(self._path, name), f"{self.name}/{name}"
+        if (size := self.entries[name]) is not None:
+            return self._artifacts.remote_file(self._repository, path, uri, size)
+        folder = _RemoteFolder(self._artifacts, self._repository, path, uri)
+        return self._folders.setdefault(name, folder)
 
 
-def open_checkpoint(uri: str) -> Checkpoint:
-    return open_fresh(uri, open_uri(uri))
+class _WholeDownload(Source):
+    """A file in a store that offers MLflow's client neither ranges nor a version."""
+
+    def __init__(
+        self, artifacts: Artifacts, repository: Any, path: str, name: str, size: int
+    ) -> None:
+        self._artifacts, self._repository, self._path = artifacts, repository, path
+        self.name, self.size = name, size
+        self._lock = threading.Lock()
+        self._file: Source | None = None
+
+    def fill(self, offset: int, buffer: memoryview) -> None:
+        with self._lock:
+            self._file = self._file or self._download()
+        self._file.fill(offset, buffer)
+
+    def _download(self) -> Source:
+        folder = self._artifacts.scratch.new_folder()
+        require_space(folder, self.size, "for a download")
+        with self._artifacts.connection.calling(f"downloading {self.name}"):
+            path = Path(self._repository.download_artifacts(self._path, folder))
+        file = FileSource(path, self.name)
+        if file.size != self.size:
+            raise UnavailableError(
+                f"The download of {self.name} has {file.size:,} bytes, not {self.size:,}. "
+                "It was cut short or overwritten; run again."
+            )
+        return file
 
 
-def open_folder(uri: str) -> Folder:
-    if not isinstance(folder := open_uri(uri), Folder):
-        raise InputError(f"{uri} is a file, where a folder is needed. Check the URI.")
-    return folder
+class _EmptyFolder(Folder):
+    """A local store has no folder for a run that logged nothing."""
 
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-def open_ref(ref: Ref) -> Checkpoint:
-    """The checkpoint as it was when it was chosen."""
-    checkpoint: Checkpoint | None = workspace.opened.get(ref.uri)
-    if checkpoint is None or checkpoint.stamp != ref.stamp:
-        checkpoint = open_checkpoint(ref.uri)
-    if ref.stamp not in (None, checkpoint.stamp):
-        raise ChangedError.of(ref.uri)
-    return checkpoint
+    @property
+    def entries(self) -> dict[str, int | None]:
+        return {}
 
-
-@contextmanager
-def reading() -> Iterator[None]:
-    """Around work that downloads: what proves damaged is not kept, and the cache stays bounded."""
-    cache.trim()
-    try:
-        yield
-    except BaseException as error:
-        cache.downloads.cancel()
-        if isinstance(error, InputError):
-            cache.discard_named_in(str(error))
-        raise
-    finally:
-        cache.trim()
-
-
-def require_room(tensors: Iterable[StoredTensor], also: int) -> None:
-    """Fail before a download that would fill the disk."""
-    ranges: dict[cache.CachedSource, list[tuple[int, int]]] = defaultdict(list)
-    for tensor in tensors:
-        for source, (start, end) in tensor.extents():
-            while isinstance(source, Slice):
-                start, end = source.start + start, source.start + end
-                source = source.parent
-            if isinstance(source, cache.CachedSource):
-                ranges[source].append((start, end))
-    needed = sum(source.missing_bytes(extents) for source, extents in ranges.items())
-    require_space(workspace.path(), needed + also, "for the checkpoints and their average")
-
-
-def local_copy(item: Source | Folder) -> Path:
-    """A file or a folder on this machine. Never change it: a local store's is the original."""
-    if isinstance(item, LocalFolder | FileSource):
-        return Path(item.path)
-    _copy(item, target := workspace.new_folder() / item.name.rpartition("/")[2])
-    return target
-
-
-def _copy(item: Source | Folder, target: Path) -> None:
-    if isinstance(item, Folder):
-        target.mkdir()
-        for name in item.entries:
-            _copy(item.child(name), target / name)
-        return
-    require_space(target.parent, 2 * item.size, "for a download")
-    item.expect([(0, item.size)])
-    with closing(OutputFile(target)) as file:
-        copy_storage(Storage(item, 0, item.size), file.write)
-    item.check_unchanged()
-
-
-def same_content(ours: Source | Folder, stored: Source | Folder) -> bool:
-    if isinstance(ours, Folder):
-        return isinstance(stored, Folder) and all(
-            name in stored.entries and same_content(ours.child(name), stored.child(name))
-            for name in ours.entries
-        )
-    if not isinstance(stored, Source) or stored.size != ours.size:
-        return False
-    stored.expect([(0, stored.size)])
-    spans = (
-        (start, min(COPY_BYTES, ours.size - start)) for start in range(0, ours.size, COPY_BYTES)
-    )
-    return all(ours.read(*span) == stored.read(*span) for span in spans)
+    def _open(self, name: str) -> Source | Folder:
+        raise KeyError(name)

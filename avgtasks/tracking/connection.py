@@ -1,44 +1,110 @@
-"""Reaching MLflow: an explicit client, a quick check of the address, and plain errors."""
+"""One run's client of MLflow: a quick check of the address, and plain errors."""
 
-import functools
 import re
-import time
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import mlflow
 import requests
+import tenacity
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
-from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact
+from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact, root_cause
+from avgtasks.tracking import environment
+from avgtasks.tracking.address import Address
+from avgtasks.tracking.signing import signed_in
 
 T = TypeVar("T")
-_CREATE_PAUSES = (1, 4, 16)
-_CHECK_PAUSES = (0.5, 1.5, 0)
 _CHECK_TIMEOUT_SECONDS = 4
+_STORE_LIBRARIES = ("botocore", "boto3", "sqlalchemy", "urllib3")
 _SET_URI = "Set MLFLOW_TRACKING_URI to the server or database that holds your runs."
 _CREDENTIALS = (
     "Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
 )
 
 
-def tracking_uri() -> str:
-    uri: str = mlflow.get_tracking_uri()
-    path = uri.removeprefix("sqlite:///")
-    return uri if path == uri else f"sqlite:///{Path(path).absolute()}"
+class Connection:
+    """Nothing is opened before the first call."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._lock = threading.Lock()
+        self._client: MlflowClient | None = None
+
+    @contextmanager
+    def client(self, doing: str) -> Iterator[MlflowClient]:
+        """The client, signed in. A failure inside says that it came while `doing` this."""
+        with self.calling(doing):
+            with self._lock:
+                self._client = self._client or _open(self.address)
+            yield self._client
+
+    def check(self) -> None:
+        """Fail now if the address is wrong."""
+        with self.client("opening the store"):
+            return
+
+    @contextmanager
+    def calling(self, doing: str) -> Iterator[None]:
+        """Sign in, and turn the failures of MLflow and of its stores into our own."""
+        try:
+            with environment.applied(self.address.variables), signed_in(self.address.credentials):
+                yield
+        except MlflowException as error:
+            if error.error_code == "ENDPOINT_NOT_FOUND":
+                message = f"{self.address.tracking_uri} is not an MLflow server. {_SET_URI}"
+                raise InputError(redact(message)) from None
+            raise _refused(doing, error.get_http_status_code(), str(error.message)) from None
+        except requests.RequestException as error:
+            status = 503 if error.response is None else error.response.status_code
+            raise _refused(doing, status, str(error)) from None
+        except Exception as error:
+            if type(error).__module__.partition(".")[0] not in _STORE_LIBRARIES:
+                raise
+            raise _refused(doing, 503, str(error)) from None
+
+    def repository(self, location: str) -> Any:
+        """MLflow's client of the artifact store at a location. Use it inside `calling`."""
+        return get_artifact_repository(location, tracking_uri=self.address.tracking_uri)
+
+    def create(
+        self,
+        doing: str,
+        call: Callable[[MlflowClient], T],
+        existing: Callable[[], T | None] = lambda: None,
+    ) -> T:
+        """Make a call that creates something, and retry it, which MLflow's client does not.
+
+        Such a call may have worked and lost its reply. `existing` finds what it made; without
+        that, a retry can leave an empty twin.
+        """
+        attempts = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(UnavailableError),
+            wait=tenacity.wait_exponential(exp_base=4),
+            stop=tenacity.stop_after_attempt(4),
+            reraise=True,
+        )
+        try:
+            for attempt in attempts:
+                if attempt.retry_state.attempt_number > 1 and (found := existing()) is not None:
+                    return found
+                with attempt, self.client(doing) as client:
+                    created = call(client)
+        except AvgtasksError:
+            if (found := existing()) is None:
+                raise
+            return found
+        return created
 
 
-def client() -> MlflowClient:
-    return _client(tracking_uri(), mlflow.get_registry_uri())
-
-
-@functools.cache
-def _client(uri: str, registry_uri: str) -> MlflowClient:
+def _open(address: Address) -> MlflowClient:
+    uri, registry_uri = address.tracking_uri, address.registry_uri or address.tracking_uri
     if registry_uri.startswith(("databricks-uc", "uc:")):
         raise InputError(
             "Unity Catalog cannot search versions by tag, so a rerun could not find its version. "
@@ -51,86 +117,46 @@ def _client(uri: str, registry_uri: str) -> MlflowClient:
     if ":" not in path and not uri.startswith("databricks") and not Path(path).exists():
         raise InputError(f"There is no MLflow store at {path}. {_SET_URI}")
     if uri.startswith(("http://", "https://")):
-        _check_reachable(uri)
-    with explained("opening the store"):
-        return MlflowClient(uri, registry_uri)
-
-
-def _check_reachable(uri: str) -> None:
-    """MLflow's own retries would take four minutes to report a wrong address."""
-    for pause in _CHECK_PAUSES:
         try:
-            http_request(
-                get_default_host_creds(uri),
-                "/health",
-                "GET",
-                max_retries=0,
-                retry_codes=(),
-                timeout=_CHECK_TIMEOUT_SECONDS,
-            )
+            _ping(uri)
         except MlflowException as error:
-            cause = root_cause(error)
-            time.sleep(pause)
-        else:
-            return
-    raise UnavailableError(
-        redact(f"MLflow does not answer at {uri} ({cause}). Start it, or fix MLFLOW_TRACKING_URI.")
-    )
+            problem = f"MLflow does not answer at {uri} ({root_cause(error)})"
+            raise UnavailableError(
+                redact(f"{problem}. Start it, or fix MLFLOW_TRACKING_URI.")
+            ) from None
+    return MlflowClient(uri, registry_uri)
 
 
-def root_cause(error: BaseException) -> str:
-    while inner := error.__cause__ or error.__context__:
-        error = inner
-    return str(error) or type(error).__name__
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(MlflowException),
+    wait=tenacity.wait_incrementing(start=0.5, increment=1),
+    stop=tenacity.stop_after_attempt(3),
+    reraise=True,
+)
+def _ping(uri: str) -> None:
+    """Ask for the server's health. MLflow's own retries would take four minutes to give up."""
+    credentials, timeout = get_default_host_creds(uri), _CHECK_TIMEOUT_SECONDS
+    http_request(credentials, "/health", "GET", max_retries=0, retry_codes=(), timeout=timeout)
 
 
 def is_missing(error: MlflowException) -> bool:
     return bool(error.error_code == "RESOURCE_DOES_NOT_EXIST")
 
 
-def refused(doing: str, status: int, detail: str) -> AvgtasksError:
+def every_page(search: Callable[..., Any], *args: Any, **options: Any) -> Iterator[Any]:
+    """Every result of one of MLflow's paged searches."""
+    token = None
+    while True:
+        page = search(*args, **options, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def _refused(doing: str, status: int, detail: str) -> AvgtasksError:
     message = redact(f"MLflow failed while {doing}: {detail[:400].rstrip('.')}.")
     if status in (401, 403):
         return AvgtasksError(f"{message} {_CREDENTIALS}")
     if status >= 500 or status in (408, 429):
         return UnavailableError(f"{message} Check the server and its store, then run again.")
-    if status == 404 and "!= 200" in detail:
-        return InputError(redact(f"{tracking_uri()} is not an MLflow server. {_SET_URI}"))
     return InputError(f"{message} Correct that, then run again.")
-
-
-def create(doing: str, call: Callable[[], T], existing: Callable[[], T | None] = lambda: None) -> T:
-    """MLflow retries no call that creates something, as it may have worked and lost its reply.
-
-    `existing` finds what such a call made; without it, a retry can leave an empty twin.
-    """
-    pauses = list(_CREATE_PAUSES)
-    while True:
-        try:
-            with explained(doing):
-                return call()
-        except AvgtasksError as error:
-            transient = isinstance(error, UnavailableError) and bool(pauses)
-            time.sleep(pauses.pop(0) if transient else 0)
-            with explained(doing):
-                if (found := existing()) is not None:
-                    return found
-            if not transient:
-                raise
-
-
-@contextmanager
-def explained(doing: str) -> Iterator[None]:
-    """Turn the failures of MLflow and of its stores into our own, without credentials."""
-    try:
-        yield
-    except MlflowException as error:
-        raise refused(doing, error.get_http_status_code(), str(error.message)) from None
-    except requests.RequestException as error:
-        status = 503 if error.response is None else error.response.status_code
-        raise refused(doing, status, str(error)) from None
-    except Exception as error:
-        library = type(error).__module__.partition(".")[0]
-        if library not in ("botocore", "boto3", "sqlalchemy", "urllib3"):
-            raise
-        raise refused(doing, 503, str(error)) from None

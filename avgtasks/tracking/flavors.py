@@ -7,7 +7,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +21,7 @@ from mlflow.utils.environment import _mlflow_conda_env, _PythonEnv
 from torch import nn
 
 from avgtasks.errors import InputError
+from avgtasks.models.modules import PrivateModules
 
 WEIGHTS_ONLY, PT2, PICKLE, TRANSFORMERS = "weights-only", "pt2", "pickle", "transformers"
 _TASKS = {
@@ -199,26 +200,10 @@ def load(folder: Path, device: torch.device) -> nn.Module | None:
         return model.to(device)
     if "pytorch" not in flavors:
         return None
-    with _quiet(), _own_code_first(folder / (flavors["pytorch"].get("code") or "code")):
+    # A pickle must get the classes that it was saved with, not today's of the same names.
+    code = folder / (flavors["pytorch"].get("code") or "code")
+    named = [path.stem for path in code.glob("*")]
+    with _quiet(), PrivateModules(code, named, share=False).in_place() if named else nullcontext():
         model = mlflow.pytorch.load_model(str(folder), map_location="cpu")
     # An exported graph stays on the device that it was exported on.
     return model if isinstance(model, torch.fx.GraphModule) else model.to(device)
-
-
-@contextmanager
-def _own_code_first(code: Path) -> Iterator[None]:
-    """A pickle must get the classes that it was saved with, not today's of the same names."""
-    names = {path.stem for path in code.glob("*")}
-
-    def take_out() -> dict[str, Any]:
-        loaded = [name for name in sys.modules if name.partition(".")[0] in names]
-        return {name: sys.modules.pop(name) for name in loaded}
-
-    todays, path, bytecode = take_out(), list(sys.path), sys.dont_write_bytecode
-    sys.dont_write_bytecode = True  # a local store's folder must stay as it is
-    try:
-        yield
-    finally:
-        take_out()
-        sys.modules.update(todays)
-        sys.path[:], sys.dont_write_bytecode = path, bytecode

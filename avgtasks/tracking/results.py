@@ -1,4 +1,4 @@
-"""The MLflow run and the logged model that hold one result."""
+"""The MLflow runs and logged models that hold results."""
 
 import math
 import re
@@ -8,137 +8,150 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunStatus
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
 from avgtasks.tracking import tags
-from avgtasks.tracking.connection import client, create, explained, tracking_uri
+from avgtasks.tracking.connection import Connection
 
 _ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
+_PARAM_CHARACTERS = 6000
 
 
 def _now() -> int:
     return int(time.time() * 1000)
 
 
-def experiment_id(name: str) -> str:
-    def existing() -> str | None:
-        experiment = client().get_experiment_by_name(name)
-        if experiment and experiment.lifecycle_stage != "active":
-            raise InputError(
-                f"Experiment {name!r} is deleted. Restore it, or set register.experiment."
-            )
-        return str(experiment.experiment_id) if experiment else None
+class Results:
+    """What avgtasks keeps in one experiment, which is created on first use."""
 
-    with explained(doing := f"opening experiment {name!r}"):
-        return existing() or create(doing, lambda: client().create_experiment(name), existing)
+    def __init__(self, connection: Connection, experiment: str) -> None:
+        self._connection, self._experiment = connection, experiment
 
+    def _experiment_id(self) -> str:
+        name = self._experiment
+        doing = f"opening experiment {name!r}"
 
-def start_run(experiment: str, name: str) -> str:
-    where = experiment_id(experiment)
-    marks = {tags.SCHEMA: str(tags.CURRENT_SCHEMA), "mlflow.source.name": "avgtasks"}
-    run = create("starting a run", lambda: client().create_run(where, tags=marks, run_name=name))
-    return str(run.info.run_id)
+        def existing() -> str | None:
+            with self._connection.client(doing) as client:
+                experiment = client.get_experiment_by_name(name)
+            if experiment and experiment.lifecycle_stage != "active":
+                raise InputError(
+                    f"Experiment {name!r} is deleted. Restore it, or set register.experiment."
+                )
+            return str(experiment.experiment_id) if experiment else None
 
-
-def end_run(run_id: str, status: str = "FINISHED") -> None:
-    with explained("ending a run"):
-        # set_terminated would print the run's address on standard output.
-        store = client()._tracking_client.store
-        store.update_run_info(run_id, RunStatus.from_string(status), _now(), None)
-
-
-def delete_run(run_id: str) -> None:
-    with explained("deleting a run"):
-        client().delete_run(run_id)
-
-
-@contextmanager
-def failing_on_error(run_id: str) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, UnavailableError):  # then this call would only wait as long again
-            with suppress(AvgtasksError):
-                end_run(run_id, "FAILED")
-        raise
-
-
-def log(
-    run_id: str,
-    *,
-    metrics: Mapping[str, float] | None = None,
-    params: Mapping[str, object] | None = None,
-    folder: Path | None = None,
-    note: str | None = None,
-) -> None:
-    with explained(f"logging to run {run_id}"):
-        client().log_batch(
-            run_id,
-            [Metric(k, v, _now(), 0) for k, v in (metrics or {}).items() if not math.isinf(v)],
-            [Param(key, str(value)[:6000]) for key, value in (params or {}).items()],
-            synchronous=True,
+        return existing() or self._connection.create(
+            doing, lambda client: client.create_experiment(name), existing
         )
-        if note:
-            client().set_tag(run_id, "mlflow.note.content", note, synchronous=True)
-        if folder:
-            client().log_artifacts(run_id, str(folder))
 
+    @contextmanager
+    def new_run(self, name: str) -> Iterator[str]:
+        """Start a run and give its id. It ends as finished or, after an error, as failed."""
+        experiment = self._experiment_id()
+        marks = {tags.SCHEMA: str(tags.CURRENT_SCHEMA), "mlflow.source.name": "avgtasks"}
+        run = self._connection.create(
+            "starting a run",
+            lambda client: client.create_run(experiment, tags=marks, run_name=name),
+        )
+        try:
+            yield run.info.run_id
+        except UnavailableError:  # ending the run would only wait as long again
+            raise
+        except BaseException:
+            with suppress(AvgtasksError):
+                self._end_run(run.info.run_id, "FAILED")
+            raise
+        self._end_run(run.info.run_id, "FINISHED")
 
-def new_model(
-    experiment: str, name: str, run_id: str | None = None, marks: dict[str, str] | None = None
-) -> str:
-    where, legal = experiment_id(experiment), re.sub(r"""[/:.%"']""", "_", name)
-    model = create(
-        "creating a logged model", lambda: client().create_logged_model(where, legal, run_id, marks)
-    )
-    return str(model.model_id)
+    def _end_run(self, run_id: str, status: str) -> None:
+        with self._connection.client("ending a run") as client:
+            # set_terminated would print the run's address on standard output.
+            store = client._tracking_client.store
+            store.update_run_info(run_id, RunStatus.from_string(status), _now(), None)
 
+    def delete_run(self, run_id: str) -> None:
+        with self._connection.client("deleting a run") as client:
+            client.delete_run(run_id)
 
-def upload_model(model_id: str, folder: Path) -> None:
-    with explained("uploading the model"):
-        client().log_model_artifacts(model_id, str(folder))
+    def log(
+        self,
+        run_id: str,
+        *,
+        metrics: Mapping[str, float] | None = None,
+        params: Mapping[str, object] | None = None,
+        folder: Path | None = None,
+        note: str | None = None,
+    ) -> None:
+        finite = {name: value for name, value in (metrics or {}).items() if not math.isinf(value)}
+        texts = {name: str(value)[:_PARAM_CHARACTERS] for name, value in (params or {}).items()}
+        with self._connection.client(f"logging to run {run_id}") as client:
+            client.log_batch(
+                run_id,
+                [Metric(name, value, _now(), 0) for name, value in finite.items()],
+                [Param(name, text) for name, text in texts.items()],
+                synchronous=True,
+            )
+            if note:
+                client.set_tag(run_id, "mlflow.note.content", note, synchronous=True)
+            if folder:
+                self._upload(client.get_run(run_id).info.artifact_uri, folder)
 
+    def _upload(self, location: str, folder: Path) -> None:
+        # The client's own calls keep one store for each id, whichever server it came from.
+        self._connection.repository(location).log_artifacts(str(folder))
 
-def finalize_model(run_id: str, model_id: str) -> None:
-    with explained("finalizing the model"):
-        client().finalize_logged_model(model_id, "READY")
-    outputs = [LoggedModelOutput(model_id, 0)]
-    create("linking the model to its run", lambda: client().log_outputs(run_id, outputs))
+    def new_model(
+        self, name: str, run_id: str | None = None, marks: dict[str, str] | None = None
+    ) -> str:
+        experiment, legal = self._experiment_id(), re.sub(r"""[/:.%"']""", "_", name)
+        model = self._connection.create(
+            "creating a logged model",
+            lambda client: client.create_logged_model(experiment, legal, run_id, marks),
+        )
+        return str(model.model_id)
 
+    def upload_model(self, model_id: str, folder: Path) -> None:
+        with self._connection.client("uploading the model") as client:
+            self._upload(client.get_logged_model(model_id).artifact_location, folder)
 
-def delete_model(model_id: str) -> None:
-    """With its files, which MLflow itself would keep until `mlflow gc`."""
-    with explained("deleting a logged model"):
-        location = client().get_logged_model(model_id).artifact_location
-        get_artifact_repository(location, tracking_uri=tracking_uri()).delete_artifacts()
-        client().delete_logged_model(model_id)
+    def finalize_model(self, run_id: str, model_id: str) -> None:
+        with self._connection.client("finalizing the model") as client:
+            client.finalize_logged_model(model_id, "READY")
+        outputs = [LoggedModelOutput(model_id, 0)]
+        self._connection.create(
+            "linking the model to its run", lambda client: client.log_outputs(run_id, outputs)
+        )
 
+    def delete_model(self, model_id: str) -> None:
+        """Delete a logged model with its files, which MLflow would keep until `mlflow gc`."""
+        with self._connection.client("deleting a logged model") as client:
+            location = client.get_logged_model(model_id).artifact_location
+            self._connection.repository(location).delete_artifacts()
+            client.delete_logged_model(model_id)
 
-@contextmanager
-def mailbox(experiment: str) -> Iterator[str]:
-    """A place in MLflow where machines that share no disk leave files for each other."""
-    long_ago = _now() - 1000 * _ABANDONED_AFTER_SECONDS
-    abandoned = f"tags.`{tags.TEMPORARY}` = 'true' AND creation_time < {long_ago}"
-    with explained("removing abandoned temporary models"):
-        for model in client().search_logged_models([experiment_id(experiment)], abandoned):
-            delete_model(model.model_id)
-    model_id = new_model(experiment, "avgtasks-temporary", marks={tags.TEMPORARY: "true"})
-    try:
-        yield model_id
-    finally:
-        with suppress(AvgtasksError):  # then a later run removes it
-            delete_model(model_id)
+    @contextmanager
+    def mailbox(self) -> Iterator[str]:
+        """A logged model where machines that share no disk leave files for each other."""
+        long_ago = _now() - 1000 * _ABANDONED_AFTER_SECONDS
+        abandoned = f"tags.`{tags.TEMPORARY}` = 'true' AND creation_time < {long_ago}"
+        with self._connection.client("removing abandoned temporary models") as client:
+            for model in client.search_logged_models([self._experiment_id()], abandoned):
+                self.delete_model(model.model_id)
+        model_id = self.new_model("avgtasks-temporary", marks={tags.TEMPORARY: "true"})
+        try:
+            yield model_id
+        finally:
+            with suppress(AvgtasksError):  # then a later run removes it
+                self.delete_model(model_id)
 
-
-def stored_code(experiment: str, digest: str, folder: Path) -> str:
-    """The id of a run that holds this folder; the same code is stored once."""
-    with explained("looking for the recipe's code"):
-        same = f"tags.`{tags.CODE}` = '{digest}'"
-        if found := client().search_runs([experiment_id(experiment)], same, max_results=1):
-            return str(found[0].info.run_id)
-    log(run_id := start_run(experiment, f"code-{digest[:8]}"), folder=folder)
-    end_run(run_id)
-    with explained("tagging the recipe's code"):
-        client().set_tag(run_id, tags.CODE, digest, synchronous=True)
-    return run_id
+    def stored_code(self, digest: str, folder: Path) -> str:
+        """The id of a run that holds this folder. The same code is stored once."""
+        with self._connection.client("looking for the recipe's code") as client:
+            same = f"tags.`{tags.CODE}` = '{digest}'"
+            if found := client.search_runs([self._experiment_id()], same, max_results=1):
+                return str(found[0].info.run_id)
+        with self.new_run(f"code-{digest[:8]}") as run_id:
+            self.log(run_id, folder=folder)
+        with self._connection.client("tagging the recipe's code") as client:
+            client.set_tag(run_id, tags.CODE, digest, synchronous=True)
+        return run_id

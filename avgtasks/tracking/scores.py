@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from avgtasks.discovery.series import Listed
 from avgtasks.discovery.steps import epoch_in, step_in
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.tracking.connection import client, explained
-from avgtasks.tracking.discovery import Saved, Series, declared_steps
+from avgtasks.tracking.series import RunSeries
 
 _INFINITE = 1.79e308  # MLflow stores an infinity as the largest float
 _LOGGER_STEP = "_batches_that_stepped"
@@ -28,14 +28,14 @@ class UnmatchedError(InputError):
 class Matched:
     rule: str
     # A number, or the reason why there is none.
-    scores: Mapping[Saved, float | str]
+    scores: Mapping[Listed, float | str]
 
 
 # The step at which a checkpoint's score would be logged, or why there is no such step.
-Locate = Callable[[Saved], int | str]
+Locate = Callable[[Listed], int | str]
 
 
-def match_scores(series: Series, metric: str, offset: int | None) -> Matched:
+def match_scores(series: RunSeries, metric: str, offset: int | None) -> Matched:
     run_id, known = series.run.info.run_id, series.run.data.metrics
     if offset is None and (linked := _linked_to_models(series, metric)):
         return linked
@@ -44,7 +44,8 @@ def match_scores(series: Series, metric: str, offset: int | None) -> Matched:
             f"Run {run_id} has no metric {metric!r}. It has: {listing(sorted(known), 30)}."
             + (suggestion(metric, known) or " Choose one of them, or set select.rescore: true.")
         )
-    history, count = _history(run_id, metric)
+    logged = series.history(metric)
+    history, count = logged.values, logged.count
     if len(history) == 1 and count > 1 and offset is None:
         raise UnmatchedError(
             f"Run {run_id} logged all {count} values of {metric!r} at step {min(history)}, so none "
@@ -52,24 +53,15 @@ def match_scores(series: Series, metric: str, offset: int | None) -> Matched:
         )
     rule, locate = _rule(series, metric, history, offset)
     with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-        steps = list(pool.map(locate, series.saved))
+        steps = list(pool.map(locate, series.listed))
     scores = {
         saved: step if isinstance(step, str) else _finite(metric, history.get(step), step)
-        for saved, step in zip(series.saved, steps, strict=True)
+        for saved, step in zip(series.listed, steps, strict=True)
     }
     if not any(step in history for step in steps):
         raise _unmatched(series, metric, history)
     repeated = "; where a step was logged again, the latest value" if count > len(history) else ""
     return Matched(f"A checkpoint's {metric} is {rule}{repeated}.", scores)
-
-
-def _history(run_id: str, metric: str) -> tuple[dict[int, float], int]:
-    with explained(f"reading the metrics of run {run_id}"):
-        logged = client().get_metric_history(run_id, metric)
-    # A value that is linked to a model is listed once more.
-    distinct = {(point.timestamp, point.step, str(point.value)) for point in logged}
-    by_time = sorted(logged, key=lambda point: point.timestamp)
-    return {point.step: point.value for point in by_time}, len(distinct)
 
 
 def _finite(metric: str, value: float | None, step: int) -> float | str:
@@ -78,22 +70,24 @@ def _finite(metric: str, value: float | None, step: int) -> float | str:
     return value if abs(value) < _INFINITE else f"its {metric} is not finite"
 
 
-def _linked_to_models(series: Series, metric: str) -> Matched | None:
+def _linked_to_models(series: RunSeries, metric: str) -> Matched | None:
     claims = {}
-    for saved in series.saved:
-        own = [m for m in (saved.model and saved.model.metrics) or () if m.key == metric]
-        if own:
-            claims[saved] = max(own, key=lambda point: (point.step, point.timestamp))
+    for saved in series.listed:
+        linked = series.models[saved].metrics if series.models else None
+        if points := [point for point in linked or () if point.key == metric]:
+            claims[saved] = max(points, key=lambda point: (point.step, point.timestamp))
     # log_model links whatever the run logged at its step, which is 0 unless one is given.
-    if claims and not any(point.step for point in claims.values()) and len(series.saved) > 1:
+    if claims and not any(point.step for point in claims.values()) and len(series.listed) > 1:
         # Without steps MLflow links by chance, unless each score came with its model's id.
         times = [point.timestamp for point in claims.values()]
         latest = series.run.data.metrics.get(metric)
-        in_turn = series.saved[0] in claims and times == sorted(set(times))
+        in_turn = series.listed[0] in claims and times == sorted(set(times))
         if not in_turn or list(claims.values())[-1].value != latest:
             return None
     owners = Counter((point.step, point.timestamp) for point in claims.values())
-    scores: dict[Saved, float | str] = dict.fromkeys(series.saved, f"it has no {metric} of its own")
+    scores: dict[Listed, float | str] = dict.fromkeys(
+        series.listed, f"it has no {metric} of its own"
+    )
     sole = {s: point for s, point in claims.items() if owners[point.step, point.timestamp] == 1}
     scores |= {saved: _finite(metric, point.value, point.step) for saved, point in sole.items()}
     rule = f"A logged model's {metric} is the value linked to it, at the highest step."
@@ -101,39 +95,43 @@ def _linked_to_models(series: Series, metric: str) -> Matched | None:
 
 
 def _rule(
-    series: Series, metric: str, history: dict[int, float], offset: int | None
+    series: RunSeries, metric: str, history: dict[int, float], offset: int | None
 ) -> tuple[str, Locate]:
     if offset is not None:
         return f"the value at its step {offset:+d} (select.step_offset)", _shifted(offset)
-    saved, run = series.saved, series.run
+    saved, run = series.listed, series.run
     is_hugging_face = "save_strategy" in run.data.params
-    if is_hugging_face and all(re.search(r"(^|/)checkpoint-\d+$", own.path) for own in saved):
+    if is_hugging_face and all(re.search(r"(^|/)checkpoint-\d+$", each.path) for each in saved):
         return "the value at the step in its name", _shifted(0)
-    if saved[0].model:
-        declared = declared_steps(series)
-        if any(declared.values()):
+    if series.models:
+        if any(series.declared_steps().values()):
             return "the value at the step that it was logged with", _shifted(0)
-    elif lightning := next((s for s in saved[:-3:-1] if _LOGGER_STEP in s.counters()), None):
+    elif lightning := _saved_by_lightning(saved):
         if "mlflow.latest_checkpoint_artifact" in run.data.tags and "epoch" not in run.data.metrics:
             return "the value that autolog logged for its epoch", _autolog(series, metric, history)
-        return "the value that Lightning logged at the step where it was saved", _logger(
-            series, lightning, history
-        )
+        rule = "the value that Lightning logged at the step where it was saved"
+        return rule, _logger(series, lightning, history)
     if len(saved) == len(history) == 1 and saved[0].step is None and not series.running:
         return "the run's only value", lambda _: min(history)
     return _plain_loop(series, metric, history)
+
+
+def _saved_by_lightning(checkpoints: list[Listed]) -> Listed | None:
+    """One of the two newest, if Lightning wrote it. The newest may still be uploading."""
+    newest_first = reversed(checkpoints[-2:])
+    return next((saved for saved in newest_first if _LOGGER_STEP in saved.counters()), None)
 
 
 def _shifted(offset: int) -> Locate:
     return lambda saved: "it has no step" if saved.step is None else saved.step + offset
 
 
-def _autolog(series: Series, metric: str, history: dict[int, float]) -> Locate:
+def _autolog(series: RunSeries, metric: str, history: dict[int, float]) -> Locate:
     family = re.split(r"[\W_]", metric)[0]
     siblings = [name for name in series.run.data.metrics if name.startswith(family)]
-    histories = [_history(series.run.info.run_id, name)[0] for name in siblings]
+    histories = [series.history(name).values for name in siblings]
 
-    def locate(saved: Saved) -> int | str:
+    def locate(saved: Listed) -> int | str:
         if (epoch := epoch_in(saved.path)) is None:
             if not saved.counters().get("is_last_batch"):
                 return "it was saved within an epoch, and autolog scores only whole ones"
@@ -146,14 +144,14 @@ def _autolog(series: Series, metric: str, history: dict[int, float]) -> Locate:
     return locate
 
 
-def _logger(series: Series, sample: Saved, history: dict[int, float]) -> Locate:
-    epochs = _history(series.run.info.run_id, "epoch")[0]
+def _logger(series: RunSeries, sample: Listed, history: dict[int, float]) -> Locate:
+    epochs = series.history("epoch").values
     counters = sample.counters()
     # Several optimizers advance global_step faster than the logger's step.
     one_optimizer = counters.get("global_step", -1) - counters[_LOGGER_STEP] in (0, 1)
     names_tell = one_optimizer and step_in(sample.path) == counters["global_step"]
 
-    def locate(saved: Saved) -> int | str:
+    def locate(saved: Listed) -> int | str:
         step, epoch = step_in(saved.path), epoch_in(saved.path)
         if names_tell and step is not None:
             steps = [step - 1]
@@ -170,13 +168,13 @@ def _logger(series: Series, sample: Saved, history: dict[int, float]) -> Locate:
     return locate
 
 
-def _plain_loop(series: Series, metric: str, history: dict[int, float]) -> tuple[str, Locate]:
+def _plain_loop(series: RunSeries, metric: str, history: dict[int, float]) -> tuple[str, Locate]:
     """The author chose both numberings, so accept one only if no other fits as well."""
-    saved = series.saved
+    saved = series.listed
     ends = [saved[0], saved[-2 if series.running and len(saved) > 1 else -1]]
     rules = {"the value at the step in its name": _shifted(0)} if ends[0].step is not None else {}
     for counter in sorted(ends[0].counters().keys() & ends[1].counters().keys()):
-        offsets = {own.counters()[counter] - (own.step or 0) for own in ends}
+        offsets = {end.counters()[counter] - (end.step or 0) for end in ends}
         regular = len(offsets) == 1 and ends[0].step is not None
         locate = _shifted(min(offsets)) if regular else _from_header(counter)
         rules[f"the value at the `{counter}` saved in it"] = locate
@@ -196,14 +194,14 @@ def _from_header(counter: str) -> Locate:
     return lambda saved: saved.counters().get(counter, f"it holds no `{counter}`")
 
 
-def _fits(steps: tuple[int, ...], history: dict[int, float], series: Series) -> bool:
+def _fits(steps: tuple[int, ...], history: dict[int, float], series: RunSeries) -> bool:
     """Whether the numbers match, and neither counting from 1 nor another unit can be the reason."""
     if not any(step in history for step in steps):
         return False
     first, last, low, high = min(history), max(history), min(steps), max(steps)
     if not any(step + shift in history for step in steps for shift in (-1, 1)):
         # Epoch 40 is not step 40.
-        return last <= 2 * high or all(step_in(s.path) is not None for s in series.saved)
+        return last <= 2 * high or all(step_in(s.path) is not None for s in series.listed)
     finished = series.run.info.status == "FINISHED"
     # In an unfinished run, the last score may have come without its checkpoint, or the reverse.
     complete = all(step in history or (step > last and not finished) for step in steps)
@@ -212,8 +210,8 @@ def _fits(steps: tuple[int, ...], history: dict[int, float], series: Series) -> 
     return start_together or (finished and high == last and (gapless or first > 0 or low == 0))
 
 
-def _unmatched(series: Series, metric: str, history: dict[int, float]) -> UnmatchedError:
-    steps = [saved.step for saved in series.saved if saved.step is not None]
+def _unmatched(series: RunSeries, metric: str, history: dict[int, float]) -> UnmatchedError:
+    steps = [saved.step for saved in series.listed if saved.step is not None]
     shifts = [shift for shift in (0, -1, 1) if all(step + shift in history for step in steps)]
     hint = f" Offsets that fit: {listing(shifts)}." if steps and shifts else ""
     return UnmatchedError(

@@ -12,8 +12,8 @@ TEMPORARY = "avgtasks.temporary"
 LINEAGE_FILE = "avgtasks.json"
 
 
-def seen(mark: str) -> str:
-    return f"avgtasks.seen.{mark}"
+def mark(value: str) -> str:
+    return f"avgtasks.seen.{value}"
 
 
 def verdict(alias: str | None) -> str:

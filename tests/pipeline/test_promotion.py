@@ -191,7 +191,7 @@ def test_a_search_too_large_for_memory_gives_the_same_weights(team, monkeypatch)
     run_id = team.train(5)
     sections = {"model": MODEL, "evaluate": EVALUATE}
     team.run(run_id, average={"search": "window"}, **sections)
-    monkeypatch.setattr("avgtasks.stages.searching._free_memory", lambda: 0)
+    monkeypatch.setattr("avgtasks.search.candidates.spare_memory", lambda: 0)
     team.run(
         run_id, average={"search": "window"}, **sections | {"model": MODEL | {"args": {"seed": 0}}}
     )

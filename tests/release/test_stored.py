@@ -8,9 +8,16 @@ import pytest
 import torch
 
 from avgtasks import InputError, Recipe, load_weights
-from avgtasks.tracking import lineage, registry
+from avgtasks.records import Version
+from avgtasks.session import Session
+from avgtasks.tracking import lineage
 
 RELEASES = sorted(Path(__file__).parent.glob("schema-*"))
+
+
+def lineage_of_version_1(team):
+    with Session() as session:
+        return lineage.read(session.artifacts, Version(team.name, 1, False, None))
 
 
 def restore(team, folder):
@@ -35,7 +42,7 @@ def test_a_stored_recipe_finds_its_stored_version_and_verdict(team, cli, folder)
     outcome = json.loads(cli("run", team.folder / "recipe.yaml", "--json").out)
     assert (outcome["version"], outcome["reason"][:11]) == (1, "Nothing new")
 
-    average = lineage.read(registry.version_of(team.name, 1))
+    average = lineage_of_version_1(team)
     document = json.loads((folder / "model/avgtasks.json").read_text())
     assert (
         Recipe.model_validate(document["recipe"]).promote
@@ -53,4 +60,4 @@ def test_a_version_from_a_later_schema_asks_for_an_upgrade(team):
     restore(team, RELEASES[0])
     Path("model/avgtasks.json").write_text('{"schema": 999}')
     with pytest.raises(InputError, match="Upgrade"):
-        lineage.read(registry.version_of(team.name, 1))
+        lineage_of_version_1(team)

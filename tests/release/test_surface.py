@@ -23,6 +23,9 @@ def python_names():
             if not isinstance(value := getattr(module, name), type):
                 yield from parameters(f"{module.__name__}.{name}", getattr(value, "fn", value))
     yield from parameters("avgtasks.Recipe.from_yaml", avgtasks.Recipe.from_yaml)
+    # Stored deployments name this flow, and call it with these parameters.
+    yield f"avgtasks.flows.gpu_job: {flows.gpu_job.name}"
+    yield from parameters("avgtasks.flows.gpu_job", flows.gpu_job.fn)
 
 
 def parameters(name, function):

@@ -14,7 +14,7 @@ from support import deployments
 from support.servers import Process, wait_for
 from support.team import GATED, Team, noisy
 
-from avgtasks.tracking.cache import entries_folder
+from avgtasks.storage.cache import entries_folder
 
 INFRA = Path(__file__).parents[2] / "infra"
 

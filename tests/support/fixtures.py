@@ -75,12 +75,10 @@ def prefect(prefect_server, monkeypatch):
 def _team(uri, tmp_path):
     import mlflow
 
-    from avgtasks.storage.scratch import workspace
     from support.team import Team
 
     mlflow.set_tracking_uri(None)
     os.environ["MLFLOW_TRACKING_URI"] = uri
-    workspace.clear()
     return Team(uri, tmp_path / "project")
 
 

@@ -82,9 +82,9 @@ class Team:
         return average_checkpoints(Recipe.from_yaml(self.recipe(source, **sections)))
 
     def select(self, source, **select):
-        from avgtasks.stages.choosing import discover
+        from avgtasks import tasks
 
-        return discover(Recipe.from_yaml(self.recipe(source, select=select)))
+        return tasks.discover.fn(Recipe.from_yaml(self.recipe(source, select=select)))
 
     def write_module(self, name, text):
         (self.folder / f"{name}.py").write_text("import torch\nfrom project import *\n" + text)

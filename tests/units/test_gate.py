@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from avgtasks.evaluation.gate import decide, paired_interval
+from avgtasks.gate import decide
+from avgtasks.models.compare import paired_interval
 from avgtasks.recipe import Evaluate, Promote
 from avgtasks.records import Evaluation, Interval
 from avgtasks.reports.text import escaped
@@ -13,9 +14,7 @@ from avgtasks.reports.text import escaped
 def promoted(ours, best, holder, mode="max", interval=None, others=({}, {}), **promote):
     theirs = None if holder is None else {"m": holder, **others[1]}
     scores = Evaluation({"m": ours, **others[0]}, {"m": best}, theirs and 1, theirs, None, interval)
-    return decide(
-        scores, Evaluate(function="a:b", metric="m", mode=mode), Promote(**promote)
-    ).promoted
+    return decide(scores, Evaluate(function="a:b", metric="m", mode=mode), Promote(**promote)).wins
 
 
 @pytest.mark.parametrize(

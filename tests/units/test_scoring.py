@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,9 @@ from support import project
 from torch.optim.swa_utils import update_bn
 
 from avgtasks import InputError
-from avgtasks.evaluation import batchnorm
-from avgtasks.evaluation.scoring import Evaluator, legal_key
+from avgtasks.models.refresh import refresh
+from avgtasks.models.score import Evaluator, legal_key
+from avgtasks.models.user_code import UserCode
 
 CPU = torch.device("cpu")
 
@@ -15,7 +18,7 @@ CPU = torch.device("cpu")
 def scores_of(result, metric="loss"):
     model = torch.nn.Module()
     model.forward = result if callable(result) else lambda: result
-    return Evaluator("operator:call", {}, metric)(model, "the average")
+    return Evaluator(UserCode(Path.cwd()), "operator:call", {}, metric, CPU)(model, "the average")
 
 
 def test_nested_results_are_flattened_into_legal_keys():
@@ -85,7 +88,7 @@ def test_a_refresh_equals_torchs_and_touches_nothing_else(batches, monkeypatch):
     model, expected = project.build(), project.build()
     update_bn(tensors(), expected)
     expected.norm.num_batches_tracked.zero_()
-    changed = batchnorm.refresh(model, "support.project:given", CPU)
+    changed = refresh(model, UserCode(Path.cwd()), "support.project:given", CPU)
     assert changed == {"norm.running_mean", "norm.running_var"}
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     assert (model.norm.training, model.norm.momentum) == (False, 0.1)
@@ -93,5 +96,5 @@ def test_a_refresh_equals_torchs_and_touches_nothing_else(batches, monkeypatch):
 
 def test_dropout_stays_off_and_a_short_batch_counts_for_less():
     model = torch.nn.Sequential(torch.nn.Dropout(0.9), torch.nn.BatchNorm1d(6)).eval()
-    batchnorm.refresh(model, "support.project:batches", CPU)
+    refresh(model, UserCode(Path.cwd()), "support.project:batches", CPU)
     torch.testing.assert_close(model[1].running_mean, project.inputs(3).mean(0))

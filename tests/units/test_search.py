@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from avgtasks import InputError
-from avgtasks.evaluation.search import Search
+from avgtasks.search.strategies import Search
 
 
 def search(points, method="auto", budget=100, refresh=None):

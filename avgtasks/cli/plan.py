@@ -1,0 +1,76 @@
+"""`plan`: what a recipe would average. It writes nothing to MLflow, and starts no flow."""
+
+import dataclasses
+import sys
+from argparse import Namespace
+from collections import defaultdict
+
+from avgtasks.cli import Printed
+from avgtasks.cli.libraries import quiet_libraries
+from avgtasks.errors import listing
+from avgtasks.recipe import Recipe
+from avgtasks.records import Selection
+from avgtasks.tables import table
+
+_FIELDS = ("uri", "run_id", "step", "metric", "weight")
+
+
+def command(arguments: Namespace) -> Printed:
+    recipe = Recipe.from_yaml(arguments.recipe)
+    quiet_libraries()
+    selection = _select(recipe)
+    document = {
+        "checkpoints": [
+            {key: getattr(ref, key) for key in _FIELDS} for ref in selection.checkpoints
+        ],
+        "skipped": [dataclasses.asdict(skip) for skip in selection.skipped],
+    }
+    text = _describe(recipe, selection)
+    if arguments.json:
+        print(*filter(None, (selection.waiting, *selection.notices)), sep="\n", file=sys.stderr)
+    return text, document
+
+
+def _select(recipe: Recipe) -> Selection:
+    from avgtasks.recipe.needs import Making
+    from avgtasks.session import Session
+    from avgtasks.stages.average.scoring import rescore
+    from avgtasks.stages.average.spread import in_this_process
+    from avgtasks.stages.discover import discover
+    from avgtasks.stages.validate import validate
+
+    making = Making.of(recipe)
+    with Session() as session:
+        session.code(making.code).check()
+        selection = discover(session, recipe.source, recipe.select, recipe.average)
+        if selection.waiting:
+            return selection
+        selection = validate(session, making, selection)
+        if not recipe.select.rescore:
+            return selection
+        with session.downloading():
+            return rescore(session, making, selection, in_this_process(session, making))
+
+
+def _describe(recipe: Recipe, selection: Selection) -> str:
+    refs, search = selection.checkpoints, recipe.average.search
+    verb = "average" if search == "none" else f"search ({search}) for the best mix of"
+    lines = [selection.waiting or f"Would {verb} {len(refs)} checkpoints, oldest first:"]
+    if refs:
+        rows = [
+            (r.label, r.step, r.metric, r.weight if search == "none" else None, r.uri) for r in refs
+        ]
+        lines.append(
+            table(("checkpoint", "step", recipe.select.metric or "score", "weight", "uri"), *rows)
+        )
+    by_reason = defaultdict(list)
+    runs = {ref.run_id for ref in refs}
+    only_run = f"runs:/{runs.pop()}/" if len(runs) == 1 else ""
+    for skip in selection.skipped:
+        by_reason[skip.reason].append(skip.uri.removeprefix(only_run))
+    if by_reason:
+        lines.append(f"Left out {len(selection.skipped)}:")
+        lines += [
+            f"  {reason}: {listing(uris, 3)}" for reason, uris in list(by_reason.items())[:20]
+        ]
+    return "\n".join([*lines, *(f"Note: {notice}" for notice in selection.notices)])

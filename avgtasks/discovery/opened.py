@@ -1,0 +1,70 @@
+"""The checkpoints that one run has indexed, kept open from one stage to the next."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from avgtasks.discovery.selection import from_one_run
+from avgtasks.engine.lora import plan_average
+from avgtasks.engine.names import weights_of
+from avgtasks.engine.plan import Plan
+from avgtasks.errors import ChangedError, InputError, NoWeightsError
+from avgtasks.formats import layout
+from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.options import Options
+from avgtasks.records import Ref
+from avgtasks.storage.source import Folder, Source
+
+OPENING_THREADS = 4
+
+
+class OpenCheckpoints:
+    """`open_uri` finds a URI's files, and `discard` drops the downloads of a file or folder."""
+
+    def __init__(
+        self, open_uri: Callable[[str], Source | Folder], discard: Callable[[str], None]
+    ) -> None:
+        self._open_uri, self._discard = open_uri, discard
+        self._by_uri: dict[str, Checkpoint] = {}
+
+    def open(self, uri: str, locate: Callable[[], Source | Folder] | None = None) -> Checkpoint:
+        """Index a checkpoint as it is now. `locate` saves looking up a URI that was just listed."""
+        item = locate() if locate else self._open_uri(uri)
+        try:
+            checkpoint = layout.open_checkpoint(item)
+        except InputError as error:
+            if not isinstance(error, NoWeightsError):  # a bad download can look like any format
+                self._discard(item.name)
+            raise
+        self._by_uri[uri] = checkpoint
+        return checkpoint
+
+    def is_open(self, ref: Ref) -> bool:
+        """Whether the checkpoint is open, sound and unchanged since it was chosen."""
+        checkpoint = self._by_uri.get(ref.uri)
+        if checkpoint is None or checkpoint.stamp != ref.stamp:
+            return False
+        return not any(source.spoiled for source in checkpoint.sources)
+
+    def chosen(self, ref: Ref) -> Checkpoint:
+        """The checkpoint as it was when it was chosen."""
+        checkpoint = self._by_uri[ref.uri] if self.is_open(ref) else self.open(ref.uri)
+        if ref.stamp not in (None, checkpoint.stamp):
+            raise ChangedError.of(ref.uri)
+        return checkpoint
+
+    def all_chosen(self, refs: Sequence[Ref]) -> list[Checkpoint]:
+        with ThreadPoolExecutor(OPENING_THREADS) as pool:
+            return list(pool.map(self.chosen, refs))
+
+    def weights(self, ref: Ref, section: str | None) -> dict[str, Weight]:
+        return weights_of(self.chosen(ref), section)
+
+    def plan(self, refs: Sequence[Ref], options: Options) -> Plan:
+        """The checked plan for averaging these by their weights."""
+        weights = [ref.weight for ref in refs]
+        plan = plan_average(self.all_chosen(refs), weights, options, from_one_run(refs))
+        plan.require_one_model()
+        return plan
+
+    def clear(self) -> None:
+        self._by_uri.clear()

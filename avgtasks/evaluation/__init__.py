@@ -1,1 +1,0 @@
-"""Building, scoring and comparing models."""

@@ -1,0 +1,1 @@
+"""Building, loading, scoring, exporting and comparing models. None of it needs MLflow."""

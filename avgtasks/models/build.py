@@ -1,0 +1,92 @@
+"""Which model a set of weights goes into: the recipe's, or the one its checkpoint describes."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from avgtasks.engine.lane import resolve_device
+from avgtasks.errors import InputError
+from avgtasks.formats import pt2
+from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.models import huggingface
+from avgtasks.models.exported import load_exported
+from avgtasks.models.load import BuiltModelLoader, ModelLoader, TransformersLoader
+from avgtasks.models.user_code import UserCode, blamed
+from avgtasks.storage.copies import local_copy
+from avgtasks.storage.scratch import Scratch
+
+_ADD_FACTORY = "Add model.factory: module:function, which returns the nn.Module."
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A recipe's `model` section, and the device that the model runs on."""
+
+    factory: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    example: str | None = None
+    device: str = "auto"
+
+
+def check_buildable(described_by: Checkpoint, *, runs: bool, refreshes: bool) -> None:
+    """Say from metadata alone that a recipe without a factory will need one."""
+    if described_by.format == pt2.FORMAT:
+        with parsing(described_by.name):
+            trains = pt2.exported_in_train_mode(described_by.sources[0])
+        if trains:
+            raise InputError(
+                f"{described_by.name} was exported in train mode, so its graph has dropout or "
+                f"batch statistics switched on. {_ADD_FACTORY}"
+            )
+        if refreshes:
+            raise InputError(f"BatchNorm cannot be refreshed in an exported graph. {_ADD_FACTORY}")
+        return
+    names_a_model = _base_name(described_by) or (described_by.config or {}).get("architectures")
+    if (runs or refreshes) and not names_a_model:
+        raise no_model(described_by.name)
+
+
+def no_model(name: str) -> InputError:
+    return InputError(f"{name} does not describe a model to run. {_ADD_FACTORY}")
+
+
+def loader_for(
+    spec: ModelSpec, code: UserCode, described_by: Checkpoint | None, scratch: Scratch
+) -> ModelLoader | None:
+    """A loader of the factory's model, or else of the checkpoint's own. Nothing is built yet."""
+    device = resolve_device(spec.device)
+    if factory := spec.factory:
+        return BuiltModelLoader(lambda: _call(code, factory, spec.args), factory, code, device)
+    if described_by is None:
+        return None
+    if described_by.format == pt2.FORMAT:
+        check_buildable(described_by, runs=True, refreshes=False)
+        file = local_copy(described_by.sources[0], scratch)
+
+        def load_graph() -> nn.Module:
+            with blamed(f"Loading the exported program in {described_by.name}"):
+                return load_exported(file, device)[0]
+
+        return BuiltModelLoader(load_graph, described_by.name, code, device)
+    if base := _base_name(described_by):
+        adapter = described_by.adapter_config or {}
+        return BuiltModelLoader(lambda: huggingface.base_model(adapter), base, code, device)
+    if described_by.config and huggingface.architecture(described_by.config):
+        return TransformersLoader(described_by.config, code, device)
+    return None
+
+
+def _base_name(checkpoint: Checkpoint) -> str | None:
+    return (checkpoint.adapter_config or {}).get("base_model_name_or_path")
+
+
+def _call(code: UserCode, factory: str, args: dict[str, Any]) -> nn.Module:
+    with blamed(f"The factory {factory}"):
+        model = code.resolve(factory)(**copy.deepcopy(args))
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{factory} returned a {type(model).__name__}. Return an nn.Module.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError(f"{factory} returned a model with lazy layers. Run it once on a batch.")
+    return model

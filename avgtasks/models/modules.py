@@ -1,0 +1,149 @@
+"""Importing from a folder without leaving a trace in the process.
+
+Python has one table of modules. A folder's modules are in it only while their owner runs them, so
+two folders may use the same names, and a new owner reads the files as they are now.
+"""
+
+import importlib
+import sys
+import sysconfig
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+_OURS = Path(__file__).parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+# The source of each module that the calling program imported, when a run first met it.
+_first_sight: weakref.WeakKeyDictionary[ModuleType, tuple[ModuleSpec | None, bytes]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def is_library(path: Path) -> bool:
+    """Whether a file belongs to Python, to an installed package or to avgtasks."""
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return installed or path.is_relative_to(_STANDARD_LIBRARY) or path.is_relative_to(_OURS)
+
+
+def location_of(module: ModuleType) -> Path | None:
+    """A module's file, or a package's folder."""
+    about = getattr(module, "__dict__", {})  # getattr would make a lazy module import things
+    place = next(iter(about.get("__path__") or ()), None) or about.get("__file__")
+    return Path(place).absolute() if isinstance(place, str) else None
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+class _FromSource(SourceFileLoader):
+    """Neither reads nor writes bytecode, which misses an edit within the same second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+class PrivateModules:
+    """The modules of one folder, for one owner. The caller keeps other threads out.
+
+    A module that the calling program has itself imported from the folder is shared with it, with
+    whatever state it was given, unless its file has changed or `share` is off. The modules in
+    `named` come from the folder even if an installed package has the same name.
+    """
+
+    def __init__(self, folder: Path, named: Collection[str] = (), share: bool = True) -> None:
+        self._folder, self._share = folder, share
+        self._named = {_top(name) for name in named}
+        # The folder, and whatever its modules have put on sys.path.
+        self._paths = [str(folder)]
+        self._outer_paths: list[str] = []
+        self._packages: set[str] = set()
+        self._modules: dict[str, ModuleType] = {}
+        importlib.invalidate_caches()
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        displaced = _take_out(self._packages | self._in_the_way())
+        sys.modules.update(self._modules)
+        self._outer_paths = list(sys.path)
+        sys.path[:0] = self._paths
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            added = self._added_paths()
+            for path in (*self._paths, *added):
+                with suppress(ValueError):
+                    sys.path.remove(path)
+            self._paths = [*added, *self._paths]
+            self._modules = _take_out(self._packages)
+            sys.modules.update(displaced)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Find a module as Python would, and claim it if it is in the folder."""
+        if path is not None and _top(name) not in self._packages:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or (path is None and not self._is_local(spec)):
+            return None
+        self._packages.add(_top(name))
+        if isinstance(spec.loader, SourceFileLoader):
+            spec.loader = self._loader(name, spec.loader.path)
+        return spec
+
+    def _loader(self, name: str, path: str) -> SourceFileLoader:
+        return _FromSource(name, path)
+
+    def _added_paths(self) -> list[str]:
+        known = {*self._outer_paths, *self._paths}
+        return [path for path in sys.path if path not in known and not is_library(Path(path))]
+
+    def _is_local(self, spec: ModuleSpec) -> bool:
+        place = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
+        roots = {Path(path).absolute() for path in (*self._paths, *self._added_paths())}
+        return place.absolute().parent in roots and place != _OURS
+
+    def _in_the_way(self) -> set[str]:
+        """The names that the folder has, but under which something else is imported."""
+        entries = {path.name.removesuffix(".py") for path in self._folder.iterdir()}
+        found = set()
+        for name in entries & sys.modules.keys() - self._packages - {"__main__"}:
+            place = location_of(sys.modules[name])
+            if place is None or place == _OURS:
+                continue
+            if place.parent.resolve() == self._folder.resolve():
+                if not self._share or _was_edited(name):
+                    found.add(name)
+            elif self._provides(name) and (name in self._named or not is_library(place)):
+                found.add(name)
+        return found
+
+    def _provides(self, name: str) -> bool:
+        spec = PathFinder.find_spec(name, [str(self._folder), *sys.path])
+        return spec is not None and self._is_local(spec)
+
+
+def _take_out(packages: Collection[str]) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if _top(name) in packages]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _was_edited(package: str) -> bool:
+    """Whether a file of an imported package has changed since a run first met it."""
+    edited = False
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if _top(name) == package and file and Path(file).is_file():
+            source = Path(file).read_bytes()
+            spec, first = _first_sight.get(module, (None, b""))
+            if module not in _first_sight or spec is not module.__spec__:  # new, or reloaded
+                _first_sight[module] = module.__spec__, source
+            elif source != first:
+                edited = True
+    return edited

@@ -1,0 +1,51 @@
+"""Re-estimating BatchNorm's running statistics for averaged weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from avgtasks.errors import InputError
+from avgtasks.models.batches import call
+from avgtasks.models.running import running
+from avgtasks.models.user_code import UserCode
+
+
+def refresh(model: nn.Module, code: UserCode, batches: str, device: torch.device) -> set[str]:
+    """Update the statistics in place, with dropout off. Returns the keys that changed."""
+    layers = {
+        name: layer
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, _BatchNorm) and layer.track_running_stats
+    }
+    if not layers:
+        raise InputError("The model has no BatchNorm layer. Remove average.refresh_batchnorm.")
+    momentums = {layer: layer.momentum for layer in layers.values()}
+    counters = {layer: layer.get_buffer("num_batches_tracked").clone() for layer in momentums}
+    elements_seen = dict.fromkeys(momentums, 0)
+
+    def weigh(layer: Any, inputs: Any) -> None:
+        # A short last batch counts for less. The first batch replaces the old statistics.
+        size = inputs[0].numel() // inputs[0].shape[1]
+        elements_seen[layer] += size
+        layer.momentum = size / elements_seen[layer]
+
+    hooks = [layer.train().register_forward_pre_hook(weigh) for layer in momentums]
+    try:
+        with running(code, device, f"Refreshing BatchNorm from {batches}"), torch.no_grad():
+            for batch in code.resolve(batches)():
+                call(model, batch, device)
+    finally:
+        for hook, (layer, momentum) in zip(hooks, momentums.items(), strict=True):
+            hook.remove()
+            layer.eval().momentum = momentum
+            layer.get_buffer("num_batches_tracked").copy_(counters[layer])
+    if not any(elements_seen.values()):
+        raise InputError(f"{batches} gave no batches. Return an iterable of training batches.")
+    return {
+        f"{name}.{statistic}".lstrip(".")
+        for name, layer in layers.items()
+        for statistic in ("running_mean", "running_var")
+        if elements_seen[layer]
+    }

@@ -1,0 +1,139 @@
+"""Calling an evaluator, and reading whatever it gives back as named numbers."""
+
+import copy
+import math
+import numbers
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from avgtasks.errors import InputError, listing, suggestion
+from avgtasks.models.running import running
+from avgtasks.models.user_code import UserCode
+from avgtasks.progress import status
+
+PER_EXAMPLE = "per_example"
+_MOST_METRICS = 1000
+Floats = npt.NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, float]
+    per_example: Floats | None = None
+
+
+def legal_key(name: str) -> str:
+    """A name that MLflow accepts for a metric; `acc@1` becomes `acc_at_1`."""
+    plain = re.sub(r"[^\w.\- /]", "_", name.replace("@", "_at_"))
+    parts = [part if part.strip(".") else "_" for part in plain.split("/") if part]
+    return re.sub(r"^\.\.", "_", "/".join(parts))[:200] or "_"
+
+
+class Evaluator:
+    """A recipe's scoring function."""
+
+    def __init__(
+        self,
+        code: UserCode,
+        function: str,
+        args: Mapping[str, Any],
+        metric: str,
+        device: torch.device,
+    ) -> None:
+        self.name, self.metric = function, legal_key(metric)
+        self._code, self._args, self._device = code, args, device
+
+    def __call__(self, model: torch.nn.Module, candidate: str) -> Scores:
+        """Score a model, which errors call `candidate`."""
+        what = f"The evaluator {self.name}, given {candidate},"
+        with (
+            status(f"Scoring {candidate}"),
+            running(self._code, self._device, what),
+            torch.no_grad(),
+        ):
+            # A copy, since a function that changes its arguments would change the recipe.
+            result = self._code.resolve(self.name)(model, **copy.deepcopy(self._args))
+            if isinstance(result, Iterator):
+                scores = _mean(result, self.metric, what)
+            else:
+                scores = _read(result, self.metric, what)
+        if self.metric not in scores.metrics:
+            returned = f"returned no {self.metric!r}, only: {listing(scores.metrics, 20)}"
+            hint = suggestion(self.metric, scores.metrics) or " Set evaluate.metric to one of them."
+            raise InputError(f"{what} {returned}.{hint}")
+        return scores
+
+
+def _read(result: Any, metric: str, what: str) -> Scores:
+    per_example = None
+    if isinstance(result, Mapping) and PER_EXAMPLE in result:
+        result = dict(result)
+        per_example = np.asarray(_plain(result.pop(PER_EXAMPLE)), np.float64).reshape(-1)
+    metrics: dict[str, float] = {}
+    for path, value in _flatten(result, ()):
+        named = isinstance(result, Mapping)
+        key = legal_key("/".join(path if named else (metric, *path)))
+        if key in metrics:
+            raise InputError(f"{what} returned two metrics that are both {key!r}. Rename one.")
+        metrics[key] = value
+        if len(metrics) > _MOST_METRICS:
+            raise InputError(
+                f"{what} returned over {_MOST_METRICS} numbers. "
+                f"Put per-example scores under the key {PER_EXAMPLE!r}."
+            )
+    if per_example is not None and per_example.size and not metrics:
+        metrics[metric] = float(per_example.mean())
+    return Scores(metrics, per_example)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().double().numpy()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _flatten(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], float]]:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        array = _plain(value)
+        value = array.item() if array.size == 1 else array.tolist()
+    if isinstance(value, numbers.Real):
+        yield path, float(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flatten(item, (*path, str(key)))
+
+
+def _mean(batches: Iterator[Any], metric: str, what: str) -> Scores:
+    terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    examples = []
+    for batch in batches:
+        sized = isinstance(batch, tuple) and len(batch) == 2 and _is_count(batch[1])
+        scores = _read(batch[0] if sized else batch, metric, what)
+        if sized:
+            size = int(batch[1])
+        else:
+            size = 1 if scores.per_example is None else len(scores.per_example)
+        if size < 0:
+            raise InputError(f"{what} yielded a batch size of {size}. Yield (value, batch size).")
+        for key, value in scores.metrics.items() if size else ():
+            terms[key].append((value, size))
+        if scores.per_example is not None:
+            examples.append(scores.per_example)
+    metrics = {
+        key: sum(value * size for value, size in pairs) / math.fsum(size for _, size in pairs)
+        for key, pairs in terms.items()
+    }
+    return Scores(metrics, np.concatenate(examples) if examples else None)
+
+
+def _is_count(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not value.shape and not value.is_floating_point()
+    return isinstance(value, numbers.Integral)

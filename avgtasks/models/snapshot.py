@@ -1,0 +1,44 @@
+"""Telling whether a model still is as it was built, apart from the values of its weights."""
+
+import hashlib
+from collections.abc import Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_DEPTH = 5
+
+
+def snapshot(model: nn.Module) -> object:
+    """A value that changes with the model's layers, modes, hooks, attributes or unsaved buffers."""
+    saved = model.state_dict(keep_vars=True).values()
+    weights = {id(value) for value in saved if isinstance(value, torch.Tensor)}
+    return [(id(layer), _describe(vars(layer), weights, _DEPTH)) for layer in model.modules()]
+
+
+def _describe(value: Any, weights: set[int], depth: int) -> object:
+    if isinstance(value, torch.Tensor):
+        content = id(value) if id(value) in weights else _hash_of(value)
+        return content, value.dtype, value.shape, value.device, value.requires_grad
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).digest()
+    if value is None or isinstance(value, str | bytes | int | float):
+        return repr(value)
+    if not depth or isinstance(value, nn.Module | type | FunctionType | ModuleType):
+        return id(value)
+    if isinstance(value, Mapping):
+        return [(id(key), _describe(item, weights, depth - 1)) for key, item in value.items()]
+    if isinstance(value, list | tuple | set):
+        return [_describe(item, weights, depth - 1) for item in value]
+    return id(value), _describe(getattr(value, "__dict__", None), weights, depth - 1)
+
+
+def _hash_of(tensor: torch.Tensor) -> object:
+    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+        return id(tensor)
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()

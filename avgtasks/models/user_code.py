@@ -1,0 +1,107 @@
+"""The functions that a recipe names, as one run sees them."""
+
+import functools
+import importlib
+import threading
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from avgtasks.errors import AvgtasksError, InputError, suggestion
+from avgtasks.models.modules import PrivateModules, is_library
+
+# Imports, random generators and torch's tracing belong to the whole process, so runs take turns.
+_turn = threading.RLock()
+
+
+class UserCode:
+    """The `module:name` functions that are looked for in a folder first.
+
+    `surroundings` is entered around them, to show them the run's MLflow.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        functions: Collection[str] = (),
+        surroundings: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        if not folder.is_dir():
+            raise InputError(
+                f"The recipe's code folder {folder} is not on this machine. Check `code`."
+            )
+        self.folder, self._functions, self._surroundings = folder, functions, surroundings
+        self._modules = PrivateModules(folder, [module_of(name) for name in functions])
+        self._is_active = False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Wait for this run's turn, and put its modules in place. Any call into them needs this."""
+        with _turn:
+            if self._is_active:
+                yield
+                return
+            self._is_active = True
+            try:
+                with self._surroundings(), self._modules.in_place():
+                    yield
+            finally:
+                self._is_active = False
+
+    def check(self) -> None:
+        """Fail now if a function cannot be imported."""
+        for function in self._functions:
+            self.resolve(function)
+
+    def resolve(self, function: str) -> Callable[..., Any]:
+        """The function that `module:name` means just now."""
+        module_name, _, path = function.partition(":")
+        with self.active(), blamed(f"Importing {function}"):
+            try:
+                module = importlib.import_module(module_name)
+            except ModuleNotFoundError as error:
+                if not f"{module_name}.".startswith(f"{error.name}."):
+                    raise
+                raise InputError(
+                    f"{function}: there is no module {error.name!r}. Put it beside the recipe, or "
+                    "install it."
+                ) from None
+            try:
+                found = functools.reduce(getattr, path.split("."), module)
+            except AttributeError:
+                raise InputError(
+                    f"{function}: {getattr(module, '__file__', module_name)} has no {path!r}."
+                    + (suggestion(path, vars(module)) or " Check the name.")
+                ) from None
+        if not callable(found):
+            raise InputError(f"{function} is not a function. Name a function or a class.")
+        return found
+
+
+def module_of(function: str) -> str:
+    return function.partition(":")[0]
+
+
+@contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """Report a failure in the user's code as theirs, with the line that raised it."""
+    try:
+        yield
+    except AvgtasksError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{what} raised {type(error).__name__}: {str(error)[:1000].rstrip('.')}"
+            f"{_where(error)}. Fix that, then run again."
+        ) from error
+
+
+def _where(error: BaseException) -> str:
+    """The last line of the user's own in a traceback, or else the last that is not ours."""
+    ours = str(Path(__file__).parents[1])
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [frame for frame in frames if not frame.filename.startswith((ours, "<"))]
+    theirs = [frame for frame in outside if not is_library(Path(frame.filename))] or outside
+    return f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""

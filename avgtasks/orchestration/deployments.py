@@ -1,0 +1,94 @@
+"""A recipe as Prefect deployments, which need nothing but the installed package."""
+
+import re
+from typing import Any
+
+import prefect
+from prefect.deployments.runner import RunnerDeployment
+from prefect.events import DeploymentEventTrigger
+from prefect.exceptions import InvalidNameError, ObjectNotFound
+from prefect.types.entrypoint import EntrypointType
+from pydantic import ValidationError
+
+from avgtasks.errors import InputError, listing
+from avgtasks.orchestration import triggers
+from avgtasks.orchestration.server import prefect_server
+from avgtasks.orchestration.sessions import open_session
+from avgtasks.orchestration.stored_code import store_code
+from avgtasks.recipe import Recipe
+from avgtasks.recipe.needs import Code
+from avgtasks.tracking.runs import check_source
+
+
+def for_recipe(
+    recipe: Recipe,
+    main_flow: prefect.Flow[..., Any],
+    gpu_flow: prefect.Flow[..., Any],
+    *,
+    name: str | None,
+    cron: str | None,
+    connection: str | None,
+    dask: str | None,
+    pool: str | None = None,
+    gpu_pool: str | None = None,
+    gpu_timeout: float | None = None,
+) -> list[RunnerDeployment]:
+    """Check the recipe and its imports, and store its modules. The main deployment is last."""
+    name = name or re.sub(r"[%&<>/]", "-", recipe.registry.name)
+    with prefect_server("A deployment") as client:
+        client.hello()
+        for wanted in filter(None, (pool, gpu_pool)):
+            try:
+                client.read_work_pool(wanted)
+            except ObjectNotFound:
+                raise InputError(
+                    f"There is no work pool {wanted!r}, only: "
+                    f"{listing(found.name for found in client.read_work_pools())}. "
+                    "Create it with `prefect work-pool create`."
+                ) from None
+    with open_session(connection) as session:
+        check_source(session.connection, recipe.source)
+        address = None if connection else session.connection.address.public_uri
+        code = store_code(session, Code.of(recipe), recipe.registry.experiment)
+    travelling = recipe.model_copy(update={"code": code.location})
+
+    parameters: dict[str, Any] = {
+        "recipe": travelling.model_dump(mode="json", exclude_defaults=True),
+        "connection": connection,
+        "tracking_uri": address,
+        "dask": dask,
+    }
+    deployments = []
+    if gpu_pool:
+        deployments.append(_deployment(gpu_flow, name, gpu_pool))
+        parameters["gpu_deployment"] = f"{gpu_flow.name}/{name}"
+        if gpu_timeout:
+            parameters["gpu_timeout"] = gpu_timeout
+    resource = triggers.resource_id(recipe.registry.name)
+    after_training = DeploymentEventTrigger(
+        expect={triggers.EVENT},
+        match={"prefect.resource.id": resource},
+        parameters={
+            "run_id": {"__prefect_kind": "jinja", "template": "{{ event.payload.run_id }}"}
+        },
+    )
+    options = {"parameters": parameters, "triggers": [after_training], "tags": [resource]}
+    # A slow run delays the next tick instead of racing it.
+    main = _deployment(main_flow, name, pool, cron=cron, concurrency_limit=1, **options)
+    return [*deployments, main]
+
+
+def serve(deployments: list[RunnerDeployment]) -> None:
+    prefect.serve(*deployments, print_starting_message=False)
+
+
+def _deployment(flow: Any, name: str, pool: str | None, **options: Any) -> RunnerDeployment:
+    try:
+        return RunnerDeployment.from_flow(
+            flow, name, work_pool_name=pool, entrypoint_type=EntrypointType.MODULE_PATH, **options
+        )
+    except (ValueError, InvalidNameError) as error:
+        problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        raise InputError(
+            f"The deployment is not valid: {problem}. Check --cron and --name."
+        ) from None

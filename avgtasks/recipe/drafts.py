@@ -1,0 +1,143 @@
+"""Drafting a commented recipe for a run, from choices that have been tried against that run."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from avgtasks.engine.names import require_one_model, section_names
+from avgtasks.errors import InputError, listing
+from avgtasks.formats import pt2
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.sections import CONTAINERS
+from avgtasks.recipe import AverageSection, Select, Source, usual_mode
+from avgtasks.records import Ref
+
+# Few enough that the early checkpoints of a short run do not drag the average down.
+_CHECKPOINTS = 3
+_TEMPLATE = """\
+# A recipe for the run {run_name}. Check it with `avgtasks plan`.
+source:
+  runs: [{run_id}]
+  # experiment: {experiment}    # instead of runs: always its latest run
+{pattern}\
+select:                            # best: N, last: N or steps: "A:B"
+{select}\
+average:
+{section}\
+  weights: uniform                 # or linear, sqrt, ema:0.9
+  # search: auto                   # needs evaluate; tries mixes and keeps the best
+register:
+  name: {name}
+# model:                           # {model_note}
+#   factory: my_model:build        # () -> nn.Module, from my_model.py beside this file
+#   example: my_model:example      # () -> an input batch
+# evaluate:
+#   function: my_model:validate    # (model) -> a number, or a dict with this metric
+#   metric: loss
+#   mode: min
+# promote:                         # needs evaluate; only a winner gets the alias
+#   alias: champion"""
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    """What a draft needs to know of a run."""
+
+    id: str
+    name: str
+    experiment: str
+    metrics: list[str]
+    # Its checkpoints' paths.
+    paths: list[str]
+
+
+# Gives the checkpoints that some sections select, or raises.
+Discover = Callable[[Source, Select, AverageSection], Sequence[Ref]]
+
+
+def draft(run: TrainingRun, discover: Discover, open_ref: Callable[[Ref], Checkpoint]) -> str:
+    """The text of a recipe that runs as it is."""
+    pattern = _main_series(run.paths)
+    source = Source(runs=(run.id,), pattern=pattern)
+    select, refs = _select(discover, source, run.metrics)
+    newest = open_ref(refs[-1])
+    if section := _section(newest):  # checkpoints that differ may be the same in this section
+        select, _ = _select(discover, source, run.metrics, section)
+    choices = _one_line(listing(section_names(newest)))
+    name = re.sub(r"[^\w-]+", "-", run.experiment.rpartition("/")[2]).strip("-").lower()
+    return _TEMPLATE.format(
+        run_name=_one_line(run.name),
+        run_id=json.dumps(run.id),
+        experiment=_scalar(run.experiment),
+        pattern=f"  pattern: {_scalar(pattern)}\n" if pattern else "",
+        select="".join(f"  {line}\n" for line in select),
+        section=f"  section: {_scalar(section)}    # one of: {choices}\n" if section else "",
+        name=_scalar(name or "model"),
+        model_note=_model_note(newest),
+    )
+
+
+def _select(
+    discover: Discover, source: Source, metrics: list[str], section: str | None = None
+) -> tuple[list[str], Sequence[Ref]]:
+    """The lines of the first selection that works, and what it selects."""
+    held_out = [
+        name for name in metrics if re.match(r"(?i)val|eval|dev", name) and usual_mode(name)
+    ]
+    held_out.sort(key=lambda name: ("loss" not in name.lower(), name))
+    ranked: list[dict[str, Any]] = [
+        {"best": _CHECKPOINTS, "metric": name, "mode": usual_mode(name)} for name in held_out[:3]
+    ]
+    failures: list[InputError] = []
+    for select in [*ranked, {"last": _CHECKPOINTS}, {}]:
+        try:
+            refs = discover(source, Select(**select), AverageSection(section=section))
+        except InputError as error:
+            failures.append(error)
+            continue
+        if refs:
+            lines = [f"{key}: {_scalar(str(value))}" for key, value in select.items()]
+            if ranked and failures and select not in ranked:
+                lines.append(f"# Not ranked by a metric: {_one_line(failures[0])}")
+            return lines or ["# every checkpoint"], refs
+    if failures:
+        raise failures[-1]
+    raise InputError("The run has too few checkpoints so far. Try later.")
+
+
+def _scalar(value: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z0-9][\w./-]*", value, re.ASCII) and value.lower() != "null"
+    return value if plain else json.dumps(value)
+
+
+def _one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+def _main_series(paths: list[str]) -> str | None:
+    """A pattern for the longest series, if the run has several."""
+    families = Counter(re.sub(r"\d+(\.\d+)?(-v\d+)?", "*", path) for path in paths)
+    numbered = [family for family, count in families.most_common() if count > 1]
+    return numbered[0] if len(numbered) > 1 else None
+
+
+def _section(checkpoint: Checkpoint) -> str | None:
+    try:
+        require_one_model(checkpoint.sections, checkpoint.name)
+    except InputError:
+        # Lightning's EMA callback keeps the weights that it scored in `state_dict`.
+        path = min(filter(None, checkpoint.sections), key=lambda path: path[-1] not in CONTAINERS)
+        return ".".join(path)
+    return None
+
+
+def _model_note(checkpoint: Checkpoint) -> str:
+    is_exported = checkpoint.format == pt2.FORMAT
+    if is_exported and pt2.exported_in_train_mode(checkpoint.sources[0]):
+        return "required: these models were exported in train mode"
+    if is_exported or checkpoint.config or checkpoint.adapter_config:
+        return "optional: the checkpoints describe their model"
+    return "without it, the version is weights only"

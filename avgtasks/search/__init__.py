@@ -1,0 +1,1 @@
+"""Candidates, and strategies for choosing among them. Scores come from a callback."""

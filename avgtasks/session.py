@@ -1,0 +1,119 @@
+"""Everything that one run holds: its MLflow client, scratch space, checkpoints, code and models."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from avgtasks.discovery.opened import OpenCheckpoints
+from avgtasks.errors import DamagedError
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.models.build import ModelSpec, loader_for
+from avgtasks.models.load import ModelLoader
+from avgtasks.models.user_code import UserCode
+from avgtasks.recipe.needs import Code
+from avgtasks.storage import cache
+from avgtasks.storage.copies import local_copy
+from avgtasks.storage.disk import pooled_handle
+from avgtasks.storage.downloads import Downloads
+from avgtasks.storage.scratch import Scratch
+from avgtasks.tracking.address import Address, Loan
+from avgtasks.tracking.artifacts import Artifacts
+from avgtasks.tracking.connection import Connection
+
+
+class Session:
+    """The state of one run. Its stages may use it from several threads.
+
+    It ends with `close`, or when nothing refers to it any more. `results` is where averages go if
+    they have to outlive it. Such a session serves tasks whose end is unknown, so it keeps no
+    model from one task to the next.
+    """
+
+    def __init__(
+        self,
+        address: Address | None = None,
+        *,
+        block: str | None = None,
+        results: Scratch | None = None,
+    ) -> None:
+        self.connection = Connection(address or Address.of_process())
+        # The name of the connection block, for the other machines that this run asks for help.
+        self.block = block
+        self.scratch = Scratch()
+        self.results = results or self.scratch
+        self._downloads = Downloads(self.scratch)
+        self.artifacts = Artifacts(self.connection, self._downloads, self.scratch)
+        self.checkpoints = OpenCheckpoints(self.artifacts.open, self._downloads.discard)
+        self._lock = threading.Lock()
+        self._code: dict[Code, UserCode] = {}
+        self._keeps_models = results is None
+        self._idle_loaders: dict[object, ModelLoader] = {}
+        self._clean_up = weakref.finalize(self, _clean_up, self._downloads, self.scratch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._idle_loaders.clear()
+        self._code.clear()
+        self.checkpoints.clear()
+        self._clean_up()
+
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        """Surround work that downloads: the cache stays bounded, and keeps nothing damaged."""
+        cache.trim()
+        try:
+            yield
+        except BaseException as error:
+            self._downloads.cancel()
+            if isinstance(error, DamagedError):
+                self._downloads.discard(error.name)
+            raise
+        finally:
+            cache.trim()
+
+    def code(self, code: Code) -> UserCode:
+        """A recipe's functions, which this run imports once."""
+        with self._lock:
+            if code not in self._code:
+                loan = Loan(self.connection.address)
+                self._code[code] = UserCode(self._folder_of(code), code.functions, loan)
+            return self._code[code]
+
+    def _folder_of(self, code: Code) -> Path:
+        if not code.functions:  # then its folder need not be on this machine
+            return self.scratch.new_folder()
+        if code.is_stored:
+            return local_copy(self.artifacts.open_folder(code.location or ""), self.scratch)
+        return Path(code.location or ".").expanduser().absolute()
+
+    @contextmanager
+    def loader(
+        self, spec: ModelSpec, code: Code, described_by: Checkpoint | None
+    ) -> Iterator[ModelLoader | None]:
+        """Borrow a loader, which no other thread has meanwhile. None if there is no model."""
+        key = repr(spec), code, None if spec.factory else described_by
+        loader = self._idle_loaders.pop(key, None)
+        loader = loader or loader_for(spec, self.code(code), described_by, self.scratch)
+        is_reusable = False
+        try:
+            yield loader
+            is_reusable = self._keeps_models
+        finally:
+            if loader and is_reusable:
+                self._idle_loaders = {key: loader}
+            elif loader:
+                loader.release()
+
+
+def _clean_up(downloads: Downloads, scratch: Scratch) -> None:
+    downloads.cancel()
+    scratch.close()
+    pooled_handle.cache_clear()  # an open handle would keep a removed file's space

@@ -1,0 +1,136 @@
+"""Average: from chosen checkpoints to one result in scratch space."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from avgtasks import identity
+from avgtasks.discovery.selection import best_first
+from avgtasks.engine.digests import Digests, tensors_in
+from avgtasks.engine.lane import resolve_device
+from avgtasks.engine.plan import Plan
+from avgtasks.models.build import no_model
+from avgtasks.recipe.needs import Making
+from avgtasks.records import (
+    Ref,
+    RegisteredAverage,
+    ScratchAverage,
+    Selection,
+    single_scores,
+)
+from avgtasks.search.candidates import Candidate
+from avgtasks.session import Session
+from avgtasks.stages.average import scoring, shards
+from avgtasks.stages.average.spread import Spread, in_this_process
+from avgtasks.stages.fetch import fetch, with_digests
+from avgtasks.tracking import lineage
+from avgtasks.tracking.registry import Registry
+
+
+def recall(session: Session, making: Making, selection: Selection) -> RegisteredAverage | None:
+    """The registered result of these very files, found without reading them."""
+    return _registered(session, making, identity.marks_of_files(making, selection.checkpoints))
+
+
+def average(
+    session: Session, making: Making, selection: Selection, cluster: Spread | None = None
+) -> ScratchAverage | RegisteredAverage:
+    """The result; or the registered version, if these weights and settings already have one."""
+    resolve_device(making.average.device)
+    spread = cluster or in_this_process(session, making)
+    selection = selection.with_checkpoints(_trusted(session, ref) for ref in selection.checkpoints)
+    marks = identity.marks_of_files(making, selection.checkpoints)
+    with session.downloading():
+        if making.select.rescore or making.searches:
+            selection = fetch(session, making.average.section, selection, wait=True)
+            marks += identity.marks_of_weights(making, selection.checkpoints)
+            if found := _registered(session, making, marks):
+                return found
+        if making.select.rescore:
+            selection = scoring.rescore(session, making, selection, spread)
+        if making.searches:
+            result = _best_mix(session, making, selection, spread)
+        else:
+            result = _plain_mean(session, making, selection, cluster)
+    found = _registered(session, making, marks, result.key)
+    return found or dataclasses.replace(result, marks=marks)
+
+
+def _trusted(session: Session, ref: Ref) -> Ref:
+    """Drop a digest that nothing ties to the bytes that this session will read."""
+    if ref.stamp or session.checkpoints.is_open(ref):
+        return ref
+    return dataclasses.replace(ref, digest=None)
+
+
+def _registered(
+    session: Session, making: Making, marks: tuple[str, ...], key: str | None = None
+) -> RegisteredAverage | None:
+    version = Registry(session.connection, making.register.name).find(key, marks)
+    if version is None:
+        return None
+    return dataclasses.replace(lineage.read(session.artifacts, version), marks=marks)
+
+
+def _plain_mean(
+    session: Session, making: Making, selection: Selection, cluster: Spread | None
+) -> ScratchAverage:
+    refs: Sequence[Ref] = selection.checkpoints
+    section, refreshed = making.average.section, making.average.refresh_batchnorm is not None
+    plan = session.checkpoints.plan(refs, making.average.options)
+    if cluster and not plan.newest.adapter_config:
+        with shards.computed(session, making, selection, plan, cluster) as (gathering, refs):
+            path = _write(session, making, gathering, refreshed)
+    else:
+        unhashed = [session.checkpoints.weights(ref, section) for ref in refs if not ref.digest]
+        digests = Digests(tensor for named in unhashed for tensor in tensors_in(named).values())
+        path = _write(session, making, plan, refreshed, digests)
+        refs = with_digests(session, section, refs, digests)
+    mode = making.required_evaluate.direction if making.select.rescore else making.select.direction
+    ranked = best_first(refs, mode) if mode else []
+    return ScratchAverage(
+        path=path,
+        key=identity.result_key(making, refs, refreshed),
+        selection=selection.with_checkpoints(refs),
+        best_input=ranked[0] if ranked else refs[-1],
+        refreshed=refreshed,
+    )
+
+
+def _best_mix(
+    session: Session, making: Making, selection: Selection, spread: Spread
+) -> ScratchAverage:
+    selection = scoring.without_non_finite(session, making, selection)
+    winner, trials = scoring.search(making, selection, spread)
+    mix = winner.candidate
+    refs = [
+        dataclasses.replace(ref, weight=weight)
+        for ref, weight in zip(selection.checkpoints, mix.weights, strict=True)
+    ]
+    selection = selection.with_checkpoints(refs)
+    plan = session.checkpoints.plan(selection.used, making.average.options)
+    # Of two equal scores, the newer checkpoint's wins.
+    sign = 1 if making.required_evaluate.direction == "min" else -1
+    finite = {at: score for at, score in single_scores(trials).items() if math.isfinite(score)}
+    best = min(finite, key=lambda at: (sign * finite[at], -at), default=-1)
+    return ScratchAverage(
+        path=_write(session, making, plan, mix.refreshed),
+        key=identity.result_key(making, selection.used, mix.refreshed),
+        selection=selection,
+        best_input=refs[best],
+        refreshed=mix.refreshed,
+        trials=tuple(trials),
+    )
+
+
+def _write(
+    session: Session, making: Making, plan: Plan, refreshed: bool, digests: Digests | None = None
+) -> str:
+    folder = session.results.new_folder()
+    if not refreshed:
+        return str(Candidate(plan, "the average").path(folder, digests))
+    with session.loader(making.model_spec, making.code, plan.newest) as loader:
+        if loader is None:
+            raise no_model(plan.newest.name)
+        candidate = Candidate(plan, "the average", loader, making.average.refresh_batchnorm)
+        return str(candidate.path(folder, digests))

@@ -1,0 +1,95 @@
+"""One average, computed in shards on machines that share no disk."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from avgtasks.engine import loop, outputs
+from avgtasks.engine.digests import Digests, combine, tensors_in
+from avgtasks.engine.names import weights_of
+from avgtasks.engine.plan import Job, Plan
+from avgtasks.formats.tensors import StoredTensor
+from avgtasks.recipe.needs import Making
+from avgtasks.records import Ref, Selection
+from avgtasks.session import Session
+from avgtasks.stages.average.spread import Spread
+from avgtasks.tracking.results import Results
+
+# The hash of each of a shard's tensors, in each input.
+Hashes = list[dict[str, str]]
+_FEWEST_SHARDS = 16
+_LARGEST_SHARD_BYTES = 2 * 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    mailbox: str
+    file: str
+    names: tuple[str, ...]
+
+
+def _split(plan: Plan) -> list[list[str]]:
+    """The names in each shard. Neighbouring weights go together, and tied ones always do."""
+    groups: dict[object, list[Job]] = {}
+    for entry in plan.entries.values():
+        if isinstance(entry, Job):
+            groups.setdefault(entry.tensors[-1].identity(), []).append(entry)
+    total = sum(group[0].tensors[-1].nbytes for group in groups.values())
+    target = min(total / _FEWEST_SHARDS, _LARGEST_SHARD_BYTES)
+    shards: list[list[str]] = []
+    filled = target
+    for group in groups.values():
+        if filled >= target:
+            shards.append([])
+            filled = 0
+        shards[-1] += [job.name for job in group]
+        filled += group[0].tensors[-1].nbytes
+    return shards
+
+
+@contextmanager
+def average_shard(
+    session: Session, making: Making, selection: Selection
+) -> Iterator[Callable[[Shard], Hashes]]:
+    """Open the checkpoints, and give the function that leaves a shard's average in its mailbox."""
+    refs, section = selection.checkpoints, making.average.section
+
+    def average(shard: Shard) -> Hashes:
+        with session.downloading():
+            plan = session.checkpoints.plan(refs, making.average.options).only(shard.names)
+            inputs = []
+            for ref in refs:
+                tensors = tensors_in(session.checkpoints.weights(ref, section))
+                inputs.append({name: tensors[name] for name in shard.names if name in tensors})
+            digests = Digests(tensor for tensors in inputs for tensor in tensors.values())
+            file = session.scratch.new_folder() / shard.file
+            outputs.write(plan, file, "bare torch", loop.Pass(digests=digests))
+            results = Results(session.connection, making.register.experiment)
+            results.upload_model(shard.mailbox, file.parent)
+            file.unlink()
+            return [digests.of_tensors(tensors) for tensors in inputs]
+
+    yield average
+
+
+@contextmanager
+def computed(
+    session: Session, making: Making, selection: Selection, plan: Plan, spread: Spread
+) -> Iterator[tuple[Plan, Sequence[Ref]]]:
+    """Have the shards computed. Gives a plan that gathers them, and the inputs with digests."""
+    with Results(session.connection, making.register.experiment).mailbox() as mailbox:
+        shards = [Shard(mailbox, f"{i}.pt", tuple(names)) for i, names in enumerate(_split(plan))]
+        with spread(average_shard, selection) as average:
+            hashes: list[Hashes] = average(shards)
+        refs = []
+        for member, ref in enumerate(selection.checkpoints):
+            known = {name: value for shard in hashes for name, value in shard[member].items()}
+            tensors = tensors_in(session.checkpoints.weights(ref, making.average.section))
+            unshared = {name: tensor for name, tensor in tensors.items() if name not in known}
+            known |= Digests().of_tensors(unshared)
+            refs.append(dataclasses.replace(ref, digest=combine(tensors, known)))
+        gathered: dict[str, StoredTensor] = {}
+        for shard in shards:
+            stored = session.checkpoints.open(f"models:/{mailbox}/{shard.file}")
+            gathered |= zip(shard.names, tensors_in(weights_of(stored, None)).values(), strict=True)
+        yield plan.with_results(gathered), refs

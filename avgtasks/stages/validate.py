@@ -1,0 +1,28 @@
+"""Validate: everything that metadata can tell, before any weights are read."""
+
+from avgtasks.errors import InputError
+from avgtasks.models.build import check_buildable
+from avgtasks.recipe.needs import Making
+from avgtasks.records import Selection
+from avgtasks.search.strategies import check_budget
+from avgtasks.session import Session
+
+
+def validate(session: Session, making: Making, selection: Selection) -> Selection:
+    """Check keys, shapes and dtypes, and that there will be a model if one is needed."""
+    refs = selection.checkpoints
+    if not refs:
+        raise InputError(f"There are no checkpoints to average. {selection.waiting or ''}".strip())
+    with session.downloading():
+        notices = session.checkpoints.plan(refs, making.average.options).notices
+        if making.searches and not making.select.rescore:
+            check_budget(len(refs), making.average.budget)
+        if not making.model.factory:
+            check_buildable(
+                session.checkpoints.chosen(refs[-1]),
+                runs=bool(making.evaluate or making.model.example),
+                refreshes=bool(making.average.refresh_batchnorm),
+            )
+    if unverified := sum(not ref.verified for ref in refs):
+        notices.append(f"{unverified} inputs have no checksums, so their bytes are unverified.")
+    return selection.with_notices(*notices)

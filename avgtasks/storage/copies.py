@@ -1,0 +1,66 @@
+"""Copying and comparing whole files and folders."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from avgtasks.storage.disk import FileSource, LocalFolder
+from avgtasks.storage.scratch import Scratch, require_space
+from avgtasks.storage.source import Folder, Source
+
+_PIECE_BYTES = 2**20
+
+
+def local_copy(item: Source | Folder, scratch: Scratch) -> Path:
+    """A file or a folder on this machine. Never change it: a local store's is the original."""
+    if isinstance(item, LocalFolder | FileSource):
+        return Path(item.path)
+    target = scratch.new_folder() / item.name.rpartition("/")[2]
+    _download(item, target)
+    return target
+
+
+def _download(item: Source | Folder, target: Path) -> None:
+    if isinstance(item, Folder):
+        target.mkdir()
+        for name in item.entries:
+            _download(item.child(name), target / name)
+        return
+    require_space(target.parent, 2 * item.size, "for a download")  # the cache has it too
+    with target.open("xb") as file:
+        file.writelines(_pieces(item))
+    item.check_unchanged()
+
+
+def _pieces(source: Source) -> Iterator[bytes]:
+    source.expect([(0, source.size)])
+    for start in range(0, source.size, _PIECE_BYTES):
+        yield source.read(start, min(_PIECE_BYTES, source.size - start))
+
+
+def same_content(ours: Source | Folder, stored: Source | Folder) -> bool:
+    """Whether `stored` has every file of ours, byte for byte."""
+    if isinstance(ours, Folder):
+        return isinstance(stored, Folder) and all(
+            name in stored.entries and same_content(ours.child(name), stored.child(name))
+            for name in ours.entries
+        )
+    if not isinstance(stored, Source) or stored.size != ours.size:
+        return False
+    return all(a == b for a, b in zip(_pieces(ours), _pieces(stored), strict=True))
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file or a folder a second name, copying only where the disk has no hard links."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=_link_file)
+    else:
+        _link_file(source, target)
+
+
+def _link_file(source: str | Path, target: str | Path) -> None:
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
