@@ -55,6 +55,10 @@ class UnavailableError(AvgtasksError):
     """A server or a store did not answer; the same call may work later."""
 
 
+class OutOfMemoryError(AvgtasksError):
+    """A model, or its evaluation, does not fit on the device. That says nothing of its quality."""
+
+
 def damaged(name: str, cause: object) -> DamagedError:
     error = DamagedError(f"{name} is damaged: {cause}. Copy it again, or leave it out.")
     error.name = name

@@ -1,5 +1,6 @@
 """The flow that joins the tasks."""
 
+import dataclasses
 from collections.abc import Callable
 
 from prefect import flow, get_run_logger
@@ -7,8 +8,8 @@ from prefect.flow_runs import pause_flow_run
 
 from avgtasks import tasks
 from avgtasks.errors import AvgtasksError
-from avgtasks.orchestration.gpu_job import delegate
-from avgtasks.orchestration.mailbox import Delivery, Mailbox, Order
+from avgtasks.orchestration.gpu_job import delegate, warned_without_gpu
+from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
 from avgtasks.orchestration.server import require_server
 from avgtasks.orchestration.sessions import flow_session
 from avgtasks.recipe import Recipe
@@ -22,7 +23,7 @@ from avgtasks.records import (
     Version,
 )
 from avgtasks.session import Session
-from avgtasks.stages.average import recall
+from avgtasks.stages.average import file_marks, recall
 from avgtasks.stages.promote import outcome_of
 
 __all__ = ["average_checkpoints"]
@@ -41,6 +42,7 @@ def average_checkpoints(
     dask: str | None = None,
     gpu_deployment: str | None = None,
     gpu_timeout: float = 6 * 3600,
+    force: bool = False,
 ) -> Outcome:
     """Average a recipe's checkpoints, then evaluate, register and promote the result.
 
@@ -52,8 +54,10 @@ def average_checkpoints(
         dask: The address of a Dask scheduler, to spread shards or candidates over.
         gpu_deployment: The deployment that `avgtasks deploy --gpu-pool` made for the heavy stages.
         gpu_timeout: Seconds to wait for that job, its time in the queue included.
+        force: Search and judge again although the checkpoints and the code are as before.
     """
     recipe = recipe._for_run(run_id)
+    making = Making.of(recipe)
     shared = {"connection": connection, "tracking_uri": tracking_uri, "dask": dask}
     with flow_session(connection, tracking_uri) as session:
 
@@ -67,14 +71,17 @@ def average_checkpoints(
         selection = tasks.discover(recipe)
         if selection.waiting:
             return _logged(Outcome(recipe.registry.name, None, False, False, selection.waiting))
-        if known := recall(session, Making.of(recipe), selection):
+        marks = file_marks(session, making, selection)
+        if not force and (known := recall(session, making, marks)):
             built = Delivery(known, None)
         else:
-            built = heavy_stages(tasks.validate(recipe, selection))
-        version = tasks.register(recipe, built.average, built.evaluation)
+            built = heavy_stages(BuildOrder(tasks.validate(recipe, selection), force))
+        # A GPU worker of another release knows the result by other marks.
+        average = dataclasses.replace(built.average, marks=(*built.average.marks, *marks))
+        version = tasks.register(recipe, average, built.evaluation)
         registered = built.average.registered(version)
         verdict = _judge(
-            recipe, version, built.evaluation, lambda: heavy_stages(registered).evaluation
+            recipe, version, built.evaluation, force, lambda: heavy_stages(registered).evaluation
         )
         return _logged(outcome_of(session, version, verdict))
 
@@ -85,8 +92,8 @@ def _heavy_stages(session: Session, recipe: Recipe, order: Order, dask: str | No
     if isinstance(order, RegisteredAverage):
         return Delivery(order, tasks.evaluate(recipe, order))
     # A cluster's workers fetch their own shards.
-    selection = order if dask else tasks.fetch(recipe, order, wait=False)
-    result = tasks.average(recipe, selection, dask=dask)
+    selection = order.selection if dask else tasks.fetch(recipe, order.selection, wait=False)
+    result = tasks.average(recipe, selection, dask=dask, force=order.force)
     is_new = isinstance(result, ScratchAverage)
     scores = tasks.evaluate(recipe, result) if recipe.evaluate and is_new else None
     return Delivery(tasks.upload(recipe, result, scores), scores)
@@ -103,19 +110,21 @@ def gpu_job(
     """The heavy stages of average-checkpoints, which starts this flow itself."""
     with flow_session(connection, tracking_uri) as session:
         box = Mailbox(session, recipe.registry, mailbox)
-        box.post_delivery(_heavy_stages(session, recipe, box.collect_order(), dask))
+        order = warned_without_gpu(box.collect_order(), recipe.average.device)
+        box.post_delivery(_heavy_stages(session, recipe, order, dask))
 
 
 def _judge(
     recipe: Recipe,
     version: Version,
     scores: Evaluation | None,
+    force: bool,
     score_again: Callable[[], Evaluation | None],
 ) -> Verdict:
     """Ask for the verdict, and get it the fresh scores or the approval that it needs."""
     approved = False
     for attempt in range(_MOST_ROUNDS):
-        verdict = tasks.promote(recipe, version, scores, approved=approved)
+        verdict = tasks.promote(recipe, version, scores, approved=approved, force=force)
         if verdict.needs is None:
             return verdict
         if verdict.needs == "scores":

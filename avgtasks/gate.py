@@ -1,6 +1,7 @@
 """The decision to move an alias. Pure: it sees only scores."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from avgtasks.errors import InputError, listing
@@ -43,6 +44,8 @@ def decide(
     rival = f"version {evaluation.holder_version}"
     if not math.isfinite(ours):
         return Decision(False, f"its {metric} is {ours}")
+    if evaluation.flaw:
+        return Decision(False, f"{evaluation.flaw}; `avgtasks run --force` exports it again")
     if best and _gain(ours, best[metric], mode) < 0:
         advice = "" if searched else "; average fewer checkpoints, or set average.search: auto"
         theirs = f"the best input's {number(best[metric])}"
@@ -68,6 +71,21 @@ def decide(
         )
     broken = _broken_guard(evaluation.average, holder, rival, promote)
     return Decision(not broken, broken or f"{score} beats {theirs}{margin}")
+
+
+def same_scores(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
+    """Whether two sets of scores have metrics in common, and differ in those only by rounding."""
+    shared = [(new[name], old[name]) for name in new if name in old]
+    return bool(shared) and all(
+        math.isclose(a, b, rel_tol=1e-5) or (math.isnan(a) and math.isnan(b)) for a, b in shared
+    )
+
+
+def main_scores(evaluation: Evaluation, evaluate: Evaluate) -> dict[str, float]:
+    """The metric that counts, of the average, the best input and the holder."""
+    metric, scores = legal_key(evaluate.metric), evaluation.metrics
+    names = metric, f"best_input/{metric}", f"holder/{metric}"
+    return {name: scores[name] for name in names if name in scores}
 
 
 def check_guarded(metrics: dict[str, float], promote: Promote, function: str, who: str) -> None:

@@ -112,6 +112,17 @@ class Version:
         return f"models:/{self.name}/{self.version}"
 
 
+@dataclass(frozen=True)
+class Build:
+    """One export of a result. A key has several if the model's behaviour has changed."""
+
+    flavor: str
+    # The same for exports of the same weights by the same code. The first release had none.
+    id: str | None = None
+    # The hash of the result's tensors, whatever their names.
+    weights: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Average:
     """A result and how it was made. Each subclass is one place where its weights can be."""
@@ -126,9 +137,11 @@ class Average:
     trials: tuple[Trial, ...] = ()
     # Hashes of what is known to give this result, so that a rerun need not compute it.
     marks: tuple[str, ...] = ()
+    # Where it was averaged, such as "cpu". None in what the first release made.
+    device: str | None = None
 
-    def uploaded(self, model_id: str, run_id: str, flavor: str) -> "UploadedAverage":
-        return UploadedAverage(model_id=model_id, run_id=run_id, flavor=flavor, **self._lineage())
+    def uploaded(self, model_id: str, run_id: str, build: "Build") -> "UploadedAverage":
+        return UploadedAverage(model_id=model_id, run_id=run_id, build=build, **self._lineage())
 
     def registered(self, version: Version) -> "RegisteredAverage":
         return RegisteredAverage(version=version, **self._lineage())
@@ -144,6 +157,10 @@ class ScratchAverage(Average):
     """A result in this process's scratch space."""
 
     path: str
+    # The hash of the model's code when the marks were made. None if the recipe names none.
+    model_code: str | None = None
+    # Whether it is to be exported and compared again, whatever is known of it.
+    forced: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "uri", self.path)
@@ -155,7 +172,7 @@ class UploadedAverage(Average):
 
     model_id: str
     run_id: str
-    flavor: str
+    build: Build
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "uri", f"models:/{self.model_id}")
@@ -192,6 +209,15 @@ class Evaluation:
     # Why the holder has no scores.
     problem: str | None = None
     interval: Interval | None = None
+    # What `average` is the scores of: a build's id or a version's URI. The first release had none.
+    subject: str | None = None
+    # How each of "average", "best_input" and "holder" was scored.
+    basis: dict[str, str] = field(default_factory=dict)
+    # Why the average must not be promoted, whatever its scores.
+    flaw: str | None = None
+    device: str | None = None
+    # The hash of the code that gave the scores.
+    code: str | None = None
 
     @property
     def metrics(self) -> dict[str, float]:

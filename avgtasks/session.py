@@ -10,6 +10,7 @@ from typing import Self
 from avgtasks.discovery.opened import OpenCheckpoints
 from avgtasks.errors import DamagedError
 from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.models import fingerprint
 from avgtasks.models.build import ModelSpec, loader_for
 from avgtasks.models.load import ModelLoader
 from avgtasks.models.user_code import UserCode
@@ -49,6 +50,7 @@ class Session:
         self.checkpoints = OpenCheckpoints(self.artifacts.open, self._downloads.discard)
         self._lock = threading.Lock()
         self._code: dict[Code, UserCode] = {}
+        self._code_hashes: dict[object, str] = {}
         self._keeps_models = results is None
         self._idle_loaders: dict[object, ModelLoader] = {}
         self._clean_up = weakref.finalize(self, _clean_up, self._downloads, self.scratch)
@@ -86,6 +88,19 @@ class Session:
                 loan = Loan(self.connection.address)
                 self._code[code] = UserCode(self._folder_of(code), code.functions, loan)
             return self._code[code]
+
+    def code_hash(self, code: Code, functions: tuple[str, ...]) -> str | None:
+        """The hash of what some functions are made of, as this run first saw it."""
+        if not functions:
+            return None
+        if (code, functions) not in self._code_hashes:
+            user_code = self.code(code)
+            if code.is_stored:  # only a GPU worker may be able to import it
+                found = fingerprint.of_files(user_code.folder, functions)
+            else:
+                found = fingerprint.of_functions(user_code, functions)
+            self._code_hashes[code, functions] = found
+        return self._code_hashes[code, functions]
 
     def _folder_of(self, code: Code) -> Path:
         if not code.functions:  # then its folder need not be on this machine

@@ -68,20 +68,24 @@ def fetch(recipe: Recipe, selection: Selection, *, wait: bool = True) -> Selecti
 
 @_step
 def average(
-    recipe: Recipe, selection: Selection, *, dask: str | None = None
+    recipe: Recipe, selection: Selection, *, dask: str | None = None, force: bool = False
 ) -> ScratchAverage | RegisteredAverage:
-    """Average, or search for the best average. `dask` is the address of a Dask scheduler."""
+    """Average, or search for the best average.
+
+    `dask` is the address of a Dask scheduler. `force` does the work again even if these
+    checkpoints and this code have a version, as is needed when the data has changed.
+    """
     making = Making.of(recipe)
     with task_session() as session:
         if dask is None:
-            return average_stage.average(session, making, selection)
+            return average_stage.average(session, making, selection, force=force)
         with dask_cluster(session, making, dask) as cluster:
-            return average_stage.average(session, making, selection, cluster)
+            return average_stage.average(session, making, selection, cluster, force)
 
 
 @_step
 def evaluate(recipe: Recipe, result: ScratchAverage | RegisteredAverage) -> Evaluation:
-    """Score the result, its best input and the alias's holder with the gate's evaluator."""
+    """Export the result, and score that, its best input and the alias's holder."""
     with task_session() as session:
         return evaluate_stage.evaluate(session, Judging.of(recipe), result)
 
@@ -117,15 +121,23 @@ def register(
 
 @_step
 def promote(
-    recipe: Recipe, version: Version, scores: Evaluation | None, *, approved: bool = False
+    recipe: Recipe,
+    version: Version,
+    scores: Evaluation | None,
+    *,
+    approved: bool = False,
+    force: bool = False,
 ) -> Verdict:
     """Record the verdict and the report, and move the alias if the version wins.
 
     The verdict's `needs` is "scores" if the alias moved since `evaluate`, and "approval" if the
-    recipe asks for one. Call this again with fresh scores, or with `approved`.
+    recipe asks for one. Call this again with fresh scores, or with `approved`. `force` judges
+    again a version whose verdict would otherwise stand.
     """
     judging = Judging.of(recipe)
     with task_session() as session, model_lock(version.name):
-        verdict = promote_stage.promote(session, judging, version, scores, approved=approved)
+        verdict = promote_stage.promote(
+            session, judging, version, scores, promote_stage.Say(approved=approved, force=force)
+        )
     announce_verdict(version, verdict, judging.alias)
     return verdict

@@ -49,6 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("plan", "show what a recipe would average, and why", "recipe", "--json")
     run = add("run", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")
     run.add_argument("--verbose", action="store_true", help="show Prefect's log")
+    run.add_argument("--force", action="store_true", help="search and judge again, for new data")
 
     unattended = "recipe", "--cron", "--name", "--connection", "--dask"
     deploy = add("deploy", "deploy a recipe to a Prefect work pool", *unattended)
@@ -67,6 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     promote = add("promote", "run the gate on an existing version", "recipe", "--json")
     promote.add_argument("--version", type=int, required=True, metavar="N")
+    promote.add_argument("--override", metavar="REASON", help="promote it even if it loses")
     rollback = add("rollback", "give an alias back to its previous holder")
     rollback.add_argument("name", metavar="NAME", help="the registered model")
     rollback.add_argument("--alias", default="champion", help="default: champion")

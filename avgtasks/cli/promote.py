@@ -1,12 +1,15 @@
 """`promote`: run the gate on an existing version, under the same lock as the flow."""
 
+import sys
 from argparse import Namespace
 
 from avgtasks.cli import Printed
 from avgtasks.cli.libraries import prepare_libraries
 from avgtasks.cli.run import printed
-from avgtasks.errors import AvgtasksError, InputError
+from avgtasks.errors import AvgtasksError, InputError, redact
 from avgtasks.recipe import Recipe
+
+_REASON_CHARACTERS = 1000
 
 
 def command(arguments: Namespace) -> Printed:
@@ -15,6 +18,9 @@ def command(arguments: Namespace) -> Printed:
         raise InputError(
             f"{arguments.recipe} has no promote section. Add one that names the alias."
         )
+    override = arguments.override and " ".join(arguments.override.split())
+    if override is not None and not 0 < len(override) <= _REASON_CHARACTERS:
+        raise InputError(f"--override needs a reason, of at most {_REASON_CHARACTERS} characters.")
     prepare_libraries()
     from avgtasks.orchestration.events import announce_verdict
     from avgtasks.orchestration.locks import model_lock
@@ -22,17 +28,25 @@ def command(arguments: Namespace) -> Printed:
     from avgtasks.recipe.needs import Judging
     from avgtasks.session import Session
     from avgtasks.stages.evaluate import evaluate
-    from avgtasks.stages.promote import outcome_of, promote
+    from avgtasks.stages.promote import Say, outcome_of, promote
     from avgtasks.tracking import lineage
     from avgtasks.tracking.registry import Registry
 
     judging = Judging.of(recipe)
     with Session() as session:
         version = Registry(session.connection, recipe.registry.name).version(arguments.version)
-        session.code(judging.code).check()
-        scores = evaluate(session, judging, lineage.read(session.artifacts, version))
+        average, scores = lineage.read(session.artifacts, version), None
+        try:
+            session.code(judging.code).check()
+            scores = evaluate(session, judging, average)
+        except InputError as error:
+            if not override:
+                raise
+            print(redact(f"Warning: {version.uri} could not be scored. {error}"), file=sys.stderr)
         with model_lock(version.name):
-            verdict = promote(session, judging, version, scores, by_hand=True)
+            verdict = promote(
+                session, judging, version, scores, Say(by_hand=True, override=override)
+            )
         if verdict.needs:
             raise AvgtasksError(f"{judging.alias} moved during the scoring. Run this again.")
         if server_url():

@@ -9,14 +9,13 @@ from avgtasks.cli.libraries import prepare_libraries
 def command(arguments: Namespace) -> Printed:
     prepare_libraries()
     from avgtasks.orchestration.locks import model_lock
-    from avgtasks.tracking.address import Address
-    from avgtasks.tracking.connection import Connection
+    from avgtasks.session import Session
+    from avgtasks.tracking.aliases import roll_back
     from avgtasks.tracking.registry import Registry
-    from avgtasks.tracking.verdicts import roll_back
 
-    registry = Registry(Connection(Address.of_process()), arguments.name)
-    with model_lock(arguments.name):
-        old, new = roll_back(registry, arguments.alias)
+    with Session() as session, model_lock(arguments.name):
+        registry = Registry(session.connection, arguments.name)
+        old, new = roll_back(registry, session.artifacts, arguments.alias)
     return (
         f"{arguments.name}@{arguments.alias} is version {new} again. Version {old} stays "
         "registered, and only `avgtasks promote` can give it the alias back."

@@ -12,7 +12,7 @@ from avgtasks.records import Outcome
 
 def command(arguments: Namespace) -> Printed:
     recipe = Recipe.from_yaml(arguments.recipe)
-    return printed(run_flow(recipe, arguments.dask, arguments.verbose))
+    return printed(run_flow(recipe, arguments.dask, arguments.verbose, arguments.force))
 
 
 def printed(outcome: Outcome) -> Printed:
@@ -20,7 +20,9 @@ def printed(outcome: Outcome) -> Printed:
     return "\n".join(filter(None, (document.pop("summary"), outcome.reason))), document
 
 
-def run_flow(recipe: Recipe, dask: str | None = None, verbose: bool = False) -> Outcome:
+def run_flow(
+    recipe: Recipe, dask: str | None = None, verbose: bool = False, force: bool = False
+) -> Outcome:
     prepare_libraries(verbose)
     with status("Importing MLflow and torch"):
         from avgtasks.recipe.needs import Code
@@ -39,4 +41,4 @@ def run_flow(recipe: Recipe, dask: str | None = None, verbose: bool = False) -> 
 
             reach_prefect()
         with prefect_explained(), used_by_tasks(session):
-            return average_checkpoints(recipe, dask=dask)
+            return average_checkpoints(recipe, dask=dask, force=force)

@@ -117,3 +117,8 @@ def lane_on(device: torch.device, elements: int) -> Lane:
     # again, which opens a context there. Pinned memory also goes to the current device first.
     torch.cuda.set_device(device)
     return CudaLane(device, elements)
+
+
+def describe_device(device: torch.device) -> str:
+    """A device for a report, such as "cuda:1 (NVIDIA H100)"."""
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"

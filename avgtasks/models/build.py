@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,8 @@ class ModelSpec:
     args: dict[str, Any] = field(default_factory=dict)
     example: str | None = None
     device: str = "auto"
+    # How a Hugging Face model is spread over the GPUs, such as "auto".
+    device_map: str | None = None
 
 
 def check_buildable(described_by: Checkpoint, *, runs: bool, refreshes: bool) -> None:
@@ -58,11 +61,17 @@ def loader_for(
     """A loader of the factory's model, or else of the checkpoint's own. Nothing is built yet."""
     device = resolve_device(spec.device)
     if factory := spec.factory:
-        return BuiltModelLoader(lambda: _call(code, factory, spec.args), factory, code, device)
+        build = partial(_call, code, factory, spec.args)
+        return BuiltModelLoader(build, factory, code, device, spec.device_map)
     if described_by is None:
         return None
     if described_by.format == pt2.FORMAT:
         check_buildable(described_by, runs=True, refreshes=False)
+        if spec.device_map:
+            raise InputError(
+                f"{described_by.name} is an exported graph, which cannot be spread over devices. "
+                "Remove device_map, or add model.factory."
+            )
         file = local_copy(described_by.sources[0], scratch)
 
         def load_graph() -> nn.Module:
@@ -71,10 +80,10 @@ def loader_for(
 
         return BuiltModelLoader(load_graph, described_by.name, code, device)
     if base := _base_name(described_by):
-        adapter = described_by.adapter_config or {}
-        return BuiltModelLoader(lambda: huggingface.base_model(adapter), base, code, device)
+        build = partial(huggingface.base_model, described_by.adapter_config or {})
+        return BuiltModelLoader(build, base, code, device, spec.device_map, builds_anew=True)
     if described_by.config and huggingface.architecture(described_by.config):
-        return TransformersLoader(described_by.config, code, device)
+        return TransformersLoader(described_by.config, code, device, spec.device_map)
     return None
 
 

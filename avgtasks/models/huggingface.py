@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from avgtasks.engine.states import State
 from avgtasks.errors import InputError, MismatchError, listing
+from avgtasks.models.adapter_base import correct_ties, mark_unknown, resize_for, unknown_weights
 from avgtasks.models.user_code import blamed
 
 Config = Mapping[str, Any]
@@ -73,30 +74,95 @@ def from_config(config: Config, state: State, name: str) -> nn.Module:
 
 
 def base_model(adapter: Config) -> nn.Module:
-    """The model that an adapter was trained on, from its folder or from the hub."""
+    """The model that an adapter was trained on, from its folder or from the hub.
+
+    Weights that the folder lacks, such as a new head, are NaN until an adapter supplies them.
+    """
     name = adapter["base_model_name_or_path"]
-    transformers, peft = library("transformers"), library("peft")
     with blamed(f"Loading the adapter's base model {name!r} (or give model.factory)"):
-        task = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(adapter.get("task_type"))
-        wanted = task and getattr(peft, f"Auto{task.__name__}")._target_class
-        kind = wanted or architecture(transformers.AutoConfig.from_pretrained(name).to_dict())
+        kind = _base_class(adapter)
         with without_progress_bars():
-            model: nn.Module = kind.from_pretrained(name, revision=adapter.get("revision"))
-    return model
+            model, info = kind.from_pretrained(
+                name, revision=adapter.get("revision"), output_loading_info=True
+            )
+    for key, parameter in model.named_parameters():
+        # A bare encoder has a pooler whether or not anything reads it.
+        if key in info["missing_keys"] and not key.startswith("pooler."):
+            mark_unknown(parameter)
+    loaded: nn.Module = model
+    return loaded
+
+
+def _base_class(adapter: Config) -> Any:
+    """The class that PEFT's auto classes choose, or else the one that the base's config names."""
+    transformers, peft = library("transformers"), library("peft")
+    name = adapter["base_model_name_or_path"]
+    if task := peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(adapter.get("task_type")):
+        return getattr(peft, f"Auto{task.__name__}")._target_class
+    if mapping := adapter.get("auto_mapping"):
+        # A checkpoint does not get to choose which other package is imported.
+        is_known = mapping["parent_library"].partition(".")[0] == "transformers"
+        kind = getattr(transformers, mapping["base_model_class"], None) if is_known else None
+    else:
+        config = transformers.AutoConfig.from_pretrained(name, revision=adapter.get("revision"))
+        kind = architecture(config.to_dict())
+    if kind is None:
+        raise InputError(
+            f"The adapter's base model {name!r} is not of a class that transformers has. "
+            "Add model.factory: module:function, which returns the base model."
+        )
+    return kind
+
+
+def unwrapped(base: nn.Module) -> nn.Module:
+    """The model inside a PeftModel, or else the model itself."""
+    inner: nn.Module = (
+        base.get_base_model() if isinstance(base, library("peft").PeftModel) else base
+    )
+    return inner
+
+
+def without_adapter(base: nn.Module) -> nn.Module:
+    """Take away the adapter that a factory may have added for training."""
+    bare: nn.Module = base if unwrapped(base) is base else cast(Any, base).unload()
+    return bare
 
 
 def merged(base: nn.Module, state: State, name: str, adapter: Config) -> nn.Module:
-    """The base model, with an adapter's update added into it."""
+    """The base model, with an adapter's update added into it. This changes `base`."""
     peft = library("peft")
     with blamed(f"Merging the adapter {name} into its base model"):
-        base = base.unload() if isinstance(base, peft.PeftModel) else base
-        config = peft.get_peft_config(dict(adapter, inference_mode=True))
+        base = without_adapter(base)
+        config = peft.get_peft_config(copy.deepcopy(dict(adapter, inference_mode=True)))
+        if config.is_prompt_learning:
+            raise InputError(
+                f"{name} is a learned prompt, which cannot be merged into a model. "
+                "Average it with `avgtasks average`, and load the result with PEFT."
+            )
+        resize_for(base, state, adapter)
         model = peft.get_peft_model(base, config)
         expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-        unused = peft.set_peft_model_state_dict(model, dict(state)).unexpected_keys
-        if wrong := [*(expected.keys() - state.keys()), *unused]:
+        if not (wrong := expected.keys() - state.keys()):
+            unused = peft.set_peft_model_state_dict(model, dict(state)).unexpected_keys
+            wrong = {key for key in unused if not _is_repeat(key, state, expected)}
+        if wrong:
             raise MismatchError(
                 f"{name} does not fit its base: {listing(sorted(wrong))}. Check model.factory."
             )
         plain: nn.Module = model.merge_and_unload()
+    if unknown := unknown_weights(plain):
+        raise MismatchError(
+            f"Neither {name} nor its base has all the values of {listing(unknown)}, so they would "
+            "be left random. Save them with the adapter (modules_to_save, or "
+            "save_embedding_layers=True), or give a model.factory that returns the base as it "
+            "was in training."
+        )
+    correct_ties(plain)
     return plain
+
+
+def _is_repeat(key: str, state: State, used: State) -> bool:
+    """Whether PEFT has saved a tensor a second time, as it does along with resized embeddings."""
+    if key not in state or {"modules_to_save", "token_adapter"}.isdisjoint(key.split(".")):
+        return False
+    return any(torch.equal(state[key], state[other]) for other in used)

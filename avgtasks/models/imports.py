@@ -2,33 +2,78 @@
 
 import ast
 import importlib.metadata
+import importlib.util
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from avgtasks import limits
+from avgtasks.models.modules import is_library
 from avgtasks.models.user_code import blamed
 
 
-def import_closure(folder: Path, modules: Iterable[str]) -> tuple[list[Path], set[str]]:
-    """The files below a folder that some modules import, and the other packages they name."""
-    files: set[Path] = set()
-    outside, visited, pending = set(), set(), list(modules)
+def import_closure(
+    folder: Path, modules: Iterable[str], elsewhere: Callable[[str], bool] = lambda package: False
+) -> tuple[dict[Path, Path], set[str]]:
+    """The local files that some modules import, and the other packages that they name.
+
+    Each file is given by its path below its import root. That is the folder, or wherever a package
+    that is not installed lies, if `elsewhere` says so for that package.
+    """
+    files: dict[Path, Path] = {}
+    roots: dict[str, Path | None] = {}
+    visited, pending = set(), list(modules)
     while pending:
         if (name := pending.pop()) in visited or not name:
             continue
         visited.add(name)
-        base = folder.joinpath(*name.split("."))
         pending.append(name.rpartition(".")[0])
-        file = next((f for f in (base / "__init__.py", Path(f"{base}.py")) if f.is_file()), None)
-        if file:
-            files.add(file)
+        top = name.partition(".")[0]
+        if top not in roots:
+            roots[top] = _root_of(top, folder, elsewhere(top))
+        if (root := roots[top]) and (file := _file_of(root, name)):
+            files[file.relative_to(root)] = file
             package = name if file.name == "__init__.py" else name.rpartition(".")[0]
             pending += _imports(file, package)
-        elif "." not in name and not base.is_dir():
-            outside.add(name)
-    return sorted(files), outside - sys.stdlib_module_names
+    local = {name.parts[0].removesuffix(".py") for name in files}
+    return dict(sorted(files.items())), roots.keys() - local - sys.stdlib_module_names
+
+
+def _file_of(root: Path, module: str) -> Path | None:
+    base = root.joinpath(*module.split("."))
+    return next((f for f in (base / "__init__.py", Path(f"{base}.py")) if f.is_file()), None)
+
+
+def _root_of(package: str, folder: Path, elsewhere: bool) -> Path | None:
+    if elsewhere and not _file_of(folder, package):
+        with suppress(ImportError, ValueError):
+            if spec := importlib.util.find_spec(package):
+                place = next(iter(spec.submodule_search_locations or ()), spec.origin)
+                if place and Path(place).exists() and not is_library(Path(place)):
+                    return Path(place).parent
+    return folder if _file_of(folder, package) or (folder / package).is_dir() else None
+
+
+def bundle(
+    folder: Path, modules: Iterable[str], target: Path, *, elsewhere: bool = False
+) -> set[str]:
+    """Copy the files that some modules import to `target`. Returns the distributions needed.
+
+    `elsewhere` also takes the files outside the folder that no distribution provides.
+    """
+    providers = importlib.metadata.packages_distributions()
+    files, others = import_closure(
+        folder, modules, lambda name: elsewhere and name not in providers
+    )
+    size = sum(file.stat().st_size for file in files.values())
+    limits.check(str(folder), "the size of the recipe's modules", size, limits.CODE_BYTES)
+    target.mkdir()
+    for name, file in files.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target / name)
+    return {providers[name][0] for name in others if name in providers}
 
 
 def _imports(file: Path, package: str) -> Iterator[str]:
@@ -42,17 +87,3 @@ def _imports(file: Path, package: str) -> Iterator[str]:
             above = parts[: len(parts) + 1 - node.level] if node.level else []
             module = ".".join(filter(None, [*above, node.module]))
             yield from (f"{module}.{alias.name}".lstrip(".") for alias in node.names)
-
-
-def bundle(folder: Path, modules: Iterable[str], target: Path) -> set[str]:
-    """Copy the files that some modules import to `target`. Returns the distributions needed."""
-    files, outside = import_closure(folder, modules)
-    size = sum(file.stat().st_size for file in files)
-    limits.check(str(folder), "the size of the recipe's modules", size, limits.CODE_BYTES)
-    target.mkdir()
-    for file in files:
-        copy = target / file.relative_to(folder)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-    providers = importlib.metadata.packages_distributions()
-    return {providers[name][0] for name in outside if name in providers}

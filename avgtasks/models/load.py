@@ -1,6 +1,6 @@
 """Giving a model one set of weights after another."""
 
-import copy
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,80 +10,201 @@ from torch import nn
 
 from avgtasks.engine.outputs import in_memory
 from avgtasks.engine.plan import Plan
-from avgtasks.engine.states import fill_into, skeleton
+from avgtasks.engine.states import State, fill_into, skeleton
 from avgtasks.errors import listing
 from avgtasks.formats.sections import is_extra_state
 from avgtasks.models import huggingface
+from avgtasks.models.held_tensors import move_tensors
 from avgtasks.models.keys import match_keys, misfit, tied_groups
+from avgtasks.models.memory import free_memory, takes_room
+from avgtasks.models.offload import is_offloaded, onloaded
+from avgtasks.models.placement import (
+    DeviceMap,
+    cpu_copy,
+    device_map_of,
+    gather,
+    map_for,
+    place,
+    require_values,
+)
 from avgtasks.models.running import running
 from avgtasks.models.snapshot import snapshot
 from avgtasks.models.user_code import UserCode
 
 
 class ModelLoader(ABC):
-    """Makes models of one kind. `origin` says in errors where that kind comes from."""
+    """Makes models of one kind. `origin` says in errors where that kind comes from.
 
-    def __init__(self, origin: str, code: UserCode, device: torch.device) -> None:
+    `strategy` spreads a model over the GPUs, unless its maker has done so.
+    """
+
+    def __init__(
+        self, origin: str, code: UserCode, device: torch.device, strategy: str | None = None
+    ) -> None:
         self.origin, self.code, self.device = origin, code, device
+        # Where the last model's layers were put, if not simply on `device`.
+        self.device_map: DeviceMap | None = None
+        self._strategy = strategy
+        self._makers_map: DeviceMap | None = None
+        # The last model that was made for one call alone.
+        self._single_use: Callable[[], nn.Module | None] = lambda: None
 
-    def load(self, plan: Plan, name: str, device: torch.device | None = None) -> nn.Module:
+    def load(self, plan: Plan, name: str, *, on_cpu: bool = False) -> nn.Module:
         """A model as it was built, in eval mode, with the weights that the plan computes.
 
-        It is valid until the next call. `name` is what errors call the weights.
+        It is valid until the next call. `name` is what errors call the weights. `on_cpu` gives
+        a model that is fit to be exported, with no tensor on any other device.
         """
         with running(self.code, self.device, f"Loading {name} into {self.origin}"):
-            return self._load(plan, name, device or self.device)
+            self._empty_single_use()
+            return self._load(plan, name, on_cpu)
 
     @abstractmethod
-    def _load(self, plan: Plan, name: str, device: torch.device) -> nn.Module: ...
+    def _load(self, plan: Plan, name: str, on_cpu: bool) -> nn.Module: ...
 
     def release(self) -> None:
         """Let go of any model that is kept for the next call."""
-        return
+        if self._is_single_use_in_the_way():
+            free_memory()
+
+    def make_room(self) -> None:
+        """Let go of a kept model that would be in the way of another one."""
+        self.release()
+
+    def _is_single_use_in_the_way(self) -> bool:
+        model = self._single_use()
+        return model is not None and takes_room(model)
+
+    def _empty_single_use(self) -> None:
+        """Take the weights from the last model, to which its user or a cycle may still refer."""
+        if (model := self._single_use()) is not None and takes_room(model):
+            move_tensors(model, lambda _: torch.device("meta"))
+
+    def _placed(self, model: nn.Module, on_cpu: bool) -> nn.Module:
+        if on_cpu:
+            return gather(model)
+        chosen = device_map_of(model) or self._makers_map
+        self.device_map = chosen or map_for(model, self.device, self._strategy)
+        return place(model, self.device, self.device_map)
+
+    def _placed_for_single_use(self, model: nn.Module, on_cpu: bool) -> nn.Module:
+        self._single_use = weakref.ref(model)
+        return self._placed(model, on_cpu).eval()
 
 
 class BuiltModelLoader(ModelLoader):
-    """Fills the model that `build` returns. It is built again only if its user has changed it."""
+    """Fills the model that `build` returns. It is built again only if its user has changed it.
+
+    `builds_anew` promises that nothing else refers to what `build` returns, which saves a copy
+    when an adapter is merged into it.
+    """
 
     def __init__(
-        self, build: Callable[[], nn.Module], origin: str, code: UserCode, device: torch.device
+        self,
+        build: Callable[[], nn.Module],
+        origin: str,
+        code: UserCode,
+        device: torch.device,
+        strategy: str | None = None,
+        *,
+        builds_anew: bool = False,
     ) -> None:
-        super().__init__(origin, code, device)
-        self._build = build
+        super().__init__(origin, code, device, strategy)
+        self._build, self._builds_anew = build, builds_anew
         self._model: nn.Module | None = None
+        # None if the kept model is not to be used again.
         self._as_handed_out: object = None
 
-    def release(self) -> None:
-        self._model = self._as_handed_out = None
+    def build(self) -> nn.Module:
+        """A new model on the CPU, with whatever weights it starts with. It is not kept."""
+        self.release()
+        with running(self.code, self.device, f"Building the model from {self.origin}"):
+            return gather(self._built()).eval()
 
-    def _load(self, plan: Plan, name: str, device: torch.device) -> nn.Module:
-        if (adapter := plan.newest.adapter_config) is not None:
+    def load_exactly(self, plan: Plan, name: str) -> nn.Module:
+        """Like `load`, but the model's own `load_state_dict` gets no say in the values."""
+        with running(self.code, self.device, f"Loading {name} into {self.origin}"):
+            return self._filled(plan, name, on_cpu=False, exactly=True)
+
+    def release(self) -> None:
+        super().release()
+        if self._model is not None:
+            is_bulky = takes_room(self._model)
+            self._model = self._as_handed_out = None
+            if is_bulky:
+                free_memory()
+
+    def make_room(self) -> None:
+        if self._model is None or takes_room(self._model):
             self.release()
-            # A copy, since a factory may hand out the same base each time.
-            base = copy.deepcopy(self._build())
-            return huggingface.merged(base, in_memory(plan), name, adapter).to(device).eval()
-        if self._model is None or snapshot(self._model) != self._as_handed_out:
-            self.release()
-            self._model = self._build()
-        model = self._model.to(device)
-        _fill(model, plan, name, self.origin)
-        self._as_handed_out = snapshot(model.eval())
+
+    def _load(self, plan: Plan, name: str, on_cpu: bool) -> nn.Module:
+        if (adapter := plan.newest.adapter_config) is None:
+            return self._filled(plan, name, on_cpu, exactly=False)
+        self.release()
+        # Merged on the CPU, so that the model that is scored has the weights that are exported.
+        base = self._build()
+        self._note_map(huggingface.unwrapped(base))
+        if not self._builds_anew:
+            base = gather(huggingface.without_adapter(cpu_copy(base)))
+        model = huggingface.merged(base, in_memory(plan), name, adapter)
+        return self._placed_for_single_use(model, on_cpu)
+
+    def _built(self) -> nn.Module:
+        model = self._build()
+        self._note_map(model)
         return model
+
+    def _note_map(self, model: nn.Module) -> None:
+        # A factory that hands out one model each time may return it as we have gathered it.
+        self.device_map = self._makers_map = device_map_of(model) or self._makers_map
+
+    def _filled(self, plan: Plan, name: str, on_cpu: bool, exactly: bool) -> nn.Module:
+        if not self._can_reuse():
+            self.release()
+            self._model = self._built()
+        assert self._model is not None
+        self._as_handed_out = None
+        model = self._placed(self._model, on_cpu)
+        with onloaded(model):
+            require_values(model)
+            state = _fill(model, plan, name, self.origin)
+            if not exactly:
+                # This copies nothing, unless the model's hooks keep its state in another form.
+                model.load_state_dict(state)
+        model.eval()
+        # Gathering loses what only the factory can place, and each call changes offloaded layers.
+        was_moved = on_cpu and (self.device_map or self.device.type != "cpu")
+        if not (was_moved or is_offloaded(model)):
+            self._as_handed_out = snapshot(model)
+        return model
+
+    def _can_reuse(self) -> bool:
+        if self._model is None or self._as_handed_out is None:
+            return False
+        return snapshot(self._model) == self._as_handed_out
 
 
 class TransformersLoader(ModelLoader):
     """Loads as `from_pretrained` does, in the weights' own dtype and with its renaming of keys."""
 
-    def __init__(self, config: Mapping[str, Any], code: UserCode, device: torch.device) -> None:
-        super().__init__("the checkpoint's config.json", code, device)
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        code: UserCode,
+        device: torch.device,
+        strategy: str | None = None,
+    ) -> None:
+        super().__init__("the checkpoint's config.json", code, device, strategy)
         self._config = config
 
-    def _load(self, plan: Plan, name: str, device: torch.device) -> nn.Module:
-        return huggingface.from_config(self._config, in_memory(plan), name).to(device).eval()
+    def _load(self, plan: Plan, name: str, on_cpu: bool) -> nn.Module:
+        model = huggingface.from_config(self._config, in_memory(plan), name)
+        return self._placed_for_single_use(model, on_cpu)
 
 
-def _fill(model: nn.Module, plan: Plan, name: str, origin: str) -> None:
-    """Compute the weights straight into the model's tensors, so that they are never held twice."""
+def _fill(model: nn.Module, plan: Plan, name: str, origin: str) -> State:
+    """Compute the weights straight into the model's tensors, and return its whole new state."""
     state, planned = model.state_dict(), skeleton(plan)
     names = match_keys(state, planned, name, origin)
     extra = {key: planned[names[key]] for key in state if is_extra_state(key)}
@@ -96,8 +217,7 @@ def _fill(model: nn.Module, plan: Plan, name: str, origin: str) -> None:
             raise misfit(name, origin, [problem])
     fill_into(plan, targets)
     state.update(extra)
-    # This copies nothing, unless the model's hooks keep its state in another form.
-    model.load_state_dict(state)
+    return state
 
 
 def _are_equal(plan: Plan, names: list[str]) -> bool:

@@ -4,15 +4,17 @@ Python has one table of modules. A folder's modules are in it only while their o
 two folders may use the same names, and a new owner reads the files as they are now.
 """
 
+import builtins
 import importlib
 import sys
 import sysconfig
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 _OURS = Path(__file__).parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -60,39 +62,42 @@ class PrivateModules:
         # The folder, and whatever its modules have put on sys.path.
         self._paths = [str(folder)]
         self._outer_paths: list[str] = []
-        self._packages: set[str] = set()
+        self.packages: set[str] = set()
         self._modules: dict[str, ModuleType] = {}
         importlib.invalidate_caches()
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        displaced = _take_out(self._packages | self._in_the_way())
+        displaced = _take_out(self.packages | self._in_the_way())
         sys.modules.update(self._modules)
         self._outer_paths = list(sys.path)
         sys.path[:0] = self._paths
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        # Before Python's own search of sys.path, and before any folder that is in place already.
+        rivals = [f for f in sys.meta_path if f is PathFinder or isinstance(f, PrivateModules)]
+        sys.meta_path.insert(sys.meta_path.index(rivals[0]), self)
         try:
             yield
         finally:
             sys.meta_path.remove(self)
             added = self._added_paths()
-            for path in (*self._paths, *added):
+            for path in self._paths:
                 with suppress(ValueError):
                     sys.path.remove(path)
+            sys.path[:] = [p for p in sys.path if p in self._outer_paths or is_library(Path(p))]
             self._paths = [*added, *self._paths]
-            self._modules = _take_out(self._packages)
+            self._modules = _take_out(self.packages)
             sys.modules.update(displaced)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         """Find a module as Python would, and claim it if it is in the folder."""
-        if path is not None and _top(name) not in self._packages:
+        if path is not None and _top(name) not in self.packages:
             return None
         spec = PathFinder.find_spec(name, path)
         if spec is None or (path is None and not self._is_local(spec)):
             return None
-        self._packages.add(_top(name))
+        self.packages.add(_top(name))
         if isinstance(spec.loader, SourceFileLoader):
             spec.loader = self._loader(name, spec.loader.path)
         return spec
@@ -113,7 +118,7 @@ class PrivateModules:
         """The names that the folder has, but under which something else is imported."""
         entries = {path.name.removesuffix(".py") for path in self._folder.iterdir()}
         found = set()
-        for name in entries & sys.modules.keys() - self._packages - {"__main__"}:
+        for name in entries & sys.modules.keys() - self.packages - {"__main__"}:
             place = location_of(sys.modules[name])
             if place is None or place == _OURS:
                 continue
@@ -127,6 +132,38 @@ class PrivateModules:
     def _provides(self, name: str) -> bool:
         spec = PathFinder.find_spec(name, [str(self._folder), *sys.path])
         return spec is not None and self._is_local(spec)
+
+
+class BundledModules(PrivateModules):
+    """The modules that a stored model was saved with, which stay its own after it is loaded.
+
+    An import within one of their functions finds them again, and not today's of the same names.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, [path.stem for path in folder.iterdir()], share=False)
+
+    def _loader(self, name: str, path: str) -> SourceFileLoader:
+        own_builtins = vars(builtins) | {"__import__": self._import}
+
+        class Loader(_FromSource):
+            def exec_module(self, module: ModuleType) -> None:
+                vars(module)["__builtins__"] = own_builtins
+                super().exec_module(module)
+
+        return Loader(name, path)
+
+    def _import(
+        self,
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Sequence[str] = (),
+        level: int = 0,
+    ) -> ModuleType:
+        is_bundled = level > 0 or _top(name) in self._named
+        with self.in_place() if is_bundled and self not in sys.meta_path else nullcontext():
+            return builtins.__import__(name, globals, locals, fromlist, level)
 
 
 def _take_out(packages: Collection[str]) -> dict[str, ModuleType]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import torch
 
+from avgtasks.errors import OutOfMemoryError
 from avgtasks.models.user_code import UserCode, blamed
 
 CPU = torch.device("cpu")
@@ -16,22 +17,41 @@ CPU = torch.device("cpu")
 def running(code: UserCode, device: torch.device, what: str) -> Iterator[None]:
     """Seed the generators, make `.cuda()` mean `device`, and blame a failure on `what`."""
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with code.active(), blamed(what), on_device, _seeded(device):
+    with code.active(), blamed(what), on_device, reseeded(device):
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise out_of_memory(what, device, error) from None
+
+
+def out_of_memory(what: str, device: torch.device, error: BaseException) -> OutOfMemoryError:
+    where = device if isinstance(error, torch.OutOfMemoryError) else "this machine"
+    detail = f" ({str(error).splitlines()[0][:200]})" if str(error) else ""
+    return OutOfMemoryError(
+        f"{what} ran out of memory on {where}{detail}. Use smaller batches or a larger machine, "
+        "set average.device: cpu, or spread the model over several GPUs with a device_map."
+    )
+
+
+@contextmanager
+def reseeded(device: torch.device) -> Iterator[None]:
+    """Give every candidate the same random numbers, and leave the caller's own alone."""
+    with same_random_numbers(device):
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(0)
         yield
 
 
 @contextmanager
-def _seeded(device: torch.device) -> Iterator[None]:
-    """Give every candidate the same random numbers, and leave the caller's own alone."""
+def same_random_numbers(device: torch.device) -> Iterator[None]:
+    """Have the code that follows draw the very numbers that are drawn inside."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = [device] if device.type == "cuda" else []
     try:
-        with torch.random.fork_rng(gpus):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            if gpus:
-                torch.cuda.manual_seed(0)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
         random.setstate(python_state)

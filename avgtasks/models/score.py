@@ -48,18 +48,18 @@ class Evaluator:
         device: torch.device,
     ) -> None:
         self.name, self.metric = function, legal_key(metric)
-        self._code, self._args, self._device = code, args, device
+        self.code, self.device, self._args = code, device, args
 
     def __call__(self, model: torch.nn.Module, candidate: str) -> Scores:
         """Score a model, which errors call `candidate`."""
         what = f"The evaluator {self.name}, given {candidate},"
         with (
             status(f"Scoring {candidate}"),
-            running(self._code, self._device, what),
+            running(self.code, self.device, what),
             torch.no_grad(),
         ):
             # A copy, since a function that changes its arguments would change the recipe.
-            result = self._code.resolve(self.name)(model, **copy.deepcopy(self._args))
+            result = self.code.resolve(self.name)(model, **copy.deepcopy(self._args))
             if isinstance(result, Iterator):
                 scores = _mean(result, self.metric, what)
             else:

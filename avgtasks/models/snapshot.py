@@ -21,7 +21,7 @@ def snapshot(model: nn.Module) -> object:
 
 def _describe(value: Any, weights: set[int], depth: int) -> object:
     if isinstance(value, torch.Tensor):
-        content = id(value) if id(value) in weights else _hash_of(value)
+        content = id(value) if id(value) in weights else hash_of_tensor(value)
         return content, value.dtype, value.shape, value.device, value.requires_grad
     if isinstance(value, np.ndarray):
         return hashlib.sha256(value.tobytes()).digest()
@@ -36,7 +36,7 @@ def _describe(value: Any, weights: set[int], depth: int) -> object:
     return id(value), _describe(getattr(value, "__dict__", None), weights, depth - 1)
 
 
-def _hash_of(tensor: torch.Tensor) -> object:
+def hash_of_tensor(tensor: torch.Tensor) -> object:
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         return id(tensor)
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")

@@ -50,6 +50,10 @@ class UserCode:
             finally:
                 self._is_active = False
 
+    def private_packages(self) -> Collection[str]:
+        """The packages that this run has itself imported from their files."""
+        return self._modules.packages
+
     def check(self) -> None:
         """Fail now if a function cannot be imported."""
         for function in self._functions:

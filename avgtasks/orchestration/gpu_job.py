@@ -1,10 +1,12 @@
 """Running the heavy stages as one job on another work pool. Records cross through MLflow."""
 
+import dataclasses
 import time
 from contextlib import suppress
 from typing import Any
 
-from prefect import get_client
+import torch
+from prefect import get_client, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import TERMINAL_STATES, FlowRun
@@ -14,7 +16,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Cancelling
 
 from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.orchestration.mailbox import Delivery, Mailbox, Order
+from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
 from avgtasks.recipe import Recipe
 from avgtasks.session import Session
 from avgtasks.tracking.results import Results
@@ -47,7 +49,28 @@ def delegate(
             _sync=True,
         )
         _wait(client, child, timeout)
-        return mailbox.collect_delivery()
+        delivery = mailbox.collect_delivery()
+    scores = delivery.evaluation
+    if scores and scores.device == "cpu" and recipe.average.device != "cpu":
+        get_run_logger().warning(
+            "The GPU job %s found no usable GPU, and used the CPU.", child.name
+        )
+    return delivery
+
+
+def warned_without_gpu(order: Order, device: str) -> Order:
+    """Say in the job's log, and in the result's report, if the job is about to use the CPU."""
+    if device != "auto" or torch.cuda.is_available():
+        return order
+    cause = "the driver shows it no device" if torch.version.cuda else "its torch is a CPU build"
+    warning = (
+        f"The GPU job found no usable GPU ({cause}), so it ran on the CPU. Fix the pool's worker. "
+        "With average.device: cuda, such a job fails instead."
+    )
+    get_run_logger().warning("%s", warning)
+    if isinstance(order, BuildOrder):
+        return dataclasses.replace(order, selection=order.selection.with_notices(warning))
+    return order
 
 
 def _as_parameter(recipe: Recipe) -> dict[str, Any]:

@@ -13,8 +13,15 @@ from avgtasks.storage.source import read_json
 from avgtasks.tracking import lineage
 from avgtasks.tracking.results import Results
 
-# Build a result from a selection, or only score a registered one.
-Order = Selection | RegisteredAverage
+
+@dataclasses.dataclass(frozen=True)
+class BuildOrder:
+    selection: Selection
+    force: bool = False
+
+
+# Build a result, or only score a registered one.
+Order = BuildOrder | RegisteredAverage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +37,15 @@ class Mailbox:
         self._session, self._register, self._model_id = session, register, model_id
 
     def post_order(self, order: Order) -> None:
-        if isinstance(order, Selection):
-            self._post("Order.json", {"selection": dataclasses.asdict(order), "average": None})
+        if isinstance(order, BuildOrder):
+            self._post("Order.json", dataclasses.asdict(order) | {"average": None})
         else:
             self._post("Order.json", {"selection": None, "average": lineage.to_document(order)})
 
     def collect_order(self) -> Order:
         document = self._collect("Order.json")
         if document["average"] is None:
-            return TypeAdapter(Selection).validate_python(document["selection"])
+            return TypeAdapter(BuildOrder).validate_python(document)
         average = lineage.from_document(document["average"], self._register.name)
         assert isinstance(average, RegisteredAverage)
         return average

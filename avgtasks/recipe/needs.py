@@ -38,7 +38,15 @@ class _ModelSections:
     @property
     def model_spec(self) -> ModelSpec:
         model = self.model
-        return ModelSpec(model.factory, dict(model.args), model.example, self.average.device)
+        return ModelSpec(
+            model.factory, dict(model.args), model.example, self.average.device, model.device_map
+        )
+
+    @property
+    def model_functions(self) -> tuple[str, ...]:
+        """The functions that shape the exported model."""
+        named = self.model.factory, self.model.example, self.average.refresh_batchnorm
+        return tuple(name for name in named if name)
 
     @property
     def required_evaluate(self) -> Evaluate:
@@ -62,6 +70,11 @@ class Making(_ModelSections):
     def searches(self) -> bool:
         return self.average.search != "none"
 
+    @property
+    def choosing_functions(self) -> tuple[str, ...]:
+        """The evaluator, if it has a say in which checkpoints are mixed."""
+        return (self.required_evaluate.function,) if self.searches or self.select.rescore else ()
+
 
 @dataclass(frozen=True)
 class Judging(_ModelSections):
@@ -79,6 +92,13 @@ class Judging(_ModelSections):
     @property
     def alias(self) -> str | None:
         return self.promote.alias if self.promote else None
+
+    @property
+    def scoring_functions(self) -> tuple[str, ...]:
+        """The functions that the gate's scores depend on."""
+        if self.evaluate is None:
+            return ()
+        return tuple(name for name in (self.scored_by.function, self.model.factory) if name)
 
     @property
     def scored_by(self) -> Evaluate | Promote:

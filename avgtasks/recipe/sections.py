@@ -110,9 +110,12 @@ class Model(Section):
     factory: Function | None = None
     args: Arguments = Field(default={})
     example: Function | None = None
+    device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | None = None
 
     @model_validator(mode="after")
-    def _args_need_factory(self) -> Self:
+    def _consistent(self) -> Self:
+        if self.device_map and self.factory:
+            raise ValueError("a factory spreads its own model; give device_map to it, in args.")
         if self.args and not self.factory:
             raise ValueError("args are the factory's; add factory, or remove them.")
         return self

@@ -102,6 +102,18 @@ def _interval(report: Report) -> list[str]:
     ]
 
 
+def _bases(report: Report) -> list[str]:
+    """How each score was established, and where."""
+    scores, lines = report.evaluation, []
+    if scores is None:
+        return []
+    for who, basis in scores.basis.items():
+        lines.append(f"The {who.replace('_', ' ')}'s score is from {basis}.")
+    places = {"Averaged": report.average.device, "Scored": scores.device}
+    lines.append(" ".join(f"{verb} on {device}." for verb, device in places.items() if device))
+    return [line for line in lines if line]
+
+
 def _score_rows(report: Report) -> list[Row]:
     contenders = report.contenders().values()
     names = sorted(next(iter(contenders), {}), key=lambda name: name != report.metric)
@@ -136,6 +148,7 @@ def markdown(report: Report, *, brief: bool = False) -> str:
             f"Scores from {function}", ["metric", *contenders], _score_rows(report), brief
         )
         blocks += _interval(report)
+        blocks.append("\n".join(f"- {escaped(line)}" for line in _bases(report)))
     inputs = [
         [
             ref.label,

@@ -3,64 +3,36 @@
 import dataclasses
 
 from avgtasks import gate, identity
+from avgtasks.errors import AvgtasksError, redact
 from avgtasks.progress import status
 from avgtasks.recipe.needs import Judging
 from avgtasks.records import Evaluation, Outcome, Verdict, Version
 from avgtasks.reports import plots, text
 from avgtasks.session import Session
-from avgtasks.tracking import lineage, verdicts
+from avgtasks.storage.copies import link
+from avgtasks.tracking import aliases, lineage, tags, verdicts
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results
 
 
+@dataclasses.dataclass(frozen=True)
+class Say:
+    """The say that a person has in a verdict."""
+
+    approved: bool = False
+    # Judge again, whatever was decided before.
+    force: bool = False
+    # The same, and also after a rollback. It counts as approval.
+    by_hand: bool = False
+    # Why the version gets the alias even if it loses.
+    override: str | None = None
+
+
 def promote(
-    session: Session,
-    judging: Judging,
-    version: Version,
-    evaluation: Evaluation | None,
-    *,
-    approved: bool = False,
-    by_hand: bool = False,
+    session: Session, judging: Judging, version: Version, evaluation: Evaluation | None, say: Say
 ) -> Verdict:
-    """Judge a version, and move the alias if it wins.
-
-    `by_hand` judges again whatever was decided or rolled back before, and counts as approval.
-    """
-    registry, alias, number = (
-        Registry(session.connection, version.name),
-        judging.alias,
-        version.version,
-    )
-    settings = identity.verdict_settings(judging)
-    if not by_hand and (earlier := _earlier_verdict(registry, number, alias, settings)):
-        return earlier
-    holder = registry.holder(alias) if alias else None
-    is_current = evaluation and holder in (evaluation.holder_version, number)
-    if judging.evaluate and not is_current:
-        return Verdict(False, f"Version {number} needs fresh scores.", needs="scores")
-
-    subject = f"Version {number} of {version.name}"
-    if not (judging.promote and evaluation):
-        verdict = Verdict(False, f"{subject} is registered; the recipe has no promote section.")
-    elif holder == number:
-        recorded = verdicts.stored_verdict(registry, number, alias).get("promoted")
-        unfinished = not by_hand and not recorded
-        verdict = Verdict(unfinished, f"{subject} already is {alias}.", repeated=not unfinished)
-    else:
-        waits = judging.promote.approval and not (approved or by_hand)
-        verdict = _gate(judging, subject, evaluation, waits)
-    average = lineage.read(session.artifacts, version)
-    report = text.Report(judging, average, evaluation, verdict.reason)
-    if verdict.needs:
-        return dataclasses.replace(verdict, report=text.markdown(report))
-    if verdict.promoted and alias and holder != number:
-        verdicts.move_alias(registry, number, alias, holder)
-    if average.key:  # another tool's version keeps its own description and run
-        _publish(session, registry, report, version)
-    # Last, so that a run that was killed before this point is completed by the next.
-    holds = dataclasses.replace(verdict, promoted=verdict.promoted or holder == number)
-    verdicts.record_verdict(registry, number, alias, holds, evaluation, settings)
-    return dataclasses.replace(verdict, report=text.markdown(report), summary=text.summary(report))
+    """Judge a version, put that on record, and move the alias if it wins."""
+    return _Promotion(session, judging, version, say).run(evaluation)
 
 
 def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
@@ -76,44 +48,172 @@ def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
     )
 
 
-def _earlier_verdict(
-    registry: Registry, number: int, alias: str | None, settings: str
-) -> Verdict | None:
-    same = f"Nothing new: version {number} of {registry.name} is this average"
-    if alias and verdicts.was_rolled_back(registry, number, alias):
-        return Verdict(False, f"{same}, and it was rolled back from {alias}.", repeated=True)
-    stored = verdicts.stored_verdict(registry, number, alias)
-    if not (stored.get("final") and stored["settings"] == settings):
+class _Promotion:
+    def __init__(self, session: Session, judging: Judging, version: Version, say: Say) -> None:
+        self._session, self._judging, self._version, self._say = session, judging, version, say
+        self._registry = Registry(session.connection, version.name)
+        self._alias, self._number = judging.alias, version.version
+        self._settings = identity.verdict_settings(judging)
+        self._subject = f"Version {version.version} of {version.name}"
+        self._nothing_new = (
+            f"Nothing new: version {version.version} of {version.name} is this average"
+        )
+
+    def run(self, evaluation: Evaluation | None) -> Verdict:
+        registry, alias, number = self._registry, self._alias, self._number
+        holder = registry.holder(alias) if alias else None
+        if not self._is_current(evaluation, holder):
+            evaluation = None
+        if earlier := self._earlier_verdict(evaluation, holder):
+            return earlier
+        if self._judging.evaluate and not (evaluation or self._say.override):
+            return Verdict(False, f"Version {number} needs fresh scores.", needs="scores")
+
+        average = lineage.read(self._session.artifacts, self._version)
+        verdict = self._decide(evaluation, holder)
+        report = text.Report(self._judging, average, evaluation, verdict.reason)
+        if verdict.needs:
+            return dataclasses.replace(verdict, report=text.markdown(report))
+        if verdict.promoted and alias and holder != number:
+            aliases.move(registry, self._session.artifacts, self._version, alias, holder)
+        # Why a holder won stays its standing verdict, however often it is judged again.
+        stands = verdict.promoted or holder != number
+        summary = text.summary(report)
+        # Another tool's version keeps its own description and run.
+        if average.key and (warning := self._publish(report, stands)):
+            summary += f"\nWarning: {warning}"
+        # Last, so that a run that was killed before this point is completed by the next.
+        entry = self._entry(verdict, evaluation, holds=verdict.promoted or holder == number)
+        verdicts.record(registry, number, entry, evaluation, stands)
+        return dataclasses.replace(verdict, report=text.markdown(report), summary=summary)
+
+    def _is_current(self, evaluation: Evaluation | None, holder: int | None) -> bool:
+        """Whether the scores are this version's, and against the alias's present holder."""
+        if evaluation is None or holder not in (evaluation.holder_version, self._number):
+            return False
+        build = self._registry.tags_of(self._number).get(tags.BUILD)
+        return evaluation.subject in (None, self._version.uri, build)
+
+    def _earlier_verdict(self, evaluation: Evaluation | None, holder: int | None) -> Verdict | None:
+        """The verdict on record, if nothing has happened that could change it."""
+        registry, alias, number, same = self._registry, self._alias, self._number, self._nothing_new
+        if self._say.by_hand:
+            return None
+        if alias and holder != number and tags.rolled_back(alias) in registry.tags_of(number):
+            return Verdict(False, f"{same}, and it was rolled back from {alias}.", repeated=True)
+        latest = verdicts.latest_verdict(registry, number, alias)
+        if self._say.force or not (latest and latest.final and latest.settings == self._settings):
+            return None
+        if latest.code != (code := self._code(evaluation)):
+            if not (evaluation and self._repeats_the_record(evaluation, latest)):
+                return None
+            # The code has changed and the scores have not. Later runs need not find that again.
+            confirmed = dataclasses.replace(latest, event="confirmed", code=code)
+            verdicts.record(registry, number, confirmed, None, stands=False)
+        if not alias:
+            return Verdict(False, f"{same}.", repeated=True)
+        if latest.promoted:
+            return Verdict(False, f"{same}, and it was promoted to {alias} before.", repeated=True)
+        return Verdict(False, f"{same}. {latest.reason}", repeated=True)
+
+    def _repeats_the_record(self, evaluation: Evaluation, latest: verdicts.Entry) -> bool:
+        if evaluation.holder_version != latest.holder:
+            evaluation = dataclasses.replace(evaluation, holder=None)
+        if evaluation.problem and evaluation.holder_version == latest.holder:
+            return False
+        recorded = verdicts.stored_scores(self._registry, self._number)
+        has_new_metrics = evaluation.average.keys() - recorded.keys()
+        return not has_new_metrics and gate.same_scores(evaluation.metrics, recorded)
+
+    def _code(self, evaluation: Evaluation | None) -> str | None:
+        if evaluation and evaluation.code:
+            return evaluation.code
+        return self._session.code_hash(self._judging.code, self._judging.scoring_functions)
+
+    def _decide(self, evaluation: Evaluation | None, holder: int | None) -> Verdict:
+        judging, alias, subject, say = self._judging, self._alias, self._subject, self._say
+        if not (judging.promote and alias):
+            return Verdict(False, f"{subject} is registered; the recipe has no promote section.")
+        if holder == self._number:
+            standing = verdicts.standing_verdict(self._registry, self._number, alias)
+            unfinished = not say.by_hand and not (standing and standing.promoted)
+            return Verdict(unfinished, f"{subject} already is {alias}.", repeated=not unfinished)
+        decision = self._gate(evaluation)
+        grounds = f"{decision.grounds}."
+        if say.override:
+            gates = "agreed" if decision.wins else "said no"
+            overruled = f"by override ({say.override}). The gate {gates}"
+            return Verdict(True, f"{subject} is now {alias} {overruled}: {grounds}")
+        if not decision.wins:
+            return Verdict(
+                False, f"{subject} is not promoted to {alias}: {grounds}", decision.final
+            )
+        if judging.promote.approval and not (say.approved or say.by_hand):
+            return Verdict(
+                False, f"{subject} is ready to become {alias}: {grounds}", needs="approval"
+            )
+        return Verdict(True, f"{subject} is now {alias}: {grounds}")
+
+    def _gate(self, evaluation: Evaluation | None) -> gate.Decision:
+        judging, artifacts = self._judging, self._session.artifacts
+        assert judging.promote
+        if evaluation is None:
+            return gate.Decision(False, "it has no current scores")
+        if not self._say.by_hand:
+            alias = judging.promote.alias
+            if twin := aliases.rolled_back_as(self._registry, artifacts, self._version, alias):
+                grounds = f"the same weights were rolled back from {alias}, as version {twin}"
+                return gate.Decision(False, grounds)
+        searched = judging.average.search != "none"
+        decision = gate.decide(evaluation, judging.required_evaluate, judging.promote, searched)
+        caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
+        return dataclasses.replace(decision, grounds=decision.grounds + caveat)
+
+    def _entry(
+        self, verdict: Verdict, evaluation: Evaluation | None, holds: bool
+    ) -> verdicts.Entry:
+        judging = self._judging
+        entry = verdicts.Entry(
+            event="override" if self._say.override and verdict.promoted else "verdict",
+            alias=self._alias,
+            promoted=holds,
+            reason=verdict.reason,
+            final=verdict.final,
+            settings=self._settings,
+            code=self._code(evaluation),
+        )
+        if evaluation is None:
+            return entry
+        return dataclasses.replace(
+            entry,
+            holder=evaluation.holder_version,
+            scores=gate.main_scores(evaluation, judging.required_evaluate),
+            device=evaluation.device,
+            model=identity.of_model_section(identity.model_section(judging.model)),
+            model_code=self._session.code_hash(judging.code, judging.model_functions),
+        )
+
+    @status("Writing the report")
+    def _publish(self, report: text.Report, stands: bool) -> str | None:
+        """Store the report with the version's run. Returns a warning if that fails."""
+        version, brief = self._version, text.markdown(report, brief=True)
+        try:
+            if stands:
+                self._registry.describe(version.version, brief)
+            if not version.run_id:
+                return None
+            root = self._session.scratch.new_folder()
+            place = verdicts.next_place(self._registry, version.version)
+            (folder := root / "verdicts" / f"{place:04}").mkdir(parents=True)
+            plots.draw(report, folder / "report.png")
+            (folder / "report.md").write_text(text.markdown(report), encoding="utf-8")
+            if stands:
+                link(folder, root / "report")
+            metrics = report.evaluation.metrics if report.evaluation else None
+            results = Results(self._session.connection, self._judging.register.experiment)
+            results.log(
+                version.run_id, metrics=metrics, folder=root, note=brief if stands else None
+            )
+        except (AvgtasksError, OSError) as error:
+            return redact(f"The verdict is on record, but its report could not be stored. {error}")
         return None
-    if not alias:
-        return Verdict(False, f"{same}.", repeated=True)
-    if stored["promoted"]:
-        return Verdict(False, f"{same}, and it was promoted to {alias} before.", repeated=True)
-    return Verdict(False, f"{same}. {stored['reason']}", repeated=True)
-
-
-def _gate(judging: Judging, subject: str, evaluation: Evaluation, waits: bool) -> Verdict:
-    assert judging.promote
-    searched, alias = judging.average.search != "none", judging.alias
-    decision = gate.decide(evaluation, judging.required_evaluate, judging.promote, searched)
-    caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
-    grounds = f"{decision.grounds}{caveat}."
-    if not decision.wins:
-        return Verdict(False, f"{subject} is not promoted to {alias}: {grounds}", decision.final)
-    if waits:
-        return Verdict(False, f"{subject} is ready to become {alias}: {grounds}", needs="approval")
-    return Verdict(True, f"{subject} is now {alias}: {grounds}")
-
-
-@status("Writing the report")
-def _publish(session: Session, registry: Registry, report: text.Report, version: Version) -> None:
-    brief = text.markdown(report, brief=True)
-    registry.describe(version.version, brief)
-    if version.run_id:
-        folder = session.scratch.new_folder() / "report"
-        folder.mkdir()
-        plots.draw(report, folder / "report.png")
-        (folder / "report.md").write_text(text.markdown(report), encoding="utf-8")
-        metrics = report.evaluation.metrics if report.evaluation else None
-        results = Results(session.connection, report.judging.register.experiment)
-        results.log(version.run_id, metrics=metrics, folder=folder.parent, note=brief)

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from avgtasks import identity
 from avgtasks.errors import UnavailableError
 from avgtasks.progress import status
 from avgtasks.recipe import yaml_file
@@ -11,11 +12,18 @@ from avgtasks.recipe.needs import Judging
 from avgtasks.records import Evaluation, RegisteredAverage, ScratchAverage, UploadedAverage, Version
 from avgtasks.reports import text
 from avgtasks.session import Session
-from avgtasks.storage.copies import same_content
-from avgtasks.tracking import lineage
-from avgtasks.tracking.export import export
+from avgtasks.stages.evaluate import shipment as shipments
+from avgtasks.stages.evaluate.judge import Judge
+from avgtasks.stages.evaluate.shipment import Shipment
+from avgtasks.storage.copies import link, same_content
+from avgtasks.tracking import lineage, tags
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results
+
+_OPTIMISTIC = (
+    "The search is judged on the data that it searched, so its score is optimistic. Set "
+    "promote.function to an evaluator on held-out data."
+)
 
 
 def upload(
@@ -24,39 +32,80 @@ def upload(
     recipe: dict[str, Any],
     average: ScratchAverage,
     evaluation: Evaluation | None,
-) -> UploadedAverage:
-    """Log the result as a run and a model. `recipe` is only put on record."""
-    name = judging.register.name
-    results = Results(session.connection, judging.register.experiment)
-    with status("Exporting and uploading the model"), session.downloading():
+) -> UploadedAverage | RegisteredAverage:
+    """Log the export that was scored as a run and a model, unless it has a version already.
+
+    `recipe` is only put on record.
+    """
+    with session.downloading():
+        shipment = _shipment(session, judging, average, evaluation)
+        if isinstance(shipment, Shipment):
+            model_code = shipment.model_code
+        else:
+            model_code = session.code_hash(judging.code, judging.model_functions)
+        # A notebook may have redefined the factory since the marks were made.
+        marks = average.marks if model_code == average.model_code else ()
+        marks += (identity.mark_of_key(average.key, model_code),)
+        if isinstance(shipment, Version):
+            return dataclasses.replace(lineage.read(session.artifacts, shipment), marks=marks)
+        selection = average.selection.with_notices(*shipment.notices)
+        if average.trials and not (judging.promote and judging.promote.function):
+            selection = selection.with_notices(_OPTIMISTIC)
+        average = dataclasses.replace(average, selection=selection, marks=marks)
+        evaluation = _if_of(shipment.build.id, evaluation)
+        with status("Uploading the model"):
+            return _upload(session, judging, recipe, average, shipment, evaluation)
+
+
+def _shipment(
+    session: Session, judging: Judging, average: ScratchAverage, evaluation: Evaluation | None
+) -> Shipment | Version:
+    """What the scores are of; or without any, a new export. A version of either comes first."""
+    registry = Registry(session.connection, judging.register.name)
+    shipment: Shipment | Version | None = None
+    if evaluation and evaluation.subject:
+        for version in registry.with_tag(tags.KEY, average.key):
+            if version.uri == evaluation.subject:
+                return version
+        shipment = shipments.find(average, evaluation.subject)
+    if shipment is None:
         template = session.checkpoints.chosen(average.selection.checkpoints[-1])
         with session.loader(judging.model_spec, judging.code, template) as loader:
-            folder, flavor, notices = export(
-                Path(average.path),
-                template,
-                judging.model_spec,
-                loader,
-                session.code(judging.code),
-                session.scratch,
+            shipment, _ = shipments.prepare(Judge(session, judging, loader), average, scoring=False)
+    if isinstance(shipment, Shipment) and (
+        same := registry.with_tag(tags.BUILD, shipment.build.id)
+    ):
+        return same[0]
+    return shipment
+
+
+def _if_of(build: str | None, evaluation: Evaluation | None) -> Evaluation | None:
+    """The scores, unless they are another model's."""
+    return evaluation if evaluation and evaluation.subject in (None, build) else None
+
+
+def _upload(
+    session: Session,
+    judging: Judging,
+    recipe: dict[str, Any],
+    average: ScratchAverage,
+    shipment: Shipment,
+    evaluation: Evaluation | None,
+) -> UploadedAverage:
+    name, open_uri = judging.register.name, session.artifacts.open
+    results = Results(session.connection, judging.register.experiment)
+    link(Path(shipment.folder), folder := session.scratch.new_folder() / "model")
+    with results.new_run(f"{name}-average") as run_id:
+        uploaded = average.uploaded(results.new_model(name, run_id), run_id, shipment.build)
+        lineage.write(folder, recipe, uploaded, evaluation)
+        results.upload_model(uploaded.model_id, folder)
+        if not same_content(open_uri(str(folder)), open_uri(uploaded.uri)):
+            raise UnavailableError(
+                f"{uploaded.uri} did not come back from the store as it was uploaded, so nothing "
+                "was registered. Check the store, then run again."
             )
-        if average.trials and not (judging.promote and judging.promote.function):
-            notices.append(
-                "The search is judged on the data that it searched, so its score is optimistic. "
-                "Set promote.function to an evaluator on held-out data."
-            )
-        average = dataclasses.replace(average, selection=average.selection.with_notices(*notices))
-        with results.new_run(f"{name}-average") as run_id:
-            uploaded = average.uploaded(results.new_model(name, run_id), run_id, flavor)
-            lineage.write(folder, recipe, uploaded, evaluation)
-            results.upload_model(uploaded.model_id, folder)
-            open_uri = session.artifacts.open
-            if not same_content(open_uri(str(folder)), open_uri(uploaded.uri)):
-                raise UnavailableError(
-                    f"{uploaded.uri} did not come back from the store as it was uploaded, so "
-                    "nothing was registered. Check the store, then run again."
-                )
-            results.finalize_model(run_id, uploaded.model_id)
-            _log_run(results, session.scratch.new_folder(), recipe, uploaded, evaluation)
+        results.finalize_model(run_id, uploaded.model_id)
+        _log_run(results, session.scratch.new_folder(), recipe, uploaded, evaluation)
     return uploaded
 
 
@@ -86,16 +135,15 @@ def register(
     """The one version of a result. Call this under the model's lock."""
     registry = Registry(session.connection, judging.register.name)
     if isinstance(average, RegisteredAverage):
-        version: Version | None = average.version
+        version = average.version
+    elif found := registry.version_of(average):
+        version = found
     else:
-        version = registry.find(average.key, average.marks)
-    if version:
-        registry.remove_copies(version)
-        registry.remember(version, average.marks)
-    else:
-        assert isinstance(average, UploadedAverage)
+        evaluation = _if_of(average.build.id, evaluation)
         description = text.markdown(text.Report(judging, average, evaluation), brief=True)
         version = registry.create(average, evaluation, description)
+    registry.remove_copies(version)
+    registry.remember(version, average.marks)
     if isinstance(average, UploadedAverage) and not registry.uses(average):
         # Another run registered the same result first.
         results = Results(session.connection, judging.register.experiment)

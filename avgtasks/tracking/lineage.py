@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from avgtasks.errors import InputError
 from avgtasks.records import (
     Average,
+    Build,
     Evaluation,
     RegisteredAverage,
     Selection,
@@ -21,7 +22,7 @@ from avgtasks.tracking import tags
 from avgtasks.tracking.artifacts import Artifacts
 
 _AVERAGE = TypeAdapter(Average)
-_SHARED_FIELDS = ("key", "uri", "selection", "best_input", "refreshed", "trials")
+_SHARED_FIELDS = ("key", "uri", "selection", "best_input", "refreshed", "trials", "device")
 
 
 def to_document(average: UploadedAverage | RegisteredAverage) -> dict[str, Any]:
@@ -29,7 +30,9 @@ def to_document(average: UploadedAverage | RegisteredAverage) -> dict[str, Any]:
     fields = dataclasses.asdict(average)
     document = {name: fields[name] for name in _SHARED_FIELDS} | {"seen": average.marks}
     if isinstance(average, UploadedAverage):
-        return document | {"flavor": average.flavor, "run_id": average.run_id, "version": None}
+        build = {"flavor": average.build.flavor, "build": average.build.id}
+        place = {"run_id": average.run_id, "version": None}
+        return document | build | {"weights": average.build.weights} | place
     version = average.version
     return document | {"flavor": None, "run_id": version.run_id, "version": version.version}
 
@@ -40,7 +43,8 @@ def from_document(document: dict[str, Any], name: str) -> UploadedAverage | Regi
     if document["version"] is not None:
         return average.registered(Version(name, document["version"], False, document["run_id"]))
     model_id = document["uri"].removeprefix("models:/")
-    return average.uploaded(model_id, document["run_id"], document["flavor"])
+    build = Build(document["flavor"], document.get("build"), document.get("weights"))
+    return average.uploaded(model_id, document["run_id"], build)
 
 
 def write(
@@ -57,10 +61,22 @@ def write(
 
 def read(artifacts: Artifacts, version: Version) -> RegisteredAverage:
     """How a version was made. One that avgtasks did not make has no inputs."""
+    if (document := _document_of(artifacts, version)) is None:
+        return RegisteredAverage(key="", selection=Selection(), best_input=None, version=version)
+    return from_document(document["average"], version.name).registered(version)
+
+
+def model_section(artifacts: Artifacts, version: Version) -> dict[str, Any] | None:
+    """The `model` section of the recipe that made a version, if avgtasks made it."""
+    document = _document_of(artifacts, version)
+    return None if document is None else dict(document["recipe"].get("model") or {})
+
+
+def _document_of(artifacts: Artifacts, version: Version) -> dict[str, Any] | None:
     folder = artifacts.open(version.uri)
     if not (isinstance(folder, Folder) and tags.LINEAGE_FILE in folder.files):
-        return RegisteredAverage(key="", selection=Selection(), best_input=None, version=version)
+        return None
     document = read_json(folder.file(tags.LINEAGE_FILE))
     if document["schema"] > tags.CURRENT_SCHEMA:
         raise InputError(f"{version.uri} was made by a later avgtasks. Upgrade this one.")
-    return from_document(document["average"], version.name).registered(version)
+    return document

@@ -50,22 +50,46 @@ class Registry:
         with self.connection.client(f"moving {self.name}@{alias}") as client:
             client.set_registered_model_alias(self.name, alias, str(number))
 
-    def find(self, key: str | None, marks: Sequence[str]) -> Version | None:
-        """The version that has this key, or else one of these marks."""
-        wanted = ({tags.KEY: key} if key else {}) | _mark_tags(marks)
-        for tag, value in wanted.items():
-            if found := self._tagged(tag, value):
-                return _as_version(found[0])
+    def model_tags(self) -> Mapping[str, str]:
+        model = self._model()
+        return model.tags if model else {}
+
+    def set_model_tag(self, tag: str, value: str) -> None:
+        with self.connection.client(f"tagging {self.name}") as client:
+            client.set_registered_model_tag(self.name, tag, value)
+
+    def delete_model_tag(self, tag: str) -> None:
+        with self.connection.client(f"tagging {self.name}") as client:
+            client.delete_registered_model_tag(self.name, tag)
+
+    def with_tag(self, tag: str, value: str | None = None) -> list[Version]:
+        """The versions whose tag has this value, or any, oldest first."""
+        return list(map(_as_version, self._tagged(tag, value)))
+
+    def with_mark(self, marks: Sequence[str]) -> Version | None:
+        """The version that is known to be the result for one of these marks."""
+        for mark in marks:
+            if found := self.with_tag(tags.mark(mark)):
+                return found[-1]
         return None
 
     def remember(self, version: Version, marks: Sequence[str]) -> None:
-        for tag in _mark_tags(marks).keys() - self.tags_of(version.version).keys():
-            self.set_tag(version.version, tag, "true")
+        """Make this the one version that has these marks."""
+        for tag in _mark_tags(marks):
+            numbers = {marked.version for marked in self.with_tag(tag)}
+            if version.version not in numbers:
+                self.set_tag(version.version, tag, "true")
+            for other in numbers - {version.version}:  # a forced run has found another result
+                self.delete_tag(other, tag)
+
+    def version_of(self, average: UploadedAverage) -> Version | None:
+        """The version of an upload's build, which may have come from another run's upload."""
+        return next(map(_as_version, self._of_build(average.key, average.build.id)), None)
 
     def create(
         self, average: UploadedAverage, evaluation: Evaluation | None, description: str
     ) -> Version:
-        """Register an uploaded result. Of several versions with its key, the lowest stays."""
+        """Register an uploaded result. Of several versions of its build, the lowest stays."""
         name, doing = self.name, f"registering a version of {self.name}"
         with self.connection.client(doing) as client:
             location = client.get_logged_model(average.model_id).artifact_location
@@ -83,16 +107,15 @@ class Registry:
                 description=description,
                 model_id=average.model_id,
             ),
-            lambda: next(iter(self._tagged(tags.KEY, average.key)), None),
+            lambda: self.version_of(average),
         )
-        kept = self._tagged(tags.KEY, average.key)[0]
-        version = _as_version(kept, created=kept.source == location)
-        self.remove_copies(version)
-        return version
+        kept = self._of_build(average.key, average.build.id)[0]
+        return _as_version(kept, created=kept.source == location)
 
     def remove_copies(self, version: Version) -> None:
         """Delete what a retried request or a race registered again, unless it has an alias."""
-        copies = self._tagged(tags.KEY, self.tags_of(version.version)[tags.KEY])[1:]
+        marks = self.tags_of(version.version)
+        copies = self._of_build(marks[tags.KEY], marks.get(tags.BUILD))[1:]
         with self.connection.client(f"removing a repeated version of {self.name}") as client:
             for copy in copies:
                 try:
@@ -120,10 +143,16 @@ class Registry:
                     raise
                 return None
 
-    def _tagged(self, tag: str, value: str) -> list[ModelVersion]:
+    def _of_build(self, key: str, build: str | None) -> list[ModelVersion]:
+        return [
+            found for found in self._tagged(tags.KEY, key) if found.tags.get(tags.BUILD) == build
+        ]
+
+    def _tagged(self, tag: str, value: str | None) -> list[ModelVersion]:
+        condition = "LIKE '%'" if value is None else f"= '{value}'"
         # A filter cannot quote every name, so the name is compared here.
         with self.connection.client(f"searching the versions of {self.name}") as client:
-            found = every_page(client.search_model_versions, f"tags.`{tag}` = '{value}'")
+            found = every_page(client.search_model_versions, f"tags.`{tag}` {condition}")
             ours = [version for version in found if version.name == self.name]
         return sorted(ours, key=lambda version: int(version.version))
 
@@ -142,10 +171,12 @@ def _first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict
     first = {
         tags.SCHEMA: str(tags.CURRENT_SCHEMA),
         tags.KEY: average.key,
-        tags.FLAVOR: average.flavor,
+        tags.FLAVOR: average.build.flavor,
         tags.VERIFIED: "true" if all(ref.verified for ref in used) else "unverified",
         tags.INPUTS: inputs if len(inputs) <= TAG_CHARACTERS else f"see {tags.LINEAGE_FILE}",
     }
+    if average.build.id and average.build.weights:
+        first |= {tags.BUILD: average.build.id, tags.WEIGHTS: average.build.weights}
     if evaluation:
         first[tags.SCORES] = scores_tag(evaluation)
     return first | _mark_tags(average.marks)

@@ -1,8 +1,13 @@
 """The names that avgtasks stores in MLflow. docs/lineage.md describes them; none may change."""
 
+from collections.abc import Iterable
+
 CURRENT_SCHEMA = 1
 SCHEMA = "avgtasks.schema"
 KEY = "avgtasks.key"
+BUILD = "avgtasks.build"
+WEIGHTS = "avgtasks.weights"
+HISTORY = "avgtasks.history."
 FLAVOR = "avgtasks.flavor"
 INPUTS = "avgtasks.inputs"
 VERIFIED = "avgtasks.verified"
@@ -26,3 +31,19 @@ def previous(alias: str) -> str:
 
 def rolled_back(alias: str) -> str:
     return f"avgtasks.rolled_back.{alias}"
+
+
+def held_back(alias: str, weights: str) -> str:
+    """A tag of the registered model, and so one that outlives its versions."""
+    return f"{rolled_back(alias)}.{weights}"
+
+
+def history(place: int) -> str:
+    return f"{HISTORY}{place:04}"
+
+
+def aliases_with_verdicts(names: Iterable[str]) -> list[str | None]:
+    """The aliases for which these tags hold a verdict. None stands for no alias."""
+    prefix = verdict(None)
+    ours = [name for name in sorted(names) if f"{name}.".startswith(f"{prefix}.")]
+    return [name[len(prefix) + 1 :] or None for name in ours]

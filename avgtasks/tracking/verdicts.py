@@ -1,66 +1,110 @@
-"""What the registry records of verdicts, promotions and rollbacks."""
+"""A version's record: each verdict, override and rollback is appended, and none is rewritten."""
 
+import dataclasses
+import itertools
 import json
-from typing import Any
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Literal
 
-from avgtasks.errors import InputError
-from avgtasks.records import Evaluation, Verdict
+from pydantic import TypeAdapter
+
+from avgtasks.records import Evaluation
 from avgtasks.tracking import tags
 from avgtasks.tracking.registry import Registry, scores_tag
 
+_REASON_CHARACTERS = 2500
 
-def stored_verdict(registry: Registry, number: int, alias: str | None) -> dict[str, Any]:
-    return dict(json.loads(registry.tags_of(number).get(tags.verdict(alias), "{}")))
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One event in a version's history. docs/lineage.md describes the fields."""
+
+    event: Literal["verdict", "override", "confirmed", "rollback"] = "verdict"
+    time: str | None = dataclasses.field(default=None, compare=False)
+    alias: str | None = None
+    promoted: bool
+    reason: str
+    final: bool = True
+    holder: int | None = None
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    device: str | None = None
+    settings: str | None = None
+    code: str | None = None
+    model: str | None = None
+    model_code: str | None = None
+
+
+_ENTRY = TypeAdapter(Entry)
+
+
+def history(registry: Registry, number: int) -> list[Entry]:
+    """A version's events, oldest first."""
+    marks = registry.tags_of(number)
+    return [*_appended(marks), *_unappended(marks)]
+
+
+def _appended(marks: Mapping[str, str]) -> list[Entry]:
+    names = [name for name in marks if name.startswith(tags.HISTORY)]
+    names.sort(key=lambda name: int(name.removeprefix(tags.HISTORY)))
+    return [_ENTRY.validate_python(json.loads(marks[name])) for name in names]
+
+
+def _unappended(marks: Mapping[str, str]) -> list[Entry]:
+    """The standing verdicts that the first release wrote, or a run that was then killed."""
+    appended = [_as_text(entry) for entry in _appended(marks)]
+    standing = [_standing(marks, alias) for alias in tags.aliases_with_verdicts(marks)]
+    return [entry for entry in standing if entry and _as_text(entry) not in appended]
+
+
+def _standing(marks: Mapping[str, str], alias: str | None) -> Entry | None:
+    text = marks.get(tags.verdict(alias))
+    return _ENTRY.validate_python(json.loads(text) | {"alias": alias}) if text else None
+
+
+def _as_text(entry: Entry) -> str:
+    return json.dumps(dataclasses.asdict(entry), ensure_ascii=False)
+
+
+def standing_verdict(registry: Registry, number: int, alias: str | None) -> Entry | None:
+    """Why a version won the alias that it holds, or else its latest verdict."""
+    return _standing(registry.tags_of(number), alias)
+
+
+def latest_verdict(registry: Registry, number: int, alias: str | None) -> Entry | None:
+    entries = reversed(history(registry, number))
+    return next((e for e in entries if e.alias == alias and e.event != "rollback"), None)
+
+
+def latest_scored(registry: Registry, number: int) -> Entry | None:
+    """The latest event that says which model a version was scored as."""
+    return next((entry for entry in reversed(history(registry, number)) if entry.model), None)
+
+
+def next_place(registry: Registry, number: int) -> int:
+    return len(history(registry, number)) + 1
 
 
 def stored_scores(registry: Registry, number: int) -> dict[str, float]:
     return dict(json.loads(registry.tags_of(number).get(tags.SCORES, "{}")))
 
 
-def was_rolled_back(registry: Registry, number: int, alias: str) -> bool:
-    return tags.rolled_back(alias) in registry.tags_of(number)
-
-
-def record_verdict(
-    registry: Registry,
-    number: int,
-    alias: str | None,
-    verdict: Verdict,
-    evaluation: Evaluation | None,
-    settings: str,
+def record(
+    registry: Registry, number: int, entry: Entry, evaluation: Evaluation | None, stands: bool
 ) -> None:
+    """Append an event. With `stands`, it also becomes the version's standing verdict."""
+    marks = registry.tags_of(number)
+    appended = _appended(marks)
+    places = itertools.count(len(appended) + 1)
+    for earlier in _unappended(marks):
+        registry.set_tag(number, tags.history(next(places)), _as_text(earlier))
+        appended.append(earlier)
     if evaluation:
         registry.set_tag(number, tags.SCORES, scores_tag(evaluation))
-    stored = {
-        "promoted": verdict.promoted,
-        "reason": verdict.reason[:1500],
-        "final": verdict.final,
-        "holder": evaluation and evaluation.holder_version,
-        "settings": settings,
-    }
-    registry.set_tag(number, tags.verdict(alias), json.dumps(stored))
-
-
-def move_alias(registry: Registry, number: int, alias: str, previous: int | None) -> None:
-    # Written first: a kill in between must not leave a holder that cannot be rolled back.
-    registry.set_tag(number, tags.previous(alias), str(previous or "none"))
-    if was_rolled_back(registry, number, alias):
-        registry.delete_tag(number, tags.rolled_back(alias))
-    registry.set_alias(alias, number)
-
-
-def roll_back(registry: Registry, alias: str) -> tuple[int, int]:
-    """Give the alias back to its previous holder. Returns the old and the new holder."""
-    name = registry.name
-    if (current := registry.holder(alias)) is None:
-        raise InputError(f"There is no {name}@{alias}. Check the model's name and the alias.")
-    previous = registry.tags_of(current).get(tags.previous(alias), "")
-    if not previous.isdigit():
-        raise InputError(
-            f"Version {current} of {name} has no recorded predecessor as {alias}: it was the "
-            "first, or avgtasks did not promote it. Set the alias in MLflow instead."
-        )
-    registry.version(int(previous))  # it may have been deleted since
-    registry.set_tag(current, tags.rolled_back(alias), previous)
-    registry.set_alias(alias, int(previous))
-    return current, int(previous)
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    entry = dataclasses.replace(entry, time=now, reason=entry.reason[:_REASON_CHARACTERS])
+    if not entry.final and appended[-1:] == [entry]:  # each tick finds the same obstacle
+        return
+    if stands:
+        registry.set_tag(number, tags.verdict(entry.alias), _as_text(entry))
+    registry.set_tag(number, tags.history(next(places)), _as_text(entry))

@@ -187,13 +187,12 @@ def test_a_soup_leaves_out_what_ruins_a_uniform_mean(team, monkeypatch, tmp_path
     assert soup.metrics["loss"] == best_trial == pytest.approx(loss_of(team.weights(2)))
 
 
-def test_a_search_too_large_for_memory_gives_the_same_weights(team, monkeypatch):
+def test_a_searchs_winner_has_the_bits_of_the_same_mix_asked_for(team):
     run_id = team.train(5)
-    sections = {"model": MODEL, "evaluate": EVALUATE}
-    team.run(run_id, average={"search": "window"}, **sections)
-    monkeypatch.setattr("avgtasks.search.candidates.spare_memory", lambda: 0)
+    team.run(run_id, average={"search": "window"}, model=MODEL, evaluate=EVALUATE)
+    lineage = json.loads(Path(team.version(1).source, "avgtasks.json").read_text())["average"]
     team.run(
-        run_id, average={"search": "window"}, **sections | {"model": MODEL | {"args": {"seed": 0}}}
+        run_id, average={"weights": [r["weight"] for r in lineage["selection"]["checkpoints"]]}
     )
     torch.testing.assert_close(team.weights(2), team.weights(1), rtol=0, atol=0)
 

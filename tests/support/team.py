@@ -1,11 +1,14 @@
 """A team's MLflow, its training runs and a folder with a recipe."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import textwrap
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import yaml
@@ -18,6 +21,44 @@ from support.tensors import assert_same, reference_mean
 MODEL = {"factory": "project:build", "example": "project:example"}
 EVALUATE = {"function": "project:validate", "metric": "loss", "mode": "min"}
 GATED = {"model": MODEL, "evaluate": EVALUATE, "promote": {"alias": "champion"}}
+MINE = {
+    "model": {"factory": "mine:build", "example": "mine:example"},
+    "evaluate": {"function": "mine:score", "metric": "loss"},
+    "promote": {"alias": "champion"},
+}
+# A module for MINE. Its network is its own teacher: the closer the weights, the lower the loss.
+TEACHER = """
+class Net(nn.Module):
+    def __init__(self, act):
+        super().__init__()
+        self.first, self.act, self.last = nn.Linear(6, 16), getattr(nn, act)(), nn.Linear(16, 1)
+
+    def forward(self, x):
+        return self.last(self.encode(x))
+
+    def encode(self, x):
+        return self.act(self.first(x))
+
+    def generate(self, x):
+        return (self(x) + self.forward(x)) / 2
+
+def network(act):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return Net(act)
+
+def build(act="ReLU"):
+    return network(act)
+
+X = torch.randn(500, 6, generator=torch.Generator().manual_seed(1))
+Y = network("ReLU")(X).detach()
+
+def example():
+    return X[:2]
+
+def score(model):
+    return (model(X) - Y).square().mean()
+"""
 
 
 def noisy(noise, seed, **options):
@@ -76,10 +117,10 @@ class Team:
         (path := self.folder / file).write_text(yaml.safe_dump(recipe))
         return path
 
-    def run(self, source, **sections):
+    def run(self, source, force=False, **sections):
         from avgtasks.flows import average_checkpoints
 
-        return average_checkpoints(Recipe.from_yaml(self.recipe(source, **sections)))
+        return average_checkpoints(Recipe.from_yaml(self.recipe(source, **sections)), force=force)
 
     def select(self, source, **select):
         from avgtasks import tasks
@@ -100,6 +141,35 @@ class Team:
         models = self.client.search_registered_models(f"name = '{self.name}'")
         number = models and self.client.get_registered_model(self.name).aliases.get(alias)
         return int(number) if number else None
+
+    def served(self, number=None):
+        """A version, or the champion, as MLflow itself loads it."""
+        import mlflow.pytorch
+
+        return mlflow.pytorch.load_model(f"models:/{self.name}/{number or self.holder()}")
+
+    def history(self, number):
+        tags = self.version(number).tags
+        return [json.loads(tags[name]) for name in sorted(tags) if ".history." in name]
+
+    def log_near(self, state, noise, seed=0, count=4):
+        """A finished run whose checkpoints are these weights plus noise."""
+        run_id, generator = self.start(), torch.Generator().manual_seed(seed)
+        for epoch in range(count):
+            near = {
+                key: value + noise * torch.randn(value.shape, generator=generator).to(value.dtype)
+                for key, value in state.items()
+            }
+            self.log_epoch(run_id, epoch, near, score=0)
+        self.client.set_terminated(run_id)
+        return run_id
+
+    def write_model(self, source):
+        """Save a module with `build`, `example` and `score`, for MINE. Returns what it defines."""
+        text = "import torch\nfrom torch import nn\n" + textwrap.dedent(source)
+        (self.folder / "mine.py").write_text(text)
+        exec(text, names := {"__name__": "reference"})
+        return SimpleNamespace(**names)
 
     def result_runs(self):
         experiment = self.client.get_experiment_by_name("avgtasks")

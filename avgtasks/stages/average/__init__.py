@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 from avgtasks import identity
 from avgtasks.discovery.selection import best_first
 from avgtasks.engine.digests import Digests, tensors_in
-from avgtasks.engine.lane import resolve_device
+from avgtasks.engine.lane import describe_device, resolve_device
 from avgtasks.engine.plan import Plan
 from avgtasks.models.build import no_model
 from avgtasks.recipe.needs import Making
@@ -27,24 +29,37 @@ from avgtasks.tracking import lineage
 from avgtasks.tracking.registry import Registry
 
 
-def recall(session: Session, making: Making, selection: Selection) -> RegisteredAverage | None:
-    """The registered result of these very files, found without reading them."""
-    return _registered(session, making, identity.marks_of_files(making, selection.checkpoints))
+def file_marks(session: Session, making: Making, selection: Selection) -> tuple[str, ...]:
+    """What stands for the result of these very files and this code, without reading the files."""
+    return identity.marks_of_files(making, selection.checkpoints, _code_hashes(session, making))
+
+
+def recall(session: Session, making: Making, marks: tuple[str, ...]) -> RegisteredAverage | None:
+    """The version that is known to be the result for one of these marks."""
+    version = Registry(session.connection, making.register.name).with_mark(marks)
+    if version is None:
+        return None
+    return dataclasses.replace(lineage.read(session.artifacts, version), marks=marks)
 
 
 def average(
-    session: Session, making: Making, selection: Selection, cluster: Spread | None = None
+    session: Session,
+    making: Making,
+    selection: Selection,
+    cluster: Spread | None = None,
+    force: bool = False,
 ) -> ScratchAverage | RegisteredAverage:
-    """The result; or the registered version, if these weights and settings already have one."""
-    resolve_device(making.average.device)
+    """The result; or its version, if these weights, settings and code are known to have one."""
+    device = resolve_device(making.average.device)
     spread = cluster or in_this_process(session, making)
     selection = selection.with_checkpoints(_trusted(session, ref) for ref in selection.checkpoints)
-    marks = identity.marks_of_files(making, selection.checkpoints)
+    marks = file_marks(session, making, selection)
     with session.downloading():
         if making.select.rescore or making.searches:
             selection = fetch(session, making.average.section, selection, wait=True)
-            marks += identity.marks_of_weights(making, selection.checkpoints)
-            if found := _registered(session, making, marks):
+            code = _code_hashes(session, making)
+            marks += identity.marks_of_weights(making, selection.checkpoints, code)
+            if not force and (found := recall(session, making, marks)):
                 return found
         if making.select.rescore:
             selection = scoring.rescore(session, making, selection, spread)
@@ -52,8 +67,20 @@ def average(
             result = _best_mix(session, making, selection, spread)
         else:
             result = _plain_mean(session, making, selection, cluster)
-    found = _registered(session, making, marks, result.key)
-    return found or dataclasses.replace(result, marks=marks)
+    model_code = session.code_hash(making.code, making.model_functions)
+    key_mark = identity.mark_of_key(result.key, model_code)
+    if not force and (found := recall(session, making, (key_mark,))):
+        shutil.rmtree(Path(result.path).parent)
+        return dataclasses.replace(found, marks=marks)
+    where = "a Dask cluster" if cluster else describe_device(device)
+    return dataclasses.replace(
+        result, marks=marks, device=where, model_code=model_code, forced=force
+    )
+
+
+def _code_hashes(session: Session, making: Making) -> list[str | None]:
+    groups = making.model_functions, making.choosing_functions
+    return [session.code_hash(making.code, functions) for functions in groups]
 
 
 def _trusted(session: Session, ref: Ref) -> Ref:
@@ -61,15 +88,6 @@ def _trusted(session: Session, ref: Ref) -> Ref:
     if ref.stamp or session.checkpoints.is_open(ref):
         return ref
     return dataclasses.replace(ref, digest=None)
-
-
-def _registered(
-    session: Session, making: Making, marks: tuple[str, ...], key: str | None = None
-) -> RegisteredAverage | None:
-    version = Registry(session.connection, making.register.name).find(key, marks)
-    if version is None:
-        return None
-    return dataclasses.replace(lineage.read(session.artifacts, version), marks=marks)
 
 
 def _plain_mean(

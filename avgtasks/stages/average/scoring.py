@@ -13,7 +13,7 @@ from avgtasks.models.score import Evaluator
 from avgtasks.options import parse_weights
 from avgtasks.recipe.needs import Making
 from avgtasks.records import Mix, Ref, Selection, Skipped, Trial
-from avgtasks.search.candidates import Candidate, Pool
+from avgtasks.search.candidates import Candidate
 from avgtasks.search.strategies import Search, single
 from avgtasks.session import Session
 from avgtasks.stages.average.spread import Spread
@@ -25,19 +25,19 @@ def score_candidate(
 ) -> Iterator[Callable[[Mix], float]]:
     """Open the checkpoints and the model, and give the function that scores a mix of them."""
     refs, evaluate = selection.checkpoints, making.required_evaluate
-    checkpoints = session.checkpoints.all_chosen(refs)
-    run_ids = [ref.run_id for ref in refs]
-    pool = Pool(checkpoints, run_ids, making.average.options, hold=making.searches)
-    with session.loader(making.model_spec, making.code, checkpoints[-1]) as loader:
+    newest = session.checkpoints.all_chosen(refs)[-1]
+    with session.loader(making.model_spec, making.code, newest) as loader:
         if loader is None:
-            raise no_model(checkpoints[-1].name)
+            raise no_model(newest.name)
         evaluator = Evaluator(
             loader.code, evaluate.function, evaluate.args, evaluate.metric, loader.device
         )
 
         def score(mix: Mix) -> float:
+            members = [dataclasses.replace(refs[at], weight=mix.weights[at]) for at in mix.members]
+            plan = session.checkpoints.plan(members, making.average.options)
             batches = making.average.refresh_batchnorm if mix.refreshed else None
-            candidate = Candidate(pool.plan(mix), f"the candidate {mix.label!r}", loader, batches)
+            candidate = Candidate(plan, f"the candidate {mix.label!r}", loader, batches)
             return evaluator(candidate.model(), candidate.name).metrics[evaluator.metric]
 
         yield score

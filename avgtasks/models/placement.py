@@ -1,0 +1,166 @@
+"""Where a model's tensors are: on one device, or spread as its factory has chosen."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from avgtasks.errors import InputError, listing
+from avgtasks.models import offload
+from avgtasks.models.held_tensors import held_tensors, joined, move_tensors
+from avgtasks.models.huggingface import library
+from avgtasks.models.memory import free_memory
+from avgtasks.models.running import CPU
+
+# The device of each layer, by its name, as in Hugging Face's `device_map`. For a model that moves
+# its own activations between devices, the names are those of its tensors instead.
+DeviceMap = dict[str, int | str | torch.device]
+STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def device_map_of(model: nn.Module) -> DeviceMap | None:
+    """Where the model's maker has put its layers, or None if it has left that to us."""
+    if layers := _declared_map(model) or _map_of_hooks(model):
+        return _completed(model, layers, lambda tensor: str(tensor.device))
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return {name: str(tensor.device) for name, tensor in held_tensors(model).items()}
+    return None
+
+
+def place(model: nn.Module, device: torch.device, device_map: DeviceMap | None = None) -> nn.Module:
+    """Move a model to the device, or spread it by a map. One that is spread stays as it is.
+
+    What the map does not name goes to `device`. Layers for "disk" wait in host memory.
+    """
+    if device_map_of(model):
+        return model
+    require_values(model)
+    if not device_map:
+        return model.to(device)
+    layers = dict(model.named_modules(remove_duplicate=False))
+    if layers.keys().isdisjoint(device_map):
+        move_tensors(model, lambda name: _as_device(device_map.get(name, device)))
+        return model
+    names = layers.keys() | model.state_dict().keys()
+    known = {name: where for name, where in device_map.items() if name in names}
+    return _dispatched(model, device, _completed(model, known, lambda _: str(device)))
+
+
+def map_for(model: nn.Module, device: torch.device, strategy: str | None) -> DeviceMap | None:
+    """How a strategy would spread a model over the GPUs. None means that it goes to `device`."""
+    if strategy is not None and strategy not in STRATEGIES:
+        raise InputError(f"device_map is {strategy!r}. Use one of: {listing(STRATEGIES)}.")
+    if strategy is None or device.type == "cpu":
+        return None
+    free_memory()  # the strategies go by what is free on each GPU
+    accelerate = library("accelerate").utils
+    whole = {"no_split_module_classes": list(getattr(model, "_no_split_modules", None) or ())}
+    room = None
+    if strategy != "sequential":
+        room = accelerate.get_balanced_memory(model, low_zero=strategy == "balanced_low_0", **whole)
+    return dict(accelerate.infer_auto_device_map(model, max_memory=room, **whole))
+
+
+def gather(model: nn.Module) -> nn.Module:
+    """Bring every tensor of a model to the CPU, so that it can be exported."""
+    offload.remove_hooks(model)
+    require_values(model)
+    for layer in model.modules():
+        vars(layer).pop("hf_device_map", None)
+    move_tensors(model.cpu(), lambda _: CPU)
+    return model
+
+
+def cpu_copy(model: nn.Module) -> nn.Module:
+    """A copy of a model with its weights on the CPU and no hooks. The model stays as it is."""
+    copies: dict[int, Any] = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.is_meta:
+            value = tensor.detach().to(CPU, copy=True)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            copies[id(tensor)] = (
+                nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+            )
+    for _, _, hook in offload.hooks_of(model):
+        for store in (getattr(hook, name, None) for name in ("weights_map", "tied_params_map")):
+            copies[id(store)] = store
+    twin = copy.deepcopy(model, copies)
+    offload.remove_hooks(twin, copy=True)
+    return twin
+
+
+def require_values(model: nn.Module) -> None:
+    """Raise if a weight is on the meta device, where writing to it does nothing."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    if empty := [name for name, tensor in tensors if tensor.is_meta]:
+        raise InputError(
+            f"The model has {listing(empty)} on the meta device, with no values and no hook to "
+            "fetch them. Have model.factory build it on a real device, or with a device_map."
+        )
+
+
+def _declared_map(model: nn.Module) -> DeviceMap:
+    """The `hf_device_map` of the model, or those of the models that it wraps."""
+    return {
+        joined(prefix, name): where
+        for prefix, layer in model.named_modules()
+        for name, where in (vars(layer).get("hf_device_map") or {}).items()
+    }
+
+
+def _map_of_hooks(model: nn.Module) -> DeviceMap:
+    """The map of a model that has hooks and declares none, as after `accelerate.cpu_offload`."""
+    hooks = [(name, hook) for name, _, hook in offload.hooks_of(model)]
+    offloaded: DeviceMap = {name: "disk" for name, hook in hooks if offload.offloads(hook)}
+    devices = {name: getattr(hook, "execution_device", None) for name, hook in hooks}
+    return offloaded or {name: str(_as_device(d)) for name, d in devices.items() if d is not None}
+
+
+def _completed(
+    layer: nn.Module, given: DeviceMap, default: Callable[[torch.Tensor], str], name: str = ""
+) -> DeviceMap:
+    """The map, with an entry for each layer or weight that it does not cover."""
+    if name in given:
+        return given
+    tensors = [*layer.parameters(), *layer.buffers()]
+    if name and not any(key.startswith(f"{name}.") for key in given):
+        return given | {name: default(tensors[0])} if tensors else given
+    for key, tensor in (*layer.named_parameters(name, False), *layer.named_buffers(name, False)):
+        given = given | {key: given.get(key, default(tensor))}
+    for key, child in layer.named_children():
+        given = _completed(child, given, default, joined(name, key))
+    return given
+
+
+def _dispatched(model: nn.Module, device: torch.device, device_map: DeviceMap) -> nn.Module:
+    """Spread a model with accelerate, whose hooks carry the activations between devices."""
+
+    def entry_for(name: str) -> int | str | torch.device:
+        while name and name not in device_map:
+            name = name.rpartition(".")[0]
+        return device_map.get(name, device)
+
+    # accelerate tells offloading by these two words, and would take a torch.device for a GPU.
+    device_map = {k: "cpu" if str(v) == "cpu" else v for k, v in device_map.items()}
+    move_tensors(model, lambda name: _as_device(entry_for(name)))
+    gpus = [where for where in device_map.values() if where not in ("cpu", "disk")]
+    state = model.state_dict()
+    library("accelerate").dispatch_model(
+        model,
+        device_map,
+        main_device=gpus[0] if gpus else str(device) if "disk" in device_map.values() else "cpu",
+        state_dict={key: state[key] for key in state if entry_for(key) in ("cpu", "disk")},
+        offload_index={},
+        skip_keys=getattr(model, "_skip_keys_device_placement", None),
+        # Inputs arrive on `device`.
+        force_hooks=any(_as_device(where) != device for where in device_map.values()),
+    )
+    return model
+
+
+def _as_device(where: int | str | torch.device) -> torch.device:
+    if isinstance(where, int):
+        return torch.device("cuda", where)
+    return CPU if where == "disk" else torch.device(where)

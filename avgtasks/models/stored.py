@@ -1,0 +1,211 @@
+"""Scoring a model as it is stored, which is what a server would load."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from avgtasks.engine.names import clean_keys
+from avgtasks.engine.plan import Plan
+from avgtasks.errors import InputError, MismatchError
+from avgtasks.models.calls import Call, Recording
+from avgtasks.models.keys import match_keys
+from avgtasks.models.load import BuiltModelLoader, ModelLoader
+from avgtasks.models.memory import free_memory, takes_room
+from avgtasks.models.placement import place
+from avgtasks.models.running import running
+from avgtasks.models.score import Evaluator, Scores
+from avgtasks.models.snapshot import snapshot
+from avgtasks.models.stand_in import NotFollowedError, StandIn
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    # What errors call it.
+    name: str
+    # What reports call its format, such as "pt2".
+    flavor: str
+    is_graph: bool
+    # Loads it afresh, on its device, with the calls that it was exported from.
+    load: Callable[[], tuple[nn.Module, Sequence[Call]]]
+    # Gives the plan whose result is its weights.
+    weights: Callable[[], Plan]
+
+
+@dataclasses.dataclass(frozen=True)
+class Judged:
+    scores: Scores
+    # How the scores were established, for the report.
+    basis: str
+    # Why the model must not be promoted, whatever its scores.
+    flaw: str | None = None
+
+
+class StoredScorer:
+    """Scores stored models, one at a time in memory.
+
+    `loader` makes the recipe's model, and `by_factory` says whether that is from a factory, whose
+    methods an evaluator may rely on. `recording` is left with the calls that the evaluator made.
+    """
+
+    def __init__(self, evaluator: Evaluator, loader: ModelLoader | None, by_factory: bool) -> None:
+        self._evaluator, self._loader = evaluator, loader
+        self._factory = loader if by_factory and isinstance(loader, BuiltModelLoader) else None
+        self._code, self._device = evaluator.code, evaluator.device
+
+    def score_new(self, stored: StoredModel, recording: Recording) -> Judged:
+        """Score an export of today's model. Raises NotFollowedError if it falls short of that."""
+        if stored.is_graph and self._factory:
+            return self._beside_factory(stored, recording, tolerant=False)
+        return self._directly(stored, recording)
+
+    def score(self, stored: StoredModel, recording: Recording | None = None) -> Judged:
+        """Score a model that any code may have made, in the first way that is true of it."""
+        if self._factory is None:
+            return self._directly(stored, recording)
+        ways: list[Callable[[], Judged]] = [
+            lambda: self._beside_factory(stored, recording, tolerant=True),
+            lambda: self._directly(stored, recording),
+            lambda: self._in_factorys_shell(stored, recording),
+        ]
+        if not stored.is_graph:  # it has its own methods
+            ways[:2] = ways[1], ways[0]
+        problems: list[InputError] = []
+        for way in ways:
+            try:
+                return way()
+            except InputError as error:
+                problems.append(type(error)(str(error)))  # a traceback would keep the model
+                if recording:
+                    recording.clear()
+        reasons = [str(problem) for problem in problems if isinstance(problem, NotFollowedError)]
+        failures = [problem for problem in problems if not isinstance(problem, NotFollowedError)]
+        if not reasons:
+            raise failures[0]
+        raise InputError(f"{failures[0]} The factory's model cannot stand in for it: {reasons[0]}.")
+
+    def _directly(self, stored: StoredModel, recording: Recording | None) -> Judged:
+        with loaded(stored, self._loader) as held:
+            scores = self._evaluate(held.model, stored, recording)
+        return Judged(scores, f"its stored model ({stored.flavor})")
+
+    def _beside_factory(
+        self, stored: StoredModel, recording: Recording | None, tolerant: bool
+    ) -> Judged:
+        """Score through the factory's model, which has the same weights and gives the same."""
+        with loaded(stored, self._loader) as held:
+            model = self._sharing_weights(held.model, stored)
+            stand_in = StandIn(model, held.model, self._device, compare=True, tolerant=tolerant)
+            with self._code.active(), stand_in.in_effect():
+                scores = self._evaluate(model, stored, recording)
+                is_whole = stand_in.answered and not (stand_in.rejected or stand_in.bypassed)
+                if tolerant and not is_whole:
+                    with running(self._code, self._device, f"Comparing {stored.name}"):
+                        for call in held.examples:
+                            stand_in.probe(call)
+        if is_whole:
+            return Judged(scores, f"its stored model ({stored.flavor})")
+        if not (tolerant and stand_in.agreed):
+            raise NotFollowedError("the evaluator makes no call of forward that it answers")
+        basis = (
+            f"the factory's model, which gave the outputs of its stored model ({stored.flavor}) "
+            f"on {stand_in.agreed} calls"
+        )
+        if not stand_in.rejected:
+            return Judged(scores, basis)
+        flaw = f"its stored model rejects {stand_in.rejected} of the evaluator's calls"
+        return Judged(scores, f"{basis}; {flaw}", flaw)
+
+    def _in_factorys_shell(self, stored: StoredModel, recording: Recording | None) -> Judged:
+        """Score through the methods of a model that differs, and so may compute nothing itself."""
+        assert self._factory
+        shell = self._factory.build()
+        with _weights_taken_out(shell) as slots, loaded(stored, None) as held:
+            theirs = held.model.state_dict(keep_vars=True)
+            for name, (table, key) in slots.items():
+                table[key] = theirs.get(name, torch.empty(0, device=self._device))
+            place(shell, self._device)
+            before = snapshot(shell)
+            stand_in = StandIn(shell, held.model, self._device, compare=False, tolerant=False)
+            with self._code.active(), stand_in.in_effect():
+                scores = self._evaluate(shell, stored, recording)
+            if not stand_in.answered or snapshot(shell) != before:
+                raise NotFollowedError("the evaluator does more to the model than call it")
+        return Judged(scores, f"its stored model ({stored.flavor}), through the factory's methods")
+
+    def _evaluate(
+        self, model: nn.Module, stored: StoredModel, recording: Recording | None
+    ) -> Scores:
+        with recording.watching(model) if recording else nullcontext():
+            return self._evaluator(model, stored.name)
+
+    def _sharing_weights(self, stored_model: nn.Module, stored: StoredModel) -> nn.Module:
+        """The factory's model with the stored weights, which the two then hold only once."""
+        assert self._factory
+        if self._factory.device_map:
+            raise NotFollowedError("it cannot be spread over devices as the factory's model is")
+        state = stored_model.state_dict(keep_vars=True)
+        theirs = dict(zip(clean_keys(state), state.values(), strict=True))
+        tensors = {name: t for name, t in theirs.items() if isinstance(t, torch.Tensor)}
+        layouts = {name: torch.empty_like(t, device="meta") for name, t in tensors.items()}
+        for tensor in tensors.values():
+            tensor.data = tensor.new_empty(0)
+        try:
+            model = self._factory.load_exactly(stored.weights(), stored.name)
+            ours = model.state_dict()
+            names = match_keys(ours, theirs | layouts, stored.name, self._factory.origin)
+        except MismatchError:
+            raise NotFollowedError("its weights do not fit the factory's model") from None
+        for key, name in names.items():
+            if name in tensors:
+                if (ours[key].dtype, ours[key].device) != (tensors[name].dtype, self._device):
+                    raise NotFollowedError("the factory's model has another dtype or device")
+                tensors[name].data = ours[key]
+        return model
+
+
+class Held(NamedTuple):
+    model: nn.Module
+    examples: Sequence[Call]
+
+
+@contextmanager
+def loaded(stored: StoredModel, loader: ModelLoader | None) -> Iterator[Held]:
+    """A stored model, for which the loader's makes room, and which is emptied afterwards."""
+    if loader and stored.is_graph:  # the loader's model is often needed beside it
+        loader.make_room()
+    elif loader:
+        loader.release()
+    held = Held(*stored.load())
+    is_bulky = takes_room(held.model)
+    try:
+        yield held
+    finally:
+        if is_bulky:
+            # An evaluator or a traceback may still refer to the model, but not to its memory.
+            for tensor in (*held.model.parameters(), *held.model.buffers()):
+                tensor.data = tensor.new_empty(0)
+            free_memory()
+
+
+Slot = tuple[dict[str, torch.Tensor | None], str]
+
+
+@contextmanager
+def _weights_taken_out(model: nn.Module) -> Iterator[dict[str, Slot]]:
+    """Where each of a model's saved tensors goes, by its name. They are put back afterwards."""
+    saved, slots = model.state_dict().keys(), {}
+    for prefix, layer in model.named_modules(remove_duplicate=False):
+        for table in (layer._parameters, layer._buffers):
+            for key in table:
+                if (name := f"{prefix}.{key}".lstrip(".")) in saved:
+                    slots[name] = table, key
+    originals = {name: table[key] for name, (table, key) in slots.items()}
+    try:
+        yield slots
+    finally:
+        for name, (table, key) in slots.items():
+            table[key] = originals[name]

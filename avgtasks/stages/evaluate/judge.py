@@ -1,0 +1,110 @@
+"""The gate's evaluator, applied to exports, registered versions and bare weights."""
+
+from pathlib import Path
+
+from avgtasks import gate, identity
+from avgtasks.engine.lane import resolve_device
+from avgtasks.engine.states import plan_one
+from avgtasks.errors import InputError
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.layout import MLMODEL
+from avgtasks.models.build import no_model
+from avgtasks.models.calls import Recording
+from avgtasks.models.load import ModelLoader
+from avgtasks.models.score import Evaluator
+from avgtasks.models.stored import Judged, StoredModel, StoredScorer
+from avgtasks.recipe.needs import Judging
+from avgtasks.records import Version
+from avgtasks.session import Session
+from avgtasks.storage.copies import local_copy
+from avgtasks.storage.source import Folder
+from avgtasks.tracking import lineage, verdicts
+from avgtasks.tracking.flavors.stored import stored_model
+from avgtasks.tracking.registry import Registry
+
+
+class Judge:
+    def __init__(self, session: Session, judging: Judging, loader: ModelLoader | None) -> None:
+        self.session, self.judging, self.loader = session, judging, loader
+        self.code, self.device = session.code(judging.code), resolve_device(judging.average.device)
+        self.registry = Registry(session.connection, judging.register.name)
+        self._folders: dict[str, Path | None] = {}
+
+    @property
+    def evaluator(self) -> Evaluator:
+        scored_by, metric = self.judging.scored_by, self.judging.required_evaluate.metric
+        return Evaluator(self.code, scored_by.function or "", scored_by.args, metric, self.device)
+
+    def folder_of(self, version: Version) -> Path | None:
+        """A version's MLflow model folder on this machine, if it is one."""
+        if version.uri not in self._folders:
+            item = self.session.artifacts.open(version.uri)
+            is_model = isinstance(item, Folder) and MLMODEL in item.files
+            self._folders[version.uri] = (
+                local_copy(item, self.session.scratch) if is_model else None
+            )
+        return self._folders[version.uri]
+
+    def stored(self, folder: Path | None, name: str) -> StoredModel | None:
+        """The model in a folder, or None if there are only weights."""
+        if folder is None:
+            return None
+        strategy = self.judging.model.device_map
+        return stored_model(folder, name, self.code, self.device, self.loader, strategy)
+
+    def score_export(self, stored: StoredModel, recording: Recording, strict: bool) -> Judged:
+        """Score a new export. With `strict`, it must itself do all that the evaluator asks."""
+        scorer = self._scorer()
+        score = scorer.score_new if strict else scorer.score
+        return self._checked(score(stored, recording), stored.name)
+
+    def score_version(self, version: Version, *, is_holder: bool) -> Judged:
+        if stored := self.stored(self.folder_of(version), version.uri):
+            return self._checked(self._scorer().score(stored), version.uri)
+        if self.loader is None:
+            raise InputError(f"{version.uri} holds no model to run. Add model.factory.")
+        judged = self.score_weights(self.session.checkpoints.open(version.uri), version.uri)
+        grounds = self._grounds_for_todays_model(version, judged, is_holder)
+        return Judged(judged.scores, f"{judged.basis}, as it has no stored model; {grounds}")
+
+    def score_weights(
+        self, checkpoint: Checkpoint, name: str, section: str | None = None
+    ) -> Judged:
+        """Score weights in the recipe's model."""
+        if self.loader is None:
+            raise no_model(checkpoint.name)
+        scores = self.evaluator(self.loader.load(plan_one(checkpoint, section), name), name)
+        return self._checked(
+            Judged(scores, f"its weights in the model from {self.loader.origin}"), name
+        )
+
+    def _grounds_for_todays_model(self, version: Version, judged: Judged, is_holder: bool) -> str:
+        """Why the recipe's model is the one that a weights-only version is meant for."""
+        judging, number = self.judging, version.version
+        latest = verdicts.latest_scored(self.registry, number)
+        todays = identity.of_model_section(identity.model_section(judging.model))
+        if latest:
+            todays_code = self.session.code_hash(judging.code, judging.model_functions)
+            is_recorded = (latest.model, latest.model_code) == (todays, todays_code)
+        else:
+            section = lineage.model_section(self.session.artifacts, version)
+            is_recorded = section is not None and identity.of_model_section(section) == todays
+        if is_recorded:
+            return "its recorded model section is the recipe's"
+        recorded = verdicts.stored_scores(self.registry, number)
+        if gate.same_scores(judged.scores.metrics, recorded):
+            return "that gives the scores on its record"
+        if not is_holder:
+            return "the recipe's model section is now recorded for it"
+        raise InputError(
+            f"{version.uri} is weights only, and is not on record with this recipe's model section "
+            f"and code. If this is its model, say so with `avgtasks promote --version {number}`."
+        )
+
+    def _scorer(self) -> StoredScorer:
+        return StoredScorer(self.evaluator, self.loader, bool(self.judging.model.factory))
+
+    def _checked(self, judged: Judged, name: str) -> Judged:
+        if promote := self.judging.promote:
+            gate.check_guarded(judged.scores.metrics, promote, self.evaluator.name, name)
+        return judged

@@ -1,0 +1,134 @@
+"""What a result ships as: a new export, or a version that already behaves as that would."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from avgtasks import identity
+from avgtasks.errors import InputError
+from avgtasks.models.build import no_model
+from avgtasks.models.calls import Recording
+from avgtasks.models.stand_in import NotFollowedError
+from avgtasks.models.stored import Judged
+from avgtasks.progress import status
+from avgtasks.records import Build, ScratchAverage, Version
+from avgtasks.stages.evaluate.judge import Judge
+from avgtasks.stages.evaluate.twins import TwinSearch
+from avgtasks.tracking import tags
+from avgtasks.tracking.flavors.common import PICKLE
+from avgtasks.tracking.flavors.export import NAME, Export, Exporter
+
+
+@dataclasses.dataclass(frozen=True)
+class Shipment:
+    """An export that waits beside its result to be uploaded."""
+
+    folder: str
+    build: Build
+    notices: tuple[str, ...]
+    model_code: str | None
+
+
+def find(average: ScratchAverage, build_id: str) -> Shipment | None:
+    """The export that `prepare` has made of this result under that id."""
+    file = _file(average, build_id)
+    return TypeAdapter(Shipment).validate_json(file.read_bytes()) if file.is_file() else None
+
+
+def _file(average: ScratchAverage, build_id: str) -> Path:
+    return Path(average.path).with_name(f"{Path(build_id).name}.json")
+
+
+def prepare(
+    judge: Judge, average: ScratchAverage, *, scoring: bool
+) -> tuple[Shipment | Version, Judged | None]:
+    """Export a result, unless a version of it is known or proves the same. Score it if asked."""
+    session, judging = judge.session, judge.judging
+    model_code = session.code_hash(judging.code, judging.model_functions)
+    known = judge.registry.with_mark([identity.mark_of_key(average.key, model_code)])
+    if known and not average.forced:
+        return known, judge.score_version(known, is_holder=False) if scoring else None
+
+    template = session.checkpoints.chosen(average.selection.checkpoints[-1])
+    exporter = Exporter(
+        Path(average.path), template, judging.model_spec, judge.loader, judge.code, session.scratch
+    )
+    earlier = judge.registry.with_tag(tags.KEY, average.key)
+    recording = Recording()
+    export, judged = _best_export(judge, exporter, recording if scoring else None)
+    twins = TwinSearch(judge, export, judged, recording.calls, average.forced)
+    for version in reversed(earlier):
+        is_twin, its_scores = twins.compare(version)
+        if is_twin:
+            shutil.rmtree(export.folder.parent)
+            return version, its_scores
+
+    weights = identity.of_tensors(exporter.weights)
+    newest = max((version.version for version in earlier), default=0)
+    build_id = identity.build_id(average.key, model_code, weights, export.flavor, newest)
+    if earlier:
+        export.notices.append(
+            f"Version {newest} has the same inputs and settings, but its model does not behave or "
+            "serve as this one does."
+        )
+    build = Build(export.flavor, build_id, weights)
+    shipment = Shipment(str(export.folder), build, tuple(export.notices), model_code)
+    unfinished = export.folder.with_suffix(".json")
+    unfinished.write_text(json.dumps(dataclasses.asdict(shipment)))
+    unfinished.replace(_file(average, build_id))
+    return shipment, judged
+
+
+def _best_export(
+    judge: Judge, exporter: Exporter, recording: Recording | None
+) -> tuple[Export, Judged | None]:
+    """The first kind of export that does what the model does, and what the evaluator asks."""
+    first, *fallbacks = exporter.ways()
+    unfollowed: Export | None = None
+    try:
+        with status("Exporting the model"):
+            unfollowed = first()
+        return _scored(judge, exporter, unfollowed, recording, strict=True)
+    except NotFollowedError as error:
+        if not fallbacks:
+            raise InputError(
+                f"The average cannot be exported: {error}. Add model.factory, which returns the "
+                "nn.Module."
+            ) from None
+        obstacle, exporter.sent = str(error), error.call
+
+    try:
+        with status("Exporting the model as a pickle"):
+            export = fallbacks[0]()
+    except InputError:
+        if unfollowed is None:
+            raise
+        return _scored(judge, exporter, unfollowed, recording, strict=False)
+    if unfollowed:
+        shutil.rmtree(unfollowed.folder.parent)
+    return _scored(judge, exporter, export, recording, strict=True, obstacle=obstacle)
+
+
+def _scored(
+    judge: Judge,
+    exporter: Exporter,
+    export: Export,
+    recording: Recording | None,
+    strict: bool,
+    obstacle: str = "the recipe has no model.example",
+) -> tuple[Export, Judged | None]:
+    if export.flavor == PICKLE:
+        notice = f"The model was not exported as pt2 ({obstacle}), so it is a pickle with its code."
+        export.notices.insert(0, notice)
+    if recording is None:
+        return export, None
+    if (stored := judge.stored(export.folder, NAME)) is None:
+        raise no_model(exporter.weights.name)
+    recording.clear()
+    judged = judge.score_export(stored, recording, strict)
+    if export.flavor == PICKLE and not judge.judging.model.example and recording.calls:
+        exporter.serve_as_called(export, recording.calls[0])
+    return export, judged

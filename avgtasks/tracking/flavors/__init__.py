@@ -1,0 +1,1 @@
+"""Writing a result as an MLflow model folder, and loading one through its own flavor."""

@@ -1,0 +1,44 @@
+"""What the folders of every flavor share."""
+
+import importlib.metadata
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlflow.utils.environment import _mlflow_conda_env, _PythonEnv
+
+# The values of the tag `avgtasks.flavor`.
+WEIGHTS_ONLY, PT2, PICKLE, TRANSFORMERS = "weights-only", "pt2", "pickle", "transformers"
+# The arguments with which `mlflow.pyfunc.add_to_model` names the files of `write_environment`.
+ENVIRONMENT_FILES = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
+
+
+def requirements(packages: Iterable[str]) -> list[str]:
+    """Pin these packages. MLflow's inference is slow, and pins builds such as `+cpu`."""
+    names = sorted({"mlflow", "numpy", "torch", *packages})
+    return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in names]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the libraries' advice on choices that were made here. The report says more."""
+    levels = {log: log.level for log in map(logging.getLogger, ("mlflow", "torch._export"))}
+    try:
+        for log in levels:
+            log.setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for log, level in levels.items():
+            log.setLevel(level)
+
+
+def write_environment(folder: Path, packages: Iterable[str]) -> None:
+    """Write the files from which a server builds the model's environment."""
+    pinned = requirements(packages)
+    (folder / "requirements.txt").write_text("\n".join(pinned))
+    _mlflow_conda_env(folder / "conda.yaml", additional_pip_deps=pinned, install_mlflow=False)
+    _PythonEnv.current().to_yaml(folder / "python_env.yaml")

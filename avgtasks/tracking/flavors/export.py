@@ -1,0 +1,232 @@
+"""Turning a result into the MLflow model folder that suits it."""
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mlflow.models import Model
+
+from avgtasks import storage
+from avgtasks.engine.states import plan_one
+from avgtasks.errors import InputError
+from avgtasks.formats import pt2
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.layout import MLMODEL, open_checkpoint
+from avgtasks.models import huggingface
+from avgtasks.models.answers import AS_EXPORTED, answers_of, compare, first_line
+from avgtasks.models.build import ModelSpec
+from avgtasks.models.calls import Call
+from avgtasks.models.example import Tryout, example_call, try_out
+from avgtasks.models.export import save_program
+from avgtasks.models.exported import load_exported
+from avgtasks.models.imports import bundle
+from avgtasks.models.load import ModelLoader
+from avgtasks.models.running import CPU, running
+from avgtasks.models.stand_in import NotFollowedError
+from avgtasks.models.stored import loaded
+from avgtasks.models.user_code import UserCode
+from avgtasks.storage.copies import link, local_copy
+from avgtasks.storage.scratch import Scratch
+from avgtasks.tracking.flavors import pytorch, transformers
+from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS, WEIGHTS_ONLY, quiet
+from avgtasks.tracking.flavors.interface import Interface, UnservableError, interface_of
+from avgtasks.tracking.flavors.stored import stored_model
+
+NAME = "the average"
+
+
+@dataclasses.dataclass
+class Export:
+    folder: Path
+    flavor: str
+    # What its user should know.
+    notices: list[str]
+    # The example, at several sizes.
+    probes: list[Call] = dataclasses.field(default_factory=list)
+
+
+class Exporter:
+    """Writes the weights at `path` as a model. Each way starts from a model as it was built.
+
+    `template` is the newest input, whose graph or config may describe the model.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        template: Checkpoint,
+        spec: ModelSpec,
+        loader: ModelLoader | None,
+        code: UserCode,
+        scratch: Scratch,
+    ) -> None:
+        self._path, self._template, self._spec = path, template, spec
+        self._loader, self._code, self._scratch = loader, code, scratch
+        self.weights = open_checkpoint(storage.open(str(path)))
+        # A call that the evaluator made, which may show more of the model than the example does.
+        self.sent: Call | None = None
+
+    def ways(self) -> list[Callable[[], Export]]:
+        """The ways to export this result, the best first. One that does not suit raises."""
+        spec = self._spec
+        pickles = [self.pickle] if spec.factory else []
+        if spec.factory and spec.example:
+            return [self.program, *pickles]
+        if huggingface.architecture(self.weights.config):
+            return [self._pretrained, *pickles]
+        if self._loader and self.weights.adapter_config:
+            return [self._merged_adapter, *pickles]
+        if not spec.factory and self._template.format == pt2.FORMAT:
+            return [self.program]
+        return pickles or [self._weights_only]
+
+    def _weights_only(self) -> Export:
+        folder = self._new_folder()
+        link(self._path, folder / self._path.name)
+        note = "Weights only, with no model around them. Read them with avgtasks.load_weights."
+        Model().add_flavor("avgtasks", weights=self._path.name, note=note).save(folder / MLMODEL)
+        notice = "This version is weights only: read it with avgtasks.load_weights."
+        return Export(folder, WEIGHTS_ONLY, [f"{notice} Add model.factory to register a model."])
+
+    def _pretrained(self) -> Export:
+        folder = self._new_folder()
+        link(self._path, folder / "model")
+        return self._as_transformers(folder, huggingface.architecture(self.weights.config).__name__)
+
+    def _merged_adapter(self) -> Export:
+        folder, model = self._new_folder(), self._model()
+        if not hasattr(model, "save_pretrained"):
+            raise NotFollowedError("the adapter's base is not a transformers model")
+        with (
+            running(self._code, CPU, "Saving the merged model"),
+            huggingface.without_progress_bars(),
+        ):
+            model.save_pretrained(folder / "model")
+        architecture = type(model).__name__
+        del model
+        link(self._path, folder / "adapter")
+        export = self._as_transformers(folder, architecture)
+        export.notices.append("The adapter is merged into its base; adapter/ has it too.")
+        return export
+
+    def _as_transformers(self, folder: Path, architecture: str) -> Export:
+        if self._loader:
+            self._loader.release()
+        with running(self._code, CPU, f"Loading {NAME} with mlflow.transformers"):
+            return Export(
+                folder, TRANSFORMERS, transformers.describe(folder, architecture, self._path)
+            )
+
+    def program(self) -> Export:
+        """Export as pt2, and hold the program to all that the model did with the example."""
+        folder = self._new_folder()
+        tryout, interface, notices = self._try_out(self._example)
+        assert self._loader
+        if self._loader.device_map:
+            raise NotFollowedError("the factory spreads the model over devices")
+        if not tryout.takes_any_batch:
+            raise NotFollowedError("the model takes only its example's batch size")
+        model = self._model()
+        with running(self._code, CPU, f"Exporting {NAME}"), quiet():
+            try:
+                needs_only_torch = save_program(model, tryout, folder / pytorch.PROGRAM)
+            except (MemoryError, OSError):
+                raise
+            except Exception as error:
+                raise NotFollowedError(first_line(error)) from None
+        del model
+        pytorch.describe_program(folder)
+        if interface:
+            pytorch.add_interface(folder, self._with_templates_signature(interface))
+        self._check_program(folder, tryout)
+        if not needs_only_torch:
+            try:
+                pytorch.check_loads_elsewhere(folder, self._code.folder)
+            except InputError:
+                raise NotFollowedError("its program does not load without your code") from None
+        return Export(folder, PT2, notices, tryout.calls)
+
+    def _check_program(self, folder: Path, tryout: Tryout) -> None:
+        stored = stored_model(folder, NAME, self._code, CPU, None, None)
+        assert stored
+        with loaded(stored, self._loader) as held, running(self._code, CPU, "Checking the export"):
+            answers = answers_of(held.model, tryout.calls, CPU)
+        comparison = compare(tryout.answers, answers, AS_EXPORTED)
+        if comparison.rejections:
+            error = comparison.rejections[0].error
+            raise NotFollowedError(f"it rejects a size that the model takes: {error}")
+        if comparison.differed:
+            raise NotFollowedError("its outputs are not those of the model")
+
+    def pickle(self) -> Export:
+        """Pickle the model, with the local modules that its classes come from."""
+        export = Export(self._new_folder(), PICKLE, [])
+        interface = None
+        if self._spec.example:
+            tryout, interface, export.notices = self._try_out(self._example)
+            export.probes = tryout.calls
+        try:
+            self._save_pickle(export.folder, bundle_all=True)
+        except InputError:  # a package outside the recipe's folder may need its data files
+            shutil.rmtree(export.folder, ignore_errors=True)
+            self._save_pickle(export.folder, bundle_all=False)
+        if interface:
+            pytorch.add_interface(export.folder, interface)
+        return export
+
+    def _save_pickle(self, folder: Path, bundle_all: bool) -> None:
+        assert self._loader
+        model, code = self._model(), self._scratch.new_folder() / "code"
+        with running(self._code, CPU, "Pickling the model"):
+            modules = {type(layer).__module__ for layer in model.modules()} - {"__main__"}
+            packages = bundle(self._code.folder, modules, code, elsewhere=bundle_all)
+            pytorch.save_pickle(folder, model, sorted(code.iterdir()), packages)
+        del model
+        self._loader.release()
+        pytorch.check_loads_elsewhere(folder, self._code.folder)
+
+    def serve_as_called(self, export: Export, call: Call) -> None:
+        """Let the evaluator's call stand for a missing example, if the pickle needs one."""
+        _, interface, notices = self._try_out(lambda model: call)
+        export.notices += notices
+        if interface and interface.layout:
+            pytorch.add_interface(export.folder, interface)
+
+    def _try_out(
+        self, example_for: Callable[[Any], Call]
+    ) -> tuple[Tryout, Interface | None, list[str]]:
+        model = self._model()
+        tryout = try_out(self._code, model, example_for(model))
+        try:
+            return tryout, interface_of(model, tryout), []
+        except UnservableError as error:
+            notice = f"MLflow cannot serve this version, as {error}."
+            return tryout, None, [f"{notice} Load it with mlflow.pytorch.load_model."]
+
+    def _example(self, model: Any) -> Call:
+        if self._spec.example:
+            return example_call(self._code, self._spec.example, model, self.sent)
+        with running(self._code, CPU, f"Loading the exported program in {self._template.name}"):
+            _, example = load_exported(local_copy(self._template.sources[0], self._scratch), CPU)
+        if not example:
+            raise InputError(f"{self._template.name} has no example inputs. Add model.example.")
+        return Call(*example).copied_to(CPU)
+
+    def _with_templates_signature(self, interface: Interface) -> Interface:
+        """The interface with the signature that a logged model had, which its clients know."""
+        wrapper = self._template.wrapper
+        if self._spec.factory or interface.layout or not wrapper:
+            return interface
+        signature = Model.load(local_copy(wrapper.file(MLMODEL), self._scratch)).signature
+        return dataclasses.replace(interface, signature=signature or interface.signature)
+
+    def _model(self) -> Any:
+        assert self._loader
+        return self._loader.load(plan_one(self.weights), NAME, on_cpu=True)
+
+    def _new_folder(self) -> Path:
+        """A place beside the result, as a later task may upload it."""
+        return Path(tempfile.mkdtemp(dir=self._path.parent)) / "model"

@@ -1,0 +1,179 @@
+"""The transformers flavor."""
+
+import hashlib
+import shutil
+from importlib import resources
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import mlflow.pyfunc
+import torch
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ParamSchema, ParamSpec
+from torch import nn
+
+from avgtasks.models import huggingface
+from avgtasks.models.placement import map_for, place
+from avgtasks.models.running import CPU
+from avgtasks.models.user_code import blamed
+from avgtasks.tracking.flavors import pipeline_parts
+from avgtasks.tracking.flavors.common import (
+    ENVIRONMENT_FILES,
+    TRANSFORMERS,
+    quiet,
+    write_environment,
+)
+from avgtasks.tracking.flavors.pipeline_probe import loading_on_cpu, serving_problem, summary
+
+# A served model ignores the parameters that its signature does not name.
+_TOP_K = ParamSchema([ParamSpec("top_k", "long", None)])
+_PARAMS = {
+    "text-generation": ParamSchema(
+        [
+            ParamSpec("max_new_tokens", "long", 64),
+            ParamSpec("do_sample", "boolean", False),
+            ParamSpec("temperature", "double", 1.0),
+        ]
+    ),
+    "text-classification": _TOP_K,
+    "image-classification": _TOP_K,
+    "audio-classification": _TOP_K,
+}
+_SERVED_BY_MLFLOW_ALONE = ("text-generation", "fill-mask")
+_TRUNCATED = ("text-classification", "token-classification")
+
+
+def describe(folder: Path, architecture: str, source: Path) -> list[str]:
+    """Complete a folder that has `model/`, with the tokenizer in `source`. Returns notices.
+
+    It gets the pyfunc flavor only if its pipeline loads and answers.
+    """
+    huggingface.library("transformers")
+    task = pipeline_parts.task_of(architecture)
+    components, unloadable = _components(source, task)
+    with blamed("Loading the average's config.json"):
+        if task in _TRUNCATED and (tokenizer := components.get("tokenizer")) is not None:
+            longest = pipeline_parts.longest_input(folder / "model", architecture)
+            tokenizer.model_max_length = min(tokenizer.model_max_length, longest or float("inf"))
+    for name, component in components.items():
+        component.save_pretrained(folder / "components" / name)
+    flavor = _flavor(task, architecture, components)
+    write_environment(folder, _packages(components))
+
+    cause = _obstacle(task, architecture, components, unloadable)
+    if task is not None and cause is None:
+        _with_pyfunc(Model().add_flavor(TRANSFORMERS, **flavor), folder, task).save(
+            folder / "MLmodel"
+        )
+        if (problem := serving_problem(folder, task)) is None:
+            return [f"This version lacks its {name}: {why}." for name, why in unloadable.items()]
+        shutil.rmtree(folder / "code", ignore_errors=True)
+        cause = f"its {task} pipeline failed in mlflow.pyfunc ({problem})"
+
+    Model().add_flavor(TRANSFORMERS, **flavor).save(folder / "MLmodel")
+    with blamed("Loading the average with mlflow.transformers"):
+        load(folder, CPU)
+    return [
+        f"This version has no pipeline to serve, as {cause}. Load it with "
+        "mlflow.transformers.load_model(uri, return_type='components')."
+    ]
+
+
+def is_servable(folder: Path) -> bool:
+    """Whether `mlflow.pyfunc` loads a folder of this flavor. This trusts the folder."""
+    has_flavor = mlflow.pyfunc.FLAVOR_NAME in Model.load(folder / "MLmodel").flavors
+    return has_flavor and serving_problem(folder, task=None) is None
+
+
+def load(folder: Path, device: torch.device, device_map: str | None = None) -> nn.Module:
+    """The model in a folder of this flavor, in eval mode. This trusts the folder.
+
+    `device_map` names a strategy that spreads it over the GPUs, unless `device` is the CPU.
+    """
+    from mlflow.transformers import load_model
+
+    with loading_on_cpu():
+        model: nn.Module = load_model(str(folder), return_type="components")["model"]
+    return place(model, device, map_for(model, device, device_map)).eval()
+
+
+def _components(source: Path, task: str | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """The tokenizer and processors that load, and the error of each one that does not."""
+    components, unloadable = {}, {}
+    with blamed("Reading the checkpoint's processor config"):
+        names = pipeline_parts.saved_in(source, task)
+    for name in names:
+        try:
+            components[name] = pipeline_parts.load_component(name, source)
+        except Exception as error:
+            unloadable[name] = summary(error)
+    return components, unloadable
+
+
+def _obstacle(
+    task: str | None, architecture: str, components: dict[str, Any], unloadable: dict[str, str]
+) -> str | None:
+    """Why there is no pipeline to try."""
+    for name, why in unloadable.items():
+        if task is None or name in pipeline_parts.needed_by(task):
+            return f"the checkpoint's {name} does not load ({why})"
+    if task is None:
+        return f"MLflow has no task for {architecture}"
+    if missing := [name for name in pipeline_parts.needed_by(task) if name not in components]:
+        lacking = " and no ".join(name.replace("_", " ") for name in missing)
+        return f"the checkpoint has no {lacking} (give the Trainer a processing_class)"
+    return None
+
+
+def _packages(components: dict[str, Any]) -> list[str]:
+    if "image_processor" not in components:
+        return ["transformers"]
+    # An image processor computes with torchvision where that is installed.
+    optional = {"pillow": "PIL", "torchvision": "torchvision"}
+    return ["transformers", *(name for name, module in optional.items() if find_spec(module))]
+
+
+def _flavor(task: str | None, architecture: str, components: dict[str, Any]) -> dict[str, Any]:
+    """The flavor's entry in MLmodel.
+
+    MLflow's own writer needs a tokenizer, asks the hub for a model card and copies the weights.
+    """
+    transformers, task = huggingface.library("transformers"), task or "feature-extraction"
+    pipeline = transformers.pipelines.check_task(task)[1]["impl"]
+    return {
+        "task": task,
+        "instance_type": str(getattr(pipeline, "__name__", pipeline)).rpartition(".")[2],
+        "pipeline_model_type": architecture,
+        "source_model_name": "",
+        "model_binary": "model",
+        "components": list(components),
+        "transformers_version": transformers.__version__,
+        **{f"{name}_type": type(component).__name__ for name, component in components.items()},
+    }
+
+
+def _with_pyfunc(model: Model, folder: Path, task: str) -> Model:
+    from mlflow.transformers.signature import infer_or_get_default_signature
+
+    with quiet():
+        usual = infer_or_get_default_signature(SimpleNamespace(task=task))
+    model.signature = usual
+    if task in _PARAMS:
+        model.signature = ModelSignature(usual.inputs, usual.outputs, _PARAMS[task])
+    if task in _SERVED_BY_MLFLOW_ALONE:
+        mlflow.pyfunc.add_to_model(model, "mlflow.transformers", **ENVIRONMENT_FILES)
+    else:
+        mlflow.pyfunc.add_to_model(model, _copy_loader(folder), code="code", **ENVIRONMENT_FILES)
+    return model
+
+
+def _copy_loader(folder: Path) -> str:
+    """Put the module that serves the pipeline into `code/`, and return its name."""
+    content = (resources.files(__package__) / "served_pipeline.py").read_bytes()
+    # Named by its content, since one process may load versions from several releases.
+    name = f"served_pipeline_{hashlib.sha256(content).hexdigest()[:12]}"
+    (folder / "code").mkdir(exist_ok=True)
+    (folder / "code" / f"{name}.py").write_bytes(content)
+    return name
