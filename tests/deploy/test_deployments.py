@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.states import Cancelling
 from prefect.utilities.templating import apply_values, find_placeholders
@@ -87,6 +88,8 @@ def test_the_examples_run_on_two_pools_and_the_next_run_does_nothing(
         team.result_runs(),
     ]
     assert "is now champion" in repr(recorded[2])
+    for place in (repr(recorded[2]), team.version(1).description):
+        assert ("found no usable GPU" in place) == (not torch.cuda.is_available())
     assert secret not in repr(recorded) + "".join(
         log.read_text() for log in tmp_path.glob("*/output.log")
     )

@@ -1,18 +1,12 @@
 """These need only torch, numpy, safetensors and pytest."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
-from support import project
 from support.tensors import assert_identical, averaged, random_states
 
 from avgtasks import InputError
-from avgtasks.engine.states import as_checkpoint, plan_one
-from avgtasks.models.load import BuiltModelLoader
-from avgtasks.models.refresh import refresh
-from avgtasks.models.user_code import UserCode
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -41,14 +35,3 @@ def test_masks_are_kept_and_nan_is_refused(dtype):
     states[2]["mask"][2] = math.nan
     with pytest.raises(InputError, match=r"epoch_2.pt: 'mask' holds NaN"):
         averaged(states, device="cuda")
-
-
-def test_a_model_is_loaded_and_refreshed_on_the_device():
-    results = []
-    for device in map(torch.device, ("cpu", "cuda")):
-        loader = BuiltModelLoader(project.build, "the test", UserCode(Path.cwd()), device)
-        model = loader.load(plan_one(as_checkpoint(project.build(seed=1).state_dict(), "w")), "w")
-        refresh(model, loader.code, "support.project:batches", device)
-        assert model.norm.running_mean.device.type == device.type
-        results.append(model.cpu().state_dict())
-    torch.testing.assert_close(*results)

@@ -168,6 +168,7 @@ class Team:
         """Save a module with `build`, `example` and `score`, for MINE. Returns what it defines."""
         text = "import torch\nfrom torch import nn\n" + textwrap.dedent(source)
         (self.folder / "mine.py").write_text(text)
+        sys.modules.pop("mine", None)  # MLflow leaves a loaded pickle's modules imported
         exec(text, names := {"__name__": "reference"})
         return SimpleNamespace(**names)
 

@@ -65,9 +65,13 @@ class Exporter:
     ) -> None:
         self._path, self._template, self._spec = path, template, spec
         self._loader, self._code, self._scratch = loader, code, scratch
-        self.weights = open_checkpoint(storage.open(str(path)))
         # A call that the evaluator made, which may show more of the model than the example does.
         self.sent: Call | None = None
+
+    @property
+    def weights(self) -> Checkpoint:
+        """The result, opened anew: linking a file into an export changes its version."""
+        return open_checkpoint(storage.open(str(self._path)))
 
     def ways(self) -> list[Callable[[], Export]]:
         """The ways to export this result, the best first. One that does not suit raises."""
