@@ -62,7 +62,8 @@ class Session:
         self.close()
 
     def close(self) -> None:
-        self._idle_loaders.clear()
+        while self._idle_loaders:
+            self._idle_loaders.popitem()[1].release()
         self._code.clear()
         self.checkpoints.clear()
         self._clean_up()

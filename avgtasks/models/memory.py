@@ -1,5 +1,6 @@
 """Keeping one model at a time in memory."""
 
+import ctypes
 import gc
 
 import torch
@@ -20,3 +21,6 @@ def free_memory() -> None:
     """Free the models that nothing refers to. Their cycles would otherwise keep them for long."""
     gc.collect()
     torch.cuda.empty_cache()
+    # glibc keeps freed blocks of up to 32 MiB, which is most of a model's tensors.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -151,8 +151,7 @@ class StoredScorer:
         theirs = dict(zip(clean_keys(state), state.values(), strict=True))
         tensors = {name: t for name, t in theirs.items() if isinstance(t, torch.Tensor)}
         layouts = {name: torch.empty_like(t, device="meta") for name, t in tensors.items()}
-        for tensor in tensors.values():
-            tensor.data = tensor.new_empty(0)
+        _empty(stored_model)
         try:
             model = self._factory.load_exactly(stored.weights(), stored.name)
             ours = model.state_dict()
@@ -180,15 +179,19 @@ def loaded(stored: StoredModel, loader: ModelLoader | None) -> Iterator[Held]:
     elif loader:
         loader.release()
     held = Held(*stored.load())
-    is_bulky = takes_room(held.model)
     try:
         yield held
     finally:
-        if is_bulky:
-            # An evaluator or a traceback may still refer to the model, but not to its memory.
-            for tensor in (*held.model.parameters(), *held.model.buffers()):
+        _empty(held.model)
+
+
+def _empty(model: nn.Module) -> None:
+    """Free a large model's weights, though an evaluator or a traceback may still refer to it."""
+    if takes_room(model):
+        for tensor in model.state_dict(keep_vars=True).values():
+            if isinstance(tensor, torch.Tensor):
                 tensor.data = tensor.new_empty(0)
-            free_memory()
+        free_memory()
 
 
 Slot = tuple[dict[str, torch.Tensor | None], str]

@@ -124,8 +124,8 @@ def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli,
     def served_score():
         return mine.score(team.served()).item() if team.holder() else None
 
-    for step in range(28):
-        action = draw.choice(["train", "train", "rerun", "edit", "rollback", "delete"])
+    actions = ["train"] * 7 + ["rerun"] * 2 + ["edit"] * 3 + ["rollback"] * 4 + ["delete"] * 2
+    for step, action in enumerate(["train"] * 2 + draw.sample(actions, len(actions))):
         if action == "rollback":
             events.add((action, cli("rollback", team.name).status))
         elif action == "delete" and team.versions():
@@ -134,7 +134,7 @@ def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli,
         else:
             if action == "train":
                 runs.append(
-                    team.log_near(state, draw.uniform(0, 1 / (3 + step)), 100 * seed + step)
+                    team.log_near(state, draw.uniform(0.2, 1) * 0.8**step / 4, 100 * seed + step)
                 )
             elif action == "edit":
                 act = draw.choice(["ReLU", "LeakyReLU", "Tanh"])
