@@ -166,17 +166,23 @@ class BundledModules(PrivateModules):
             return builtins.__import__(name, globals, locals, fromlist, level)
 
 
+def _imported(packages: Collection[str]) -> dict[str, ModuleType]:
+    """The modules of these packages that are in Python's table."""
+    starts = tuple(packages)  # a quick first test, as there are thousands of modules
+    alike = [item for item in list(sys.modules.items()) if item[0].startswith(starts)]
+    return {name: module for name, module in alike if _top(name) in packages}
+
+
 def _take_out(packages: Collection[str]) -> dict[str, ModuleType]:
-    names = [name for name in list(sys.modules) if _top(name) in packages]
-    return {name: sys.modules.pop(name) for name in names}
+    return {name: sys.modules.pop(name) for name in _imported(packages)}
 
 
 def _was_edited(package: str) -> bool:
     """Whether a file of an imported package has changed since a run first met it."""
     edited = False
-    for name, module in list(sys.modules.items()):
+    for module in _imported([package]).values():
         file = getattr(module, "__dict__", {}).get("__file__")
-        if _top(name) == package and file and Path(file).is_file():
+        if file and Path(file).is_file():
             source = Path(file).read_bytes()
             spec, first = _first_sight.get(module, (None, b""))
             if module not in _first_sight or spec is not module.__spec__:  # new, or reloaded
