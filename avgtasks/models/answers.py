@@ -13,7 +13,7 @@ from avgtasks.models.running import CPU, reseeded
 
 # How far two outputs may differ, relative to their size. A graph may use other kernels than its
 # model does, while two exports of one behaviour use the same.
-AS_EXPORTED, AS_BEFORE = 1e-3, 1e-5
+AS_EXPORTED, AS_BEFORE = 1e-4, 1e-5
 _OUTPUT_ELEMENTS = 2**14
 
 
@@ -72,17 +72,23 @@ def agree(expected: Any, actual: Any, tolerance: float) -> bool:
     return torch.allclose(theirs, ours, rtol=tolerance, atol=tolerance * usual, equal_nan=True)
 
 
+def answer_of(model: nn.Module, call: Call, device: torch.device | None) -> Answer:
+    """Make a call on a copy of its tensors, which go to `device` if one is given."""
+    try:
+        with torch.no_grad():
+            return sampled(call.copied_to(device).on(model))
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        return Rejection(first_line(error))
+
+
 def answers_of(model: nn.Module, calls: Sequence[Call], device: torch.device) -> list[Answer]:
     """Make each call, with the same random numbers. Call this while the recipe's code runs."""
-    answers: list[Answer] = []
+    answers = []
     for call in calls:
-        try:
-            with torch.no_grad(), reseeded(device):
-                answers.append(sampled(call.copied_to(device).on(model)))
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:
-            answers.append(Rejection(first_line(error)))
+        with reseeded(device):
+            answers.append(answer_of(model, call, device))
     return answers
 
 
@@ -112,4 +118,4 @@ def compare(expected: Sequence[Answer], actual: Sequence[Answer], tolerance: flo
 def first_line(error: BaseException) -> str:
     """An error in a few words, for a notice."""
     lines = str(error).strip().splitlines() or ["no message"]
-    return f"{type(error).__name__}: {lines[0][:160].rstrip('.')}"
+    return f"{type(error).__name__}: {lines[0][:160].rstrip('.: ')}"

@@ -1,8 +1,10 @@
 """Calls of a model, and a bounded record of them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,11 @@ from avgtasks.models.running import CPU
 _MOST_CALLS = 256
 _MOST_BYTES = 16 * 2**20
 SCALARS = (bool, int, float, str, type(None))
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a tensor is from inside `vmap` or `grad`, and so has no values by itself."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 class Call(NamedTuple):
@@ -39,7 +46,9 @@ class Call(NamedTuple):
 
     def is_plain(self) -> bool:
         """Whether it holds only tensors and scalars, and so can be copied and replayed."""
-        return all(isinstance(leaf, (Tensor, *SCALARS)) for leaf in self.leaves())
+        if not all(isinstance(leaf, (Tensor, *SCALARS)) for leaf in self.leaves()):
+            return False
+        return not any(map(is_transformed, self.tensors()))
 
     def kind(self) -> str:
         """The same for calls that differ only in the values in their tensors."""
@@ -48,21 +57,30 @@ class Call(NamedTuple):
 
 @contextmanager
 def intercepted(model: nn.Module, handle: Callable[[Any, Call], Any]) -> Iterator[None]:
-    """Have `handle(forward, call)` answer for the model's `forward`, however that is reached."""
-    forward, attributes = model.forward, vars(model)
-    had_one = "forward" in attributes
+    """Have `handle(forward, call)` answer for the model's `forward`, however that is reached.
 
-    @functools.wraps(forward)
-    def intercept(*args: Any, **kwargs: Any) -> Any:
-        return handle(forward, Call(args, kwargs))
+    The class is changed, so that a copy or a pickle of the model takes nothing along. The caller
+    holds the lock of the recipe's code.
+    """
+    has_its_own = "forward" in vars(model)  # as after accelerate's hooks
+    owner = model if has_its_own else type(model)
+    original, was_defined = inspect.getattr_static(owner, "forward"), "forward" in vars(owner)
 
-    attributes["forward"] = intercept
+    def intercept(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        forward = original if has_its_own else original.__get__(self)
+        return handle(forward, call(args, kwargs)) if self is model else forward(*args, **kwargs)
+
+    # TorchScript compiles the original's source with the globals of what it finds in the class.
+    call, names = Call, getattr(inspect.unwrap(original), "__globals__", globals())
+    method = FunctionType(intercept.__code__, names, closure=intercept.__closure__)
+    replacement = functools.partial(method, model) if has_its_own else method
+    owner.forward = functools.wraps(original)(replacement)
     try:
         yield
     finally:
-        del attributes["forward"]
-        if had_one:
-            attributes["forward"] = forward
+        del owner.forward
+        if was_defined:
+            owner.forward = original
 
 
 class Recording:

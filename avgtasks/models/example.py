@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from avgtasks.models.user_code import UserCode
 # An export from one row would fix the batch size at one.
 _EXPORTED_ROWS = 4
 _OTHER_ROWS = (1, 2, _EXPORTED_ROWS + 3)
+_LARGEST_POWER, _MOST_ELEMENTS = 12, 2**22
 # A tensor's position in a call, and one of its axes.
 Dimension = tuple[int, int]
 
@@ -39,6 +40,8 @@ class Tryout:
     variable: set[Dimension]
     # The example with each of those larger than one, as an export needs it.
     for_export: Call
+    # The sets of dimensions that it took in another size together.
+    groups: list[set[Dimension]]
 
     def varying_axes(self, tensor: Tensor) -> set[int]:
         """The axes on which a tensor of the output had another size for another call."""
@@ -110,11 +113,13 @@ def try_out(code: UserCode, model: nn.Module, example: Call) -> Tryout:
         # Large and negative values reach what an activation or a clamp does to them.
         accepts(example.map(lambda t: -8 * t if t.is_floating_point() else t))
         rows = {(at, 0) for at, tensor in enumerate(example.tensors()) if tensor.shape}
+        groups: list[set[Dimension]] = []
         variable: set[Dimension] = set()
         base = for_export = example
         takes_any_batch = all(accepts(_resized(example, rows, count)) for count in _OTHER_ROWS)
         if takes_any_batch:
             variable |= rows
+            groups.append(rows)
             base = _resized(example, rows, 2)
             for_export = _resized(example, rows, _EXPORTED_ROWS)
         for group, size in _groups(base, skip=variable):
@@ -126,8 +131,39 @@ def try_out(code: UserCode, model: nn.Module, example: Call) -> Tryout:
             if taken:
                 accepts(_resized(base, group, 1))  # which by itself may only be broadcast
                 variable |= group
+                groups.append(group)
                 for_export = _resized(for_export, group, max(size, 2))
-    return Tryout(example, output, calls, answers, takes_any_batch, variable, for_export)
+    return Tryout(example, output, calls, answers, takes_any_batch, variable, for_export, groups)
+
+
+def try_larger(
+    code: UserCode, model: nn.Module, tryout: Tryout, is_allowed: Callable[[Call], bool]
+) -> None:
+    """For each dimension, add the first larger size that is not allowed, if the model takes it.
+
+    `is_allowed` gets tensors without values, so asking it is cheap.
+    """
+    base = tryout.for_export
+    shapes = base.map(lambda tensor: torch.empty_like(tensor, device="meta"))
+    most = max(_MOST_ELEMENTS, 4 * sum(tensor.numel() for tensor in base.tensors()))
+    for group in filter(None, tryout.groups):
+        at, axis = min(group)
+        usual = base.tensors()[at].shape[axis]
+        beyond_powers = (2**power + 1 for power in range(usual.bit_length(), _LARGEST_POWER + 1))
+        for size in sorted({*range(usual + 1, usual + 4), *beyond_powers}):
+            larger = _resized(shapes, group, size)
+            if sum(tensor.numel() for tensor in larger.tensors()) > most:
+                break
+            if not is_allowed(larger):
+                call = _resized(base, group, size)
+                with running(code, CPU, "The model, given its example,"):
+                    accepted, output = _try(model, call)
+                if accepted:
+                    tryout.calls.append(call)
+                    tryout.answers.append(sampled(output))
+                    return
+                if size > usual + 3:  # the model has that limit too
+                    break
 
 
 def _groups(call: Call, skip: set[Dimension]) -> Iterator[tuple[set[Dimension], int]]:
@@ -155,7 +191,8 @@ def _resized(call: Call, dimensions: Collection[Dimension], size: int) -> Call:
         at = next(positions)
         for axis, length in enumerate(tensor.shape):
             if (at, axis) in dimensions and length:
-                tensor = tensor.index_select(axis, torch.arange(size) % length)
+                repeated = torch.arange(size, device=tensor.device) % length
+                tensor = tensor.index_select(axis, repeated)
         return tensor
 
     return call.map(resize)

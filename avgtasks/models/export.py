@@ -1,21 +1,20 @@
 """Writing a model as a pt2 program."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from avgtasks.models.calls import Call
 from avgtasks.models.example import Tryout
 
 _TORCHS_OWN_OPERATORS = ("aten", "prims", "higher_order")
 
 
-def save_program(model: nn.Module, tryout: Tryout, file: Path) -> bool:
-    """Export a model that is on the CPU, with each dimension dynamic that it takes in any size.
-
-    Returns whether torch alone is sure to load the file.
-    """
+def save_program(model: nn.Module, tryout: Tryout, file: Path) -> ExportedProgram:
+    """Export a model that is on the CPU, with each dimension dynamic that it takes in any size."""
     call = tryout.for_export.copied_to()
     shapes = ShapesCollection()
     for at, tensor in enumerate(call.tensors()):
@@ -25,10 +24,24 @@ def save_program(model: nn.Module, tryout: Tryout, file: Path) -> bool:
     program = torch.export.export(model, call.args, call.kwargs, dynamic_shapes=dynamic)
     file.parent.mkdir(parents=True, exist_ok=True)
     torch.export.save(program, file)
-    return _needs_only_torch(program)
+    return program
 
 
-def _needs_only_torch(program: ExportedProgram) -> bool:
+def size_check(program: ExportedProgram) -> Callable[[Call], bool]:
+    """A test of whether a call's sizes meet the conditions that tracing has put on them."""
+    guards = getattr(program.module(), "_guards_fn", lambda *inputs: None)
+
+    def is_allowed(call: Call) -> bool:
+        try:
+            guards(*call.leaves())
+        except AssertionError:
+            return False
+        return True
+
+    return is_allowed
+
+
+def needs_only_torch(program: ExportedProgram) -> bool:
     """Whether the program names no operator, and no class of input or output, from elsewhere."""
     for node in program.graph.nodes:
         if node.op == "call_function":

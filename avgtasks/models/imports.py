@@ -8,6 +8,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
+
+from torch import nn
 
 from avgtasks import limits
 from avgtasks.models.modules import is_library
@@ -54,6 +57,16 @@ def _root_of(package: str, folder: Path, elsewhere: bool) -> Path | None:
                 if place and Path(place).exists() and not is_library(Path(place)):
                     return Path(place).parent
     return folder if _file_of(folder, package) or (folder / package).is_dir() else None
+
+
+def modules_of(model: nn.Module) -> set[str]:
+    """The modules that define a model's layers, and the objects and functions that those hold."""
+    modules = set()
+    for layer in model.modules():
+        for value in (layer, *vars(layer).values()):
+            definition = value if isinstance(value, type | FunctionType) else type(value)
+            modules.add(definition.__module__)
+    return modules
 
 
 def bundle(

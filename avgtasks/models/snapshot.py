@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from avgtasks.models.calls import is_transformed
+
 _DEPTH = 5
 
 
@@ -37,7 +39,8 @@ def _describe(value: Any, weights: set[int], depth: int) -> object:
 
 
 def hash_of_tensor(tensor: torch.Tensor) -> object:
-    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
+    if tensor.is_meta or is_transformed(tensor) or not is_dense:
         return id(tensor)
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
     flat.view(tensor.shape).copy_(tensor.detach())

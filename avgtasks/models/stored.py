@@ -19,7 +19,7 @@ from avgtasks.models.placement import place
 from avgtasks.models.running import running
 from avgtasks.models.score import Evaluator, Scores
 from avgtasks.models.snapshot import snapshot
-from avgtasks.models.stand_in import NotFollowedError, StandIn
+from avgtasks.models.witness import NotFollowedError, Shell, Witness
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class StoredScorer:
     def score_new(self, stored: StoredModel, recording: Recording) -> Judged:
         """Score an export of today's model. Raises NotFollowedError if it falls short of that."""
         if stored.is_graph and self._factory:
-            return self._beside_factory(stored, recording, tolerant=False)
+            return self._beside_factory(stored, recording, is_new=True)
         return self._directly(stored, recording)
 
     def score(self, stored: StoredModel, recording: Recording | None = None) -> Judged:
@@ -67,7 +67,7 @@ class StoredScorer:
         if self._factory is None:
             return self._directly(stored, recording)
         ways: list[Callable[[], Judged]] = [
-            lambda: self._beside_factory(stored, recording, tolerant=True),
+            lambda: self._beside_factory(stored, recording, is_new=False),
             lambda: self._directly(stored, recording),
             lambda: self._in_factorys_shell(stored, recording),
         ]
@@ -93,30 +93,24 @@ class StoredScorer:
         return Judged(scores, f"its stored model ({stored.flavor})")
 
     def _beside_factory(
-        self, stored: StoredModel, recording: Recording | None, tolerant: bool
+        self, stored: StoredModel, recording: Recording | None, is_new: bool
     ) -> Judged:
-        """Score through the factory's model, which has the same weights and gives the same."""
+        """Score the factory's model, which has the same weights and must give the same outputs."""
         with loaded(stored, self._loader) as held:
             model = self._sharing_weights(held.model, stored)
-            stand_in = StandIn(model, held.model, self._device, compare=True, tolerant=tolerant)
-            with self._code.active(), stand_in.in_effect():
+            witness = Witness(model, held.model, self._device, is_new=is_new)
+            with self._code.active(), witness.in_effect():
                 scores = self._evaluate(model, stored, recording)
-                is_whole = stand_in.answered and not (stand_in.rejected or stand_in.bypassed)
-                if tolerant and not is_whole:
-                    with running(self._code, self._device, f"Comparing {stored.name}"):
-                        for call in held.examples:
-                            stand_in.probe(call)
-        if is_whole:
-            return Judged(scores, f"its stored model ({stored.flavor})")
-        if not (tolerant and stand_in.agreed):
+            if not is_new and (witness.not_comparable or not witness.agreed):
+                with running(self._code, self._device, f"Comparing {stored.name}"):
+                    witness.compare_afterwards(held.examples)
+        if not witness.agreed:
             raise NotFollowedError("the evaluator makes no call of forward that it answers")
-        basis = (
-            f"the factory's model, which gave the outputs of its stored model ({stored.flavor}) "
-            f"on {stand_in.agreed} calls"
-        )
-        if not stand_in.rejected:
+        calls = "1 call" if witness.agreed == 1 else f"{witness.agreed} calls"
+        basis = f"the factory's model, matched to its stored model ({stored.flavor}) on {calls}"
+        if not witness.rejected:
             return Judged(scores, basis)
-        flaw = f"its stored model rejects {stand_in.rejected} of the evaluator's calls"
+        flaw = f"its stored model rejects {witness.rejected} of the evaluator's calls"
         return Judged(scores, f"{basis}; {flaw}", flaw)
 
     def _in_factorys_shell(self, stored: StoredModel, recording: Recording | None) -> Judged:
@@ -129,17 +123,17 @@ class StoredScorer:
                 table[key] = theirs.get(name, torch.empty(0, device=self._device))
             place(shell, self._device)
             before = snapshot(shell)
-            stand_in = StandIn(shell, held.model, self._device, compare=False, tolerant=False)
-            with self._code.active(), stand_in.in_effect():
+            follower = Shell(shell, held.model)
+            with self._code.active(), follower.in_effect():
                 scores = self._evaluate(shell, stored, recording)
-            if not stand_in.answered or snapshot(shell) != before:
+            if not follower.answered or snapshot(shell) != before:
                 raise NotFollowedError("the evaluator does more to the model than call it")
         return Judged(scores, f"its stored model ({stored.flavor}), through the factory's methods")
 
     def _evaluate(
         self, model: nn.Module, stored: StoredModel, recording: Recording | None
     ) -> Scores:
-        with recording.watching(model) if recording else nullcontext():
+        with self._code.active(), recording.watching(model) if recording else nullcontext():
             return self._evaluator(model, stored.name)
 
     def _sharing_weights(self, stored_model: nn.Module, stored: StoredModel) -> nn.Module:

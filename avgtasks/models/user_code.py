@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from avgtasks.errors import AvgtasksError, InputError, suggestion
 from avgtasks.models.modules import PrivateModules, is_library
 
@@ -35,6 +37,7 @@ class UserCode:
         self.folder, self._functions, self._surroundings = folder, functions, surroundings
         self._modules = PrivateModules(folder, [module_of(name) for name in functions])
         self._is_active = False
+        self._default_dtype: torch.dtype | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -44,11 +47,14 @@ class UserCode:
                 yield
                 return
             self._is_active = True
+            outer_dtype = torch.get_default_dtype()
+            torch.set_default_dtype(self._default_dtype or outer_dtype)
             try:
                 with self._surroundings(), self._modules.in_place():
                     yield
             finally:
-                self._is_active = False
+                self._is_active, self._default_dtype = False, torch.get_default_dtype()
+                torch.set_default_dtype(outer_dtype)
 
     def private_packages(self) -> Collection[str]:
         """The packages that this run has itself imported from their files."""

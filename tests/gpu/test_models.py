@@ -118,7 +118,7 @@ def test_an_export_is_made_on_the_cpu_and_scored_on_the_device(device, by_factor
     stored = StoredModel("the export", "pt2", True, load, lambda: plan)
     judged = StoredScorer(evaluator, loader, by_factory).score_new(stored, Recording())
     assert judged.scores.metrics["loss"] == pytest.approx(loss_of([1] * 4), rel=1e-3)
-    assert judged.basis == "its stored model (pt2)"
+    assert "its stored model (pt2)" in judged.basis
 
 
 @needs_a_gpu

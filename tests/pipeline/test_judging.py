@@ -154,6 +154,16 @@ def test_a_branch_that_only_the_evaluator_reaches_makes_a_pickle(team):
     assert mine.score(team.served(1)).item() == pytest.approx(outcome.metrics["loss"], 1e-5)
 
 
+def test_a_narrow_program_is_kept_with_a_notice_if_no_pickle_loads(team):
+    mine = team.write_model(LOOPED.replace("(5, 13)", "(8,)"))
+    torch.save(torch.ones(1), team.folder / "data.pt")
+    with open(team.folder / "mine.py", "a") as file:
+        file.write("DATA = torch.load(__file__.replace('mine.py', 'data.pt'))")
+    outcome = team.run(team.log_near({"weight": torch.zeros(10, 4)}, 0.5), **MINE)
+    assert (flavor(team, 1), "falls short of the model" in outcome.summary) == ("pt2", True)
+    assert mine.score(team.served(1)).item() == pytest.approx(outcome.metrics["loss"], 1e-5)
+
+
 def test_a_holder_that_takes_one_length_only_can_be_replaced_and_not_promoted(team, cli):
     mine = team.write_model(SEQUENCES)
     register_as_the_first_release_did(team, holder := mine.build(), mine.example().numpy())

@@ -11,8 +11,8 @@ from avgtasks import identity
 from avgtasks.errors import InputError
 from avgtasks.models.build import no_model
 from avgtasks.models.calls import Recording
-from avgtasks.models.stand_in import NotFollowedError
 from avgtasks.models.stored import Judged
+from avgtasks.models.witness import NotFollowedError
 from avgtasks.progress import status
 from avgtasks.records import Build, ScratchAverage, Version
 from avgtasks.stages.evaluate.judge import Judge
@@ -91,21 +91,25 @@ def _best_export(
     try:
         with status("Exporting the model"):
             unfollowed = first()
+        if unfollowed.limit:
+            raise NotFollowedError(unfollowed.limit)
         return _scored(judge, exporter, unfollowed, recording, strict=True)
     except NotFollowedError as error:
-        if not fallbacks:
-            raise InputError(
-                f"The average cannot be exported: {error}. Add model.factory, which returns the "
-                "nn.Module."
-            ) from None
         obstacle, exporter.sent = str(error), error.call
 
     try:
+        if not fallbacks:
+            raise InputError(
+                f"The average cannot be exported: {obstacle}. Add model.factory, which returns "
+                "the nn.Module."
+            )
         with status("Exporting the model as a pickle"):
             export = fallbacks[0]()
-    except InputError:
+    except InputError as error:
         if unfollowed is None:
             raise
+        why = f" A pickle would not have that limit, but failed: {error}" if fallbacks else ""
+        unfollowed.notices.append(f"This version falls short of the model: {obstacle}.{why}")
         return _scored(judge, exporter, unfollowed, recording, strict=False)
     if unfollowed:
         shutil.rmtree(unfollowed.folder.parent)

@@ -68,6 +68,10 @@ class TwinSearch:
             return same_weights and (
                 is_scored or self._make_of(self._ours) == self._make_of(theirs)
             )
+        # Nothing may have called the method that was edited.
+        are_pickles = export.flavor == theirs.flavor == PICKLE
+        if self._forced and are_pickles and self._make_of(self._ours) != self._make_of(theirs):
+            return False
         if self._our_answers is None:
             self._our_answers = self._answers(self._ours)
         tolerance = AS_BEFORE if export.flavor == theirs.flavor else AS_EXPORTED

@@ -19,15 +19,15 @@ from avgtasks.models import huggingface
 from avgtasks.models.answers import AS_EXPORTED, answers_of, compare, first_line
 from avgtasks.models.build import ModelSpec
 from avgtasks.models.calls import Call
-from avgtasks.models.example import Tryout, example_call, try_out
-from avgtasks.models.export import save_program
+from avgtasks.models.example import Tryout, example_call, try_larger, try_out
+from avgtasks.models.export import needs_only_torch, save_program, size_check
 from avgtasks.models.exported import load_exported
-from avgtasks.models.imports import bundle
+from avgtasks.models.imports import bundle, modules_of
 from avgtasks.models.load import ModelLoader
 from avgtasks.models.running import CPU, running
-from avgtasks.models.stand_in import NotFollowedError
 from avgtasks.models.stored import loaded
 from avgtasks.models.user_code import UserCode
+from avgtasks.models.witness import NotFollowedError
 from avgtasks.storage.copies import link, local_copy
 from avgtasks.storage.scratch import Scratch
 from avgtasks.tracking.flavors import pytorch, transformers
@@ -46,6 +46,8 @@ class Export:
     notices: list[str]
     # The example, at several sizes.
     probes: list[Call] = dataclasses.field(default_factory=list)
+    # A clause that says what the model does and this export does not.
+    limit: str | None = None
 
 
 class Exporter:
@@ -136,34 +138,36 @@ class Exporter:
         model = self._model()
         with running(self._code, CPU, f"Exporting {NAME}"), quiet():
             try:
-                needs_only_torch = save_program(model, tryout, folder / pytorch.PROGRAM)
+                program = save_program(model, tryout, folder / pytorch.PROGRAM)
             except (MemoryError, OSError):
                 raise
             except Exception as error:
                 raise NotFollowedError(first_line(error)) from None
-        del model
+            try_larger(self._code, model, tryout, size_check(program))
+        is_self_contained = needs_only_torch(program)
+        del model, program
         pytorch.describe_program(folder)
         if interface:
             pytorch.add_interface(folder, self._with_templates_signature(interface))
-        self._check_program(folder, tryout)
-        if not needs_only_torch:
+        limit = self._check_program(folder, tryout)
+        if not is_self_contained:
             try:
                 pytorch.check_loads_elsewhere(folder, self._code.folder)
             except InputError:
                 raise NotFollowedError("its program does not load without your code") from None
-        return Export(folder, PT2, notices, tryout.calls)
+        return Export(folder, PT2, notices, tryout.calls, limit)
 
-    def _check_program(self, folder: Path, tryout: Tryout) -> None:
+    def _check_program(self, folder: Path, tryout: Tryout) -> str | None:
+        """Raise if its outputs differ. Returns a clause if it takes fewer sizes than the model."""
         stored = stored_model(folder, NAME, self._code, CPU, None, None)
         assert stored
         with loaded(stored, self._loader) as held, running(self._code, CPU, "Checking the export"):
             answers = answers_of(held.model, tryout.calls, CPU)
         comparison = compare(tryout.answers, answers, AS_EXPORTED)
-        if comparison.rejections:
-            error = comparison.rejections[0].error
-            raise NotFollowedError(f"it rejects a size that the model takes: {error}")
-        if comparison.differed:
+        if comparison.differed or not comparison.agreed:
             raise NotFollowedError("its outputs are not those of the model")
+        errors = (rejection.error for rejection in comparison.rejections)
+        return next((f"it rejects a size that the model takes: {error}" for error in errors), None)
 
     def pickle(self) -> Export:
         """Pickle the model, with the local modules that its classes come from."""
@@ -172,6 +176,7 @@ class Exporter:
         if self._spec.example:
             tryout, interface, export.notices = self._try_out(self._example)
             export.probes = tryout.calls
+            export.notices += self._on_missing_inputs(tryout.example)
         try:
             self._save_pickle(export.folder, bundle_all=True)
         except InputError:  # a package outside the recipe's folder may need its data files
@@ -181,11 +186,19 @@ class Exporter:
             pytorch.add_interface(export.folder, interface)
         return export
 
+    def _on_missing_inputs(self, example: Call) -> list[str]:
+        if not (self.sent and len(self.sent.tensors()) > len(example.tensors())):
+            return []
+        return [
+            "The evaluator gives the model more inputs than model.example has. A server takes "
+            "only the example's, so add those that it needs."
+        ]
+
     def _save_pickle(self, folder: Path, bundle_all: bool) -> None:
         assert self._loader
         model, code = self._model(), self._scratch.new_folder() / "code"
         with running(self._code, CPU, "Pickling the model"):
-            modules = {type(layer).__module__ for layer in model.modules()} - {"__main__"}
+            modules = modules_of(model) - {"__main__"}
             packages = bundle(self._code.folder, modules, code, elsewhere=bundle_all)
             pytorch.save_pickle(folder, model, sorted(code.iterdir()), packages)
         del model

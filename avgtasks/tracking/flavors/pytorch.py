@@ -17,6 +17,7 @@ from mlflow.models.utils import _save_example
 from torch import nn
 
 from avgtasks.errors import InputError
+from avgtasks.models.bridge import bridge
 from avgtasks.models.modules import BundledModules
 from avgtasks.tracking.flavors import pyfunc_loader
 from avgtasks.tracking.flavors.common import (
@@ -94,13 +95,17 @@ def check_loads_elsewhere(folder: Path, hidden: Path) -> None:
         cause = (child.stderr.strip().splitlines() or ["no message"])[-1]
         raise InputError(
             f"The exported model does not load in another process ({cause}). Define it in a "
-            "module beside the recipe, and import that by an import statement."
+            "module beside the recipe, import that by an import statement, and have the module "
+            "read no data file when it is imported."
         )
 
 
 def load_pickle(folder: Path) -> nn.Module:
     """The model on the CPU, with the classes that it was saved with. This trusts the folder."""
     code = folder / (Model.load(folder).flavors["pytorch"].get("code") or "code")
-    with quiet(), BundledModules(code).in_place() if code.is_dir() else nullcontext():
+    bundled = BundledModules(code) if code.is_dir() else None
+    with quiet(), bundled.in_place() if bundled else nullcontext():
         model: nn.Module = mlflow.pytorch.load_model(str(folder), map_location="cpu")
+    if bundled:
+        bridge(model, bundled.imported)
     return model
