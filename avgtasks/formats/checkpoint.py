@@ -51,6 +51,10 @@ class Checkpoint:
     verified: bool = False
     # Counters that the trainer saved beside the weights, such as `epoch`.
     counters: dict[str, int] = field(default_factory=dict)
+    # How many steps the optimizer that was saved with the weights had made, if it says so.
+    optimizer_step: int | None = None
+    # Whether avgtasks wrote it.
+    is_average: bool = False
     # Tensors and files that are not taken for weights, though they might be some.
     passed_over: list[str] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
@@ -71,6 +75,12 @@ class Checkpoint:
         """A hash of the files' versions, found without reading them; None if a store has none."""
         versions = [source.version for source in self.sources]
         return None if None in versions else hashlib.sha256(repr(versions).encode()).hexdigest()
+
+    @property
+    def saved_at(self) -> float | None:
+        """When its last file was written, if the store tells. Copying a file resets this."""
+        times = [source.saved_at for source in self.sources]
+        return max((time for time in times if time is not None), default=None)
 
     def check_unchanged(self) -> None:
         """Raise if any of its files has changed since it was opened."""

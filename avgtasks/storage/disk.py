@@ -45,6 +45,7 @@ class FileSource(Source):
         status = path.stat()
         self.path, self.name = str(path.absolute()), name
         self.size, self.version = status.st_size, _version(status)
+        self.saved_at = status.st_mtime
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         try:

@@ -16,6 +16,8 @@ class Source(ABC):
     size: int
     # Changes whenever the content does; None where the store cannot tell.
     version: str | None = None
+    # When it was last written, in seconds since 1970; None where the store cannot tell.
+    saved_at: float | None = None
     # Whether a download of it failed or proved damaged, so that it must be opened again.
     spoiled = False
 
