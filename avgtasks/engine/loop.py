@@ -185,10 +185,11 @@ _torch_threads = _TorchThreads()
 
 def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
     """Compute each job into its region, checking every checksum on the way."""
+    expect(tensor for job in regions for tensor in job.tensors)
+    regions = {job.settle(job) if job.settle else job: region for job, region in regions.items()}
     work = _Work(plan, regions, how)
     total = sum(region.elements for region in regions.values())
     threads = min(how.threads, 1 + total // (how.chunk_elements * _CHUNKS_AT_A_TIME))
-    expect(tensor for job in regions for tensor in job.tensors)
     with _torch_threads.restored(), ThreadPoolExecutor(threads, "avgtasks") as pool:
         try:
             pending = {pool.submit(work.run) for _ in range(threads)}

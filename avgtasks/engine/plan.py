@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
-from avgtasks.engine import names
+from avgtasks.engine import names, non_weights, ties
+from avgtasks.engine.jobs import ALONE, Job, Rule
 from avgtasks.engine.methods import mean
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import dtypes
@@ -17,25 +17,12 @@ from avgtasks.formats.sections import is_extra_state, per_rank, quantised
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.options import Options
 
-Rule = Literal["mean", "equal", "newest", "floor"]
+__all__ = ["Job", "Plan", "validate"]
+
 _QUANTISED_KEY = re.compile(
     r"(^|\.)(absmax|quant_map|quant_state|SCB|qweight|qzeros|weight_packed|_packed_params)(\.|$)"
 )
 _PROBLEMS_SHOWN = 40
-_ALONE = (1.0,)  # the coefficients of a job with one tensor
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    """How one weight of the result is computed."""
-
-    name: str
-    rule: Rule
-    # One tensor from each input, or from the newest alone.
-    tensors: tuple[StoredTensor, ...]
-    # One for each tensor. A mean divides by their sum.
-    coefficients: tuple[float, ...]
-    dtype: Dtype
 
 
 @dataclass(eq=False)
@@ -51,6 +38,8 @@ class Plan:
     notices: list[str] = field(default_factory=list)
     # The input whose other contents a torch output keeps.
     template: int = -1
+    # The entries that may turn out not to be weights, once their values are read.
+    suspects: list[non_weights.NonWeight] = field(default_factory=list)
 
     @property
     def newest(self) -> Checkpoint:
@@ -63,7 +52,7 @@ class Plan:
     def with_results(self, results: Mapping[str, StoredTensor]) -> "Plan":
         """The same plan, with some weights copied from elsewhere instead of computed."""
         copies = {
-            name: Job(name, "newest", (tensor,), _ALONE, tensor.dtype)
+            name: Job(name, "newest", (tensor,), ALONE, tensor.dtype)
             for name, tensor in results.items()
         }
         return replace(self, entries=self.entries | copies)
@@ -74,11 +63,17 @@ class Plan:
 
 
 def validate(
-    checkpoints: Sequence[Checkpoint], options: Options, weights: Sequence[float] | None = None
+    checkpoints: Sequence[Checkpoint],
+    options: Options,
+    weights: Sequence[float] | None = None,
+    *,
+    imply_ties: bool = False,
 ) -> Plan:
-    """Check that the inputs, oldest first, can be averaged, and plan it. Reads no tensor data.
+    """Check that the inputs, oldest first, can be averaged, and plan it.
 
     `weights` has a number for each input, not all of them zero. None means equal weights.
+    With `imply_ties`, an input need not store a weight that the others show to be tied.
+    No tensor data is read, except to tell whether such a weight is a copy.
     """
     if weights is None:
         weights = [1.0] * len(checkpoints)
@@ -94,7 +89,9 @@ def validate(
         _refuse_encoded(checkpoint.name, by_name)
     plan = Plan(list(checkpoints), options, sections, named)
 
-    problems, unmatched = _mismatches(plan)
+    implied = ties.implied(checkpoints, named) if imply_ties else {}
+    named = [_like_newest(by_name, named[-1], implied) for by_name in named]
+    problems, unmatched = _mismatches(checkpoints, named)
     if problems and options.keys == "strict":
         raise _mismatch_error(plan, problems)
     if unmatched >= named[-1].keys():
@@ -106,12 +103,41 @@ def validate(
         if isinstance(weight, ExtraState):
             plan.entries[name] = weight
         elif name in unmatched or is_extra_state(name):
-            plan.entries[name] = _job(name, [weight], _ALONE, options)
+            plan.entries[name] = _job(name, [weight], ALONE, options)
         else:
             inputs = [by_name[name] for by_name in named]
             plan.entries[name] = _job(name, inputs, coefficients, options)
-    plan.notices += _notices(plan, unmatched)
+    followed = _keep_ties(plan, unmatched)
+    jobs = {name: job for name, job in plan.entries.items() if isinstance(job, Job)}
+    plan.suspects = non_weights.find(jobs, with_integers=options.integers is None)
+    plan.entries |= non_weights.corrected_jobs(plan.suspects)
+    plan.notices += _notices(plan, unmatched - followed.keys(), implied | followed)
     return plan
+
+
+def _like_newest(
+    weights: dict[str, Weight], newest: Mapping[str, Weight], implied: Mapping[str, str]
+) -> dict[str, Weight]:
+    """An input's weights, with those names of its tied weights that the newest has."""
+    if not implied:
+        return weights
+    weights = {name: weights[twin] for name, twin in implied.items()} | weights
+    return {name: w for name, w in weights.items() if name in newest or name not in implied}
+
+
+def _keep_ties(plan: Plan, unmatched: set[str]) -> dict[str, str]:
+    """Give each unmatched weight the job of a matched one that the newest ties it to.
+
+    Otherwise, loading it into a tied model would overwrite that average. Returns the pairs.
+    """
+    if not unmatched:
+        return {}
+    twins = ties.Twins(plan.newest, plan.named[-1], plan.entries.keys() - unmatched)
+    followed = {}
+    for name in sorted(unmatched):
+        if (found := twins.of(name)) and isinstance(job := plan.entries[found[0]], Job):
+            plan.entries[name], followed[name] = replace(job, name=name), job.name
+    return followed
 
 
 def _refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
@@ -143,10 +169,10 @@ def _difference(weight: Weight, newest: Weight) -> str | None:
     return None
 
 
-def _mismatches(plan: Plan) -> tuple[dict[str, list[str]], set[str]]:
+def _mismatches(checkpoints: Sequence[Checkpoint], named: Sequence[Mapping[str, Weight]]) -> tuple[dict[str, list[str]], set[str]]:
     """The inputs that have each problem, and the keys involved."""
-    problems, unmatched, newest = defaultdict(list), set(), plan.named[-1]
-    for checkpoint, weights in zip(plan.checkpoints[:-1], plan.named, strict=False):
+    problems, unmatched, newest = defaultdict(list), set(), named[-1]
+    for checkpoint, weights in zip(checkpoints[:-1], named, strict=False):
         for key, expected in newest.items():
             problem: str | None = None
             if key not in weights:
@@ -204,8 +230,8 @@ def _job(
     return Job(name, "mean", tensors, coefficients, dtype)
 
 
-def _notices(plan: Plan, unmatched: set[str]) -> list[str]:
-    """What the user should know about weights and settings that are not averaged."""
+def _notices(plan: Plan, unmatched: set[str], tied: Mapping[str, str]) -> list[str]:
+    """What the user should know about weights that are not averaged as they are stored."""
     notices, newest = [], plan.named[-1]
     if kept := [key for key in newest if key in unmatched]:
         notices.append(f"Taken from the newest, not averaged: {listing(kept, len(kept))}.")
@@ -215,9 +241,7 @@ def _notices(plan: Plan, unmatched: set[str]) -> list[str]:
         notices.append(
             f"Not taken for weights, so not averaged: {listing(plan.newest.passed_over)}."
         )
-    configs = [checkpoint.config for checkpoint in plan.checkpoints if checkpoint.config]
-    varying = {key for c in configs for key in c if c[key] != configs[-1].get(key)}
-    varying -= {"_name_or_path", "transformers_version", "dtype", "torch_dtype"}
-    if varying:
-        notices.append(f"The configs differ in {listing(sorted(varying))}; the newest's is kept.")
+    if tied:
+        pairs = listing(f"{name} = {twin}" for name, twin in tied.items())
+        notices.append(f"Kept tied, though not every input stores both: {pairs}.")
     return notices

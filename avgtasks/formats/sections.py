@@ -1,7 +1,8 @@
 """Finding the sets of weights in a saved tree, among optimizers, configs and counters."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from avgtasks import limits
@@ -22,7 +23,11 @@ _BOOKKEEPING_WORDS = _NOT_WEIGHT_WORDS | set(
     "loss losses epoch step steps iter iteration updates best acc accuracy score lr seed".split()
 )
 _PARAMETER_NAME = re.compile(r"(^|[._])(weight|bias)$")
-_FLATTENED_OPTIMIZER = re.compile(r"optim(izer)?\.(state|param_groups)\.")
+_OPTIMIZER_WORDS = set("optimizer optimizers optimiser optim opt".split())
+# Parts of a flattened key that only an optimizer's state has.
+_OPTIMIZER_GROUPS = set("state states param_groups param_state distributed grad_scaler".split())
+_OPTIMIZER_SLOTS = ("exp_avg", "momentum_buffer", "square_avg", "fp32_", "master_")
+_RUNNING_COPY_WORDS = set("ema emas swa shadow averaged polyak".split())
 
 
 def words(name: str) -> set[str]:
@@ -60,8 +65,7 @@ class SectionFinder:
         if not children:
             return
         if _is_training_state(path, children):
-            if "optim" not in " ".join(path).lower() and self._hides_layers(children, depth=3):
-                self.passed_over.append(".".join(path))
+            self.passed_over += self._hidden_copies(path, children)
             return
         leaves, before = {}, len(self.sections)
         for key, child in children.items():
@@ -80,16 +84,20 @@ class SectionFinder:
         elif weights and not words(" ".join(path)) & _BOOKKEEPING_WORDS:
             self.passed_over.append(".".join(path))
 
-    def _hides_layers(self, children: Mapping[str, Any], depth: int) -> bool:
-        """Whether there are layers within `depth` levels, as where a callback keeps an EMA."""
-        self._spend(len(children))
-        for key, child in children.items():
-            if is_tensor(child):
-                if _PARAMETER_NAME.search(key):
-                    return True
-            elif depth and self._hides_layers(self._children(child), depth - 1):
-                return True
-        return False
+    def _hidden_copies(self, top: SectionPath, children: dict[str, Any]) -> list[str]:
+        """Where training state holds weights at any depth, as a callback or an optimizer an EMA."""
+        found: dict[str, None] = {}
+        pending, seen = [(top, children)], set()
+        while pending:
+            path, children = pending.pop()
+            if keys := [key for key, child in children.items() if is_tensor(child)]:
+                found |= dict.fromkeys(_copies_among(keys, path, top))
+            for key, child in children.items():
+                is_nested = isinstance(child, Mapping | Foreign | list | tuple)
+                if is_nested and id(child) not in seen and len(path) < limits.NESTING:
+                    seen.add(id(child))
+                    pending.append(((*path, key), self._children(child)))
+        return sorted(found)
 
     def _weights_among(
         self, leaves: dict[str, Any], path: SectionPath, mixed: bool, beside_model: bool
@@ -100,9 +108,13 @@ class SectionFinder:
         """
         self._spend(len(leaves))
         weights: dict[str, Weight] = {}
+        optimizer = _flattened_optimizer(leaves)
+        self.passed_over += [
+            ".".join((*path, key)) for key in optimizer if words(key) & _RUNNING_COPY_WORDS
+        ]
         for key, node in leaves.items():
             plainly_weight = "." in key or _PARAMETER_NAME.search(key) or is_extra_state(key)
-            if _FLATTENED_OPTIMIZER.match(key) or (not plainly_weight and "rng" in words(key)):
+            if key in optimizer or (not plainly_weight and "rng" in words(key)):
                 continue
             if mixed and not plainly_weight and words(key) & _BOOKKEEPING_WORDS:
                 continue
@@ -150,6 +162,46 @@ class SectionFinder:
         """Count work against the limit, since a small file can describe a huge tree."""
         self._count += count
         limits.check(self._name, "the number of tensors", self._count, limits.TENSORS)
+
+
+def _copies_among(keys: list[str], path: SectionPath, top: SectionPath) -> list[str]:
+    """What to call the copies of weights among a node's tensors, in the training state `top`."""
+    in_optimizer = not top or "optim" in " ".join(top).lower()
+    if not in_optimizer and any(_PARAMETER_NAME.search(key) for key in keys):
+        return [".".join(top)]
+    if all(key.isdigit() for key in keys):  # a list
+        signs = _RUNNING_COPY_WORDS | (set() if in_optimizer else {"params", "parameters", "weights"})
+        return [".".join(path)] if words(" ".join(path)) & signs else []
+    below = words(" ".join(path[len(top) :]))
+    if below & _RUNNING_COPY_WORDS and any(_PARAMETER_NAME.search(key) for key in keys):
+        return [".".join(path)]
+    if path[-2:-1] == ("state",):  # an optimizer's slots for one parameter
+        slots = [key for key in keys if words(key) & _RUNNING_COPY_WORDS]
+        return [".".join((*path[:-1], "*", slot)) for slot in slots]
+    return []
+
+
+def _flattened_optimizer(keys: Iterable[str]) -> dict[str, None]:
+    """The keys, in order, that hold an optimizer's state, as `optimizer.distributed.*` does.
+
+    A part of the model may be called `opt` or `optimizer` too, so the name alone is not enough.
+    """
+    marked: dict[str, dict[str, bool]] = defaultdict(dict)
+    for key in keys:
+        if "opt" not in key.lower():
+            continue
+        parts = key.split(".")
+        owner, *rest = parts[1:] if parts[0].startswith("chained_") and parts[1:] else parts
+        if rest and words(owner) & _OPTIMIZER_WORDS:
+            in_group = len(rest) > 1 and rest[0] in _OPTIMIZER_GROUPS
+            marked[owner][key] = in_group or any(p.startswith(_OPTIMIZER_SLOTS) for p in rest)
+    return {
+        key: None
+        for group in marked.values()
+        if any(group.values())
+        for key, is_marked in group.items()
+        if is_marked or not _PARAMETER_NAME.search(key)
+    }
 
 
 def _is_training_state(path: SectionPath, children: Mapping[str, Any]) -> bool:

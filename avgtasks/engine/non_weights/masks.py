@@ -1,0 +1,116 @@
+"""Masks of zeros and ones, and the weights behind them."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from avgtasks.engine.jobs import Job
+from avgtasks.engine.live import to_torch
+from avgtasks.engine.non_weights.places import Place
+from avgtasks.engine.values import are_identical, is_binary
+from avgtasks.formats.boxes import Box, Shape
+from avgtasks.formats.byte_ranges import Checksums
+from avgtasks.formats.tensors import StoredTensor, View
+from avgtasks.storage.source import Source
+
+
+def is_mask(place: Place) -> bool:
+    """Whether the name ends in `mask`. Integers and bools also need a weight that they mask."""
+    last_word = place.name.rstrip("0123456789._").replace(".", "_").rpartition("_")[2]
+    if last_word.lower() not in ("mask", "masks"):
+        return False
+    return place.tensor.dtype.is_floating_point or masked_by(place) is not None
+
+
+def is_confirmed(place: Place) -> bool:
+    """Whether every input holds only zeros and ones; a learned or a soft mask does not."""
+    return all(map(is_binary, reversed(place.job.tensors)))
+
+
+def masked_by(place: Place) -> Job | None:
+    """The job of the weight that a mask multiplies, element by element or row by row."""
+    stem = place.leaf.removesuffix("mask").removesuffix("_") or "weight"
+    weight = place.original or place.sibling(f"{stem}_orig", stem) or _sparsified(place)
+    if weight is None or weight.name == place.name or weight.rule != "mean":
+        return None
+    shape = weight.tensors[-1].shape
+    by_row = place.in_parametrisation and place.tensor.shape == shape[:1]
+    return weight if by_row or place.tensor.shape == shape else None
+
+
+def _sparsified(place: Place) -> Job | None:
+    """The weight of a mask in a torch.ao sparsifier's own state, like `state.fc.weight.mask`."""
+    _, found, target = f".{place.module}".partition(".state.")
+    if not found:
+        return None
+    module, dot, parameter = target.rpartition(".")
+    ending = f".{module}{dot}parametrizations.{parameter}.original"
+    names = [name for name in place.jobs if f".{name}".endswith(ending)]
+    return place.jobs[min(names, key=len)] if names else None
+
+
+def with_pruned_as_zero(weight: Job, mask: Job, is_mask: Callable[[], bool]) -> Job:
+    """The weight's job, where an input's value counts as 0 if only that input's mask hid it.
+
+    A hidden value is stale and had no effect. It would come to life under the newest's mask.
+    """
+    if len(weight.tensors) != len(mask.tensors):
+        return weight
+    applies = functools.cache(lambda: not are_identical(mask.tensors) and is_mask())
+    masks = [_spread(tensor, weight.tensors[-1].shape) for tensor in mask.tensors]
+    kept = mask.newest_used
+    older = (_Pruned(weight.tensors[i], masks[i], masks[kept], applies) for i in range(kept))
+    return dataclasses.replace(weight, tensors=(*older, *weight.tensors[kept:]))
+
+
+def _spread(mask: StoredTensor, shape: Shape) -> StoredTensor:
+    """A mask of rows as one of the weight's shape."""
+    if mask.shape == shape:
+        return mask
+    rest, zeros = shape[1:], (0,) * (len(shape) - 1)
+    views = [
+        view._replace(shape=view.shape + rest, strides=view.strides + zeros, corner=view.corner + zeros)
+        for view in mask.views
+    ]
+    return StoredTensor(mask.dtype, shape, views)
+
+
+class _Pruned(StoredTensor):
+    """A weight that reads as 0 where its own mask hides it and the result's mask does not."""
+
+    def __init__(
+        self, weight: StoredTensor, own: StoredTensor, kept: StoredTensor, applies: Callable[[], bool]
+    ) -> None:
+        self.dtype, self.shape = weight.dtype, weight.shape
+        self.unbroken = weight.unbroken if own.unbroken and kept.unbroken else None
+        self._weight, self._own, self._kept, self._applies = weight, own, kept, applies
+
+    @property
+    def views(self) -> Sequence[View]:
+        return self._weight.views
+
+    def extents(self) -> Iterator[tuple[Source, tuple[int, int]]]:
+        return itertools.chain(self._weight.extents(), self._own.extents(), self._kept.extents())
+
+    def identity(self) -> object:
+        return self  # its bytes must not be hashed as the stored weight's
+
+    def permuted(self, order: Shape) -> StoredTensor:
+        weight, own, kept = (t.permuted(order) for t in (self._weight, self._own, self._kept))
+        return _Pruned(weight, own, kept, self._applies)
+
+    def fill(self, box: Box, buffer: memoryview, checksums: Checksums | None = None) -> None:
+        self._weight.fill(box, buffer, checksums)
+        if self._applies():
+            revived = _shown(self._kept, box) & ~_shown(self._own, box)
+            np.frombuffer(buffer, np.uint8).reshape(box.elements, -1)[revived.numpy()] = 0
+
+
+def _shown(mask: StoredTensor, box: Box) -> torch.Tensor:
+    data = bytearray(box.elements * mask.dtype.itemsize)
+    mask.fill(box, memoryview(data))
+    return torch.frombuffer(data, dtype=to_torch(mask.dtype)) != 0

@@ -1,0 +1,101 @@
+"""Spectral norm divides a weight by u·Wv. A mean of unit vectors is short, so that is too small."""
+
+import math
+
+import torch
+from torch.nn.functional import normalize
+
+from avgtasks.engine import live
+from avgtasks.engine.jobs import Job
+from avgtasks.engine.non_weights.places import Place
+from avgtasks.engine.values import are_identical
+
+_MOST_ITERATIONS = 50
+_SETTLED_GAIN = 1e-5
+_UNIT_TOLERANCE = 0.02  # bf16 has two or three digits
+
+
+def is_torch_vector(place: Place) -> bool:
+    """Whether this is `u` or `v` of torch's hook, of its parametrisation, or of SAGAN's wrapper."""
+    if not place.leaf.endswith(("_u", "_v")) or len(place.tensor.shape) != 1:
+        return False
+    stem = place.leaf[:-2]
+    if not stem:
+        return place.in_parametrisation
+    # weight_norm has a `weight_v` too, but no `weight_u`.
+    weight = place.sibling(f"{stem}_orig", f"{stem}_bar", f"{stem}_orig_orig")
+    return weight is not None and place.sibling(f"{stem}_u") is not None
+
+
+def is_other_vector(place: Place) -> bool:
+    """Whether this is named and shaped as a singular vector of its module's weight, or its value."""
+    kind = place.leaf.rstrip("0123456789").rpartition("_")[2]
+    if kind not in ("u", "v", "sv") or not (weight := place.sibling("weight")):
+        return False
+    shape, size = weight.tensors[-1].shape, place.tensor.elements
+    if len(shape) < 2 or size != max(place.tensor.shape, default=1):
+        return False
+    if kind == "sv":
+        return size == 1 and _has_biggan_pair(place)
+    return any(size == side or size * side == math.prod(shape) for side in shape[:2])
+
+
+def _has_biggan_pair(place: Place) -> bool:
+    number = place.leaf.lstrip("usv")
+    return bool(place.sibling(f"u{number}") and place.sibling(f"sv{number}"))
+
+
+def is_confirmed(place: Place) -> bool:
+    """Whether a vector is no learned one: it has BigGAN's partner, or length 1."""
+    if _has_biggan_pair(place):
+        return True
+    return abs(float(_load(place.job, -1).norm()) - 1) < _UNIT_TOLERANCE
+
+
+def refitted(place: Place, job: Job) -> Job:
+    """The job that gives this singular vector of the averaged weight."""
+    stem, newest = place.leaf[:-2], job.copying(job.tensors[job.newest_used])
+    left, right = place.sibling(f"{stem}_u"), place.sibling(f"{stem}_v")
+    weight = place.sibling(f"{stem}_orig", f"{stem}_bar")
+    if not stem and place.module.endswith(".0"):  # a later one sees the weight transformed
+        weight = place.original
+    if not (left and right and weight) or not job.dtype.is_floating_point:
+        return newest
+    if sum(map(bool, weight.coefficients)) == 1 or are_identical(weight.tensors):
+        return newest
+    vectors = _fit(weight, _load(left, left.newest_used), _load(right, right.newest_used))
+    if vectors is None:
+        return newest
+    return job.copying(live.InMemory(job.name)(vectors[place.leaf.endswith("_v")]))
+
+
+def _load(job: Job, index: int) -> torch.Tensor:
+    return live.load(job.tensors[index]).double()
+
+
+def _fit(weight: Job, u: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Go on with the power iteration on the mean weight. None if shapes or values forbid it."""
+    mean = _load(weight, weight.newest_used)
+    axes = [axis for axis, size in enumerate(mean.shape) if size == len(u)]
+    if not axes or len(u) * len(v) != mean.numel():
+        return None
+
+    def as_matrix(axis: int) -> torch.Tensor:
+        return mean.movedim(axis, 0).reshape(len(u), len(v))
+
+    # A transposed convolution is normalised along its second axis; the vectors tell which it is.
+    axis = max(axes, key=lambda axis: float(u @ as_matrix(axis) @ v))
+    mean.zero_()
+    for index, coefficient in enumerate(weight.coefficients):
+        mean.add_(_load(weight, index), alpha=coefficient)
+    matrix, sigma = as_matrix(axis), 0.0
+    for _ in range(_MOST_ITERATIONS):
+        u = normalize(matrix @ v, dim=0)
+        v = u @ matrix
+        before, sigma = sigma, float(v.norm())
+        if not 0 < sigma < math.inf:  # the weight's own job names the input at fault
+            return None
+        v /= sigma
+        if sigma - before < _SETTLED_GAIN * sigma:
+            break
+    return u, v

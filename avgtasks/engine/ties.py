@@ -1,0 +1,86 @@
+"""Tied weights that only some inputs store under both names."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+
+from avgtasks.engine.digests import tensors_in
+from avgtasks.engine.values import are_identical, sample
+from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.formats.sections import words
+from avgtasks.formats.tensors import StoredTensor
+
+_TIED_WORDS = set("emb embed embedding embeddings wte shared head predictions".split())
+
+
+class Twins:
+    """Finds which of some `candidates` a weight of one input is tied to."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, weights: Mapping[str, Weight], candidates: Collection[str]
+    ) -> None:
+        self._tensors, self._declared = tensors_in(weights), _declares_tie(checkpoint)
+        self._by_shape: dict[object, list[str]] = defaultdict(list)
+        self._by_identity: dict[object, list[str]] = defaultdict(list)
+        for name, tensor in self._tensors.items():
+            if name in candidates:
+                self._by_shape[tensor.shape].append(name)
+                self._by_identity[tensor.identity()].append(name)
+
+    def of(self, name: str) -> list[str]:
+        """The candidates that share this weight's storage, or else those that it is a copy of."""
+        if (tensor := self._tensors.get(name)) is None:
+            return []
+        if sharing := self._by_identity.get(tensor.identity()):
+            return sharing
+        alike = self._by_shape[tensor.shape]
+        # Other layers may be equal by chance: norms and biases start from constants.
+        if len(tensor.shape) != 2 and not (name.endswith("bias") and len(alike) == 1):
+            return []
+        return [
+            other
+            for other in alike
+            if _may_be_tied(name, other) and self._is_copy(tensor, self._tensors[other])
+        ]
+
+    def _is_copy(self, a: StoredTensor, b: StoredTensor) -> bool:
+        if self._declared:  # a sample will do; transformers unties a head that differs
+            first, second = sample(a), sample(b)
+            if first is not None and second is not None:
+                return torch.equal(first, second)
+        return are_identical([a, b])
+
+
+def _may_be_tied(a: str, b: str) -> bool:
+    """Whether two names may be an embedding and a head, and not one layer of two models."""
+    layers = [".".join(name.split(".")[-2:]) for name in (a, b)]
+    return layers[0] != layers[1] and bool(words(" ".join(layers)) & _TIED_WORDS)
+
+
+def _declares_tie(checkpoint: Checkpoint) -> bool | None:
+    declared: bool | None = (checkpoint.config or {}).get("tie_word_embeddings")
+    return declared
+
+
+def implied(
+    checkpoints: Sequence[Checkpoint], named: Sequence[Mapping[str, Weight]]
+) -> dict[str, str]:
+    """For each name that only some inputs store, the name that it is tied to in all of those."""
+    partial = set().union(*named)
+    everywhere = partial.intersection(*named)
+    partial -= everywhere
+    if not partial:
+        return {}
+    inputs = [
+        (checkpoint, weights, Twins(checkpoint, weights, everywhere))
+        for checkpoint, weights in zip(checkpoints, named, strict=True)
+    ]
+    ties = {}
+    for name in sorted(partial):
+        if any(name not in weights and _declares_tie(c) is False for c, weights, _ in inputs):
+            continue
+        first, *others = (twins.of(name) for _, weights, twins in inputs if name in weights)
+        if agreed := [twin for twin in first if all(twin in found for found in others)]:
+            ties[name] = agreed[0]
+    return ties
