@@ -6,7 +6,7 @@ METADATA_BYTES = 128 * 2**20
 TENSORS = 500_000
 NESTING = 64
 DIMENSIONS = 32
-# A broadcast view takes a few bytes on disk, however large it is.
+# A broadcast view takes a few bytes on disk, however large it is. This is for a whole checkpoint.
 EXPANDED_BYTES = 2**30
 INPUTS = 4_000
 RECIPE_BYTES = 2**20

@@ -14,7 +14,7 @@ from avgtasks.engine.revive import Reviver
 from avgtasks.errors import InputError
 from avgtasks.formats import filenames, hub, safetensors_file, torch_write
 from avgtasks.formats.byte_ranges import ByteRange, copy_range
-from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.checkpoint import ROOT, Checkpoint, ExtraState, parsing
 from avgtasks.formats.placeholders import Placeholder
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.atomic import OutputFile, Staging, Write, staged
@@ -81,12 +81,16 @@ def _lay_out_like(
     """Lay out a file in the original's format, with placeholders for its weights."""
     if original.pickled:
         return torch_write.rewrite(file, original.pickled, placeholders)
-    flat = names.named_weights(original.sections, original.name)
-    weights = {
-        key: placeholders[w] if isinstance(w, StoredTensor) else w for key, w in flat.items()
-    }
-    safetensors_file.write(file, weights, original.metadata)
+    safetensors_file.write(file, _weights_of(original, placeholders), original.metadata)
     return lambda: None
+
+
+def _weights_of(
+    part: Checkpoint, placeholders: Mapping[StoredTensor, Placeholder]
+) -> dict[str, Placeholder | ExtraState]:
+    """A part's new weights, by their names within it."""
+    flat = names.named_weights(part.sections, part.name)
+    return {key: placeholders[w] if isinstance(w, StoredTensor) else w for key, w in flat.items()}
 
 
 def _lay_out_folder(staging: Staging, placement: Placement) -> list[Finish]:
@@ -98,14 +102,20 @@ def _lay_out_folder(staging: Staging, placement: Placement) -> list[Finish]:
             ".safetensors file."
         )
     finishes = []
-    for name, part in newest.parts.items():
-        finishes.append(_lay_out_like(staging.create(name), part, placeholders))
     written: set[str] = set()
-    if newest.shards:
-        written = hub.write(staging, newest, placeholders, placement.weights)
-    for name in newest.sidecars.keys() - written:
-        source = newest.sidecars[name]()
-        copy_range(ByteRange(source, 0, source.size), staging.create(name).write)
+    for path, part in (newest.parts or {ROOT: newest}).items():
+        if part.shards:
+            weights = _weights_of(part, placeholders) if newest.parts else placement.weights
+            written |= hub.write(staging, f"{path}/".lstrip("/"), part, placeholders, weights)
+        else:
+            finishes.append(_lay_out_like(staging.create(path), part, placeholders))
+    copied = dict(newest.sidecars)
+    if newest.parts and ROOT not in newest.parts:
+        copied |= newest.training_state
+    for path in copied.keys() - written:
+        source = copied[path]()
+        with staging.create_briefly(path) as file:
+            copy_range(ByteRange(source, 0, source.size), file.write)
     return finishes
 
 

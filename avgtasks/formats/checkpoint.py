@@ -12,10 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from avgtasks.errors import InputError, damaged
+from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.source import Folder, Source
 
 SectionPath = tuple[str, ...]
+Opener = Callable[[], Source]
+# The path of a part that is the top folder itself, such as a Hugging Face model with more below it.
+ROOT = ""
 
 
 @dataclass(eq=False)
@@ -26,6 +30,8 @@ class Pickled:
     protocol: int
     # The stored tensor that each node (by `id`) among the weights stands for.
     tensors: dict[int, StoredTensor] = field(default_factory=dict)
+    # What a trainer added to the zip, by its name in a zip that we write.
+    added_records: Mapping[str, Callable[[], ByteRange]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +65,17 @@ class Checkpoint:
     passed_over: list[str] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     pickled: Pickled | None = None
-    # A folder with a file for each part of the model.
+    # A tree of files: each weight file, Hugging Face folder and distributed checkpoint, by path.
+    # Empty where the folder is one such part and no more.
     parts: dict[str, "Checkpoint"] = field(default_factory=dict)
     # A Hugging Face folder: the safetensors file that each weight belongs in.
     shards: dict[StoredTensor, str] = field(default_factory=dict)
     # Configs, tokenizers and the like, by their path in an output folder.
-    sidecars: Mapping[str, Callable[[], Source]] = field(default_factory=dict)
+    sidecars: Mapping[str, Opener] = field(default_factory=dict)
+    # Likewise the files that serve only to resume training, such as the optimizer's.
+    training_state: Mapping[str, Opener] = field(default_factory=dict)
+    # The paths of weights that no output gets, such as a copy for another framework.
+    left_out: list[str] = field(default_factory=list)
     config: dict[str, Any] | None = None
     adapter_config: dict[str, Any] | None = None
     # The MLflow model folder around the checkpoint.

@@ -58,8 +58,15 @@ class _ShardedTensor(StoredTensor):
         return tensor.views[0]._replace(corner=piece.corner)
 
 
+def own_files(folder: Folder) -> list[str]:
+    """The files of a distributed checkpoint in a folder; none if it is not one."""
+    return [name for name in folder.files if name == METADATA or name.endswith(".distcp")]
+
+
 def read(folder: Folder) -> Checkpoint:
     """Index a folder from its metadata file."""
+    if METADATA not in folder.entries:
+        raise damaged(folder.name, f"it has no {METADATA} file, which is written last")
     index = folder.file(METADATA)
     metadata = inert.load(io.BytesIO(index.read_metadata(0, index.size)))[0].state
     entries = metadata["state_dict_metadata"]

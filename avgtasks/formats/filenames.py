@@ -13,6 +13,17 @@ _TRAINING_STATE = re.compile(
     rf"|^(?!.*model).*(\d|last|latest|best|final)[\W_]{_STATE}$|optim_states",
     re.I,
 )
+_TRAINERS_LOGS = ("trainer_state.json", "events.out.")
+_PLAIN_DATA = set(
+    "json jsonl yaml yml toml ini cfg xml html md rst txt log csv tsv jinja py sh ipynb pdf "
+    "png jpg jpeg gif bmp webp tif tiff svg wav flac mp3 ogg mp4 avi".split()
+)
+_OTHER_FRAMEWORKS = set(
+    "onnx onnx_data ort gguf ggml h5 hdf5 keras pb tflite msgpack ot mlmodel mlpackage engine "
+    "trt pte ptl nemo mar pdparams".split()
+)
+_ARRAYS_AND_ARCHIVES = set("npy npz joblib zip tar tgz".split())
+_COMPRESSED = set("gz bz2 xz zst 7z".split())
 _RANK = re.compile(r"(rank[_-]?|consolidated\.)(\d+)", re.I)
 
 
@@ -34,6 +45,46 @@ def is_training_state(name: str) -> bool:
 def is_weight_file(name: str) -> bool:
     """Whether a file probably holds a model's weights."""
     return has_weight_suffix(name) and not is_training_state(name)
+
+
+def _suffixes(name: str) -> list[str]:
+    return name.lower().split(".")[1:]
+
+
+def _suffix(name: str) -> str:
+    return name.lower().rpartition(".")[2] if "." in name else ""
+
+
+def is_plain_data(name: str) -> bool:
+    """Whether a name is that of text, a picture or a sound, which is never opened for weights."""
+    return _suffix(name) in _PLAIN_DATA
+
+
+def is_for_resuming(name: str) -> bool:
+    """Whether a name is that of a trainer's own state or log, rather than of the model's files."""
+    is_saved_object = has_weight_suffix(name) or _suffix(name) == "pkl"
+    is_state = is_saved_object and is_training_state(name.removesuffix(".pkl"))
+    return is_state or name.startswith(_TRAINERS_LOGS)
+
+
+def is_other_framework(name: str) -> bool:
+    """Whether a name is that of weights which we cannot read, if its content agrees."""
+    # As in `model.onnx.data`, `model.pt.gz` and TensorFlow's `model.ckpt.index`.
+    is_derived = any(has_weight_suffix(f"x.{s}") for s in _suffixes(name)[:-1])
+    is_derived &= not has_weight_suffix(name)
+    return is_derived or not _OTHER_FRAMEWORKS.isdisjoint(_suffixes(name)[-2:])
+
+
+def may_hold_arrays(name: str) -> bool:
+    """Whether a name is that of an array or an archive, which could have weights in it."""
+    return not _ARRAYS_AND_ARCHIVES.isdisjoint(_suffixes(name)[-2:])
+
+
+def promises_other_format(name: str) -> bool:
+    """Whether a torch or safetensors file with this name would be taken for something else."""
+    # torch's own files are zips, and its tutorials call them `.tar`.
+    others = _OTHER_FRAMEWORKS | _COMPRESSED | _PLAIN_DATA | {"pt2", "distcp", "npy", "npz", "tgz"}
+    return _suffix(name) in others
 
 
 def rank_siblings(paths: Sequence[str]) -> list[str]:

@@ -1,8 +1,11 @@
 """Telling what a single file is, by its content."""
 
+import codecs
+
 from avgtasks.errors import InputError, NoWeightsError, damaged
 from avgtasks.formats import pt2, safetensors_file, torch_read
 from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.optimizers import refuse_placeholders
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.storage.source import Source
 
@@ -21,10 +24,40 @@ _OTHER_FORMATS: list[tuple[tuple[bytes, ...], str, str]] = [
     ((b"\x80",), "a plain pickle, not a file from torch.save", _SAVE_STATE_DICT),
     ((b"\x08",), "probably an ONNX model", "Average the checkpoints, then export again."),
 ]
+OTHER_FRAMEWORKS = (b"GGUF", b"\x89HDF")
+_IN_PLACE_OF_A_FILE = (
+    b"version https://git-lfs",
+    b"/annex/objects",
+    b"<!doctype",
+    b"<html",
+    b"<?xml",
+)
 
 
-def _head(source: Source) -> bytes:
+class OtherFormatError(InputError):
+    """A sound file holds weights in a format that is not read."""
+
+
+def head_of(source: Source) -> bytes:
+    """The first bytes of a file, which tell its format."""
     return source.read(0, min(source.size, 512))
+
+
+def is_broken(head: bytes) -> bool:
+    """Whether a file starts as what a failed save or download leaves."""
+    is_cut_short = b"PK\3\4".startswith(head) or (head.startswith(b"\x80") and len(head) < 32)
+    is_pointer = head.lstrip().lower().startswith(_IN_PLACE_OF_A_FILE)
+    return is_cut_short or is_pointer or not any(head)
+
+
+def is_text(head: bytes) -> bool:
+    """Whether a file starts with text, other than a pointer or an error page."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    has_controls = any(character < " " and character not in "\t\n\r" for character in text)
+    return not has_controls and not is_broken(head)
 
 
 def _container(head: bytes) -> str | None:
@@ -38,20 +71,26 @@ def _container(head: bytes) -> str | None:
 
 def looks_like_checkpoint(source: Source) -> bool:
     """Whether a file starts as a torch, safetensors or pt2 file does."""
-    return _container(_head(source)) is not None
+    return _container(head_of(source)) is not None
 
 
 def read_file(source: Source) -> Checkpoint:
     """Index a file; it may turn out to hold no weights."""
-    head = _head(source)
     with parsing(source.name):
-        match _container(head):
-            case "zip":
-                return _read_zip(ZipReader(source))
-            case "legacy":
-                return torch_read.read_legacy(source)
-            case "safetensors":
-                return safetensors_file.read(source)
+        checkpoint = _read(source)
+        refuse_placeholders(checkpoint)
+    return checkpoint
+
+
+def _read(source: Source) -> Checkpoint:
+    head = head_of(source)
+    match _container(head):
+        case "zip":
+            return _read_zip(ZipReader(source))
+        case "legacy":
+            return torch_read.read_legacy(source)
+        case "safetensors":
+            return safetensors_file.read(source)
     if len(head) < 16:
         raise damaged(source.name, f"it has only {len(head)} bytes")
     if head[257:262] == b"ustar":
@@ -71,7 +110,7 @@ def _read_zip(archive: ZipReader) -> Checkpoint:
     if pt2.is_pt2(archive):
         return pt2.read(archive)
     if "constants.pkl" in archive.records:
-        raise InputError(
+        raise OtherFormatError(
             f"{name} is a TorchScript archive. Save its weights with "
             "torch.save(torch.jit.load(path).state_dict(), ...) and average those."
         )

@@ -1,10 +1,9 @@
 """Hugging Face folders: models, sharded or not, and PEFT adapters."""
 
-import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from avgtasks.errors import damaged, listing
@@ -15,7 +14,7 @@ from avgtasks.formats.placeholders import Placeholder
 from avgtasks.formats.sections import quantised
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.atomic import Staging
-from avgtasks.storage.source import Folder, Source, read_json
+from avgtasks.storage.source import Folder, read_json
 
 FORMAT = "Hugging Face folder"
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -23,10 +22,10 @@ _WEIGHTS = re.compile(
     r"(?P<base>adapter_model|diffusion_pytorch_model|pytorch_model|model)(?P<variant>\.\w+)?"
     r"(?P<shard>-\d+-of-\d+)?\.(?P<suffix>safetensors|bin)(?P<index>\.index(\.\w+)?\.json)?"
 )
-# Weights in another framework would be the newest checkpoint's, not the average.
-_NOT_CARRIED = re.compile(
-    r"\.(h5|msgpack|ot|onnx|onnx_data|tflite|gguf|pkl|distcp|mlmodel)$|\.index.*\.json$"
-    r"|^trainer_state\.json$|^events\.out|^\."
+_SHARD = re.compile(r"(?P<before>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<after>\.\w+)")
+# What trainers and publishers keep beside a model: other checkpoints, or it in their own layout.
+_TRAINERS_COPY = re.compile(
+    r"checkpoint-.*|global_step.*|pytorch_model_fsdp.*|original|consolidated([.-].*)?"
 )
 
 
@@ -46,24 +45,57 @@ def is_hub(folder: Folder) -> bool:
     return any(described or match["index"] or match["shard"] for match in _weight_names(folder))
 
 
+def is_trainers_copy(name: str) -> bool:
+    """Whether an entry beside a model is another checkpoint, or the same in another layout."""
+    return bool(_TRAINERS_COPY.fullmatch(name))
+
+
+def is_copy(name: str) -> bool:
+    """Whether a file, unless it is the model's own, is a copy of the model or an index of one."""
+    is_index = ".index" in name and name.endswith(".json")
+    is_trainers = is_trainers_copy(name) and filenames.has_weight_suffix(name)
+    return is_index or is_trainers or bool(_WEIGHTS.fullmatch(name))
+
+
+def own_files(model: Checkpoint) -> list[str]:
+    """The names of the weight files and the index that a model was read from."""
+    names = (source.name.rpartition("/")[2] for source in model.sources)
+    return [name for name in names if name not in (CONFIG, ADAPTER_CONFIG)]
+
+
+def _whole_set(folder: Folder, shard: re.Match[str]) -> list[str]:
+    """The names in a shard's set, `1-of-N` to `N-of-N`. Raises if one is missing."""
+    same = shard.group("before", "count", "after")
+    matches = filter(None, map(_SHARD.fullmatch, folder.files))
+    names = [match.string for match in matches if match.group("before", "count", "after") == same]
+    if len(names) < int(shard["count"]):
+        raise damaged(folder.name, f"it has only {len(names)} of the shards like {shard.string!r}")
+    return sorted(names)
+
+
+def require_whole_sets(folder: Folder) -> None:
+    """Raise if a folder has only some of a numbered set of weight files."""
+    matches = filter(None, map(_SHARD.fullmatch, filter(filenames.is_weight_file, folder.files)))
+    for shard in {match.group("before", "count", "after"): match for match in matches}.values():
+        _whole_set(folder, shard)
+
+
 def read(folder: Folder) -> Checkpoint:
     """Index the weights that from_pretrained would load, and read their config."""
     main = min(_weight_names(folder), key=_precedence)
-    if main["shard"]:
-        raise damaged(folder.name, "it has shards but not their index file")
-    sources, weight_map = [], None
+    sources, weight_map, names = [], {}, [main.string]
     if main["index"]:
         sources.append(folder.file(main.string))
         weight_map = read_json(sources[0])["weight_map"]
-    names = sorted(set(weight_map.values())) if weight_map is not None else [main.string]
+        names = sorted(set(weight_map.values()))
+    elif first := _SHARD.fullmatch(main.string):
+        names = _whole_set(folder, first)
 
     base = main["base"].removeprefix("pytorch_")
     weights: dict[str, Weight] = {}
-    shards, verified = {}, True
-    for number, name in enumerate(names, 1):
-        shard = read_file(folder.file(name))
+    shards, files = {}, [read_file(folder.file(name)) for name in names]
+    for number, shard in enumerate(files, 1):
         sources += shard.sources
-        verified &= shard.verified
         numbered = f"-{number:05}-of-{len(names):05}" if len(names) > 1 else ""
         for key, weight in shard.sections.get((), {}).items():
             if key in weights:
@@ -71,11 +103,14 @@ def read(folder: Folder) -> Checkpoint:
             weights[key] = weight
             if isinstance(weight, StoredTensor):
                 shards[weight] = f"{base}{numbered}.safetensors"
-    if missing := sorted(set(weight_map or ()) - set(weights)):
+    if missing := sorted(set(weight_map) - set(weights)):
         raise damaged(folder.name, f"its shards lack {listing(missing)}")
 
-    found = Checkpoint(folder.name, FORMAT, {(): weights} if weights else {}, sources, verified)
-    found.shards, found.sidecars = shards, sidecars_in(folder, found.passed_over)
+    found = Checkpoint(
+        folder.name, FORMAT, {(): weights} if weights else {}, sources, shards=shards
+    )
+    found.verified = all(file.verified for file in files)
+    found.is_average = all(file.is_average for file in files)
     description = ADAPTER_CONFIG if base == "adapter_model" else CONFIG
     if description in folder.entries:
         sources.append(folder.file(description))
@@ -89,41 +124,21 @@ def read(folder: Folder) -> Checkpoint:
     return found
 
 
-def sidecars_in(
-    folder: Folder, passed_over: list[str], prefix: str = ""
-) -> dict[str, Callable[[], Source]]:
-    """The files that an output folder inherits, such as tokenizers, down to one subfolder.
-
-    Other weight files are added to `passed_over` instead.
-    """
-    found: dict[str, Callable[[], Source]] = {}
-    for name in folder.files:
-        if filenames.is_weight_file(name) and (prefix or not _WEIGHTS.fullmatch(name)):
-            passed_over.append(prefix + name)
-        elif not filenames.has_weight_suffix(name) and not _NOT_CARRIED.search(name):
-            found[prefix + name] = functools.partial(folder.file, name)
-    if prefix:
-        return found
-    for name in folder.folders:
-        if not name.startswith((".", "checkpoint-", "global_step")):
-            found |= sidecars_in(folder.folder(name), passed_over, f"{name}/")
-    return found
-
-
 def write(
     staging: Staging,
+    prefix: str,
     newest: Checkpoint,
     placeholders: Mapping[StoredTensor, Placeholder],
     weights: Mapping[str, Placeholder | ExtraState],
 ) -> set[str]:
-    """Lay out the weights as the newest input shards them; return the configs written."""
+    """Lay out the weights as the newest input shards them; return the paths of the configs."""
     shard_of = {placeholders[tensor]: name for tensor, name in newest.shards.items()}
     shards: dict[str, dict[str, Placeholder | ExtraState]] = defaultdict(dict)
     for key, weight in weights.items():
         shard = shard_of[weight] if isinstance(weight, Placeholder) else min(shard_of.values())
         shards[shard][key] = weight
     for name, members in shards.items():
-        safetensors_file.write(staging.create(name), members, {})
+        safetensors_file.write(staging.create(prefix + name), members, {})
 
     documents: dict[str, Any] = {}
     if len(shards) > 1:
@@ -142,5 +157,6 @@ def write(
             keys = newest.config.keys() & {"dtype", "torch_dtype"}
             documents[CONFIG] |= dict.fromkeys(keys, dtype.name)
     for name, document in documents.items():
-        staging.create(name).write(0, memoryview(json.dumps(document, indent=2).encode() + b"\n"))
-    return set(documents)
+        text = json.dumps(document, indent=2).encode() + b"\n"
+        staging.create(prefix + name).write(0, memoryview(text))
+    return {prefix + name for name in documents}

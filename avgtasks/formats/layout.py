@@ -1,10 +1,11 @@
 """Opening a file or a folder as a checkpoint, whatever its format."""
 
-from avgtasks.errors import InputError, NoWeightsError, damaged, listing
-from avgtasks.formats import dcp, filenames, hub
-from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks import limits
+from avgtasks.errors import NoWeightsError
+from avgtasks.formats import dcp, filenames, folders, hub, pt2
+from avgtasks.formats.checkpoint import Checkpoint, Opener, parsing
 from avgtasks.formats.files import read_file
-from avgtasks.formats.sections import per_rank
+from avgtasks.formats.tensors import StoredTensor, expanded_bytes
 from avgtasks.storage.source import Folder, Source
 
 MLMODEL = "MLmodel"
@@ -22,9 +23,8 @@ _IN_MLFLOW_MODEL = (
 
 def describes_itself(folder: Folder) -> bool:
     """Whether a folder's files mark it as one checkpoint: distributed, MLflow or Hugging Face."""
-    names = folder.entries
-    is_dcp = dcp.METADATA in names or any(name.endswith(".distcp") for name in names)
-    return is_dcp or MLMODEL in names or hub.is_hub(folder)
+    has_manifest = MLMODEL in folder.entries or "model_index.json" in folder.entries
+    return has_manifest or bool(dcp.own_files(folder)) or hub.is_hub(folder)
 
 
 def weight_files(folder: Folder) -> list[str]:
@@ -41,46 +41,27 @@ def open_checkpoint(item: Source | Folder) -> Checkpoint:
             f"{item.name} holds no model weights, only optimizer state, settings or other data. "
             "Leave it out, or save the model's state dict."
         )
+    weights = (weight for section in checkpoint.sections.values() for weight in section.values())
+    expanded = expanded_bytes(weight for weight in weights if isinstance(weight, StoredTensor))
+    # Twice, since a sound file may hold a flat buffer and also views of its pieces.
+    growth = expanded - 2 * sum(source.size for source in checkpoint.sources)
+    limits.check(item.name, "the size of its broadcast tensors", growth, limits.EXPANDED_BYTES)
     return checkpoint
 
 
-def _read_folder(folder: Folder, inside_mlflow_model: bool = False) -> Checkpoint:
-    if MLMODEL in folder.entries and not inside_mlflow_model:
+def _read_folder(folder: Folder) -> Checkpoint:
+    if MLMODEL in folder.entries:
         return _read_mlflow_model(folder)
-    if dcp.METADATA in folder.entries:
-        return dcp.read(folder)
-    if any(name.endswith(".distcp") for name in folder.files):
-        raise damaged(folder.name, f"it has no {dcp.METADATA} file, which is written last")
-    if hub.is_hub(folder):
-        return hub.read(folder)
-    if "model_index.json" in folder.entries:
-        raise InputError(
-            f"{folder.name} is a diffusers pipeline. Average the trained component's own "
-            "folder, such as unet/."
-        )
-    files = weight_files(folder)
-    if ranks := filenames.rank_siblings(files):
-        raise per_rank(folder.name, listing(ranks, 2))
-    return read_file(folder.file(files[0])) if len(files) == 1 else _read_parts(folder, files)
-
-
-def _read_parts(folder: Folder, files: list[str]) -> Checkpoint:
-    """Index a folder with a file for each part of the model, such as `encoder.pt`."""
-    parts = {name: read_file(folder.file(name)) for name in files}
-    whole = Checkpoint(folder.name, "folder of parts", {}, [], parts=parts)
-    if len({filenames.stem(name) for name in files}) < len(files):
-        raise InputError(f"{folder.name} holds a part twice: {listing(files)}. Give one file.")
-    for name, part in parts.items():
-        for path, weights in part.sections.items():
-            # A part's own wrapper (`model`) is no part of the weights' names.
-            inner_path = path if len(part.sections) > 1 else ()
-            whole.sections[filenames.stem(name), *inner_path] = weights
-        whole.sources += part.sources
-        whole.counters |= part.counters
-        whole.passed_over += part.passed_over
-    whole.verified = all(part.verified for part in parts.values())
-    whole.sidecars = hub.sidecars_in(folder, [])
-    return whole
+    tree = folders.read(folder)
+    if len(tree.parts) != 1:
+        return tree
+    # An MLflow model and an exported program stand for themselves, as neither can be mirrored.
+    ((path, part),) = tree.parts.items()
+    for name in path.split("/")[:-1]:
+        folder = folder.folder(name)
+        if MLMODEL in folder.entries:
+            return _read_mlflow_model(folder)
+    return part if part.format == pt2.FORMAT else tree
 
 
 def _read_mlflow_model(folder: Folder) -> Checkpoint:
@@ -93,19 +74,26 @@ def _read_mlflow_model(folder: Folder) -> Checkpoint:
             continue
         parent = folder.folder(above[0]) if above else folder
         if name in parent.folders:
-            checkpoint = _read_folder(parent.folder(name), inside_mlflow_model=True)
+            checkpoint = folders.read(parent.folder(name))
         elif name in parent.files and filenames.is_weight_file(name):
             checkpoint = read_file(parent.file(name))
         else:
             continue
-        if "components" in folder.folders:  # the transformers flavor's tokenizer and processors
-            components = folder.folder("components")
-            for component in components.folders:
-                extra = hub.sidecars_in(components.folder(component), [])
-                checkpoint.sidecars = extra | dict(checkpoint.sidecars)
+        checkpoint.sidecars = _components(folder) | dict(checkpoint.sidecars)
         checkpoint.name, checkpoint.wrapper = folder.name, folder
         return checkpoint
     raise NoWeightsError(
         f"{folder.name} is an MLflow model without PyTorch weights. Leave it out, or log the "
         "model with mlflow.pytorch or mlflow.transformers."
     )
+
+
+def _components(model: Folder) -> dict[str, Opener]:
+    """The files of the tokenizer and the processors, which the transformers flavor keeps apart."""
+    if "components" not in model.folders:
+        return {}
+    components = model.folder("components")
+    found: dict[str, Opener] = {}
+    for component in map(components.folder, components.folders):
+        found = dict(folders.read(component).sidecars) | found
+    return found

@@ -38,6 +38,9 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _MICROSCALED = ("F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
 # The format cannot share bytes, so tied tensors are written twice and listed here.
 TIES = "avgtasks.ties"
+# Our outputs have this key. A trainer may carry metadata over to its own files, so the key counts
+# only in a header that ends in more padding than the safetensors library writes.
+_MARK, _MARK_PADDING = "avgtasks.average", b" " * 8
 
 
 def can_hold(dtype: Dtype) -> bool:
@@ -48,7 +51,8 @@ def can_hold(dtype: Dtype) -> bool:
 def read(source: Source) -> Checkpoint:
     """Index a file from its header, which must account for every byte."""
     (length,) = struct.unpack("<Q", source.read(0, 8))
-    header = parse_json(source.read_metadata(8, length), source.name)
+    raw_header = source.read_metadata(8, length)
+    header = parse_json(raw_header, source.name)
     metadata = header.pop("__metadata__", None) or {}
     limits.check(source.name, "the number of tensors", len(header), limits.TENSORS)
 
@@ -71,7 +75,9 @@ def read(source: Source) -> Checkpoint:
     finder = SectionFinder(source.name, lambda tensor, _: tensor)
     finder.walk(tensors)
     text = {key: value for key, value in metadata.items() if isinstance(value, str)}
-    return Checkpoint(source.name, "safetensors", finder.sections, [source], metadata=text)
+    found = Checkpoint(source.name, "safetensors", finder.sections, [source], metadata=text)
+    found.is_average = _MARK in text and raw_header.endswith(_MARK_PADDING)
+    return found
 
 
 def write(
@@ -94,14 +100,14 @@ def write(
         offsets[name] = position, end
         position = end
     new_metadata = {key: value for key, value in metadata.items() if key != TIES}
-    new_metadata["format"] = "pt"
+    new_metadata |= {"format": "pt", _MARK: "true"}
     if ties:
         new_metadata[TIES] = json.dumps(ties)
     header: dict[str, object] = {"__metadata__": new_metadata}
     for name, placeholder in placeholders.items():
         code = _CODES[placeholder.region.dtype]
         header[name] = {"dtype": code, "shape": placeholder.shape, "data_offsets": offsets[name]}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":")).encode() + _MARK_PADDING
     text += b" " * (-(8 + len(text)) % 64)
     file.allocate(8 + len(text) + position)
     file.write(0, memoryview(struct.pack("<Q", len(text)) + text))

@@ -107,6 +107,17 @@ def expect(tensors: Iterable[StoredTensor]) -> None:
         source.expect(extents)
 
 
+def expanded_bytes(tensors: Iterable[StoredTensor]) -> int:
+    """The size of these tensors once they are read. Ties count once, unless they are broadcast."""
+    total, seen = 0, set()
+    for tensor in tensors:
+        identity = tensor.identity()
+        if identity not in seen or any(tensor.nbytes > v.byte_range.size for v in tensor.views):
+            total += tensor.nbytes
+        seen.add(identity)
+    return total
+
+
 def _fill_run(
     byte_range: ByteRange, offset: int, out: memoryview, checksums: Checksums | None
 ) -> None:

@@ -2,19 +2,20 @@
 
 import functools
 import io
+import re
 import struct
 from typing import Any
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats import dtypes, inert
+from avgtasks.formats import dtypes, filenames, inert
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.sections import SectionFinder, per_rank, quantised
 from avgtasks.formats.tensors import StoredTensor, strided
 from avgtasks.formats.trees import counters_in
-from avgtasks.formats.ziparchive import ZipReader
+from avgtasks.formats.ziparchive import FOLDER, ZipReader
 from avgtasks.storage.source import Source, Stream
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -32,6 +33,11 @@ STORAGE_DTYPES = {
     "ComplexFloatStorage": dtypes.COMPLEX64,
     "ComplexDoubleStorage": dtypes.COMPLEX128,
 }
+# A record that marks a zip as our output. No loader reads it, so no trainer saves it again.
+MARK = "avgtasks/average"
+_TORCHS_RECORDS = re.compile(
+    rf"data\.pkl|byteorder|version|\.format_version|\.storage_alignment|data/\w*|\.data/.*|{MARK}"
+)
 _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 
 
@@ -46,8 +52,15 @@ def read_zip_tree(archive: ZipReader) -> Pickled:
 
 def read_zip(archive: ZipReader) -> Checkpoint:
     """Index a torch zip."""
-    checkpoint = _index(read_zip_tree(archive), archive.source, "torch zip")
-    checkpoint.verified = archive.has_crcs
+    pickled = read_zip_tree(archive)
+    pickled.added_records = archive.records_but(_TORCHS_RECORDS)
+    checkpoint = _index(pickled, archive.source, "torch zip")
+    checkpoint.verified, checkpoint.is_average = archive.has_crcs, MARK in archive.records
+    checkpoint.passed_over += [
+        name.removeprefix(FOLDER)
+        for name in pickled.added_records
+        if filenames.has_weight_suffix(name) or filenames.is_other_framework(name)
+    ]
     return checkpoint
 
 

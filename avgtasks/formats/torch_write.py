@@ -9,8 +9,8 @@ from avgtasks.formats.checkpoint import ExtraState, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.placeholders import Placeholder, Region
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.formats.torch_read import STORAGE_DTYPES, storage_of
-from avgtasks.formats.ziparchive import ZipWriter
+from avgtasks.formats.torch_read import MARK, STORAGE_DTYPES, storage_of
+from avgtasks.formats.ziparchive import FOLDER, ZipWriter
 from avgtasks.storage.atomic import OutputFile
 
 _STORAGE_CLASSES = {dtype: Global("torch", name) for name, dtype in STORAGE_DTYPES.items()}
@@ -29,7 +29,7 @@ def rewrite(
         for node, tensor in pickled.tensors.items()
         if tensor in placeholders
     }
-    return _lay_out(file, pickled.root, pickled.protocol, replacements)
+    return _lay_out(file, pickled, replacements)
 
 
 def write_bare(
@@ -41,7 +41,8 @@ def write_bare(
         for name, weight in weights.items()
     }
     extras = [weight for weight in weights.values() if isinstance(weight, ExtraState)]
-    return _lay_out(file, root, max((extra.protocol for extra in extras), default=2), {})
+    protocol = max((extra.protocol for extra in extras), default=2)
+    return _lay_out(file, Pickled(root, protocol), {})
 
 
 def _tensor_node(placeholder: Placeholder) -> Foreign:
@@ -55,7 +56,7 @@ def _tensor_node(placeholder: Placeholder) -> Foreign:
 
 
 def _lay_out(
-    file: OutputFile, root: Any, protocol: int, replacements: Mapping[int, Any]
+    file: OutputFile, pickled: Pickled, replacements: Mapping[int, Any]
 ) -> Callable[[], None]:
     """Write the pickle, and reserve a record for each storage that it refers to."""
     keys: dict[Region | ByteRange, str] = {}
@@ -67,15 +68,19 @@ def _lay_out(
         return "storage", kind, keys.setdefault(data, str(len(keys))), "cpu", count
 
     archive = ZipWriter(file)
-    archive.add("data.pkl", inert.dumps(root, protocol, replacements, identify))
-    archive.add("byteorder", b"little")
-    archive.add("version", b"3\n")
+    pickle = inert.dumps(pickled.root, pickled.protocol, replacements, identify)
+    archive.add(f"{FOLDER}data.pkl", pickle)
+    archive.add(f"{FOLDER}byteorder", b"little")
+    archive.add(f"{FOLDER}version", b"3\n")
+    archive.add(FOLDER + MARK, b"true\n")
+    records = {f"{FOLDER}data/{key}": data for data, key in keys.items()}
+    records |= {name: locate() for name, locate in pickled.added_records.items()}
     copies = []
-    for data, key in keys.items():
+    for name, data in records.items():
         if isinstance(data, Region):
-            data.writers.append(archive.reserve(f"data/{key}", data.nbytes).write)
+            data.writers.append(archive.reserve(name, data.nbytes).write)
         else:
-            copies.append((data, archive.reserve(f"data/{key}", data.size).write))
+            copies.append((data, archive.reserve(name, data.size).write))
     file.allocate(archive.end)
 
     def finish() -> None:

@@ -1,20 +1,26 @@
 """Zip files whose records are read in place and written in any order."""
 
+import functools
+import re
 import struct
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats.byte_ranges import ByteRange, PiecewiseCrc
 from avgtasks.storage.atomic import OutputFile
-from avgtasks.storage.source import Source, Stream
+from avgtasks.storage.source import MemorySource, Source, Stream
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _SEE_ZIP64 = 0xFFFFFFFF
 _ALIGNMENT = 64  # what torch.load(mmap=True) relies on
 _USUAL_HEADER = 512
+_UTF8_NAME = 0x800
+# The folder that holds the records in the zips that we write.
+FOLDER = "archive/"
 
 
 class _Record(ByteRange):
@@ -81,6 +87,22 @@ class ZipReader:
         crc = info.CRC if self.has_crcs else None
         return _Record(self.source, info.header_offset, info.file_size, crc)
 
+    def records_but(self, known: re.Pattern[str]) -> dict[str, Callable[[], ByteRange]]:
+        """The way to each record that does not match, by its name in a zip that we write."""
+        folder = self._zip.infolist()[0].filename.partition("/")[0] + "/"
+        found: dict[str, Callable[[], ByteRange]] = {}
+        for name, info in self.records.items():
+            if not known.fullmatch(name) and not info.is_dir():
+                new_name = FOLDER + name if info.filename.startswith(folder) else info.filename
+                found[new_name] = functools.partial(self._uncompressed, name)
+        return found
+
+    def _uncompressed(self, name: str) -> ByteRange:
+        if self._info(name).compress_type == zipfile.ZIP_STORED:
+            return self.byte_range(name)
+        data = MemorySource(memoryview(self.read(name)), self.source.name)
+        return ByteRange(data, 0, data.size)
+
 
 @dataclass
 class _Entry:
@@ -110,7 +132,7 @@ class ZipWriter:
 
     def reserve(self, name: str, size: int) -> _Entry:
         """Place a record, aligned as torch aligns them, to be written later."""
-        encoded = f"archive/{name}".encode()
+        encoded = name.encode()
         unpadded = self.end + _LOCAL.size + len(encoded) + 20 + 4  # zip64 and padding fields
         entry = _Entry(self._file, encoded, self.end, unpadded + -unpadded % _ALIGNMENT, size)
         self._entries.append(entry)
@@ -127,8 +149,9 @@ class ZipWriter:
         for entry in self._entries:
             crc = entry.crc.total(entry.size, entry.read_back)
             size = min(entry.size, _SEE_ZIP64)
+            flags = 0 if entry.name.isascii() else _UTF8_NAME
             # Version needed, flags, method, time, date (1980-01-01), CRC, sizes, name length.
-            shared = 45, 0, 0, 0, 33, crc, size, size, len(entry.name)
+            shared = 45, flags, 0, 0, 33, crc, size, size, len(entry.name)
             large = [entry.size] * 2 if size == _SEE_ZIP64 else []
 
             room = entry.start - entry.header - _LOCAL.size - len(entry.name)

@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from avgtasks.errors import AvgtasksError, InputError
@@ -57,6 +57,15 @@ class Staging:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._files.append(file := OutputFile(path))
         return file
+
+    @contextmanager
+    def create_briefly(self, name: str) -> Iterator[OutputFile]:
+        """A file in the output that is written at once, and so need not stay open."""
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(OutputFile(path)) as file:
+            yield file
+            os.fsync(file.descriptor)
 
     def _flush(self) -> None:
         for file in list(self._files):

@@ -1,0 +1,94 @@
+"""What optimizers do to a checkpoint: master copies of the weights, and ZeRO-3's placeholders."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from avgtasks.errors import InputError
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.inert import Foreign
+from avgtasks.formats.sections import words
+from avgtasks.formats.tensors import StoredTensor
+from avgtasks.formats.trees import as_mapping, is_tensor
+
+_MASTER_WORDS = {"fp32", "float32", "master", "main"}
+
+
+def _mappings_below(root: Any) -> Iterator[Mapping[Any, Any]]:
+    """Every mapping, and every object's attributes, in a saved tree."""
+    pending, seen = [root], set()
+    while pending:
+        node = pending.pop()
+        if id(node) in seen or not isinstance(node, Mapping | Foreign | list | tuple):
+            continue
+        seen.add(id(node))
+        if isinstance(node, list | tuple):
+            pending += node
+        elif mapping := as_mapping(node):
+            yield mapping
+            pending += mapping.values()
+
+
+def is_optimizer_state(root: Any) -> bool:
+    """Whether there is an optimizer's state anywhere in a saved tree."""
+    return any("param_groups" in found or "exp_avg" in found for found in _mappings_below(root))
+
+
+def names_master_weights(key: str) -> bool:
+    """Whether a key in an optimizer's state is that of its own copy of the weights."""
+    return key.rpartition(".")[2] == "param" or bool(words(key) & _MASTER_WORDS)
+
+
+def has_master_weights(file: Checkpoint) -> bool:
+    """Whether a torch file has, beside any weights, an optimizer's own copy of them."""
+    if file.pickled is None:
+        return False
+    top = as_mapping(file.pickled.root) or {}
+    if top.get("param_shapes"):  # DeepSpeed saves these to make sense of its fp32 partitions
+        return True
+    weights = {id(tensor) for section in file.sections.values() for tensor in section.values()}
+
+    def holds_copy(node: Any, depth: int) -> bool:
+        if is_tensor(node):
+            assert file.pickled
+            return id(file.pickled.tensors.get(id(node))) not in weights
+        items = node if isinstance(node, list | tuple) else (as_mapping(node) or {}).values()
+        return depth > 0 and any(holds_copy(item, depth - 1) for item in list(items)[:2])
+
+    return any(
+        isinstance(key, str) and names_master_weights(key) and holds_copy(value, depth=3)
+        for mapping in _mappings_below(file.pickled.root)
+        for key, value in mapping.items()
+    )
+
+
+def refuse_placeholders(file: Checkpoint) -> None:
+    """Raise if a file's parameters were saved while their values were spread over the ranks."""
+    tensors = {
+        key: weight
+        for section in file.sections.values()
+        for key, weight in section.items()
+        if isinstance(weight, StoredTensor)
+    }
+    # A layer that was pruned to nothing is empty too, but keeps its other axes.
+    is_pruned = any(len(t.shape) > 1 and not t.elements for t in tensors.values())
+    true_sizes = _true_sizes(file)
+    for key, tensor in tensors.items():
+        is_emptied = tensor.shape == (0,) and key.endswith(".weight") and not is_pruned
+        if is_emptied or tensor.elements < min(2, true_sizes.get(key, 0)):
+            raise InputError(
+                f"{file.name} holds a placeholder for {key!r}, as ZeRO-3 saves them: the values "
+                "are in the optimizer's partitions. Convert each checkpoint with DeepSpeed's "
+                "zero_to_fp32.py, and average the results."
+            )
+
+
+def _true_sizes(file: Checkpoint) -> dict[str, int]:
+    """How many elements each parameter has, by DeepSpeed's own list."""
+    top = as_mapping(file.pickled.root) if file.pickled else None
+    return {
+        key: math.prod(shape.args[0])
+        for group in _mappings_below((top or {}).get("param_shapes"))
+        for key, shape in group.items()
+        if isinstance(shape, Foreign) and shape.kind == "torch.Size"
+    }

@@ -1,0 +1,72 @@
+"""A checkpoint that is a tree of files, as one set of weights made from its parts."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+
+from avgtasks.formats import filenames
+from avgtasks.formats.checkpoint import ROOT, Checkpoint, SectionPath, Weight
+
+FORMAT = "folder of parts"
+
+
+def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
+    """The tree with these parts, and with the weights and the description that follow from them.
+
+    A lone part lends the tree its sections, so its weights are named as if it were given itself.
+    """
+    members = list(parts.values())
+    lone = members[0] if len(members) == 1 else None
+    model = lone or parts.get(ROOT)
+    steps = [part.optimizer_step for part in members if part.optimizer_step is not None]
+    return dataclasses.replace(
+        tree,
+        parts=dict(parts),
+        format=model.format if model else FORMAT,
+        sections=lone.sections if lone else _sections(parts),
+        sources=[source for part in members for source in part.sources],
+        verified=all(part.verified for part in members),
+        counters={name: count for part in members for name, count in part.counters.items()},
+        optimizer_step=max(steps, default=None),
+        # Training on from an average may leave a frozen part as we wrote it.
+        is_average=all(part.is_average for part in members),
+        metadata=lone.metadata if lone else {},
+        pickled=lone.pickled if lone else None,
+        shards={
+            tensor: f"{path}/{file}".lstrip("/")
+            for path, part in parts.items()
+            for tensor, file in part.shards.items()
+        },
+        config=model.config if model else None,
+        adapter_config=model.adapter_config if model else None,
+    )
+
+
+def section_paths(parts: Mapping[str, Checkpoint]) -> dict[str, SectionPath]:
+    """The path that each part's sections start with: its own, without a suffix such as `.pt`."""
+    stems = {path: filenames.stem(path) for path in parts}
+    uses = Counter(stems.values())
+    if ROOT in parts:
+        weights = parts[ROOT].sections.values()
+        taken = {key.partition(".")[0] for section in weights for key in section}
+    else:
+        taken = set()
+    found: dict[str, SectionPath] = {}
+    for path, stem in stems.items():
+        if path == ROOT:
+            found[path] = ()
+        elif stem.partition("/")[0] in taken:  # its names could clash with the root model's
+            found[path] = (f"./{path}",)
+        else:
+            found[path] = tuple((stem if uses[stem] == 1 else path).split("/"))
+    return found
+
+
+def _sections(parts: Mapping[str, Checkpoint]) -> dict[SectionPath, dict[str, Weight]]:
+    sections = {}
+    for path, start in section_paths(parts).items():
+        for inner_path, weights in parts[path].sections.items():
+            # A part's own wrapper (`model`) is no part of the weights' names.
+            is_wrapper = len(parts[path].sections) == 1
+            sections[start if is_wrapper else (*start, *inner_path)] = weights
+    return sections
