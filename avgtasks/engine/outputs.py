@@ -1,38 +1,81 @@
 """Giving each job a place, in a file, a folder or memory, and having the loop fill it."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from avgtasks.engine import loop, names
+from avgtasks.engine import loop, mirror, parts
 from avgtasks.engine.live import bytes_of, to_torch
 from avgtasks.engine.placement import Placement
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.engine.revive import Reviver
-from avgtasks.errors import InputError
-from avgtasks.formats import filenames, hub, safetensors_file, torch_write
-from avgtasks.formats.byte_ranges import ByteRange, copy_range
-from avgtasks.formats.checkpoint import ROOT, Checkpoint, ExtraState, parsing
+from avgtasks.errors import InputError, listing
+from avgtasks.formats import filenames, safetensors_file, torch_write
+from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.files import read_file
+from avgtasks.formats.optimizers import has_master_weights
 from avgtasks.formats.placeholders import Placeholder
-from avgtasks.formats.tensors import StoredTensor
-from avgtasks.storage.atomic import OutputFile, Staging, Write, staged
+from avgtasks.storage.atomic import Staging, Write, staged
 from avgtasks.storage.scratch import require_space
 
-Kind = Literal["torch", "bare torch", "safetensors", "folder"]
-Finish = Callable[[], None]
+# A "model folder" is a "folder" without the training state, as a registry wants it.
+Kind = Literal["torch", "bare torch", "safetensors", "folder", "model folder"]
+_BARE = ("bare torch", "safetensors")
 
 
 def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
     """What to write, going by the output's name and the newest input's format."""
-    if output.suffix in (".pt2", ".gguf", ".onnx"):
-        raise InputError(f"{output}: that format cannot be written. Use .pt or .safetensors.")
+    # A project may have its own suffix for torch files, even one that others use for more.
+    is_like_input = bool(newest.pickled) and newest.sources[0].name.endswith(output.suffix)
+    if filenames.promises_other_format(output.name) and not is_like_input:
+        raise InputError(
+            f"{output}: a name that ends in {output.suffix} means a format that cannot be "
+            "written. Use .pt or .safetensors, and convert the result."
+        )
     if output.suffix == ".safetensors":
         return "safetensors"
-    if (newest.parts or newest.shards) and not filenames.has_weight_suffix(output.name):
+    could_be_folder = bool(newest.parts or newest.shards)
+    if len(newest.parts) == 1 and not newest.shards:  # one file has room for all of its weights
+        is_named_as_file = any(suffix[1:].isalpha() for suffix in output.suffixes)
+        could_be_folder = mirror.can_mirror(newest) and not (weights_only or is_named_as_file)
+    if could_be_folder and not filenames.has_weight_suffix(output.name):
         return "folder"
     return "torch" if newest.pickled and not weights_only else "bare torch"
+
+
+def notices(plan: Plan, kind: Kind) -> list[str]:
+    """What a user should know about the parts and the optimizer, given this kind of output."""
+    found = []
+    if kind in _BARE and (others := parts.beside_root(plan)):
+        found.append(
+            f"One file has room only for the model in the top folder, so it lacks "
+            f"{listing(others)}. Write a folder to get every part."
+        )
+    if kind == "folder" and plan.options.section is not None:
+        found.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
+    if kind in ("torch", "folder"):
+        keepers = filter(has_master_weights, _files_for_resuming(plan.newest))
+        if keeper := next(keepers, None):
+            found.append(
+                f"Resuming with the optimizer's state would undo the average: going by "
+                f"{keeper.name}, the optimizer has its own master weights, which are the "
+                "newest's. Load the weights alone, with a new optimizer."
+            )
+    return found
+
+
+def _files_for_resuming(newest: Checkpoint) -> Iterator[Checkpoint]:
+    """A checkpoint's weight files, then one of each kind of its optimizer's files."""
+    yield from newest.parts.values() or [newest]
+    state = mirror.training_state_of(newest)
+    kinds = {re.sub(r"\d", "", path): path for path in state if filenames.has_weight_suffix(path)}
+    for path in kinds.values():
+        with suppress(InputError):  # it is only copied, so it may be in any format
+            yield read_file(state[path]())
 
 
 def bare_kind(plan: Plan) -> Kind:
@@ -45,8 +88,8 @@ def bare_kind(plan: Plan) -> Kind:
 
 def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool = False) -> None:
     """Compute a plan into a file or a folder, which appears whole or not at all."""
-    if kind in ("bare torch", "safetensors"):
-        plan.require_one_model()
+    if kind in _BARE:
+        plan = parts.one_model(plan)
     placement = Placement(plan, keep_strides=kind in ("torch", "bare torch"))
     with staged(output, force) as staging:
         size = sum(region.nbytes for region in placement.regions.values())
@@ -56,11 +99,11 @@ def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool =
         with parsing(plan.newest.name):
             for finish in finishes:
                 finish()
-        if kind in ("torch", "folder"):  # these have copied more from an input
+        if kind not in _BARE:  # these have copied more from an input
             plan.checkpoints[plan.template].check_unchanged()
 
 
-def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[Finish]:
+def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[mirror.Finish]:
     """Create the output's files and give each region its writers. Returns what is left to do."""
     newest = placement.plan.newest
     with parsing(newest.name):
@@ -71,52 +114,9 @@ def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[Finish]
             return [torch_write.write_bare(staging.create(), placement.weights)]
         if kind == "torch":
             template = placement.plan.checkpoints[placement.plan.template]
-            return [_lay_out_like(staging.create(), template, placement.by_tensor())]
-        return _lay_out_folder(staging, placement)
-
-
-def _lay_out_like(
-    file: OutputFile, original: Checkpoint, placeholders: Mapping[StoredTensor, Placeholder]
-) -> Finish:
-    """Lay out a file in the original's format, with placeholders for its weights."""
-    if original.pickled:
-        return torch_write.rewrite(file, original.pickled, placeholders)
-    safetensors_file.write(file, _weights_of(original, placeholders), original.metadata)
-    return lambda: None
-
-
-def _weights_of(
-    part: Checkpoint, placeholders: Mapping[StoredTensor, Placeholder]
-) -> dict[str, Placeholder | ExtraState]:
-    """A part's new weights, by their names within it."""
-    flat = names.named_weights(part.sections, part.name)
-    return {key: placeholders[w] if isinstance(w, StoredTensor) else w for key, w in flat.items()}
-
-
-def _lay_out_folder(staging: Staging, placement: Placement) -> list[Finish]:
-    """Lay out a folder like the newest input, and copy its other files."""
-    newest, placeholders = placement.plan.newest, placement.by_tensor()
-    if placement.plan.options.section is not None:
-        raise InputError(
-            "A folder needs all of its weights. To average one section, write a .pt or "
-            ".safetensors file."
-        )
-    finishes = []
-    written: set[str] = set()
-    for path, part in (newest.parts or {ROOT: newest}).items():
-        if part.shards:
-            weights = _weights_of(part, placeholders) if newest.parts else placement.weights
-            written |= hub.write(staging, f"{path}/".lstrip("/"), part, placeholders, weights)
-        else:
-            finishes.append(_lay_out_like(staging.create(path), part, placeholders))
-    copied = dict(newest.sidecars)
-    if newest.parts and ROOT not in newest.parts:
-        copied |= newest.training_state
-    for path in copied.keys() - written:
-        source = copied[path]()
-        with staging.create_briefly(path) as file:
-            copy_range(ByteRange(source, 0, source.size), file.write)
-    return finishes
+            assert template.pickled
+            return [torch_write.rewrite(staging.create(), template.pickled, placement.by_tensor())]
+        return mirror.lay_out_folder(staging, placement, model_only=kind == "model folder")
 
 
 def in_memory(plan: Plan, how: loop.Pass | None = None) -> dict[str, Any]:

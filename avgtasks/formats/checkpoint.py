@@ -34,6 +34,16 @@ class Pickled:
     added_records: Mapping[str, Callable[[], ByteRange]] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class Distributed:
+    """The metadata of a distributed checkpoint, from which the folder can be written again."""
+
+    metadata: Any
+    # By their keys in the flattened state dict, whether or not they are weights.
+    tensors: Mapping[str, StoredTensor]
+    files: Mapping[str, Source]
+
+
 @dataclass(frozen=True, eq=False)
 class ExtraState:
     """A module's `_extra_state` that is not a tensor."""
@@ -65,6 +75,7 @@ class Checkpoint:
     passed_over: list[str] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     pickled: Pickled | None = None
+    distributed: Distributed | None = None
     # A tree of files: each weight file, Hugging Face folder and distributed checkpoint, by path.
     # Empty where the folder is one such part and no more.
     parts: dict[str, "Checkpoint"] = field(default_factory=dict)

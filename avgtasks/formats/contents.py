@@ -21,7 +21,7 @@ class Role(enum.Enum):
     SIDECAR = enum.auto()
     # Needed only to resume training.
     TRAINING_STATE = enum.auto()
-    # Numbers that might be weights: copied, and named in a notice.
+    # Data that might be weights: copied, and named in a notice.
     ARRAYS = enum.auto()
     # Weights that cannot be averaged, and that a loader could take for the average: left out.
     STALE = enum.auto()
@@ -36,22 +36,19 @@ def examine(folder: Folder, name: str) -> Checkpoint | Role:
         return Role.TRAINING_STATE
     if filenames.is_plain_data(name):
         return Role.SIDECAR
+    if filenames.is_leftover(name):
+        return Role.STALE
     named_as_weights = filenames.has_weight_suffix(name)
     if not named_as_weights and (folder.entries[name] or 0) < _SMALLEST_WEIGHT_FILE:
-        return _role_by_name(name)
+        return Role.STALE if filenames.is_other_framework(name) else Role.SIDECAR
     source = folder.file(name)
     if files.looks_like_checkpoint(source):
         return _examine_container(source, name)
     if not name.endswith(".safetensors") and (role := _role_by_content(source, name)):
         return role
-    # With a name like a checkpoint's, anything else is a broken one: this raises, and says how.
-    return files.read_file(source) if named_as_weights else _role_by_name(name)
-
-
-def _role_by_name(name: str) -> Role:
-    if filenames.is_other_framework(name):
-        return Role.STALE
-    return Role.ARRAYS if filenames.may_hold_arrays(name) else Role.SIDECAR
+    if named_as_weights:
+        return files.read_file(source)  # raises, and says what is wrong with it
+    return Role.SIDECAR if filenames.may_be_tokenizer(name) else Role.ARRAYS
 
 
 def _examine_container(source: Source, name: str) -> Checkpoint | Role:
@@ -83,7 +80,7 @@ def _role_by_content(source: Source, name: str) -> Role | None:
     if head.startswith(files.OTHER_FRAMEWORKS):
         return Role.STALE
     # Any program may call its data `.bin`, but a zip's end shows a torch file with a broken start.
-    if name.endswith(".bin") and not files.is_broken(head):
+    if name.endswith(".bin") and len(head) >= _SMALLEST_WEIGHT_FILE and not files.is_broken(head):
         tail = source.read(max(0, source.size - _ZIP_TAIL), min(source.size, _ZIP_TAIL))
         return None if b"PK\5\6" in tail else Role.STALE
     return None

@@ -22,8 +22,10 @@ _OTHER_FRAMEWORKS = set(
     "onnx onnx_data ort gguf ggml h5 hdf5 keras pb tflite msgpack ot mlmodel mlpackage engine "
     "trt pte ptl nemo mar pdparams".split()
 )
-_ARRAYS_AND_ARCHIVES = set("npy npz joblib zip tar tgz".split())
-_COMPRESSED = set("gz bz2 xz zst 7z".split())
+_COMPRESSED = set("gz tgz bz2 xz zst 7z".split())
+_TOKENIZERS = {"model", "spm", "gz"}
+_LEFTOVERS = set("tmp partial part incomplete bak old".split())
+_SHARD_WORD = re.compile(r"(rank|shard|(?<![a-z])[tpme]p)[\W_]?\d", re.I)
 _RANK = re.compile(r"(rank[_-]?|consolidated\.)(\d+)", re.I)
 
 
@@ -67,6 +69,11 @@ def is_for_resuming(name: str) -> bool:
     return is_state or name.startswith(_TRAINERS_LOGS)
 
 
+def is_leftover(name: str) -> bool:
+    """Whether a name is that of an unfinished or a replaced copy of a checkpoint."""
+    return _suffix(name) in _LEFTOVERS and has_weight_suffix(name.rpartition(".")[0])
+
+
 def is_other_framework(name: str) -> bool:
     """Whether a name is that of weights which we cannot read, if its content agrees."""
     # As in `model.onnx.data`, `model.pt.gz` and TensorFlow's `model.ckpt.index`.
@@ -75,15 +82,15 @@ def is_other_framework(name: str) -> bool:
     return is_derived or not _OTHER_FRAMEWORKS.isdisjoint(_suffixes(name)[-2:])
 
 
-def may_hold_arrays(name: str) -> bool:
-    """Whether a name is that of an array or an archive, which could have weights in it."""
-    return not _ARRAYS_AND_ARCHIVES.isdisjoint(_suffixes(name)[-2:])
+def may_be_tokenizer(name: str) -> bool:
+    """Whether a binary file's name is one that vocabularies have."""
+    return _suffix(name) in _TOKENIZERS and "tar" not in _suffixes(name)
 
 
 def promises_other_format(name: str) -> bool:
     """Whether a torch or safetensors file with this name would be taken for something else."""
     # torch's own files are zips, and its tutorials call them `.tar`.
-    others = _OTHER_FRAMEWORKS | _COMPRESSED | _PLAIN_DATA | {"pt2", "distcp", "npy", "npz", "tgz"}
+    others = _OTHER_FRAMEWORKS | _COMPRESSED | _PLAIN_DATA | {"pt2", "distcp", "npy", "npz"}
     return _suffix(name) in others
 
 
@@ -97,4 +104,17 @@ def rank_siblings(paths: Sequence[str]) -> list[str]:
         # Ranks count from 0, unlike the ranks in a LoRA sweep.
         if len(group) > 1 and 0 in ranks:
             return sorted(group)
+    return []
+
+
+def numbered_shards(paths: Sequence[str]) -> list[str]:
+    """Parts of one checkpoint that differ only in numbers which count from 0, or count ranks."""
+    groups = defaultdict(list)
+    for path in paths:
+        groups[re.sub(r"\d+", "0", path)].append(path)
+    for pattern, group in groups.items():
+        places = zip(*(map(int, re.findall(r"\d+", path)) for path in group), strict=True)
+        counts_from_zero = any(min(numbers) == 0 < max(numbers) for numbers in places)
+        if len(group) > 1 and (counts_from_zero or _SHARD_WORD.search(pattern)):
+            return group
     return []

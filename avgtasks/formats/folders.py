@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 
 from avgtasks.errors import DamagedError, InputError
-from avgtasks.formats import dcp, filenames, files, hub
+from avgtasks.formats import dcp, filenames, files, hub, pt2
 from avgtasks.formats.checkpoint import ROOT, Checkpoint, Opener
 from avgtasks.formats.contents import Role, examine
 from avgtasks.formats.parts import with_parts
@@ -32,7 +33,7 @@ class _Tree:
 
     def subfolders(self, prefix: str, folder: Folder) -> list[str]:
         """The subfolders to look into."""
-        names = [name for name in folder.folders if not name.startswith(".")]
+        names = [name for name in folder.folders if not name.startswith((".", "__pycache__"))]
         if not hub.is_hub(folder):
             return names
         self._others[Role.STALE] += [f"{prefix}{n}/" for n in names if hub.is_trainers_copy(n)]
@@ -72,9 +73,11 @@ class _Tree:
         if not hub.is_hub(folder):
             hub.require_whole_sets(folder)
             return {}
-        self._parts[path] = hub.read(folder)
+        if not (part := hub.read(folder)).sections:  # the names mislead, so go by the content
+            return {}
+        self._parts[path] = part
         copies = [name for name in folder.files if hub.is_copy(name)]
-        return dict.fromkeys(copies, Role.STALE) | dict.fromkeys(hub.own_files(self._parts[path]))
+        return dict.fromkeys(copies, Role.STALE) | dict.fromkeys(hub.own_files(part))
 
     def _examine(self, folder: Folder, name: str) -> Checkpoint | Role:
         try:
@@ -88,11 +91,10 @@ class _Tree:
 
     def as_checkpoint(self, root: Folder) -> Checkpoint:
         """The checkpoint that all of this makes. It has no sections if there are no weights."""
-        parts = {path: part for path, part in self._parts.items() if part.sections}
-        if any(map(_has_floats, parts.values())):  # then a file of integers is a sampler's, say
-            for path in [p for p in parts if p in self._openers and not _has_floats(parts[p])]:
-                self._others[Role.ARRAYS].append(path)
-                del parts[path]
+        parts = dict(self._parts)
+        # A sampler may save a file of integers, and a trainer may export each checkpoint.
+        self._set_aside(parts, lambda part: not _has_floats(part), Role.ARRAYS)
+        self._set_aside(parts, lambda part: part.format == pt2.FORMAT, Role.STALE)
         tree = Checkpoint(root.name, "folder", {}, [])
         if not parts:
             self._explain_stale()
@@ -108,6 +110,16 @@ class _Tree:
         tree.sidecars = self._with_role(Role.SIDECAR) | self._with_role(Role.ARRAYS)
         tree.training_state = self._with_role(Role.TRAINING_STATE)
         return tree
+
+    def _set_aside(
+        self, parts: dict[str, Checkpoint], is_doubtful: Callable[[Checkpoint], bool], role: Role
+    ) -> None:
+        """Give doubtful files a role instead of a place among the parts, unless all are such."""
+        paths = [p for p, part in parts.items() if p in self._openers and is_doubtful(part)]
+        if len(paths) < len(parts):
+            self._others[role] += paths
+            for path in paths:
+                del parts[path]
 
     def _with_role(self, role: Role) -> dict[str, Opener]:
         return {path: self._openers[path] for path in self._others[role]}

@@ -25,7 +25,7 @@ _WEIGHTS = re.compile(
 _SHARD = re.compile(r"(?P<before>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<after>\.\w+)")
 # What trainers and publishers keep beside a model: other checkpoints, or it in their own layout.
 _TRAINERS_COPY = re.compile(
-    r"checkpoint-.*|global_step.*|pytorch_model_fsdp.*|original|consolidated([.-].*)?"
+    r"checkpoint-.*|global_step.*|pytorch_model_fsdp.*|sharded|original|consolidated([.-].*)?"
 )
 
 
@@ -111,6 +111,11 @@ def read(folder: Folder) -> Checkpoint:
     )
     found.verified = all(file.verified for file in files)
     found.is_average = all(file.is_average for file in files)
+    for file in files:
+        found.passed_over += [
+            *file.passed_over,
+            *(".".join(path) for path in file.sections if path),
+        ]
     description = ADAPTER_CONFIG if base == "adapter_model" else CONFIG
     if description in folder.entries:
         sources.append(folder.file(description))

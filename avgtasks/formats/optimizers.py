@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from avgtasks.errors import InputError
@@ -11,7 +12,8 @@ from avgtasks.formats.sections import words
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.formats.trees import as_mapping, is_tensor
 
-_MASTER_WORDS = {"fp32", "float32", "master", "main"}
+_MASTER_WORDS = {"fp32", "float32", "master"}
+_MASTER_NAMES = ("param", "main_param", "main_params")
 
 
 def _mappings_below(root: Any) -> Iterator[Mapping[Any, Any]]:
@@ -34,30 +36,32 @@ def is_optimizer_state(root: Any) -> bool:
     return any("param_groups" in found or "exp_avg" in found for found in _mappings_below(root))
 
 
-def names_master_weights(key: str) -> bool:
+def _names_master_weights(key: object) -> bool:
     """Whether a key in an optimizer's state is that of its own copy of the weights."""
-    return key.rpartition(".")[2] == "param" or bool(words(key) & _MASTER_WORDS)
+    return isinstance(key, str) and (key in _MASTER_NAMES or bool(words(key) & _MASTER_WORDS))
 
 
 def has_master_weights(file: Checkpoint) -> bool:
-    """Whether a torch file has, beside any weights, an optimizer's own copy of them."""
-    if file.pickled is None:
+    """Whether a torch file or a distributed checkpoint has an optimizer's copy of the weights."""
+    if file.distributed:
+        keys = (key.split(".") for key in file.distributed.tensors if key.startswith("optim"))
+        # The name of a layer follows that of the state, if at all: optimizer.state.fp32_param.fc
+        return any(any(map(_names_master_weights, (*key[:3], key[-1]))) for key in keys)
+    if (pickled := file.pickled) is None:
         return False
-    top = as_mapping(file.pickled.root) or {}
-    if top.get("param_shapes"):  # DeepSpeed saves these to make sense of its fp32 partitions
+    if _true_sizes(file):  # DeepSpeed saves these to make sense of its fp32 partitions
         return True
     weights = {id(tensor) for section in file.sections.values() for tensor in section.values()}
 
     def holds_copy(node: Any, depth: int) -> bool:
         if is_tensor(node):
-            assert file.pickled
-            return id(file.pickled.tensors.get(id(node))) not in weights
+            return id(pickled.tensors.get(id(node))) not in weights
         items = node if isinstance(node, list | tuple) else (as_mapping(node) or {}).values()
-        return depth > 0 and any(holds_copy(item, depth - 1) for item in list(items)[:2])
+        return depth > 0 and any(holds_copy(item, depth - 1) for item in islice(items, 2))
 
     return any(
-        isinstance(key, str) and names_master_weights(key) and holds_copy(value, depth=3)
-        for mapping in _mappings_below(file.pickled.root)
+        _names_master_weights(key) and "." not in key and holds_copy(value, depth=3)
+        for mapping in _mappings_below(pickled.root)
         for key, value in mapping.items()
     )
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import ROOT, Checkpoint, SectionPath, Weight
 
@@ -32,6 +33,7 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
         is_average=all(part.is_average for part in members),
         metadata=lone.metadata if lone else {},
         pickled=lone.pickled if lone else None,
+        distributed=lone.distributed if lone else None,
         shards={
             tensor: f"{path}/{file}".lstrip("/")
             for path, part in parts.items()
@@ -46,20 +48,21 @@ def section_paths(parts: Mapping[str, Checkpoint]) -> dict[str, SectionPath]:
     """The path that each part's sections start with: its own, without a suffix such as `.pt`."""
     stems = {path: filenames.stem(path) for path in parts}
     uses = Counter(stems.values())
-    if ROOT in parts:
-        weights = parts[ROOT].sections.values()
-        taken = {key.partition(".")[0] for section in weights for key in section}
-    else:
-        taken = set()
+    root = parts[ROOT].sections if ROOT in parts else {}
+    taken = {_first_word(key) for inner, weights in root.items() for key in (*inner, *weights)}
     found: dict[str, SectionPath] = {}
     for path, stem in stems.items():
         if path == ROOT:
             found[path] = ()
-        elif stem.partition("/")[0] in taken:  # its names could clash with the root model's
+        elif _first_word(stem) in taken:  # its names could clash with the root model's
             found[path] = (f"./{path}",)
         else:
             found[path] = tuple((stem if uses[stem] == 1 else path).split("/"))
     return found
+
+
+def _first_word(name: str) -> str:
+    return name.partition(".")[0].partition("/")[0]
 
 
 def _sections(parts: Mapping[str, Checkpoint]) -> dict[SectionPath, dict[str, Weight]]:
@@ -70,3 +73,36 @@ def _sections(parts: Mapping[str, Checkpoint]) -> dict[SectionPath, dict[str, We
             is_wrapper = len(parts[path].sections) == 1
             sections[start if is_wrapper else (*start, *inner_path)] = weights
     return sections
+
+
+def require_same_parts(checkpoints: Sequence[Checkpoint]) -> None:
+    """Raise if two trees have their weights at different paths. A suffix makes no difference."""
+    *older, newest = checkpoints
+    expected = _paths_by_stem(newest)
+    for other in older:
+        found = _paths_by_stem(other)
+        if not (found and expected) or len(found) == len(expected) == 1:
+            continue  # their keys will tell
+        for having, lacking, own, theirs in (
+            (newest, other, expected, found),
+            (other, newest, found, expected),
+        ):
+            if missing := [path or "the top folder" for s, path in own.items() if s not in theirs]:
+                raise MismatchError(
+                    f"{having.name} has weights in {listing(missing)}, and {lacking.name} has "
+                    "none there that can be read. Leave out the checkpoint that differs, or "
+                    "average what matches with --keys common."
+                )
+
+
+def _paths_by_stem(checkpoint: Checkpoint) -> dict[str, str]:
+    paths = list(checkpoint.parts) or ([ROOT] if checkpoint.shards else [])
+    return {filenames.stem(path): path for path in paths}
+
+
+def left_out_notices(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """The notice, if one is needed, that names the weights which no output gets."""
+    paths = dict.fromkeys(path for found in reversed(checkpoints) for path in found.left_out)
+    if not paths:
+        return []
+    return [f"Left out, as other copies of weights or in another format: {listing(paths, 20)}."]

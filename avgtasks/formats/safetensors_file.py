@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
@@ -12,10 +13,11 @@ from avgtasks.formats.checkpoint import Checkpoint, ExtraState
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.placeholders import Placeholder, Region
 from avgtasks.formats.sections import SectionFinder, quantised
-from avgtasks.formats.tensors import sizes, strided
+from avgtasks.formats.tensors import StoredTensor, sizes, strided
 from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.source import Source, parse_json
 
+FORMAT = "safetensors"
 _DTYPES = {
     "F64": dtypes.FLOAT64,
     "F32": dtypes.FLOAT32,
@@ -48,8 +50,16 @@ def can_hold(dtype: Dtype) -> bool:
     return dtype in _CODES
 
 
-def read(source: Source) -> Checkpoint:
-    """Index a file from its header, which must account for every byte."""
+class Header(NamedTuple):
+    """Every tensor in a file, its metadata, and whether avgtasks wrote it."""
+
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+    is_marked: bool
+
+
+def index(source: Source) -> Header:
+    """Parse a file's header, which must account for every byte."""
     (length,) = struct.unpack("<Q", source.read(0, 8))
     raw_header = source.read_metadata(8, length)
     header = parse_json(raw_header, source.name)
@@ -71,13 +81,24 @@ def read(source: Source) -> Checkpoint:
     next_starts = [*(start for start, _ in spans), source.size - 8 - length]
     if next_starts != ends:
         raise damaged(source.name, "its tensors overlap, or do not fill the file")
-
-    finder = SectionFinder(source.name, lambda tensor, _: tensor)
-    finder.walk(tensors)
     text = {key: value for key, value in metadata.items() if isinstance(value, str)}
-    found = Checkpoint(source.name, "safetensors", finder.sections, [source], metadata=text)
-    found.is_average = _MARK in text and raw_header.endswith(_MARK_PADDING)
-    return found
+    return Header(tensors, text, _MARK in text and raw_header.endswith(_MARK_PADDING))
+
+
+def read(source: Source) -> Checkpoint:
+    """Index the weights in a file."""
+    header = index(source)
+    finder = SectionFinder(source.name, lambda tensor, _: tensor)
+    finder.walk(header.tensors)
+    return Checkpoint(
+        source.name,
+        FORMAT,
+        finder.sections,
+        [source],
+        is_average=header.is_marked,
+        passed_over=finder.passed_over,
+        metadata=header.metadata,
+    )
 
 
 def write(

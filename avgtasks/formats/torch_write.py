@@ -45,6 +45,11 @@ def write_bare(
     return _lay_out(file, Pickled(root, protocol), {})
 
 
+def write_tensor(file: OutputFile, placeholder: Placeholder) -> Callable[[], None]:
+    """Lay out one tensor as torch.save would. Call the result once it is filled."""
+    return _lay_out(file, Pickled(_tensor_node(placeholder), 2), {})
+
+
 def _tensor_node(placeholder: Placeholder) -> Foreign:
     """The call that torch.save would write for a tensor."""
     region = placeholder.region

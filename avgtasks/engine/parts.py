@@ -1,0 +1,59 @@
+"""Which of a tree's parts make the one model that a single file, or a registry, has room for."""
+
+import dataclasses
+
+from avgtasks.engine.plan import Plan
+from avgtasks.errors import InputError, listing
+from avgtasks.formats import filenames
+from avgtasks.formats.checkpoint import ROOT
+from avgtasks.formats.parts import section_paths
+
+
+def beside_root(plan: Plan) -> list[str]:
+    """The parts that `root_model` leaves out."""
+    if ROOT not in plan.newest.parts or plan.options.section is not None:
+        return []
+    return [path for path in plan.newest.parts if path != ROOT]
+
+
+def root_model(plan: Plan) -> Plan:
+    """The plan for just the model in a tree's top folder, if it has one. A section overrides it."""
+    if not (others := beside_root(plan)):
+        return plan
+    starts = section_paths(plan.newest.parts)
+    prefixes = tuple(".".join(starts[path]) + "." for path in others)
+    sections = [
+        {path: weights for path, weights in found.items() if not _is_below(path, prefixes)}
+        for found in plan.sections
+    ]
+    names = [name for name in plan.entries if not name.startswith(prefixes)]
+    return dataclasses.replace(plan.only(names), sections=sections)
+
+
+def _is_below(path: tuple[str, ...], prefixes: tuple[str, ...]) -> bool:
+    return f"{'.'.join(path)}.".startswith(prefixes)
+
+
+def one_model(plan: Plan) -> Plan:
+    """The plan for one state dict. Raises if its weights would be shards, or copies, of a model."""
+    plan = root_model(plan)
+    tree = plan.newest
+    planned = {".".join(path) + "." for path in plan.sections[-1]}
+    used = [
+        path
+        for path, start in section_paths(tree.parts).items()
+        if any(section.startswith(".".join(start) + ".") for section in planned)
+    ]
+    if shards := filenames.numbered_shards(used):
+        raise InputError(
+            f"{tree.name} holds per-rank shards of a model ({listing(shards, 2)}), which do not "
+            "make one state dict. Write a folder, to average each against its like, or "
+            "consolidate each checkpoint with the trainer's own tool."
+        )
+    if len({filenames.stem(path) for path in used}) < len(used):
+        raise InputError(
+            f"{tree.name} holds a part twice: {listing(used)}. Write a folder, or choose one "
+            "with --section NAME (in a recipe, average.section)."
+        )
+    plan.require_one_model()
+    return plan
