@@ -15,18 +15,18 @@ _MATRICES = 4
 _FEWEST_VALUES = 128  # with fewer, chance alone often gives a cosine above the bound
 
 
-def strangers(matrices: Sequence[Sequence[StoredTensor]], fewest: int = _FEWEST_VALUES) -> dict[int, float]:
+def strangers(matrices: Sequence[Sequence[StoredTensor]]) -> dict[int, float]:
     """The positions of the inputs that are unrelated to the newest, each with its cosine to it.
 
     `matrices` has each weight's tensors, one from each input. A long run forgets its start, so an
-    input also counts as related through those in between. Without `fewest` values to go by, it does.
+    input also counts as related through those in between.
     """
     samples = _samples(matrices)
     count = len(matrices[0]) if samples else 0
     unreached, pending = set(range(count - 1)), [count - 1] if count else []
     to_newest: list[float] = []
     while pending and unreached:
-        cosines = _cosines(samples, pending.pop(), fewest)
+        cosines = _cosines(samples, pending.pop())
         to_newest = to_newest or cosines
         related = {index for index in unreached if cosines[index] >= UNRELATED_COSINE}
         # An input that tells nothing, such as one of zeros, is no stranger but links no others.
@@ -50,7 +50,7 @@ def _samples(matrices: Sequence[Sequence[StoredTensor]]) -> list[torch.Tensor]:
     return samples
 
 
-def _cosines(samples: Sequence[torch.Tensor], index: int, fewest: int) -> list[float]:
+def _cosines(samples: Sequence[torch.Tensor], index: int) -> list[float]:
     """Each input's cosine to one of them, or NaN where too few values tell.
 
     It is the median over the matrices, by size, so that one frozen or zero-initialised layer
@@ -64,7 +64,7 @@ def _cosines(samples: Sequence[torch.Tensor], index: int, fewest: int) -> list[f
         total = sum(size for _, size in known)
         below = itertools.accumulate(size for _, size in known)
         upper = (cosine for (cosine, _), part in zip(known, below, strict=True) if 2 * part > total)
-        medians.append(next(upper) if total >= fewest else math.nan)
+        medians.append(next(upper) if total >= _FEWEST_VALUES else math.nan)
     return medians
 
 

@@ -169,7 +169,9 @@ def _difference(weight: Weight, newest: Weight) -> str | None:
     return None
 
 
-def _mismatches(checkpoints: Sequence[Checkpoint], named: Sequence[Mapping[str, Weight]]) -> tuple[dict[str, list[str]], set[str]]:
+def _mismatches(
+    checkpoints: Sequence[Checkpoint], named: Sequence[Mapping[str, Weight]]
+) -> tuple[dict[str, list[str]], set[str]]:
     """The inputs that have each problem, and the keys involved."""
     problems, unmatched, newest = defaultdict(list), set(), named[-1]
     for checkpoint, weights in zip(checkpoints[:-1], named, strict=False):

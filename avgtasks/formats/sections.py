@@ -170,7 +170,9 @@ def _copies_among(keys: list[str], path: SectionPath, top: SectionPath) -> list[
     if not in_optimizer and any(_PARAMETER_NAME.search(key) for key in keys):
         return [".".join(top)]
     if all(key.isdigit() for key in keys):  # a list
-        signs = _RUNNING_COPY_WORDS | (set() if in_optimizer else {"params", "parameters", "weights"})
+        signs = _RUNNING_COPY_WORDS | (
+            set() if in_optimizer else {"params", "parameters", "weights"}
+        )
         return [".".join(path)] if words(" ".join(path)) & signs else []
     below = words(" ".join(path[len(top) :]))
     if below & _RUNNING_COPY_WORDS and any(_PARAMETER_NAME.search(key) for key in keys):

@@ -8,22 +8,19 @@ from typing import Any
 import torch
 
 from avgtasks.discovery.inputs import expand, oldest_first
-from avgtasks.engine import names
+from avgtasks.engine import kinship, names, review
 from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.live import bytes_of, to_torch
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.outputs import dry_run
-from avgtasks.engine.plan import Job, Plan
+from avgtasks.engine.plan import Plan
+from avgtasks.engine.values import read_box
 from avgtasks.errors import InputError
-from avgtasks.formats.boxes import Box, slabs
+from avgtasks.formats.boxes import slabs
 from avgtasks.formats.checkpoint import Checkpoint, Weight
-from avgtasks.formats.tensors import StoredTensor
 from avgtasks.local.average import from_one_run
 from avgtasks.options import Options
 
 _BOX_ELEMENTS = 2**18
-# Weights from one start stay far above this; two random starts are near 0.
-_UNRELATED_COSINE = 0.2
 
 
 def inspect(arguments: Sequence[str], section: str | None = None) -> dict[str, Any]:
@@ -37,15 +34,13 @@ def inspect(arguments: Sequence[str], section: str | None = None) -> dict[str, A
         options = Options(section=section, device="cpu")
         plan = plan_average(checkpoints, weights, options, from_one_run(found))
         dry_run(plan)
+        plan.notices += review.differences(plan)
     except InputError as error:
         return report | {"can_average": False, "problem": str(error)}
     for description, (distance, cosine) in zip(described, distances(plan), strict=False):
         description |= {"distance": distance, "cosine": cosine}
-        if cosine is not None and cosine < _UNRELATED_COSINE:
-            plan.notices.append(
-                f"{description['path']} looks independently initialised (cosine {cosine:.2f} to "
-                "the newest). An average of such models is usually worse than each of them."
-            )
+        if cosine is not None and cosine < kinship.UNRELATED_COSINE:
+            plan.notices.append(kinship.warning(description["path"], cosine))
     return report | {"notices": plan.notices}
 
 
@@ -84,18 +79,14 @@ def distances(plan: Plan) -> list[tuple[float | None, float | None]]:
     Only matrices count where there are any: norm layers look alike after any start.
     """
     count = len(plan.checkpoints)
-    jobs = {
-        entry.tensors[-1].identity(): entry
-        for entry in plan.entries.values()
-        if isinstance(entry, Job) and entry.dtype.is_floating_point and len(entry.tensors) == count
-    }.values()
+    jobs = review.learned_jobs(plan)
     matrices = [job for job in jobs if len(job.tensors[0].shape) > 1]
     sums = torch.zeros(count, 3, dtype=torch.float64)
     for job in matrices or jobs:
         for box in slabs(job.tensors[0].shape, _BOX_ELEMENTS):
-            newest = _values(job.tensors[-1], box)
+            newest = read_box(job.tensors[-1], box)
             for index, tensor in enumerate(job.tensors):
-                values = _values(tensor, box)
+                values = read_box(tensor, box)
                 gap = values - newest
                 sums[index] += torch.stack([values @ values, values @ newest, gap @ gap])
     *older, (newest_squared, _, _) = sums.tolist()
@@ -107,11 +98,3 @@ def distances(plan: Plan) -> list[tuple[float | None, float | None]]:
         else:
             found.append((None, None))
     return found
-
-
-def _values(tensor: StoredTensor, box: Box) -> torch.Tensor:
-    """Read a box as flat fp64 values."""
-    raw = torch.empty(box.elements, dtype=to_torch(tensor.dtype), device="cpu")
-    tensor.fill(box, bytes_of(raw))
-    values = raw.double()
-    return values.where(values.abs() < 1e30, 0)  # masks would drown everything else

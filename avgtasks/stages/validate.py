@@ -1,5 +1,6 @@
-"""Validate: everything that metadata can tell, before any weights are read."""
+"""Validate: everything that metadata and a small sample can tell, before weights are fetched."""
 
+from avgtasks.engine.review import review
 from avgtasks.errors import InputError
 from avgtasks.models.build import check_buildable
 from avgtasks.recipe.needs import Making
@@ -14,7 +15,8 @@ def validate(session: Session, making: Making, selection: Selection) -> Selectio
     if not refs:
         raise InputError(f"There are no checkpoints to average. {selection.waiting or ''}".strip())
     with session.downloading():
-        notices = session.checkpoints.plan(refs, making.average.options).notices
+        plan = session.checkpoints.plan(refs, making.average.options)
+        notices = [*plan.notices, *review(plan)]
         if making.searches and not making.select.rescore:
             check_budget(len(refs), making.average.budget)
         if not making.model.factory:

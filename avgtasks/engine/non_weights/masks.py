@@ -73,7 +73,9 @@ def _spread(mask: StoredTensor, shape: Shape) -> StoredTensor:
         return mask
     rest, zeros = shape[1:], (0,) * (len(shape) - 1)
     views = [
-        view._replace(shape=view.shape + rest, strides=view.strides + zeros, corner=view.corner + zeros)
+        view._replace(
+            shape=view.shape + rest, strides=view.strides + zeros, corner=view.corner + zeros
+        )
         for view in mask.views
     ]
     return StoredTensor(mask.dtype, shape, views)
@@ -83,7 +85,11 @@ class _Pruned(StoredTensor):
     """A weight that reads as 0 where its own mask hides it and the result's mask does not."""
 
     def __init__(
-        self, weight: StoredTensor, own: StoredTensor, kept: StoredTensor, applies: Callable[[], bool]
+        self,
+        weight: StoredTensor,
+        own: StoredTensor,
+        kept: StoredTensor,
+        applies: Callable[[], bool],
     ) -> None:
         self.dtype, self.shape = weight.dtype, weight.shape
         self.unbroken = weight.unbroken if own.unbroken and kept.unbroken else None

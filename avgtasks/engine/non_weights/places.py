@@ -33,7 +33,9 @@ class Place:
     def sibling(self, *leaves: str) -> Job | None:
         """The job of the first of these names that the same module has."""
         prefix = self.name.removesuffix(self.leaf)
-        return next((self.jobs[prefix + leaf] for leaf in leaves if prefix + leaf in self.jobs), None)
+        return next(
+            (self.jobs[prefix + leaf] for leaf in leaves if prefix + leaf in self.jobs), None
+        )
 
     @property
     def in_parametrisation(self) -> bool:

@@ -28,7 +28,7 @@ def is_torch_vector(place: Place) -> bool:
 
 
 def is_other_vector(place: Place) -> bool:
-    """Whether this is named and shaped as a singular vector of its module's weight, or its value."""
+    """Whether this is named and shaped as a singular vector or value of its module's weight."""
     kind = place.leaf.rstrip("0123456789").rpartition("_")[2]
     if kind not in ("u", "v", "sv") or not (weight := place.sibling("weight")):
         return False

@@ -68,7 +68,9 @@ def _is_observed(place: Place) -> bool:
 
 def _is_random_projection(place: Place) -> bool:
     is_frozen = not _FROZEN_PROJECTIONS.isdisjoint(place.name.split(".")[-2:])
-    return len(place.tensor.shape) > 1 and (is_frozen or f".{place.name}".endswith(_RANDOM_FEATURES))
+    return len(place.tensor.shape) > 1 and (
+        is_frozen or f".{place.name}".endswith(_RANDOM_FEATURES)
+    )
 
 
 def _is_counter(place: Place) -> bool:

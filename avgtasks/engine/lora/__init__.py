@@ -1,0 +1,84 @@
+"""LoRA adapters. mean(B) @ mean(A) is not mean(B @ A), but joining the factors is exact."""
+
+from collections.abc import Sequence
+
+from avgtasks.engine import factors
+from avgtasks.engine.lora import join, origin
+from avgtasks.engine.lora.adapter import Adapter, counterparts
+from avgtasks.engine.plan import Plan, validate
+from avgtasks.errors import InputError, listing
+from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.options import Options
+
+
+def plan_average(
+    checkpoints: Sequence[Checkpoint], weights: Sequence[float], options: Options, one_run: bool
+) -> Plan:
+    """Validate the inputs, oldest first, and plan their weighted mean.
+
+    LoRA adapters have their factors joined, unless they come from one run and are scaled alike.
+    `one_run` says that the caller knows them to; single files may also show it themselves.
+    """
+    if len(checkpoints) == 1:
+        return validate(checkpoints, options, weights)
+    inputs, notices = list(checkpoints), []
+    with parsing(checkpoints[-1].name):
+        for adapters in counterparts(checkpoints, options.section):
+            if _needs_joining(adapters, one_run):
+                parts, rank = join.joined(adapters, weights)
+                inputs = [
+                    join.with_part(whole, adapter.part, part)
+                    for whole, adapter, part in zip(inputs, adapters, parts, strict=True)
+                ]
+                notices.append(
+                    "The LoRA adapters are not from one run, or not scaled alike, so their factors "
+                    f"were joined into rank {rank}, which gives exactly the mean update."
+                )
+            else:
+                notices.append(
+                    "The LoRA factors were averaged one by one. That is close to the mean update "
+                    "within one run, and wrong across runs."
+                )
+    plan = validate(inputs, options, weights, imply_ties=True)
+    if others := factors.other_factors(plan.entries):
+        notices.append(
+            f"The factors of an adapter like LoHa or LoKr ({listing(others, 2)}) were averaged one "
+            "by one. As with LoRA, that is close to the mean update within one run, and wrong "
+            "across runs: there, merge each into its base and average the merged models."
+        )
+    plan.notices += dict.fromkeys(notices)
+    return plan
+
+
+def _needs_joining(adapters: Sequence[Adapter], one_run: bool) -> bool:
+    """Whether to join the factors, rather than average them. Raises if neither would be right."""
+    are_peft_folders = all(adapter.is_peft_lora for adapter in adapters)
+    if not are_peft_folders:
+        one_run = one_run or origin.show_one_run(adapters)
+    if one_run and _scaled_alike(adapters):
+        return False
+    for adapter in adapters:
+        if obstacle := adapter.obstacle():
+            # Names like `best` and `last` do not tell, but factors from one start cannot cancel.
+            if not are_peft_folders and origin.share_a_start(adapters) and _scaled_alike(adapters):
+                return False
+            raise InputError(
+                f"{adapter.part.name} {obstacle}, so LoRA adapters from different runs cannot be "
+                "joined, and the mean of their factors is not the mean update. Merge each into its "
+                "base, and average the merged models. If they are from one run, put them in one "
+                "folder under names like checkpoint-100."
+            )
+    return True
+
+
+def _scaled_alike(adapters: Sequence[Adapter]) -> bool:
+    """Whether the inputs that state their ranks and alphas agree on them."""
+    if all(adapter.is_peft_lora for adapter in adapters):
+        first, *others = (adapter.configured_scaling() for adapter in adapters)
+        return all(other == first for other in others)
+    stated = [adapter.scalings() for adapter in adapters if not adapter.lacks_its_config]
+    return all(
+        scalings[down][:2] == stated[0][down][:2]
+        for scalings in stated[1:]
+        for down in scalings.keys() & stated[0].keys()
+    )

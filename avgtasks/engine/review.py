@@ -1,0 +1,47 @@
+"""What to tell the user about a plan's inputs, beyond their keys and shapes.
+
+This reads small files and a few values, so it is done once for a job, not for each candidate.
+"""
+
+from avgtasks.engine import factors, kinship, meaning, non_weights
+from avgtasks.engine.jobs import Job
+from avgtasks.engine.plan import Plan
+from avgtasks.errors import listing
+
+
+def review(plan: Plan) -> list[str]:
+    """Notices about different meanings, tensors that are not averaged, and unrelated inputs."""
+    return [*differences(plan), *_unrelated(plan)]
+
+
+def differences(plan: Plan) -> list[str]:
+    """Notices about what differs between the inputs, and is not averaged."""
+    if len(plan.checkpoints) == 1:
+        return []
+    return [*meaning.differences(plan.checkpoints), *non_weights.notices(plan.suspects)]
+
+
+def learned_jobs(plan: Plan) -> list[Job]:
+    """The jobs whose values tell where training started. Tied weights count once."""
+    # LoRA's B starts from zero, so even one run's point anywhere at first.
+    ups = {pair.up for pair in factors.pairs_in(plan.entries)}
+    jobs = {
+        job.tensors[-1].identity(): job
+        for name, job in plan.entries.items()
+        if isinstance(job, Job) and job.dtype.is_floating_point and name not in ups
+        if len(job.tensors) == len(plan.checkpoints) and job.settle is None
+    }
+    return list(jobs.values())
+
+
+def _unrelated(plan: Plan) -> list[str]:
+    if len(plan.checkpoints) == 1:
+        return []
+    # Norm layers look alike after any start, and so may buffers, which have other names.
+    matrices = [job for job in learned_jobs(plan) if sum(n > 1 for n in job.tensors[-1].shape) > 1]
+    layers = [job for job in matrices if "weight" in job.name]
+    found = kinship.strangers([job.tensors for job in layers or matrices])
+    if not found:
+        return []
+    names = listing((plan.checkpoints[position].name for position in found), 4)
+    return [kinship.warning(names, max(found.values()), plural=len(found) > 1)]

@@ -1,0 +1,175 @@
+import argparse
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+from safetensors.torch import save_file
+from support.tensors import save_all
+
+import avgtasks
+
+
+def notices_for_folders(*contents):
+    for number, files in enumerate(contents):
+        for path, content in ({"config.json": {}} | files).items():
+            file = Path(f"in_{number}", path)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            text = json.dumps(content) if isinstance(content, dict) else content
+            file.write_bytes(text.encode())
+            if file.name == "config.json":
+                weights = {"fc.weight": torch.full((2, 2), float(number))}
+                save_file(weights, file.with_name("model.safetensors"))
+    return " ".join(avgtasks.average("in_*", "out").notices)
+
+
+def notices_for_files(*extras):
+    payloads = [
+        {"state_dict": {"fc.weight": torch.full((2, 2), float(number))}} | extra
+        for number, extra in enumerate(extras)
+    ]
+    return " ".join(avgtasks.average(save_all(payloads), "out.pt").notices)
+
+
+def ids(tokens):
+    return {token: row for row, token in enumerate(tokens)}
+
+
+def sentencepiece(tokens):
+    return "".join(f"\n\x08\n\x01{token}\x15\0\0\0\0" for token in tokens) + "\x12\x02\x18\x01"
+
+
+@pytest.mark.parametrize(
+    ("path", "content"),
+    [
+        ("tokenizer.json", lambda tokens: {"model": {"vocab": ids(tokens)}}),
+        ("tokenizer.json", lambda tokens: {"model": {"vocab": [[t, -1.0] for t in tokens]}}),
+        (
+            "tokenizer.json",
+            lambda tokens: {
+                "added_tokens": [{"id": i, "content": t} for t, i in ids(tokens).items()]
+            },
+        ),
+        (
+            "tokenizer_config.json",
+            lambda tokens: {
+                "added_tokens_decoder": {i: {"content": t} for t, i in ids(tokens).items()}
+            },
+        ),
+        ("added_tokens.json", ids),
+        ("tokenizer/vocab.json", ids),
+        ("vocab.txt", "\n".join),
+        ("dict.en.txt", lambda tokens: "".join(f"{token} 5\n" for token in tokens)),
+        ("spiece.model", sentencepiece),
+        ("config.json", lambda tokens: {"id2label": dict(enumerate(tokens))}),
+        ("2_Dense/config.json", lambda tokens: {"label2id": ids(tokens)}),
+    ],
+)
+def test_rows_with_other_meanings_are_named(path, content):
+    notices = notices_for_folders({path: content("xab")}, {path: content("xba")})
+    assert "id 1 is 'a' instead of 'b', id 2 is 'b' instead of 'a'" in notices
+    assert "in_0" in notices
+
+
+def test_one_vocabulary_in_different_files():
+    older = {"vocab.txt": "x\nb\n", "added_tokens.json": {"a": 2}}
+    assert "id 1" in notices_for_folders(
+        older, {"tokenizer.json": {"model": {"vocab": ids("xab")}}}
+    )
+
+
+def test_formatting_and_bookkeeping_give_no_notice():
+    config = {"eps": 1, "id2label": {"0": "a", "1": "b"}}
+    older = {
+        "config.json": config | {"_name_or_path": "x", "transformers_version": "4"},
+        "tokenizer.json": {"model": {"vocab": {"a": 0, "b": 1}}, "truncation": {"max_length": 3}},
+        "vocab.txt": "a\r\nb\r\n",
+        "other.model": "not a protobuf",
+        "trainer_state.json": {"global_step": 1},
+    }
+    newest = {
+        "config.json": config | {"eps": 1.0, "transformers_version": "5", "new_default": True},
+        "tokenizer.json": json.dumps({"model": {"vocab": {"b": 1, "a": 0}}}, indent=2),
+        "other.model": "nor this",
+        "trainer_state.json": {"global_step": 2},
+    }
+    assert not notices_for_folders(older, newest)
+
+
+def test_settings_are_shown_with_both_values():
+    older = {"config.json": {"rope": {"theta": 10}}, "1_Pooling/pooling_config.json": {"cls": True}}
+    newest = {
+        "config.json": {"rope": {"theta": 50}},
+        "1_Pooling/pooling_config.json": {"cls": False},
+    }
+    notices = notices_for_folders(older, newest)
+    assert "rope.theta (10 in in_0, 50 in the newest)" in notices
+    assert "1_Pooling/pooling_config.json: cls (True in in_0, False in the newest)" in notices
+
+
+def module_with(names):
+    module = torch.nn.Linear(1, 1)
+    module.names = dict(enumerate(names))
+    return {"detector": module}
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda names: {"classes": list(names)},
+        lambda names: {"meta": {"CLASSES": tuple(names)}},
+        lambda names: {"class_to_idx": ids(names)},
+        lambda names: {"cfg": OmegaConf.create({"data": {"labels": list(names)}})},
+        module_with,
+    ],
+)
+def test_class_names_in_a_torch_file(entry):
+    assert "id 0 is 'a' instead of 'b'" in notices_for_files(entry("ab"), entry("ba"))
+
+
+@pytest.mark.parametrize("wrap", [dict, lambda d: argparse.Namespace(**d), OmegaConf.create])
+def test_hyper_parameters_in_a_torch_file(wrap):
+    def entry(rate, run):
+        settings = {"drop_path": rate, "output_dir": f"runs/{run}", "start_epoch": run, "seed": run}
+        optimizer = {"state": {}, "param_groups": [{"lr": run}]}
+        return {"hyper_parameters": wrap(settings), "best_loss": run, "opt": optimizer}
+
+    assert notices_for_files(entry(0.1, 1), entry(0.2, 2)) == (
+        "The configs differ in hyper_parameters.drop_path (0.1 in epoch_0.pt, 0.2 in the newest); "
+        "the newest's is kept."
+    )
+
+
+def start(seed):
+    generator = torch.Generator().manual_seed(seed)
+    state = {f"{layer}.weight": torch.randn(32, 32, generator=generator) for layer in range(3)}
+    return state | {"norm.weight": torch.ones(4096), "positions": torch.arange(4096.0).view(64, 64)}
+
+
+def warnings(states):
+    notices = avgtasks.average(save_all(states), "out.pt", force=True).notices
+    return [notice for notice in notices if "independently initialised" in notice]
+
+
+def mixed(a, b, share):
+    return {key: (1 - share) * a[key] + share * b[key] for key in a}
+
+
+def test_only_the_input_from_another_start_is_warned_of():
+    (warning,) = warnings([start(0), mixed(start(1), start(2), 0.1), start(1)])
+    assert warning.startswith("epoch_0.pt looks")
+
+
+def test_a_run_that_forgets_its_start_is_not_warned_of():
+    assert not warnings([mixed(start(0), start(1), share) for share in (0, 0.5, 1)])
+
+
+def test_layers_that_start_from_zero_are_not_warned_of():
+    def early(step):
+        grown = {key: 1e-3 * step * value for key, value in start(step).items()}
+        lora = {"q.lora_A.weight": start(9)["0.weight"], "q.lora_B.weight": grown["0.weight"]}
+        return lora, start(9) | {"2.weight": grown["2.weight"]}
+
+    for states in zip(*map(early, range(3)), strict=True):
+        assert not warnings(states)
