@@ -22,8 +22,9 @@ from avgtasks.formats.placeholders import Placeholder
 from avgtasks.storage.atomic import Staging, Write, staged
 from avgtasks.storage.scratch import require_space
 
-# A "model folder" is a "folder" without the training state, as a registry wants it.
-Kind = Literal["torch", "bare torch", "safetensors", "folder", "model folder"]
+# A "model folder" is a "folder" without the training state, as a registry wants it. "entries" is
+# a bare torch file with just what a plan has, which need not make a model.
+Kind = Literal["torch", "bare torch", "safetensors", "folder", "model folder", "entries"]
 _BARE = ("bare torch", "safetensors")
 
 
@@ -90,7 +91,7 @@ def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool =
     """Compute a plan into a file or a folder, which appears whole or not at all."""
     if kind in _BARE:
         plan = parts.one_model(plan)
-    placement = Placement(plan, keep_strides=kind in ("torch", "bare torch"))
+    placement = Placement(plan, keep_strides=kind in ("torch", "bare torch", "entries"))
     with staged(output, force) as staging:
         size = sum(region.nbytes for region in placement.regions.values())
         require_space(staging.root.parent, size, "for the output")
@@ -99,7 +100,7 @@ def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool =
         with parsing(plan.newest.name):
             for finish in finishes:
                 finish()
-        if kind not in _BARE:  # these have copied more from an input
+        if kind in ("torch", "folder", "model folder"):  # these have copied more from an input
             plan.checkpoints[plan.template].check_unchanged()
 
 
@@ -110,7 +111,7 @@ def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[mirror.
         if kind == "safetensors":
             safetensors_file.write(staging.create(), placement.weights, newest.metadata)
             return []
-        if kind == "bare torch":
+        if kind in ("bare torch", "entries"):
             return [torch_write.write_bare(staging.create(), placement.weights)]
         if kind == "torch":
             template = placement.plan.checkpoints[placement.plan.template]

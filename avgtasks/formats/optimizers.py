@@ -8,7 +8,6 @@ from typing import Any
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.inert import Foreign
-from avgtasks.formats.sections import words
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.formats.trees import as_mapping, is_tensor
 
@@ -38,7 +37,9 @@ def is_optimizer_state(root: Any) -> bool:
 
 def _names_master_weights(key: object) -> bool:
     """Whether a key in an optimizer's state is that of its own copy of the weights."""
-    return isinstance(key, str) and (key in _MASTER_NAMES or bool(words(key) & _MASTER_WORDS))
+    if not isinstance(key, str):
+        return False
+    return key in _MASTER_NAMES or not _MASTER_WORDS.isdisjoint(key.lower().split("_"))
 
 
 def has_master_weights(file: Checkpoint) -> bool:

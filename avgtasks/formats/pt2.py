@@ -67,7 +67,9 @@ def read(archive: ZipReader) -> Checkpoint:
             meta["storage_offset"]["as_int"],
         )
     sections = {(): weights} if weights else {}
-    return Checkpoint(source.name, FORMAT, dict(sections.items()), [source], archive.has_crcs)
+    found = Checkpoint(source.name, FORMAT, dict(sections.items()), [source], archive.has_crcs)
+    found.is_average = torch_read.MARK in archive.records
+    return found
 
 
 def exported_in_train_mode(source: Source) -> bool:

@@ -1,6 +1,8 @@
 """Writing torch zip files: an input's own tree with new weights, or a bare state dict."""
 
+import zipfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from avgtasks.formats import inert
@@ -14,6 +16,7 @@ from avgtasks.formats.ziparchive import FOLDER, ZipWriter
 from avgtasks.storage.atomic import OutputFile
 
 _STORAGE_CLASSES = {dtype: Global("torch", name) for name, dtype in STORAGE_DTYPES.items()}
+_MARK_CONTENT = b"true\n"
 _UNTYPED = Global("torch.storage", "UntypedStorage")
 _ORDERED_DICT = Global("collections", "OrderedDict")
 _REBUILD = Global("torch._utils", "_rebuild_tensor_v2")
@@ -50,6 +53,13 @@ def write_tensor(file: OutputFile, placeholder: Placeholder) -> Callable[[], Non
     return _lay_out(file, Pickled(_tensor_node(placeholder), 2), {})
 
 
+def add_mark(path: Path) -> None:
+    """Mark a zip that torch itself wrote, a pickled model or a pt2 archive, as our output."""
+    with zipfile.ZipFile(path, "a") as archive:
+        folder = archive.namelist()[0].partition("/")[0]
+        archive.writestr(zipfile.ZipInfo(f"{folder}/{MARK}"), _MARK_CONTENT)
+
+
 def _tensor_node(placeholder: Placeholder) -> Foreign:
     """The call that torch.save would write for a tensor."""
     region = placeholder.region
@@ -77,7 +87,7 @@ def _lay_out(
     archive.add(f"{FOLDER}data.pkl", pickle)
     archive.add(f"{FOLDER}byteorder", b"little")
     archive.add(f"{FOLDER}version", b"3\n")
-    archive.add(FOLDER + MARK, b"true\n")
+    archive.add(FOLDER + MARK, _MARK_CONTENT)
     records = {f"{FOLDER}data/{key}": data for data, key in keys.items()}
     records |= {name: locate() for name, locate in pickled.added_records.items()}
     copies = []

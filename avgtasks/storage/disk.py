@@ -69,6 +69,8 @@ class LocalFolder(Folder):
     def entries(self) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
         for entry in sorted(os.scandir(self.path), key=lambda entry: entry.name):
+            if entry.is_symlink() and not os.path.exists(entry):  # dangling, or in a loop
+                continue
             if entry.is_dir():
                 found[entry.name] = None
             elif entry.is_file():

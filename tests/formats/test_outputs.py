@@ -12,6 +12,7 @@ from support.tensors import assert_identical, load, save_all
 
 import avgtasks
 from avgtasks import InputError
+from avgtasks.formats.torch_write import add_mark
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,18 @@ def test_a_model_that_is_saved_again_is_not_marked():
 
     write_tree("tree", {"frozen.pt": Path("out.pt").read_bytes(), "trained.pt": layer(5)})
     assert not opened("tree").is_average
+
+
+def test_torchs_own_zips_can_be_marked():
+    model, example = torch.nn.Linear(2, 2), torch.ones(3, 2)
+    torch.save(model, "model.pth")
+    torch.export.save(torch.export.export(model, (example,)), "model.pt2")
+    for path in map(Path, ("model.pth", "model.pt2")):
+        assert not opened(path).is_average
+        add_mark(path)
+        assert opened(path).is_average
+    for loaded in (load("model.pth"), torch.export.load("model.pt2").module()):
+        assert torch.equal(loaded(example), model(example))
 
 
 def test_records_that_a_trainer_added_are_kept():
