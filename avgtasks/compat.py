@@ -117,7 +117,7 @@ def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
     plan = _plan(_open([Path(datadir, f"model.epoch.{epoch}.pt") for epoch in epochs]))
     output = Path(datadir, f"model.average.from{start}to{end}.pt")
     kind: outputs.Kind = (
-        "folder" if plan.newest.parts else outputs.kind_of(output, plan.newest, False)
+        "folder" if len(plan.newest.parts) > 1 else outputs.kind_of(output, plan.newest, False)
     )
     outputs.write(plan, output, kind, loop.Pass(), force=True)
     return str(output)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from avgtasks.discovery.selection import from_one_run
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.names import weights_of
+from avgtasks.engine.parts import one_model
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import ChangedError, InputError, NoWeightsError
 from avgtasks.formats import layout
@@ -63,7 +64,7 @@ class OpenCheckpoints:
         """The checked plan for averaging these by their weights."""
         weights = [ref.weight for ref in refs]
         plan = plan_average(self.all_chosen(refs), weights, options, from_one_run(refs))
-        plan.require_one_model()
+        one_model(plan)  # raises for shards, and for two copies of a model
         return plan
 
     def clear(self) -> None:

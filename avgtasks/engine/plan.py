@@ -13,6 +13,7 @@ from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import dtypes
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
 from avgtasks.formats.dtypes import Dtype
+from avgtasks.formats.parts import left_out_notices, require_same_parts
 from avgtasks.formats.sections import is_extra_state, per_rank, quantised
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.options import Options
@@ -87,6 +88,8 @@ def validate(
     coefficients = mean.coefficients(weights)
 
     section = options.section
+    if section is None and options.keys == "strict":
+        require_same_parts(checkpoints)
     some_has_it = section is not None and any(names.matching(c, section) for c in checkpoints)
     sections = [names.chosen_sections(c, section, bare_ok=some_has_it) for c in checkpoints]
     named = [names.named_weights(s, c.name) for s, c in zip(sections, checkpoints, strict=True)]
@@ -211,6 +214,7 @@ def _notices(plan: Plan, unmatched: set[str]) -> list[str]:
         notices.append(f"Taken from the newest, not averaged: {listing(kept, len(kept))}.")
     if dropped := sorted(unmatched - newest.keys()):
         notices.append(f"Left out, as the newest lacks them: {listing(dropped, len(dropped))}.")
+    notices += left_out_notices(plan.checkpoints)
     if plan.newest.passed_over:
         notices.append(
             f"Not taken for weights, so not averaged: {listing(plan.newest.passed_over)}."

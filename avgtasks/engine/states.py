@@ -10,6 +10,7 @@ from avgtasks.engine import loop
 from avgtasks.engine.live import InMemory, to_torch, writer_into
 from avgtasks.engine.names import matching
 from avgtasks.engine.outputs import in_memory
+from avgtasks.engine.parts import one_model
 from avgtasks.engine.placement import Placement, same_result
 from avgtasks.engine.plan import Job, Plan, validate
 from avgtasks.errors import InputError, MismatchError
@@ -49,9 +50,7 @@ def plan_one(checkpoint: Checkpoint, section: str | None = None) -> Plan:
     """A plan whose result is one checkpoint's weights, checked as an average's inputs are."""
     if section and list(checkpoint.sections) == [()] and not matching(checkpoint, section):
         section = None  # a bare file holds nothing else
-    plan = validate([checkpoint], Options(section=section, device="cpu"))
-    plan.require_one_model()
-    return plan
+    return one_model(validate([checkpoint], Options(section=section, device="cpu")))
 
 
 def load_state(checkpoint: Checkpoint, section: str | None = None) -> State:

@@ -179,4 +179,4 @@ def _output_notices(plan: Plan, kind: outputs.Kind) -> list[str]:
         notices.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
     if plan.newest.adapter_config and kind != "folder":
         notices.append("The adapter's config is not in this file. PEFT needs a folder as output.")
-    return notices
+    return notices + outputs.notices(plan, kind)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from avgtasks.engine.outputs import in_memory
+from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Plan
 from avgtasks.engine.states import State, fill_into, skeleton
 from avgtasks.errors import listing
@@ -57,7 +58,7 @@ class ModelLoader(ABC):
         """
         with running(self.code, self.device, f"Loading {name} into {self.origin}"):
             self._empty_single_use()
-            return self._load(plan, name, on_cpu)
+            return self._load(root_model(plan), name, on_cpu)
 
     @abstractmethod
     def _load(self, plan: Plan, name: str, on_cpu: bool) -> nn.Module: ...
@@ -124,7 +125,7 @@ class BuiltModelLoader(ModelLoader):
     def load_exactly(self, plan: Plan, name: str) -> nn.Module:
         """Like `load`, but the model's own `load_state_dict` gets no say in the values."""
         with running(self.code, self.device, f"Loading {name} into {self.origin}"):
-            return self._filled(plan, name, on_cpu=False, exactly=True)
+            return self._filled(root_model(plan), name, on_cpu=False, exactly=True)
 
     def release(self) -> None:
         super().release()

@@ -7,6 +7,7 @@ import torch
 
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.digests import Digests
+from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Plan
 from avgtasks.engine.states import skeleton, with_tensors
 from avgtasks.errors import InputError
@@ -35,7 +36,7 @@ class Candidate:
         plan = with_tensors(self.plan, self._statistics()) if self.batches else self.plan
         kind: outputs.Kind
         if plan.newest.shards and plan.options.section is None:
-            kind, name = "folder", "adapter" if plan.newest.adapter_config else "model"
+            kind, name = "model folder", "adapter" if plan.newest.adapter_config else "model"
         else:
             kind = outputs.bare_kind(plan)
             name = "weights.safetensors" if kind == "safetensors" else "weights.pt"
@@ -57,7 +58,7 @@ class Candidate:
         """The entries of the average that a refresh replaces."""
         model, changed = self._load()
         assert self.loader
-        state, planned = model.state_dict(), skeleton(self.plan)
+        state, planned = model.state_dict(), skeleton(root_model(self.plan))
         names = match_keys(state, planned, self.name, self.loader.origin)
         return {
             names[key]: state[key].to("cpu", planned[names[key]].dtype, copy=True)

@@ -63,7 +63,7 @@ def average_shard(
                 inputs.append({name: tensors[name] for name in shard.names if name in tensors})
             digests = Digests(tensor for tensors in inputs for tensor in tensors.values())
             file = session.scratch.new_folder() / shard.file
-            outputs.write(plan, file, "bare torch", loop.Pass(digests=digests))
+            outputs.write(plan, file, "entries", loop.Pass(digests=digests))
             results = Results(session.connection, making.register.experiment)
             results.upload_model(shard.mailbox, file.parent)
             file.unlink()

@@ -15,6 +15,7 @@ from avgtasks.errors import InputError
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.layout import MLMODEL, open_checkpoint
+from avgtasks.formats.torch_write import add_mark
 from avgtasks.models import huggingface
 from avgtasks.models.answers import AS_EXPORTED, answers_of, compare, first_line
 from avgtasks.models.build import ModelSpec
@@ -138,6 +139,7 @@ class Exporter:
             except Exception as error:
                 raise NotFollowedError(first_line(error)) from None
         del model
+        add_mark(folder / pytorch.PROGRAM)
         pytorch.describe_program(folder)
         if interface:
             pytorch.add_interface(folder, self._with_templates_signature(interface))

@@ -17,6 +17,7 @@ from mlflow.models.utils import _save_example
 from torch import nn
 
 from avgtasks.errors import InputError
+from avgtasks.formats.torch_write import add_mark
 from avgtasks.models.modules import BundledModules
 from avgtasks.tracking.flavors import pyfunc_loader
 from avgtasks.tracking.flavors.common import (
@@ -57,6 +58,7 @@ def save_pickle(
             code_paths=[str(path) for path in code] or None,
             pip_requirements=requirements(["cloudpickle", *packages]),
         )
+    add_mark(folder / "data" / "model.pth")
 
 
 def add_interface(folder: Path, interface: Interface) -> None:
