@@ -79,8 +79,14 @@ def _role_by_content(source: Source, name: str) -> Role | None:
         return Role.ARRAYS if b"torch" in sample or b"numpy" in sample else Role.SIDECAR
     if head.startswith(files.OTHER_FRAMEWORKS):
         return Role.STALE
-    # Any program may call its data `.bin`, but a zip's end shows a torch file with a broken start.
-    if name.endswith(".bin") and len(head) >= _SMALLEST_WEIGHT_FILE and not files.is_broken(head):
-        tail = source.read(max(0, source.size - _ZIP_TAIL), min(source.size, _ZIP_TAIL))
-        return None if b"PK\5\6" in tail else Role.STALE
+    if name.endswith(".bin") and not _is_broken_bin(source, head):  # any program's own data
+        return Role.STALE
     return None
+
+
+def _is_broken_bin(source: Source, head: bytes) -> bool:
+    """Whether a `.bin` of no known format is a stub, all zeros, or a zip with a broken start."""
+    if len(head) < _SMALLEST_WEIGHT_FILE or files.is_broken(head):
+        return True
+    tail = source.read(max(0, source.size - _ZIP_TAIL), min(source.size, _ZIP_TAIL))
+    return b"PK\5\6" in tail or not any(head + tail)

@@ -16,7 +16,7 @@ _TRAINING_STATE = re.compile(
 _TRAINERS_LOGS = ("trainer_state.json", "events.out.")
 _PLAIN_DATA = set(
     "json jsonl yaml yml toml ini cfg xml html md rst txt log csv tsv jinja py sh ipynb pdf "
-    "png jpg jpeg gif bmp webp tif tiff svg wav flac mp3 ogg mp4 avi".split()
+    "png jpg jpeg gif bmp webp tif tiff svg wav flac mp3 ogg mp4 avi wandb parquet arrow".split()
 )
 _OTHER_FRAMEWORKS = set(
     "onnx onnx_data ort gguf ggml h5 hdf5 keras pb tflite msgpack ot mlmodel mlpackage engine "
@@ -26,6 +26,7 @@ _COMPRESSED = set("gz tgz bz2 xz zst 7z".split())
 _TOKENIZERS = {"model", "spm", "gz"}
 _LEFTOVERS = set("tmp partial part incomplete bak old".split())
 _SHARD_WORD = re.compile(r"(rank|shard|(?<![a-z])[tpme]p)[\W_]?\d", re.I)
+SHARD = re.compile(r"(?P<before>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<after>\.\w+)")
 _RANK = re.compile(r"(rank[_-]?|consolidated\.)(\d+)", re.I)
 
 

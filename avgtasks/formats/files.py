@@ -47,7 +47,7 @@ def is_broken(head: bytes) -> bool:
     """Whether a file starts as what a failed save or download leaves."""
     is_cut_short = b"PK\3\4".startswith(head) or (head.startswith(b"\x80") and len(head) < 32)
     is_pointer = head.lstrip().lower().startswith(_IN_PLACE_OF_A_FILE)
-    return is_cut_short or is_pointer or not any(head)
+    return is_cut_short or is_pointer
 
 
 def is_text(head: bytes) -> bool:

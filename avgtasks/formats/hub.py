@@ -22,7 +22,6 @@ _WEIGHTS = re.compile(
     r"(?P<base>adapter_model|diffusion_pytorch_model|pytorch_model|model)(?P<variant>\.\w+)?"
     r"(?P<shard>-\d+-of-\d+)?\.(?P<suffix>safetensors|bin)(?P<index>\.index(\.\w+)?\.json)?"
 )
-_SHARD = re.compile(r"(?P<before>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<after>\.\w+)")
 # What trainers and publishers keep beside a model: other checkpoints, or it in their own layout.
 _TRAINERS_COPY = re.compile(
     r"checkpoint-.*|global_step.*|pytorch_model_fsdp.*|sharded|original|consolidated([.-].*)?"
@@ -52,9 +51,8 @@ def is_trainers_copy(name: str) -> bool:
 
 def is_copy(name: str) -> bool:
     """Whether a file, unless it is the model's own, is a copy of the model or an index of one."""
-    is_index = ".index" in name and name.endswith(".json")
-    is_trainers = is_trainers_copy(name) and filenames.has_weight_suffix(name)
-    return is_index or is_trainers or bool(_WEIGHTS.fullmatch(name))
+    is_weights = filenames.has_weight_suffix(name.removesuffix(".index.json"))
+    return (is_weights and is_trainers_copy(name)) or bool(_WEIGHTS.fullmatch(name))
 
 
 def own_files(model: Checkpoint) -> list[str]:
@@ -66,7 +64,7 @@ def own_files(model: Checkpoint) -> list[str]:
 def _whole_set(folder: Folder, shard: re.Match[str]) -> list[str]:
     """The names in a shard's set, `1-of-N` to `N-of-N`. Raises if one is missing."""
     same = shard.group("before", "count", "after")
-    matches = filter(None, map(_SHARD.fullmatch, folder.files))
+    matches = filter(None, map(filenames.SHARD.fullmatch, folder.files))
     names = [match.string for match in matches if match.group("before", "count", "after") == same]
     if len(names) < int(shard["count"]):
         raise damaged(folder.name, f"it has only {len(names)} of the shards like {shard.string!r}")
@@ -75,7 +73,9 @@ def _whole_set(folder: Folder, shard: re.Match[str]) -> list[str]:
 
 def require_whole_sets(folder: Folder) -> None:
     """Raise if a folder has only some of a numbered set of weight files."""
-    matches = filter(None, map(_SHARD.fullmatch, filter(filenames.is_weight_file, folder.files)))
+    matches = filter(
+        None, map(filenames.SHARD.fullmatch, filter(filenames.is_weight_file, folder.files))
+    )
     for shard in {match.group("before", "count", "after"): match for match in matches}.values():
         _whole_set(folder, shard)
 
@@ -88,7 +88,7 @@ def read(folder: Folder) -> Checkpoint:
         sources.append(folder.file(main.string))
         weight_map = read_json(sources[0])["weight_map"]
         names = sorted(set(weight_map.values()))
-    elif first := _SHARD.fullmatch(main.string):
+    elif first := filenames.SHARD.fullmatch(main.string):
         names = _whole_set(folder, first)
 
     base = main["base"].removeprefix("pytorch_")

@@ -1,10 +1,10 @@
 """A checkpoint that is a tree of files, as one set of weights made from its parts."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from avgtasks.errors import MismatchError, listing
+from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import ROOT, Checkpoint, SectionPath, Weight
 
@@ -46,19 +46,35 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
 
 def section_paths(parts: Mapping[str, Checkpoint]) -> dict[str, SectionPath]:
     """The path that each part's sections start with: its own, without a suffix such as `.pt`."""
-    stems = {path: filenames.stem(path) for path in parts}
-    uses = Counter(stems.values())
+    names = {path: path for path in parts} | _names_of_sets(parts)
+    uses = Counter(map(filenames.stem, set(names.values())))
     root = parts[ROOT].sections if ROOT in parts else {}
     taken = {_first_word(key) for inner, weights in root.items() for key in (*inner, *weights)}
     found: dict[str, SectionPath] = {}
-    for path, stem in stems.items():
+    for path, name in names.items():
+        stem = filenames.stem(name)
         if path == ROOT:
             found[path] = ()
-        elif _first_word(stem) in taken:  # its names could clash with the root model's
-            found[path] = (f"./{path}",)
+        elif _first_word(stem) in taken:  # its weights' names could clash with the root model's
+            found[path] = (f"./{name}",)
         else:
-            found[path] = tuple((stem if uses[stem] == 1 else path).split("/"))
+            found[path] = tuple((stem if uses[stem] == 1 else name).split("/"))
     return found
+
+
+def _names_of_sets(parts: Mapping[str, Checkpoint]) -> dict[str, str]:
+    """One name for the files `x-1-of-N` to `x-N-of-N`, if they share out one state dict's keys."""
+    sets = defaultdict(list)
+    for shard in filter(None, map(filenames.SHARD.fullmatch, parts)):
+        sets[shard["before"] + shard["after"]].append(shard.string)
+    names: dict[str, str] = {}
+    for name, paths in sets.items():
+        keys = [
+            key for path in paths for section in parts[path].sections.values() for key in section
+        ]
+        if len(set(keys)) == len(keys) and name not in parts:
+            names |= dict.fromkeys(paths, name)
+    return names
 
 
 def _first_word(name: str) -> str:
@@ -66,21 +82,27 @@ def _first_word(name: str) -> str:
 
 
 def _sections(parts: Mapping[str, Checkpoint]) -> dict[SectionPath, dict[str, Weight]]:
-    sections = {}
+    sections: dict[SectionPath, dict[str, Weight]] = {}
     for path, start in section_paths(parts).items():
         for inner_path, weights in parts[path].sections.items():
             # A part's own wrapper (`model`) is no part of the weights' names.
             is_wrapper = len(parts[path].sections) == 1
-            sections[start if is_wrapper else (*start, *inner_path)] = weights
+            section = sections.setdefault(start if is_wrapper else (*start, *inner_path), {})
+            if twice := section.keys() & weights.keys():
+                raise InputError(
+                    f"{parts[path].name} and another part would both have a weight called "
+                    f"{min(twice)!r}. Rename one of the files."
+                )
+            section |= weights
     return sections
 
 
 def require_same_parts(checkpoints: Sequence[Checkpoint]) -> None:
     """Raise if two trees have their weights at different paths. A suffix makes no difference."""
     *older, newest = checkpoints
-    expected = _paths_by_stem(newest)
+    expected = _paths_by_section(newest)
     for other in older:
-        found = _paths_by_stem(other)
+        found = _paths_by_section(other)
         if not (found and expected) or len(found) == len(expected) == 1:
             continue  # their keys will tell
         for having, lacking, own, theirs in (
@@ -95,9 +117,9 @@ def require_same_parts(checkpoints: Sequence[Checkpoint]) -> None:
                 )
 
 
-def _paths_by_stem(checkpoint: Checkpoint) -> dict[str, str]:
-    paths = list(checkpoint.parts) or ([ROOT] if checkpoint.shards else [])
-    return {filenames.stem(path): path for path in paths}
+def _paths_by_section(checkpoint: Checkpoint) -> dict[SectionPath, str]:
+    parts = checkpoint.parts or ({ROOT: checkpoint} if checkpoint.shards else {})
+    return {start: path for path, start in section_paths(parts).items()}
 
 
 def left_out_notices(checkpoints: Sequence[Checkpoint]) -> list[str]:

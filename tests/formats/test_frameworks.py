@@ -57,7 +57,8 @@ def kohya(n):
 
 
 def fairseq(n):
-    return dict.fromkeys((f"checkpoint{n}.pt", "checkpoint_last.pt"), {"model": layer(n)})
+    saved = {"model": layer(n), "last_optimizer_state": MOMENTS}
+    return dict.fromkeys((f"checkpoint{n}.pt", "checkpoint_last.pt"), saved)
 
 
 def timm(n):
@@ -70,7 +71,8 @@ def wenet(n):
 
 
 def funasr(n):
-    return dict.fromkeys((f"model.pt.ep{n}", "model.pt"), {"state_dict": layer(n), "epoch": n})
+    saved = {"state_dict": layer(n), "epoch": n}
+    return dict.fromkeys((f"model.pt.ep{n}", "model.pt"), saved)
 
 
 # A row's name, its layout, and whether its optimizer keeps master weights.

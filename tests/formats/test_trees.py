@@ -91,11 +91,12 @@ def test_a_lone_nested_file_gives_its_tree_or_itself():
 
 def test_stale_copies_are_left_out_and_named():
     stale = ["pytorch_model.bin", "onnx/model.onnx", "traced.pt", "tf_model.h5", "model.pt.tmp"]
+    stale.append("openvino_model.bin")
     with warnings.catch_warnings(action="ignore"):
         traced = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save_to_buffer()
 
     def files(value):
-        contents = [layer(value), ONNX, traced, b"\x89HDF\r\n" * 20, b"PK\3\4"]
+        contents = [layer(value), ONNX, traced, b"\x89HDF\r\n" * 20, b"PK\3\4", bytes(600) + ONNX]
         copies = dict(zip(stale, contents, strict=True)) | {"original/a.pth": layer(value)}
         return {"config.json": {}, "model.safetensors": layer(value)} | copies
 
@@ -170,11 +171,12 @@ def test_one_part_in_two_formats():
     assert_identical(load("out/net.safetensors"), layer(2))
 
 
+@pytest.mark.parametrize("base", ["model", "tuned"])
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_whole_set_of_shards_needs_no_index(count):
+def test_a_whole_set_of_shards_needs_no_index(base, count):
     def files(value):
         numbers = range(1, count + 1)
-        return {f"model-{n:05}-of-{count:05}.bin": layer(value, f"fc{n}") for n in numbers}
+        return {f"{base}-{n:05}-of-{count:05}.bin": layer(value, f"fc{n}") for n in numbers}
 
     avgtasks.average(two_trees(files), "out.pt")
     expected = {key: value for shard in files(2).values() for key, value in shard.items()}
