@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from avgtasks.storage.scratch import owned_folder
 
 Write = Callable[[int, memoryview], None]
 _FLUSH_EVERY_SECONDS = 0.1
+_SYNC_THREADS = 8
 # os.posix_fallocate would write every block on a file system that lacks the call.
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 
@@ -46,6 +48,7 @@ class Staging:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._files: list[OutputFile] = []
+        self._closed: list[Path] = []
         self._failure: OSError | None = None
         self._done = threading.Event()
         self._flusher = threading.Thread(target=self._keep_flushing, daemon=True)
@@ -65,7 +68,7 @@ class Staging:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(OutputFile(path)) as file:
             yield file
-            os.fsync(file.descriptor)
+        self._closed.append(path)
 
     def _flush(self) -> None:
         for file in list(self._files):
@@ -87,6 +90,8 @@ class Staging:
         if self._failure:
             raise self._failure
         self._flush()
+        with ThreadPoolExecutor(_SYNC_THREADS) as pool:  # the system then commits them in groups
+            list(pool.map(_sync_file, self._closed))
         for folder, _, _ in os.walk(self.root):
             _sync_folder(Path(folder))
 
@@ -94,6 +99,11 @@ class Staging:
         self._stop()
         for file in self._files:
             file.close()
+
+
+def _sync_file(path: Path) -> None:
+    with path.open("rb", buffering=0) as file:
+        os.fsync(file.fileno())
 
 
 def _sync_folder(path: Path) -> None:
