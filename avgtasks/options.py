@@ -56,6 +56,15 @@ def parse_steps(text: str) -> tuple[float, float]:
     return low, high
 
 
+def check_step_format(text: str) -> str:
+    """Return a step format if it has one place for the step."""
+    if len(re.findall(r"\{step(?::[^{}]*)?\}", text)) != 1:
+        raise InputError(
+            f"step_format is {text!r}; put {{step}} in it once, as in ckpt_{{step}}.pt."
+        )
+    return text
+
+
 def parse_weights(spec: str | Sequence[float]) -> Weighting:
     """Check weights, and return a scheme's name or explicit numbers."""
     if isinstance(spec, str):

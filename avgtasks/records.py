@@ -15,17 +15,27 @@ class AveragedInput:
 
 
 @dataclass(frozen=True)
-class Averaged:
-    """What `avgtasks.average` wrote. The inputs are oldest first."""
+class Skipped:
+    uri: str
+    reason: str
 
-    output: str
+
+@dataclass(frozen=True)
+class Averaged:
+    """What `avgtasks.average` wrote, or would write. The inputs are oldest first."""
+
+    # None after a dry run that was given no output.
+    output: str | None
     inputs: tuple[AveragedInput, ...]
     notices: tuple[str, ...]
+    skipped: tuple[Skipped, ...] = ()
+    # What gave the order, and what the other witnesses say of it.
+    evidence: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Ref:
-    """A checkpoint in MLflow."""
+    """A checkpoint, in MLflow or at a path."""
 
     uri: str
     run_id: str | None = None
@@ -43,12 +53,6 @@ class Ref:
 
 
 @dataclass(frozen=True)
-class Skipped:
-    uri: str
-    reason: str
-
-
-@dataclass(frozen=True)
 class Selection:
     """The chosen checkpoints, oldest first. There are none while `waiting` gives a reason."""
 
@@ -58,6 +62,8 @@ class Selection:
     waiting: str | None = None
     # The checkpoints that have a score but were not chosen, for the report's plot.
     others: tuple[Ref, ...] = ()
+    # What gave the order, and what the other witnesses say of it.
+    evidence: tuple[str, ...] = ()
 
     @property
     def used(self) -> list[Ref]:

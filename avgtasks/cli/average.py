@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 
 from avgtasks.cli import Printed, options_of
+from avgtasks.cli.accounting import accounting
 from avgtasks.local.average import average
 from avgtasks.tables import table
 
@@ -15,5 +16,8 @@ def command(arguments: Namespace) -> Printed:
     for notice in result.notices:
         print(f"Note: {notice}", file=sys.stderr)
     rows = [(used.path, used.step, used.weight) for used in result.inputs]
-    text = f"Wrote {result.output} from:\n{table(('checkpoint', 'step', 'weight'), *rows)}"
-    return text, dataclasses.asdict(result)
+    lines = [f"Wrote {result.output} from:", table(("checkpoint", "step", "weight"), *rows)]
+    if arguments.dry_run:
+        lines[0] = f"Would average {len(rows)} checkpoints, oldest first:"
+        lines += accounting(result.evidence, result.skipped)
+    return "\n".join(lines), dataclasses.asdict(result)

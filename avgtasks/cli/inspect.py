@@ -10,7 +10,7 @@ from avgtasks.tables import table
 
 
 def command(arguments: Namespace) -> Printed:
-    report = inspect(arguments.inputs, arguments.section)
+    report = inspect(arguments.inputs, arguments.section, arguments.step_format)
     checkpoints, lines = report["checkpoints"], []
     for position, checkpoint in enumerate(checkpoints):
         checked = "with" if checkpoint["checksums"] else "without"

@@ -18,6 +18,10 @@ _SHARED: dict[str, dict[str, Any]] = {
     "recipe": {"metavar": "RECIPE", "help": "a YAML file; `avgtasks init` prints one"},
     "--json": {"action": "store_true", "help": "print one JSON object"},
     "--section": {"metavar": "NAME", "help": "use only this set of weights, such as model_ema"},
+    "--step-format": {
+        "metavar": "FORMAT",
+        "help": "which files are the series and where their step is, such as 'ckpt_{step}.pt'",
+    },
     "--dask": {"metavar": "ADDRESS", "help": "spread the work over this Dask scheduler's workers"},
     "--cron": {"metavar": "EXPR", "help": "a schedule in UTC, such as '0 3 * * *'"},
     "--name": {"help": "the deployment's name (default: the model's)"},
@@ -41,9 +45,9 @@ def build_parser() -> argparse.ArgumentParser:
         return command
 
     summary = "average checkpoints on this machine"
-    _add_average_options(add("average", summary, "inputs", "--section", "--json"))
+    _add_average_options(add("average", summary, "inputs", "--section", "--step-format", "--json"))
     summary = "show what checkpoints hold, and whether they can be averaged"
-    add("inspect", summary, "inputs", "--section", "--json")
+    add("inspect", summary, "inputs", "--section", "--step-format", "--json")
     init = add("init", "print a working recipe for an MLflow run")
     init.add_argument("run_id", metavar="RUN_ID")
     add("plan", "show what a recipe would average, and why", "recipe", "--json")
@@ -79,7 +83,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_average_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("-o", "--output", required=True, help="a .pt or .safetensors file, or a folder")
+    output = add("-o", "--output", required=True, help="a .pt or .safetensors file, or a folder")
+
+    class DryRun(argparse.Action):
+        """Sets the flag, and lifts the need for an output."""
+
+        def __call__(self, parser: object, namespace: argparse.Namespace, *_: Any) -> None:  # type: ignore[override]
+            namespace.dry_run, output.required = True, False
+
+    summary = "show what would be used and left out, and why; needs no output"
+    add("--dry-run", action=DryRun, nargs=0, default=False, help=summary)
     add("--last", type=int, metavar="N", help="the N newest, by the number in the name")
     add("--steps", metavar="A:B", help="an inclusive range of those numbers")
     add(

@@ -3,11 +3,10 @@
 import dataclasses
 import sys
 from argparse import Namespace
-from collections import defaultdict
 
 from avgtasks.cli import Printed
+from avgtasks.cli.accounting import accounting
 from avgtasks.cli.libraries import quiet_libraries
-from avgtasks.errors import listing
 from avgtasks.recipe import Recipe
 from avgtasks.records import Selection
 from avgtasks.tables import table
@@ -24,6 +23,7 @@ def command(arguments: Namespace) -> Printed:
             {key: getattr(ref, key) for key in _FIELDS} for ref in selection.checkpoints
         ],
         "skipped": [dataclasses.asdict(skip) for skip in selection.skipped],
+        "evidence": selection.evidence,
     }
     text = _describe(recipe, selection)
     if arguments.json:
@@ -63,14 +63,7 @@ def _describe(recipe: Recipe, selection: Selection) -> str:
         lines.append(
             table(("checkpoint", "step", recipe.select.metric or "score", "weight", "uri"), *rows)
         )
-    by_reason = defaultdict(list)
     runs = {ref.run_id for ref in refs}
     only_run = f"runs:/{runs.pop()}/" if len(runs) == 1 else ""
-    for skip in selection.skipped:
-        by_reason[skip.reason].append(skip.uri.removeprefix(only_run))
-    if by_reason:
-        lines.append(f"Left out {len(selection.skipped)}:")
-        lines += [
-            f"  {reason}: {listing(uris, 3)}" for reason, uris in list(by_reason.items())[:20]
-        ]
+    lines += accounting(selection.evidence, selection.skipped, only_run)
     return "\n".join([*lines, *(f"Note: {notice}" for notice in selection.notices)])

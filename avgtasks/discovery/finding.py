@@ -1,85 +1,91 @@
-"""Which of the files and folders below a folder are checkpoints."""
+"""Which of some files and folders, and of those below them, are checkpoints."""
 
-import re
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from avgtasks import limits
-from avgtasks.discovery.steps import natural_order, steps_of
-from avgtasks.formats import filenames, hub
-from avgtasks.formats.files import looks_like_checkpoint
-from avgtasks.formats.layout import describes_itself, weight_files
-from avgtasks.storage.source import Folder, Source
-
-_NEVER_WEIGHTS = re.compile(
-    r"^\.|\.(json|jsonl|ya?ml|txt|md|log|csv|png|jpe?g|svg|html|py|npz|zip|pkl|partial|tmp)$", re.I
-)
-_LISTING_THREADS = 8
+from avgtasks.discovery.doubts import Doubt
+from avgtasks.discovery.levels import Levels, holds_series_beside_model, is_numbered_save
+from avgtasks.discovery.step_format import StepFormat
+from avgtasks.discovery.steps import natural_order
+from avgtasks.discovery.walking import UNREADABLE, Node, walk
+from avgtasks.errors import listing
+from avgtasks.records import Skipped
 
 
-class Found(NamedTuple):
-    """A checkpoint, not opened yet: the entry `name` of `parent`, at `path` below the root."""
+@dataclass
+class Findings:
+    """The checkpoints that were found, not opened yet, and why nothing else is one."""
 
-    path: str
-    parent: Folder
-    name: str
-
-    def open(self) -> Source | Folder:
-        return self.parent.child(self.name)
-
-    @property
-    def folder(self) -> Folder | None:
-        """The checkpoint's folder, or None if it is a single file."""
-        return self.parent.folder(self.name) if self.parent.entries[self.name] is None else None
-
-
-def holds_parts(folder: Folder) -> bool:
-    """Whether the files are pieces of one checkpoint, rather than checkpoints of their own."""
-    files = weight_files(folder)
-    if len(files) < 2:
-        return False
-    return bool(filenames.rank_siblings(files)) or len(set(steps_of(files))) == 1
+    checkpoints: list[Node] = field(default_factory=list)
+    # The root at or below which each one is.
+    roots: dict[Node, Node] = field(default_factory=dict)
+    # For a file that is the only weights in a folder, the outermost such folder.
+    homes: dict[Node, Node] = field(default_factory=dict)
+    # Weights that are left out, and what holds none.
+    skipped: list[Skipped] = field(default_factory=list)
+    other_files: list[Skipped] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
 
 
-def holds_trainer_checkpoints(folder: Folder) -> bool:
-    """A Trainer's output folder has the final model beside its `checkpoint-N` folders."""
-    return any(
-        re.fullmatch(r"(checkpoint|ckpt|epoch|step)[-_]?\d+", name) for name in folder.folders
-    )
+def find_checkpoints(roots: Sequence[Node], step_format: StepFormat | None = None) -> Findings:
+    """The checkpoints at and below the roots, from listings alone where the names allow it.
+
+    They are in the order of the roots, and by name within each.
+    """
+
+    def descend(node: Node) -> bool:
+        return not step_format.find(node.path) if step_format else holds_series_beside_model(node)
+
+    walk([root for root in roots if root.folder], descend)
+    finder = _Finder(step_format)
+    siblings = defaultdict(list)
+    for root in roots:
+        # `runs/a/final` and `runs/b/final` are compared, as are `runs/a` and `runs/b`.
+        siblings[root.path.count("/")].append(root)
+    whole = set().union(*map(finder.whole_among, siblings.values()))
+    findings = finder.findings
+    for root in roots:
+        count = len(findings.checkpoints)
+        finder.collect(root, whole, None)
+        findings.roots |= dict.fromkeys(findings.checkpoints[count:], root)
+    if closed := [other.uri for other in findings.other_files if other.reason is UNREADABLE]:
+        findings.notices.append(f"Left out, as they cannot be listed: {listing(closed)}.")
+    return findings
 
 
-def find_checkpoints(root: Folder, prefix: str = "") -> list[Found]:
-    """Every checkpoint below a folder, found from listings alone where the names allow it."""
-    found: list[Found] = []
-    unknown: list[Found] = []
-    level: list[tuple[Found | None, Folder]] = [(None, root)]
-    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-        for depth in range(limits.NESTING + 2):
-            if not level:
-                break
-            limits.check(root.name, "the depth of its folders", depth, limits.NESTING)
-            list(pool.map(lambda item: item[1].entries, level))  # each may be a request
-            current, level = level, []
-            for listed, folder in current:
-                if listed and _is_one_checkpoint(listed, folder):
-                    found.append(listed)
-                    continue
-                above = f"{listed.path}/" if listed else prefix
-                for name, size in folder.entries.items():
-                    entry = Found(above + name, folder, name)
-                    if size is None and not name.startswith("."):
-                        level.append((entry, folder.folder(name)))
-                    elif size is None or hub.is_hub(folder) or filenames.is_training_state(name):
-                        continue
-                    elif filenames.has_weight_suffix(name):
-                        found.append(entry)
-                    elif not _NEVER_WEIGHTS.search(name):
-                        unknown.append(entry)
-    found = found or [e for e in unknown if looks_like_checkpoint(e.parent.file(e.name))]
-    return sorted(found, key=lambda entry: natural_order(entry.path))
+class _Finder:
+    def __init__(self, step_format: StepFormat | None) -> None:
+        self._format, self._levels = step_format, Levels()
+        self.findings = Findings(doubts=self._levels.doubts)
 
+    def whole_among(self, siblings: Sequence[Node]) -> set[Node]:
+        """Those of some files and folders that are a checkpoint each."""
+        if self._format:
+            matching = [node for node in siblings if self._format.find(node.path)]
+            return {node for node in matching if next(node.leaves(), None)}
+        return {node for node in siblings if not node.folder} | self._levels.checkpoints_among(
+            siblings
+        )
 
-def _is_one_checkpoint(listed: Found, folder: Folder) -> bool:
-    if describes_itself(folder):
-        return not holds_trainer_checkpoints(folder)
-    return holds_parts(folder) and steps_of([listed.name]) != [None]
+    def collect(self, node: Node, whole: set[Node], home: Node | None) -> None:
+        findings = self.findings
+        if node in whole:
+            findings.checkpoints.append(node)
+            if home and not node.folder:
+                findings.homes[node] = home
+            return
+        if node.folder is None:
+            findings.skipped.append(Skipped(node.uri, "it does not match step_format"))
+            return
+        findings.other_files += [Skipped(*other) for other in node.others]
+        children = sorted(node.children, key=lambda child: natural_order(child.name))
+        if node.describes_itself and not self._format:
+            final = [child for child in children if not is_numbered_save(child.name)]
+            reason = "it belongs to the final model, beside the numbered checkpoints"
+            findings.skipped += [Skipped(child.uri, reason) for child in final]
+            children = [child for child in children if is_numbered_save(child.name)]
+        below = self.whole_among(children)
+        for child in children:
+            self.collect(child, below, (home or node) if len(node.children) == 1 else None)

@@ -1,167 +1,141 @@
-"""From the paths that a user types to checkpoints, oldest first."""
+"""From the paths that a user types to a series."""
 
 import functools
 import glob
 import os
-import re
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from avgtasks import limits, storage
-from avgtasks.discovery.finding import (
-    find_checkpoints,
-    holds_parts,
-    holds_trainer_checkpoints,
-)
-from avgtasks.discovery.steps import natural_order, steps_of
-from avgtasks.engine import names
-from avgtasks.engine.digests import Fingerprint
+from avgtasks.discovery.finding import Findings, find_checkpoints
+from avgtasks.discovery.ordering import put_in_order
+from avgtasks.discovery.patterns import expand_glob
+from avgtasks.discovery.series import Listed, Series
+from avgtasks.discovery.step_format import StepFormat
+from avgtasks.discovery.steps import natural_order
+from avgtasks.discovery.walking import Node, Sorter, may_hold_weights
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import filenames, layout
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.files import read_file
-from avgtasks.formats.sections import per_rank
-from avgtasks.options import parse_steps
-from avgtasks.storage.source import Folder, Source
+from avgtasks.records import Skipped
 
 
-@dataclass(eq=False)
-class Input:
-    item: Source | Folder
-    step: int | None = None
+def series_at(
+    arguments: Sequence[str],
+    step_format: str | None = None,
+    *,
+    output: Path | None = None,
+    whole_folders: bool = False,
+) -> tuple[Series, list[Listed]]:
+    """The series in some files, folders and globs; and its checkpoints in the order given.
 
-    @functools.cached_property
-    def checkpoint(self) -> Checkpoint:
-        return layout.open_checkpoint(self.item)
-
-    @property
-    def path(self) -> Path:
-        return Path(self.item.name)
-
-
-def expand(arguments: Sequence[str], output: Path | None = None) -> list[Input]:
-    """Files, checkpoint folders, folders of checkpoints and globs, in the order given."""
+    `output` is never an input. With `whole_folders`, weights that have a folder to themselves
+    come with the rest of that folder.
+    """
     if not arguments:
         raise InputError("There are no inputs. Give checkpoint files, folders or globs.")
     limits.check("The input", "the number of checkpoints", len(arguments), limits.INPUTS)
-    target = output and output.resolve()
-    paths = [path for argument in arguments for path in _matches(argument, target)]
-    items = []
-    for path in paths:
-        item = storage.open(path)
-        if isinstance(item, Source) or _is_checkpoint(item, alone=len(paths) == 1):
-            items.append(item)
+    pattern = StepFormat(step_format) if step_format is not None else None
+    series, target = Series(), output and output.resolve()
+    roots = {root: at for at, text in enumerate(arguments) for root in _roots(text, series)}
+    named = {root for root, at in roots.items() if not _is_glob(arguments[at])}
+    findings = find_checkpoints(_without_other_files(list(roots), named, series), pattern)
+    series.take_over(findings)
+    _check_found(arguments, [root for root in roots if root in named], findings, series, pattern)
+
+    argument_of = {}
+    homes = _like_homes(findings) if whole_folders else {}
+    for found in findings.checkpoints:
+        node, root = homes.get(found, found), findings.roots[found]
+        if found not in named and Path(node.uri).resolve() == target:
+            series.skipped.append(Skipped(node.uri, "it is the output"))
             continue
-        inside = [found.open() for found in find_checkpoints(item)]
-        # An earlier result in the same folder is no input.
-        if not (inside := [entry for entry in inside if Path(entry.name).resolve() != target]):
-            raise InputError(f"{path} holds no checkpoints. Check the folder, or name the files.")
-        items += inside
-    limits.check("The input", "the number of checkpoints", len(items), limits.INPUTS)
-    if ranks := filenames.rank_siblings([item.name for item in items]):
-        raise per_rank(ranks[0], listing(ranks, 2))
-    steps = steps_of([item.name for item in items])
-    return [Input(item, step) for item, step in zip(items, steps, strict=True)]
+        is_named = root in named and root in (found, findings.homes.get(found))
+        opener = functools.partial(_open, node)
+        series.listed.append(Listed(node.uri, found.path, opener, node=node, named=is_named))
+        argument_of[series.listed[-1]] = roots[root]
+    if not series.listed:
+        raise _nothing_in(listing(arguments))
+    put_in_order(series, pattern)
+    return series, sorted(series.listed, key=argument_of.__getitem__)
 
 
-def _matches(argument: str, output: Path | None) -> list[str]:
-    argument = os.path.expanduser(argument)
-    if os.path.lexists(argument) or not glob.has_magic(argument):
-        return [argument]
-    found = [
-        path
-        for path in sorted(glob.glob(argument, recursive=True), key=natural_order)
-        if Path(path).resolve() != output
-    ]
-    # A loose pattern also matches logs and optimizer files.
-    likely = [p for p in found if filenames.is_weight_file(Path(p).name) or _may_hold_weights(p)]
-    if not found:
+def _open(node: Node) -> Checkpoint:
+    return layout.open_checkpoint(node.locate())
+
+
+def _is_glob(argument: str) -> bool:
+    return glob.has_magic(argument) and not os.path.lexists(os.path.expanduser(argument))
+
+
+def _roots(argument: str, series: Series) -> list[Node]:
+    """The file or folder at a path, or those that a glob matches."""
+    if not _is_glob(argument):
+        item = storage.open(argument)
+        return [Node.of(item, item.name)]
+    if not (paths := expand_glob(os.path.expanduser(argument))):
         raise InputError(f"Nothing matches {argument}. Check the pattern and the current folder.")
-    return likely or found
+    # `latest` may be a link to a folder that matches too, and `**` matches what is in a match.
+    folders = {os.path.realpath(p) for p in paths if os.path.isdir(p) and not os.path.islink(p)}
+    matched = set(map(Path, paths))
+    roots = []
+    for path in sorted(paths, key=natural_order):
+        if os.path.islink(path) and os.path.realpath(path) in folders:
+            series.other_files.append(Skipped(path, f"it is a link to {os.readlink(path)}"))
+        elif matched.isdisjoint(Path(path).parents):
+            item = storage.open(path)
+            roots.append(Node.of(item, item.name))
+    return roots
 
 
-def _may_hold_weights(path: str) -> bool:
-    if not isinstance(folder := storage.open(path), Folder):
-        return False
-    return layout.describes_itself(folder) or bool(find_checkpoints(folder))
+def _without_other_files(roots: list[Node], named: set[Node], series: Series) -> list[Node]:
+    """The roots less the logs and the like that a loose glob matches, ours or the shell's."""
+    reasons = Sorter().reasons([root for root in roots if not root.folder])
+    reasons = {
+        root: reason
+        for root, reason in reasons.items()
+        if root not in named or not may_hold_weights(root) or _is_training_state(root)
+    }
+    kept = [root for root in roots if root not in reasons]
+    if len(kept) < (2 if named.intersection(reasons) else 1):  # opening them says what is wrong
+        return roots
+    series.other_files += [Skipped(root.uri, reason) for root, reason in reasons.items()]
+    if typed := [root.uri for root in reasons if root in named]:
+        series.notices.append(f"Left out, holding no model weights: {listing(typed)}.")
+    return kept
 
 
-def _is_checkpoint(folder: Folder, alone: bool) -> bool:
-    if layout.describes_itself(folder) or "model_index.json" in folder.entries:
-        return not holds_trainer_checkpoints(folder)
-    if not holds_parts(folder):
-        return False
-    if not alone:
-        return True
-    # `a.pt` and `b.pt` may be two checkpoints or two parts; their shapes tell.
-    files = [read_file(folder.file(name)) for name in layout.weight_files(folder)]
-    keys = [{key for weights in file.sections.values() for key in weights} for file in files]
-    return steps_of([Path(folder.name).name]) != [None] and any(k != keys[0] for k in keys)
+def _is_training_state(file: Node) -> bool:
+    return filenames.is_training_state(file.name)
 
 
-def oldest_first(inputs: Sequence[Input]) -> list[Input]:
-    """Sort those with a step; the others keep their places."""
-    stepped = iter(sorted((i for i in inputs if i.step is not None), key=lambda i: i.step or 0))
-    return [entry if entry.step is None else next(stepped) for entry in inputs]
-
-
-def choose(
-    inputs: Sequence[Input],
-    *,
-    last: int | None,
-    steps: str | None,
-    section: str | None,
-    keep_duplicates: bool,
-    notices: list[str],
-) -> list[Input]:
-    if last is not None and last < 1:
-        raise InputError(f"last is {last}; give a number from 1 up.")
-    pool = oldest_first(inputs)
-    stepped = [entry for entry in pool if entry.step is not None]
-    if (steps is not None or (last and stepped)) and len(stepped) < len(pool):
-        stepless = (entry.item.name for entry in pool if entry.step is None)
-        notices.append(f"Left out, having no step in the name: {listing(stepless)}.")
-        pool = stepped
-    if steps is not None:
-        low, high = parse_steps(steps)
-        if not (pool := [entry for entry in pool if low <= (entry.step or 0) <= high]):
-            found = listing(entry.step for entry in stepped)
-            raise InputError(f"No input has a step in {steps}. The steps in their names: {found}.")
-
-    kept: dict[Input, Fingerprint] = {}
-    # Of two copies, the one with a step in its name has the right place in the order.
-    for entry in sorted(reversed(pool), key=lambda entry: entry.step is None):
-        if len(kept) == last:
-            break
-        mark = Fingerprint(names.weights_of(entry.checkpoint, section))
-        copies = (other for other, theirs in kept.items() if mark.matches(theirs))
-        if not keep_duplicates and (twin := next(copies, None)):
-            notices.append(
-                f"{entry.item.name} has the weights of {twin.item.name}; it counts once."
-            )
-        else:
-            kept[entry] = mark
-    if last and len(kept) < last:
+def _check_found(
+    arguments: Sequence[str],
+    named: list[Node],
+    findings: Findings,
+    series: Series,
+    step_format: StepFormat | None,
+) -> None:
+    """Raise if the search found too little, and mention the named folders that gave nothing."""
+    if step_format and not findings.checkpoints:
         raise InputError(
-            f"The last {last} checkpoints were asked for, but there are only {len(kept)} distinct "
-            f"ones: {listing(entry.item.name for entry in kept)}. Ask for fewer."
+            f"step_format ({step_format.text}) matches no checkpoint in {listing(arguments)}. "
+            f"It should match the end of paths such as: {listing((s.uri for s in findings.skipped), 3)}."
         )
-    if mixed := _two_series(pool if last else list(kept)):
-        if last or steps is not None:
-            raise InputError(f"{mixed} Choose one with a glob, or name the files and no range.")
-        notices.append(f"{mixed} Both are averaged.")
-    return [entry for entry in pool if entry in kept]
+    fruitful = set(findings.roots.values())
+    empty = [root.uri for root in named if root.folder and root not in fruitful]
+    if empty and not step_format:
+        if len(findings.checkpoints) < 2:
+            raise _nothing_in(empty[0])
+        series.notices.append(f"Left out, holding no checkpoints: {listing(empty)}.")
 
 
-def _two_series(inputs: Sequence[Input]) -> str | None:
-    """As `model_N.pt` beside `ema_N.pt`. One shared step is only a soup, or a copy."""
-    by_step = defaultdict(list)
-    for entry in inputs:
-        if entry.step is not None and not re.search(r"best|last", entry.path.name):
-            by_step[entry.path.parent, entry.step].append(entry.item.name)
-    shared = [files for files in by_step.values() if len(files) > 1]
-    if len(shared) < 2:
-        return None
-    return f"There are two series of checkpoints in one folder, as in {listing(shared[-1], 2)}."
+def _nothing_in(where: str) -> InputError:
+    return InputError(f"{where} holds no checkpoints. Check the folder, or name the files.")
+
+
+def _like_homes(findings: Findings) -> dict[Node, Node]:
+    """The folders of the checkpoints that are lone files, if each has that file at one path."""
+    homes = findings.homes
+    inner_paths = {file.path.removeprefix(home.path) for file, home in homes.items()}
+    return homes if len(inner_paths) == 1 and len(homes) > 1 else {}

@@ -1,10 +1,16 @@
 """Opening the checkpoints that are about to be chosen, to keep out copies and unfinished files."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from avgtasks.discovery.doubts import About, Doubt, offers
 from avgtasks.discovery.opened import OPENING_THREADS
+from avgtasks.discovery.ordering import OUR_AVERAGE
 from avgtasks.discovery.series import Listed
+from avgtasks.discovery.step_format import format_for
+from avgtasks.discovery.steps import families_of
+from avgtasks.discovery.walking import NO_WEIGHTS, NOT_A_CHECKPOINT
 from avgtasks.engine.digests import Fingerprint
 from avgtasks.engine.names import weights_of
 from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError
@@ -16,63 +22,100 @@ class FileScreen:
 
     def __init__(
         self,
-        listed: Mapping[str, Listed],
+        listed: Mapping[Ref, Listed],
         section: str | None,
         *,
         running: Collection[str],
         keep_copies: bool,
+        by_age: bool,
     ) -> None:
         self._listed, self._section = listed, section
-        self._running, self._keep_copies = running, keep_copies
-        self._fingerprints: dict[str, Fingerprint] = {}
-        self._failures: dict[str, BaseException] = {}
+        self._running, self._keep_copies, self._by_age = running, keep_copies, by_age
+        self._fingerprints: dict[Ref, Fingerprint] = {}
+        self._failures: dict[Ref, BaseException] = {}
         self.notices: list[str] = []
 
     def prepare(self, refs: Sequence[Ref]) -> None:
         """Open these side by side: in some stores, that downloads them whole."""
         pool = ThreadPoolExecutor(OPENING_THREADS)
         try:
-            opening = {ref.uri: pool.submit(self._listed[ref.uri].open) for ref in refs}
-            for uri, future in opening.items():
+            opening = {ref: pool.submit(self._listed[ref].open) for ref in refs}
+            for ref, future in opening.items():
                 if failure := future.exception():
-                    self._failures[uri] = failure
+                    self._failures[ref] = failure
                     if not isinstance(failure, InputError | ChangedError):  # the store is down
                         raise failure
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def objection(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
+        listed = self._listed[ref]
         try:
-            fingerprint = self._fingerprint(ref)
-        except NoWeightsError:
-            if ref.run_id is None:  # it was asked for by name
-                raise
-            return "it holds no model weights"
-        except (DamagedError, ChangedError) as error:
-            if ref.run_id not in self._running:
-                raise
-            return f"it may still be uploading: {error}"
-        if self._keep_copies:
-            return None
-        for other in taken:
-            same_step = ref.step is not None and ref.step == other.step
-            same_step &= ref.run_id == other.run_id
-            if fingerprint.matches(self._fingerprint(other), trust_crcs=same_step):
-                self.notices.append(
-                    f"{ref.label} has the weights of {other.label}; it counts once."
-                )
-                return f"it has the same weights as {other.uri}"
-            if same_step:
-                raise InputError(
-                    f"{ref.uri} and {other.uri} are both at step {ref.step}, with different "
-                    "weights. Choose one series with source.pattern."
-                )
+            self._fingerprint(ref)
+        except (InputError, ChangedError) as error:
+            if excuse := self._excuse(ref, error):
+                return excuse
+            raise
+        if listed.is_average() and not listed.named and self._has_trained_checkpoints:
+            self.notices.append(f"Left out, as {OUR_AVERAGE}: {ref.uri}.")
+            return OUR_AVERAGE
+        if twin := self.twin_of(ref, taken):
+            self.notices.append(f"{ref.label} has the weights of {twin.label}; it counts once.")
+            return f"it has the same weights as {twin.uri}"
         return None
 
+    def twin_of(self, ref: Ref, taken: Sequence[Ref]) -> Ref | None:
+        """The one with the same weights. Raises if another has its step, where that matters."""
+        for other in () if self._keep_copies else taken:
+            same_step = ref.step is not None and (ref.run_id, ref.step) == (
+                other.run_id,
+                other.step,
+            )
+            if self._fingerprint(ref).matches(self._fingerprint(other), trust_crcs=same_step):
+                return other
+            both_named = self._listed[ref].named and self._listed[other].named
+            if same_step and (ref.run_id or (self._by_age and not both_named)):
+                raise self._tie(ref, other)
+        return None
+
+    def _tie(self, ref: Ref, other: Ref) -> InputError:
+        """The error for two checkpoints at one step, with a format for the family of each."""
+        listed = list(self._listed.values())
+        paths, formats = [each.path for each in listed], []
+        for family in sorted(families_of(paths), key=len, reverse=True):
+            members = [listed[at] for at in family]
+            spots = [member.spot for member in members if member.spot]
+            if spots and (self._listed[ref] in members) != (self._listed[other] in members):
+                formats.append(format_for(spots, paths))
+        problem = f"{ref.uri} and {other.uri} are both at step {ref.step}, with different weights."
+        remedy = "Choose one series with " + ("source.pattern" if ref.run_id else "a glob")
+        return Doubt(About.SERIES, problem, offers(formats)).refusal(remedy)
+
+    def _excuse(self, ref: Ref, error: Exception) -> str | None:
+        """Why a checkpoint that does not open is only left out; None if it stops everything."""
+        listed = self._listed[ref]
+        if isinstance(error, DamagedError | ChangedError) and ref.run_id in self._running:
+            return f"it may still be uploading: {error}"
+        if listed.named and (listed.place or not listed.node or len(self._listed) < 3):
+            return None
+        if isinstance(error, NoWeightsError):
+            if listed.named or listed.place:
+                self.notices.append(f"Left out, holding no model weights: {ref.uri}.")
+            return NO_WEIGHTS
+        if not (listed.named or listed.place) and len(self._listed) > 1 and listed.is_other_data():
+            self.notices.append(f"Left out: {error}")
+            return NOT_A_CHECKPOINT
+        return None
+
+    @functools.cached_property
+    def _has_trained_checkpoints(self) -> bool:
+        headers = (listed.header() for listed in self._listed.values())
+        return any(header and not header.is_average for header in headers)
+
     def _fingerprint(self, ref: Ref) -> Fingerprint:
-        if ref.uri in self._failures:
-            raise self._failures[ref.uri]
-        if ref.uri not in self._fingerprints:
-            weights = weights_of(self._listed[ref.uri].open(), self._section)
-            self._fingerprints[ref.uri] = Fingerprint(weights)
-        return self._fingerprints[ref.uri]
+        if ref in self._failures:
+            raise self._failures[ref]
+        if ref not in self._fingerprints:
+            weights = weights_of(self._listed[ref].open(), self._section)
+            self._fingerprints[ref] = Fingerprint(weights)
+        return self._fingerprints[ref]

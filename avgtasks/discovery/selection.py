@@ -23,6 +23,17 @@ class Rules(Protocol):
     def last(self) -> int | None: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class PlainRules:
+    """The same rules, where there is no recipe."""
+
+    steps: str | None = None
+    every: int | None = None
+    per_run: int | None = None
+    best: int | None = None
+    last: int | None = None
+
+
 class Screen(Protocol):
     def prepare(self, refs: Sequence[Ref]) -> None:
         """Get ready to be asked about these."""
@@ -46,6 +57,10 @@ def weighted(refs: Sequence[Ref], weighting: Weighting) -> list[Ref]:
 
 def from_one_run(refs: Sequence[Ref]) -> bool:
     return len({ref.run_id for ref in refs}) == 1 and refs[0].run_id is not None
+
+
+def _at_one_step(one: Ref, other: Ref) -> bool:
+    return one.step is not None and (one.run_id, one.step) == (other.run_id, other.step)
 
 
 class Chooser:
@@ -84,6 +99,8 @@ class Chooser:
         """The best or the last `count` that the screen lets through, oldest first."""
         order = best_first(refs, self._mode) if ranked and self._mode else list(reversed(refs))
         self._keep(refs, order, "it has no score")
+        if count is None:  # of two copies, the one with a step has the right place
+            order.sort(key=lambda ref: ref.step is None)
         if self._screen:
             self._screen.prepare(order[:count])
         taken: list[Ref] = []
@@ -91,6 +108,9 @@ class Chooser:
             reason = None
             if len(taken) == count:
                 reason = f"not among the {'best' if ranked else 'last'} {count}{of}"
+                # Where the cut falls within one step, a copy is harmless and a rival is not.
+                if self._screen and not ranked and _at_one_step(ref, taken[-1]):
+                    reason = self._screen.objection(ref, taken) or reason
             elif self._screen:
                 reason = self._screen.objection(ref, taken)
             if reason:

@@ -1,18 +1,18 @@
-"""The checkpoints of one training, and their order."""
+"""The checkpoints of one training, with what is known of their order."""
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from avgtasks.discovery.steps import steps_of
+from avgtasks.discovery.doubts import Doubt
+from avgtasks.discovery.finding import Findings
+from avgtasks.discovery.names import parse
+from avgtasks.discovery.step_format import Spot
+from avgtasks.discovery.walking import Node, may_hold_weights
 from avgtasks.errors import InputError
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Skipped
 from avgtasks.storage.source import Folder
-
-# Lightning's mark on a name that it has used before.
-_SAVED_AGAIN = re.compile(r"-v(\d+)(?=[./]|$)")
 
 
 @dataclass(eq=False)
@@ -23,69 +23,99 @@ class Listed:
     path: str
     opener: Callable[[], Checkpoint]
     step: int | None = None
-    # The folder that holds this checkpoint's files and no other's.
-    folder: Folder | None = None
+    # Where it was found; None for a model that MLflow lists.
+    node: Node | None = None
+    # Whether the user gave this very file or folder.
+    named: bool = False
+    # What it sorts by, if anything: its step, or such as its epoch and then its batch.
+    place: tuple[float, ...] | None = None
+    # Where its path has that number.
+    spot: Spot | None = None
     _checkpoint: Checkpoint | None = None
+
+    @property
+    def folder(self) -> Folder | None:
+        """The folder that holds this checkpoint's files and no other's."""
+        return self.node.folder if self.node else None
 
     def open(self) -> Checkpoint:
         self._checkpoint = self._checkpoint or self.opener()
         return self._checkpoint
 
-    def counters(self) -> dict[str, int]:
+    def header(self) -> Checkpoint | None:
+        """The opened checkpoint, or None if it is at fault; that is reported if it is chosen."""
         try:
-            return self.open().counters
-        except InputError:  # reported if the checkpoint is chosen
-            return {}
+            return self.open()
+        except InputError:
+            return None
+
+    def counters(self) -> dict[str, int]:
+        return header.counters if (header := self.header()) else {}
+
+    def is_average(self) -> bool:
+        """Whether it has the mark that avgtasks puts on its outputs."""
+        return bool((header := self.header()) and header.is_average)
+
+    def is_other_data(self) -> bool:
+        """Whether it is a file that only has a checkpoint's suffix, as `train.bin` may."""
+        if self.header() or not self.node or self.node.folder:
+            return False
+        return not may_hold_weights(self.node)
+
+    def known_time(self) -> float | None:
+        """When it was saved, if that is known without a request."""
+        if self._checkpoint:
+            return self._checkpoint.saved_at
+        return self.node.local_time() if self.node else None
+
+    def set_step(self, step: int | None) -> None:
+        self.step, self.place = step, None if step is None else (step,)
 
     def label(self) -> str:
         """A short name for reports: the last part of the path that has a number."""
-        parts = [filenames.stem(part) for part in self.path.split("/")]
-        if numbered := [part for part in parts if re.search(r"\d", part)]:
+        parts = [filenames.stem(part) for part in (self.path or self.uri).split("/")]
+        if numbered := [part for part in parts if parse(part).numbers]:
             return numbered[-1]
         return parts[-1] if self.step is None else f"{parts[-1]} (step {self.step})"
 
 
 @dataclass(kw_only=True)
 class Series:
-    """Checkpoints, oldest first once `put_in_order` has run, and why the others are left out."""
+    """Checkpoints, oldest first once they are in order, and why the others are left out."""
 
     listed: list[Listed] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    # What was seen beside them and holds no weights.
+    other_files: list[Skipped] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+    # What gave the order, as the end of the sentence "The order is that of ...".
+    basis: str | None = None
+    # Whether a `step_format` gave it, so that no witness can overrule it.
+    settled: bool = False
+
+    def take_over(self, findings: Findings) -> None:
+        """Note what a search has left out, and its doubts."""
+        self.skipped += findings.skipped
+        self.other_files += findings.other_files
+        self.doubts += findings.doubts
+        self.notices += findings.notices
 
     def skip(self, unwanted: Collection[Listed], reason: str) -> None:
         self.skipped += [Skipped(listed.uri, reason) for listed in unwanted]
         gone = set(unwanted)
         self.listed = [listed for listed in self.listed if listed not in gone]
 
-    def number_by_names(self) -> None:
-        """Give each file the step in its name, or else the one in its header."""
-        steps = steps_of([listed.path for listed in self.listed])
-        for listed, step in zip(self.listed, steps, strict=True):
-            listed.step = step
-        stepped = [listed for listed in self.listed if listed.step is not None]
-        stepless = [listed for listed in self.listed if listed.step is None]
-        if not stepless:
-            return
-        # `last.ckpt` gets its step from the counter that the other names show.
-        witnesses = stepped[:1] + stepped[-1:]
-        for counter in ("global_step", "step", "iteration", "iter", "epoch"):
-            if all(witness.counters().get(counter) == witness.step for witness in witnesses):
-                for listed in stepless:
-                    listed.step = listed.counters().get(counter)
-                if any(listed.step is not None for listed in stepless):
-                    break
-        self.listed = stepless + stepped  # of two copies, the later is kept
+    def sort(self) -> None:
+        """Sort those that have a place; the others stay where they are."""
+        placed = iter(sorted(self.placed(), key=lambda listed: listed.place or ()))
+        self.listed = [next(placed) if listed.place else listed for listed in self.listed]
 
-    def put_in_order(self) -> None:
-        """Sort by step, if there are steps, and keep the latest save of each."""
-        stepless = [listed for listed in self.listed if listed.step is None]
-        if len(stepless) == len(self.listed):
-            return
-        self.skip(stepless, "it has no step")
-        self.listed.sort(key=lambda listed: listed.step or 0)
-        latest = {_save_slot(listed): listed for listed in sorted(self.listed, key=_times_saved)}
-        earlier = [listed for listed in self.listed if latest[_save_slot(listed)] is not listed]
-        self.skip(earlier, "its step was saved again later")
+    def placed(self) -> list[Listed]:
+        return [listed for listed in self.listed if listed.place]
+
+    def unplaced(self) -> list[Listed]:
+        return [listed for listed in self.listed if not listed.place]
 
     def skip_partial_upload(self) -> None:
         """Leave out the newest folder if it lacks files that the one before it has."""
@@ -93,15 +123,9 @@ class Series:
             self.skip(self.listed[-1:], "it is still being uploaded")
 
 
-def _save_slot(listed: Listed) -> tuple[int | None, str]:
-    """The same for a checkpoint and the one that a resumed run saved in its place."""
-    return listed.step, _SAVED_AGAIN.sub("", listed.path)
-
-
-def _times_saved(listed: Listed) -> int:
-    return max(map(int, _SAVED_AGAIN.findall(listed.path)), default=0)
-
-
 def _file_kinds(listed: Listed) -> set[str]:
-    names = listed.folder.files if listed.folder else [listed.path.rpartition("/")[2]]
-    return {re.sub(r"\d+", "#", name) for name in names if not filenames.is_training_state(name)}
+    if listed.node is None or listed.node.folder is None:
+        return {parse(listed.path.rpartition("/")[2]).shape}
+    below = [leaf.path.removeprefix(listed.node.path) for leaf in listed.node.leaves()]
+    names = [name for name in listed.node.folder.files if not filenames.is_training_state(name)]
+    return {parse(name).shape for name in (*names, *below)}

@@ -1,31 +1,60 @@
-"""What a checkpoint's name says about its place in training."""
+"""What a set of paths says about each one's place in training."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from dataclasses import dataclass, field
 
-from avgtasks.formats.filenames import stem
+from avgtasks.discovery.counters import Column, Counter, counter_of, unit_of
+from avgtasks.discovery.names import (
+    COUNTS_TRAINING,
+    LABELS,
+    MOMENTS,
+    Label,
+    Name,
+    Number,
+    Style,
+    parse,
+    words_in,
+)
+from avgtasks.discovery.step_format import Spot
 
-_ABBREVIATED_NUMBER = re.compile(r"(?<![\d.])(\d{1,9}(?:\.\d{1,3})?)([kKM])(?![A-Za-z])")
-_MULTIPLIERS = {"k": 1e3, "K": 1e3, "M": 1e6}
-_WHOLE_NUMBER = r"[=_\-. ]?(\d{1,18})(?!\d|\.\d)"
-_STEP = re.compile(
-    rf"(?<![a-z])(?:global_?)?(?:step|iter|iteration|update|ba)s?{_WHOLE_NUMBER}", re.I
-)
-_EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep){_WHOLE_NUMBER}", re.I)
-# Scores, Lightning's version suffix, shard and rank numbers and dtypes are not steps.
-_NOT_A_STEP = re.compile(
-    r"\d+\.\d+(e-?\d+)?|-v\d+$|\d+-of-\d+|rank[_-]?\d+|(fp|bf|float|int)(8|16|32|64)(?!\d)", re.I
-)
-# The 7 of `run_7` or `ckpt7`, but not the 50 of `resnet50`.
-_STANDALONE_NUMBER = re.compile(
-    r"(?:(?<![a-z\d])|checkpoint|ckpt|model)(\d{1,18})(?![a-z\d])", re.I
-)
-_DIGITS = re.compile(r"\d+")
+_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}((?:_\d{3})+)(?![\d.]\d|\d)")
+# These differ between the callbacks that save one series.
+_FILLERS = frozenset("val valid eval global".split()) | MOMENTS
+_Path = list[Name]
 
-# The number at one place in a family's names, for each of those names.
-_Column = tuple[str, ...]
+
+@dataclass(frozen=True)
+class Place:
+    """One path's place in training."""
+
+    # It sorts by this, among the paths of its unit.
+    key: tuple[float, ...]
+    # None where no single whole number gives the order.
+    step: int | None
+    spot: Spot
+    unit: tuple[Label, int]
+    # The same for the paths of one series: their folder, and what else their names share.
+    folder: str
+    series: str
+
+
+@dataclass
+class Reading:
+    """A place for each path that has one, and what is uncertain about them."""
+
+    places: list[Place | None]
+    # The unit of the longest series. Steps in another cannot be compared with its steps.
+    unit: tuple[Label, int] | None = None
+    doubt: str | None = None
+    # With a doubt, each way to read the longest series.
+    candidates: list[list[Spot]] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[int | None]:
+        return [place.step if place and place.unit == self.unit else None for place in self.places]
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
@@ -36,121 +65,184 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 def epoch_in(path: str) -> int | None:
     """Return the last number that a path labels as an epoch, as in `epoch=3`."""
-    found = _EPOCH.findall(path)
-    return int(found[-1]) if found else None
+    return _last_labelled(path, Label.EPOCH)
 
 
 def step_in(path: str) -> int | None:
     """Return the last number that a path labels as a step, as in `step=30` or `iter_30`."""
-    found = _STEP.findall(path)
-    return int(found[-1]) if found else None
+    return _last_labelled(path, Label.STEP)
+
+
+def _last_labelled(path: str, label: Label) -> int | None:
+    style = Style(thousands="_000" in path)
+    numbers = [number for name in path.split("/") for number in parse(name, style).numbers]
+    values = [n.value for n in numbers if n.label is label and isinstance(n.value, int)]
+    return values[-1] if values else None
 
 
 def steps_of(paths: Sequence[str]) -> list[int | None]:
-    """Return each path's step: from its own name, or else from the nearest folder that differs."""
-    split_paths = [
-        [_expand_numbers(stem(part)) for part in PurePosixPath(path).parts] for path in paths
-    ]
-    deepest = max(map(len, split_paths), default=0)
-    for level in range(1, deepest + 1):
-        names = [parts[-level] if len(parts) >= level else "" for parts in split_paths]
-        if len(paths) > 1 and len(set(names)) == 1:
+    """Return each path's step, where its name gives one."""
+    return read_paths(paths).steps
+
+
+def own_names(paths: Sequence[str]) -> list[list[str]]:
+    """Each path's names, less the folders that all share and that say nothing of a step."""
+    split = [path.split("/") for path in paths]
+    shared = len(os.path.commonprefix([names[:-1] for names in split]))
+    if shared and parse(split[0][shared - 1]).is_only_a_step:
+        shared -= 1
+    elif len(set(paths)) == 1 and not parse(split[0][-1]).numbers:
+        shared = max(shared - 1, 0)
+    return [names[shared:] for names in split]
+
+
+def families_of(paths: Sequence[str]) -> list[list[int]]:
+    """The positions of the paths, grouped where they differ only in numbers."""
+    return _families(_parsed(paths))
+
+
+def read_paths(paths: Sequence[str], *, trusted: bool = False) -> Reading:
+    """Place each path by its names. With `trusted`, each is known to belong to the training."""
+    reading, parsed = Reading([None] * len(paths)), _parsed(paths)
+    counted: list[tuple[list[int], Counter]] = []
+    alone: list[int] = []
+    for family in _families(parsed):
+        if counter := counter_of([_from_first_number(parsed[member]) for member in family]):
+            counted.append((family, counter))
+        else:
+            alone += family
+    counted.sort(key=lambda found: _precedence(parsed[found[0][0]], *found))
+    for family, counter in counted:
+        for row, member in enumerate(family):
+            reading.places[member] = _place(paths[member], parsed[member], counter, row)
+
+    main = counted[0][0] if counted else list(range(len(paths)))
+    constants = _shared_values([parsed[member] for member in main]) if len(main) > 1 else set()
+    if counted:
+        counter = counted[0][1]
+        reading.unit, reading.doubt = counter.unit, counter.doubt
+        reading.candidates = [
+            [_spot(paths[at], column, row) for row, at in enumerate(main)]
+            for column in counter.candidates
+        ]
+    for member in alone:
+        if lone := _lone_counter(parsed[member], reading.unit, constants):
+            reading.places[member] = _place(paths[member], parsed[member], lone, 0)
+    if counted:
+        _fit_to_main(reading, main, alone, trusted)
+    elif units := [place.unit for place in reading.places if place]:
+        reading.unit = max(units, key=lambda unit: (unit[0] is not Label.NONE, units.count(unit)))
+    return reading
+
+
+def _parsed(paths: Sequence[str]) -> list[_Path]:
+    """The paths' names, in the style that makes the fewest families of them."""
+    split = own_names(paths)
+
+    def parsed_as(style: Style) -> list[_Path]:
+        return [[parse(name, style) for name in names] for names in split]
+
+    styles = [Style(), Style(clock=False)]
+    groups = [group for names in split for group in _THOUSANDS.findall("/".join(names))]
+    # `1_000` is a thousand, but `3_900` may be an epoch and a step.
+    hundreds = any(re.search(r"(?<!\d)(?<!\d_)\d{3}(?!\d|_\d)", names[-1]) for names in split)
+    if any("000" in group for group in groups):
+        styles.insert(0, Style(thousands=True))
+    elif groups and all(group.endswith("0") for group in groups):
+        if all(step_in(path) is not None for path in paths):
+            styles.insert(0, Style(thousands=True))
+        elif hundreds:
+            styles.append(Style(thousands=True))
+    return min(map(parsed_as, styles), key=lambda parsed: len(_families(parsed)))
+
+
+def _from_first_number(path: _Path) -> _Path:
+    return path[next((at for at, name in enumerate(path) if name.numbers), -1) :]
+
+
+def _families(parsed: Sequence[_Path]) -> list[list[int]]:
+    families = defaultdict(list)
+    for position, path in enumerate(parsed):
+        families[tuple(name.shape for name in _from_first_number(path))].append(position)
+    return list(families.values())
+
+
+def _precedence(path: _Path, family: list[int], counter: Counter) -> tuple[bool, int, int]:
+    """Sorts the main series first."""
+    return any(MOMENTS.intersection(name.words) for name in path), -len(family), counter.width
+
+
+def _shared_values(paths: Sequence[_Path]) -> set[float]:
+    """The numbers in every path, as is the 16 in each `vit_b_16_N`."""
+    return set.intersection(*({n.value for name in path for n in name.numbers} for path in paths))
+
+
+def _lone_counter(
+    path: _Path, unit: tuple[Label, int] | None, constants: set[float]
+) -> Counter | None:
+    """The counter of a path that has no like to be compared with."""
+    wanted = [unit[0]] if unit and unit[0] is not Label.NONE else []
+    for level in range(-1, -len(path) - 1, -1):
+        for label in (*wanted, *COUNTS_TRAINING):
+            if number := path[level].last(label):
+                return Counter(Column(level, [number]))
+    for level in range(-1, -len(path) - 1, -1):
+        if numbers := [
+            n for n in path[level].numbers if _may_count(n) and n.value not in constants
+        ]:
+            return Counter(Column(level, numbers[-1:]), width=len(numbers) if unit else 1)
+    return None
+
+
+def _may_count(number: Number) -> bool:
+    return number.label in (Label.NONE, Label.CHECKPOINT, Label.DATE) and not number.in_word
+
+
+def _spot(path: str, column: Column, row: int) -> Spot:
+    offset = sum(len(name) + 1 for name in path.split("/")[: column.level])
+    return Spot(path, offset + column.numbers[row].start, offset + column.numbers[row].end)
+
+
+def _place(path: str, names: _Path, counter: Counter, row: int) -> Place:
+    level, key = counter.column.level, counter.key(row)
+    whole = not counter.outer and isinstance(key[0], int)
+    folders = []
+    for name in names[:level]:
+        number = name.last(*COUNTS_TRAINING, Label.CHECKPOINT)
+        own_folder = name.is_only_a_step or (number and number.value in key)
+        if (not own_folder and not set(name.words) <= MOMENTS) or not name.words:
+            folders.append(name.text)
+    inside = [name.text for name in names[len(names) + level + 1 :]]
+    splits = [str(c.values[row]) for c in counter.splitting if c.level == level]
+    series = " ".join([*_telling_words(names[level].shape), *splits, *inside])
+    spot = _spot(path, counter.column, row)
+    return Place(key, int(key[0]) if whole else None, spot, counter.unit, "/".join(folders), series)
+
+
+def _telling_words(text: str) -> list[str]:
+    """The words that tell one series from another."""
+    return [word for word in words_in(text) if word not in LABELS and word not in _FILLERS]
+
+
+def _fit_to_main(reading: Reading, main: list[int], alone: list[int], trusted: bool) -> None:
+    """Let `best_5` join the main series, and take the place from a stranger such as `vgg_16`."""
+    leaders = [place for member in main if (place := reading.places[member])]
+    leader, keys = leaders[0], {place.key for place in leaders}
+    in_main, lone = set(main), set(alone)
+    for member, place in enumerate(reading.places):
+        if place is None or member in in_main:
             continue
-        steps = _steps_in_names(names)
-        if any(step is not None for step in steps):
-            return steps
-    return [None] * len(paths)
+        same_unit = place.unit == leader.unit
+        if MOMENTS.intersection(words_in(place.spot.path.rpartition("/")[2])):
+            unlabelled = Label.NONE in (unit_of(place.unit[0]), unit_of(leader.unit[0]))
+            joins = same_unit or (unlabelled and place.key in keys)
+            joined = Place(
+                place.key, place.step, place.spot, leader.unit, place.folder, leader.series
+            )
+            reading.places[member] = joined if joins else None
+        elif member in lone and not (same_unit and (trusted or _start(place) == _start(leader))):
+            reading.places[member] = None
 
 
-def _expand_numbers(name: str) -> str:
-    """Write `750k` as 750000, and `1.5M` as 1500000."""
-
-    def in_full(match: re.Match[str]) -> str:
-        number, suffix = match.groups()
-        return str(round(float(number) * _MULTIPLIERS[suffix]))
-
-    return _ABBREVIATED_NUMBER.sub(in_full, name)
-
-
-def _steps_in_names(names: Sequence[str]) -> list[int | None]:
-    """Return each name's step: a labelled number if those differ, or else an inferred one."""
-    steps = [step_in(name) for name in names]
-    epochs = [epoch_in(name) for name in names]
-    if _restart_each_epoch(steps, epochs):
-        return [None] * len(names)
-    for labelled in (steps, epochs):
-        if len(set(labelled) - {None}) > 1:
-            return labelled
-
-    found = _infer_steps([_NOT_A_STEP.sub("", name) for name in names])
-    for index, (step, epoch) in enumerate(zip(steps, epochs, strict=True)):
-        if step is not None:
-            found[index] = step
-        elif epoch is not None:
-            found[index] = epoch
-    return found
-
-
-def _restart_each_epoch(steps: Sequence[int | None], epochs: Sequence[int | None]) -> bool:
-    """Tell whether a later epoch has a lower step, in which case the steps order nothing."""
-    pairs = [
-        (epoch or 0, step) for epoch, step in zip(epochs, steps, strict=True) if step is not None
-    ]
-    steps_by_epoch = [step for _, step in sorted(pairs)]
-    return steps_by_epoch != sorted(steps_by_epoch)
-
-
-def _infer_steps(names: Sequence[str]) -> list[int | None]:
-    """Return each name's step, judging by which unlabelled numbers vary.
-
-    Names that differ only in their numbers are a family. The largest family is the main series,
-    and the others get a step only if they seem to count the same thing.
-    """
-    families: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        families[_DIGITS.sub("0", name)].append(name)
-    varying = {shape: _varying_columns(family) for shape, family in families.items()}
-    main_shape = max(families, key=lambda shape: (len(families[shape]), -len(varying[shape])))
-    main_counters = len(varying[main_shape])
-    # The 16 of `vit_b_16_init` is no step, as it is in the name of every `vit_b_16_N`.
-    constants = _shared_numbers(families[main_shape]) if main_counters else set()
-
-    steps: dict[str, int] = {}
-    for shape, family in families.items():
-        if not varying[shape]:
-            for name in family:
-                numbers = _standalone_numbers(name, excluding=constants)
-                if len(numbers) == 1 or (numbers and main_counters != 1):
-                    steps[name] = numbers[-1]
-        # `checkpoint3` counts epochs, and `checkpoint_2_2000` beside it counts updates.
-        elif len(varying[shape]) == main_counters:
-            counter = _step_column(varying[shape])
-            steps.update(zip(family, map(int, counter), strict=True))
-    return [steps.get(name) for name in names]
-
-
-def _varying_columns(family: Sequence[str]) -> list[_Column]:
-    """Return the columns of numbers that differ within a family."""
-    columns = zip(*(_DIGITS.findall(name) for name in family), strict=True)
-    return [column for column in columns if len(set(column)) > 1]
-
-
-def _shared_numbers(family: Sequence[str]) -> set[str]:
-    """Return the numbers that are in every name of a family."""
-    return set.intersection(*(set(_DIGITS.findall(name)) for name in family))
-
-
-def _standalone_numbers(name: str, excluding: set[str]) -> list[int]:
-    """Return the numbers in a name that are not part of a word."""
-    return [int(digits) for digits in _STANDALONE_NUMBER.findall(name) if digits not in excluding]
-
-
-def _step_column(columns: list[_Column]) -> _Column:
-    """Return the last column that rises with the first, as in `ckpt_EPOCH_UPDATES`."""
-    rows = sorted(tuple(map(int, row)) for row in zip(*columns, strict=True))
-    rising = []
-    for place, column in enumerate(columns):
-        numbers = [row[place] for row in rows]
-        if numbers == sorted(numbers):
-            rising.append(column)
-    return rising[-1]
+def _start(place: Place) -> list[str]:
+    return _telling_words(place.spot.before.rpartition("/")[2])

@@ -67,8 +67,8 @@ class Checkpoint:
     verified: bool = False
     # Counters that the trainer saved beside the weights, such as `epoch`.
     counters: dict[str, int] = field(default_factory=dict)
-    # How many steps the optimizer that was saved with the weights had made, if it says so.
-    optimizer_step: int | None = None
+    # Gives `optimizer_step`. That may take a read, so it waits until it is asked for.
+    find_optimizer_step: Callable[[], int | None] | None = None
     # Whether avgtasks wrote it.
     is_average: bool = False
     # Tensors and files that are not taken for weights, though they might be some.
@@ -97,6 +97,14 @@ class Checkpoint:
         """A hash of the files' versions, found without reading them; None if a store has none."""
         versions = [source.version for source in self.sources]
         return None if None in versions else hashlib.sha256(repr(versions).encode()).hexdigest()
+
+    @functools.cached_property
+    def optimizer_step(self) -> int | None:
+        """How many steps the optimizer that was saved with the weights had made, if it says so."""
+        try:
+            return self.find_optimizer_step() if self.find_optimizer_step else None
+        except InputError:  # only a witness is lost
+            return None
 
     @property
     def saved_at(self) -> float | None:

@@ -19,7 +19,7 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
     members = list(parts.values())
     lone = members[0] if len(members) == 1 else None
     model = lone or parts.get(ROOT)
-    steps = [part.optimizer_step for part in members if part.optimizer_step is not None]
+    steps = (part.optimizer_step for part in members if part.optimizer_step is not None)
     return dataclasses.replace(
         tree,
         parts=dict(parts),
@@ -28,7 +28,7 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
         sources=[source for part in members for source in part.sources],
         verified=all(part.verified for part in members),
         counters={name: count for part in members for name, count in part.counters.items()},
-        optimizer_step=max(steps, default=None),
+        find_optimizer_step=lambda: max(steps, default=None),
         # Training on from an average may leave a frozen part as we wrote it.
         is_average=all(part.is_average for part in members),
         metadata=lone.metadata if lone else {},

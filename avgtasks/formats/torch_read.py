@@ -9,12 +9,13 @@ from typing import Any
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats import dtypes, filenames, inert
+from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import ByteRange
-from avgtasks.formats.checkpoint import Checkpoint, Pickled
+from avgtasks.formats.checkpoint import Checkpoint, Pickled, parsing
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.sections import SectionFinder, per_rank, quantised
 from avgtasks.formats.tensors import StoredTensor, strided
-from avgtasks.formats.trees import counters_in
+from avgtasks.formats.trees import counters_in, optimizer_step_node
 from avgtasks.formats.ziparchive import FOLDER, ZipReader
 from avgtasks.storage.source import Source, Stream
 
@@ -38,6 +39,7 @@ MARK = "avgtasks/average"
 _TORCHS_RECORDS = re.compile(
     rf"data\.pkl|byteorder|version|\.format_version|\.storage_alignment|data/\w*|\.data/.*|{MARK}"
 )
+_COUNT_CODES = {dtypes.FLOAT32: "<f", dtypes.FLOAT64: "<d", dtypes.INT64: "<q", dtypes.INT32: "<i"}
 _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 
 
@@ -138,9 +140,25 @@ def _index(pickled: Pickled, source: Source, format: str) -> Checkpoint:
         finder.sections,
         [source],
         counters=counters_in(pickled.root),
+        find_optimizer_step=functools.partial(_optimizer_step, pickled, source.name),
         passed_over=finder.passed_over,
         pickled=pickled,
     )
+
+
+def _optimizer_step(pickled: Pickled, name: str) -> int | None:
+    """The optimizer's count of its steps, which torch keeps in a tensor of one element."""
+    node = optimizer_step_node(pickled.root)
+    if not isinstance(node, Foreign):
+        return node if isinstance(node, int) else None
+    with parsing(name):
+        # A tree of its own, as this tensor is none of the weights.
+        tensor = stored_tensor(Pickled(None, pickled.protocol), name, node, "step")
+        if tensor.elements != 1 or tensor.dtype not in _COUNT_CODES:
+            return None
+        data = memoryview(bytearray(tensor.nbytes))
+        tensor.fill(next(slabs(tensor.shape, 1)), data)
+        return int(struct.unpack(_COUNT_CODES[tensor.dtype], data)[0])
 
 
 def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> StoredTensor:

@@ -1,5 +1,6 @@
 """Telling what the nodes of a saved tree are, whether plain data or inert stand-ins."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from avgtasks.formats.inert import Foreign
 from avgtasks.formats.tensors import StoredTensor
 
 COUNTERS = ("epoch", "step", "global_step", "iteration", "iter")
+_ENTRIES_BESIDE_OPTIMIZER = 40
 
 
 def is_tensor(node: Any) -> bool:
@@ -40,3 +42,17 @@ def counters_in(root: Any) -> dict[str, int]:
     found |= as_mapping(loop.get("epoch_loop.state_dict")) or {}
     found |= as_mapping(loop.get("epoch_loop.batch_progress")) or {}
     return {name: int(value) for name, value in found.items() if isinstance(value, int)}
+
+
+def optimizer_step_node(root: Any, depth: int = 3) -> Any:
+    """The node with the step of the first optimizer in a tree: a number, a tensor or None."""
+    mapping = as_mapping(root) or {}
+    if "param_groups" in mapping:
+        states = (as_mapping(mapping.get("state")) or {}).values()
+        steps = ((as_mapping(state) or {}).get("step") for state in states)
+        return next((step for step in steps if step is not None), None)
+    children = root if isinstance(root, list | tuple) else mapping.values()
+    for child in itertools.islice(children, _ENTRIES_BESIDE_OPTIMIZER if depth else 0):
+        if (step := optimizer_step_node(child, depth - 1)) is not None:
+            return step
+    return None

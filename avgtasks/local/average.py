@@ -5,17 +5,19 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from avgtasks.discovery.finding import (
-    holds_parts,
-    holds_trainer_checkpoints,
-)
-from avgtasks.discovery.inputs import Input, choose, expand
+from avgtasks.discovery.choosing import Request
+from avgtasks.discovery.finding import find_checkpoints
+from avgtasks.discovery.inputs import series_at
+from avgtasks.discovery.selection import PlainRules
+from avgtasks.discovery.series import Listed
+from avgtasks.discovery.walking import Node
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
 from avgtasks.formats import layout
+from avgtasks.local.choice import choose_inputs
 from avgtasks.options import (
     Dtype,
     Integers,
@@ -37,10 +39,11 @@ _SAVED_DURING_A_RUN = re.compile(r"(checkpoint|ckpt|step|epoch|iter)\D?\d+", re.
 
 def average(
     inputs: StrPath | Sequence[StrPath],
-    output: StrPath,
+    output: StrPath | None,
     *,
     last: int | None = None,
     steps: str | None = None,
+    step_format: str | None = None,
     weights: str | Sequence[float] = "uniform",
     dtype: Dtype = "same",
     section: str | None = None,
@@ -49,11 +52,13 @@ def average(
     keys: Keys = "strict",
     device: str = "auto",
     force: bool = False,
+    dry_run: bool = False,
 ) -> Averaged:
     """Average checkpoints into `output`, as `avgtasks average` does.
 
     The inputs are streamed, so memory does not grow with the model, and none of their code is
-    run. They are ordered by the step in their names; those without one keep the order given.
+    run. They are ordered by the step in their names. Where the names can be read two ways, or
+    the headers contradict them, and the order matters, the error gives a `step_format`.
     Checkpoints with identical weights count once, unless `weights` lists numbers.
 
     Args:
@@ -62,10 +67,12 @@ def average(
             `.safetensors` gives a bare safetensors file. Otherwise the newest input decides: a
             torch file is rewritten with the averaged weights, a Hugging Face folder or a folder
             of parts gives a folder (unless the name has a suffix like `.pt`), and the rest give
-            a bare state dict.
+            a bare state dict. It may be None for a dry run.
         last: Use only this many of the newest checkpoints.
         steps: Use only the steps in an inclusive range: "10:20", "10:" or ":20". This applies
             before `last`.
+        step_format: Which files or folders are the series, and where their step is, as in
+            "ckpt_{step}.pt" or "version_1/*/epoch={step}-*.ckpt".
         weights: How much each checkpoint counts: "uniform"; "linear" (1, 2, 3, ... from the
             oldest); "sqrt" (the i-th counts sqrt(i) - sqrt(i - 1)); "ema:DECAY" (each counts
             DECAY times as much as the next); or a number for each input, in the order given.
@@ -84,10 +91,12 @@ def average(
         device: Where the arithmetic runs: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there
             is one.
         force: Replace an existing output. An input is never replaced.
+        dry_run: Choose and check the inputs from their headers, and write nothing.
 
     Returns:
-        A record with `output`, `inputs` (the `path`, `step` and `weight` of each, oldest first)
-        and `notices`. Read the notices: they list whatever was left out or not averaged.
+        A record with `output`, `inputs` (the `path`, `step` and `weight` of each, oldest first),
+        `skipped` (the `uri` and `reason` of every other file), `evidence` for the order, and
+        `notices`. Read the notices: they list whatever was unexpectedly left out or not averaged.
 
     Raises:
         InputError: A checkpoint or an option is at fault. The message gives the remedy.
@@ -97,37 +106,49 @@ def average(
         >>> avgtasks.average("runs/7/checkpoints", "average.pt", last=5, weights="ema:0.8")
     """
     options = Options(dtype, section, integers, keys, device)
-    weighting, target = parse_weights(weights), Path(output).expanduser()
+    weighting = parse_weights(weights)
+    if output is None and not dry_run:
+        raise InputError("There is no output. Give one, or ask for a dry run.")
+    target = None if output is None else Path(output).expanduser()
     resolve_device(device)
-    check_replaceable(target, force)
+    if target:
+        check_replaceable(target, force)
     arguments = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    found = expand([os.fspath(argument) for argument in arguments], target)
-
-    notices: list[str] = []
-    explicit = isinstance(weighting, tuple)
-    chosen = choose(
-        found, last=last, steps=steps, section=section, keep_duplicates=explicit, notices=notices
+    request = Request(PlainRules(steps=steps, last=last), weighting, section)
+    names_a_folder = bool(target and not any(s[1:].isalpha() for s in target.suffixes))
+    series, given = series_at(
+        [os.fspath(argument) for argument in arguments],
+        step_format,
+        output=target,
+        whole_folders=names_a_folder and not weights_only and section is None,
     )
-    amounts = _weights_of(chosen, found, weighting)
+    chosen, choice = choose_inputs(series, request)
+    amounts = _weights_of(chosen, given, weighting)
 
-    checkpoints = [given.checkpoint for given in chosen]
+    checkpoints = [listed.open() for listed in chosen]
     plan = plan_average(checkpoints, amounts, options, from_one_run(chosen))
-    kind = outputs.kind_of(target, plan.newest, weights_only)
-    _check_output(target, kind, found)
-    with progress_line("Averaging") as progress:
-        outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
+    output_notices = []
+    if target:
+        kind = outputs.kind_of(target, plan.newest, weights_only)
+        _check_output(target, kind, [listed.uri for listed in given])
+        if not dry_run:
+            with progress_line("Averaging") as progress:
+                outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
+        output_notices = _output_notices(plan, kind)
     return Averaged(
-        str(target),
+        target and str(target),
         tuple(
-            AveragedInput(given.item.name, given.step, weight)
-            for given, weight in zip(chosen, normalised(amounts), strict=True)
+            AveragedInput(listed.uri, listed.step, weight)
+            for listed, weight in zip(chosen, normalised(amounts), strict=True)
         ),
-        (*notices, *plan.notices, *_output_notices(plan, kind)),
+        (*choice.notices, *plan.notices, *output_notices),
+        tuple(choice.skipped),
+        tuple(choice.evidence),
     )
 
 
 def _weights_of(
-    chosen: Sequence[Input], found: Sequence[Input], weighting: Weighting
+    chosen: Sequence[Listed], given: Sequence[Listed], weighting: Weighting
 ) -> list[float]:
     """The weight of each chosen input.
 
@@ -136,38 +157,47 @@ def _weights_of(
     """
     if isinstance(weighting, str):
         weighted = chosen
-    elif len(weighting) == len(found):
-        weighted = found
+    elif len(weighting) == len(given):
+        weighted = given
     else:
-        weighted = [given for given in found if given in chosen]
+        weighted = [listed for listed in given if listed in chosen]
     share_of = dict(zip(weighted, shares(weighting, len(weighted)), strict=True))
-    amounts = [share_of[given] for given in chosen]
+    amounts = [share_of[listed] for listed in chosen]
     if not any(amounts):
         raise InputError("Every chosen checkpoint has weight 0. Give one of them a weight.")
     return amounts
 
 
-def from_one_run(chosen: Sequence[Input]) -> bool:
+def from_one_run(chosen: Sequence[Listed]) -> bool:
     """Whether the inputs look like one run's: in one folder, with a step in each name."""
-    in_one_folder = len({given.path.resolve().parent for given in chosen}) == 1
-    return in_one_folder and all(_SAVED_DURING_A_RUN.search(given.path.name) for given in chosen)
+    paths = [Path(listed.uri) for listed in chosen]
+    in_one_folder = len({path.resolve().parent for path in paths}) == 1
+    return in_one_folder and all(_SAVED_DURING_A_RUN.search(path.name) for path in paths)
 
 
-def _check_output(output: Path, kind: outputs.Kind, found: Sequence[Input]) -> None:
+def _check_output(output: Path, kind: outputs.Kind, inputs: Sequence[str]) -> None:
     """Raise if writing the output would destroy an input, or a folder that is no checkpoint."""
     target = output.resolve()
-    for given in found:
-        path = given.path.resolve()
+    for name in inputs:
+        path = Path(name).resolve()
         if path.is_relative_to(target) or target.is_relative_to(path):
             raise InputError(
-                f"Writing {output} would change the input {given.item.name}. Choose another output."
+                f"Writing {output} would change the input {name}. Choose another output."
             )
-    if output.is_dir():
-        folder = LocalFolder(output, str(output))
-        is_checkpoint = layout.describes_itself(folder) or holds_parts(folder)
-        holds_more = bool(folder.entries) and not is_checkpoint
-        if kind != "folder" or holds_more or holds_trainer_checkpoints(folder):
-            raise InputError(f"{output} is a folder that this result cannot replace. Name another.")
+    if output.is_dir() and not (kind == "folder" and _is_replaceable(output)):
+        raise InputError(f"{output} is a folder that this result cannot replace. Name another.")
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Whether a folder is empty, one checkpoint, or an earlier result."""
+    folder = LocalFolder(path, str(path))
+    root = Node.of(folder, str(path))
+    if not folder.entries or find_checkpoints([root]).checkpoints == [root]:
+        return True
+    try:
+        return layout.open_checkpoint(folder).is_average
+    except InputError:
+        return False
 
 
 def _output_notices(plan: Plan, kind: outputs.Kind) -> list[str]:

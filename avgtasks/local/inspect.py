@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from avgtasks.discovery.inputs import expand, oldest_first
+from avgtasks.discovery.choosing import Request, settle
+from avgtasks.discovery.inputs import series_at
+from avgtasks.discovery.selection import PlainRules
 from avgtasks.engine import kinship, names, review
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora import plan_average
@@ -23,12 +25,18 @@ from avgtasks.options import Options
 _BOX_ELEMENTS = 2**18
 
 
-def inspect(arguments: Sequence[str], section: str | None = None) -> dict[str, Any]:
+def inspect(
+    arguments: Sequence[str], section: str | None = None, step_format: str | None = None
+) -> dict[str, Any]:
     """Describe each checkpoint and try their average. Returns the JSON of `avgtasks inspect`."""
-    found = oldest_first(expand(arguments))
-    checkpoints = [given.checkpoint for given in found]
-    described = [_describe(given.checkpoint) | {"step": given.step} for given in found]
-    report = {"checkpoints": described, "can_average": True, "problem": None, "notices": []}
+    series, _ = series_at(arguments, step_format)
+    settle(series, Request(PlainRules()))
+    others = [each for each in series.unplaced() if not each.named and each.is_other_data()]
+    found = [each for each in series.listed if each not in others] or series.listed
+    checkpoints = [given.open() for given in found]
+    described = [_describe(given.open()) | {"step": given.step} for given in found]
+    report = {"checkpoints": described, "can_average": True, "problem": None}
+    report["notices"] = series.notices
     weights = [1.0] * len(found)
     try:
         options = Options(section=section, device="cpu")
@@ -41,7 +49,7 @@ def inspect(arguments: Sequence[str], section: str | None = None) -> dict[str, A
         description |= {"distance": distance, "cosine": cosine}
         if cosine is not None and cosine < kinship.UNRELATED_COSINE:
             plan.notices.append(kinship.warning(description["path"], cosine))
-    return report | {"notices": plan.notices}
+    return report | {"notices": [*series.notices, *plan.notices]}
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:

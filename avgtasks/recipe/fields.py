@@ -8,7 +8,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Tag, model_validator
 
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.options import check_device, parse_steps, parse_weights
+from avgtasks.options import check_device, check_step_format, parse_steps, parse_weights
 
 # pydantic puts a label for each side of a union in an error's location, among the real keys.
 _AS_TEXT = "<text>"
@@ -44,6 +44,7 @@ _one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) e
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
+StepFormat = Annotated[str, _checked_by(check_step_format)]
 Function = Annotated[
     str, _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "write module:name, as in eval:score")
 ]

@@ -17,6 +17,7 @@ from avgtasks.recipe.fields import (
     ModelUris,
     RunIds,
     Section,
+    StepFormat,
     Steps,
     Text,
     Weights,
@@ -32,6 +33,7 @@ class Source(Section):
     filter: str | None = None
     models: ModelUris = ()
     pattern: Text | None = None
+    step_format: StepFormat | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -42,6 +44,8 @@ class Source(Section):
             raise ValueError("filter goes with experiment; remove it, or name an experiment.")
         if self.pattern and self.models:
             raise ValueError("pattern chooses among a run's checkpoints; remove it.")
+        if self.step_format and self.models:
+            raise ValueError("versions are taken in the order given; remove step_format.")
         return self
 
 

@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 
 from mlflow.entities import LoggedModel, Run
 
+from avgtasks.discovery import witnesses
+from avgtasks.discovery.doubts import About
 from avgtasks.discovery.opened import OpenCheckpoints
-from avgtasks.discovery.patterns import find_matching, matches, normalised_pattern
+from avgtasks.discovery.ordering import put_in_order, skip_earlier_saves
+from avgtasks.discovery.patterns import find_matching, matcher, normalised_pattern
 from avgtasks.discovery.series import Listed, Series
+from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import steps_of
 from avgtasks.records import Skipped
 from avgtasks.tracking import runs
@@ -35,42 +39,72 @@ class RunSeries(Series):
 
 
 def find_series(
-    artifacts: Artifacts, opened: OpenCheckpoints, run: Run, pattern: str | None
+    artifacts: Artifacts,
+    opened: OpenCheckpoints,
+    run: Run,
+    pattern: str | None,
+    step_format: str | None = None,
 ) -> RunSeries:
     """The run's files or its logged models, whichever are more, oldest first."""
     pattern = normalised_pattern(pattern)
+    by_format = StepFormat(step_format) if step_format else None
     series = RunSeries(run=run, connection=artifacts.connection)
     root = artifacts.root_folder(run.info.artifact_uri, f"runs:/{run.info.run_id}")
-    files = []
-    for found in find_matching(root, pattern):
-        uri = f"{root.name}/{found.path}"
-        opener = functools.partial(opened.open, uri, found.open)
-        files.append(Listed(uri, found.path, opener, folder=found.folder))
-    models = _logged_models(artifacts, opened, series, pattern)
+    findings = find_matching(root, pattern, by_format)
+    series.take_over(findings)
+    files = [
+        Listed(
+            node.uri, node.path, functools.partial(opened.open, node.uri, node.locate), node=node
+        )
+        for node in findings.checkpoints
+    ]
+    models = _logged_models(artifacts, opened, series, pattern, by_format)
 
     series.listed = [*files, *models]
     if len(files) >= len(models):
         series.skip(models, "a logged model beside the run's checkpoints; see source.pattern")
-        series.number_by_names()
     else:
         series.skip(files, "a file beside the run's logged models; see source.pattern")
-        series.models = models
+        series.models, series.doubts = models, []
+    if series.models and not by_format:
         _number_models(series)
-    series.put_in_order()
+    else:
+        put_in_order(series, by_format)
+        _number_the_rest(series)
+    if series.placed() and not any(doubt.about is About.SERIES for doubt in series.doubts):
+        series.skip(series.unplaced(), "it has no step")
+    skip_earlier_saves(series)
     if series.running:
         series.skip_partial_upload()
     return series
 
 
+def _number_the_rest(series: RunSeries) -> None:
+    """Scores are logged by step, so a file without one in its name gets that of its header."""
+    if not series.placed():
+        witnesses.place_by_headers(series)
+    elif not any(doubt.about is About.SERIES for doubt in series.doubts):
+        witnesses.place_beside_the_numbered(series)
+
+
 def _logged_models(
-    artifacts: Artifacts, opened: OpenCheckpoints, series: RunSeries, pattern: str | None
+    artifacts: Artifacts,
+    opened: OpenCheckpoints,
+    series: RunSeries,
+    pattern: str | None,
+    step_format: StepFormat | None,
 ) -> dict[Listed, LoggedModel]:
-    models = {}
-    for model in runs.logged_models(series.connection, series.run):
+    logged = list(runs.logged_models(series.connection, series.run))
+    matches, models = matcher(pattern, [model.name for model in logged]), {}
+    for model in logged:
         uri = f"models:/{model.model_id}"
         if str(model.status) != "READY":
             series.skipped.append(Skipped(uri, f"its upload is {str(model.status).lower()}"))
-        elif matches(model.name, pattern):
+        elif not matches(model.name):
+            series.skipped.append(Skipped(uri, "it does not match source.pattern"))
+        elif step_format and not step_format.find(model.name):
+            series.skipped.append(Skipped(uri, "it does not match step_format"))
+        else:
             locate = functools.partial(artifacts.root_folder, model.artifact_location, uri)
             models[Listed(uri, model.name, functools.partial(opened.open, uri, locate))] = model
     return models
@@ -78,14 +112,19 @@ def _logged_models(
 
 def _number_models(series: RunSeries) -> None:
     declared, models = series.declared_steps(), list(series.models.values())
-    numberings: list[Sequence[int | None]] = [
-        [declared.get(model.model_id) for model in models],
-        steps_of([model.name for model in models]),
-        [max((metric.step for metric in model.metrics or ()), default=None) for model in models],
-    ]
-    for steps in numberings:
+    numberings: dict[str, Sequence[int | None]] = {
+        "the steps that the models were logged with": [declared.get(m.model_id) for m in models],
+        "the numbers in the models' names": steps_of([model.name for model in models]),
+        "the steps of the models' metrics": [
+            max((metric.step for metric in model.metrics or ()), default=None) for model in models
+        ],
+    }
+    series.basis = "the times at which the models were logged"
+    for basis, steps in numberings.items():
         # Step 0 throughout is only MLflow's default.
         if any(steps) and len(set(steps) - {None}) >= min(2, len(models)):
             for listed, step in zip(series.models, steps, strict=True):
-                listed.step = step
+                listed.set_step(step)
+            series.basis = basis
+            series.sort()
             return

@@ -84,6 +84,7 @@ def rescore(session: Session, making: Making, selection: Selection, spread: Spre
         selection.skipped + tuple(chooser.skipped),
         (*selection.notices, f"Each checkpoint's {evaluate.metric} is from {evaluate.function}."),
         others=tuple(ref for ref in others if ref.metric is not None),
+        evidence=selection.evidence,
     )
 
 

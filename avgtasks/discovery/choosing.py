@@ -1,0 +1,166 @@
+"""From ordered series to the chosen checkpoints, with the evidence: for folders and for runs."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from avgtasks.discovery import doubts, witnesses
+from avgtasks.discovery.doubts import About, Doubt
+from avgtasks.discovery.screening import FileScreen
+from avgtasks.discovery.selection import Chooser, Rules
+from avgtasks.discovery.series import Listed, Series
+from avgtasks.discovery.step_format import format_for
+from avgtasks.errors import listing
+from avgtasks.options import Weighting
+from avgtasks.records import Mode, Ref, Skipped
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked of the checkpoints."""
+
+    rules: Rules
+    weighting: Weighting = "uniform"
+    section: str | None = None
+    # Which way the refs' scores rank; None if they have none.
+    mode: Mode | None = None
+    # An evaluator will narrow them later, so `per_run`, `best` and `last` wait.
+    rescore: bool = False
+    # A search will try the newest together.
+    windows: bool = False
+    # The runs whose newest files may be incomplete.
+    running: Collection[str] = ()
+    # What a user can do about a doubt, besides setting `step_format`.
+    remedy: str = "Narrow the inputs, or name the files oldest first"
+
+    @property
+    def takes_the_newest(self) -> bool:
+        unranked = self.mode is None and not self.rescore
+        return bool(self.rules.last or self.rules.every or (self.rules.per_run and unranked))
+
+    @property
+    def needs_order(self) -> bool:
+        by_age = isinstance(self.weighting, str) and self.weighting != "uniform"
+        return self.takes_the_newest or by_age or self.windows
+
+    @property
+    def needs_steps(self) -> bool:
+        return self.needs_order or self.rules.steps is not None or self.mode is not None
+
+
+@dataclass
+class Choice:
+    """The chosen checkpoints, oldest first, and an account of all the others."""
+
+    refs: list[Ref] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    evidence: list[str] = field(default_factory=list)
+
+
+def settle(series: Series, request: Request) -> None:
+    """Refuse the doubts that the request depends on, and leave out what has no place for it."""
+    for doubt in series.doubts:
+        if _matters(doubt, request):
+            raise doubt.refusal(request.remedy)
+        if doubt.about is About.JOINED and request.needs_order:
+            series.notices.append(doubt.problem)
+        elif doubt.mixes_series:
+            series.notices.append(f"{doubt.problem} They are averaged together.")
+    if not series.placed() and (request.needs_order or request.rules.steps is not None):
+        _place_without_names(series, request)
+    elif (request.takes_the_newest or request.rules.steps is not None) and series.unplaced():
+        unplaced = series.unplaced()
+        series.skip(unplaced, "it has no step among the others")
+        series.notices.append(f"Left out, having no step: {listing(u.uri for u in unplaced)}.")
+
+
+def _matters(doubt: Doubt, request: Request) -> bool:
+    if doubt.about is About.RUNS:
+        return request.needs_order
+    if doubt.about is About.JOINED:
+        return False
+    return doubt.about is About.LEVEL or request.needs_steps
+
+
+def _place_without_names(series: Series, request: Request) -> None:
+    """Take the order from the user, or else from the headers; refuse if neither gives one."""
+    paths = [listed.path for listed in series.listed]
+    given = all(listed.named for listed in series.listed)
+    if len(paths) < 2 or series.basis:
+        return
+    if given and paths != sorted(paths):  # no shell has sorted these
+        series.basis, series.settled = "the inputs as they were given", True
+        return
+    witnesses.place_by_headers(series)
+    count = request.rules.last or request.rules.per_run or 0
+    takes_all = count >= len(paths) and request.weighting == "uniform"
+    if series.placed():
+        series.skip(series.unplaced(), "it has no step among the others")
+    elif given:
+        series.basis = "the inputs as they were given"
+        series.notices.append("Nothing shows these inputs' order, so the last given is the newest.")
+    elif request.needs_order and not takes_all:
+        problem = (
+            f"The newest of {listing(listed.uri for listed in series.listed)} is unknown: they "
+            "have no step in their names or their headers, and save times do not survive a copy."
+        )
+        raise Doubt(About.STEPS, problem).refusal(request.remedy)
+
+
+def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Request) -> Choice:
+    """Apply a request to series that are settled, and check their order against the witnesses."""
+    listed_of = {ref: listed for listed, ref in refs.items()}
+    screen = FileScreen(
+        listed_of,
+        request.section,
+        running=request.running,
+        keep_copies=isinstance(request.weighting, tuple),
+        by_age=request.takes_the_newest,
+    )
+    chooser = Chooser(request.rules, request.mode, screen)
+    runs = [chooser.in_range([refs[listed] for listed in series.listed]) for series in all_series]
+    if request.rescore:
+        chosen = chooser.take([ref for run in runs for ref in run], None, ranked=False)
+    else:
+        chosen = chooser.choose(runs)
+
+    choice = Choice(chosen)
+    used = {listed_of[ref] for ref in chosen}
+    for series in all_series:
+        choice.skipped += series.skipped
+        choice.notices += series.notices
+        if own := [listed for listed in series.listed if listed in used]:
+            _check_order(series, own, request, choice)
+    choice.notices += screen.notices
+    choice.skipped += chooser.skipped
+    choice.skipped += [other for series in all_series for other in series.other_files]
+    choice.evidence = list(dict.fromkeys(choice.evidence))
+    return choice
+
+
+def _check_order(series: Series, chosen: list[Listed], request: Request, choice: Choice) -> None:
+    """Add the evidence for a series' order, and refuse what the witnesses contradict."""
+    if series.basis is None:
+        choice.evidence.append("Nothing gives an order, and the choice needs none.")
+        return
+    choice.evidence.append(f"The order is that of {series.basis}.")
+    if unclear := [doubt.problem for doubt in series.doubts if doubt.about is not About.JOINED]:
+        choice.evidence += [f"{problem} The choice does not depend on it." for problem in unclear]
+        return
+    ordered = series.placed() or series.listed
+    if not request.needs_order:  # then no other header is worth a request
+        used = set(chosen)
+        ordered = [listed for listed in ordered if listed in used]
+    if len(ordered) < 2:
+        return
+    testimony = witnesses.hear(ordered, chosen)
+    choice.evidence += testimony.evidence
+    if not (problem := testimony.objection or testimony.remark):
+        return
+    choice.evidence.append(problem)
+    if request.needs_order and testimony.objection and not series.settled:
+        spots = [listed.spot for listed in ordered if listed.spot]
+        formats = [format_for(spots, [listed.path for listed in series.listed])] if spots else []
+        raise Doubt(About.STEPS, problem, doubts.offers(formats)).refusal(request.remedy)
+    if request.needs_order:
+        choice.notices.append(f"{problem} The order is still that of {series.basis}.")

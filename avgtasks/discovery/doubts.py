@@ -1,0 +1,101 @@
+"""Where the paths can be read two ways, and the `step_format` that settles it."""
+
+import enum
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from avgtasks.discovery.step_format import format_for
+from avgtasks.discovery.steps import Place, natural_order
+from avgtasks.errors import InputError, listing
+
+_OFFERS = 4
+
+
+class About(enum.Enum):
+    """What is uncertain. Each is refused only where the result depends on it."""
+
+    # Whether a folder is one checkpoint or holds several.
+    LEVEL = enum.auto()
+    # Which of the series in one folder is meant.
+    SERIES = enum.auto()
+    # Which number is the step.
+    STEPS = enum.auto()
+    # Which training is the newest, though each one's steps are clear.
+    RUNS = enum.auto()
+    # Whether series that follow on from each other are one training. This is only mentioned.
+    JOINED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Doubt:
+    about: About
+    problem: str
+    formats: tuple[str, ...] = ()
+    # Whether using every checkpoint would mix series, and not only make a soup of single ones.
+    mixes_series: bool = False
+
+    def refusal(self, otherwise: str) -> InputError:
+        """The error, with the formats that settle it, and what else the user can do."""
+        if not self.formats:
+            return InputError(f"{self.problem} {otherwise}.")
+        offers = " or ".join(f"'{text}'" for text in self.formats)
+        return InputError(
+            f"{self.problem} {otherwise}, or set step_format (--step-format; in a recipe, "
+            f"source.step_format) to {offers}."
+        )
+
+
+def offers(formats: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(itertools.islice(dict.fromkeys(filter(None, formats)), _OFFERS))
+
+
+def separate_series(places: Sequence[Place]) -> list[list[Place]]:
+    """The places by series, each oldest first. A lone file beside a series counts as its own."""
+    found: dict[tuple[object, ...], list[Place]] = defaultdict(list)
+    for place in sorted(places, key=lambda place: place.key):
+        found[place.folder, place.unit, place.series].append(place)
+    groups = sorted(found.values(), key=len, reverse=True)
+    longest: dict[object, list[Place]] = {}
+    kept = []
+    for group in groups:
+        host = longest.setdefault((group[0].folder, group[0].unit), group)
+        if host is group or len(group) > 1 or len(host) == 1:
+            kept.append(group)
+    return sorted(kept, key=lambda group: group[0].key)
+
+
+def continue_each_other(groups: Sequence[Sequence[Place]], *, vouched: bool) -> bool:
+    """Whether the series read as one training. `vouched` says that the user calls them one."""
+    if len({group[0].unit for group in groups}) > 1:
+        return False
+    if vouched:
+        keys = [key for group in groups for key in {place.key for place in group}]
+        return len(keys) == len(set(keys))
+    for earlier, later in itertools.pairwise(groups):
+        if earlier[-1].key >= later[0].key:
+            return False
+        names = [f"{group[0].folder}/{group[0].series}" for group in (earlier, later)]
+        if len({re.sub(r"\d+", "0", name) for name in names}) == 1:  # version_0, version_1
+            if natural_order(names[0]) > natural_order(names[1]):
+                return False
+        elif len(earlier) > 1 or len(later) > 1:
+            return False
+    return True
+
+
+def rivalry(groups: Sequence[Sequence[Place]], paths: Sequence[str]) -> Doubt:
+    """The doubt about series that do not continue each other."""
+    by_name = sorted(groups, key=lambda group: natural_order(group[-1].spot.path))
+    likeliest = sorted(reversed(by_name), key=len, reverse=True)[:_OFFERS]
+    formats = [format_for([place.spot for place in group], paths) for group in likeliest]
+    examples = listing((group[-1].spot.path for group in by_name), _OFFERS)
+    count = "two" if len(groups) == 2 else len(groups)
+    folders = [group[0].folder for group in groups if len(group) > 1]
+    if len(set(folders)) < len(folders) or len({group[0].unit for group in groups}) > 1:
+        problem = f"There are {count} series of checkpoints, as in {examples}."
+        return Doubt(About.SERIES, problem, offers(formats), mixes_series=True)
+    problem = f"The checkpoints seem to be from {count} trainings, as in {examples}."
+    return Doubt(About.RUNS, problem, offers(formats), mixes_series=bool(folders))

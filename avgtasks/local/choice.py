@@ -1,0 +1,49 @@
+"""Choosing among checkpoints on this machine, and saying why too few are left."""
+
+from collections import Counter
+
+from avgtasks import limits
+from avgtasks.discovery.choosing import Choice, Request, choose, settle
+from avgtasks.discovery.series import Listed, Series
+from avgtasks.errors import InputError, listing
+from avgtasks.records import Ref
+
+_REASONS_SHOWN = 5
+
+
+def choose_inputs(series: Series, request: Request) -> tuple[list[Listed], Choice]:
+    """The checkpoints that a request means, oldest first, and the account of the others."""
+    last, steps = request.rules.last, request.rules.steps
+    if last is not None and last < 1:
+        raise InputError(f"last is {last}; give a number from 1 up.")
+    settle(series, request)
+    count = min(last or len(series.listed), len(series.listed)) if steps is None else 0
+    limits.check("The input", "the number of checkpoints", count, limits.INPUTS)
+    refs = _refs(series)
+    choice = choose([series], refs, request)
+    wanted = set(choice.refs)
+    chosen = [listed for listed in series.listed if refs[listed] in wanted]
+    limits.check("The input", "the number of checkpoints", len(chosen), limits.INPUTS)
+
+    reasons = "".join(f"\n  {s.uri}: {s.reason}" for s in choice.skipped[:_REASONS_SHOWN])
+    if steps is not None and not chosen:
+        found = listing(listed.step for listed in series.listed if listed.step is not None)
+        raise InputError(f"No input has a step in {steps}. The steps in their names: {found}.")
+    if not chosen:
+        raise InputError(f"No input holds model weights. Check the paths.{reasons}")
+    if last and len(chosen) < last:
+        raise InputError(
+            f"The last {last} checkpoints were asked for, but there are only {len(chosen)} "
+            f"distinct ones: {listing(listed.uri for listed in chosen)}. Ask for fewer.{reasons}"
+        )
+    return chosen, choice
+
+
+def _refs(series: Series) -> dict[Listed, Ref]:
+    """A distinct ref for each input, even if a path was given twice."""
+    refs, times = {}, Counter[str]()
+    for listed in series.listed:
+        times[listed.uri] += 1
+        again = f" (#{times[listed.uri]})" if times[listed.uri] > 1 else ""
+        refs[listed] = Ref(listed.uri, step=listed.step, label=listed.uri + again)
+    return refs
