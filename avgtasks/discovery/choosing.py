@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from avgtasks.discovery import doubts, witnesses
 from avgtasks.discovery.doubts import About, Doubt
+from avgtasks.discovery.names import SAVED_AGAIN
 from avgtasks.discovery.screening import FileScreen
 from avgtasks.discovery.selection import Chooser, Rules
 from avgtasks.discovery.series import Listed, Series
-from avgtasks.discovery.step_format import format_for
+from avgtasks.discovery.step_format import Spot, format_for
 from avgtasks.errors import listing
 from avgtasks.options import Weighting
 from avgtasks.records import Mode, Ref, Skipped
@@ -27,10 +28,12 @@ class Request:
     rescore: bool = False
     # A search will try the newest together.
     windows: bool = False
+    # Whether two series in one place are refused even where every checkpoint is wanted.
+    one_series: bool = False
     # The runs whose newest files may be incomplete.
     running: Collection[str] = ()
     # What a user can do about a doubt, besides setting `step_format`.
-    remedy: str = "Narrow the inputs, or name the files oldest first"
+    remedy: str = "Name only the files that you mean"
 
     @property
     def takes_the_newest(self) -> bool:
@@ -79,6 +82,8 @@ def _matters(doubt: Doubt, request: Request) -> bool:
         return request.needs_order
     if doubt.about is About.JOINED:
         return False
+    if doubt.about is About.SERIES and request.one_series:
+        return True
     return doubt.about is About.LEVEL or request.needs_steps
 
 
@@ -104,7 +109,9 @@ def _place_without_names(series: Series, request: Request) -> None:
             f"The newest of {listing(listed.uri for listed in series.listed)} is unknown: they "
             "have no step in their names or their headers, and save times do not survive a copy."
         )
-        raise Doubt(About.STEPS, problem).refusal(request.remedy)
+        versions = [Spot(p, *found.span(1)) for p in paths if (found := SAVED_AGAIN.search(p))]
+        formats = doubts.offers([format_for(versions, paths)] if len(versions) > 1 else [])
+        raise Doubt(About.STEPS, problem, formats).refusal(request.remedy)
 
 
 def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Request) -> Choice:
@@ -126,11 +133,11 @@ def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Re
 
     choice = Choice(chosen)
     used = {listed_of[ref] for ref in chosen}
-    for series in all_series:
+    for series, run in zip(all_series, runs, strict=True):
         choice.skipped += series.skipped
         choice.notices += series.notices
         if own := [listed for listed in series.listed if listed in used]:
-            _check_order(series, own, request, choice)
+            _check_order(series, [listed_of[ref] for ref in run], own, request, choice)
     choice.notices += screen.notices
     choice.skipped += chooser.skipped
     choice.skipped += [other for series in all_series for other in series.other_files]
@@ -138,7 +145,9 @@ def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Re
     return choice
 
 
-def _check_order(series: Series, chosen: list[Listed], request: Request, choice: Choice) -> None:
+def _check_order(
+    series: Series, in_range: list[Listed], chosen: list[Listed], request: Request, choice: Choice
+) -> None:
     """Add the evidence for a series' order, and refuse what the witnesses contradict."""
     if series.basis is None:
         choice.evidence.append("Nothing gives an order, and the choice needs none.")
@@ -147,7 +156,7 @@ def _check_order(series: Series, chosen: list[Listed], request: Request, choice:
     if unclear := [doubt.problem for doubt in series.doubts if doubt.about is not About.JOINED]:
         choice.evidence += [f"{problem} The choice does not depend on it." for problem in unclear]
         return
-    ordered = series.placed() or series.listed
+    ordered = [listed for listed in in_range if listed.place] or in_range
     if not request.needs_order:  # then no other header is worth a request
         used = set(chosen)
         ordered = [listed for listed in ordered if listed in used]
@@ -159,7 +168,7 @@ def _check_order(series: Series, chosen: list[Listed], request: Request, choice:
         return
     choice.evidence.append(problem)
     if request.needs_order and testimony.objection and not series.settled:
-        spots = [listed.spot for listed in ordered if listed.spot]
+        spots = [listed.spot for listed in series.listed if listed.spot]
         formats = [format_for(spots, [listed.path for listed in series.listed])] if spots else []
         raise Doubt(About.STEPS, problem, doubts.offers(formats)).refusal(request.remedy)
     if request.needs_order:

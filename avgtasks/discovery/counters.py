@@ -98,10 +98,13 @@ def counter_of(family: Sequence[Sequence[Name]]) -> Counter | None:
     if counter:
         tied = len({counter.key(member) for member in range(len(family))}) < len(family)
         for column in varying:
-            if column in (counter.column, counter.outer) or column.label is Label.SCORE:
+            if column in (counter.column, counter.outer):
                 continue
+            # A fraction that comes again and again is a setting, such as a decay, and no score.
+            is_setting = column.label is Label.SCORE and 2 * len(set(column.values)) <= len(family)
             out_of_turn = column.label is Label.DATE and not column.rises_with(counter.column)
-            if (tied and column in free) or out_of_turn or column.label in _OTHER_TRAINING:
+            names_a_run = out_of_turn or column.label in _OTHER_TRAINING
+            if names_a_run or (tied and (column in free or is_setting)):
                 counter.splitting.append(column)
     return counter
 

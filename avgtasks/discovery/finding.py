@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from avgtasks.discovery.doubts import Doubt
-from avgtasks.discovery.levels import Levels, holds_series_beside_model, is_numbered_save
+from avgtasks.discovery.levels import Levels, saves_beside_model
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import natural_order
 from avgtasks.discovery.walking import UNREADABLE, Node, walk
@@ -36,7 +36,7 @@ def find_checkpoints(roots: Sequence[Node], step_format: StepFormat | None = Non
     """
 
     def descend(node: Node) -> bool:
-        return not step_format.find(node.path) if step_format else holds_series_beside_model(node)
+        return not step_format.find(node.path) if step_format else bool(saves_beside_model(node))
 
     walk([root for root in roots if root.folder], descend)
     finder = _Finder(step_format)
@@ -79,13 +79,16 @@ class _Finder:
         if node.folder is None:
             findings.skipped.append(Skipped(node.uri, "it does not match step_format"))
             return
+        if node.path and not node.children and not node.others:
+            findings.other_files.append(Skipped(node.uri, "it holds no checkpoint"))
         findings.other_files += [Skipped(*other) for other in node.others]
         children = sorted(node.children, key=lambda child: natural_order(child.name))
         if node.describes_itself and not self._format:
-            final = [child for child in children if not is_numbered_save(child.name)]
+            saves = saves_beside_model(node)
+            final = [child for child in children if child.name not in saves]
             reason = "it belongs to the final model, beside the numbered checkpoints"
             findings.skipped += [Skipped(child.uri, reason) for child in final]
-            children = [child for child in children if is_numbered_save(child.name)]
+            children = [child for child in children if child.name in saves]
         below = self.whole_among(children)
         for child in children:
             self.collect(child, below, (home or node) if len(node.children) == 1 else None)

@@ -118,9 +118,10 @@ def _check_found(
 ) -> None:
     """Raise if the search found too little, and mention the named folders that gave nothing."""
     if step_format and not findings.checkpoints:
+        examples = listing((skip.uri for skip in findings.skipped), 3)
         raise InputError(
             f"step_format ({step_format.text}) matches no checkpoint in {listing(arguments)}. "
-            f"It should match the end of paths such as: {listing((s.uri for s in findings.skipped), 3)}."
+            f"It should match the end of paths such as: {examples}."
         )
     fruitful = set(findings.roots.values())
     empty = [root.uri for root in named if root.folder and root not in fruitful]

@@ -31,25 +31,37 @@ class _Inside(enum.IntEnum):
     INDICES = 1
     # `best` and `last`, or `seed_0` and `seed_1`
     WHOLE_MODELS = 2
-    SERIES = 3
+    # `model_500` and `model_1000`
+    NUMBERS = 3
+    # `step_500`, or a date
+    SERIES = 4
 
 
-def holds_series_beside_model(node: Node) -> bool:
-    """Whether a model's folder also has the checkpoints of its training, as a Trainer's has."""
-    assert node.folder
-    names = [
-        n for n, size in node.folder.entries.items() if size is None or filenames.is_weight_file(n)
-    ]
-    numbered = [name for name in names if is_numbered_save(name)]
+def saves_beside_model(node: Node) -> set[str]:
+    """The entries of a model's folder that are checkpoints of its training, as in a Trainer's."""
+    folder = node.folder
+    assert folder
+    if layout.MLMODEL in folder.entries:
+        return set()
+    subfolders = {name for name in folder.folders if _is_numbered_save(name)}
+    files = {name for name in layout.weight_files(folder) if _is_numbered_save(name)}
     # DeepSpeed keeps its state of this very checkpoint in one folder, `global_stepN`.
-    return len(numbered) > 1 or any(not name.startswith("global_step") for name in numbered)
+    if len(subfolders) == 1 and min(subfolders).startswith("global_step"):
+        subfolders = set()
+    for name in folder.folders:
+        # Anything may be in a run's top folder; elsewhere, a listing is worth it only by name.
+        likely = not node.path or re.fullmatch(r"(checkpoint|ckpt|snapshot)s?", name)
+        if likely and any(map(_is_numbered_save, folder.folder(name).entries)):
+            subfolders.add(name)
+    return subfolders | files if subfolders or len(files) > 1 else set()
 
 
-def is_numbered_save(name: str) -> bool:
+def _is_numbered_save(name: str) -> bool:
     """Whether a name in a model's folder is that of a checkpoint, and not of a part."""
-    if name.startswith(".") or filenames.is_training_state(name) or name.startswith("custom_"):
+    if name.startswith((".", "custom_")) or filenames.is_training_state(name):
         return False
-    return bool(parse(name).last(*COUNTS_TRAINING, Label.CHECKPOINT))
+    is_numbered = bool(parse(name).last(*COUNTS_TRAINING, Label.CHECKPOINT))
+    return is_numbered and not filenames.is_plain_data(name)
 
 
 class Levels:
@@ -70,7 +82,7 @@ class Levels:
         for node in folders:
             shape = parse(node.name).shape
             if node.describes_itself:
-                is_whole = not holds_series_beside_model(node)
+                is_whole = not saves_beside_model(node)
             elif (kind := (shape, structure[node])) in verdicts:
                 is_whole = verdicts[kind]
             else:
@@ -83,7 +95,7 @@ class Levels:
         shapes = {parse(node.name).shape for node in in_parts}
         structures = {structure[node] for node in in_parts}
         for node in folders:
-            like_them = parse(node.name).shape in shapes and self._says(node) < _Inside.SERIES
+            like_them = parse(node.name).shape in shapes and self._says(node) < _Inside.NUMBERS
             if not node.describes_itself and (like_them or structure[node] in structures):
                 whole.add(node)
         return whole
@@ -96,6 +108,14 @@ class Levels:
         children = [child.name for child in node.children]
         if _ACCELERATE in node.folder.entries or filenames.rank_siblings(children):
             return True
+        if inside is _Inside.NUMBERS:
+            family = next(_numbered_families(node.children), [])
+            if not (family and name.last(*COUNTS_TRAINING, Label.CHECKPOINT)):
+                return False
+            is_one = _differ(family[-2:])  # as `head_512` and `head_1024` do
+            if repeated and not is_one:
+                self._doubt(node, family)
+            return is_one
         counts_steps = bool(name.last(*COUNTS_TRAINING))
         if in_family and counts_steps:
             return True
@@ -132,7 +152,7 @@ class Levels:
         if node not in self._inside:
             signs = [_sign_in(node.children, parse(node.name))]
             for child in node.children:
-                if child.describes_itself and holds_series_beside_model(child):
+                if child.describes_itself and saves_beside_model(child):
                     signs.append(_Inside.SERIES)
                 elif child.folder and not child.describes_itself:
                     signs.append(self._says(child))
@@ -165,7 +185,7 @@ def _sign_in(children: Sequence[Node], own: Name) -> _Inside:
             sign = _Inside.WHOLE_MODELS
     for family in _numbered_families(children):
         if not _count_from_one(family):
-            return _Inside.SERIES
+            return _Inside.NUMBERS
         sign = max(sign, _Inside.INDICES)
     # `best/encoder.pt` is a part, and so is `best_encoder.pt` beside `best_decoder.pt`.
     moments = {frozenset(MOMENTS.intersection(parse(child.name).words)) for child in children}

@@ -38,7 +38,7 @@ COUNTS_TRAINING = (Label.STEP, Label.EPOCH)
 # Words for one moment of a training, which often repeats a numbered checkpoint.
 MOMENTS = frozenset("best last latest final".split())
 # Lightning's mark on a name that it has used before.
-SAVED_AGAIN = re.compile(r"-v(\d+)(?=[./]|$)")
+SAVED_AGAIN = re.compile(r"-v(\d+)(?=\.[A-Za-z]|/|$)")
 
 _UNITS = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _UNIT = r"(?:[kKmMbBGT](?:(?![A-Za-z])|(?=tok|step|iter|sample)))"
@@ -118,7 +118,7 @@ def are_indices(values: Iterable[float]) -> bool:
 @functools.lru_cache(maxsize=2**15)
 def parse(name: str, style: Style = Style()) -> Name:  # noqa: B008 (a tuple)
     """Find the numbers in one name, and label them."""
-    text = SAVED_AGAIN.sub("", stem(name))
+    text = re.sub(r"-v\d+$", "", stem(name))
     numbers = [_number(match) for match in _tokens(style).finditer(text)]
     edges = [0, *(edge for number in numbers for edge in (number.start, number.end)), len(text)]
     gaps = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
@@ -174,6 +174,11 @@ def _labelled(numbers: list[Number], gaps: list[str]) -> tuple[Number, ...]:
     """Give each word to one number. A name has its labels mostly before, or mostly after."""
     before = [_claim(n, gaps[at], at, after=False) for at, n in enumerate(numbers)]
     after = [_claim(n, gaps[at + 1], at + 1, after=True) for at, n in enumerate(numbers)]
+    for at, (claim, gap) in enumerate(zip(after, gaps[1:], strict=True)):
+        # `3_loss.pt` holds step 3. `94acc.pt` holds a score, and so does `9_epoch_94_acc.pt`.
+        in_turn = at > 0 and after[at - 1] and not gaps[at - 1][-1:].isalpha()
+        if claim and claim.label not in COUNTS_TRAINING and not (gap[0].isalpha() or in_turn):
+            after[at] = None
     sides = sorted((before, after), key=lambda side: -sum(c.strength for c in side if c))
     claims: list[_Claim | None] = list(sides[0])
     taken = {claim.word for claim in claims if claim}
@@ -203,10 +208,9 @@ def _claim(number: Number, gap: str, position: int, *, after: bool) -> _Claim | 
     label = LABELS.get(word[0].lower())
     if label is None or distance > 1:
         return None
-    # `3_loss.pt` and `3_fp16.pt` hold step 3; `94acc.pt` holds none.
-    if after and label not in COUNTS_TRAINING and (distance or label is Label.NOISE):
+    if after and label not in (Label.SCORE, *COUNTS_TRAINING):
         return None
-    if isinstance(number.value, float) and label not in (Label.SCORE, *COUNTS_TRAINING):
+    unlikely = isinstance(number.value, float) and label not in (Label.SCORE, Label.VARIANT)
+    if unlikely and label not in COUNTS_TRAINING:
         return None
-    unlikely = isinstance(number.value, float) and label is not Label.SCORE
     return _Claim((position, word.start()), label, 0 if unlikely else 3 - distance)

@@ -56,7 +56,9 @@ class FileScreen:
             if excuse := self._excuse(ref, error):
                 return excuse
             raise
-        if listed.is_average() and not listed.named and self._has_trained_checkpoints:
+        # A shell's glob names our earlier output too, which does not make it the newest.
+        is_wanted = listed.named and not (self._by_age and listed.node)
+        if listed.is_average() and not is_wanted and self._has_trained_checkpoints:
             self.notices.append(f"Left out, as {OUR_AVERAGE}: {ref.uri}.")
             return OUR_AVERAGE
         if twin := self.twin_of(ref, taken):
@@ -73,8 +75,7 @@ class FileScreen:
             )
             if self._fingerprint(ref).matches(self._fingerprint(other), trust_crcs=same_step):
                 return other
-            both_named = self._listed[ref].named and self._listed[other].named
-            if same_step and (ref.run_id or (self._by_age and not both_named)):
+            if same_step and (ref.run_id or self._by_age):
                 raise self._tie(ref, other)
         return None
 
@@ -85,7 +86,9 @@ class FileScreen:
         for family in sorted(families_of(paths), key=len, reverse=True):
             members = [listed[at] for at in family]
             spots = [member.spot for member in members if member.spot]
-            if spots and (self._listed[ref] in members) != (self._listed[other] in members):
+            if len(spots) > 1 and (self._listed[ref] in members) != (
+                self._listed[other] in members
+            ):
                 formats.append(format_for(spots, paths))
         problem = f"{ref.uri} and {other.uri} are both at step {ref.step}, with different weights."
         remedy = "Choose one series with " + ("source.pattern" if ref.run_id else "a glob")

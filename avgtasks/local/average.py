@@ -15,6 +15,7 @@ from avgtasks.engine import loop, outputs
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.plan import Plan
+from avgtasks.engine.review import review
 from avgtasks.errors import InputError
 from avgtasks.formats import layout
 from avgtasks.local.choice import choose_inputs
@@ -127,6 +128,7 @@ def average(
 
     checkpoints = [listed.open() for listed in chosen]
     plan = plan_average(checkpoints, amounts, options, from_one_run(chosen))
+    plan.notices += review(plan)
     output_notices = []
     if target:
         kind = outputs.kind_of(target, plan.newest, weights_only)

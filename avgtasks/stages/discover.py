@@ -81,6 +81,7 @@ class _Discovery:
             mode=self._select.direction,
             rescore=self._select.rescore,
             windows=self._average.search == "window",
+            one_series=True,
             running=self._running,
             remedy="Choose one series with source.pattern",
         )

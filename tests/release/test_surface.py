@@ -57,8 +57,8 @@ def keys(model, prefix):
 
 def documented_fields():
     for record, names in {
-        records.Averaged: "output inputs notices",
-        records.Selection: "checkpoints skipped notices waiting",
+        records.Averaged: "output inputs notices skipped evidence",
+        records.Selection: "checkpoints skipped notices waiting evidence",
         records.Ref: "uri run_id step metric weight digest",
         records.Average: "uri selection",
         records.Evaluation: "average best_input holder holder_version",
@@ -85,7 +85,7 @@ def test_the_public_surface_is_the_pinned_one(team, cli):
     lines = {*python_names(), *flags(), *documented_fields()}
     lines |= {*keys(avgtasks.Recipe, "recipe "), *keys(blocks.MlflowConnection, "block ")}
     for command in (
-        ["average", *files, "-o", "o.pt"],
+        ["average", *files, "-o", "o.pt", "--last", 2],
         ["inspect", *files],
         ["plan", recipe],
         ["run", recipe],
