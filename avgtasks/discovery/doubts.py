@@ -75,7 +75,7 @@ def continue_each_other(groups: Sequence[Sequence[Place]], *, vouched: bool) -> 
         keys = [key for group in groups for key in {place.key for place in group}]
         return len(keys) == len(set(keys))
     for earlier, later in itertools.pairwise(groups):
-        if earlier[-1].key >= later[0].key:
+        if earlier[-1].key >= later[0].key or later[0].is_variant:
             return False
         names = [f"{group[0].folder}/{group[0].series}" for group in (earlier, later)]
         if len({re.sub(r"\d+", "0", name) for name in names}) == 1:  # version_0, version_1

@@ -105,7 +105,9 @@ class FileScreen:
             if listed.named or listed.place:
                 self.notices.append(f"Left out, holding no model weights: {ref.uri}.")
             return NO_WEIGHTS
-        if not (listed.named or listed.place) and len(self._listed) > 1 and listed.is_other_data():
+        # A named file is excused only beside a numbered series, where a shell's glob may name it.
+        others = [each for each in self._listed.values() if each.place or not listed.named]
+        if not listed.place and len(others) > 1 and listed.is_other_data():
             self.notices.append(f"Left out: {error}")
             return NOT_A_CHECKPOINT
         return None

@@ -39,6 +39,8 @@ class Place:
     # The same for the paths of one series: their folder, and what else their names share.
     folder: str
     series: str
+    # Whether its name has a seed or the like that others lack, so that it continues none of them.
+    is_variant: bool = False
 
 
 @dataclass
@@ -216,7 +218,9 @@ def _place(path: str, names: _Path, counter: Counter, row: int) -> Place:
     splits = [str(c.values[row]) for c in counter.splitting if c.level == level]
     series = " ".join([*_telling_words(names[level].shape), *splits, *inside])
     spot = _spot(path, counter.column, row)
-    return Place(key, int(key[0]) if whole else None, spot, counter.unit, "/".join(folders), series)
+    step = int(key[0]) if whole else None
+    is_variant = any(column.label is Label.VARIANT for column in counter.splitting)
+    return Place(key, step, spot, counter.unit, "/".join(folders), series, is_variant)
 
 
 def _telling_words(text: str) -> list[str]:

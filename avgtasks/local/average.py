@@ -128,7 +128,6 @@ def average(
 
     checkpoints = [listed.open() for listed in chosen]
     plan = plan_average(checkpoints, amounts, options, from_one_run(chosen))
-    plan.notices += review(plan)
     output_notices = []
     if target:
         kind = outputs.kind_of(target, plan.newest, weights_only)
@@ -143,7 +142,7 @@ def average(
             AveragedInput(listed.uri, listed.step, weight)
             for listed, weight in zip(chosen, normalised(amounts), strict=True)
         ),
-        (*choice.notices, *plan.notices, *output_notices),
+        (*choice.notices, *plan.notices, *review(plan), *output_notices),
         tuple(choice.skipped),
         tuple(choice.evidence),
     )
