@@ -88,7 +88,7 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
     class DryRun(argparse.Action):
         """Sets the flag, and lifts the need for an output."""
 
-        def __call__(self, parser: object, namespace: argparse.Namespace, *_: Any) -> None:  # type: ignore[override]
+        def __call__(self, parser: object, namespace: argparse.Namespace, *_: Any) -> None:
             namespace.dry_run, output.required = True, False
 
     summary = "show what would be used and left out, and why; needs no output"

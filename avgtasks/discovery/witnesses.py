@@ -97,7 +97,7 @@ def hear(ordered: Sequence[Listed], chosen: Sequence[Listed]) -> Testimony:
 
 def _hear_headers(sample: Sequence[Listed], testimony: Testimony) -> None:
     heard = [(listed, counts) for listed in sample if (counts := _counts(listed))]
-    agreeing = {}
+    agreeing: dict[str, bool] = {}
     for (older, before), (newer, after) in itertools.pairwise(heard):
         if older.place and older.place == newer.place:
             continue

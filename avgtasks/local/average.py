@@ -137,7 +137,7 @@ def average(
                 outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
         output_notices = _output_notices(plan, kind)
     return Averaged(
-        target and str(target),
+        str(target) if target else None,
         tuple(
             AveragedInput(listed.uri, listed.step, weight)
             for listed, weight in zip(chosen, normalised(amounts), strict=True)
