@@ -1,8 +1,5 @@
 """Giving each job a place, in a file, a folder or memory, and having the loop fill it."""
 
-import re
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,12 +9,11 @@ from avgtasks.engine import loop, mirror, parts
 from avgtasks.engine.live import bytes_of, to_torch
 from avgtasks.engine.placement import Placement
 from avgtasks.engine.plan import Job, Plan
+from avgtasks.engine.resuming import file_with_master_weights
 from avgtasks.engine.revive import Reviver
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import filenames, safetensors_file, torch_write
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.formats.files import read_file
-from avgtasks.formats.optimizers import has_master_weights
 from avgtasks.formats.placeholders import Placeholder
 from avgtasks.storage.atomic import Staging, Write, staged
 from avgtasks.storage.scratch import require_space
@@ -58,25 +54,13 @@ def notices(plan: Plan, kind: Kind) -> list[str]:
         )
     if kind == "folder" and plan.options.section is not None:
         found.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
-    if kind in ("torch", "folder"):
-        keepers = filter(has_master_weights, _files_for_resuming(plan.newest))
-        if keeper := next(keepers, None):
-            found.append(
-                f"Resuming with the optimizer's state would undo the average: going by "
-                f"{keeper.name}, the optimizer has its own master weights, which are the "
-                "newest's. Load the weights alone, with a new optimizer."
-            )
+    if kind in ("torch", "folder") and (keeper := file_with_master_weights(plan.newest)):
+        found.append(
+            f"Resuming with the optimizer's state would undo the average: going by {keeper}, the "
+            "optimizer has its own master weights, which are the newest's. Load the weights "
+            "alone, with a new optimizer."
+        )
     return found
-
-
-def _files_for_resuming(newest: Checkpoint) -> Iterator[Checkpoint]:
-    """A checkpoint's weight files, then one of each kind of its optimizer's files."""
-    yield from newest.parts.values() or [newest]
-    state = mirror.training_state_of(newest)
-    kinds = {re.sub(r"\d", "", path): path for path in state if filenames.has_weight_suffix(path)}
-    for path in kinds.values():
-        with suppress(InputError):  # it is only copied, so it may be in any format
-            yield read_file(state[path]())
 
 
 def bare_kind(plan: Plan) -> Kind:

@@ -58,6 +58,7 @@ def undoes(result):
 def test_master_weights_are_named_where_the_output_could_be_resumed(optimizer, has_copy):
     inputs = two_trees(lambda value: {"net.pt": layer(value), "optimizer.pt": optimizer})
     assert undoes(avgtasks.average(inputs, "out")) == has_copy
+    assert undoes(avgtasks.average(inputs, "one.pt")) == has_copy
     write_tree(".", {f"{v}.pt": {"model": layer(v), "optimizer": optimizer} for v in (1, 3)})
     assert undoes(avgtasks.average(["1.pt", "3.pt"], "out.pt")) == has_copy
     assert not undoes(avgtasks.average(["1.pt", "3.pt"], "bare.pt", weights_only=True))
