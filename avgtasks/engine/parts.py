@@ -39,11 +39,9 @@ def one_model(plan: Plan) -> Plan:
     plan = root_model(plan)
     tree = plan.newest
     planned = {".".join(path) + "." for path in plan.sections[-1]}
-    used = [
-        path
-        for path, start in section_paths(tree.parts).items()
-        if any(section.startswith(".".join(start) + ".") for section in planned)
-    ]
+    # The files `x-1-of-2` and `x-2-of-2` have one start, and so count as one part.
+    paths = {".".join(start) + ".": path for path, start in section_paths(tree.parts).items()}
+    used = [path for start, path in paths.items() if any(s.startswith(start) for s in planned)]
     if shards := filenames.numbered_shards(used):
         raise InputError(
             f"{tree.name} holds per-rank shards of a model ({listing(shards, 2)}), which do not "

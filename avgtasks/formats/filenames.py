@@ -109,13 +109,16 @@ def rank_siblings(paths: Sequence[str]) -> list[str]:
 
 
 def numbered_shards(paths: Sequence[str]) -> list[str]:
-    """Parts of one checkpoint that differ only in numbers which count from 0, or count ranks."""
+    """Parts of one checkpoint that differ only in numbers which a program counted, as of ranks.
+
+    Such numbers start at 0, are padded with zeros, or follow a word like `rank`.
+    """
     groups = defaultdict(list)
     for path in paths:
         groups[re.sub(r"\d+", "0", path)].append(path)
     for pattern, group in groups.items():
-        places = zip(*(map(int, re.findall(r"\d+", path)) for path in group), strict=True)
-        counts_from_zero = any(min(numbers) == 0 < max(numbers) for numbers in places)
-        if len(group) > 1 and (counts_from_zero or _SHARD_WORD.search(pattern)):
+        places = zip(*(re.findall(r"\d+", path) for path in group), strict=True)
+        varying = [number for numbers in places if len(set(numbers)) > 1 for number in numbers]
+        if varying and (_SHARD_WORD.search(pattern) or any(n.startswith("0") for n in varying)):
             return group
     return []

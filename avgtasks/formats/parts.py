@@ -1,6 +1,7 @@
 """A checkpoint that is a tree of files, as one set of weights made from its parts."""
 
 import dataclasses
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -124,7 +125,11 @@ def _paths_by_section(checkpoint: Checkpoint) -> dict[SectionPath, str]:
 
 def left_out_notices(checkpoints: Sequence[Checkpoint]) -> list[str]:
     """The notice, if one is needed, that names the weights which no output gets."""
-    paths = dict.fromkeys(path for found in reversed(checkpoints) for path in found.left_out)
+    *older, newest = checkpoints
+    paths = list(newest.left_out)
+    kinds = {re.sub(r"\d+", "", path) for path in paths}  # `global_step9` speaks for `global_step8`
+    others = (path for found in older for path in found.left_out)
+    paths += dict.fromkeys(path for path in others if re.sub(r"\d+", "", path) not in kinds)
     if not paths:
         return []
     return [f"Left out, as other copies of weights or in another format: {listing(paths, 20)}."]

@@ -148,15 +148,22 @@ def test_trees_whose_weight_paths_differ(richer):
 
 
 @pytest.mark.parametrize(
-    "name", ["mp_rank_00_00{}/model.pt", "consolidated.0{}.pth", "model_tp{}.pt", "stage_{}.pt"]
+    ("name", "ranks"),
+    [
+        ("mp_rank_00_00{}/model.pt", (0, 1)),
+        ("consolidated.0{}.pth", (0, 1)),
+        ("stage_{}.pt", (0, 1)),
+        ("model_tp{}.pt", (1, 2)),
+        ("layer_0{}-model_00-model_states.pt", (1, 3)),
+    ],
 )
-def test_shards_give_a_folder_but_never_one_file(name):
-    inputs = two_trees(lambda v: {name.format(rank): layer(v + 10 * rank) for rank in (0, 1)})
+def test_shards_give_a_folder_but_never_one_file(name, ranks):
+    inputs = two_trees(lambda v: {name.format(rank): layer(v + 10 * rank) for rank in ranks})
     for output in ("out.pt", "out.safetensors"):
         with pytest.raises(InputError, match="per-rank shards"):
             avgtasks.average(inputs, output)
     avgtasks.average(inputs, "out")
-    for rank in (0, 1):
+    for rank in ranks:
         assert_identical(load(f"out/{name.format(rank)}"), layer(2 + 10 * rank))
     with pytest.raises(InputError, match="per-rank shards"):
         avgtasks.load_weights("out")
