@@ -10,6 +10,7 @@ from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import natural_order
 from avgtasks.discovery.walking import UNREADABLE, Node, walk
 from avgtasks.errors import listing
+from avgtasks.formats import dcp
 from avgtasks.records import Skipped
 
 
@@ -20,7 +21,7 @@ class Findings:
     checkpoints: list[Node] = field(default_factory=list)
     # The root at or below which each one is.
     roots: dict[Node, Node] = field(default_factory=dict)
-    # For a file that is the only weights in a folder, the outermost such folder.
+    # For a file or a DCP folder that is the only weights in a folder, the outermost such folder.
     homes: dict[Node, Node] = field(default_factory=dict)
     # Weights that are left out, and what holds none.
     skipped: list[Skipped] = field(default_factory=list)
@@ -73,7 +74,7 @@ class _Finder:
         findings = self.findings
         if node in whole:
             findings.checkpoints.append(node)
-            if home and not node.folder:
+            if home and (not node.folder or dcp.own_files(node.folder)):
                 findings.homes[node] = home
             return
         if node.folder is None:
