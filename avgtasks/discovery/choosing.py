@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from avgtasks.discovery import doubts, witnesses
 from avgtasks.discovery.doubts import About, Doubt
-from avgtasks.discovery.names import SAVED_AGAIN
 from avgtasks.discovery.screening import FileScreen
 from avgtasks.discovery.selection import Chooser, Rules
 from avgtasks.discovery.series import Listed, Series
-from avgtasks.discovery.step_format import Spot, format_for
+from avgtasks.discovery.step_format import format_for, formats_by_number
 from avgtasks.errors import listing
 from avgtasks.options import Weighting
 from avgtasks.records import Mode, Ref, Skipped
@@ -109,8 +108,7 @@ def _place_without_names(series: Series, request: Request) -> None:
             f"The newest of {listing(listed.uri for listed in series.listed)} is unknown: they "
             "have no step in their names or their headers, and save times do not survive a copy."
         )
-        versions = [Spot(p, *found.span(1)) for p in paths if (found := SAVED_AGAIN.search(p))]
-        formats = doubts.offers([format_for(versions, paths)] if len(versions) > 1 else [])
+        formats = doubts.offers(formats_by_number(paths))
         raise Doubt(About.STEPS, problem, formats).refusal(request.remedy)
 
 

@@ -32,8 +32,9 @@ class Column:
     @functools.cached_property
     def values(self) -> list[float]:
         values = [number.value for number in self.numbers]
-        if self.label is not Label.DATE:
-            return values
+        if self.label is not Label.DATE:  # among plain numbers, 20010101 only looks like a date
+            dates = [number.label is Label.DATE for number in self.numbers]
+            return [v // 10**6 if is_date else v for v, is_date in zip(values, dates, strict=True)]
         if _months_spanned(over_new_year := _over_new_year(values)) <= 3 < _months_spanned(values):
             values = over_new_year
         has_clock = any(value % 10**6 for value in values)

@@ -199,7 +199,7 @@ def _numbered_families(children: Sequence[Node]) -> Iterator[list[Node]]:
     families = defaultdict(list)
     for child in children:
         name = parse(child.name)
-        if not name.last(Label.PART) and not re.search(r"\d-of-\d", name.text):
+        if not name.last(Label.PART) and not re.search(r"0\d+-of-\d", name.text):
             families[tuple(name.words)].append(child)
     for family in families.values():
         if len({parse(child.name).text for child in family}) > 1:

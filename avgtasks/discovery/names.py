@@ -22,7 +22,7 @@ class Label(enum.Enum):
     RUN = "run version exp experiment stage phase job"
     # Another training, which is neither older nor newer.
     VARIANT = "seed fold trial split lr wd bs"
-    PART = "rank shard part layer tp pp mp consolidated"
+    PART = "rank shard consolidated part layer tp pp"
     SCORE = (
         "acc accuracy loss score reward bleu wer cer auc map miou iou dice psnr ssim fid ppl "
         "error err mse mae rmse"
@@ -68,6 +68,8 @@ class Style(NamedTuple):
     thousands: bool = False
     # The digits after a date are a time of day.
     clock: bool = True
+    # There are dates, so that `dec_10` is no decoder's.
+    dates: bool = True
 
 
 @dataclass(frozen=True)
@@ -129,9 +131,10 @@ def parse(name: str, style: Style = Style()) -> Name:  # noqa: B008 (a tuple)
 def _tokens(style: Style) -> re.Pattern[str]:
     clock = f"(?P<clock>{_CLOCK})?" if style.clock else ""
     grouped = r"\d{1,3}(?:_\d{3})+(?![\d.])|" if style.thousands else ""
+    date = _DATE if style.dates else "(?!)"
     return re.compile(
-        rf"(?P<noise>{_HASH}|\d+-of-\d+|\d{{19,}})"
-        rf"|(?P<date>{_DATE}){clock}(?!\d)"
+        rf"(?P<noise>{_HASH}|0\d+-of-\d+|\d{{19,}})"
+        rf"|(?P<date>{date}){clock}(?!\d)"
         rf"|(?P<digits>{grouped}\d+(?:\.\d+)?(?:e-\d+)?)(?P<unit>{_UNIT})?",
         re.ASCII,
     )
@@ -207,6 +210,8 @@ def _claim(number: Number, gap: str, position: int, *, after: bool) -> _Claim | 
     distance = word.start() if after else len(gap) - word.end()
     label = LABELS.get(word[0].lower())
     if label is None or distance > 1:
+        return None
+    if word[0].lower() in ("part", "layer", "tp", "pp") and len(words) > 1:  # as in `two_layer_10`
         return None
     if after and label not in (Label.SCORE, *COUNTS_TRAINING):
         return None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -73,6 +74,18 @@ def format_for(wanted: Sequence[Spot], paths: Sequence[str]) -> str | None:
                 return text
             loose = text
     return loose
+
+
+def formats_by_number(paths: Sequence[str]) -> list[str | None]:
+    """A format for each whole number that differs among the commonest kind of these paths."""
+    kinds = defaultdict(list)
+    for path in paths:
+        kinds[re.sub(_NUMBER, "0", path)].append(list(re.finditer(_NUMBER, path)))
+    formats = []
+    for column in zip(*max(kinds.values(), key=len), strict=True):
+        if all(match[0].isdigit() for match in column) and len({m[0] for m in column}) > 1:
+            formats.append(format_for([Spot(m.string, *m.span()) for m in column], paths))
+    return formats
 
 
 def _formats(spots: Sequence[Spot]) -> Iterator[str]:

@@ -144,17 +144,22 @@ def _parsed(paths: Sequence[str]) -> list[_Path]:
     def parsed_as(style: Style) -> list[_Path]:
         return [[parse(name, style) for name in names] for names in split]
 
-    styles = [Style(), Style(clock=False)]
-    groups = [group for names in split for group in _THOUSANDS.findall("/".join(names))]
-    # `1_000` is a thousand, but `3_900` may be an epoch and a step.
-    hundreds = any(re.search(r"(?<!\d)(?<!\d_)\d{3}(?!\d|_\d)", names[-1]) for names in split)
-    if any("000" in group for group in groups):
-        styles.insert(0, Style(thousands=True))
-    elif groups and all(group.endswith("0") for group in groups):
-        if all(step_in(path) is not None for path in paths):
+    styles = [Style(), Style(clock=False), Style(dates=False)]
+    plain = parsed_as(Style(dates=False))
+    if len(_families(plain)) == 1 and sum(len(name.numbers) for name in plain[0]) == 1:
+        return plain  # a single number rises as a date would
+    grouped = [match for names in split for match in _THOUSANDS.finditer("/".join(names))]
+    # `1_000` is a thousand, but `3_900` may be an epoch and a step, and `16_000` a size and a step.
+    if grouped and all(match[0].endswith("0") for match in grouped):
+        are_round = any("000" in match[0] for match in grouped)
+        rise = len({match[0].partition("_")[0] for match in grouped}) > 1
+        hundreds = any(re.search(r"(?<!\d)(?<!\d_)\d{3}(?!\d|_\d)", names[-1]) for names in split)
+        if (are_round and rise) or all(step_in(match.string) is not None for match in grouped):
             styles.insert(0, Style(thousands=True))
-        elif hundreds:
+        elif are_round or hundreds:
             styles.append(Style(thousands=True))
+    elif any("_000" in match[0] for match in grouped):
+        styles.append(Style(thousands=True))
     return min(map(parsed_as, styles), key=lambda parsed: len(_families(parsed)))
 
 

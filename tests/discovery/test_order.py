@@ -40,6 +40,10 @@ from avgtasks import InputError
         "s_8_f3a9c1d2 s_9_0b7e4a11 s_10_9c2d77ab s_11_1a2b3c4d",
         "epoch_1_avg_loss_0.9 epoch_2_avg_loss_0.8 epoch_3_avg_loss_0.7 epoch_4_avg_loss_0.6",
         "resnet50_epoch_8_loss resnet50_epoch_9_loss resnet50_epoch_10_loss resnet50_epoch_11_loss",
+        "dec_10 dec_20 dec_30 dec_40",
+        "two_layer_10 two_layer_20 two_layer_30 two_layer_40",
+        "epoch-8-of-20 epoch-9-of-20 epoch-10-of-20 epoch-11-of-20",
+        "m_19990000 m_20010101 m_20500000 m_30000000",
         "swa_8 swa_9 swa_10 swa_11",
         "8/model 9/model 10/model 11/model",
     ],
@@ -78,6 +82,7 @@ def test_clear_names_are_read_without_a_word(oldest_first):
         ("lr0.1_ep1 lr0.1_ep2 lr0.01_ep3 lr0.01_ep4", "lr0.1_ep1 lr0.1_ep2"),
         ("ema_0.9_10 ema_0.9_20 ema_0.99_10 ema_0.99_20", "ema_0.99_10 ema_0.99_20"),
         ("sd-v1.5-10 sd-v1.5-20 xl-v1.5-10 xl-v1.5-20", "sd-v1.5-10 sd-v1.5-20"),
+        ("focal_loss_10 focal_loss_20 focal_loss_30", "focal_loss_20 focal_loss_30"),
         ("m-v1 m-v2 m-v3", "m-v2 m-v3"),
         (
             "version_0/c/epoch=0-step=5 version_0/c/epoch=1-step=10 "
