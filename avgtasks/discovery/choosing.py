@@ -70,8 +70,8 @@ def settle(series: Series, request: Request) -> None:
             series.notices.append(f"{doubt.problem} They are averaged together.")
     if not series.placed() and (request.needs_order or request.rules.steps is not None):
         _place_without_names(series, request)
-    elif (request.takes_the_newest or request.rules.steps is not None) and series.unplaced():
-        unplaced = series.unplaced()
+    by_step = request.takes_the_newest or request.rules.steps is not None
+    if by_step and series.placed() and (unplaced := series.unplaced()):
         series.skip(unplaced, "it has no step among the others")
         series.notices.append(f"Left out, having no step: {listing(u.uri for u in unplaced)}.")
 
@@ -99,7 +99,8 @@ def _place_without_names(series: Series, request: Request) -> None:
     count = request.rules.last or request.rules.per_run or 0
     takes_all = count >= len(paths) and request.weighting == "uniform"
     if series.placed():
-        series.skip(series.unplaced(), "it has no step among the others")
+        if given and paths != [listed.path for listed in series.listed]:
+            series.notices.append(f"The inputs are in the order of {series.basis}, not as given.")
     elif given:
         series.basis = "the inputs as they were given"
         series.notices.append("Nothing shows these inputs' order, so the last given is the newest.")

@@ -43,7 +43,6 @@ def series_at(
     series.take_over(findings)
     _check_found(arguments, [root for root in roots if root in named], findings, series, pattern)
 
-    argument_of = {}
     homes = _like_homes(findings) if whole_folders else {}
     for found in findings.checkpoints:
         node, root = homes.get(found, found), findings.roots[found]
@@ -53,11 +52,12 @@ def series_at(
         is_named = root in named and root in (found, findings.homes.get(found))
         opener = functools.partial(_open, node)
         series.listed.append(Listed(node.uri, found.path, opener, node=node, named=is_named))
-        argument_of[series.listed[-1]] = roots[root]
     if not series.listed:
         raise _nothing_in(listing(arguments))
+    given = list(series.listed)
     put_in_order(series, pattern)
-    return series, sorted(series.listed, key=argument_of.__getitem__)
+    kept = set(series.listed)
+    return series, [listed for listed in given if listed in kept]
 
 
 def _open(node: Node) -> Checkpoint:

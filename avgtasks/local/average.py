@@ -125,6 +125,8 @@ def average(
     )
     chosen, choice = choose_inputs(series, request)
     amounts = _weights_of(chosen, given, weighting)
+    if isinstance(weighting, tuple) and _names_are_out_of_order(chosen, given):
+        choice.notices.append("The weights follow the names' order, which is not oldest first.")
 
     checkpoints = [listed.open() for listed in chosen]
     plan = plan_average(checkpoints, amounts, options, from_one_run(chosen))
@@ -167,6 +169,12 @@ def _weights_of(
     if not any(amounts):
         raise InputError("Every chosen checkpoint has weight 0. Give one of them a weight.")
     return amounts
+
+
+def _names_are_out_of_order(chosen: Sequence[Listed], given: Sequence[Listed]) -> bool:
+    """Whether the files that a folder or a glob gave sort one way by name, and another by age."""
+    found = dict.fromkeys(listed for listed in chosen if not listed.named)
+    return list(found) != [listed for listed in given if listed in found]
 
 
 def from_one_run(chosen: Sequence[Listed]) -> bool:

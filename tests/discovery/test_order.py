@@ -230,3 +230,13 @@ def test_copies_beside_a_series_are_no_second_series():
     assert torch.load("out.pt")["fc.weight"][0, 0] == 2
     assert len(taken()) == len(paths)
     assert Path(taken(last=1)[0]).name in ("epoch_4.pt", "best_model_epoch_4.pt")
+
+
+def test_numbers_as_weights_follow_the_names_and_say_where_that_is_not_by_age():
+    save_in_order("b/epoch_3 a/epoch_9")
+    result = planned("run/*/*.pt", weights=[1, 3])
+    assert {used.path: used.weight for used in result.inputs} == {
+        "run/a/epoch_9.pt": 0.25,
+        "run/b/epoch_3.pt": 0.75,
+    }
+    assert "not oldest first" in result.notices[0]
