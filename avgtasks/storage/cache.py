@@ -65,6 +65,7 @@ class CachedSource(Source):
         self._fetch_later = fetch_later
         self.version = remote.retrying(remote.current_version)
         self.name, self.size, self._remote = remote.name, remote.size, remote
+        self.saved_at = remote.saved_at
         self._states = bytearray(-(-self.size // BLOCK))
         self._changed = threading.Condition()
         self._downloaded = False

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from datetime import timedelta
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_to_datetime, parsedate_tz
 from typing import Any
 
 import requests
@@ -28,6 +28,7 @@ class HttpObject(Remote):
         self.ranges = response.status_code == 206
         if total := re.search(r"/(\d+)$", response.headers.get("Content-Range", "")):
             self.size = int(total[1])
+        self.saved_at = _seconds(response.headers.get("Last-Modified"))
         with closing(_Body(response)) as body:
             if self.ranges:
                 read_up_to(body, 2)  # reading to the end keeps the connection for the next request
@@ -59,6 +60,12 @@ class HttpObject(Remote):
     def _version(self, response: requests.Response) -> str | None:
         mark = response.headers.get("ETag") or response.headers.get("Last-Modified")
         return mark and f"{self.size}-{mark}"
+
+
+def _seconds(date: str | None) -> float | None:
+    """An HTTP date in seconds since 1970; None if it is missing or malformed."""
+    parsed = parsedate_tz(date)
+    return float(mktime_tz(parsed)) if parsed else None
 
 
 def _may_change_unseen(headers: Mapping[str, str]) -> bool:

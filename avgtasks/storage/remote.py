@@ -25,13 +25,15 @@ class CutShort(Exception):
 class Remote(ABC):
     # Whether the store answers for a part of the object.
     ranges = True
+    # When it was last written, by the store's clock; None where the store does not say.
+    saved_at: float | None = None
 
     def __init__(self, name: str, size: int, calling: Calling) -> None:
         self.name, self.size, self._calling = name, size, calling
 
     @abstractmethod
     def current_version(self) -> str | None:
-        """Ask the store for the object's version. This also learns `size` and `ranges`."""
+        """Ask the store for the object's version. This also learns the other attributes."""
 
     @abstractmethod
     def _get(self, start: int, end: int) -> tuple[str | None, Any]:

@@ -25,6 +25,7 @@ class S3Object(Remote):
     def current_version(self) -> str | None:
         head = self._client().head_object(**self._object)
         self.size = head["ContentLength"]
+        self.saved_at = head["LastModified"].timestamp() if "LastModified" in head else None
         return f"{self.size}-{head['ETag']}"
 
     def _get(self, start: int, end: int) -> tuple[str | None, Any]:
