@@ -56,16 +56,23 @@ class TrainingRun:
 
 # Gives the checkpoints that some sections select, or raises.
 Discover = Callable[[Source, Select, AverageSection], Sequence[Ref]]
+# Gives the offset that the evidence settled between a source's steps and a metric's, if any.
+FindOffset = Callable[[Source, str], int | None]
 
 
-def draft(run: TrainingRun, discover: Discover, open_ref: Callable[[Ref], Checkpoint]) -> str:
+def draft(
+    run: TrainingRun,
+    discover: Discover,
+    open_ref: Callable[[Ref], Checkpoint],
+    find_offset: FindOffset,
+) -> str:
     """The text of a recipe that runs as it is."""
     pattern = _main_series(run.paths)
     source = Source(runs=(run.id,), pattern=pattern)
-    select, refs = _select(discover, source, run.metrics)
+    select, refs = _select(discover, find_offset, source, run.metrics)
     newest = open_ref(refs[-1])
     if section := _section(newest):  # checkpoints that differ may be the same in this section
-        select, _ = _select(discover, source, run.metrics, section)
+        select, _ = _select(discover, find_offset, source, run.metrics, section)
     choices = _one_line(listing(section_names(newest)))
     name = re.sub(r"[^\w-]+", "-", run.experiment.rpartition("/")[2]).strip("-").lower()
     return _TEMPLATE.format(
@@ -81,7 +88,11 @@ def draft(run: TrainingRun, discover: Discover, open_ref: Callable[[Ref], Checkp
 
 
 def _select(
-    discover: Discover, source: Source, metrics: list[str], section: str | None = None
+    discover: Discover,
+    find_offset: FindOffset,
+    source: Source,
+    metrics: list[str],
+    section: str | None = None,
 ) -> tuple[list[str], Sequence[Ref]]:
     """The lines of the first selection that works, and what it selects."""
     held_out = [
@@ -100,6 +111,8 @@ def _select(
             continue
         if refs:
             lines = [f"{key}: {_scalar(str(value))}" for key, value in select.items()]
+            if select in ranked and (offset := find_offset(source, select["metric"])) is not None:
+                lines.append(f"step_offset: {offset}    # a score's step, less its checkpoint's")
             if ranked and failures and select not in ranked:
                 lines.append(f"# Not ranked by a metric: {_one_line(failures[0])}")
             return lines or ["# every checkpoint"], refs

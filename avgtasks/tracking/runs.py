@@ -1,23 +1,14 @@
 """Finding training runs, and reading what they logged."""
 
-from dataclasses import dataclass
-
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModel, Run
 from mlflow.exceptions import MlflowException
 
+from avgtasks.discovery.scores.history import History, Point
 from avgtasks.errors import InputError, listing, redact, suggestion
 from avgtasks.recipe import Source
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, every_page, is_missing
-
-
-@dataclass(frozen=True)
-class History:
-    """A metric's latest value at each step, and how many values were logged in all."""
-
-    values: dict[int, float]
-    count: int
 
 
 def get_run(connection: Connection, run_id: str) -> Run:
@@ -105,7 +96,4 @@ def history(connection: Connection, run: Run, metric: str) -> History:
     run_id = run.info.run_id
     with connection.client(f"reading the metrics of run {run_id}") as client:
         logged = client.get_metric_history(run_id, metric)
-    # A value that is linked to a model is listed once more.
-    distinct = {(point.timestamp, point.step, str(point.value)) for point in logged}
-    by_time = sorted(logged, key=lambda point: point.timestamp)
-    return History({point.step: point.value for point in by_time}, len(distinct))
+    return History(Point(point.step, point.value, point.timestamp / 1000) for point in logged)

@@ -1,17 +1,20 @@
-"""Matching each checkpoint to its own logged score, by an exact rule or not at all."""
+"""Matching each checkpoint to its own logged score, by a rule that the evidence supports."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from avgtasks.discovery.scores.evidence import Evidence
+from avgtasks.discovery.scores.matching import settle
+from avgtasks.discovery.scores.reading import finite, read_scores, unexplained_restart
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.steps import epoch_in, step_in
 from avgtasks.errors import InputError, listing, suggestion
+from avgtasks.tracking.evidence import evidence_of
 from avgtasks.tracking.series import RunSeries
 
-_INFINITE = 1.79e308  # MLflow stores an infinity as the largest float
 _LOGGER_STEP = "_batches_that_stepped"
 _HEADER_THREADS = 4
 _REMEDY = (
@@ -29,6 +32,8 @@ class Matched:
     rule: str
     # A number, or the reason why there is none.
     scores: Mapping[Listed, float | str]
+    # The `select.step_offset` that says the same, where the rule had to be found from evidence.
+    offset: int | None = None
 
 
 # The step at which a checkpoint's score would be logged, or why there is no such step.
@@ -36,6 +41,7 @@ Locate = Callable[[Listed], int | str]
 
 
 def match_scores(series: RunSeries, metric: str, offset: int | None) -> Matched:
+    """Give each checkpoint its score or the reason why it has none, or raise `UnmatchedError`."""
     run_id, known = series.run.info.run_id, series.run.data.metrics
     if offset is None and (linked := _linked_to_models(series, metric)):
         return linked
@@ -44,30 +50,47 @@ def match_scores(series: RunSeries, metric: str, offset: int | None) -> Matched:
             f"Run {run_id} has no metric {metric!r}. It has: {listing(sorted(known), 30)}."
             + (suggestion(metric, known) or " Choose one of them, or set select.rescore: true.")
         )
-    logged = series.history(metric)
-    history, count = logged.values, logged.count
+    evidence = evidence_of(series, metric)
+    history, count = evidence.history.values, evidence.history.count
     if len(history) == 1 and count > 1 and offset is None:
         raise UnmatchedError(
             f"Run {run_id} logged all {count} values of {metric!r} at step {min(history)}, so none "
             "can be tied to a checkpoint. Log with step=, or set select.rescore: true."
         )
-    rule, locate = _rule(series, metric, history, offset)
-    with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-        steps = list(pool.map(locate, series.listed))
-    scores = {
-        saved: step if isinstance(step, str) else _finite(metric, history.get(step), step)
-        for saved, step in zip(series.listed, steps, strict=True)
-    }
+    steps: Sequence[int | str]
+    found_offset = None
+    if known_rule := _known_rule(series, metric, history, offset):
+        rule, locate = known_rule
+        with ThreadPoolExecutor(_HEADER_THREADS) as pool:
+            steps = list(pool.map(locate, series.listed))
+    elif settled := settle(evidence):
+        rule = settled.rule.text + (", as the save times show" if settled.by_times else "")
+        steps = ["it has no step" if step is None else step for step in settled.rule.steps]
+        found_offset = settled.rule.offset
+    else:
+        _check_restart(series, metric, [saved.step for saved in series.listed], evidence)
+        raise _unmatched(series, metric, history)
+    _check_restart(series, metric, steps, evidence)
     if not any(step in history for step in steps):
         raise _unmatched(series, metric, history)
+    scores = dict(zip(series.listed, read_scores(steps, evidence, metric), strict=True))
     repeated = "; where a step was logged again, the latest value" if count > len(history) else ""
-    return Matched(f"A checkpoint's {metric} is {rule}{repeated}.", scores)
+    if repeated and any(not rewind.lone for rewind in evidence.history.rewinds):
+        repeated += ", unless the file is from before the run went back"
+    return Matched(f"A checkpoint's {metric} is {rule}{repeated}.", scores, found_offset)
 
 
-def _finite(metric: str, value: float | None, step: int) -> float | str:
-    if value is None:
-        return f"no {metric} was logged at step {step}"
-    return value if abs(value) < _INFINITE else f"its {metric} is not finite"
+def _check_restart(
+    series: RunSeries, metric: str, steps: Sequence[int | str | None], evidence: Evidence
+) -> None:
+    numbers = [step if isinstance(step, int) else None for step in steps]
+    if restart := unexplained_restart(numbers, evidence):
+        raise UnmatchedError(
+            f"In run {series.run.info.run_id}, the steps of {metric!r} start again at "
+            f"{restart.step}, and nothing shows that the checkpoints did too, so a step does not "
+            "say whose score it is. Set select.rescore: true to rank with the evaluator, and let "
+            "a resumed run log on from the step that it resumes at."
+        )
 
 
 def _linked_to_models(series: RunSeries, metric: str) -> Matched | None:
@@ -89,14 +112,15 @@ def _linked_to_models(series: RunSeries, metric: str) -> Matched | None:
         series.listed, f"it has no {metric} of its own"
     )
     sole = {s: point for s, point in claims.items() if owners[point.step, point.timestamp] == 1}
-    scores |= {saved: _finite(metric, point.value, point.step) for saved, point in sole.items()}
+    scores |= {saved: finite(metric, point.value) for saved, point in sole.items()}
     rule = f"A logged model's {metric} is the value linked to it, at the highest step."
     return Matched(rule, scores) if sole else None
 
 
-def _rule(
+def _known_rule(
     series: RunSeries, metric: str, history: dict[int, float], offset: int | None
-) -> tuple[str, Locate]:
+) -> tuple[str, Locate] | None:
+    """The rule that the recipe or the trainer fixes; None for a loop of one's own."""
     if offset is not None:
         return f"the value at its step {offset:+d} (select.step_offset)", _shifted(offset)
     saved, run = series.listed, series.run
@@ -113,7 +137,7 @@ def _rule(
         return rule, _logger(series, lightning, history)
     if len(saved) == len(history) == 1 and saved[0].step is None and not series.running:
         return "the run's only value", lambda _: min(history)
-    return _plain_loop(series, metric, history)
+    return None
 
 
 def _saved_by_lightning(checkpoints: list[Listed]) -> Listed | None:
@@ -166,48 +190,6 @@ def _logger(series: RunSeries, sample: Listed, history: dict[int, float]) -> Loc
         return logged[0] if len(logged) == 1 else "no single score is tied to its step"
 
     return locate
-
-
-def _plain_loop(series: RunSeries, metric: str, history: dict[int, float]) -> tuple[str, Locate]:
-    """The author chose both numberings, so accept one only if no other fits as well."""
-    saved = series.listed
-    ends = [saved[0], saved[-2 if series.running and len(saved) > 1 else -1]]
-    rules = {"the value at the step in its name": _shifted(0)} if ends[0].step is not None else {}
-    for counter in sorted(ends[0].counters().keys() & ends[1].counters().keys()):
-        offsets = {end.counters()[counter] - (end.step or 0) for end in ends}
-        regular = len(offsets) == 1 and ends[0].step is not None
-        locate = _shifted(min(offsets)) if regular else _from_header(counter)
-        rules[f"the value at the `{counter}` saved in it"] = locate
-    fitting: dict[tuple[int, ...], tuple[str, Locate]] = {}
-    for rule, locate in rules.items():
-        steps = tuple(step for step in map(locate, saved) if isinstance(step, int))
-        if steps and _fits(steps, history, series):
-            fitting.setdefault(steps, (rule, locate))
-    if len(fitting) > 1:  # one may explain every checkpoint, and the other only some
-        fitting = {steps: found for steps, found in fitting.items() if set(steps) <= history.keys()}
-    if len(fitting) != 1:
-        raise _unmatched(series, metric, history)
-    return next(iter(fitting.values()))
-
-
-def _from_header(counter: str) -> Locate:
-    return lambda saved: saved.counters().get(counter, f"it holds no `{counter}`")
-
-
-def _fits(steps: tuple[int, ...], history: dict[int, float], series: RunSeries) -> bool:
-    """Whether the numbers match, and neither counting from 1 nor another unit can be the reason."""
-    if not any(step in history for step in steps):
-        return False
-    first, last, low, high = min(history), max(history), min(steps), max(steps)
-    if not any(step + shift in history for step in steps for shift in (-1, 1)):
-        # Epoch 40 is not step 40.
-        return last <= 2 * high or all(step_in(s.path) is not None for s in series.listed)
-    finished = series.run.info.status == "FINISHED"
-    # In an unfinished run, the last score may have come without its checkpoint, or the reverse.
-    complete = all(step in history or (step > last and not finished) for step in steps)
-    start_together = low == first and (complete or first == 0) and last <= high + (not finished)
-    gapless = len(set(steps)) == high - low + 1
-    return start_together or (finished and high == last and (gapless or first > 0 or low == 0))
 
 
 def _unmatched(series: RunSeries, metric: str, history: dict[int, float]) -> UnmatchedError:
