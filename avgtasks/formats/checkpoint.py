@@ -12,10 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from avgtasks.errors import InputError, damaged
+from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.source import Folder, Source
 
 SectionPath = tuple[str, ...]
+Opener = Callable[[], Source]
+# The path of a part that is the top folder itself, such as a Hugging Face model with more below it.
+ROOT = ""
 
 
 @dataclass(eq=False)
@@ -26,6 +30,18 @@ class Pickled:
     protocol: int
     # The stored tensor that each node (by `id`) among the weights stands for.
     tensors: dict[int, StoredTensor] = field(default_factory=dict)
+    # What a trainer added to the zip, by its name in a zip that we write.
+    added_records: Mapping[str, Callable[[], ByteRange]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Distributed:
+    """The metadata of a distributed checkpoint, from which the folder can be written again."""
+
+    metadata: Any
+    # By their keys in the flattened state dict, whether or not they are weights.
+    tensors: Mapping[str, StoredTensor]
+    files: Mapping[str, Source]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,20 +67,26 @@ class Checkpoint:
     verified: bool = False
     # Counters that the trainer saved beside the weights, such as `epoch`.
     counters: dict[str, int] = field(default_factory=dict)
-    # How many steps the optimizer that was saved with the weights had made, if it says so.
-    optimizer_step: int | None = None
+    # Gives `optimizer_step`. That may take a read, so it waits until it is asked for.
+    find_optimizer_step: Callable[[], int | None] | None = None
     # Whether avgtasks wrote it.
     is_average: bool = False
     # Tensors and files that are not taken for weights, though they might be some.
     passed_over: list[str] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     pickled: Pickled | None = None
-    # A folder with a file for each part of the model.
+    distributed: Distributed | None = None
+    # A tree of files: each weight file, Hugging Face folder and distributed checkpoint, by path.
+    # Empty where the folder is one such part and no more.
     parts: dict[str, "Checkpoint"] = field(default_factory=dict)
     # A Hugging Face folder: the safetensors file that each weight belongs in.
     shards: dict[StoredTensor, str] = field(default_factory=dict)
     # Configs, tokenizers and the like, by their path in an output folder.
-    sidecars: Mapping[str, Callable[[], Source]] = field(default_factory=dict)
+    sidecars: Mapping[str, Opener] = field(default_factory=dict)
+    # Likewise the files that serve only to resume training, such as the optimizer's.
+    training_state: Mapping[str, Opener] = field(default_factory=dict)
+    # The paths of weights that no output gets, such as a copy for another framework.
+    left_out: list[str] = field(default_factory=list)
     config: dict[str, Any] | None = None
     adapter_config: dict[str, Any] | None = None
     # The MLflow model folder around the checkpoint.
@@ -75,6 +97,14 @@ class Checkpoint:
         """A hash of the files' versions, found without reading them; None if a store has none."""
         versions = [source.version for source in self.sources]
         return None if None in versions else hashlib.sha256(repr(versions).encode()).hexdigest()
+
+    @functools.cached_property
+    def optimizer_step(self) -> int | None:
+        """How many steps the optimizer that was saved with the weights had made, if it says so."""
+        try:
+            return self.find_optimizer_step() if self.find_optimizer_step else None
+        except InputError:  # only a witness is lost
+            return None
 
     @property
     def saved_at(self) -> float | None:

@@ -1,6 +1,8 @@
 """Writing torch zip files: an input's own tree with new weights, or a bare state dict."""
 
+import zipfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from avgtasks.formats import inert
@@ -9,11 +11,12 @@ from avgtasks.formats.checkpoint import ExtraState, Pickled
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.placeholders import Placeholder, Region
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.formats.torch_read import STORAGE_DTYPES, storage_of
-from avgtasks.formats.ziparchive import ZipWriter
+from avgtasks.formats.torch_read import MARK, STORAGE_DTYPES, storage_of
+from avgtasks.formats.ziparchive import FOLDER, ZipWriter
 from avgtasks.storage.atomic import OutputFile
 
 _STORAGE_CLASSES = {dtype: Global("torch", name) for name, dtype in STORAGE_DTYPES.items()}
+_MARK_CONTENT = b"true\n"
 _UNTYPED = Global("torch.storage", "UntypedStorage")
 _ORDERED_DICT = Global("collections", "OrderedDict")
 _REBUILD = Global("torch._utils", "_rebuild_tensor_v2")
@@ -29,7 +32,7 @@ def rewrite(
         for node, tensor in pickled.tensors.items()
         if tensor in placeholders
     }
-    return _lay_out(file, pickled.root, pickled.protocol, replacements)
+    return _lay_out(file, pickled, replacements)
 
 
 def write_bare(
@@ -41,7 +44,20 @@ def write_bare(
         for name, weight in weights.items()
     }
     extras = [weight for weight in weights.values() if isinstance(weight, ExtraState)]
-    return _lay_out(file, root, max((extra.protocol for extra in extras), default=2), {})
+    protocol = max((extra.protocol for extra in extras), default=2)
+    return _lay_out(file, Pickled(root, protocol), {})
+
+
+def write_tensor(file: OutputFile, placeholder: Placeholder) -> Callable[[], None]:
+    """Lay out one tensor as torch.save would. Call the result once it is filled."""
+    return _lay_out(file, Pickled(_tensor_node(placeholder), 2), {})
+
+
+def add_mark(path: Path) -> None:
+    """Mark a zip that torch itself wrote, a pickled model or a pt2 archive, as our output."""
+    with zipfile.ZipFile(path, "a") as archive:
+        folder = archive.namelist()[0].partition("/")[0]
+        archive.writestr(zipfile.ZipInfo(f"{folder}/{MARK}"), _MARK_CONTENT)
 
 
 def _tensor_node(placeholder: Placeholder) -> Foreign:
@@ -55,7 +71,7 @@ def _tensor_node(placeholder: Placeholder) -> Foreign:
 
 
 def _lay_out(
-    file: OutputFile, root: Any, protocol: int, replacements: Mapping[int, Any]
+    file: OutputFile, pickled: Pickled, replacements: Mapping[int, Any]
 ) -> Callable[[], None]:
     """Write the pickle, and reserve a record for each storage that it refers to."""
     keys: dict[Region | ByteRange, str] = {}
@@ -67,15 +83,19 @@ def _lay_out(
         return "storage", kind, keys.setdefault(data, str(len(keys))), "cpu", count
 
     archive = ZipWriter(file)
-    archive.add("data.pkl", inert.dumps(root, protocol, replacements, identify))
-    archive.add("byteorder", b"little")
-    archive.add("version", b"3\n")
+    pickle = inert.dumps(pickled.root, pickled.protocol, replacements, identify)
+    archive.add(f"{FOLDER}data.pkl", pickle)
+    archive.add(f"{FOLDER}byteorder", b"little")
+    archive.add(f"{FOLDER}version", b"3\n")
+    archive.add(FOLDER + MARK, _MARK_CONTENT)
+    records = {f"{FOLDER}data/{key}": data for data, key in keys.items()}
+    records |= {name: locate() for name, locate in pickled.added_records.items()}
     copies = []
-    for data, key in keys.items():
+    for name, data in records.items():
         if isinstance(data, Region):
-            data.writers.append(archive.reserve(f"data/{key}", data.nbytes).write)
+            data.writers.append(archive.reserve(name, data.nbytes).write)
         else:
-            copies.append((data, archive.reserve(f"data/{key}", data.size).write))
+            copies.append((data, archive.reserve(name, data.size).write))
     file.allocate(archive.end)
 
     def finish() -> None:
