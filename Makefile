@@ -6,7 +6,7 @@ ANY_PYTHON := $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
 # Without bytecode, each of the tests' many processes would compile torch and MLflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-stack test-hub test-gpu test-wheel lint bench bench-gpu bench-scaling bench-mlflow bench-quality
+.PHONY: demo test test-fast test-stack test-hub test-gpu test-wheel lint bench bench-gpu bench-scaling bench-mlflow bench-quality bench-scores
 
 demo: .venv/.demo
 	@$(BIN)/avgtasks demo
@@ -49,6 +49,9 @@ bench-mlflow: .venv/.dev
 
 bench-quality: .venv/.dev
 	$(BIN)/python benchmarks/quality.py
+
+bench-scores: .venv/.dev
+	$(BIN)/python benchmarks/score_matching.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -47,24 +47,25 @@ def evidence_of(series: RunSeries, metric: str | None) -> Evidence:
     )
 
 
-def abandoned(series: RunSeries, select: Select, by_age: bool) -> dict[Listed, str]:
-    """The checkpoints beyond the step where a resumed run now is, each with that reason.
+def abandoned(series: RunSeries, select: Select, by_age: bool) -> tuple[list[Listed], str]:
+    """The checkpoints beyond the step where a resumed run now is, and the reason to give.
 
     Raises if there may be some, unless `select.steps` says which to take. `by_age` is whether
     the newest are wanted: a slight doubt matters only then.
     """
     listed = series.listed
     if len(listed) < 2 or any(saved.step is None for saved in listed):
-        return {}
+        return [], ""
     metric = _telling_metric(series, select.metric)
     evidence = evidence_of(series, metric)
     if not (branch := abandoned_branch(evidence, metric or "", by_age, bool(select.metric))):
-        return {}
+        return [], ""
     beyond = listed[branch.start :]
     if branch.certain:
-        return dict.fromkeys(beyond, f"it is from a branch that the run left: {branch.witness}")
+        return beyond, f"it is from a branch that the run left: {branch.witness}"
     if select.steps is not None:
-        return {}
+        series.settled = True  # so the same save times are no objection to the order either
+        return [], ""
     first, last = listed[0].step, listed[-1].step
     head = listed[max(0, branch.start - 1)].step
     raise InputError(

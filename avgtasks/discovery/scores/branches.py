@@ -92,8 +92,9 @@ def _by_times(evidence: Evidence) -> Branch | None:
         if (low in later) == (high in later)
     ]
     # Files that are uploaded in one go come after the scores and follow each other evenly.
-    pause = (0.5 if evidence.saved_in_training else 2) * statistics.median_low(paces or [0])
-    if times[later[0]] - top_at < pause:
+    turns = 0.5 if evidence.saved_in_training else 2 + len(saves) - len(times)
+    pause = times[later[0]] - max(time for place, time in times.items() if place not in later)
+    if pause < turns * statistics.median_low(paces or [0]):
         return None
     witness = f"step {saves[later[-1]].step} was saved after step {saves[-1].step}"
     return Branch(later[-1] + 1, witness, certain=False)

@@ -44,9 +44,11 @@ class Timing:
     # How much the delay between a score and its save varies; None if too few were seen.
     scatter: float | None = None
     blur: float = 0.0
+    # Each save came soon after its score. Then the delay is an upload, which may well vary.
+    prompt: bool = False
 
     def much_steadier_than(self, other: "Timing") -> bool:
-        if self.scatter is None or other.scatter is None:
+        if self.scatter is None or other.scatter is None or other.prompt:
             return False
         return _MUCH_STEADIER * self.scatter + self.blur < other.scatter
 
@@ -64,10 +66,12 @@ def timing(rule: Rule, evidence: Evidence) -> Timing:
     if len(pairs) < 2 or _saved_after_the_end(max(saved_at for saved_at, _ in pairs), evidence):
         return Timing()
     near = sum(is_near(saved_at, point, period) for saved_at, point in pairs)
-    delays = [saved_at - point.time for saved_at, point in pairs]
+    delays = [middle(saved_at) - point.time for saved_at, point in pairs]
     usual = statistics.median(delays)
     scatter = statistics.fmean(abs(delay - usual) for delay in delays) if len(pairs) > 2 else None
-    return Timing(near >= _MOST * len(pairs), scatter, blur(pairs[0][0]))
+    error = blur(pairs[0][0])
+    prompt = min(delays) >= -error and usual <= _NEAR * period / 2
+    return Timing(near >= _MOST * len(pairs), scatter, error, prompt)
 
 
 def _steps_per_turn(rule: Rule, evidence: Evidence) -> int:

@@ -1,0 +1,133 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from support import loops
+from support.loops import File, Loop, judge_newest, judge_scores, play, seen_with
+
+from avgtasks.discovery.scores.branches import abandoned_branch
+from avgtasks.discovery.scores.evidence import Evidence
+from avgtasks.discovery.scores.history import History, Point
+from avgtasks.discovery.scores.matching import settle
+from avgtasks.discovery.scores.reading import read_scores, unexplained_restart
+
+UNBROKEN = ("finished", "running", "killed")
+
+
+@pytest.fixture(scope="module")
+def sample():
+    played = [(loop, play(loop)) for loop in loops.some_loops(700)]
+    return [(loop, run) for loop, run in played if loops.can_be_ranked(run)]
+
+
+def untimed(names, steps, values=None, finished=True):
+    """A run whose files have no times. Each value is its own position, unless others are given."""
+    steps = list(steps)
+    pairs = zip(steps, values or range(len(steps)), strict=True)
+    points = [Point(step, value, 60.0 * at) for at, (step, value) in enumerate(pairs)]
+    return Evidence([File(name, False, {}, None) for name in names], History(points), finished)
+
+
+def scores_of(evidence):
+    return read_scores(settle(evidence).rule.steps, evidence, "loss")
+
+
+@pytest.mark.parametrize("times", loops.USABLE_TIMES)
+def test_with_times_no_score_is_wrong_and_most_are_right(sample, times):
+    outcomes = [(loop, judge_scores(seen_with(times, run, loop.seed))) for loop, run in sample]
+    assert [loop for loop, outcome in outcomes if outcome == "wrong"] == []
+    unbroken = Counter(outcome for loop, outcome in outcomes if loop.ending in UNBROKEN)
+    assert unbroken["right"] > 0.9 * unbroken.total()
+
+
+@pytest.mark.parametrize("times", ["absent", "uploaded at the end"])
+def test_without_times_only_loops_with_a_twin_are_wrong(sample, times):
+    """The twin leaves the same numbers, though its names and its steps count alike."""
+    for loop, run in sample:
+        if loop.ending in UNBROKEN and judge_scores(seen_with(times, run, loop.seed)) == "wrong":
+            validates_first_epoch = loop.phase == 0 and loop.validates > 1
+            stopped_before_a_score = loop.baseline and loop.save_first and not run.finished
+            assert loop.step_from == 1, loop
+            assert validates_first_epoch or stopped_before_a_score, loop
+
+
+def test_a_resume_that_has_logged_a_step_again_leaves_no_abandoned_file_in(sample):
+    shown = [run for _, run in sample if run.evidence().history.open_rewind]
+    outcomes = Counter(map(judge_newest, shown))
+    assert outcomes["wrong"] == 0
+    assert outcomes["right"] > outcomes["refused"]
+
+
+@pytest.mark.parametrize("times", loops.USABLE_TIMES + loops.OTHER_TIMES)
+def test_the_newest_of_an_unbroken_run_are_never_doubted(sample, times):
+    for loop, run in sample:
+        if loop.ending in UNBROKEN:
+            evidence = seen_with(times, run, loop.seed).evidence()
+            assert abandoned_branch(evidence, "loss", by_age=True, ranked=True) is None, loop
+
+
+@pytest.mark.parametrize("epochs_off", [-3, -1, -0.5, 0.5, 1, 3])
+@pytest.mark.parametrize("name_from", [0, 1])
+def test_no_skew_misleads_a_finished_run_that_saves_every_epoch(name_from, epochs_off):
+    run = play(Loop(name_from=name_from))
+    run.files = [replace(f, saved_at=f.saved_at + epochs_off * run.period) for f in run.files]
+    assert judge_scores(run) in (("right", "refused") if name_from else ("right",))
+
+
+def test_only_a_sample_of_a_long_run_is_opened():
+    class Watched:
+        def __init__(self, file):
+            self.file = file
+
+        def __getattr__(self, name):
+            if name in ("counters", "saved_at"):
+                opened.add(self.file.step)
+            return getattr(self.file, name)
+
+    opened, run = set(), play(Loop(epochs=500, name_from=1, header_from=1, ending="running"))
+    evidence = replace(run.evidence(), saves=[Watched(file) for file in run.files])
+    assert settle(evidence).rule.offset == -1
+    assert abandoned_branch(evidence, "loss", by_age=True, ranked=True) is None
+    assert len(opened) <= 20
+
+
+def test_saves_that_fall_on_the_improvements_need_no_times():
+    values = [9, 8, 8.5, 7, 7.5, 7.2, 6, 6.5]
+    assert scores_of(untimed([1, 2, 4, 7], range(8), values)) == [9, 8, 7, 6]
+
+
+def test_a_summary_without_a_step_is_not_the_first_epochs_score():
+    first, *others = scores_of(untimed(range(4), [0, 1, 2, 3, 0]))
+    assert ("summary" in first, others) == (True, [1, 2, 3])
+
+
+def test_a_baseline_is_not_the_score_of_an_epoch_without_validation():
+    found = read_scores(range(9), untimed(range(9), [0, 2, 5, 8]), "loss")
+    assert [score for score in found if not isinstance(score, str)] == [1, 2, 3]
+
+
+def test_the_reloaded_best_model_does_not_lend_the_last_its_score():
+    assert scores_of(untimed([1, 2, 3], [1, 2, 3, 3], [0.5, 0.2, 0.4, 0.2])) == [0.5, 0.2, 0.4]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [0, 2, 1, 3, 5, 4, 6, 7],  # an evaluator whose results come in any order
+        [*range(8), 2, 4, 6],  # the best three, scored again
+        [step for step in range(8) for _ in range(3)],  # several values at each step
+        [0, 1, 2, 3, 0, 4, 5, 6, 7],  # a baseline on resuming
+    ],
+)
+def test_steps_that_go_back_without_a_resume(steps):
+    evidence = untimed(range(8), steps)
+    assert abandoned_branch(evidence, "loss", by_age=True, ranked=True) is None
+    assert unexplained_restart(range(8), evidence) is None
+    assert scores_of(evidence)[1:] == [evidence.history.values[step] for step in range(1, 8)]
+
+
+def test_a_restart_counts_only_if_the_files_started_again_too():
+    twice = [*range(6), *range(6)]
+    assert unexplained_restart(range(12), untimed(range(12), twice)).step == 0
+    assert unexplained_restart(range(6), untimed(range(6), twice)) is None
+    assert unexplained_restart(range(6), untimed(range(6), twice[:9], finished=False)).step == 0
