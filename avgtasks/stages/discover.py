@@ -15,6 +15,7 @@ from avgtasks.progress import status
 from avgtasks.recipe import AverageSection, Select, Source
 from avgtasks.records import Ref, Selection, Skipped
 from avgtasks.session import Session
+from avgtasks.tracking.evidence import abandoned
 from avgtasks.tracking.runs import find_runs
 from avgtasks.tracking.scores import UnmatchedError, match_scores
 from avgtasks.tracking.series import RunSeries, find_series
@@ -114,8 +115,10 @@ class _Discovery:
         info, select = series.run.info, self._select
         if series.running:
             self._running.add(info.run_id)
-        settle(series, self._request())
+        settle(series, request := self._request())
+        left_behind, reason = abandoned(series, select, by_age=request.needs_order)
         scores = self._scores(series) if select.metric and series.listed else {}
+        series.skip(left_behind, reason)  # only now: their steps are evidence for the scores
         for listed in series.listed:
             score = scores.get(listed)
             if isinstance(score, str):  # the reason why it has none

@@ -11,6 +11,7 @@ from avgtasks.discovery.doubts import About
 from avgtasks.discovery.opened import OpenCheckpoints
 from avgtasks.discovery.ordering import put_in_order, skip_earlier_saves
 from avgtasks.discovery.patterns import find_matching, matcher, normalised_pattern
+from avgtasks.discovery.scores.history import History
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import steps_of
@@ -26,13 +27,16 @@ class RunSeries(Series):
     connection: Connection
     # Empty where the checkpoints are files.
     models: dict[Listed, LoggedModel] = field(default_factory=dict)
+    _histories: dict[str, History] = field(default_factory=dict)
 
     @property
     def running(self) -> bool:
         return self.run.info.status in ("RUNNING", "SCHEDULED")
 
-    def history(self, metric: str) -> runs.History:
-        return runs.history(self.connection, self.run, metric)
+    def history(self, metric: str) -> History:
+        if metric not in self._histories:
+            self._histories[metric] = runs.history(self.connection, self.run, metric)
+        return self._histories[metric]
 
     def declared_steps(self) -> dict[str, int]:
         return runs.declared_steps(self.connection, self.run)
