@@ -46,9 +46,7 @@ class Adapter:
 
     def configs(self) -> dict[str, dict[str, Any]]:
         """Each PEFT config, by the prefix of the keys that it is for."""
-        if self.part.adapter_config is not None:
-            return {"": self.part.adapter_config}
-        found: dict[str, dict[str, Any]] = {}
+        found: dict[str, dict[str, Any]] = {"": dict(self.part.adapter_config or {})}
         for key, value in json.loads(self.part.metadata.get(DIFFUSERS_CONFIG, "{}")).items():
             component, dot, setting = key.rpartition(".")
             found.setdefault(component + dot, {})[setting] = value
@@ -74,7 +72,7 @@ class Adapter:
         return found
 
     def _rows(self, pair: Pair) -> int:
-        return self.tensors[pair.down].shape[0]
+        return max(self.tensors[pair.down].shape[0], 1)  # AdaLoRA may prune every row
 
     def alpha_of(self, pair: Pair) -> StoredTensor | None:
         key = pair.key("alpha")

@@ -21,15 +21,17 @@ _SETTINGS_ENTRIES = set(
     "hyper_parameters hyperparameters hyperparams hparams config cfg args model_args model_config "
     "model_cfg model_kwargs train_args opt arch architecture".split()
 )
+_CONFIG_NAMES = ("config", "params.", "args.")
 _METADATA_SETTINGS = ("ss_base_model_version", "ss_sd_model_name", "modelspec.architecture")
 # A key is bookkeeping if it ends in one of these: where, when and with what it was written.
 _BOOKKEEPING = tuple(
     "version time date timestamp step epoch iter iteration port host hostname device devices gpu "
     "gpus workers seed resume checkpoint ckpt hash commit dtype local_rank global_rank node_rank "
     "distributed_rank world_size run_name run_id exp_name experiment_name job_id use_cache "
-    "inference_mode init_method".split()
+    "inference_mode init_method so_far".split()
 )
-_PLACES = tuple("dir directory folder path file root url uri output out name project".split())
+_PLACES = tuple("dir directory folder path file root url uri output out name project load save".split())
+_PROGRESS = ("_consumed_", "_skipped_", "_best_", "_current_")
 _KEPT = ("base_model_name_or_path", "model_name")
 _UNORDERED = ("target_modules", "target_parameters", "modules_to_save", "exclude_modules")
 # Of a pickled module, an OmegaConf node or an optimizer called `opt`. They hold no settings.
@@ -55,7 +57,7 @@ class Description:
         node, key, label = _unwrapped(node), path[-1].lower() if path else "", ".".join(path)
         if key in _ROW_NAMES and (rows := rows_of(_plain(node))):
             self.names[label] = rows
-        elif key.endswith("version"):
+        elif key.rstrip("_").endswith("version"):
             self.versions[label] = _plain(node)
         elif (mapping := as_mapping(node)) is not None:
             for name, child in mapping.items():
@@ -92,6 +94,8 @@ def _is_bookkeeping(path: tuple[str, ...], value: Any) -> bool:
     key = f"_{path[-1].lower()}"
     if key[1:] in _KEPT:
         return False
+    if key.startswith(_PROGRESS):
+        return True
     is_place = not isinstance(value, int | float)  # `drop_path` is a number
     endings = _BOOKKEEPING + _PLACES if is_place else _BOOKKEEPING
     if key == "_name" and len(path) > 2:  # as in `cfg.model.name`; at the top, it is the run's
@@ -118,8 +122,9 @@ def describe(checkpoint: Checkpoint) -> dict[str, Description]:
         if part.shards
     }
     for path, open_file in checkpoint.sidecars.items():
-        is_config = path.endswith(("config.json", "params.json", "args.json"))
-        if is_config and path not in read_already and not path.endswith("tokenizer_config.json"):
+        name = posixpath.basename(path)
+        is_config = name.endswith(".json") and any(word in name for word in _CONFIG_NAMES)
+        if is_config and path not in read_already and name != "tokenizer_config.json":
             with suppress(InputError):  # it is only copied, so it need not be an object
                 document: Mapping[str, Any] = read_json(open_file())
                 found.setdefault(path, Description()).add(document, (), is_settings=True)
