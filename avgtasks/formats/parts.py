@@ -1,6 +1,7 @@
 """A checkpoint that is a tree of files, as one set of weights made from its parts."""
 
 import dataclasses
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +20,7 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
     members = list(parts.values())
     lone = members[0] if len(members) == 1 else None
     model = lone or parts.get(ROOT)
-    steps = [part.optimizer_step for part in members if part.optimizer_step is not None]
+    steps = (part.optimizer_step for part in members if part.optimizer_step is not None)
     return dataclasses.replace(
         tree,
         parts=dict(parts),
@@ -28,7 +29,7 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
         sources=[source for part in members for source in part.sources],
         verified=all(part.verified for part in members),
         counters={name: count for part in members for name, count in part.counters.items()},
-        optimizer_step=max(steps, default=None),
+        find_optimizer_step=lambda: max(steps, default=None),
         # Training on from an average may leave a frozen part as we wrote it.
         is_average=all(part.is_average for part in members),
         metadata=lone.metadata if lone else {},
@@ -124,7 +125,11 @@ def _paths_by_section(checkpoint: Checkpoint) -> dict[SectionPath, str]:
 
 def left_out_notices(checkpoints: Sequence[Checkpoint]) -> list[str]:
     """The notice, if one is needed, that names the weights which no output gets."""
-    paths = dict.fromkeys(path for found in reversed(checkpoints) for path in found.left_out)
+    *older, newest = checkpoints
+    paths = list(newest.left_out)
+    kinds = {re.sub(r"\d+", "", path) for path in paths}  # `global_step9` speaks for `global_step8`
+    others = (path for found in older for path in found.left_out)
+    paths += dict.fromkeys(path for path in others if re.sub(r"\d+", "", path) not in kinds)
     if not paths:
         return []
     return [f"Left out, as other copies of weights or in another format: {listing(paths, 20)}."]
