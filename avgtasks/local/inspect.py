@@ -48,7 +48,7 @@ def inspect(
     for description, (distance, cosine) in zip(described, distances(plan), strict=False):
         description |= {"distance": distance, "cosine": cosine}
         if cosine is not None and cosine < kinship.UNRELATED_COSINE:
-            plan.notices.append(kinship.warning(description["path"], cosine))
+            plan.notices.append(kinship.warning(str(description["path"]), cosine))
     return report | {"notices": [*series.notices, *plan.notices]}
 
 

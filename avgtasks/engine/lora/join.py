@@ -140,7 +140,7 @@ def _with_tensors(adapter: Adapter, tensors: Mapping[str, StoredTensor]) -> Chec
 
 def _described(part: Checkpoint, adapter: Adapter, results: Mapping[str, Scaling]) -> Checkpoint:
     """The part with a config and metadata that state the joined ranks."""
-    settings = {}
+    settings: dict[str, object] = {}
     for prefix in adapter.configs():
         own = [result for down, result in results.items() if down.startswith(prefix)]
         if ranks := {name: result.rank for result in own for name in sorted(result.names)}:

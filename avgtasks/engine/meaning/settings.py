@@ -1,7 +1,6 @@
 """The configuration and the class names that are saved with some weights, as flat tables."""
 
 import posixpath
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -126,6 +125,6 @@ def describe(checkpoint: Checkpoint) -> dict[str, Description]:
         is_config = name.endswith(".json") and any(word in name for word in _CONFIG_NAMES)
         if is_config and path not in read_already and name != "tokenizer_config.json":
             with suppress(InputError):  # it is only copied, so it need not be an object
-                document: Mapping[str, Any] = read_json(open_file())
+                document = read_json(open_file())
                 found.setdefault(path, Description()).add(document, (), is_settings=True)
     return found
