@@ -23,6 +23,5 @@ def test_a_plan_warns_of_other_starts_and_classes_from_a_small_sample(proxied_te
         notices = " ".join(validate(session, Making.of(recipe), selection).notices)
     assert "epoch_0.pt looks independently initialised" in notices
     assert "id 0 is 'cat' instead of 'dog'" in notices
-    print("COST", len(proxy.log) - requests, proxy.downloaded() - downloaded)
     assert len(proxy.log) - requests <= 2 * 8
     assert proxy.downloaded() - downloaded < 2 * 4 * 2**17 + 1000
