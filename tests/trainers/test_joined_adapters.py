@@ -74,7 +74,7 @@ def test_diffusers_loads_the_mean_update():
 
     def transformer():
         torch.manual_seed(0)
-        sizes = dict(joint_attention_dim=8, caption_projection_dim=8, pooled_projection_dim=8)
+        sizes = {"joint_attention_dim": 8, "caption_projection_dim": 8, "pooled_projection_dim": 8}
         return SD3Transformer2DModel(
             8, num_layers=1, attention_head_dim=4, num_attention_heads=2, **sizes
         )
