@@ -14,7 +14,9 @@ from avgtasks.discovery.walking import Node
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.lora import plan_average
+from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG
 from avgtasks.engine.plan import Plan
+from avgtasks.engine.review import review
 from avgtasks.errors import InputError
 from avgtasks.formats import layout
 from avgtasks.local.choice import choose_inputs
@@ -141,7 +143,7 @@ def average(
             AveragedInput(listed.uri, listed.step, weight)
             for listed, weight in zip(chosen, normalised(amounts), strict=True)
         ),
-        (*choice.notices, *plan.notices, *output_notices),
+        (*choice.notices, *plan.notices, *review(plan), *output_notices),
         tuple(choice.skipped),
         tuple(choice.evidence),
     )
@@ -209,4 +211,6 @@ def _output_notices(plan: Plan, kind: outputs.Kind) -> list[str]:
         notices.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
     if plan.newest.adapter_config and kind != "folder":
         notices.append("The adapter's config is not in this file. PEFT needs a folder as output.")
+    if DIFFUSERS_CONFIG in plan.newest.metadata and kind == "bare torch":
+        notices.append("The adapter's scale is not in this file. diffusers needs a .safetensors.")
     return notices + outputs.notices(plan, kind)

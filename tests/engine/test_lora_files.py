@@ -125,3 +125,12 @@ def test_loha_gets_a_warning_and_keeps_an_alpha():
     notices = " ".join(avgtasks.average(paths, "out.pt").notices)
     assert "wrong across runs" in notices
     assert ("q.alpha" in notices, load("out.pt")["q.alpha"].item()) == (True, 4)
+
+
+def test_an_output_without_room_for_the_scale_says_so():
+    config = {"lora_adapter_metadata": json.dumps({"r": 2, "lora_alpha": 6})}
+    for step, state in enumerate(one_run(("q.lora_A.weight", "q.lora_B.weight"))):
+        save_file(state, f"step_{step}.safetensors", config)
+    for output, is_lost in (("out.pt", True), ("out.safetensors", False)):
+        notices = " ".join(avgtasks.average("step_*", output).notices)
+        assert ("scale is not in this file" in notices) == is_lost

@@ -29,7 +29,9 @@ _BOOKKEEPING = tuple(
     "distributed_rank world_size run_name run_id exp_name experiment_name job_id use_cache "
     "inference_mode init_method so_far".split()
 )
-_PLACES = tuple("dir directory folder path file root url uri output out name project load save".split())
+_PLACES = tuple(
+    "dir directory folder path file root url uri output out name project load save".split()
+)
 _PROGRESS = ("_consumed_", "_skipped_", "_best_", "_current_")
 _KEPT = ("base_model_name_or_path", "model_name")
 _UNORDERED = ("target_modules", "target_parameters", "modules_to_save", "exclude_modules")
