@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.layouts import offered, planned, reasons, save, save_in_order, taken
+from support.series import offered, planned, reasons, save, save_in_order, taken
 from support.tensors import load
 
 import avgtasks

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.layouts import offered, planned, reasons, save, save_in_order, taken
+from support.series import offered, planned, reasons, save, save_in_order, taken
 
 import avgtasks
 from avgtasks import InputError

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.layouts import formats_in
+from support.series import formats_in
 from support.team import noisy
 
 from avgtasks import InputError

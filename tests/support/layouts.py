@@ -1,55 +1,50 @@
-"""Small checkpoints whose one value tells which of them an average took."""
+"""Checkpoint folders, written from a description of their files."""
 
-import os
-import re
+import json
+import warnings
 from pathlib import Path
 
-import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-import avgtasks
+from avgtasks import storage
+from avgtasks.formats.layout import open_checkpoint
+
+MOMENTS = {"state": {0: {"exp_avg": torch.ones(4)}}, "param_groups": [{"params": [0]}]}
 
 
-def save(path, value, time=None, size=2, **beside):
-    """A checkpoint that is `value` throughout, with more entries beside it in a torch file."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    state = {"fc.weight": torch.full((size, size), float(value))}
-    if path.suffix == ".safetensors":
-        save_file(state, path)
-    else:
-        torch.save({"model": state, **beside} if beside else state, path)
-    if time is not None:
-        os.utime(path, (1e9 + time, 1e9 + time))
+def layer(value, name="fc"):
+    return {f"{name}.weight": torch.full((2, 2), float(value))}
 
 
-def save_in_order(names, folder="run", suffix=".pt"):
-    """Save each name with its position as its value, and return the paths."""
-    paths = [f"{folder}/{name}{suffix}" for name in names.split()]
-    for value, path in enumerate(paths):
-        save(path, value)
-    return paths
+def write_tree(root, files):
+    """Text and bytes are written as they are, and a path that ends in / is a distributed save."""
+    for name, content in files.items():
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str | bytes):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        elif name.endswith("/"):
+            with warnings.catch_warnings(action="ignore"):
+                dcp.save(content, checkpoint_id=path, no_dist=True)
+        elif path.suffix == ".json":
+            path.write_text(json.dumps(content))
+        elif path.suffix == ".safetensors":
+            save_file(content, path)
+        else:
+            torch.save(content, path)
+    return str(root)
 
 
-def planned(inputs="run", **options):
-    return avgtasks.average(inputs, None, dry_run=True, **options)
+def two_trees(files):
+    """The trees that `files(1)` and `files(3)` describe, so the mean is that of `files(2)`."""
+    return [write_tree(f"step_{value}", files(value)) for value in (1, 3)]
 
 
-def taken(inputs="run", **options):
-    return [used.path for used in planned(inputs, **options).inputs]
+def files_in(root):
+    return {str(path.relative_to(root)) for path in Path(root).rglob("*") if path.is_file()}
 
 
-def reasons(result):
-    return {skip.uri: skip.reason for skip in result.skipped}
-
-
-def formats_in(error):
-    return re.findall(r"'([^']*\{step\}[^']*)'", str(error))
-
-
-def offered(inputs="run", **options):
-    """What each step format in the refusal takes, when it is given as it was printed."""
-    with pytest.raises(avgtasks.InputError, match="step_format") as refusal:
-        planned(inputs, **options)
-    return [taken(inputs, step_format=text, **options) for text in formats_in(refusal.value)]
+def opened(path):
+    return open_checkpoint(storage.open(str(path)))
