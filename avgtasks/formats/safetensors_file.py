@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
@@ -12,10 +13,11 @@ from avgtasks.formats.checkpoint import Checkpoint, ExtraState
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.placeholders import Placeholder, Region
 from avgtasks.formats.sections import SectionFinder, quantised
-from avgtasks.formats.tensors import sizes, strided
+from avgtasks.formats.tensors import StoredTensor, sizes, strided
 from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.source import Source, parse_json
 
+FORMAT = "safetensors"
 _DTYPES = {
     "F64": dtypes.FLOAT64,
     "F32": dtypes.FLOAT32,
@@ -38,6 +40,9 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _MICROSCALED = ("F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
 # The format cannot share bytes, so tied tensors are written twice and listed here.
 TIES = "avgtasks.ties"
+# Our outputs have this key. A trainer may carry metadata over to its own files, so the key counts
+# only in a header that ends in more padding than the safetensors library writes.
+_MARK, _MARK_PADDING = "avgtasks.average", b" " * 8
 
 
 def can_hold(dtype: Dtype) -> bool:
@@ -45,10 +50,19 @@ def can_hold(dtype: Dtype) -> bool:
     return dtype in _CODES
 
 
-def read(source: Source) -> Checkpoint:
-    """Index a file from its header, which must account for every byte."""
+class Header(NamedTuple):
+    """Every tensor in a file, its metadata, and whether avgtasks wrote it."""
+
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+    is_marked: bool
+
+
+def index(source: Source) -> Header:
+    """Parse a file's header, which must account for every byte."""
     (length,) = struct.unpack("<Q", source.read(0, 8))
-    header = parse_json(source.read_metadata(8, length), source.name)
+    raw_header = source.read_metadata(8, length)
+    header = parse_json(raw_header, source.name)
     metadata = header.pop("__metadata__", None) or {}
     limits.check(source.name, "the number of tensors", len(header), limits.TENSORS)
 
@@ -67,11 +81,24 @@ def read(source: Source) -> Checkpoint:
     next_starts = [*(start for start, _ in spans), source.size - 8 - length]
     if next_starts != ends:
         raise damaged(source.name, "its tensors overlap, or do not fill the file")
-
-    finder = SectionFinder(source.name, lambda tensor, _: tensor)
-    finder.walk(tensors)
     text = {key: value for key, value in metadata.items() if isinstance(value, str)}
-    return Checkpoint(source.name, "safetensors", finder.sections, [source], metadata=text)
+    return Header(tensors, text, _MARK in text and raw_header.endswith(_MARK_PADDING))
+
+
+def read(source: Source) -> Checkpoint:
+    """Index the weights in a file."""
+    header = index(source)
+    finder = SectionFinder(source.name, lambda tensor, _: tensor)
+    finder.walk(header.tensors)
+    return Checkpoint(
+        source.name,
+        FORMAT,
+        finder.sections,
+        [source],
+        is_average=header.is_marked,
+        passed_over=finder.passed_over,
+        metadata=header.metadata,
+    )
 
 
 def write(
@@ -94,14 +121,14 @@ def write(
         offsets[name] = position, end
         position = end
     new_metadata = {key: value for key, value in metadata.items() if key != TIES}
-    new_metadata["format"] = "pt"
+    new_metadata |= {"format": "pt", _MARK: "true"}
     if ties:
         new_metadata[TIES] = json.dumps(ties)
     header: dict[str, object] = {"__metadata__": new_metadata}
     for name, placeholder in placeholders.items():
         code = _CODES[placeholder.region.dtype]
         header[name] = {"dtype": code, "shape": placeholder.shape, "data_offsets": offsets[name]}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":")).encode() + _MARK_PADDING
     text += b" " * (-(8 + len(text)) % 64)
     file.allocate(8 + len(text) + position)
     file.write(0, memoryview(struct.pack("<Q", len(text)) + text))

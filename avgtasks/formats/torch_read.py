@@ -2,19 +2,21 @@
 
 import functools
 import io
+import re
 import struct
 from typing import Any
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats import dtypes, inert
+from avgtasks.formats import dtypes, filenames, inert
+from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import ByteRange
-from avgtasks.formats.checkpoint import Checkpoint, Pickled
+from avgtasks.formats.checkpoint import Checkpoint, Pickled, parsing
 from avgtasks.formats.inert import Foreign, Global, Persistent
 from avgtasks.formats.sections import SectionFinder, per_rank, quantised
 from avgtasks.formats.tensors import StoredTensor, strided
-from avgtasks.formats.trees import counters_in
-from avgtasks.formats.ziparchive import ZipReader
+from avgtasks.formats.trees import counters_in, optimizer_step_node
+from avgtasks.formats.ziparchive import FOLDER, ZipReader
 from avgtasks.storage.source import Source, Stream
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -32,6 +34,12 @@ STORAGE_DTYPES = {
     "ComplexFloatStorage": dtypes.COMPLEX64,
     "ComplexDoubleStorage": dtypes.COMPLEX128,
 }
+# A record that marks a zip as our output. No loader reads it, so no trainer saves it again.
+MARK = "avgtasks/average"
+_TORCHS_RECORDS = re.compile(
+    rf"data\.pkl|byteorder|version|\.format_version|\.storage_alignment|data/\w*|\.data/.*|{MARK}"
+)
+_COUNT_CODES = {dtypes.FLOAT32: "<f", dtypes.FLOAT64: "<d", dtypes.INT64: "<q", dtypes.INT32: "<i"}
 _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 
 
@@ -46,8 +54,15 @@ def read_zip_tree(archive: ZipReader) -> Pickled:
 
 def read_zip(archive: ZipReader) -> Checkpoint:
     """Index a torch zip."""
-    checkpoint = _index(read_zip_tree(archive), archive.source, "torch zip")
-    checkpoint.verified = archive.has_crcs
+    pickled = read_zip_tree(archive)
+    pickled.added_records = archive.records_but(_TORCHS_RECORDS)
+    checkpoint = _index(pickled, archive.source, "torch zip")
+    checkpoint.verified, checkpoint.is_average = archive.has_crcs, MARK in archive.records
+    checkpoint.passed_over += [
+        name.removeprefix(FOLDER)
+        for name in pickled.added_records
+        if filenames.has_weight_suffix(name) or filenames.is_other_framework(name)
+    ]
     return checkpoint
 
 
@@ -125,9 +140,25 @@ def _index(pickled: Pickled, source: Source, format: str) -> Checkpoint:
         finder.sections,
         [source],
         counters=counters_in(pickled.root),
+        find_optimizer_step=functools.partial(_optimizer_step, pickled, source.name),
         passed_over=finder.passed_over,
         pickled=pickled,
     )
+
+
+def _optimizer_step(pickled: Pickled, name: str) -> int | None:
+    """The optimizer's count of its steps, which torch keeps in a tensor of one element."""
+    node = optimizer_step_node(pickled.root)
+    if not isinstance(node, Foreign):
+        return node if isinstance(node, int) else None
+    with parsing(name):
+        # A tree of its own, as this tensor is none of the weights.
+        tensor = stored_tensor(Pickled(None, pickled.protocol), name, node, "step")
+        if tensor.elements != 1 or tensor.dtype not in _COUNT_CODES:
+            return None
+        data = memoryview(bytearray(tensor.nbytes))
+        tensor.fill(next(slabs(tensor.shape, 1)), data)
+        return int(struct.unpack(_COUNT_CODES[tensor.dtype], data)[0])
 
 
 def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> StoredTensor:

@@ -15,6 +15,7 @@ from avgtasks.errors import InputError
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.layout import MLMODEL, open_checkpoint
+from avgtasks.formats.torch_write import add_mark
 from avgtasks.models import huggingface
 from avgtasks.models.answers import AS_EXPORTED, answers_of, compare, first_line
 from avgtasks.models.build import ModelSpec
@@ -146,6 +147,7 @@ class Exporter:
             try_larger(self._code, model, tryout, size_check(program))
         is_self_contained = needs_only_torch(program)
         del model, program
+        add_mark(folder / pytorch.PROGRAM)
         pytorch.describe_program(folder)
         if interface:
             pytorch.add_interface(folder, self._with_templates_signature(interface))
