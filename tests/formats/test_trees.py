@@ -14,7 +14,10 @@ from support.tensors import assert_identical, load
 
 import avgtasks
 from avgtasks import InputError
+from avgtasks.engine import loop, outputs
+from avgtasks.engine.plan import validate
 from avgtasks.errors import DamagedError, MismatchError
+from avgtasks.options import Options
 
 ONNX = b"\x08\x07\x12\x07pytorch" * 20
 
@@ -219,3 +222,9 @@ def test_more_pictures_than_a_process_may_have_open():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
     assert files_in("out") == files_in("step_3")
+
+
+def test_a_workers_share_may_be_entries_of_any_part():
+    plan = validate(list(map(opened, two_trees(model_with_head))), Options(device="cpu"))
+    outputs.write(plan.only(["head.fc.weight"]), Path("share.pt"), "entries", loop.Pass())
+    assert_identical(load("share.pt"), layer(20, "head.fc"))
