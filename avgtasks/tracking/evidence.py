@@ -12,7 +12,7 @@ from avgtasks.errors import ChangedError, InputError, listing
 from avgtasks.recipe import Select
 from avgtasks.tracking.series import RunSeries
 
-_HELD_OUT = re.compile(r"(?i)val|eval|dev|test")
+_HELD_OUT = re.compile(r"(?i)val|eval|dev")
 
 
 class _ListedSave:
@@ -78,8 +78,10 @@ def abandoned(series: RunSeries, select: Select, by_age: bool) -> tuple[list[Lis
 
 def _telling_metric(series: RunSeries, ranked_by: str | None) -> str | None:
     """The metric to look for a rewind in. Any shows it, and a held-out one has few points."""
+    latest = series.run.data.to_proto().metrics
     return min(
-        (name for name in series.run.data.metrics if not name.startswith("system/")),
+        # One that is only at step 0 is a summary.
+        (str(point.key) for point in latest if point.step and not point.key.startswith("system/")),
         key=lambda name: (name != ranked_by, not _HELD_OUT.match(name), name),
         default=None,
     )

@@ -30,7 +30,7 @@ def settle(evidence: Evidence) -> Settled | None:
             return Settled(rule, by_times=False)
         fits = _fits(rules_by_scale(evidence), evidence)
     rule = _by_times(fits, evidence)
-    return rule and Settled(rule, by_times=True)
+    return Settled(rule, by_times=True) if rule else None
 
 
 def _fits(rules: Sequence[Rule], evidence: Evidence) -> dict[Rule, Fit]:

@@ -74,7 +74,7 @@ def rules_by_scale(evidence: Evidence) -> list[Rule]:
     names = sorted({save.step for save in saves if save.step is not None})
     if len(names) < 2:
         return []
-    scales = []
+    scales: list[Fraction] = []
     if not saves[0].counts_batches:
         scales += map(Fraction, _epoch_lengths(history.stride))
     if names[-1] > 2 * history.steps[-1]:
