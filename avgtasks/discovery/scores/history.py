@@ -70,7 +70,10 @@ class History:
         if first in seen:
             following = self.steps[bisect.bisect_right(self.steps, first)]
             return second == following or (second <= reached and second not in seen)
-        return second <= reached or second - first == self._first_stride > 1
+        # New steps that keep to a schedule of their own. One earlier score shows no schedule.
+        every = second - first
+        keeps_pace = every > 2 if reached == self._first_after_zero else every == self._first_stride
+        return second <= reached or (keeps_pace and every > 1)
 
     @functools.cached_property
     def _first_after_zero(self) -> int:
