@@ -10,7 +10,7 @@ from typing import Any
 from avgtasks.engine.names import require_one_model, section_names
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import pt2
-from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.checkpoint import ROOT, Checkpoint
 from avgtasks.formats.sections import CONTAINERS
 from avgtasks.recipe import AverageSection, Select, Source, usual_mode
 from avgtasks.records import Ref
@@ -138,6 +138,8 @@ def _main_series(paths: list[str]) -> str | None:
 
 
 def _section(checkpoint: Checkpoint) -> str | None:
+    if ROOT in checkpoint.parts:  # the model is the one in the top folder
+        return None
     try:
         require_one_model(checkpoint.sections, checkpoint.name)
     except InputError:

@@ -61,6 +61,7 @@ def test_a_registered_tree_keeps_every_part_and_its_top_model_is_judged(team):
     team.write_module("judge", source)
     evaluate = {"function": "judge:size", "metric": "size", "mode": "min"}
     outcome = team.run(run_id, select={"last": 2}, evaluate=evaluate)
+    assert "2_Dense are in its files, and play no part in its scores" in outcome.summary
 
     folder = mlflow.artifacts.download_artifacts(f"models:/{team.name}/1")
     loaded = type(model)(f"{folder}/model", device="cpu", local_files_only=True)

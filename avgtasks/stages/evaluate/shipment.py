@@ -8,7 +8,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from avgtasks import identity
-from avgtasks.errors import InputError
+from avgtasks.engine.parts import beside_root
+from avgtasks.engine.states import plan_one
+from avgtasks.errors import InputError, listing
 from avgtasks.models.build import no_model
 from avgtasks.models.calls import Recording
 from avgtasks.models.stored import Judged
@@ -18,7 +20,7 @@ from avgtasks.records import Build, ScratchAverage, Version
 from avgtasks.stages.evaluate.judge import Judge
 from avgtasks.stages.evaluate.twins import TwinSearch
 from avgtasks.tracking import tags
-from avgtasks.tracking.flavors.common import PICKLE
+from avgtasks.tracking.flavors.common import PICKLE, PT2
 from avgtasks.tracking.flavors.export import NAME, Export, Exporter
 
 
@@ -73,6 +75,12 @@ def prepare(
         export.notices.append(
             f"Version {newest} has the same inputs and settings, but its model does not behave or "
             "serve as this one does."
+        )
+    if parts := beside_root(plan_one(exporter.weights)):
+        kept = "are in its files" if export.flavor not in (PT2, PICKLE) else "are not in it"
+        export.notices.append(
+            f"The version's model is the one in the top folder. The averages of {listing(parts)} "
+            f"{kept}, and play no part in its scores."
         )
     build = Build(export.flavor, build_id, weights)
     shipment = Shipment(str(export.folder), build, tuple(export.notices), model_code)
