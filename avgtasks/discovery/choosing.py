@@ -1,5 +1,7 @@
 """From ordered series to the chosen checkpoints, with the evidence: for folders and for runs."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +11,7 @@ from avgtasks.discovery.screening import FileScreen
 from avgtasks.discovery.selection import Chooser, Rules
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
+from avgtasks.discovery.steps import may_be_from_a_shell, natural_order
 from avgtasks.errors import listing
 from avgtasks.options import Weighting
 from avgtasks.records import Mode, Ref, Skipped
@@ -72,8 +75,22 @@ def settle(series: Series, request: Request) -> None:
         _place_without_names(series, request)
     by_step = request.takes_the_newest or request.rules.steps is not None
     if by_step and series.placed() and (unplaced := series.unplaced()):
-        series.skip(unplaced, "it has no step among the others")
-        series.notices.append(f"Left out, having no step: {listing(u.uri for u in unplaced)}.")
+        for reason, odd in _by_oddity(unplaced).items():
+            series.skip(odd, reason or "it has no step among the others")
+            why = f"as {reason}" if reason else "having no step"
+            series.notices.append(f"Left out, {why}: {listing(each.uri for each in odd)}.")
+    elif len(series.placed()) > 1:  # a shell's glob names whatever lies beside a series
+        for reason, odd in _by_oddity(series.unplaced()).items():
+            if reason:
+                names = listing(each.uri for each in odd)
+                series.notices.append(f"Used because it was named, though {reason}: {names}.")
+
+
+def _by_oddity(some: Sequence[Listed]) -> dict[str | None, list[Listed]]:
+    groups = defaultdict(list)
+    for listed in some:
+        groups[listed.oddity].append(listed)
+    return groups
 
 
 def _matters(doubt: Doubt, request: Request) -> bool:
@@ -92,7 +109,7 @@ def _place_without_names(series: Series, request: Request) -> None:
     given = all(listed.named for listed in series.listed)
     if len(paths) < 2 or series.basis:
         return
-    if given and paths != sorted(paths):  # no shell has sorted these
+    if given and not may_be_from_a_shell(paths):
         series.basis, series.settled = "the inputs as they were given", True
         return
     witnesses.place_by_headers(series)
@@ -101,7 +118,7 @@ def _place_without_names(series: Series, request: Request) -> None:
     if series.placed():
         if given and paths != [listed.path for listed in series.listed]:
             series.notices.append(f"The inputs are in the order of {series.basis}, not as given.")
-    elif given:
+    elif given and not _has_ten_before_nine(paths):
         series.basis = "the inputs as they were given"
         series.notices.append("Nothing shows these inputs' order, so the last given is the newest.")
     elif request.needs_order and not takes_all:
@@ -111,6 +128,12 @@ def _place_without_names(series: Series, request: Request) -> None:
         )
         formats = doubts.offers(formats_by_number(paths))
         raise Doubt(About.STEPS, problem, formats).refusal(request.remedy)
+
+
+def _has_ten_before_nine(paths: Sequence[str]) -> bool:
+    """Whether names that are alike have their numbers in an order that only a shell would give."""
+    are_alike = len({re.sub(r"\d+", "0", path) for path in paths}) == 1
+    return are_alike and list(paths) != sorted(paths, key=natural_order)
 
 
 def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Request) -> Choice:

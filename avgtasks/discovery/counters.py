@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from avgtasks.discovery.names import COUNTS_TRAINING, Label, Name, Number, are_indices
+from avgtasks.discovery.calendars import are_dates_in_order
+from avgtasks.discovery.names import COUNTS_TRAINING, Label, Name, Number, are_indices, parse
 
 _NEVER_COUNTS = (Label.PART, Label.SCORE, Label.NOISE)
 _OTHER_TRAINING = (Label.RUN, Label.VARIANT)
@@ -47,6 +48,11 @@ class Column:
     @property
     def is_distinct(self) -> bool:
         return len(set(self.values)) == len(self.values)
+
+    @property
+    def digits(self) -> list[str]:
+        """Each number as it is written, with its leading zeros."""
+        return [str(number.value).zfill(number.end - number.start) for number in self.numbers]
 
     def rises_with(self, other: "Column") -> bool:
         values = [value for _, value in sorted(zip(other.values, self.values, strict=True))]
@@ -105,9 +111,31 @@ def counter_of(family: Sequence[Sequence[Name]]) -> Counter | None:
             is_setting = column.label is Label.SCORE and 2 * len(set(column.values)) <= len(family)
             out_of_turn = column.label is Label.DATE and not column.rises_with(counter.column)
             names_a_run = out_of_turn or column.label in _OTHER_TRAINING
-            if names_a_run or (tied and (column in free or is_setting)):
+            if not tied and _is_decaying_rate(column, counter.column, columns):
+                continue
+            if (
+                names_a_run
+                or _counts_restarts(column, counter, columns)
+                or (tied and (column in free or is_setting))
+            ):
                 counter.splitting.append(column)
     return counter
+
+
+def _counts_restarts(column: Column, counter: Counter, columns: list[Column]) -> bool:
+    """Whether a column numbers stretches in which the counter starts anew, as `task1_ep0` does."""
+    is_index = column.label is Label.NONE and not column.is_distinct and are_indices(column.values)
+    inner = counter.outer or counter.column
+    precedes = columns.index(column) < columns.index(inner)
+    return is_index and precedes and not counter.doubt and not column.rises_with(inner)
+
+
+def _is_decaying_rate(column: Column, counter: Column, columns: list[Column]) -> bool:
+    """Whether a column follows the step and falls with it, as in `ep9_lr0.1` and `ep10_lr0.01`."""
+    rates = [rate for _, rate in sorted(zip(counter.values, column.values, strict=True))]
+    are_rates = column.label is Label.VARIANT and all(0 < rate < 1 for rate in rates)
+    follows = columns.index(column) > columns.index(counter)
+    return are_rates and follows and rates == sorted(rates, reverse=True)
 
 
 def _step_or_epoch(labelled: list[Column]) -> Column:
@@ -165,19 +193,31 @@ def _unlabelled_counter(free: list[Column], path: Sequence[Name]) -> Counter:
     if first.label is Label.DATE and first.is_distinct and rising != free:
         free = rising = [first]
     counter = Counter(rising[-1], width=len(free))
-    if rising != free and _LOCAL_DATE.search(path[last.level].text):
+    texts = [" ".join(row) for row in zip(*(column.digits for column in free), strict=True)]
+    in_order = are_dates_in_order(texts)
+    if in_order and rising != free:
+        return Counter(last, outer=first)
+    if in_order is False or (rising != free and _LOCAL_DATE.search(path[last.level].text)):
         counter.doubt = "their dates may have the day first or the month first"
     elif rising != free and (distinct := [column for column in free if column.is_distinct]):
         counter.doubt = "the numbers in their names give different orders"
         counter.column, counter.candidates = distinct[0], distinct
     elif rising != free:
         counter.column = last
+    elif last.label is not Label.DATE and _has_stray_dates(last):
+        counter.doubt = "some of their numbers are dates, and the others are not"
     elif last.label is Label.VARIANT or (last.label is Label.RUN and last.level < -1):
         counter.doubt = "the numbers in their names count trainings, not steps"
         counter.candidates = [last]
     elif last.label is Label.DATE and _year_is_unclear([n.value for n in last.numbers]):
         counter.doubt, counter.candidates = "their dates have no year", [last]
     return counter
+
+
+def _has_stray_dates(column: Column) -> bool:
+    """Whether some numbers are dates, and the rest far too small to be steps that led to them."""
+    others = [value for value in column.values if not parse(str(value)).last(Label.DATE)]
+    return 0 < len(others) < len(column.numbers) and max(others) < 10**6
 
 
 def _over_new_year(dates: list[float]) -> list[float]:

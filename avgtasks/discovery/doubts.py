@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from avgtasks.discovery.names import Label, parse
 from avgtasks.discovery.step_format import format_for
-from avgtasks.discovery.steps import Place, natural_order
+from avgtasks.discovery.steps import Place, epoch_in, natural_order
 from avgtasks.errors import InputError, listing
 
 _OFFERS = 4
@@ -65,6 +66,51 @@ def separate_series(places: Sequence[Place]) -> list[list[Place]]:
         if host is group or len(group) > 1 or len(host) == 1:
             kept.append(group)
     return sorted(kept, key=lambda group: group[0].key)
+
+
+def without_side_saves(groups: list[list[Place]]) -> list[list[Place]]:
+    """The series, less those that the longest covers: one model's saves on another schedule.
+
+    Both must show the epoch, as fairseq's `checkpoint3` and `checkpoint_3_900` do.
+    """
+    main = max(groups, key=lambda group: (len(group), group[0].unit[1]), default=[])
+
+    def is_covered(group: list[Place]) -> bool:
+        own, leader = group[-1], main[-1]
+        is_alike = (own.folder, own.series) == (leader.folder, leader.series)
+        if not is_alike or own.unit == leader.unit:
+            return False
+        epoch, reached = _epoch_of(own), _epoch_of(leader)
+        is_same_kind = (own.unit[0] is Label.NONE) == (leader.unit[0] is Label.NONE)
+        return is_same_kind and epoch is not None and reached is not None and epoch <= reached + 1
+
+    return [group for group in groups if not is_covered(group)]
+
+
+def _epoch_of(place: Place) -> float | None:
+    if place.unit == (Label.NONE, 1):
+        return place.step
+    if place.unit == (Label.NONE, 2):
+        before = parse(place.spot.before.rpartition("/")[2]).numbers
+        return before[-1].value if before else None
+    return epoch_in(place.spot.path)
+
+
+def about_the_newest(
+    series: Sequence[Place], places: Sequence[Place], paths: Sequence[str]
+) -> list[Doubt]:
+    """The doubt, if any, about a lone file such as `epoch_12_oom` that would be the newest."""
+    last = series[-1]
+    comparable = [place for place in places if place.unit == last.unit]
+    newest = max(comparable, key=lambda place: place.key)
+    if newest.key == last.key or set(newest.series.split()) <= set(last.series.split()):
+        return []
+    problem = (
+        f"{newest.spot.path} has the highest step, but its name is unlike the others', such as "
+        f"{last.spot.path}, so it may be no regular checkpoint."
+    )
+    formats = (format_for([place.spot for place in some], paths) for some in (series, comparable))
+    return [Doubt(About.RUNS, problem, offers(formats))]
 
 
 def continue_each_other(groups: Sequence[Sequence[Place]], *, vouched: bool) -> bool:

@@ -13,6 +13,8 @@ from avgtasks.errors import listing
 from avgtasks.formats import dcp
 from avgtasks.records import Skipped
 
+_FINAL = "it belongs to the final model, beside the numbered checkpoints"
+
 
 @dataclass
 class Findings:
@@ -53,6 +55,13 @@ def find_checkpoints(roots: Sequence[Node], step_format: StepFormat | None = Non
         findings.roots |= dict.fromkeys(findings.checkpoints[count:], root)
     if closed := [other.uri for other in findings.other_files if other.reason is UNREADABLE]:
         findings.notices.append(f"Left out, as they cannot be listed: {listing(closed)}.")
+    # With several runs, or a single save, the user may well have meant the final models.
+    finals = finder.with_final_model
+    if len(finals) > 1 or (finals and len(findings.checkpoints) == 1):
+        findings.notices.append(
+            f"The checkpoints in {listing(node.uri for node in finals)} are used, and not the "
+            "final model beside them. For that, name its weight file."
+        )
     return findings
 
 
@@ -60,6 +69,8 @@ class _Finder:
     def __init__(self, step_format: StepFormat | None) -> None:
         self._format, self._levels = step_format, Levels()
         self.findings = Findings(doubts=self._levels.doubts)
+        # The folders whose own model is left out.
+        self.with_final_model: list[Node] = []
 
     def whole_among(self, siblings: Sequence[Node]) -> set[Node]:
         """Those of some files and folders that are a checkpoint each."""
@@ -87,8 +98,8 @@ class _Finder:
         if node.describes_itself and not self._format:
             saves = saves_beside_model(node)
             final = [child for child in children if child.name not in saves]
-            reason = "it belongs to the final model, beside the numbered checkpoints"
-            findings.skipped += [Skipped(child.uri, reason) for child in final]
+            findings.skipped += [Skipped(child.uri, _FINAL) for child in final]
+            self.with_final_model.append(node)
             children = [child for child in children if child.name in saves]
         below = self.whole_among(children)
         for child in children:

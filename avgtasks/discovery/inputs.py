@@ -8,6 +8,7 @@ from pathlib import Path
 
 from avgtasks import limits, storage
 from avgtasks.discovery.finding import Findings, find_checkpoints
+from avgtasks.discovery.names import MOMENTS, parse
 from avgtasks.discovery.ordering import put_in_order
 from avgtasks.discovery.patterns import expand_glob
 from avgtasks.discovery.series import Listed, Series
@@ -37,6 +38,8 @@ def series_at(
     limits.check("The input", "the number of checkpoints", len(arguments), limits.INPUTS)
     pattern = StepFormat(step_format) if step_format is not None else None
     series, target = Series(), output and output.resolve()
+    if len(alive := [text for text in arguments if not _is_dead_alias(text, series)]) > 1:
+        arguments = alive
     roots = {root: at for at, text in enumerate(arguments) for root in _roots(text, series)}
     named = {root for root, at in roots.items() if not _is_glob(arguments[at])}
     findings = find_checkpoints(_without_other_files(list(roots), named, series), pattern)
@@ -44,7 +47,15 @@ def series_at(
     _check_found(arguments, [root for root in roots if root in named], findings, series, pattern)
 
     homes = _like_homes(findings) if whole_folders else {}
+    real_files = {
+        os.path.realpath(c.uri) for c in findings.checkpoints if not os.path.islink(c.uri)
+    }
     for found in findings.checkpoints:
+        if found not in named and os.path.islink(found.uri):  # as `wandb.save` leaves them
+            real = os.path.realpath(found.uri)
+            if real in real_files and os.path.basename(real) == found.name:
+                series.skipped.append(Skipped(found.uri, f"it is a link to {real}"))
+                continue
         node, root = homes.get(found, found), findings.roots[found]
         if found not in named and Path(node.uri).resolve() == target:
             series.skipped.append(Skipped(node.uri, "it is the output"))
@@ -68,6 +79,17 @@ def _is_glob(argument: str) -> bool:
     return glob.has_magic(argument) and not os.path.lexists(os.path.expanduser(argument))
 
 
+def _is_dead_alias(path: str, series: Series) -> bool:
+    """Whether a path is a link like `best.pt` whose target was deleted, which is then noted."""
+    if os.path.exists(path) or not os.path.islink(path):
+        return False
+    if is_alias := bool(MOMENTS.intersection(parse(os.path.basename(path)).words)):
+        reason = f"it is a link to {os.readlink(path)}, which is gone"
+        series.other_files.append(Skipped(path, reason))
+        series.notices.append(f"Left out, as {reason}: {path}.")
+    return is_alias
+
+
 def _roots(argument: str, series: Series) -> list[Node]:
     """The file or folder at a path, or those that a glob matches."""
     if not _is_glob(argument):
@@ -82,7 +104,7 @@ def _roots(argument: str, series: Series) -> list[Node]:
     for path in sorted(paths, key=natural_order):
         if os.path.islink(path) and os.path.realpath(path) in folders:
             series.other_files.append(Skipped(path, f"it is a link to {os.readlink(path)}"))
-        elif matched.isdisjoint(Path(path).parents):
+        elif matched.isdisjoint(Path(path).parents) and not _is_dead_alias(path, series):
             item = storage.open(path)
             roots.append(Node.of(item, item.name))
     return roots

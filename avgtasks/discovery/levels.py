@@ -19,6 +19,7 @@ from avgtasks.errors import InputError
 from avgtasks.formats import filenames, layout
 
 _TRAININGS = (Label.RUN, Label.VARIANT)
+_MODELS = frozenset("model net network weights state dict params e".split())
 # Accelerate writes this beside the models of each checkpoint.
 _ACCELERATE = "random_states_0.pkl"
 
@@ -143,6 +144,9 @@ class Levels:
         # A series has no member without a number: `model`, `model_1` are two models.
         if is_saved and counts and indexed and not parse(indexed[0].name).numbers:
             return True
+        # Nor do the members of a series have names like `qf1` and `expert_0`.
+        if is_saved and in_family and indexed and not set(parse(indexed[-1].name).words) <= _MODELS:
+            return True
         if counts and indexed and (in_family or is_saved):
             self._doubt(node, indexed)
         return False
@@ -160,7 +164,9 @@ class Levels:
         return self._inside[node]
 
     def _doubt(self, node: Node, indexed: list[Node]) -> None:
-        formats = [_format_of([node]), _format_of(indexed) if indexed else None]
+        # Its siblings hold the same steps, so a format for its content names this folder.
+        inner = _format_of(indexed)
+        formats = [_format_of([node]), inner and f"{node.name}/{inner}"]
         names = " and ".join(child.name for child in (indexed or node.children)[:2])
         problem = (
             f"{node.uri} may be one checkpoint, or hold several: {names} have the same shapes."

@@ -15,7 +15,7 @@ class Label(enum.Enum):
     """What a number counts. Each value lists the words that say so."""
 
     STEP = "step steps globalstep iter iters iteration iterations update updates ba"
-    EPOCH = "epoch epochs ep"
+    EPOCH = "epoch epochs ep episode"
     BATCH = "batch"
     CHECKPOINT = "checkpoint ckpt chkpt snapshot"
     # Another training, which may continue the one before.
@@ -40,6 +40,9 @@ MOMENTS = frozenset("best last latest final".split())
 # Lightning's mark on a name that it has used before.
 SAVED_AGAIN = re.compile(r"-v(\d+)(?=\.[A-Za-z]|/|$)")
 
+_NOON = 12_00_00
+# A number with a fraction is a score, unless it is as large as a Unix time.
+_UNIX_TIME = 10**9
 _UNITS = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _UNIT = r"(?:[kKmMbBGT](?:(?![A-Za-z])|(?=tok|step|iter|sample)))"
 _MONTHS = (
@@ -55,10 +58,15 @@ _DATE = (
     rf"|{_DAY}{_MONTH}(?![A-Za-z]))"
 )
 _CLOCK = r"[-_T +.]?(?:[01]\d|2[0-3])(?:[-_:.h]?[0-5]\d)(?:[-_:.m]?[0-5]\d)?"
+_HALF = r"[-_ ]?(?i:[ap]m)(?![A-Za-z])"
 _HASH = r"(?<![A-Za-z\d])(?=[a-f]*\d+[a-f]+\d)[a-f\d]{6,}(?![A-Za-z\d])"
+_SCORE_WITH_DIGIT = re.compile(r"(?<![a-z])(f1|top[15])[-_=]$", re.I)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # What `{step}` stands for in a step format.
-ANY_STEP = rf"{_DATE}(?:{_CLOCK})??|\d+(?:_\d{{3}})*?(?!_000)(?:(?:\.\d+)?{_UNIT})?"
+ANY_STEP = (
+    rf"{_DATE}(?:{_CLOCK}(?:{_HALF})?)??"
+    rf"|\d+(?:,\d{{3}})*(?:_\d{{3}})*?(?!_000)(?:(?:\.\d+)?{_UNIT})?"
+)
 
 
 class Style(NamedTuple):
@@ -124,18 +132,18 @@ def parse(name: str, style: Style = Style()) -> Name:  # noqa: B008 (a tuple)
     numbers = [_number(match) for match in _tokens(style).finditer(text)]
     edges = [0, *(edge for number in numbers for edge in (number.start, number.end)), len(text)]
     gaps = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-    return Name(text, _labelled(numbers, gaps), "\0".join(gaps))
+    return Name(text, _labelled(text, numbers, gaps), "\0".join(gaps))
 
 
 @functools.cache
 def _tokens(style: Style) -> re.Pattern[str]:
-    clock = f"(?P<clock>{_CLOCK})?" if style.clock else ""
+    clock = f"(?:(?P<clock>{_CLOCK})(?P<half>{_HALF})?)?" if style.clock else ""
     grouped = r"\d{1,3}(?:_\d{3})+(?![\d.])|" if style.thousands else ""
     date = _DATE if style.dates else "(?!)"
     return re.compile(
         rf"(?P<noise>{_HASH}|0\d+-of-\d+|\d{{19,}})"
         rf"|(?P<date>{date}){clock}(?!\d)"
-        rf"|(?P<digits>{grouped}\d+(?:\.\d+)?(?:e-\d+)?)(?P<unit>{_UNIT})?",
+        rf"|(?P<digits>{grouped}\d{{1,3}}(?:,\d{{3}})+(?![\d.])|\d+(?:\.\d+)?(?:e-\d+)?)(?P<unit>{_UNIT})?",
         re.ASCII,
     )
 
@@ -145,8 +153,11 @@ def _number(match: re.Match[str]) -> Number:
         return Number(*match.span(), 0, Label.NOISE)
     if match["date"]:
         clock = re.sub(r"\D", "", match.groupdict().get("clock") or "").ljust(6, "0")
-        return Number(*match.span(), _day(match["date"]) * 10**6 + int(clock), Label.DATE)
-    digits = match["digits"].replace("_", "")
+        time = int(clock)
+        if half := match.groupdict().get("half"):
+            time = time % _NOON + (_NOON if "p" in half.lower() else 0)
+        return Number(*match.span(), _day(match["date"]) * 10**6 + time, Label.DATE)
+    digits = re.sub("[_,]", "", match["digits"])
     if match["unit"]:
         return Number(*match.span(), round(Decimal(digits) * _UNITS[match["unit"].lower()]))
     return Number(*match.span(), int(digits) if digits.isdigit() else float(digits))
@@ -173,7 +184,7 @@ class _Claim(NamedTuple):
     strength: int
 
 
-def _labelled(numbers: list[Number], gaps: list[str]) -> tuple[Number, ...]:
+def _labelled(text: str, numbers: list[Number], gaps: list[str]) -> tuple[Number, ...]:
     """Give each word to one number. A name has its labels mostly before, or mostly after."""
     before = [_claim(n, gaps[at], at, after=False) for at, n in enumerate(numbers)]
     after = [_claim(n, gaps[at + 1], at + 1, after=True) for at, n in enumerate(numbers)]
@@ -193,12 +204,19 @@ def _labelled(numbers: list[Number], gaps: list[str]) -> tuple[Number, ...]:
     for number, claim, gap in zip(numbers, claims, gaps, strict=False):
         if claim:
             number = replace(number, label=claim.label)
-        elif isinstance(number.value, float):
+        elif _looks_like_score(number, text):
             number = replace(number, label=Label.SCORE)
         elif gap[-1:].isalpha() and not gap.lower().endswith("model"):
             number = replace(number, in_word=number.label is Label.NONE)
         labelled.append(number)
     return tuple(labelled)
+
+
+def _looks_like_score(number: Number, text: str) -> bool:
+    """Whether a number without a label is a fraction, or a percentage as in `top1_76`."""
+    if isinstance(number.value, float):
+        return number.value < _UNIX_TIME
+    return number.value <= 100 and bool(_SCORE_WITH_DIGIT.search(text[: number.start]))
 
 
 def _claim(number: Number, gap: str, position: int, *, after: bool) -> _Claim | None:

@@ -1,35 +1,24 @@
 """Putting a series in order by its names, or by a `step_format`, and noting the doubts."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from avgtasks.discovery import doubts, witnesses
 from avgtasks.discovery.doubts import About, Doubt
-from avgtasks.discovery.names import LABELS, SAVED_AGAIN, Label, parse
+from avgtasks.discovery.names import SAVED_AGAIN, Label, parse
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import Spot, StepFormat, format_for, steps_at
-from avgtasks.discovery.steps import Place, Reading, families_of, own_names, read_paths
-from avgtasks.discovery.walking import NO_WEIGHTS
+from avgtasks.discovery.steps import Place, Reading, may_be_from_a_shell, read_paths
+from avgtasks.discovery.strangers import set_aside_strangers
 from avgtasks.errors import listing
 from avgtasks.formats import filenames
 from avgtasks.formats.sections import per_rank
 
-OUR_AVERAGE = "it is an average that avgtasks wrote"
-_NOT_TRAINED = {
-    "its name says that it is an average": "avg ave average averaged swa soup",
-    "its name says that it is a recovery or temporary file": (
-        "recovery recover tmp temp partial incomplete unfinished autosave backup bak "
-        "interrupt interrupted emergency exception crash hpc"
-    ),
-}
 _BASIS = {
     Label.STEP: "the steps in the names",
     Label.EPOCH: "the epochs in the names",
     Label.DATE: "the dates in the names",
     Label.NONE: "the numbers in the names",
 }
-# With more families than this, as in a sweep, each is checked only when it is chosen.
-_FAMILIES_TO_PROBE = 16
 
 
 def put_in_order(series: Series, step_format: StepFormat | None) -> None:
@@ -44,7 +33,7 @@ def put_in_order(series: Series, step_format: StepFormat | None) -> None:
         spots = [spot for listed in members if (spot := step_format.find(listed.path))]
         places = _place_at(members, spots)
         series.basis, series.settled = f"step_format ({step_format.text})", True
-    elif members := _set_aside_strangers(series):
+    elif members := set_aside_strangers(series):
         places = _place_by_names(series, members, paths)
     else:
         return
@@ -66,59 +55,19 @@ def skip_earlier_saves(series: Series) -> None:
     latest = {slot(listed): listed for listed in sorted(found, key=times_saved)}
     earlier = [listed for listed in found if latest[slot(listed)] is not listed]
     series.skip(earlier, "its step was saved again later")
-
-
-def _set_aside_strangers(series: Series) -> list[Listed]:
-    """Return those that training saved. Of the rest, what the user named stays, with no place."""
-    members = list(series.listed)
-
-    def set_aside(strangers: list[Listed], reason: str) -> None:
-        if strangers and len(strangers) < len(members):
-            gone = set(strangers)
-            members[:] = [listed for listed in members if listed not in gone]
-            if found := [listed for listed in strangers if not listed.named]:
-                series.skip(found, reason)
-                series.notices.append(f"Left out, as {reason}: {listing(f.uri for f in found)}.")
-
-    for reason, words in _NOT_TRAINED.items():
-        set_aside(_marked_by_name(members, set(words.split())), reason)
-    set_aside(_families_that(members, Listed.is_average), OUR_AVERAGE)
-    set_aside(_families_that(members, Listed.is_other_data, numbered=True), NO_WEIGHTS)
-    return members
-
-
-def _marked_by_name(members: Sequence[Listed], marks: set[str]) -> list[Listed]:
-    """Those with one of these words in their names, unless they are the series themselves."""
-    marked, others_have_numbers = [], False
-    for listed, names in zip(members, own_names([each.path for each in members]), strict=True):
-        words = [word for name in names for word in parse(name).words]
-        # `avg_loss=0.3` is a score, and `temp=0.7` a setting.
-        if not re.search(r"temp[\W_]?\d\.\d", listed.path) and any(
-            word in marks and LABELS.get(following) is not Label.SCORE
-            for word, following in zip(words, [*words[1:], ""], strict=False)
-        ):
-            marked.append(listed)
-        else:
-            others_have_numbers |= any(parse(name).numbers for name in names)
-    return marked if others_have_numbers or 2 * len(marked) < len(members) else []
-
-
-def _families_that(
-    members: Sequence[Listed], test: Callable[[Listed], bool], *, numbered: bool = False
-) -> list[Listed]:
-    """The members that pass a test, among the families whose first and last members do."""
-    families = [[members[at] for at in f] for f in families_of([each.path for each in members])]
-    if not 1 < len(families) <= _FAMILIES_TO_PROBE:
-        return []
-    if numbered:  # a lone file is looked at when it is chosen
-        families = [family for family in families if parse(family[0].label()).numbers]
-    suspects = [family for family in families if test(family[-1]) and test(family[0])]
-    return [listed for family in suspects for listed in family if test(listed)]
+    if not earlier or times_saved(newest := series.placed()[-1]):
+        return
+    again, highest = latest[slot(earlier[-1])].known_time(), newest.known_time()
+    if again and highest and again >= highest:
+        series.notices.append(
+            f"The step of {earlier[-1].uri} was saved again, and that of {newest.uri} was not. "
+            "If training started anew and stopped sooner, the highest steps are the old run's."
+        )
 
 
 def _place_by_names(series: Series, members: list[Listed], paths: list[str]) -> dict[Listed, Place]:
-    trusted = all(listed.named for listed in members)
-    reading = read_paths([listed.path for listed in members], trusted=trusted)
+    own_paths = [listed.path for listed in members]
+    reading = read_paths(own_paths, named=all(listed.named for listed in members))
     if reading.doubt and (settled := _settled_by_headers(members, reading)):
         series.basis = "the numbers in the names that the saved counters confirm"
         return settled
@@ -158,11 +107,15 @@ def _place_at(members: Sequence[Listed], spots: Sequence[Spot]) -> dict[Listed, 
 
 def _compare_series(series: Series, places: dict[Listed, Place], paths: list[str]) -> None:
     """Note a doubt if the places are those of several series, or a notice if they join up."""
-    groups = doubts.separate_series(list(places.values()))
-    if len(groups) < 2:
-        return
     keys = [place.key for place in places.values()]
-    typed_in_order = all(listed.named for listed in places) and keys == sorted(keys)
+    named = all(listed.named for listed in places)
+    groups = doubts.without_side_saves(doubts.separate_series(list(places.values())))
+    if len(groups) < 2:
+        chosen_by_user = series.settled or (named and not may_be_from_a_shell(paths))
+        if groups and not chosen_by_user:
+            series.doubts += doubts.about_the_newest(groups[0], list(places.values()), paths)
+        return
+    typed_in_order = named and keys == sorted(keys)
     is_soup = all(len(group) == 1 for group in groups)
     if typed_in_order and is_soup and len({place.unit for place in places.values()}) == 1:
         return

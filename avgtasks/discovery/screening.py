@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from avgtasks.discovery.doubts import About, Doubt, offers
 from avgtasks.discovery.opened import OPENING_THREADS
-from avgtasks.discovery.ordering import OUR_AVERAGE
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.step_format import format_for
 from avgtasks.discovery.steps import families_of
+from avgtasks.discovery.strangers import OUR_AVERAGE
 from avgtasks.discovery.walking import NO_WEIGHTS, NOT_A_CHECKPOINT
 from avgtasks.engine.digests import Fingerprint
 from avgtasks.engine.names import weights_of

@@ -31,6 +31,8 @@ class Listed:
     place: tuple[float, ...] | None = None
     # Where its path has that number.
     spot: Spot | None = None
+    # Why it seems to be no member of the series, though the user named it.
+    oddity: str | None = None
     _checkpoint: Checkpoint | None = None
 
     @property

@@ -65,6 +65,12 @@ def natural_order(name: str) -> list[tuple[int, str]]:
     return [(int(digits), "") if digits else (-1, text) for digits, text in pieces]
 
 
+def may_be_from_a_shell(paths: Sequence[str]) -> bool:
+    """Whether paths are sorted as a shell sorts a glob's. Most locales ignore case and signs."""
+    plain = [re.sub(r"[\W_]", "", path).lower() for path in paths]
+    return any(list(texts) == sorted(texts) for texts in (paths, plain, [p.lower() for p in paths]))
+
+
 def epoch_in(path: str) -> int | None:
     """Return the last number that a path labels as an epoch, as in `epoch=3`."""
     return _last_labelled(path, Label.EPOCH)
@@ -103,8 +109,8 @@ def families_of(paths: Sequence[str]) -> list[list[int]]:
     return _families(_parsed(paths))
 
 
-def read_paths(paths: Sequence[str], *, trusted: bool = False) -> Reading:
-    """Place each path by its names. With `trusted`, each is known to belong to the training."""
+def read_paths(paths: Sequence[str], *, named: bool = False) -> Reading:
+    """Place each path by its names. With `named`, they are as the user or a shell gave them."""
     reading, parsed = Reading([None] * len(paths)), _parsed(paths)
     counted: list[tuple[list[int], Counter]] = []
     alone: list[int] = []
@@ -131,7 +137,7 @@ def read_paths(paths: Sequence[str], *, trusted: bool = False) -> Reading:
         if lone := _lone_counter(parsed[member], reading.unit, constants):
             reading.places[member] = _place(paths[member], parsed[member], lone, 0)
     if counted:
-        _fit_to_main(reading, main, alone, trusted)
+        _fit_to_main(reading, main, alone, named, named and not may_be_from_a_shell(paths))
     elif units := [place.unit for place in reading.places if place]:
         reading.unit = max(units, key=lambda unit: (unit[0] is not Label.NONE, units.count(unit)))
     return reading
@@ -230,10 +236,13 @@ def _place(path: str, names: _Path, counter: Counter, row: int) -> Place:
 
 def _telling_words(text: str) -> list[str]:
     """The words that tell one series from another."""
+    text = re.sub(r"(=|loss_?)(nan|inf)", "", text)  # a score all the same
     return [word for word in words_in(text) if word not in LABELS and word not in _FILLERS]
 
 
-def _fit_to_main(reading: Reading, main: list[int], alone: list[int], trusted: bool) -> None:
+def _fit_to_main(
+    reading: Reading, main: list[int], alone: list[int], named: bool, typed: bool
+) -> None:
     """Let `best_5` join the main series, and take the place from a stranger such as `vgg_16`."""
     leaders = [place for member in main if (place := reading.places[member])]
     leader, keys = leaders[0], {place.key for place in leaders}
@@ -249,8 +258,11 @@ def _fit_to_main(reading: Reading, main: list[int], alone: list[int], trusted: b
                 place.key, place.step, place.spot, leader.unit, place.folder, leader.series
             )
             reading.places[member] = joined if joins else None
-        elif member in lone and not (same_unit and (trusted or _start(place) == _start(leader))):
-            reading.places[member] = None
+        elif member in lone:
+            # What a shell may have named is not thereby the newest.
+            trusted = typed or (named and place.key < max(keys))
+            if not (same_unit and (trusted or _start(place) == _start(leader))):
+                reading.places[member] = None
 
 
 def _start(place: Place) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from avgtasks import limits
 from avgtasks.errors import InputError, NoWeightsError
 from avgtasks.formats import filenames, layout
-from avgtasks.formats.files import looks_like_checkpoint, read_file
+from avgtasks.formats.files import OtherFormatError, looks_like_checkpoint, read_file
 from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.source import Folder, Source
 
@@ -93,9 +93,13 @@ class Sorter:
         """Why each of these files is no checkpoint; those that may be one are not in it."""
         reasons: dict[Node, str] = {}
         unknown: dict[str, list[Node]] = defaultdict(list)
+        weights = (file.path for file in files if filenames.has_weight_suffix(file.name))
+        series = Counter(re.sub(r"\d+", "0", path) for path in weights)
         for file in files:
             if reason := _reason_in_name(file.name):
                 reasons[file] = reason
+            elif series[re.sub(r"\d+", "0", _without_addition(file))] > 1:
+                reasons[file] = "its name is a checkpoint's with something added"
             elif not filenames.has_weight_suffix(file.name):
                 unknown[re.sub(r"\d+", "0", file.name)].append(file)
         for shape, alike in unknown.items():
@@ -116,6 +120,13 @@ class Sorter:
             else:
                 self._failures.update((shape, suffix))
         return shape in self._known_shapes
+
+
+def _without_addition(file: Node) -> str:
+    """The path that `epoch_3.pt~` or `epoch_3.pt.old` was made from; empty for other names."""
+    made_from = re.sub(r"(~|\.[^./~]+)$", "", file.path)
+    is_derived = filenames.has_weight_suffix(made_from.rpartition("/")[2])
+    return made_from if is_derived and not filenames.has_weight_suffix(file.name) else ""
 
 
 def _reason_in_name(name: str) -> str | None:
@@ -139,7 +150,7 @@ def may_hold_weights(file: Node) -> bool:
     try:
         return bool(read_file(source).sections)
     except InputError as error:
-        return not isinstance(error, NoWeightsError)
+        return not isinstance(error, NoWeightsError | OtherFormatError)
 
 
 def walk(roots: Iterable[Node], descend: Callable[[Node], bool]) -> None:

@@ -22,6 +22,7 @@ _OTHER_FRAMEWORKS = set(
     "onnx onnx_data ort gguf ggml h5 hdf5 keras pb tflite msgpack ot mlmodel mlpackage engine "
     "trt pte ptl nemo mar pdparams".split()
 )
+_OTHER_CONTAINERS = set("pt2 distcp npy npz torchscript jit ts flax joblib".split())
 _COMPRESSED = set("gz tgz bz2 xz zst 7z".split())
 _TOKENIZERS = {"model", "spm", "gz"}
 _LEFTOVERS = set("tmp partial part incomplete bak old".split())
@@ -91,8 +92,7 @@ def may_be_tokenizer(name: str) -> bool:
 def promises_other_format(name: str) -> bool:
     """Whether a torch or safetensors file with this name would be taken for something else."""
     # torch's own files are zips, and its tutorials call them `.tar`.
-    others = _OTHER_FRAMEWORKS | _COMPRESSED | _PLAIN_DATA | {"pt2", "distcp", "npy", "npz"}
-    return _suffix(name) in others
+    return _suffix(name) in _OTHER_FRAMEWORKS | _OTHER_CONTAINERS | _COMPRESSED | _PLAIN_DATA
 
 
 def rank_siblings(paths: Sequence[str]) -> list[str]:

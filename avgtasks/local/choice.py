@@ -1,9 +1,12 @@
 """Choosing among checkpoints on this machine, and saying why too few are left."""
 
 from collections import Counter
+from dataclasses import replace
 
 from avgtasks import limits
 from avgtasks.discovery.choosing import Choice, Request, choose, settle
+from avgtasks.discovery.doubts import About
+from avgtasks.discovery.selection import PlainRules
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.errors import InputError, listing
 from avgtasks.records import Ref
@@ -16,7 +19,12 @@ def choose_inputs(series: Series, request: Request) -> tuple[list[Listed], Choic
     last, steps = request.rules.last, request.rules.steps
     if last is not None and last < 1:
         raise InputError(f"last is {last}; give a number from 1 up.")
-    settle(series, request)
+    takes_all = last == len(series.listed) and len(series.placed()) == last
+    if takes_all and all(doubt.about is not About.SERIES for doubt in series.doubts):
+        # Which is the newest then makes no difference, as in the last three of three seeds.
+        settle(series, replace(request, rules=PlainRules(steps=steps)))
+    else:
+        settle(series, request)
     count = min(last or len(series.listed), len(series.listed)) if steps is None else 0
     limits.check("The input", "the number of checkpoints", count, limits.INPUTS)
     refs = _refs(series)

@@ -66,7 +66,7 @@ def test_numbers_at_two_levels_are_refused_with_a_format_for_each():
     save_trees(["run/100", "run/200"], "q_1.pt q_2.pt")
     assert offered() == [
         ["run/100", "run/200"],
-        [f"run/{a}/q_{b}.pt" for b in "12" for a in (100, 200)],
+        ["run/100/q_1.pt", "run/100/q_2.pt"],
     ]
 
 
