@@ -80,7 +80,7 @@ def settle(series: Series, request: Request) -> None:
             why = f"as {reason}" if reason else "having no step"
             series.notices.append(f"Left out, {why}: {listing(each.uri for each in odd)}.")
     elif len(series.placed()) > 1:  # a shell's glob names whatever lies beside a series
-        for reason, odd in _by_oddity(series.unplaced()).items():
+        for reason, odd in _by_oddity([each for each in series.unplaced() if each.named]).items():
             if reason:
                 names = listing(each.uri for each in odd)
                 series.notices.append(f"Used because it was named, though {reason}: {names}.")

@@ -111,6 +111,9 @@ def _compare_series(series: Series, places: dict[Listed, Place], paths: list[str
     named = all(listed.named for listed in places)
     groups = doubts.without_side_saves(doubts.separate_series(list(places.values())))
     if len(groups) < 2:
+        for listed in series.unplaced():
+            if listed in places:
+                listed.oddity = "it is numbered in another way than the longest series"
         chosen_by_user = series.settled or (named and not may_be_from_a_shell(paths))
         if groups and not chosen_by_user:
             series.doubts += doubts.about_the_newest(groups[0], list(places.values()), paths)

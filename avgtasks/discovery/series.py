@@ -31,7 +31,7 @@ class Listed:
     place: tuple[float, ...] | None = None
     # Where its path has that number.
     spot: Spot | None = None
-    # Why it seems to be no member of the series, though the user named it.
+    # Why it seems to be no member of the series, where more is known than that it has no step.
     oddity: str | None = None
     _checkpoint: Checkpoint | None = None
 

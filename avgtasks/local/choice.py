@@ -1,11 +1,12 @@
 """Choosing among checkpoints on this machine, and saying why too few are left."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from avgtasks import limits
 from avgtasks.discovery.choosing import Choice, Request, choose, settle
 from avgtasks.discovery.doubts import About
+from avgtasks.discovery.names import MOMENTS, parse
 from avgtasks.discovery.selection import PlainRules
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.errors import InputError, listing
@@ -44,7 +45,24 @@ def choose_inputs(series: Series, request: Request) -> tuple[list[Listed], Choic
             f"The last {last} checkpoints were asked for, but there are only {len(chosen)} "
             f"distinct ones: {listing(listed.uri for listed in chosen)}. Ask for fewer.{reasons}"
         )
+    choice.notices += _mixed_moments(chosen)
     return chosen, choice
+
+
+def _mixed_moments(chosen: list[Listed]) -> list[str]:
+    """The notice, if needed, that a soup has both the `best` and the `last` of several runs."""
+    by_folder = defaultdict(list)
+    for listed in chosen:
+        folder, _, name = listed.uri.rpartition("/")
+        if not listed.named and not parse(name).numbers and MOMENTS & set(parse(name).words):
+            by_folder[folder].append(listed.uri)
+    twice = [uris for uris in by_folder.values() if len(uris) > 1]
+    if len(twice) < 2:
+        return []
+    return [
+        f"Several saves of each run are averaged together, as are {listing(twice[0])}. "
+        "For one of each, give a glob."
+    ]
 
 
 def _refs(series: Series) -> dict[Listed, Ref]:

@@ -83,6 +83,7 @@ def test_fairseqs_longer_series_is_used_unless_the_other_goes_further():
     save("run/checkpoint_3_250.pt", 7)
     save("run/checkpoint_4_350.pt", 8)
     assert taken(last=2) == epochs[1:]
+    assert "another way" in reasons(planned(last=2))["run/checkpoint_3_250.pt"]
     os.rename("run/checkpoint_4_350.pt", "run/checkpoint_9_850.pt")
     assert epochs[1:] in offered(last=2)
 
@@ -120,3 +121,9 @@ def test_final_models_and_a_shorter_second_run_are_mentioned():
 def test_twin_networks_in_numbered_checkpoints_are_parts():
     save_in_order("ckpt_5/qf1 ckpt_5/qf2 ckpt_9/qf1 ckpt_9/qf2")
     assert taken(last=2) == ["run/ckpt_5", "run/ckpt_9"]
+
+
+def test_the_best_and_the_final_of_each_fold_are_not_mixed_in_silence():
+    save_in_order("fold_0/ckpt_best fold_0/ckpt_final fold_1/ckpt_best fold_1/ckpt_final")
+    assert "Several saves of each run" in planned().notices[0]
+    assert planned("run/*/ckpt_final.pt").notices == ()
