@@ -58,7 +58,8 @@ def skip_earlier_saves(series: Series) -> None:
     if not earlier or times_saved(newest := series.placed()[-1]):
         return
     again, highest = latest[slot(earlier[-1])].known_time(), newest.known_time()
-    if again and highest and again >= highest:
+    # A resumed run goes on to the highest step, which takes longer than copying a file does.
+    if again is None or highest is None or highest - again < witnesses.SAME_TIME:
         series.notices.append(
             f"The step of {earlier[-1].uri} was saved again, and that of {newest.uri} was not. "
             "If training started anew and stopped sooner, the highest steps are the old run's."

@@ -8,7 +8,7 @@ from avgtasks.discovery.finding import Findings
 from avgtasks.discovery.names import parse
 from avgtasks.discovery.step_format import Spot
 from avgtasks.discovery.walking import Node, may_hold_weights
-from avgtasks.errors import InputError
+from avgtasks.errors import ChangedError, InputError
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Skipped
@@ -34,6 +34,8 @@ class Listed:
     # Why it seems to be no member of the series, where more is known than that it has no step.
     oddity: str | None = None
     _checkpoint: Checkpoint | None = None
+    # Kept, so that a later look does not quietly take the new version.
+    _change: ChangedError | None = None
 
     @property
     def folder(self) -> Folder | None:
@@ -41,14 +43,20 @@ class Listed:
         return self.node.folder if self.node else None
 
     def open(self) -> Checkpoint:
-        self._checkpoint = self._checkpoint or self.opener()
+        if self._change:
+            raise self._change
+        try:
+            self._checkpoint = self._checkpoint or self.opener()
+        except ChangedError as error:
+            self._change = error
+            raise
         return self._checkpoint
 
     def header(self) -> Checkpoint | None:
         """The opened checkpoint, or None if it is at fault; that is reported if it is chosen."""
         try:
             return self.open()
-        except InputError:
+        except (InputError, ChangedError):
             return None
 
     def counters(self) -> dict[str, int]:

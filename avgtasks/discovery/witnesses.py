@@ -13,7 +13,7 @@ _WITNESSES = ("global_step", "epoch", "step", "iteration", "iter", OPTIMIZER)
 _FINEST_FIRST = ("global_step", "step", "iteration", "iter", "epoch")
 _HEADER_THREADS = 4
 # Files that are copied together differ by less.
-_SAME_TIME = 1.0
+SAME_TIME = 1.0
 # With fewer files, a copy in random order looks like an abandoned branch too often.
 _ENOUGH_TIMES = 7
 
@@ -119,7 +119,7 @@ def _hear_headers(sample: Sequence[Listed], testimony: Testimony) -> None:
 def _hear_times(ordered: Sequence[Listed], testimony: Testimony) -> None:
     timed = [(listed, time) for listed in ordered if (time := listed.known_time()) is not None]
     times = [time for _, time in timed]
-    if len(times) < 2 or max(times) - min(times) < _SAME_TIME:
+    if len(times) < 2 or max(times) - min(times) < SAME_TIME:
         testimony.evidence.append("The save times are unknown or all alike, as after a copy.")
         return
     if _rise(times):
@@ -143,12 +143,12 @@ def _hear_times(ordered: Sequence[Listed], testimony: Testimony) -> None:
 
 def _rise(times: Sequence[float]) -> bool:
     latest = itertools.accumulate(times, max)
-    return all(high - time < _SAME_TIME for time, high in zip(times, latest, strict=True))
+    return all(high - time < SAME_TIME for time, high in zip(times, latest, strict=True))
 
 
 def _saved_again(times: Sequence[float]) -> range:
     """The one stretch that was saved in order after all the others, if the rest are in order."""
-    later = [at for at, time in enumerate(times) if time - times[-1] >= _SAME_TIME]
+    later = [at for at, time in enumerate(times) if time - times[-1] >= SAME_TIME]
     if not later or later[-1] - later[0] != len(later) - 1:
         return range(0)
     start, end = later[0], later[-1] + 1

@@ -116,6 +116,9 @@ def test_final_models_and_a_shorter_second_run_are_mentioned():
     for time, name in enumerate(("epoch=0", "epoch=1", "epoch=0-v1")):
         save(f"run/{name}.ckpt", time, time=time)
     assert "was saved again" in planned(last=2).notices[0]
+    for time, is_unclear in [(2.1, True), (600, False)]:
+        save("run/epoch=1.ckpt", 1, time=time)
+        assert bool(planned(last=2).notices) == is_unclear
 
 
 def test_twin_networks_in_numbered_checkpoints_are_parts():
