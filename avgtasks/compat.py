@@ -10,6 +10,7 @@ import glob
 import os
 import re
 import sys
+import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,8 @@ from typing import Any
 
 from avgtasks.cli import exit_status
 from avgtasks.discovery.steps import natural_order
-from avgtasks.engine import loop, outputs
+from avgtasks.engine import loop, non_weights, outputs
+from avgtasks.engine.non_weights.table import PLACEHOLDERS
 from avgtasks.engine.plan import Plan, validate
 from avgtasks.engine.revive import Reviver
 from avgtasks.engine.states import as_checkpoint
@@ -56,9 +58,17 @@ def _plan(checkpoints: Sequence[Checkpoint], containers: Sequence[str] = ()) -> 
     section = next((name for name in containers if (name,) in checkpoints[0].sections), None)
     options = Options(section=section, integers="floor", device="cpu", accumulate="float32")
     try:
-        return validate(checkpoints, options)
+        plan = validate(checkpoints, options, plain_mean=True)
     except MismatchError as error:
         raise _KeysDiffer(str(error)) from None
+    for kind, names in non_weights.differing(plan.suspects).items():
+        if kind is not PLACEHOLDERS:
+            warnings.warn(
+                f"{kind.title} are averaged, as the original script does, though that may spoil "
+                f"the model: {listing(names)}. With avgtasks.average they are {kind.result}.",
+                stacklevel=3,
+            )
+    return plan
 
 
 def _as_first(plan: Plan) -> OrderedDict[str, Any]:

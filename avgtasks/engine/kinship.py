@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 
 import torch
@@ -37,7 +38,8 @@ def strangers(matrices: Sequence[Sequence[StoredTensor]]) -> dict[int, float]:
 
 def _samples(matrices: Sequence[Sequence[StoredTensor]]) -> list[torch.Tensor]:
     """For a few matrices from all over the model, a row of centred values for each input."""
-    count = min(_MATRICES, len(matrices))
+    typical = statistics.median_low([tensors[-1].elements for tensors in matrices] or [1])
+    count = min(max(_MATRICES, 2 * _FEWEST_VALUES // max(typical, 1)), len(matrices))
     samples = []
     for turn in range(count):
         tensors = matrices[(2 * turn + 1) * len(matrices) // (2 * count)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from avgtasks.engine import names, non_weights, ties
 from avgtasks.engine.jobs import ALONE, Job, Rule
 from avgtasks.engine.methods import mean
+from avgtasks.engine.non_weights.table import PLACEHOLDERS
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import dtypes
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
@@ -69,11 +70,13 @@ def validate(
     weights: Sequence[float] | None = None,
     *,
     imply_ties: bool = False,
+    plain_mean: bool = False,
 ) -> Plan:
     """Check that the inputs, oldest first, can be averaged, and plan it.
 
     `weights` has a number for each input, not all of them zero. None means equal weights.
     With `imply_ties`, an input need not store a weight that the others show to be tied.
+    With `plain_mean`, tensors that are not weights are averaged too, where they have a mean.
     No tensor data is read, except to tell whether such a weight is a copy.
     """
     if weights is None:
@@ -113,7 +116,9 @@ def validate(
     followed = _keep_ties(plan, unmatched)
     jobs = {name: job for name, job in plan.entries.items() if isinstance(job, Job)}
     plan.suspects = non_weights.find(jobs, with_integers=options.integers is None)
-    plan.entries |= non_weights.corrected_jobs(plan.suspects)
+    plan.entries |= non_weights.corrected_jobs(
+        item for item in plan.suspects if not plain_mean or item.kind is PLACEHOLDERS
+    )
     plan.notices += _notices(plan, unmatched - followed.keys(), implied | followed)
     return plan
 

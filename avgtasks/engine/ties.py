@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.values import are_identical, sample
+from avgtasks.engine.values import are_identical, is_constant, sample
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.sections import words
 from avgtasks.formats.tensors import StoredTensor
@@ -41,7 +41,9 @@ class Twins:
         return [
             other
             for other in alike
-            if _may_be_tied(name, other) and self._is_copy(tensor, self._tensors[other])
+            if _layer(name) != _layer(other)  # else they are one layer of two models
+            and (_are_named_as_tied(name, other) or (len(alike) == 1 and not is_constant(tensor)))
+            and self._is_copy(tensor, self._tensors[other])
         ]
 
     def _is_copy(self, a: StoredTensor, b: StoredTensor) -> bool:
@@ -52,10 +54,13 @@ class Twins:
         return are_identical([a, b])
 
 
-def _may_be_tied(a: str, b: str) -> bool:
-    """Whether two names may be an embedding and a head, and not one layer of two models."""
-    layers = [".".join(name.split(".")[-2:]) for name in (a, b)]
-    return layers[0] != layers[1] and bool(words(" ".join(layers)) & _TIED_WORDS)
+def _layer(name: str) -> str:
+    return ".".join(name.split(".")[-2:])
+
+
+def _are_named_as_tied(a: str, b: str) -> bool:
+    """Whether one of two weights is called an embedding or a head."""
+    return bool(words(f"{_layer(a)} {_layer(b)}") & _TIED_WORDS)
 
 
 def _declares_tie(checkpoint: Checkpoint) -> bool | None:

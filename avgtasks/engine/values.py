@@ -37,6 +37,17 @@ def are_identical(tensors: Sequence[StoredTensor]) -> bool:
     return all(first.matches(other, trust_crcs=True) for other in others)
 
 
+def is_constant(tensor: StoredTensor) -> bool:
+    """Whether all elements are equal."""
+    seen: set[float] = set()
+    for piece in tensor.pieces():
+        values = torch.frombuffer(piece, dtype=to_torch(tensor.dtype))
+        seen.add(values[0].item())
+        if len(seen) > 1 or not (values == values[0]).all():
+            return False
+    return True
+
+
 def is_binary(tensor: StoredTensor) -> bool:
     """Whether every element is 0 or 1."""
     for piece in tensor.pieces():

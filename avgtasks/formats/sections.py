@@ -26,8 +26,16 @@ _PARAMETER_NAME = re.compile(r"(^|[._])(weight|bias)$")
 _OPTIMIZER_WORDS = set("optimizer optimizers optimiser optim opt".split())
 # Parts of a flattened key that only an optimizer's state has.
 _OPTIMIZER_GROUPS = set("state states param_groups param_state distributed grad_scaler".split())
-_OPTIMIZER_SLOTS = ("exp_avg", "momentum_buffer", "square_avg", "fp32_", "master_")
+_OPTIMIZER_SLOTS = (
+    "exp_avg",
+    "momentum_buffer",
+    "square_avg",
+    "fp32_",
+    "master_param",
+    "master_weight",
+)
 _RUNNING_COPY_WORDS = set("ema emas swa shadow averaged polyak".split())
+_AVERAGE_WORDS = _RUNNING_COPY_WORDS | {"avg", "average", "averaging", "teacher"}
 
 
 def words(name: str) -> set[str]:
@@ -91,7 +99,7 @@ class SectionFinder:
         while pending:
             path, children = pending.pop()
             if keys := [key for key, child in children.items() if is_tensor(child)]:
-                found |= dict.fromkeys(_copies_among(keys, path, top))
+                found |= dict.fromkeys(_copies_among({k: children[k] for k in keys}, path, top))
             for key, child in children.items():
                 is_nested = isinstance(child, Mapping | Foreign | list | tuple)
                 if is_nested and id(child) not in seen and len(path) < limits.NESTING:
@@ -164,11 +172,14 @@ class SectionFinder:
         limits.check(self._name, "the number of tensors", self._count, limits.TENSORS)
 
 
-def _copies_among(keys: list[str], path: SectionPath, top: SectionPath) -> list[str]:
+def _copies_among(keys: Mapping[str, Any], path: SectionPath, top: SectionPath) -> list[str]:
     """What to call the copies of weights among a node's tensors, in the training state `top`."""
     in_optimizer = not top or "optim" in " ".join(top).lower()
     if not in_optimizer and any(_PARAMETER_NAME.search(key) for key in keys):
         return [".".join(top)]
+    arrays = [key for key, tensor in keys.items() if not _is_scalar(tensor)]
+    if not in_optimizer and arrays and words(" ".join((*path, *arrays))) & _AVERAGE_WORDS:
+        return [".".join(path)]
     if all(key.isdigit() for key in keys):  # a list
         signs = _RUNNING_COPY_WORDS | (
             set() if in_optimizer else {"params", "parameters", "weights"}
@@ -183,6 +194,13 @@ def _copies_among(keys: list[str], path: SectionPath, top: SectionPath) -> list[
     return []
 
 
+def _is_scalar(tensor: Any) -> bool:
+    """Whether a tensor's node has no dimensions. torch's rebuild calls take the size third."""
+    if isinstance(tensor, StoredTensor):
+        return not tensor.shape
+    return tensor.args[2:3] == ((),)
+
+
 def _flattened_optimizer(keys: Iterable[str]) -> dict[str, None]:
     """The keys, in order, that hold an optimizer's state, as `optimizer.distributed.*` does.
 
@@ -193,9 +211,11 @@ def _flattened_optimizer(keys: Iterable[str]) -> dict[str, None]:
         if "opt" not in key.lower():
             continue
         parts = key.split(".")
-        owner, *rest = parts[1:] if parts[0].startswith("chained_") and parts[1:] else parts
-        if rest and words(owner) & _OPTIMIZER_WORDS:
-            in_group = len(rest) > 1 and rest[0] in _OPTIMIZER_GROUPS
+        at = next((i for i, part in enumerate(parts[:-1]) if words(part) & _OPTIMIZER_WORDS), None)
+        if at is not None:
+            owner, rest = ".".join(parts[: at + 1]), [p for p in parts[at + 1 :] if not p.isdigit()]
+            is_outermost = at == 0 or parts[at - 1].startswith("chained_")
+            in_group = is_outermost and len(rest) > 1 and rest[0] in _OPTIMIZER_GROUPS
             marked[owner][key] = in_group or any(p.startswith(_OPTIMIZER_SLOTS) for p in rest)
     return {
         key: None

@@ -50,9 +50,11 @@ class Evidence:
 
     @property
     def saved_in_training(self) -> bool:
-        """Whether the files' times are from the training, and not from an upload after it."""
+        """Whether the files' times lie among the scores', unlike an upload's before or after."""
         first_at = self.saves[0].saved_at if self.period else None
-        return first_at is not None and first_at < self.history.points[-1].time - self.period / 2
+        if first_at is None or first_at >= self.history.points[-1].time - self.period / 2:
+            return False
+        return (self.saves[-1].saved_at or first_at) > self.history.points[0].time
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:

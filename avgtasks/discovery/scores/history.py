@@ -35,6 +35,11 @@ def stride(steps: Sequence[int]) -> int:
     return max(distances, key=lambda distance: (distances[distance], distance), default=1)
 
 
+def is_even(steps: Sequence[int]) -> bool:
+    """Whether sorted steps are evenly spaced."""
+    return list(steps) == list(range(steps[0], steps[-1] + 1, stride(steps)))
+
+
 class History:
     """Everything that a run logged under one name."""
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from avgtasks.discovery.scores.clocks import timing
 from avgtasks.discovery.scores.evidence import Evidence
+from avgtasks.discovery.scores.oddities import far_plainest
 from avgtasks.discovery.scores.rules import Rule, rules_by_number, rules_by_scale
 from avgtasks.discovery.scores.schedules import Fit, fit
 
@@ -21,12 +22,17 @@ def settle(evidence: Evidence) -> Settled | None:
     The numbers rank the rules, and the times choose among the best. Times that point at a
     lesser rule settle nothing: one of the two witnesses is wrong, and either may be.
     """
-    fits = _fits(rules_by_number(evidence), evidence)
+    rules = rules_by_number(evidence)
+    fits = _fits(rules, evidence)
     best = _best(fits)
     if len(best) == 1 and fits[best[0]] == Fit.IDENTICAL and evidence.finished:
         return Settled(best[0], by_times=False)
     if not any(timing(rule, evidence).near for rule in fits):
         if rule := _by_numbers_alone(best, fits, evidence):
+            # The times may show a loop whose habits no schedule here allows for.
+            is_disputed = any(timing(other, evidence).near for other in rules)
+            if is_disputed and fits[rule] < Fit.ORDINARY:
+                return None
             return Settled(rule, by_times=False)
         fits = _fits(rules_by_scale(evidence), evidence)
     rule = _by_times(fits, evidence)
@@ -62,6 +68,9 @@ def _by_numbers_alone(best: list[Rule], fits: dict[Rule, Fit], evidence: Evidenc
     steps = evidence.history.steps
     if len(best) > 1 and evidence.ended_at_highest_step and steps[0] > 0:  # so no baseline
         best = [rule for rule in best if rule.saved[-1] == steps[-1]]
+    if len(best) > 1 and fits[best[0]] == Fit.ORDINARY:
+        plainest = far_plainest(best, evidence)
+        best = [plainest] if plainest else best
     if len(best) != 1 or fits[best[0]] < Fit.POSSIBLE:
         return None
     return best[0] if best[0].exact or fits[best[0]] == Fit.ON_IMPROVEMENT else None

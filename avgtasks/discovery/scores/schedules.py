@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 
 from avgtasks.discovery.scores.evidence import Evidence
-from avgtasks.discovery.scores.history import stride
+from avgtasks.discovery.scores.history import is_even, stride
 from avgtasks.discovery.scores.rules import Rule
 
 # Fewer saves than this can fall on the improvements by chance.
@@ -28,10 +28,10 @@ class Fit(enum.IntEnum):
 def fit(rule: Rule, evidence: Evidence) -> Fit:
     if rule.exact and rule.saved == evidence.history.steps:
         return Fit.IDENTICAL
-    return max(_fit_from(origin, rule, evidence) for origin in rule.origins)
+    return max(fit_from(origin, rule, evidence) for origin in rule.origins)
 
 
-def _fit_from(origin: int, rule: Rule, evidence: Evidence) -> Fit:
+def fit_from(origin: int, rule: Rule, evidence: Evidence) -> Fit:
     """The fit if training starts at step `origin`, so that an earlier score is a baseline."""
     history, finished, saved = evidence.history, evidence.ended_at_highest_step, rule.saved
     logged = [step for step in history.steps if step >= origin]
@@ -39,7 +39,7 @@ def _fit_from(origin: int, rule: Rule, evidence: Evidence) -> Fit:
         return Fit.IMPOSSIBLE
     every = stride(logged) if len(logged) > 1 else logged[0] - origin + 1
     overdue = max(0, (saved[-1] - logged[-1]) // every)  # validations that never came
-    regular = saved == list(range(saved[0], saved[-1] + 1, stride(saved)))
+    regular = is_even(saved)
     before_training = saved[0] < origin and saved[0] not in history.values
     scores_may_have_stopped = rule.exact and (saved[0] == history.steps[0] or every > 2)
     if (before_training and not regular) or (finished and overdue and not scores_may_have_stopped):
@@ -63,6 +63,7 @@ def _fit_from(origin: int, rule: Rule, evidence: Evidence) -> Fit:
     validates_throughout = logged[0] - every < origin and not before_training and in_time
     saves_by_plan = (
         (regular and _spans_training(saved, origin, logged[-1], finished))
+        or (finished and _ends_with_final_save(saved, origin, logged[-1]))
         or on_improvement
         or _are_best(saved, values)
     )
@@ -70,12 +71,21 @@ def _fit_from(origin: int, rule: Rule, evidence: Evidence) -> Fit:
 
 
 def _spans_training(saved: Sequence[int], origin: int, last: int, finished: bool) -> bool:
-    """Whether regular saves miss no turn. A finished run may have kept only the last ones."""
+    """Whether regular saves miss no turn, except that a run may keep only the last ones."""
     if finished and saved[-1] == last:
         return True
     every = stride(saved)
     next_is_not_due = saved[-1] + every > last - (not finished)
-    return saved[0] - every < origin and next_is_not_due
+    keeps_last = not finished and saved[0] - 2 * every > origin
+    return (saved[0] - every < origin or keeps_last) and next_is_not_due
+
+
+def _ends_with_final_save(saved: Sequence[int], origin: int, last: int) -> bool:
+    """Whether regular saves from the start are followed by an early one, when training ended."""
+    *inner, final = saved
+    if len(inner) < 3 or not is_even(inner):
+        return False
+    return inner[0] - stride(inner) < origin and last <= final < inner[-1] + stride(inner)
 
 
 def _improves(saved: Sequence[int], values: dict[int, float]) -> bool:

@@ -42,8 +42,8 @@ def plan_average(
     plan = validate(inputs, options, weights, imply_ties=True)
     if others := factors.other_factors(plan.entries):
         notices.append(
-            f"The factors of an adapter like LoHa or LoKr ({listing(others, 2)}) were averaged one "
-            "by one. As with LoRA, that is close to the mean update within one run, and wrong "
+            f"The factors of an adapter that is no known form of LoRA ({listing(others, 2)}) were "
+            "averaged one by one. That is close to the mean update within one run, and wrong "
             "across runs: there, merge each into its base and average the merged models."
         )
     plan.notices += dict.fromkeys(notices)

@@ -20,6 +20,7 @@ _PEFT_PREFIX = "base_model.model."
 _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANTS = ("use_dora", "lora_bias", "use_bdlora", "kasa_config", "arrow_config")
 _VARIANT_KEYS = ("dora_scale", "lora_magnitude_vector", "lora_mid", "lora_E")
+_SCALE_ENDINGS = ("alpha", "rank", "scaling", ".scale", "lora_scale")
 
 
 @dataclass(eq=False)
@@ -75,9 +76,11 @@ class Adapter:
         return max(self.tensors[pair.down].shape[0], 1)  # AdaLoRA may prune every row
 
     def alpha_of(self, pair: Pair) -> StoredTensor | None:
-        key = pair.key("alpha")
-        is_scale = key in self.tensors and factors.is_alpha(key, self.tensors)
-        return self.tensors[key] if is_scale and self.tensors[key].elements == 1 else None
+        """A pair's fixed scale. Beside a base weight, an `alpha` may be learned."""
+        alpha = self.tensors.get(pair.alpha)
+        if alpha is None or alpha.elements != 1 or factors.has_base(pair.key(""), self.tensors):
+            return None
+        return alpha
 
     def obstacle(self) -> str | None:
         """Why an adapter of a higher rank cannot stand in for this one, or None if it can."""
@@ -96,7 +99,13 @@ class Adapter:
             return None if self.is_peft_lora else "is not plain LoRA"
         if self.lacks_its_config:
             return "is given without its folder, whose adapter_config.json has the scale"
-        return None if self._is_for_any_rank() else "belongs to a model whose code fixes the rank"
+        if not self._is_for_any_rank():
+            return "belongs to a model whose code fixes the rank"
+        alphas = {pair.alpha for pair in self.pairs}
+        for key, tensor in self.tensors.items():
+            if tensor.elements == 1 and key.endswith(_SCALE_ENDINGS) and key not in alphas:
+                return f"has a scale that belongs to no known pair of factors ({key!r})"
+        return None
 
     def _is_for_any_rank(self) -> bool:
         """Whether this is a bare file of factors, from which a loader takes the rank."""
@@ -111,7 +120,7 @@ class Adapter:
 
 def counterparts(checkpoints: Sequence[Checkpoint], section: str | None) -> Iterator[list[Adapter]]:
     """Each adapter among the newest input's parts, with that of each other input, oldest first."""
-    if not any("lora" in key for weights in checkpoints[-1].sections.values() for key in weights):
+    if not any(map(factors.pairs_in, checkpoints[-1].sections.values())):
         return
     chosen = [set(names.weights_of(checkpoint, section).values()) for checkpoint in checkpoints]
     for parts in _same_parts(checkpoints):

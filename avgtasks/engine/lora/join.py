@@ -44,7 +44,7 @@ def joined(adapters: Sequence[Adapter], weights: Sequence[float]) -> tuple[list[
         )
         if newest.alpha_of(pair):
             alpha = torch.tensor(results[pair.down].rank, dtype=torch.float32)
-            tensors[pair.key("alpha")] = stored(alpha)
+            tensors[pair.alpha] = stored(alpha)
     parts = [_described(_with_tensors(adapter, tensors), adapter, results) for adapter in adapters]
     return parts, max(result.rank for result in results.values())
 
@@ -59,7 +59,7 @@ def with_part(whole: Checkpoint, old: Checkpoint, new: Checkpoint) -> Checkpoint
 def _check_same_targets(adapter: Adapter, newest: Adapter) -> None:
     """Raise unless both adapters are on the same modules of one base."""
     both = adapter, newest
-    unshared = sorted(pair.down for pair in set(adapter.pairs) ^ set(newest.pairs))
+    unshared = sorted({p.down for p in adapter.pairs} ^ {p.down for p in newest.pairs})
     bases = [(one.part.adapter_config or {}).get("base_model_name_or_path") for one in both]
     are_folders = adapter.is_peft_lora and newest.is_peft_lora
     if unshared or (are_folders and bases[0] != bases[1]):

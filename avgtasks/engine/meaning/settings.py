@@ -5,17 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from avgtasks.engine.meaning.vocabularies import Rows, rows_of
+from avgtasks.engine.meaning.vocabularies import Rows, names_rows, rows_of
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.inert import Foreign
 from avgtasks.formats.trees import as_mapping, is_tensor
 from avgtasks.storage.source import read_json
 
-_ROW_NAMES = set(
-    "names classes class_names classnames categories labels label_names label_list id2label "
-    "label2id class_to_idx idx_to_class vocab itos stoi token_list".split()
-)
 _SETTINGS_ENTRIES = set(
     "hyper_parameters hyperparameters hyperparams hparams config cfg args model_args model_config "
     "model_cfg model_kwargs train_args opt arch architecture".split()
@@ -56,7 +52,7 @@ class Description:
         if self._nodes > _MOST_NODES or len(path) > _DEEPEST or is_tensor(node):
             return
         node, key, label = _unwrapped(node), path[-1].lower() if path else "", ".".join(path)
-        if key in _ROW_NAMES and (rows := rows_of(_plain(node))):
+        if names_rows(key) and (rows := rows_of(_plain(node))):
             self.names[label] = rows
         elif key.rstrip("_").endswith("version"):
             self.versions[label] = _plain(node)

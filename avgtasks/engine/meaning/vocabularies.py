@@ -7,10 +7,24 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from avgtasks.formats.checkpoint import Opener
+from avgtasks.formats.sections import words
 
 Rows = dict[int, str]
+_ROW_WORDS = set(
+    "names class classes classnames category categories label labels vocab vocabulary token "
+    "tokens word words char chars alphabet tag itos stoi".split()
+)
+_TABLE_WORDS = set(
+    "to id ids idx index indices map mapping list dict src tgt source target".split()
+)
 _LENGTH_DELIMITED, _VARINT = 2, 0
 _FIXED_BYTES = {1: 8, 5: 4}
+
+
+def names_rows(name: str) -> bool:
+    """Whether an entry or a file is called a table of names, like `classes` or `word2idx`."""
+    found = words(name)
+    return bool(found & _ROW_WORDS) and found <= _ROW_WORDS | _TABLE_WORDS
 
 
 def rows_of(table: Any) -> Rows:
@@ -94,7 +108,7 @@ def reader_for(name: str) -> Callable[[bytes], Rows] | None:
     if suffix == ".txt" and stem.startswith("dict"):
         return _first_column
     lists = ("vocab", "tokens", "units", "labels", "classes", "class_names", "label_encoder")
-    if stem.endswith((*lists, "id2label", "label2id")):
+    if stem.endswith((*lists, "id2label", "label2id")) or names_rows(stem):
         return {".json": _table, ".txt": _lines}.get(suffix)
     return None
 

@@ -36,7 +36,8 @@ def find(jobs: Mapping[str, Job], *, with_integers: bool) -> list[NonWeight]:
     """The tensors that fit a row. Reads no tensor data."""
     found = []
     for name, job in jobs.items():
-        if name.endswith((".weight", ".bias")) or not (job.rule == "mean" or with_integers):
+        is_layer = name.endswith((".weight", ".bias")) and "mask" not in name
+        if is_layer or not (job.rule == "mean" or with_integers):
             continue
         place = Place(name, jobs)
         if kind := next((kind for kind in TABLE if kind.matches(place)), None):
@@ -55,13 +56,18 @@ def corrected_jobs(found: Iterable[NonWeight]) -> dict[str, Job]:
     return jobs
 
 
-def notices(found: Iterable[NonWeight]) -> list[str]:
-    """For each kind, a notice that names the tensors which differ between the inputs."""
-    differing = defaultdict(list)
+def differing(found: Iterable[NonWeight]) -> dict[Kind, list[str]]:
+    """The names of the tensors that differ between the inputs, by kind."""
+    by_kind = defaultdict(list)
     for item in found:
         if not are_identical(item.place.job.tensors) and item.is_confirmed():
-            differing[item.kind].append(item.place.name)
+            by_kind[item.kind].append(item.place.name)
+    return by_kind
+
+
+def notices(found: Iterable[NonWeight]) -> list[str]:
+    """For each kind, a notice that names the tensors which differ between the inputs."""
     return [
         f"{kind.title} are not averaged, but {kind.result}: {listing(names, _NAMES_SHOWN)}."
-        for kind, names in differing.items()
+        for kind, names in differing(found).items()
     ]

@@ -11,24 +11,38 @@ import torch
 from avgtasks.engine.jobs import Job
 from avgtasks.engine.live import to_torch
 from avgtasks.engine.non_weights.places import Place
-from avgtasks.engine.values import are_identical, is_binary
+from avgtasks.engine.values import are_identical, is_binary, is_constant
 from avgtasks.formats.boxes import Box, Shape
 from avgtasks.formats.byte_ranges import Checksums
+from avgtasks.formats.sections import words
 from avgtasks.formats.tensors import StoredTensor, View
 from avgtasks.storage.source import Source
 
+_MASK_WORDS = {"mask", "masks"}
+
 
 def is_mask(place: Place) -> bool:
-    """Whether the name ends in `mask`. Integers and bools also need a weight that they mask."""
-    last_word = place.name.rstrip("0123456789._").replace(".", "_").rpartition("_")[2]
-    if last_word.lower() not in ("mask", "masks"):
+    """Whether it is called a mask, or is among masks. Integers and bools need their weight."""
+    if "mask" not in place.name.lower():
+        return False
+    # What lies in `pruning_masks` may be one, unlike the layers of a `mask_head`.
+    holders = {_last_word(part) for part in place.module.split(".")}
+    if not (words(place.leaf) | holders) & _MASK_WORDS:
         return False
     return place.tensor.dtype.is_floating_point or masked_by(place) is not None
 
 
 def is_confirmed(place: Place) -> bool:
     """Whether every input holds only zeros and ones; a learned or a soft mask does not."""
-    return all(map(is_binary, reversed(place.job.tensors)))
+    tensors = place.job.tensors
+    if not all(map(is_binary, reversed(tensors))):
+        return False
+    # A `mask_token` or a bias may start as a constant.
+    return _last_word(place.name) in _MASK_WORDS or not all(map(is_constant, tensors))
+
+
+def _last_word(name: str) -> str:
+    return name.rstrip("0123456789._").replace(".", "_").rpartition("_")[2].lower()
 
 
 def masked_by(place: Place) -> Job | None:

@@ -12,7 +12,7 @@ from avgtasks.engine.values import are_identical
 
 _MOST_ITERATIONS = 50
 _SETTLED_GAIN = 1e-5
-_UNIT_TOLERANCE = 0.02  # bf16 has two or three digits
+_UNIT_TOLERANCE = 0.005  # bf16 has two or three digits
 
 
 def is_torch_vector(place: Place) -> bool:
@@ -29,15 +29,19 @@ def is_torch_vector(place: Place) -> bool:
 
 def is_other_vector(place: Place) -> bool:
     """Whether this is named and shaped as a singular vector or value of its module's weight."""
-    kind = place.leaf.rstrip("0123456789").rpartition("_")[2]
-    if kind not in ("u", "v", "sv") or not (weight := place.sibling("weight")):
-        return False
-    shape, size = weight.tensors[-1].shape, place.tensor.elements
-    if len(shape) < 2 or size != max(place.tensor.shape, default=1):
+    prefix, bar, kind = place.leaf.rstrip("0123456789_").rpartition("_")
+    size = place.tensor.elements
+    if kind not in ("u", "v", "sv") or size != max(place.tensor.shape, default=1):
         return False
     if kind == "sv":
         return size == 1 and _has_biggan_pair(place)
-    return any(size == side or size * side == math.prod(shape) for side in shape[:2])
+    # A wrapper keeps both vectors, and may keep the weight under any name.
+    if place.sibling(f"{prefix}{bar}u") and place.sibling(f"{prefix}{bar}v"):
+        return True
+    weight = place.sibling("weight", "module.weight")
+    shape = weight.tensors[-1].shape if weight else ()
+    sides = shape[:2] if len(shape) > 1 else ()
+    return any(size == side or size * side == math.prod(shape) for side in sides)
 
 
 def _has_biggan_pair(place: Place) -> bool:
@@ -49,7 +53,9 @@ def is_confirmed(place: Place) -> bool:
     """Whether a vector is no learned one: it has BigGAN's partner, or length 1."""
     if _has_biggan_pair(place):
         return True
-    return abs(float(_load(place.job, -1).norm()) - 1) < _UNIT_TOLERANCE
+    # One length may be 1 by chance, and the oldest input may be from before the first iteration.
+    lengths = (float(live.load(tensor).double().norm()) for tensor in place.job.tensors[-2:])
+    return all(abs(length - 1) < _UNIT_TOLERANCE for length in lengths)
 
 
 def refitted(place: Place, job: Job) -> Job:

@@ -38,6 +38,12 @@ def _is_placeholder(place: Place) -> bool:
     return place.leaf in ("_float_tensor", "dummy_param") and place.tensor.elements == 1
 
 
+def _has_no_mean(place: Place) -> bool:
+    """Whether some input's value is not finite in the result's dtype."""
+    dtype = live.to_torch(place.job.dtype)
+    return not all(live.load(t).to(dtype).double().isfinite().all() for t in place.job.tensors)
+
+
 def _finite_newest(place: Place, job: Job) -> Job:
     value = live.load(job.tensors[job.newest_used]).to(live.to_torch(job.dtype))
     return job.copying(live.InMemory(job.name)(value.nan_to_num(0, 0, 0)))
@@ -84,10 +90,18 @@ def _are_whole_numbers(place: Place) -> bool:
 
 MASKS = Kind(
     "Masks",
-    "A name that ends in `mask`, and only 0 and 1 in every input. Integers and bools also need "
-    "the weight that they mask.",
+    "`mask` in its own name or at the end of its holder's, and only 0 and 1 in every input. "
+    "Integers and bools also need the weight that they mask.",
     masks.is_mask,
     masks.is_confirmed,
+)
+PLACEHOLDERS = Kind(
+    "Placeholders",
+    "`_float_tensor` (fairseq) or `dummy_param`, with one element that is not finite in some input",
+    _is_placeholder,
+    _has_no_mean,
+    result="taken from the newest, or 0 if not finite",
+    settles=_finite_newest,
 )
 TABLE = (
     Kind(
@@ -99,8 +113,9 @@ TABLE = (
         settles=spectral.refitted,
     ),
     Kind(
-        "Other spectral-norm state",
-        "BigGAN's `u0` and `sv0`; a `u` or `v` of length 1 that fits the `weight` beside it",
+        "Other spectral-norm tensors",
+        "BigGAN's `u0` and `sv0`; a `u` or `v` of length 1 beside its partner, or beside a "
+        "`weight` that it fits",
         spectral.is_other_vector,
         spectral.is_confirmed,
     ),
@@ -110,13 +125,7 @@ TABLE = (
         "A scalar `alpha` beside LoRA, LoHa or LoKr factors that are stored without their base",
         lambda place: place.tensor.elements == 1 and is_alpha(place.name, place.jobs),
     ),
-    Kind(
-        "Placeholders",
-        "`_float_tensor` (fairseq) or `dummy_param`, with one element",
-        _is_placeholder,
-        result="taken from the newest, or 0 if not finite",
-        settles=_finite_newest,
-    ),
+    PLACEHOLDERS,
     Kind(
         "Orthogonal weights with different bases",
         "A parametrisation's square `base` and its `original`, if the bases differ",
