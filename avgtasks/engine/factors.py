@@ -54,7 +54,7 @@ def _partnered(down: re.Pattern[str], keys: Collection[str]) -> Iterator[tuple[r
 
 
 def other_factors(keys: Collection[str]) -> list[str]:
-    """The keys of adapters that have factors of another kind, such as LoHa, or in an unknown form."""
+    """The keys of adapters that have other factors, such as LoHa, or LoRA's in an unknown form."""
     others = [key for key in keys if any(sign in key for sign in _OTHER_FACTORS)]
     if others or pairs_in(keys):
         return others

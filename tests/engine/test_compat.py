@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support.tensors import assert_identical, load, random_states, save_all
+from torch.nn.utils import prune
 
 from avgtasks import InputError, compat
 
@@ -28,6 +29,18 @@ def test_the_result_is_an_in_order_fp32_sum_with_duplicates_counted(dtype):
     result = compat.average_weights(states)
     assert list(result) == ["module.z", "module.a"]
     assert_identical(result, in_order_fp32(states))
+
+
+def test_what_is_not_a_weight_is_averaged_as_by_the_scripts_with_a_warning():
+    layers = [prune.random_unstructured(torch.nn.Linear(6, 6), "weight", 0.5) for _ in range(3)]
+    states = [layer.state_dict() for layer in layers]
+    with pytest.warns(UserWarning, match="Masks are averaged.*weight_mask"):
+        assert_identical(compat.average_weights(states), in_order_fp32(states))
+
+
+def test_fairseqs_unused_tensor_may_be_nan():
+    states = [{"p._float_tensor": torch.tensor([junk])} for junk in (torch.nan, 2.0)]
+    assert compat.average_weights(states)["p._float_tensor"].item() == 2
 
 
 def test_integers_are_floored():

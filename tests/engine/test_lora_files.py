@@ -37,6 +37,9 @@ def one_run(keys=KOHYA):
         (("unet.q.lora_A.weight", "unet.q.lora_B.weight"), ()),
         (("unet.q.lora_A.weight", "unet.q.lora_B.weight", "unet.q.alpha"), ()),
         (("unet.q.lora.down.weight", "unet.q.lora.up.weight"), ()),
+        (("q.lora_A.weight", "q.lora_B.weight", "q.lora_alpha"), ()),
+        (("q.LoRA_A.weight", "q.LoRA_B.weight"), ()),
+        (("q.lora_layer.down.weight", "q.lora_layer.up.weight", "q.alpha"), ()),
         (("attn.processor.to_q_lora.down.weight", "attn.processor.to_q_lora.up.weight"), ()),
     ],
 )
@@ -106,6 +109,7 @@ def test_each_component_has_its_own_scale_in_diffusers_metadata():
     [
         (KOHYA, {"lora_unet_q.dora_scale": torch.ones(5)}),
         (KOHYA, {"lora_unet_q.lora_mid.weight": torch.ones(2, 2)}),
+        (KOHYA[:2], {"network_alpha": torch.tensor(4.0)}),
         (("base_model.model.q.lora_A.weight", "base_model.model.q.lora_B.weight"), {}),
         (("q.lora_A", "q.lora_B"), {"q.weight": torch.ones(5, 40)}),
     ],
@@ -125,6 +129,11 @@ def test_loha_gets_a_warning_and_keeps_an_alpha():
     notices = " ".join(avgtasks.average(paths, "out.pt").notices)
     assert "wrong across runs" in notices
     assert ("q.alpha" in notices, load("out.pt")["q.alpha"].item()) == (True, 4)
+
+
+def test_lora_of_an_unknown_form_gets_a_warning():
+    paths = save_all([lora(seed, ("lora.q.A", "lora.q.B")) for seed in range(2)])
+    assert "wrong across runs" in " ".join(avgtasks.average(paths, "out.pt").notices)
 
 
 def test_an_output_without_room_for_the_scale_says_so():

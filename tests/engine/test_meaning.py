@@ -60,6 +60,7 @@ def sentencepiece(tokens):
         ("added_tokens.json", ids),
         ("tokenizer/vocab.json", ids),
         ("vocab.txt", "\n".join),
+        ("label_map.json", ids),
         ("dict.en.txt", lambda tokens: "".join(f"{token} 5\n" for token in tokens)),
         ("spiece.model", sentencepiece),
         ("config.json", lambda tokens: {"id2label": dict(enumerate(tokens))}),
@@ -120,12 +121,18 @@ def module_with(names):
         lambda names: {"classes": list(names)},
         lambda names: {"meta": {"CLASSES": tuple(names)}},
         lambda names: {"class_to_idx": ids(names)},
+        lambda names: {"word2idx": ids(names)},
+        lambda names: {"idx_to_label": dict(enumerate(names))},
         lambda names: {"cfg": OmegaConf.create({"data": {"labels": list(names)}})},
         module_with,
     ],
 )
 def test_class_names_in_a_torch_file(entry):
     assert "id 0 is 'a' instead of 'b'" in notices_for_files(entry("ab"), entry("ba"))
+
+
+def test_counts_by_class_are_not_names():
+    assert not notices_for_files({"class_counts": ids("ab")}, {"class_counts": ids("ba")})
 
 
 @pytest.mark.parametrize("wrap", [dict, lambda d: argparse.Namespace(**d), OmegaConf.create])
@@ -159,6 +166,11 @@ def mixed(a, b, share):
 def test_only_the_input_from_another_start_is_warned_of():
     (warning,) = warnings([start(0), mixed(start(1), start(2), 0.1), start(1)])
     assert warning.startswith("epoch_0.pt looks")
+
+
+def test_many_tiny_layers_are_enough_to_tell():
+    torch.manual_seed(0)
+    assert warnings([{f"{n}.weight": torch.randn(5, 5) for n in range(12)} for _ in range(2)])
 
 
 def test_a_run_that_forgets_its_start_is_not_warned_of():

@@ -72,6 +72,9 @@ def unit(*shape):
     [
         lambda step: {"fc.u0": torch.randn(1, 4), "fc.sv0": torch.rand(1)},
         lambda step: {"fc.u": unit(1, 4)},
+        lambda step: {"norm.u": unit(4), "norm.v": unit(3)},
+        lambda step: {"masks.fc.weight": torch.eye(4, 3).roll(step, 0)},
+        lambda step: {"fc.mask_weight": torch.eye(4, 3).roll(step, 0)},
         lambda step: {"attention.mask": torch.eye(3).roll(step, 0)},
         lambda step: {"fc.weight_mask": torch.rand(4, 3) > 0.5, "fc.weight": torch.zeros(4, 3)},
         lambda step: {"fast_attention.projection_matrix": torch.randn(3, 2)},
@@ -110,6 +113,9 @@ def test_weights_with_like_names_are_averaged_without_a_notice():
     states = [{key: torch.randn(shape) + 2 for key, shape in shapes.items()} for _ in range(2)]
     for step, state in enumerate(states):
         state["mask_token"] = torch.full((2,), float(step))
+        state["mask_head.fc.weight"] = torch.eye(2).roll(step, 0)
+        state["attention.v"] = unit(4) * (0.9 + 0.1 * step)
+        state["positions._float_tensor"] = torch.rand(1)
     states[0]["attention.weight_mask"].zero_()  # a learned mask may start so
     result, notices = average(states)
     assert_same(result, reference_mean(states))

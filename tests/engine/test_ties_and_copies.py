@@ -63,6 +63,14 @@ def test_shared_storage_stays_shared(older, keys):
     assert result["a"].data_ptr() == result["b"].data_ptr()
 
 
+@pytest.mark.parametrize("keys", ["strict", "common"])
+def test_a_copy_of_the_only_such_matrix_is_a_tie_under_any_name(keys):
+    rows = torch.arange(6.0).view(3, 2)
+    states = [{"encoder.weight": rows}, {"encoder.weight": 3 * rows, "decoder.weight": 3 * rows}]
+    avgtasks.average(save_all(states, "{}.safetensors"), "out.pt", keys=keys)
+    assert torch.equal(load("out.pt")["decoder.weight"], 2 * rows)
+
+
 def optimizer(**slots):
     return {"state": {0: {"exp_avg": full(0), **slots}}, "param_groups": [{"params": [0]}]}
 
@@ -72,6 +80,8 @@ def optimizer(**slots):
     [
         ({"callbacks": {"EMA": {"shadow_params": [full(7)]}}}, "callbacks.EMA.shadow_params"),
         ({"callbacks": {"a": {"b": {"c": {"d": {"fc.weight": full(7)}}}}}}, "callbacks"),
+        ({"callbacks": {"MovingAverage": {"state": [full(7)]}}}, "callbacks.MovingAverage.state"),
+        ({"callbacks": {"EMA": {"flat": torch.ones(6)}}}, "callbacks.EMA"),
         ({"optimizer_states": [{"opt": optimizer(), "ema": (full(7),)}]}, "optimizer_states.0.ema"),
         ({"optimizer": optimizer(swa_buffer=full(7))}, "optimizer.state.*.swa_buffer"),
         ({"optimizer": optimizer(), "rng": {"cuda": [torch.get_rng_state()]}}, None),
@@ -95,10 +105,12 @@ def test_an_ema_list_beside_the_model_is_averaged():
 
 def test_flattened_optimizer_state_is_not_weights():
     weights = ["decoder.fc.weight", "opt.decoder.fc.weight", "opt.gate", "optim_net.state"]
+    weights += ["optim_head.master_gain", "net.opt.state.fc.weight"]
     state = [
         "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.param",
         "optimizer.state.exp_avg.decoder.fc.weight",
         "optimizer.step",
+        "app.optimizers.AdamW.state.decoder.fc.weight.exp_avg",
         "chained_1.optimizer.distributed.dp_group_idx_0.gbuf_idx_0.exp_avg",
     ]
     payloads = [{key: full(step) for key in weights + state} for step in (1, 3)]

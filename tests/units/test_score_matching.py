@@ -130,4 +130,47 @@ def test_a_restart_counts_only_if_the_files_started_again_too():
     twice = [*range(6), *range(6)]
     assert unexplained_restart(range(12), untimed(range(12), twice)).step == 0
     assert unexplained_restart(range(6), untimed(range(6), twice)) is None
+    assert unexplained_restart(range(1, 6), untimed(range(1, 6), [1, 2, 3, 4, 1])).step == 1
     assert unexplained_restart(range(6), untimed(range(6), twice[:9], finished=False)).step == 0
+
+
+@pytest.mark.parametrize(
+    ("names", "steps", "finished"),
+    [
+        (range(0, 10, 2), range(10), False),
+        (range(0, 10, 3), range(10), False),
+        (range(1, 11, 3), range(1, 11), False),
+        (range(11), range(0, 11, 2), True),
+        ([3, 6, 9, 10], range(1, 11), True),
+    ],
+)
+def test_plain_loops_that_count_alike_need_no_times(names, steps, finished):
+    assert settle(untimed(names, steps, finished=finished)).rule.offset == 0
+
+
+@pytest.mark.parametrize(
+    ("names", "steps", "values"),
+    [
+        # Step 0 may be an untrained model's score, with names from 0 and steps from 1.
+        (range(0, 10, 2), range(10), [-50, *range(9)]),
+        # The last three saves are kept, or the best three.
+        ([6, 7, 8], range(1, 11), [1, 2, 3, 4, 5, 7, 9, 8, 6, 0]),
+    ],
+)
+def test_a_running_loop_with_a_likely_twin_is_refused(names, steps, values):
+    assert settle(untimed(names, steps, values, finished=False)) is None
+
+
+def test_times_dispute_a_rule_that_the_numbers_barely_allow():
+    """The first save is from before training, names count from 1, and steps from 0."""
+    points = [Point(step, step % 3, 60.0 * (step + 1)) for step in range(18)]
+    files = [File(name, False, {}, 60.0 * name + 1.5) for name in (0, 1, 6, 11, 16)]
+    settled = settle(Evidence(files, History(points), finished=False))
+    assert settled is None or settled.rule.offset == -1
+
+
+def test_an_upload_in_the_names_order_before_the_scores_is_no_resume():
+    by_name = sorted(range(1, 14), key=str)
+    files = [File(name, False, {}, 0.1 + 0.2 * by_name.index(name)) for name in range(1, 14)]
+    history = History(Point(step, step, 5 + 0.2 * step) for step in range(1, 14))
+    assert abandoned_branch(Evidence(files, history, True), "loss", True, True) is None

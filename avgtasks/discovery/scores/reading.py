@@ -13,13 +13,17 @@ _RESTART_SAMPLE = 4
 def unexplained_restart(steps: Sequence[int | None], evidence: Evidence) -> Rewind | None:
     """Where the logged steps started over, unless the saves are seen to have done so too."""
     history = evidence.history
-    restart = next((rewind for rewind in _resumes(evidence) if rewind.to_start), None)
     saved = sorted({step for step in steps if step is not None})
-    if restart is None or not saved:
+    restarts = [rewind for rewind in history.rewinds if rewind.to_start]
+    if not restarts or not saved:
+        return None
+    # With saves beyond every score, even one value logged again is no mere correction.
+    if saved[-1] > history.steps[-1] + (0 if evidence.finished else history.stride):
+        return restarts[0]
+    restart = next((rewind for rewind in _resumes(evidence) if rewind.to_start), None)
+    if restart is None:
         return None
     head = history.points[-1].step
-    if saved[-1] > history.steps[-1] + (0 if evidence.finished else history.stride):
-        return restart
     redone = [
         (save, step)
         for save, step in zip(evidence.saves, steps, strict=True)

@@ -120,7 +120,7 @@ class Adapter:
 
 def counterparts(checkpoints: Sequence[Checkpoint], section: str | None) -> Iterator[list[Adapter]]:
     """Each adapter among the newest input's parts, with that of each other input, oldest first."""
-    if not any(map(factors.pairs_in, checkpoints[-1].sections.values())):
+    if not factors.pairs_in(names.weights_of(checkpoints[-1], section)):
         return
     chosen = [set(names.weights_of(checkpoint, section).values()) for checkpoint in checkpoints]
     for parts in _same_parts(checkpoints):
