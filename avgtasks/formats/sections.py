@@ -36,6 +36,7 @@ _OPTIMIZER_SLOTS = (
 )
 _RUNNING_COPY_WORDS = set("ema emas swa shadow averaged polyak".split())
 _AVERAGE_WORDS = _RUNNING_COPY_WORDS | {"avg", "average", "averaging", "teacher"}
+_SCORE_WORDS = {"metrics", "history", "loss"}
 
 
 def words(name: str) -> set[str]:
@@ -178,7 +179,8 @@ def _copies_among(keys: Mapping[str, Any], path: SectionPath, top: SectionPath) 
     if not in_optimizer and any(_PARAMETER_NAME.search(key) for key in keys):
         return [".".join(top)]
     arrays = [key for key, tensor in keys.items() if not _is_scalar(tensor)]
-    if not in_optimizer and arrays and words(" ".join((*path, *arrays))) & _AVERAGE_WORDS:
+    called = words(" ".join((*path, *arrays)))
+    if not in_optimizer and arrays and called & _AVERAGE_WORDS and not called & _SCORE_WORDS:
         return [".".join(path)]
     if all(key.isdigit() for key in keys):  # a list
         signs = _RUNNING_COPY_WORDS | (
@@ -198,7 +200,7 @@ def _is_scalar(tensor: Any) -> bool:
     """Whether a tensor's node has no dimensions. torch's rebuild calls take the size third."""
     if isinstance(tensor, StoredTensor):
         return not tensor.shape
-    return tensor.args[2:3] == ((),)
+    return bool(tensor.args[2:3] == ((),))
 
 
 def _flattened_optimizer(keys: Iterable[str]) -> dict[str, None]:

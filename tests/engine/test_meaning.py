@@ -132,7 +132,9 @@ def test_class_names_in_a_torch_file(entry):
 
 
 def test_counts_by_class_are_not_names():
-    assert not notices_for_files({"class_counts": ids("ab")}, {"class_counts": ids("ba")})
+    older = {"class_counts": ids("ab"), "tokens": {"train": 500, "val": 40}}
+    newest = {"class_counts": ids("ba"), "tokens": {"train": 900, "val": 40}}
+    assert not notices_for_files(older, newest)
 
 
 @pytest.mark.parametrize("wrap", [dict, lambda d: argparse.Namespace(**d), OmegaConf.create])

@@ -85,6 +85,7 @@ def optimizer(**slots):
         ({"optimizer_states": [{"opt": optimizer(), "ema": (full(7),)}]}, "optimizer_states.0.ema"),
         ({"optimizer": optimizer(swa_buffer=full(7))}, "optimizer.state.*.swa_buffer"),
         ({"optimizer": optimizer(), "rng": {"cuda": [torch.get_rng_state()]}}, None),
+        ({"metrics": {"avg_iou": torch.ones(5)}}, None),
         ({"callbacks": {"Stop": {"ema_loss": torch.tensor(1.0)}}}, None),
     ],
 )

@@ -52,7 +52,8 @@ class Description:
         if self._nodes > _MOST_NODES or len(path) > _DEEPEST or is_tensor(node):
             return
         node, key, label = _unwrapped(node), path[-1].lower() if path else "", ".".join(path)
-        if names_rows(key) and (rows := rows_of(_plain(node))):
+        rows = rows_of(_plain(node)) if names_rows(key) else {}
+        if rows and min(rows) <= len(rows):  # ids start low, unlike counts of tokens
             self.names[label] = rows
         elif key.rstrip("_").endswith("version"):
             self.versions[label] = _plain(node)
