@@ -27,6 +27,7 @@ def series_at(
     *,
     output: Path | None = None,
     whole_folders: bool = False,
+    open_uri: storage.OpenUri = storage.open,
 ) -> tuple[Series, list[Listed]]:
     """The series in some files, folders and globs; and its checkpoints in the order given.
 
@@ -40,7 +41,9 @@ def series_at(
     series, target = Series(), output and output.resolve()
     if len(alive := [text for text in arguments if not _is_dead_alias(text, series)]) > 1:
         arguments = alive
-    roots = {root: at for at, text in enumerate(arguments) for root in _roots(text, series)}
+    roots = {
+        root: at for at, text in enumerate(arguments) for root in _roots(text, series, open_uri)
+    }
     named = {root for root, at in roots.items() if not _is_glob(arguments[at])}
     findings = find_checkpoints(_without_other_files(list(roots), named, series), pattern)
     series.take_over(findings)
@@ -90,10 +93,10 @@ def _is_dead_alias(path: str, series: Series) -> bool:
     return is_alias
 
 
-def _roots(argument: str, series: Series) -> list[Node]:
+def _roots(argument: str, series: Series, open_uri: storage.OpenUri) -> list[Node]:
     """The file or folder at a path, or those that a glob matches."""
     if not _is_glob(argument):
-        item = storage.open(argument)
+        item = open_uri(argument)
         return [Node.of(item, item.name)]
     if not (paths := expand_glob(os.path.expanduser(argument))):
         raise InputError(f"Nothing matches {argument}. Check the pattern and the current folder.")
@@ -105,7 +108,7 @@ def _roots(argument: str, series: Series) -> list[Node]:
         if os.path.islink(path) and os.path.realpath(path) in folders:
             series.other_files.append(Skipped(path, f"it is a link to {os.readlink(path)}"))
         elif matched.isdisjoint(Path(path).parents) and not _is_dead_alias(path, series):
-            item = storage.open(path)
+            item = open_uri(path)
             roots.append(Node.of(item, item.name))
     return roots
 

@@ -8,7 +8,8 @@ from urllib.parse import unquote, urlsplit
 from avgtasks.storage.disk import open_local
 from avgtasks.storage.source import Folder, Source
 
-Schemes = Mapping[str, Callable[[str], Source | Folder]]
+OpenUri = Callable[[str], Source | Folder]
+Schemes = Mapping[str, OpenUri]
 # In a table of schemes, the opener for those that have no entry of their own.
 ANY_SCHEME = "*"
 
