@@ -67,7 +67,11 @@ def marks_of_files(
 ) -> tuple[str, ...]:
     """What stands for the result without reading weights. Empty unless every file is dated."""
     files = [(ref.uri, ref.stamp) for ref in refs]
-    return (_mark(making, files, code),) if all(ref.stamp for ref in refs) else ()
+    if not all(ref.stamp for ref in refs):
+        return ()
+    anywhere = [ref.signature or file for ref, file in zip(refs, files, strict=True)]
+    # The mark that all machines share comes first, since a forced run on any of them moves it.
+    return tuple(dict.fromkeys(_mark(making, inputs, code) for inputs in (anywhere, files)))
 
 
 def marks_of_weights(

@@ -50,6 +50,25 @@ class Ref:
     digest: str | None = None
     # Whether the format has checksums over the weights.
     verified: bool = False
+    # Names its training where `run_id` does not: the first of some resumed runs, or a folder.
+    training: str | None = None
+    # Like `stamp`, but the same on every mount of a disk. Only paths on disk have one.
+    signature: str | None = None
+
+    @property
+    def origin(self) -> str | None:
+        """What it shares with the other checkpoints of its training; None if that is unknown."""
+        return self.training or self.run_id
+
+
+@dataclass(frozen=True)
+class ConsideredRun:
+    """A run that a source led to."""
+
+    run_id: str
+    name: str
+    # Why it was ignored; None if its checkpoints were taken.
+    ignored: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,7 @@ class Selection:
     others: tuple[Ref, ...] = ()
     # What gave the order, and what the other witnesses say of it.
     evidence: tuple[str, ...] = ()
+    runs: tuple[ConsideredRun, ...] = ()
 
     @property
     def used(self) -> list[Ref]:

@@ -1,42 +1,34 @@
-"""`init`: print a recipe for a run."""
+"""`init`: print a recipe for a run, or for some paths."""
 
+import os
+import re
 from argparse import Namespace
 
 from avgtasks.cli import Printed
 from avgtasks.cli.libraries import quiet_libraries
+from avgtasks.errors import InputError
 
 
 def command(arguments: Namespace) -> Printed:
+    run_ids = [text for text in arguments.targets if _is_run_id(text)]
+    paths = [text for text in arguments.targets if text not in run_ids] + (arguments.paths or [])
+    if len(run_ids) > 1:
+        raise InputError(
+            f"{run_ids[0]} and {run_ids[1]} are no paths here, and init takes one run. Check the "
+            "paths, or give one run and add the others to source.runs."
+        )
     quiet_libraries()
-    from avgtasks.recipe import Source
-    from avgtasks.recipe.drafts import TrainingRun, draft
     from avgtasks.session import Session
-    from avgtasks.stages.discover import discover
-    from avgtasks.tracking import runs
-    from avgtasks.tracking.scores import match_scores
-    from avgtasks.tracking.series import find_series
+    from avgtasks.stages.discover.drafting import draft_for_paths, draft_for_run
 
     with Session() as session:
-        run = runs.get_run(session.connection, arguments.run_id)
-        series = find_series(session.artifacts, session.checkpoints, run, None)
-        described = TrainingRun(
-            id=arguments.run_id,
-            name=run.info.run_name,
-            experiment=runs.experiment_name(session.connection, run),
-            metrics=list(run.data.metrics),
-            paths=[listed.path for listed in series.listed],
-        )
+        if run_ids:
+            return draft_for_run(session, run_ids[0], paths), None
+        return draft_for_paths(session, paths), None
 
-        def find_offset(source: Source, metric: str) -> int | None:
-            chosen = series
-            if source.pattern:
-                chosen = find_series(session.artifacts, session.checkpoints, run, source.pattern)
-            return match_scores(chosen, metric, None).offset
 
-        text = draft(
-            described,
-            lambda *sections: discover(session, *sections).checkpoints,
-            session.checkpoints.chosen,
-            find_offset,
-        )
-    return text, None
+def _is_run_id(text: str) -> bool:
+    """Whether an argument is a run's id. A folder may be named after its run."""
+    if re.fullmatch(r"[\da-f]{32}", text):
+        return True
+    return bool(re.fullmatch(r"[\w-]+", text)) and not os.path.lexists(text)

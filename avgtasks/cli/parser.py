@@ -48,8 +48,11 @@ def build_parser() -> argparse.ArgumentParser:
     _add_average_options(add("average", summary, "inputs", "--section", "--step-format", "--json"))
     summary = "show what checkpoints hold, and whether they can be averaged"
     add("inspect", summary, "inputs", "--section", "--step-format", "--json")
-    init = add("init", "print a working recipe for an MLflow run")
-    init.add_argument("run_id", metavar="RUN_ID")
+    init = add("init", "print a working recipe for an MLflow run, or for a folder of checkpoints")
+    summary = "a run's id; or files, folders, globs or URIs of checkpoints"
+    init.add_argument("targets", nargs="+", metavar="RUN_ID", help=summary)
+    summary = "where the run's checkpoints are, if MLflow lacks them and init cannot tell"
+    init.add_argument("--paths", nargs="+", action="extend", metavar="PATH", help=summary)
     add("plan", "show what a recipe would average, and why", "recipe", "--json")
     run = add("run", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")
     run.add_argument("--verbose", action="store_true", help="show Prefect's log")

@@ -3,12 +3,13 @@
 import dataclasses
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 
 from avgtasks.cli import Printed
 from avgtasks.cli.accounting import accounting
 from avgtasks.cli.libraries import quiet_libraries
 from avgtasks.recipe import Recipe
-from avgtasks.records import Selection
+from avgtasks.records import ConsideredRun, Selection
 from avgtasks.tables import table
 
 _FIELDS = ("uri", "run_id", "step", "metric", "weight")
@@ -24,6 +25,7 @@ def command(arguments: Namespace) -> Printed:
         ],
         "skipped": [dataclasses.asdict(skip) for skip in selection.skipped],
         "evidence": selection.evidence,
+        "runs": [dataclasses.asdict(run) for run in selection.runs],
     }
     text = _describe(recipe, selection)
     if arguments.json:
@@ -49,7 +51,8 @@ def _select(recipe: Recipe) -> Selection:
         if not recipe.select.rescore:
             return selection
         with session.downloading():
-            return rescore(session, making, selection, in_this_process(session, making))
+            ranked = rescore(session, making, selection, in_this_process(session, making))
+        return dataclasses.replace(ranked, runs=selection.runs)
 
 
 def _describe(recipe: Recipe, selection: Selection) -> str:
@@ -63,7 +66,18 @@ def _describe(recipe: Recipe, selection: Selection) -> str:
         lines.append(
             table(("checkpoint", "step", recipe.select.metric or "score", "weight", "uri"), *rows)
         )
+    lines += _runs(selection.runs)
     runs = {ref.run_id for ref in refs}
     only_run = f"runs:/{runs.pop()}/" if len(runs) == 1 else ""
     lines += accounting(selection.evidence, selection.skipped, only_run)
     return "\n".join([*lines, *(f"Note: {notice}" for notice in selection.notices)])
+
+
+def _runs(runs: Sequence[ConsideredRun]) -> list[str]:
+    """A line for each run that was taken, and then for each that was ignored."""
+    return [
+        f"Ignored run {run.run_id} ({run.name}): {run.ignored}."
+        if run.ignored
+        else f"Took run {run.run_id} ({run.name})."
+        for run in sorted(runs, key=lambda run: bool(run.ignored))
+    ]

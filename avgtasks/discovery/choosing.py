@@ -60,6 +60,8 @@ class Choice:
     skipped: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     evidence: list[str] = field(default_factory=list)
+    # The URIs of those that would be chosen, were they not still being written.
+    unfinished: list[str] = field(default_factory=list)
 
 
 def settle(series: Series, request: Request) -> None:
@@ -153,7 +155,7 @@ def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Re
     else:
         chosen = chooser.choose(runs)
 
-    choice = Choice(chosen)
+    choice = Choice(chosen, unfinished=screen.unfinished)
     used = {listed_of[ref] for ref in chosen}
     for series, run in zip(all_series, runs, strict=True):
         choice.skipped += series.skipped

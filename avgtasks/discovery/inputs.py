@@ -1,24 +1,25 @@
-"""From the paths that a user types to a series."""
+"""From the paths and URIs that a user types to a series."""
 
 import functools
-import glob
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from avgtasks import limits, storage
+from avgtasks.discovery import globs
 from avgtasks.discovery.finding import Findings, find_checkpoints
-from avgtasks.discovery.names import MOMENTS, parse
 from avgtasks.discovery.ordering import put_in_order
-from avgtasks.discovery.patterns import expand_glob
+from avgtasks.discovery.roots import Roots, is_on_disk, roots_of
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
-from avgtasks.discovery.steps import natural_order
-from avgtasks.discovery.walking import Node, Sorter, may_hold_weights
+from avgtasks.discovery.walking import Node
 from avgtasks.errors import InputError, listing
-from avgtasks.formats import filenames, layout
+from avgtasks.formats import layout
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Skipped
+
+_MODEL = re.compile(r"models:/(?:(?P<name>[^/@]+)/(?P<version>\d+)|m-[\da-f]+)/?")
 
 
 def series_at(
@@ -38,100 +39,71 @@ def series_at(
         raise InputError("There are no inputs. Give checkpoint files, folders or globs.")
     limits.check("The input", "the number of checkpoints", len(arguments), limits.INPUTS)
     pattern = StepFormat(step_format) if step_format is not None else None
-    series, target = Series(), output and output.resolve()
-    if len(alive := [text for text in arguments if not _is_dead_alias(text, series)]) > 1:
-        arguments = alive
-    roots = {
-        root: at for at, text in enumerate(arguments) for root in _roots(text, series, open_uri)
-    }
-    named = {root for root, at in roots.items() if not _is_glob(arguments[at])}
-    findings = find_checkpoints(_without_other_files(list(roots), named, series), pattern)
+    series = Series()
+    roots = roots_of(arguments, series, open_uri)
+    if roots.unmatched:
+        raise InputError(
+            f"Nothing matches {globs.plain(roots.unmatched[0])}. "
+            "Check the pattern and the current folder."
+        )
+    findings = find_checkpoints(roots.nodes, pattern)
     series.take_over(findings)
-    _check_found(arguments, [root for root in roots if root in named], findings, series, pattern)
-
+    _check_found(arguments, [r for r in roots.nodes if r in roots.named], findings, series, pattern)
     homes = _like_homes(findings) if whole_folders else {}
-    real_files = {
-        os.path.realpath(c.uri) for c in findings.checkpoints if not os.path.islink(c.uri)
-    }
-    for found in findings.checkpoints:
-        if found not in named and os.path.islink(found.uri):  # as `wandb.save` leaves them
-            real = os.path.realpath(found.uri)
-            if real in real_files and os.path.basename(real) == found.name:
-                series.skipped.append(Skipped(found.uri, f"it is a link to {real}"))
-                continue
-        node, root = homes.get(found, found), findings.roots[found]
-        if found not in named and Path(node.uri).resolve() == target:
-            series.skipped.append(Skipped(node.uri, "it is the output"))
-            continue
-        is_named = root in named and root in (found, findings.homes.get(found))
-        opener = functools.partial(_open, node)
-        series.listed.append(Listed(node.uri, found.path, opener, node=node, named=is_named))
+    list_found(series, roots, findings, _open, homes, output and output.resolve())
     if not series.listed:
         raise _nothing_in(listing(arguments))
     given = list(series.listed)
-    put_in_order(series, pattern)
+    order_inputs(series, pattern)
     kept = set(series.listed)
     return series, [listed for listed in given if listed in kept]
 
 
+def list_found(
+    series: Series,
+    roots: Roots,
+    findings: Findings,
+    open_node: Callable[[Node], Checkpoint],
+    homes: dict[Node, Node],
+    output: Path | None = None,
+) -> None:
+    """Add what a search found to a series, but for the output and for links to other members."""
+    on_disk = {found for found in findings.checkpoints if is_on_disk(found.uri)}
+    real_files = {os.path.realpath(c.uri) for c in on_disk if not os.path.islink(c.uri)}
+    for found in findings.checkpoints:
+        node, root = homes.get(found, found), findings.roots[found]
+        if found in on_disk and found not in roots.named:
+            real = os.path.realpath(found.uri)
+            # As `wandb.save` leaves them.
+            is_namesake = real in real_files and os.path.basename(real) == found.name
+            if is_namesake and os.path.islink(found.uri):
+                series.skipped.append(Skipped(found.uri, f"it is a link to {real}"))
+                continue
+            if Path(node.uri).resolve() == output:
+                series.skipped.append(Skipped(node.uri, "it is the output"))
+                continue
+        is_named = root in roots.named and root in (found, findings.homes.get(found))
+        opener = functools.partial(open_node, node)
+        series.listed.append(Listed(node.uri, found.path, opener, node=node, named=is_named))
+
+
+def order_inputs(series: Series, step_format: StepFormat | None) -> None:
+    """Put inputs in order. One model's versions go by their numbers, and other models as given."""
+    models = [_MODEL.fullmatch(listed.uri) for listed in series.listed]
+    if step_format or not models or not all(models):
+        put_in_order(series, step_format)
+        return
+    names = {model["name"] for model in models if model}
+    series.basis, series.settled = "the inputs as they were given", True
+    if len(names) == 1 and None not in names:
+        for listed, model in zip(series.listed, filter(None, models), strict=True):
+            listed.set_step(int(model["version"]))
+        series.basis = "the versions' numbers"
+        series.sort()
+
+
 def _open(node: Node) -> Checkpoint:
     return layout.open_checkpoint(node.locate())
-
-
-def _is_glob(argument: str) -> bool:
-    return glob.has_magic(argument) and not os.path.lexists(os.path.expanduser(argument))
-
-
-def _is_dead_alias(path: str, series: Series) -> bool:
-    """Whether a path is a link like `best.pt` whose target was deleted, which is then noted."""
-    if os.path.exists(path) or not os.path.islink(path):
-        return False
-    if is_alias := bool(MOMENTS.intersection(parse(os.path.basename(path)).words)):
-        reason = f"it is a link to {os.readlink(path)}, which is gone"
-        series.other_files.append(Skipped(path, reason))
-        series.notices.append(f"Left out, as {reason}: {path}.")
-    return is_alias
-
-
-def _roots(argument: str, series: Series, open_uri: storage.OpenUri) -> list[Node]:
-    """The file or folder at a path, or those that a glob matches."""
-    if not _is_glob(argument):
-        item = open_uri(argument)
-        return [Node.of(item, item.name)]
-    if not (paths := expand_glob(os.path.expanduser(argument))):
-        raise InputError(f"Nothing matches {argument}. Check the pattern and the current folder.")
-    # `latest` may be a link to a folder that matches too, and `**` matches what is in a match.
-    folders = {os.path.realpath(p) for p in paths if os.path.isdir(p) and not os.path.islink(p)}
-    matched = set(map(Path, paths))
-    roots = []
-    for path in sorted(paths, key=natural_order):
-        if os.path.islink(path) and os.path.realpath(path) in folders:
-            series.other_files.append(Skipped(path, f"it is a link to {os.readlink(path)}"))
-        elif matched.isdisjoint(Path(path).parents) and not _is_dead_alias(path, series):
-            item = open_uri(path)
-            roots.append(Node.of(item, item.name))
-    return roots
-
-
-def _without_other_files(roots: list[Node], named: set[Node], series: Series) -> list[Node]:
-    """The roots less the logs and the like that a loose glob matches, ours or the shell's."""
-    reasons = Sorter().reasons([root for root in roots if not root.folder])
-    reasons = {
-        root: reason
-        for root, reason in reasons.items()
-        if root not in named or not may_hold_weights(root) or _is_training_state(root)
-    }
-    kept = [root for root in roots if root not in reasons]
-    if len(kept) < (2 if named.intersection(reasons) else 1):  # opening them says what is wrong
-        return roots
-    series.other_files += [Skipped(root.uri, reason) for root, reason in reasons.items()]
-    if typed := [root.uri for root in reasons if root in named]:
-        series.notices.append(f"Left out, holding no model weights: {listing(typed)}.")
-    return kept
-
-
-def _is_training_state(file: Node) -> bool:
-    return filenames.is_training_state(file.name)
 
 
 def _check_found(

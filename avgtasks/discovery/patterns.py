@@ -1,10 +1,9 @@
-"""Globs: in `source.pattern`, and in the paths that a user types.
+"""`source.pattern`: a glob that chooses among the checkpoints that were found.
 
 Brackets may be part of a name, so they are a set of characters only if no name has them.
 """
 
 import fnmatch
-import os
 from collections.abc import Callable, Iterable, Iterator
 
 from avgtasks.discovery.finding import Findings, find_checkpoints
@@ -19,11 +18,6 @@ _DEPTH_IN_CHECKPOINT = 2
 
 def normalised_pattern(pattern: str | None) -> str | None:
     return pattern and pattern.replace("\\", "/").removeprefix("./").strip("/")
-
-
-def _readings(pattern: str) -> Iterable[str]:
-    """The pattern with its brackets taken literally, and then as it is."""
-    return dict.fromkeys((pattern.replace("[", "[[]"), pattern))
 
 
 def matcher(pattern: str | None, paths: Iterable[str]) -> Callable[[str], bool]:
@@ -50,16 +44,27 @@ def find_matching(root: Folder, pattern: str | None, step_format: StepFormat | N
         if name not in start.folder.folders or start.entry(name).describes_itself:
             break
         start = start.entry(name)
-    findings = find_checkpoints([start], step_format)
+    return narrowed(find_checkpoints([start], step_format), pattern)
+
+
+def narrowed(findings: Findings, pattern: str | None) -> Findings:
+    """Keep the checkpoints, or their parts, that fit a pattern from the top or from their root."""
     if not pattern:
         return findings
     found, findings.checkpoints = findings.checkpoints, []
-    matches = matcher(pattern, [node.path for node in found])
+    tops = {node: f"{findings.roots[node].path}/" for node in found}
+    paths = [path for node in found for path in (node.path, node.path.removeprefix(tops[node]))]
+    fits = matcher(pattern, paths)
     for node in found:
+
+        def matches(path: str, top: str = tops[node]) -> bool:
+            return fits(path) or fits(path.removeprefix(top))
+
         if matches(node.path):
             findings.checkpoints.append(node)
         elif parts := list(_parts_matching(node, matches, _DEPTH_IN_CHECKPOINT)):
             findings.checkpoints.append(parts[0] if len(parts) == 1 else node)
+            findings.roots[findings.checkpoints[-1]] = findings.roots[node]
         else:
             findings.skipped.append(Skipped(node.uri, "it does not match source.pattern"))
     if len(findings.checkpoints) < len(found):  # the user has chosen among them
@@ -80,54 +85,3 @@ def _parts_matching(node: Node, matches: Callable[[str], bool], depth: int) -> I
             yield entry
         elif entry.folder:
             yield from _parts_matching(entry, matches, depth - 1)
-
-
-def expand_glob(pattern: str) -> list[str]:
-    """The paths on this machine that a glob matches. `**` enters no folder twice."""
-    paths = ["/" if pattern.startswith("/") else ""]
-    names = [name for name in pattern.split("/") if name]
-    for name in [*names, "*"] if names[-1] == "**" else names:
-        if name == "**":
-            seen: set[str] = set()
-            paths = [below for path in paths for below in _folders_from(path, seen)]
-        else:
-            paths = _entries_matching(paths, name)
-    return [path for path in paths if os.path.isdir(path) or not pattern.endswith("/")]
-
-
-def _entries_matching(folders: list[str], pattern: str) -> list[str]:
-    if exact := [path for f in folders if os.path.exists(path := os.path.join(f, pattern))]:
-        return exact
-    for reading in _readings(pattern):
-        found = [
-            os.path.join(folder, name)
-            for folder in folders
-            for name in fnmatch.filter(_names_in(folder), reading)
-            if pattern.startswith(".") or not name.startswith(".")
-        ]
-        if found:
-            return found
-    return []
-
-
-def _folders_from(top: str, seen: set[str]) -> Iterator[str]:
-    """A folder and those below it. A link is followed last, and only to somewhere new."""
-    above = os.path.realpath(top) + os.sep
-    pending, links = [top], list[str]()
-    while pending or links:
-        folder = (pending or links).pop()
-        real = os.path.realpath(folder)
-        if real in seen or (folder != top and above.startswith(real.rstrip(os.sep) + os.sep)):
-            continue
-        seen.add(real)
-        yield folder
-        for name in _names_in(folder):
-            if not name.startswith(".") and os.path.isdir(path := os.path.join(folder, name)):
-                (links if os.path.islink(path) else pending).append(path)
-
-
-def _names_in(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder or ".")
-    except (NotADirectoryError, FileNotFoundError, PermissionError):
-        return []

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from avgtasks.discovery.doubts import About, Doubt, offers
 from avgtasks.discovery.opened import OPENING_THREADS
+from avgtasks.discovery.selection import at_one_step
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.step_format import format_for
 from avgtasks.discovery.steps import families_of
 from avgtasks.discovery.strangers import OUR_AVERAGE
+from avgtasks.discovery.unfinished import BEING_WRITTEN, is_recent, require_filled
 from avgtasks.discovery.walking import NO_WEIGHTS, NOT_A_CHECKPOINT
 from avgtasks.engine.digests import Fingerprint
 from avgtasks.engine.names import weights_of
@@ -34,6 +36,7 @@ class FileScreen:
         self._fingerprints: dict[Ref, Fingerprint] = {}
         self._failures: dict[Ref, BaseException] = {}
         self.notices: list[str] = []
+        self.unfinished: list[str] = []
 
     def prepare(self, refs: Sequence[Ref]) -> None:
         """Open these side by side: in some stores, that downloads them whole."""
@@ -69,10 +72,7 @@ class FileScreen:
     def twin_of(self, ref: Ref, taken: Sequence[Ref]) -> Ref | None:
         """The one with the same weights. Raises if another has its step, where that matters."""
         for other in () if self._keep_copies else taken:
-            same_step = ref.step is not None and (ref.run_id, ref.step) == (
-                other.run_id,
-                other.step,
-            )
+            same_step = at_one_step(ref, other)
             if self._fingerprint(ref).matches(self._fingerprint(other), trust_crcs=same_step):
                 return other
             if same_step and (ref.run_id or self._by_age):
@@ -97,8 +97,13 @@ class FileScreen:
     def _excuse(self, ref: Ref, error: Exception) -> str | None:
         """Why a checkpoint that does not open is only left out; None if it stops everything."""
         listed = self._listed[ref]
-        if isinstance(error, DamagedError | ChangedError) and ref.run_id in self._running:
-            return f"it may still be uploading: {error}"
+        if isinstance(error, DamagedError | ChangedError):
+            is_running = ref.run_id in self._running
+            if listed.watched and (is_running or is_recent(listed.node)):
+                self.unfinished.append(ref.uri)
+                return BEING_WRITTEN
+            if is_running:
+                return f"it may still be uploading: {error}"
         if listed.named and (listed.place or not listed.node or len(self._listed) < 3):
             return None
         if isinstance(error, NoWeightsError):
@@ -122,5 +127,7 @@ class FileScreen:
             raise self._failures[ref]
         if ref not in self._fingerprints:
             weights = weights_of(self._listed[ref].open(), self._section)
+            if before := self._listed[ref].follows:
+                require_filled(self._listed[ref], before)
             self._fingerprints[ref] = Fingerprint(weights)
         return self._fingerprints[ref]

@@ -56,11 +56,11 @@ def weighted(refs: Sequence[Ref], weighting: Weighting) -> list[Ref]:
 
 
 def from_one_run(refs: Sequence[Ref]) -> bool:
-    return len({ref.run_id for ref in refs}) == 1 and refs[0].run_id is not None
+    return len({ref.origin for ref in refs}) == 1 and refs[0].origin is not None
 
 
-def _at_one_step(one: Ref, other: Ref) -> bool:
-    return one.step is not None and (one.run_id, one.step) == (other.run_id, other.step)
+def at_one_step(one: Ref, other: Ref) -> bool:
+    return one.step is not None and (one.origin, one.step) == (other.origin, other.step)
 
 
 class Chooser:
@@ -109,7 +109,7 @@ class Chooser:
             if len(taken) == count:
                 reason = f"not among the {'best' if ranked else 'last'} {count}{of}"
                 # Where the cut falls within one step, a copy is harmless and a rival is not.
-                if self._screen and not ranked and _at_one_step(ref, taken[-1]):
+                if self._screen and not ranked and at_one_step(ref, taken[-1]):
                     reason = self._screen.objection(ref, taken) or reason
             elif self._screen:
                 reason = self._screen.objection(ref, taken)

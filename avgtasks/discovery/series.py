@@ -9,7 +9,7 @@ from avgtasks.discovery.names import parse
 from avgtasks.discovery.step_format import Spot
 from avgtasks.discovery.walking import Node, may_hold_weights
 from avgtasks.errors import ChangedError, InputError
-from avgtasks.formats import filenames
+from avgtasks.formats import filenames, layout
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Skipped
 from avgtasks.storage.source import Folder
@@ -27,12 +27,18 @@ class Listed:
     node: Node | None = None
     # Whether the user gave this very file or folder.
     named: bool = False
+    # If a recipe does, its place among the paths as they are typed.
+    typed_at: int | None = None
     # What it sorts by, if anything: its step, or such as its epoch and then its batch.
     place: tuple[float, ...] | None = None
     # Where its path has that number.
     spot: Spot | None = None
     # Why it seems to be no member of the series, where more is known than that it has no step.
     oddity: str | None = None
+    # Whether a trainer may be writing it in place, which only its own files can show.
+    watched: bool = False
+    # If so, the checkpoint before it, which shows where a complete one has values.
+    follows: "Listed | None" = None
     _checkpoint: Checkpoint | None = None
     # Kept, so that a later look does not quietly take the new version.
     _change: ChangedError | None = None
@@ -77,6 +83,17 @@ class Listed:
         if self._checkpoint:
             return self._checkpoint.saved_at
         return self.node.local_time() if self.node else None
+
+    def saved_at(self) -> float | None:
+        """When its first weights were written. In a remote store, that takes a request."""
+        first = next(self.node.leaves(), None) if self.node else None
+        if first is None or first.is_local:
+            return first.local_time() if first else None
+        item = first.locate()
+        if not isinstance(item, Folder):
+            return item.saved_at
+        files = layout.weight_files(item) or item.files
+        return item.file(files[0]).saved_at if files else None
 
     def set_step(self, step: int | None) -> None:
         self.step, self.place = step, None if step is None else (step,)
@@ -127,10 +144,9 @@ class Series:
     def unplaced(self) -> list[Listed]:
         return [listed for listed in self.listed if not listed.place]
 
-    def skip_partial_upload(self) -> None:
-        """Leave out the newest folder if it lacks files that the one before it has."""
-        if len(self.listed) > 1 and _file_kinds(self.listed[-1]) < _file_kinds(self.listed[-2]):
-            self.skip(self.listed[-1:], "it is still being uploaded")
+    def newest_lacks_files(self) -> bool:
+        """Whether the newest folder lacks files that the one before it has."""
+        return len(self.listed) > 1 and _file_kinds(self.listed[-1]) < _file_kinds(self.listed[-2])
 
 
 def _file_kinds(listed: Listed) -> set[str]:

@@ -9,8 +9,8 @@ from avgtasks.recipe.sections import (
     Promote,
     Register,
     Select,
-    Source,
 )
+from avgtasks.recipe.source import Source
 
 __all__ = [
     "AverageSection",

@@ -1,11 +1,14 @@
-"""Drafting a commented recipe for a run, from choices that have been tried against that run."""
+"""Drafting a commented recipe, from choices that have been tried against its source."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import yaml
 
 from avgtasks.engine.names import require_one_model, section_names
 from avgtasks.errors import InputError, listing
@@ -18,11 +21,9 @@ from avgtasks.records import Ref
 # Few enough that the early checkpoints of a short run do not drag the average down.
 _CHECKPOINTS = 3
 _TEMPLATE = """\
-# A recipe for the run {run_name}. Check it with `avgtasks plan`.
+# A recipe for {title}. Check it with `avgtasks plan`.
 source:
-  runs: [{run_id}]
-  # experiment: {experiment}    # instead of runs: always its latest run
-{pattern}\
+{source}\
 select:                            # best: N, last: N or steps: "A:B"
 {select}\
 average:
@@ -43,15 +44,17 @@ register:
 
 
 @dataclass(frozen=True)
-class TrainingRun:
-    """What a draft needs to know of a run."""
+class Training:
+    """What a draft needs to know of a run, or of some paths."""
 
-    id: str
+    source: Source
+    title: str
+    # Its experiment's name, or its folder's.
     name: str
-    experiment: str
     metrics: list[str]
     # Its checkpoints' paths.
     paths: list[str]
+    is_sweep: bool = False
 
 
 # Gives the checkpoints that some sections select, or raises.
@@ -61,25 +64,22 @@ FindOffset = Callable[[Source, str], int | None]
 
 
 def draft(
-    run: TrainingRun,
+    training: Training,
     discover: Discover,
     open_ref: Callable[[Ref], Checkpoint],
     find_offset: FindOffset,
 ) -> str:
     """The text of a recipe that runs as it is."""
-    pattern = _main_series(run.paths)
-    source = Source(runs=(run.id,), pattern=pattern)
-    select, refs = _select(discover, find_offset, source, run.metrics)
+    source = training.source.model_copy(update={"pattern": _main_series(training.paths)})
+    select, refs = _select(discover, find_offset, source, training)
     newest = open_ref(refs[-1])
     if section := _section(newest):  # checkpoints that differ may be the same in this section
-        select, _ = _select(discover, find_offset, source, run.metrics, section)
+        select, _ = _select(discover, find_offset, source, training, section)
     choices = _one_line(listing(section_names(newest)))
-    name = re.sub(r"[^\w-]+", "-", run.experiment.rpartition("/")[2]).strip("-").lower()
+    name = re.sub(r"[^\w-]+", "-", training.name.rpartition("/")[2]).strip("-").lower()
     return _TEMPLATE.format(
-        run_name=_one_line(run.name),
-        run_id=json.dumps(run.id),
-        experiment=_scalar(run.experiment),
-        pattern=f"  pattern: {_scalar(pattern)}\n" if pattern else "",
+        title=_one_line(training.title),
+        source="".join(f"  {line}\n" for line in _source_lines(source, training.name)),
         select="".join(f"  {line}\n" for line in select),
         section=f"  section: {_scalar(section)}    # one of: {choices}\n" if section else "",
         name=_scalar(name or "model"),
@@ -87,23 +87,44 @@ def draft(
     )
 
 
+def _source_lines(source: Source, experiment: str) -> list[str]:
+    lines = []
+    if source.runs:
+        lines.append(f"runs: [{json.dumps(source.runs[0])}]")
+        lines.append(
+            f"# experiment: {_scalar(experiment)}    # instead of runs: always its latest run"
+        )
+    if source.paths:
+        lines.append(f"paths: [{', '.join(map(_quoted, source.paths))}]")
+    if source.relative_to:
+        lines.append(f"relative_to: {_quoted(source.relative_to)}    # where the trainer ran")
+    if source.pattern:
+        lines.append(f"pattern: {_scalar(source.pattern)}")
+    return lines
+
+
 def _select(
     discover: Discover,
     find_offset: FindOffset,
     source: Source,
-    metrics: list[str],
+    training: Training,
     section: str | None = None,
 ) -> tuple[list[str], Sequence[Ref]]:
     """The lines of the first selection that works, and what it selects."""
     held_out = [
-        name for name in metrics if re.match(r"(?i)val|eval|dev", name) and usual_mode(name)
+        name
+        for name in training.metrics
+        if re.match(r"(?i)val|eval|dev", name) and usual_mode(name)
     ]
     held_out.sort(key=lambda name: ("loss" not in name.lower(), name))
+    best, last = {"best": _CHECKPOINTS}, {"last": _CHECKPOINTS}
+    if training.is_sweep:
+        best = last = {"per_run": 1}
     ranked: list[dict[str, Any]] = [
-        {"best": _CHECKPOINTS, "metric": name, "mode": usual_mode(name)} for name in held_out[:3]
+        {**best, "metric": name, "mode": usual_mode(name)} for name in held_out[:3]
     ]
     failures: list[InputError] = []
-    for select in [*ranked, {"last": _CHECKPOINTS}, {}]:
+    for select in [*ranked, last, {}]:
         try:
             refs = discover(source, Select(**select), AverageSection(section=section))
         except InputError as error:
@@ -118,12 +139,17 @@ def _select(
             return lines or ["# every checkpoint"], refs
     if failures:
         raise failures[-1]
-    raise InputError("The run has too few checkpoints so far. Try later.")
+    raise InputError("There are too few checkpoints so far. Try later.")
 
 
 def _scalar(value: str) -> str:
     plain = re.fullmatch(r"[A-Za-z0-9][\w./-]*", value, re.ASCII) and value.lower() != "null"
-    return value if plain else json.dumps(value)
+    return value if plain else _quoted(value)
+
+
+def _quoted(value: str) -> str:
+    """The text in YAML's double quotes and in ASCII. JSON would split an emoji in two."""
+    return yaml.safe_dump(value, default_style='"', width=math.inf).strip()
 
 
 def _one_line(text: object) -> str:

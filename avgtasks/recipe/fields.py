@@ -1,5 +1,6 @@
 """What sections are made of: the types of their values, and their base class."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Tag, mod
 
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.options import check_device, check_step_format, parse_steps, parse_weights
+from avgtasks.recipe.placeholders import names_in
 
 # pydantic puts a label for each side of a union in an error's location, among the real keys.
 _AS_TEXT = "<text>"
@@ -40,6 +42,20 @@ def _matching(pattern: str, remedy: str) -> AfterValidator:
     return AfterValidator(validate)
 
 
+def _as_paths(value: Any) -> Any:
+    """Take one path or several, as text or as path objects."""
+    if value is None:
+        return ()
+    paths = value if isinstance(value, list | tuple) else [value]
+    return [_as_path(path) for path in paths]
+
+
+def _as_path(value: Any) -> Any:
+    if isinstance(value, dict) and list(value.values()) == [None]:  # YAML's reading of {run_id}
+        return f"{{{next(iter(value))}}}"
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 _one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
@@ -62,6 +78,7 @@ Arguments = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value 
 ModelName = Annotated[
     str, _matching(r"[^/:@\s]([^/:@\n]*[^/:@\s])?", "use a name without /, : or @")
 ]
+Paths = Annotated[tuple[Annotated[Text, _checked_by(names_in)], ...], BeforeValidator(_as_paths)]
 RunIds = Annotated[tuple[RunId, ...], _one_or_more]
 ModelUris = Annotated[tuple[ModelUri, ...], _one_or_more]
 Steps = Annotated[str, _checked_by(parse_steps)]

@@ -17,8 +17,8 @@ from avgtasks.recipe.sections import (
     Promote,
     Register,
     Select,
-    Source,
 )
+from avgtasks.recipe.source import Source
 
 
 class Recipe(Section):
@@ -83,9 +83,7 @@ class Recipe(Section):
         """Point the recipe at a run that has just finished. A sweep keeps its experiment."""
         if run_id is None or self.select.per_run:
             return self
-        return self.model_copy(
-            update={"source": Source(runs=(run_id,), pattern=self.source.pattern)}
-        )
+        return self.model_copy(update={"source": self.source.for_run(run_id)})
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -100,7 +98,8 @@ class Recipe(Section):
 
         Returns:
             The recipe. Its `code` is the file's folder, or the folder that the file's own `code`
-            key names relative to it, as an absolute path.
+            key names relative to it, as an absolute path. So is its `source.relative_to`, if a
+            path may be relative.
 
         Raises:
             InputError: The file cannot be read or is not a valid recipe. The message names each
@@ -116,7 +115,8 @@ class Recipe(Section):
         if isinstance(code, str) and not code.startswith("runs:/"):
             document["code"] = os.path.normpath(file.absolute().parent / code.replace("\\", "/"))
         try:
-            return cls.model_validate(document)
+            recipe = cls.model_validate(document)
         except ValidationError as error:
             lines = [f"{file} is not a valid recipe:", *explain(error)]
             raise InputError("\n  ".join(lines)) from None
+        return recipe.model_copy(update={"source": recipe.source.anchored(file.absolute().parent)})

@@ -14,39 +14,12 @@ from avgtasks.recipe.fields import (
     Device,
     Function,
     ModelName,
-    ModelUris,
-    RunIds,
     Section,
-    StepFormat,
     Steps,
     Text,
     Weights,
 )
 from avgtasks.records import Mode
-
-
-class Source(Section):
-    """Where the checkpoints are: in runs, in an experiment or in registered versions."""
-
-    runs: RunIds = ()
-    experiment: Text | None = None
-    filter: str | None = None
-    models: ModelUris = ()
-    pattern: Text | None = None
-    step_format: StepFormat | None = None
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        given = [kind for kind in (self.runs, self.experiment, self.models) if kind]
-        if len(given) != 1:
-            raise ValueError("give exactly one of runs, experiment and models.")
-        if self.filter and not self.experiment:
-            raise ValueError("filter goes with experiment; remove it, or name an experiment.")
-        if self.pattern and self.models:
-            raise ValueError("pattern chooses among a run's checkpoints; remove it.")
-        if self.step_format and self.models:
-            raise ValueError("versions are taken in the order given; remove step_format.")
-        return self
 
 
 class Select(Section):

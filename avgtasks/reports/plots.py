@@ -59,8 +59,8 @@ def _over_training(axes: "Axes", report: Report) -> None:
         tried = single_scores(report.average.trials)
         scores = {selection.checkpoints[position]: score for position, score in tried.items()}
     points = {ref: s for ref, s in scores.items() if s is not None and math.isfinite(s)}
-    by_step = len({ref.run_id for ref in points}) == 1 and all(r.step is not None for r in points)
-    order: Sequence[Ref] = sorted(points, key=lambda r: (r.run_id or "", r.step or 0))
+    by_step = len({ref.origin for ref in points}) == 1 and all(r.step is not None for r in points)
+    order: Sequence[Ref] = sorted(points, key=lambda r: (r.origin or "", r.step or 0))
     x = {ref: (ref.step or 0) if by_step else place for place, ref in enumerate(order)}
     axes.plot(list(x.values()), [points[r] for r in x], ".-" if by_step else ".", color=_OTHER)
     chosen = [ref for ref in order if ref.weight]

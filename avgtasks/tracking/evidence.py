@@ -56,7 +56,7 @@ def abandoned(series: RunSeries, select: Select, by_age: bool) -> tuple[list[Lis
     listed = series.listed
     if len(listed) < 2 or any(saved.step is None for saved in listed):
         return [], ""
-    metric = _telling_metric(series, select.metric)
+    metric = telling_metric(series, select.metric)
     evidence = evidence_of(series, metric)
     if not (branch := abandoned_branch(evidence, metric or "", by_age, bool(select.metric))):
         return [], ""
@@ -76,9 +76,9 @@ def abandoned(series: RunSeries, select: Select, by_age: bool) -> tuple[list[Lis
     )
 
 
-def _telling_metric(series: RunSeries, ranked_by: str | None) -> str | None:
+def telling_metric(series: RunSeries, ranked_by: str | None) -> str | None:
     """The metric to look for a rewind in. Any shows it, and a held-out one has few points."""
-    latest = series.run.data.to_proto().metrics
+    latest = [point for run in series.all_runs for point in run.data.to_proto().metrics]
     return min(
         # One that is only at step 0 is a summary.
         (str(point.key) for point in latest if point.step and not point.key.startswith("system/")),

@@ -1,7 +1,12 @@
 """Finding training runs, and reading what they logged."""
 
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModel, Run
+from mlflow.entities import LoggedModel
+from mlflow.entities import Run as Run
 from mlflow.exceptions import MlflowException
 
 from avgtasks.discovery.scores.history import History, Point
@@ -9,6 +14,9 @@ from avgtasks.errors import InputError, listing, redact, suggestion
 from avgtasks.recipe import Source
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, every_page, is_missing
+
+PARENT = "mlflow.parentRunId"
+LARGEST_PAGE = 1000
 
 
 def get_run(connection: Connection, run_id: str) -> Run:
@@ -38,30 +46,68 @@ def experiment_name(connection: Connection, run: Run) -> str:
         return str(client.get_experiment(run.info.experiment_id).name)
 
 
-def find_runs(connection: Connection, source: Source, all_matching: bool) -> list[Run]:
-    """The runs that a source names; or its experiment's latest, or all of those, oldest first."""
-    if source.experiment is None:
-        return [get_run(connection, run_id) for run_id in dict.fromkeys(source.runs)]
-    runs = []
-    with connection.client(f"searching experiment {source.experiment!r}") as client:
-        newest_first = every_page(
-            client.search_runs,
-            [_experiment_id(client, source.experiment)],
-            source.filter or "",
-            order_by=["attributes.start_time DESC"],
-            max_results=1000 if all_matching else 20,
-        )
-        for run in newest_first:
-            if tags.SCHEMA not in run.data.tags:  # our own results are no training runs
-                runs.append(run)
-                if not all_matching:
-                    break
-    if not runs:
+def is_running(run: Run) -> bool:
+    return run.info.status in ("RUNNING", "SCHEDULED")
+
+
+def title(run: Run) -> str:
+    """What a message calls a run."""
+    return f"run {run.info.run_id} ({run.info.run_name})"
+
+
+def newest_first(connection: Connection, source: Source, page: int) -> Iterator[Run]:
+    """The training runs that match in a source's experiment. Raises if there are none."""
+    name, doing = source.experiment or "", f"searching experiment {source.experiment!r}"
+    with connection.client(doing) as client:
+        experiment = _experiment_id(client, name)
+    runs = _search(connection, doing, experiment, source.filter or "", page)
+    if (newest := next(runs, None)) is None:
         matching = f" that matches {source.filter!r}" if source.filter else ""
         raise InputError(
-            f"Experiment {source.experiment!r} has no run{matching}. Check the name and the filter."
+            f"Experiment {name!r} has no run{matching}. Check the name and the filter."
         )
-    return runs[::-1]
+    return itertools.chain([newest], runs)
+
+
+def children(connection: Connection, parent: Run) -> list[Run]:
+    """The runs that are nested directly in a run, oldest first."""
+    info = parent.info
+    nested = f"tags.`{PARENT}` = '{info.run_id}'"
+    doing = f"searching the children of run {info.run_id}"
+    return list(_search(connection, doing, info.experiment_id, nested, LARGEST_PAGE))[::-1]
+
+
+def latest_in(connection: Connection, experiment_id: str) -> list[Run]:
+    """An experiment's latest training runs: as many as one request gives."""
+    runs = _search(connection, "searching the run's experiment", experiment_id, "", LARGEST_PAGE)
+    return list(itertools.islice(runs, LARGEST_PAGE))
+
+
+def _search(
+    connection: Connection, doing: str, experiment_id: str, condition: str, page: int
+) -> Iterator[Run]:
+    """Runs, newest first. The client is held only while a page is fetched."""
+
+    def fetch(page_token: str | None) -> Any:
+        with connection.client(doing) as client:
+            return client.search_runs(
+                [experiment_id],
+                condition,
+                order_by=["attributes.start_time DESC"],
+                max_results=page,
+                page_token=page_token,
+            )
+
+    # Our own results are no training runs.
+    return (run for run in every_page(fetch) if tags.SCHEMA not in run.data.tags)
+
+
+def placeholder_values(run: Run) -> dict[str, str]:
+    """What each placeholder in `source.paths` stands for. Those that are blank are left out."""
+    values = {"run_id": run.info.run_id, "run_name": run.info.run_name or ""}
+    values |= {f"params.{key}": value for key, value in run.data.params.items()}
+    values |= {f"tags.{key}": value for key, value in run.data.tags.items()}
+    return {name: value for name, value in values.items() if value.strip() and "\0" not in value}
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from avgtasks.discovery.scores.evidence import Evidence
 from avgtasks.discovery.scores.matching import settle
@@ -34,6 +34,8 @@ class Matched:
     scores: Mapping[Listed, float | str]
     # The `select.step_offset` that says the same, where the rule had to be found from evidence.
     offset: int | None = None
+    # The step at which each one's score is, or would be, logged.
+    logged_at: Mapping[Listed, int] = field(default_factory=dict)
 
 
 # The step at which a checkpoint's score would be logged, or why there is no such step.
@@ -42,7 +44,7 @@ Locate = Callable[[Listed], int | str]
 
 def match_scores(series: RunSeries, metric: str, offset: int | None) -> Matched:
     """Give each checkpoint its score or the reason why it has none, or raise `UnmatchedError`."""
-    run_id, known = series.run.info.run_id, series.run.data.metrics
+    run_id, known = series.run.info.run_id, series.metrics
     if offset is None and (linked := _linked_to_models(series, metric)):
         return linked
     if metric not in known:
@@ -77,7 +79,9 @@ def match_scores(series: RunSeries, metric: str, offset: int | None) -> Matched:
     repeated = "; where a step was logged again, the latest value" if count > len(history) else ""
     if repeated and any(not rewind.lone for rewind in evidence.history.rewinds):
         repeated += ", unless the file is from before the run went back"
-    return Matched(f"A checkpoint's {metric} is {rule}{repeated}.", scores, found_offset)
+    logged_at = {s: step for s, step in zip(scores, steps, strict=True) if isinstance(step, int)}
+    rule = f"A checkpoint's {metric} is {rule}{repeated}."
+    return Matched(rule, scores, found_offset, logged_at)
 
 
 def _check_restart(
@@ -103,7 +107,7 @@ def _linked_to_models(series: RunSeries, metric: str) -> Matched | None:
     if claims and not any(point.step for point in claims.values()) and len(series.listed) > 1:
         # Without steps MLflow links by chance, unless each score came with its model's id.
         times = [point.timestamp for point in claims.values()]
-        latest = series.run.data.metrics.get(metric)
+        latest = series.metrics.get(metric)
         in_turn = series.listed[0] in claims and times == sorted(set(times))
         if not in_turn or list(claims.values())[-1].value != latest:
             return None
@@ -152,7 +156,7 @@ def _shifted(offset: int) -> Locate:
 
 def _autolog(series: RunSeries, metric: str, history: dict[int, float]) -> Locate:
     family = re.split(r"[\W_]", metric)[0]
-    siblings = [name for name in series.run.data.metrics if name.startswith(family)]
+    siblings = [name for name in series.metrics if name.startswith(family)]
     histories = [series.history(name).values for name in siblings]
 
     def locate(saved: Listed) -> int | str:

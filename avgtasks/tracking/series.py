@@ -11,7 +11,7 @@ from avgtasks.discovery.doubts import About
 from avgtasks.discovery.opened import OpenCheckpoints
 from avgtasks.discovery.ordering import put_in_order, skip_earlier_saves
 from avgtasks.discovery.patterns import find_matching, matcher, normalised_pattern
-from avgtasks.discovery.scores.history import History
+from avgtasks.discovery.scores.history import History, Point
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import steps_of
@@ -27,19 +27,56 @@ class RunSeries(Series):
     connection: Connection
     # Empty where the checkpoints are files.
     models: dict[Listed, LoggedModel] = field(default_factory=dict)
-    _histories: dict[str, History] = field(default_factory=dict)
+    # The runs that `run` resumed, oldest first, where they all saved to one folder.
+    earlier: list[Run] = field(default_factory=list)
+    # Why each path that leads nowhere does so.
+    missing: list[str] = field(default_factory=list)
+    # The URIs of the saves that have begun, and are not listed yet.
+    unfinished: list[str] = field(default_factory=list)
+    _histories: dict[tuple[str, str], History] = field(default_factory=dict)
 
     @property
     def running(self) -> bool:
-        return self.run.info.status in ("RUNNING", "SCHEDULED")
+        return runs.is_running(self.run)
+
+    @property
+    def all_runs(self) -> list[Run]:
+        return [*self.earlier, self.run]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest value of each metric."""
+        return {name: value for run in self.all_runs for name, value in run.data.metrics.items()}
 
     def history(self, metric: str) -> History:
-        if metric not in self._histories:
-            self._histories[metric] = runs.history(self.connection, self.run, metric)
-        return self._histories[metric]
+        """A metric's points. A later run's replace an earlier one's, from its first step on."""
+        if not self.earlier:
+            return self.history_of(self.run, metric)
+        points: list[Point] = []
+        for run in self.all_runs:
+            own = self.history_of(run, metric)
+            if (start := first_step(own)) is not None:
+                kept = [point for point in points if point.step < start]
+                points = kept + [point for point in own.points if point.step >= start or not kept]
+        return History(points)
+
+    def history_of(self, run: Run, metric: str) -> History:
+        if (key := (run.info.run_id, metric)) not in self._histories:
+            self._histories[key] = runs.history(self.connection, run, metric)
+        return self._histories[key]
 
     def declared_steps(self) -> dict[str, int]:
         return runs.declared_steps(self.connection, self.run)
+
+
+def first_step(history: History) -> int | None:
+    """Where a run's training began. A value at step 0 far before the rest is a summary."""
+    steps = history.steps
+    if len(steps) > 1 and steps[0] == 0 and history.zero_is_doubtful:
+        return steps[1]
+    if len(steps) > 2 and steps[0] == 0 and steps[1] > steps[2] - steps[1]:
+        return steps[1]
+    return steps[0] if steps else None
 
 
 def find_series(
@@ -74,16 +111,21 @@ def find_series(
         _number_models(series)
     else:
         put_in_order(series, by_format)
-        _number_the_rest(series)
-    if series.placed() and not any(doubt.about is About.SERIES for doubt in series.doubts):
-        series.skip(series.unplaced(), "it has no step")
-    skip_earlier_saves(series)
-    if series.running:
-        series.skip_partial_upload()
+        number_the_rest(series)
+    keep_the_numbered(series)
+    if series.running and series.newest_lacks_files():
+        series.skip(series.listed[-1:], "it is still being uploaded")
     return series
 
 
-def _number_the_rest(series: RunSeries) -> None:
+def keep_the_numbered(series: RunSeries) -> None:
+    """Leave out what has no step beside a series that has, unless the user named it."""
+    if series.placed() and not any(doubt.about is About.SERIES for doubt in series.doubts):
+        series.skip([each for each in series.unplaced() if not each.named], "it has no step")
+    skip_earlier_saves(series)
+
+
+def number_the_rest(series: RunSeries) -> None:
     """Scores are logged by step, so a file without one in its name gets that of its header."""
     if not series.placed():
         witnesses.place_by_headers(series)

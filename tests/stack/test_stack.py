@@ -6,13 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import boto3
 import pytest
 import torch
 from prefect import get_client
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from support import deployments
 from support.servers import Process, wait_for
-from support.team import GATED, Team, noisy
+from support.team import GATED, Team, loss_of, noisy
+from support.tensors import assert_same, reference_mean, save_all
+from yaml import safe_dump
 
 from avgtasks.storage.cache import entries_folder
 
@@ -71,6 +74,27 @@ def test_the_flow_reads_only_the_weights_from_s3(team, access):
     team.log_epoch(run_id, 1, noisy(0.1, seed=9), optimizer=optimizer)
     assert team.run(run_id, register=register, **GATED).version == 2
     team.assert_is_mean(2, run_id)
+
+
+def test_a_run_whose_checkpoints_are_in_a_bucket_goes_from_init_to_a_champion(team, cli):
+    run_id = team.start()
+    bucket = boto3.client("s3", endpoint_url=os.environ["MLFLOW_S3_ENDPOINT_URL"])
+    team.client.log_param(run_id, "output_dir", f"s3://mlflow/training/{team.name}")
+    following = {"experiment": team.name, "paths": "{params.output_dir}/epoch_*.pt"}
+    assert team.select(following).waiting.startswith("Nothing yet")
+    states = [noisy(0.1, epoch) for epoch in range(5)]
+    for epoch, path in enumerate(save_all(states)):
+        bucket.upload_file(str(path), "mlflow", f"training/{team.name}/{path}")
+        team.client.log_metric(run_id, "val_loss", loss_of(states[epoch]), step=epoch)
+        path.unlink()
+    team.client.set_terminated(run_id)
+    assert [ref.step for ref in team.select(following, last=2).checkpoints] == [3, 4]
+
+    (recipe := team.folder / "drafted.yaml").write_text(cli("init", run_id).out + safe_dump(GATED))
+    outcomes = [json.loads(cli("run", recipe, "--json").out) for _ in range(2)]
+    assert [(o["version"], o["created"]) for o in outcomes] == [(1, True), (1, False)]
+    assert team.holder() == 1
+    assert_same(team.weights(1), reference_mean(sorted(states, key=loss_of)[:3]))
 
 
 def test_the_stacks_own_workers_run_a_deployment(team, cli):

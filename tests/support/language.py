@@ -49,8 +49,9 @@ def with_adapter(model, seed=0, **options):
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **defaults | options))
 
 
-def train(team, variant):
-    os.environ.update(HF_MLFLOW_LOG_ARTIFACTS="1", MLFLOW_EXPERIMENT_NAME=team.name)
+def train(team, variant, output="trained", resume=None, **options):
+    upload = str(int(variant != "on_disk"))
+    os.environ.update(HF_MLFLOW_LOG_ARTIFACTS=upload, MLFLOW_EXPERIMENT_NAME=team.name)
     model = gpt2()
     if variant == "sharded":
         model.save_pretrained = functools.partial(model.save_pretrained, max_shard_size="2KB")
@@ -58,20 +59,23 @@ def train(team, variant):
         model.save_pretrained(base := os.path.abspath("base"))
         model = with_adapter(GPT2LMHeadModel.from_pretrained(base))
     arguments = TrainingArguments(
-        "trained",
+        output,
         report_to="mlflow",
         use_cpu=True,
         disable_tqdm=True,
-        max_steps=20,
         learning_rate=0.3,
         lr_scheduler_type="constant",
         per_device_eval_batch_size=16,
         eval_strategy="steps",
         eval_steps=6 if variant == "misaligned" else 4,
         save_steps=4,
+        **{"max_steps": 20} | options,
     )
     data = [{"input_ids": row, "labels": row} for row in sentences()]
     words = None if variant == "sharded" else tokenizer()
-    Trainer(model, arguments, train_dataset=data, eval_dataset=data, processing_class=words).train()
+    trainer = Trainer(
+        model, arguments, train_dataset=data, eval_dataset=data, processing_class=words
+    )
+    trainer.train(resume)
     mlflow.end_run()
     return mlflow.last_active_run().info.run_id

@@ -202,6 +202,13 @@ def lightning_logger(team, variant):
     return logger.run_id
 
 
+def lightning_on_disk(team, saving=EVERY, **trainer):
+    """Lightning as it comes: the scores go to MLflow, and the checkpoints stay where they are."""
+    logger = MLFlowLogger(team.name, tracking_uri=team.uri)
+    _fit(Lit(), logger=logger, callbacks=[ModelCheckpoint(**saving)], **trainer)
+    return logger.run_id
+
+
 AUTOLOG = {
     "full": {},
     "weights_only": {"checkpoint_save_weights_only": True},

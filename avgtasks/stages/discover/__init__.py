@@ -1,0 +1,117 @@
+"""Discover: from a recipe's source to the checkpoints that it means, and why not the others."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tenacity
+
+from avgtasks import limits
+from avgtasks.discovery.choosing import Choice, Request, choose
+from avgtasks.discovery.selection import weighted
+from avgtasks.discovery.series import Listed
+from avgtasks.discovery.signatures import signature_of
+from avgtasks.errors import ChangedError
+from avgtasks.options import Weighting, parse_weights
+from avgtasks.progress import status
+from avgtasks.recipe import AverageSection, Select, Source
+from avgtasks.records import ConsideredRun, Ref, Selection, Skipped
+from avgtasks.session import Session
+from avgtasks.stages.discover.pool import Pool
+from avgtasks.stages.discover.runs import why_empty
+from avgtasks.stages.discover.shortage import shortage
+
+_LISTINGS = 3
+
+
+def discover(
+    session: Session, source: Source, select: Select, average: AverageSection
+) -> Selection:
+    """Choose the checkpoints. While training has too few, the selection's `waiting` says so."""
+    # A trainer may delete an old checkpoint between our listing it and opening it.
+    look = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_has_vanished),
+        stop=tenacity.stop_after_attempt(_LISTINGS if source.paths else 1),
+        reraise=True,
+    )
+    with status("Finding checkpoints"), session.downloading():
+        return look(_select, session, source, select, average)
+
+
+def _has_vanished(error: BaseException) -> bool:
+    is_gone = isinstance(error.__context__, FileNotFoundError)
+    return is_gone or isinstance(error, FileNotFoundError | ChangedError)
+
+
+def _select(session: Session, source: Source, select: Select, average: AverageSection) -> Selection:
+    weighting = parse_weights(average.weights)
+    request = Request(
+        select,
+        weighting,
+        average.section,
+        mode=select.direction,
+        rescore=select.rescore,
+        windows=average.search == "window",
+        one_series=True,
+        remedy="Choose one series with source.pattern"
+        + (" (or set source.resumed, if one folder resumes another)" if source.paths else ""),
+    )
+    pool = Pool(session, source, select, request)
+    choice = choose(pool.series, pool.refs, dataclasses.replace(request, running=pool.running))
+    chosen, used = choice.refs, {ref.uri for ref in choice.refs}
+    skipped, runs = _left_out(pool, choice), _considered_runs(pool, chosen)
+    needed = select.best or select.last or (len(weighting) if isinstance(weighting, tuple) else 2)
+    if waiting := shortage(pool, choice, skipped, needed):
+        return Selection(skipped=skipped, waiting=waiting, runs=runs)
+    limits.check("The selection", "the number of checkpoints", len(chosen), limits.INPUTS)
+    count = len(pool.series)
+    if pool.of_runs and (unused := count - len({ref.origin for ref in chosen})):
+        choice.notices.append(f"{unused} of the {count} runs gave no checkpoint.")
+    for uri in (*pool.unfinished, *choice.unfinished):
+        choice.notices.append(f"Left for the next run, as it is still being written: {uri}.")
+    listed_of = {ref: listed for listed, ref in pool.refs.items()}
+    members = [listed_of[ref] for ref in chosen]
+    stamped = [_stamped(pool.refs[listed], listed, source) for listed in members]
+    # The recipe's weights are for those that a rescoring keeps.
+    checkpoints = weighted(stamped, "uniform" if select.rescore else _as_typed(weighting, members))
+    others = tuple(r for r in pool.refs.values() if r.metric is not None and r.uri not in used)
+    selection = Selection(
+        tuple(checkpoints), skipped, others=others, evidence=tuple(choice.evidence), runs=runs
+    )
+    return selection.with_notices(*pool.notices, *choice.notices)
+
+
+def _left_out(pool: Pool, choice: Choice) -> tuple[Skipped, ...]:
+    used = {ref.uri for ref in choice.refs}
+    first_reasons: dict[str, Skipped] = {}  # the first is the specific one
+    for skip in (*pool.skipped, *choice.skipped):
+        first_reasons.setdefault(skip.uri, skip)
+    return tuple(skip for uri, skip in first_reasons.items() if uri not in used)
+
+
+def _considered_runs(pool: Pool, chosen: Sequence[Ref]) -> tuple[ConsideredRun, ...]:
+    used, considered = {ref.run_id for ref in chosen}, []
+    for series in pool.of_runs:
+        for run in series.all_runs:
+            is_taken = run.info.run_id in used or (not used and run.info.run_id in pool.running)
+            reason = None if is_taken else why_empty(series)
+            considered.append(ConsideredRun(run.info.run_id, run.info.run_name or "", reason))
+    return (*considered, *pool.finder.ignored)
+
+
+def _as_typed(weighting: Weighting, members: Sequence[Listed]) -> Weighting:
+    """Numbers for checkpoints that the recipe names one by one follow the order as typed."""
+    if isinstance(weighting, str) or len(weighting) != len(members):
+        return weighting
+    if any(listed.typed_at is None for listed in members):
+        return weighting
+    typed = sorted(members, key=lambda listed: listed.typed_at or 0)
+    weight_of = dict(zip(typed, weighting, strict=True))
+    return tuple(weight_of[listed] for listed in members)
+
+
+def _stamped(ref: Ref, listed: Listed, source: Source) -> Ref:
+    checkpoint = listed.open()
+    signature = signature_of(checkpoint) if source.paths else None
+    return dataclasses.replace(
+        ref, stamp=checkpoint.stamp, verified=checkpoint.verified, signature=signature
+    )
