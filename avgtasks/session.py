@@ -3,19 +3,17 @@
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Self
 
 from avgtasks.discovery.opened import OpenCheckpoints
-from avgtasks.errors import DamagedError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models import fingerprint
 from avgtasks.models.build import ModelSpec, loader_for
 from avgtasks.models.load import ModelLoader
 from avgtasks.models.user_code import UserCode
 from avgtasks.recipe.needs import Code
-from avgtasks.storage import cache
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.disk import pooled_handle
 from avgtasks.storage.downloads import Downloads
@@ -68,19 +66,9 @@ class Session:
         self.checkpoints.clear()
         self._clean_up()
 
-    @contextmanager
-    def downloading(self) -> Iterator[None]:
+    def downloading(self) -> AbstractContextManager[None]:
         """Surround work that downloads: the cache stays bounded, and keeps nothing damaged."""
-        cache.trim()
-        try:
-            yield
-        except BaseException as error:
-            self._downloads.cancel()
-            if isinstance(error, DamagedError):
-                self._downloads.discard(error.name)
-            raise
-        finally:
-            cache.trim()
+        return self._downloads.tidied()
 
     def code(self, code: Code) -> UserCode:
         """A recipe's functions, which this run imports once."""

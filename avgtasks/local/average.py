@@ -20,6 +20,7 @@ from avgtasks.engine.review import review
 from avgtasks.errors import InputError
 from avgtasks.formats import layout
 from avgtasks.local.choice import choose_inputs
+from avgtasks.local.stores import any_store
 from avgtasks.options import (
     Dtype,
     Integers,
@@ -118,34 +119,37 @@ def average(
     arguments = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     request = Request(PlainRules(steps=steps, last=last), weighting, section)
     names_a_folder = bool(target and not any(s[1:].isalpha() for s in target.suffixes))
-    series, given = series_at(
-        [os.fspath(argument) for argument in arguments],
-        step_format,
-        output=target,
-        whole_folders=names_a_folder and not weights_only and section is None,
-    )
-    chosen, choice = choose_inputs(series, request)
-    amounts = _weights_of(chosen, given, weighting)
-    if isinstance(weighting, tuple) and _names_are_out_of_order(chosen, given):
-        choice.notices.append("The weights follow the names' order, which is not oldest first.")
+    with any_store() as open_uri:
+        series, given = series_at(
+            [os.fspath(argument) for argument in arguments],
+            step_format,
+            output=target,
+            open_uri=open_uri,
+            whole_folders=names_a_folder and not weights_only and section is None,
+        )
+        chosen, choice = choose_inputs(series, request)
+        amounts = _weights_of(chosen, given, weighting)
+        if isinstance(weighting, tuple) and _names_are_out_of_order(chosen, given):
+            choice.notices.append("The weights follow the names' order, which is not oldest first.")
 
-    checkpoints = [listed.open() for listed in chosen]
-    plan = plan_average(checkpoints, amounts, options, from_one_run(chosen))
-    output_notices = []
-    if target:
-        kind = outputs.kind_of(target, plan.newest, weights_only)
-        _check_output(target, kind, [listed.uri for listed in given])
-        if not dry_run:
-            with progress_line("Averaging") as progress:
-                outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
-        output_notices = _output_notices(plan, kind)
+        checkpoints = [listed.open() for listed in chosen]
+        plan = plan_average(checkpoints, amounts, options, from_one_run(chosen))
+        output_notices = []
+        if target:
+            kind = outputs.kind_of(target, plan.newest, weights_only)
+            _check_output(target, kind, [listed.uri for listed in given])
+            if not dry_run:
+                with progress_line("Averaging") as progress:
+                    outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
+            output_notices = _output_notices(plan, kind)
+        reviewed = review(plan)
     return Averaged(
         str(target) if target else None,
         tuple(
             AveragedInput(listed.uri, listed.step, weight)
             for listed, weight in zip(chosen, normalised(amounts), strict=True)
         ),
-        (*choice.notices, *plan.notices, *review(plan), *output_notices),
+        (*choice.notices, *plan.notices, *reviewed, *output_notices),
         tuple(choice.skipped),
         tuple(choice.evidence),
     )

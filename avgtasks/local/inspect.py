@@ -10,6 +10,7 @@ import torch
 from avgtasks.discovery.choosing import Request, settle
 from avgtasks.discovery.inputs import series_at
 from avgtasks.discovery.selection import PlainRules
+from avgtasks.discovery.series import Series
 from avgtasks.engine import kinship, names, review
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora import plan_average
@@ -20,6 +21,7 @@ from avgtasks.errors import InputError
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.local.average import from_one_run
+from avgtasks.local.stores import any_store
 from avgtasks.options import Options
 
 _BOX_ELEMENTS = 2**18
@@ -29,7 +31,12 @@ def inspect(
     arguments: Sequence[str], section: str | None = None, step_format: str | None = None
 ) -> dict[str, Any]:
     """Describe each checkpoint and try their average. Returns the JSON of `avgtasks inspect`."""
-    series, _ = series_at(arguments, step_format)
+    with any_store() as open_uri:
+        series, _ = series_at(arguments, step_format, open_uri=open_uri)
+        return _report(series, section)
+
+
+def _report(series: Series, section: str | None) -> dict[str, Any]:
     settle(series, Request(PlainRules()))
     others = [each for each in series.unplaced() if not each.named and each.is_other_data()]
     found = [each for each in series.listed if each not in others] or series.listed

@@ -1,9 +1,10 @@
 """Where bytes come from and where they go: ranged, version-pinned reads and atomic writes."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from avgtasks.storage.disk import open_local
 from avgtasks.storage.source import Folder, Source
@@ -19,19 +20,25 @@ def _open_path(path: str) -> Source | Folder:
 
 
 def _open_file_uri(uri: str) -> Source | Folder:
-    return _open_path(unquote(urlsplit(uri).path))
+    path = re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", uri)
+    # Browsers and pathlib escape such a path, and fsspec does not.
+    is_literal = os.path.lexists(path) and not os.path.lexists(unquote(path))
+    return _open_path(path if is_literal else unquote(path))
 
 
 SCHEMES: Schemes = {"": _open_path, "file": _open_file_uri, ANY_SCHEME: _open_path}
 
 
 def scheme_of(uri: str) -> str:
-    """The scheme of a URI, or "" for a path."""
-    match = re.match(r"([a-z][a-z0-9+-]+):/", uri)
-    return match[1] if match else ""
+    """The scheme of a URI, or "" for a path. That of a chain like `zip::s3://...` is its first."""
+    match = re.match(r"(?i)([a-z][\w+-]+)(:/|::.*://)", uri)
+    if not match:
+        return ""
+    is_odd_path = "://" not in uri and os.path.lexists(uri)  # as in `try-2:/epoch_1.pt`
+    return "" if is_odd_path else match[1].lower()
 
 
 def open(uri: str, schemes: Schemes = SCHEMES) -> Source | Folder:
-    """The file or folder at a path or a URI. A session adds MLflow's schemes to the table."""
+    """The file or folder at a path or a URI. `stores.Stores` has the table of every scheme."""
     opener = schemes.get(scheme_of(uri)) or schemes[ANY_SCHEME]
     return opener(uri)

@@ -15,14 +15,17 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from avgtasks.errors import AvgtasksError, ChangedError, InputError
 from avgtasks.storage.crc import crc32
 from avgtasks.storage.disk import pooled_handle, read_exactly
+from avgtasks.storage.failures import MissingError
 from avgtasks.storage.remote import PIECE_BYTES, Remote
 from avgtasks.storage.scratch import cache_root
 from avgtasks.storage.source import Source
 
+T = TypeVar("T")
 BLOCK = 2**16
 _REQUEST_BLOCKS = 256
 _ROW = struct.Struct("<II")
@@ -63,7 +66,7 @@ class CachedSource(Source):
         fetch_later: Callable[[int, "CachedSource", int, int], None],
     ) -> None:
         self._fetch_later = fetch_later
-        self.version = remote.retrying(remote.current_version)
+        self.version = remote.retrying(remote.current_version, "opening")
         self.name, self.size, self._remote = remote.name, remote.size, remote
         self.saved_at = remote.saved_at
         self._states = bytearray(-(-self.size // BLOCK))
@@ -109,7 +112,7 @@ class CachedSource(Source):
             self._load(first, end, wait=False)
 
     def check_unchanged(self) -> None:
-        if self._downloaded and self._remote.retrying(self._remote.current_version) != self.version:
+        if self._downloaded and self._ask(self._remote.current_version) != self.version:
             self.discard()
             raise ChangedError.of(self.name)
 
@@ -118,6 +121,12 @@ class CachedSource(Source):
         self.spoiled = True
         if self._entry:
             self._entry.unlink(missing_ok=True)
+
+    def _ask(self, transfer: Callable[[], T]) -> T:
+        try:
+            return self._remote.retrying(transfer)
+        except MissingError:  # it was there when it was opened
+            raise ChangedError.of(self.name) from None
 
     def _load(self, first: int, end: int, wait: bool) -> None:
         if not self._remote.ranges:
@@ -176,7 +185,7 @@ class CachedSource(Source):
             raise self._failure
         self._downloaded = True
         try:
-            self._remote.retrying(transfer)
+            self._ask(transfer)
         except AvgtasksError as error:
             self._failure, self.spoiled = error, True
             if isinstance(error, ChangedError):

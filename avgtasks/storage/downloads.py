@@ -5,9 +5,11 @@ import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from avgtasks.storage.cache import CachedSource
+from avgtasks.errors import DamagedError
+from avgtasks.storage.cache import CachedSource, trim
 from avgtasks.storage.remote import Remote
 from avgtasks.storage.scratch import Scratch
 from avgtasks.storage.source import Slice, Source
@@ -33,6 +35,20 @@ class Downloads:
         with self._lock:
             self._sources.add(source)
         return source
+
+    @contextmanager
+    def tidied(self) -> Iterator[None]:
+        """Surround work that downloads: the cache stays bounded, and keeps nothing damaged."""
+        trim()
+        try:
+            yield
+        except BaseException as error:
+            self.cancel()
+            if isinstance(error, DamagedError):
+                self.discard(error.name)
+            raise
+        finally:
+            trim()
 
     def discard(self, name: str) -> None:
         """Drop the cached copy of a file, or of every file in a folder."""

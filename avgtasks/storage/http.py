@@ -11,7 +11,8 @@ from typing import Any
 import requests
 
 from avgtasks.errors import ChangedError
-from avgtasks.storage.remote import Calling, CutShort, Remote, read_up_to
+from avgtasks.storage.failures import Calling, CutShort
+from avgtasks.storage.remote import PIECE_BYTES, Remote, read_up_to
 
 # Sends a streaming GET for the object with these headers.
 Send = Callable[[dict[str, str]], requests.Response]
@@ -19,9 +20,11 @@ _DATE_RESOLUTION = timedelta(seconds=1)
 
 
 class HttpObject(Remote):
-    def __init__(self, name: str, size: int, calling: Calling, send: Send) -> None:
-        super().__init__(name, size, calling)
-        self._send = send
+    """`size` is None where no listing has given it."""
+
+    def __init__(self, name: str, size: int | None, calling: Calling, send: Send) -> None:
+        super().__init__(name, 1 if size is None else size, calling)
+        self._send, self._is_listed = send, size is not None
 
     def current_version(self) -> str | None:
         response = self._request(0, min(self.size, 1))
@@ -32,6 +35,8 @@ class HttpObject(Remote):
         with closing(_Body(response)) as body:
             if self.ranges:
                 read_up_to(body, 2)  # reading to the end keeps the connection for the next request
+            elif not self._is_listed:
+                self.size = _length(response.headers, body)
         if _may_change_unseen(response.headers):
             time.sleep(_DATE_RESOLUTION.total_seconds())
         version = self._version(response)
@@ -60,6 +65,13 @@ class HttpObject(Remote):
     def _version(self, response: requests.Response) -> str | None:
         mark = response.headers.get("ETag") or response.headers.get("Last-Modified")
         return mark and f"{self.size}-{mark}"
+
+
+def _length(headers: Mapping[str, str], body: "_Body") -> int:
+    """The size of a whole reply. Where its headers do not tell, it has to be read."""
+    if "Content-Length" in headers and headers.get("Content-Encoding", "identity") == "identity":
+        return int(headers["Content-Length"])
+    return sum(map(len, iter(lambda: read_up_to(body, PIECE_BYTES), b"")))
 
 
 def _seconds(date: str | None) -> float | None:

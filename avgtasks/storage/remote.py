@@ -2,24 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from typing import Any, TypeVar
 
 import tenacity
 import urllib3
 
 from avgtasks.errors import ChangedError, UnavailableError, redact, root_cause
+from avgtasks.storage.failures import Calling, CutShort
 
 T = TypeVar("T")
-# Surrounds a call to a store, given what the call is for: it signs in and explains failures.
-Calling = Callable[[str], AbstractContextManager[None]]
 PIECE_BYTES = 2**20
+# How long a store may take to accept a connection and to send more, and how often it is asked.
+CONNECT_SECONDS, READ_SECONDS, ATTEMPTS = 5, 20, 3
 _PAUSES = (0.2, 1.0, 3.0)
 _BROKEN_BODY = ("IncompleteReadError", "ResponseStreamingError", "ReadTimeoutError")
-
-
-class CutShort(Exception):
-    """A reply ended early. MLflow retries a request that fails, but not a body that does."""
 
 
 class Remote(ABC):
@@ -54,7 +51,7 @@ class Remote(ABC):
             if read_up_to(stream, 1):
                 raise ChangedError.of(self.name)
 
-    def retrying(self, transfer: Callable[[], T]) -> T:
+    def retrying(self, transfer: Callable[[], T], doing: str = "downloading") -> T:
         """Call `transfer`, and again if its reply is cut short."""
         retry = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(CutShort),
@@ -63,7 +60,7 @@ class Remote(ABC):
             reraise=True,
         )
         try:
-            with self._calling(f"downloading {self.name}"):
+            with self._calling(f"{doing} {self.name}"):
                 return retry(transfer)
         except CutShort as error:
             raise UnavailableError(

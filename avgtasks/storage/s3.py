@@ -1,9 +1,92 @@
-"""An object in an S3 bucket, whose version is its ETag."""
+"""S3 buckets, through boto3. An object's version is its ETag."""
 
+import os
+import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from avgtasks.storage.remote import Calling, Remote
+from avgtasks.errors import InputError
+from avgtasks.storage.downloads import Downloads
+from avgtasks.storage.failures import Calling
+from avgtasks.storage.remote import ATTEMPTS, CONNECT_SECONDS, READ_SECONDS, Remote
+from avgtasks.storage.source import Folder, Source
+from avgtasks.storage.tree import Entry, missing, open_in
+
+_URI = re.compile(r"(?i)s3[an]?://(?P<bucket>[\w.-]+)(?:/(?P<key>.*))?", re.S)
+_CONNECTIONS = 16
+
+
+class S3:
+    """Opens `s3://BUCKET/KEY`. A key is literal, as it is for the AWS command line."""
+
+    def __init__(self, downloads: Downloads, calling: Calling) -> None:
+        self.downloads, self.calling = downloads, calling
+        self._lock = threading.Lock()
+        self._client: Any = None
+
+    def open(self, uri: str, name: str) -> Source | Folder:
+        if not (match := _URI.fullmatch(uri)):
+            raise InputError(
+                f"{name} names no bucket. Write s3://BUCKET/PATH, with any keys in "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
+        return open_in(_Bucket(self, match["bucket"]), match["key"] or "", name)
+
+    def client(self) -> Any:
+        """boto3's client. Ask for it inside `calling`."""
+        with self._lock:
+            self._client = self._client or _new_client()
+            return self._client
+
+
+def _new_client() -> Any:
+    """A client with AWS's own configuration, and with what MLflow adds to that."""
+    import boto3
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    options: dict[str, Any] = {"connect_timeout": CONNECT_SECONDS, "read_timeout": READ_SECONDS}
+    if "AWS_MAX_ATTEMPTS" not in os.environ:
+        options["retries"] = {"total_max_attempts": ATTEMPTS}
+    if style := os.environ.get("MLFLOW_BOTO_CLIENT_ADDRESSING_STYLE"):
+        options["s3"] = {"addressing_style": style}
+    if signature := os.environ.get("MLFLOW_EXPERIMENTAL_S3_SIGNATURE_VERSION"):
+        options["signature_version"] = UNSIGNED if signature.lower() == "unsigned" else signature
+    ignores_tls = os.environ.get("MLFLOW_S3_IGNORE_TLS", "").lower() in ("true", "1")
+    # A session of its own, as boto3's default one keeps the first credentials that it finds.
+    return boto3.Session().client(
+        "s3",
+        endpoint_url=os.environ.get("MLFLOW_S3_ENDPOINT_URL") or None,
+        verify=False if ignores_tls else None,
+        config=Config(max_pool_connections=_CONNECTIONS, **options),
+    )
+
+
+class _Bucket:
+    def __init__(self, store: S3, bucket: str) -> None:
+        self._store, self._bucket = store, bucket
+
+    def list(self, path: str, name: str) -> list[Entry]:
+        prefix = f"{path}/" if path else ""
+        entries: list[Entry] = []
+        with self._store.calling(f"listing {name}"):
+            pages = self._store.client().get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"):
+                for folder in page.get("CommonPrefixes", ()):
+                    entries.append((folder["Prefix"].removeprefix(prefix)[:-1], None))
+                for file in page.get("Contents", ()):
+                    entries.append((file["Key"].removeprefix(prefix), file["Size"]))
+        if path and not entries:
+            raise missing(name)
+        return entries
+
+    def file(self, path: str, name: str, size: int | None) -> Source:
+        store = self._store
+        with store.calling(f"opening {name}"):
+            endpoint = store.client().meta.endpoint_url
+        remote = S3Object(name, size or 0, store.calling, store.client, self._bucket, path)
+        return store.downloads.open(remote, f"{endpoint}/{self._bucket}/{path}")
 
 
 class S3Object(Remote):

@@ -13,8 +13,7 @@ from mlflow.utils.request_utils import cloud_storage_http_request
 from mlflow.utils.rest_utils import http_request
 
 from avgtasks.errors import ChangedError
-
-SERVICE = "/api/2.0/mlflow-artifacts"
+from avgtasks.storage.uris import MLFLOW_PROXY as SERVICE
 
 
 class ProxiedFile:
