@@ -20,11 +20,16 @@ def command(arguments: Namespace) -> Printed:
     quiet_libraries()
     from avgtasks.session import Session
     from avgtasks.stages.discover.drafting import draft_for_paths, draft_for_run
+    from avgtasks.tracking.runs import get_run
 
     with Session() as session:
-        if run_ids:
-            return draft_for_run(session, run_ids[0], paths), None
-        return draft_for_paths(session, paths), None
+        if not run_ids:
+            return draft_for_paths(session, paths), None
+        try:
+            run = get_run(session.connection, run_ids[0])
+        except InputError as error:
+            raise InputError(f"{error} Nor is {run_ids[0]} a file or a folder here.") from None
+        return draft_for_run(session, run, paths), None
 
 
 def _is_run_id(text: str) -> bool:

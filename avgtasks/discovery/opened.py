@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from avgtasks.discovery.selection import from_one_run
+from avgtasks.discovery.signatures import signature_of
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.parts import one_model
@@ -26,6 +27,8 @@ class OpenCheckpoints:
     ) -> None:
         self._open_uri, self._discard = open_uri, discard
         self._by_uri: dict[str, Checkpoint] = {}
+        # The stamp here of each checkpoint that was chosen on another mount of its disk.
+        self._local_stamps: dict[str | None, str | None] = {}
 
     def open(self, uri: str, locate: Callable[[], Source | Folder] | None = None) -> Checkpoint:
         """Index a checkpoint as it is now. `locate` saves looking up a URI that was just listed."""
@@ -42,15 +45,18 @@ class OpenCheckpoints:
     def is_open(self, ref: Ref) -> bool:
         """Whether the checkpoint is open, sound and unchanged since it was chosen."""
         checkpoint = self._by_uri.get(ref.uri)
-        if checkpoint is None or checkpoint.stamp != ref.stamp:
+        if checkpoint is None or checkpoint.stamp != self._local_stamps.get(ref.stamp, ref.stamp):
             return False
         return not any(source.spoiled for source in checkpoint.sources)
 
     def chosen(self, ref: Ref) -> Checkpoint:
         """The checkpoint as it was when it was chosen."""
         checkpoint = self._by_uri[ref.uri] if self.is_open(ref) else self.open(ref.uri)
-        if ref.stamp not in (None, checkpoint.stamp):
-            raise ChangedError.of(ref.uri)
+        if ref.stamp and not self.is_open(ref):
+            if ref.signature and ref.signature == signature_of(checkpoint):
+                self._local_stamps[ref.stamp] = checkpoint.stamp
+            elif ref.stamp != checkpoint.stamp:
+                raise ChangedError.of(ref.uri)
         return checkpoint
 
     def all_chosen(self, refs: Sequence[Ref]) -> list[Checkpoint]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from avgtasks import storage
 from avgtasks.discovery import globs
-from avgtasks.discovery.finding import find_checkpoints
+from avgtasks.discovery.finding import Findings, find_checkpoints
 from avgtasks.discovery.inputs import list_found
 from avgtasks.discovery.names import MOMENTS, parse
 from avgtasks.discovery.opened import OpenCheckpoints
@@ -18,7 +18,8 @@ from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.walking import Node
 from avgtasks.formats import filenames
 
-_SAVE = re.compile(r"(checkpoint|ckpt|step|epoch|iter(ation)?)\D?\d+|^\d+$", re.I)
+_SAVE = re.compile(r"(checkpoint|ckpt|step|epoch|iter(ation)?)\D?\d+", re.I)
+_ALIAS_WORDS = MOMENTS | {"model", "checkpoint", "ckpt"}
 
 
 def list_places(
@@ -33,6 +34,7 @@ def list_places(
     roots = roots_of(places, series, open_uri, may_be_absent=True)
     _shorten(roots.nodes, step_format)
     findings = narrowed(find_checkpoints(roots.nodes, step_format), normalised_pattern(pattern))
+    _take_folders_like_the_rest(findings)
     for found in findings.checkpoints:
         found.path = found.path or found.uri.rstrip("/").rpartition("/")[2]
     series.take_over(findings)
@@ -47,6 +49,15 @@ def list_places(
         else f"{globs.plain(place)} does not exist"
         for place in roots.unmatched
     ]
+
+
+def _take_folders_like_the_rest(findings: Findings) -> None:
+    """Where one of a series of folders holds only its weights so far, take that folder too."""
+    shapes = {parse(found.name).shape for found in findings.checkpoints if found.folder}
+    for at, found in enumerate(findings.checkpoints):
+        home = findings.homes.get(found)
+        if home and not found.folder and parse(home.name).shape in shapes:
+            findings.checkpoints[at], findings.roots[home] = home, findings.roots[found]
 
 
 def _shorten(roots: Sequence[Node], step_format: StepFormat | None) -> None:
@@ -92,10 +103,21 @@ def trainings_of(series: Series, vouched: bool) -> dict[Listed, str]:
     """
     trainings = {}
     for folder, members in by_folder(series.listed).items():
-        for listed in members:
-            names = listed.uri.removeprefix(f"{folder}/").split("/")
-            parsed = parse(filenames.stem(names[0]))
-            is_alias = not parsed.numbers and MOMENTS.intersection(parsed.words)
-            if vouched or _is_save(names[0]) or is_alias:
-                trainings[listed] = folder
+        names = {each: each.uri.removeprefix(f"{folder}/").partition("/")[0] for each in members}
+        saves = [listed for listed in members if _is_save(names[listed])]
+        # `a_epoch_1` and `b_epoch_2` are two trainings' saves, as are `epoch_1_a` and `epoch_1_b`.
+        starts = {_SAVE.split(names[listed])[0] for listed in saves if not _is_alias(names[listed])}
+        places = [listed.place for listed in saves if not _is_alias(names[listed])]
+        if vouched:
+            trainings |= dict.fromkeys(members, folder)
+        elif len(starts) == 1 and len(set(places)) == len(places):
+            aliases = [listed for listed in members if _is_alias(names[listed])]
+            trainings |= dict.fromkeys(saves + aliases, folder)
     return trainings
+
+
+def _is_alias(name: str) -> bool:
+    """Whether a name is like `last.ckpt` or `best_epoch_3.pt`."""
+    parsed = parse(_SAVE.sub("", filenames.stem(name)))
+    words = set(parsed.words)
+    return bool(words & MOMENTS) and words <= _ALIAS_WORDS and not parsed.numbers

@@ -11,9 +11,10 @@ from avgtasks.discovery.names import MOMENTS, parse
 from avgtasks.discovery.series import Series
 from avgtasks.discovery.steps import natural_order
 from avgtasks.discovery.walking import Node, Sorter, may_hold_weights
-from avgtasks.errors import InputError, listing
+from avgtasks.errors import listing
 from avgtasks.formats import filenames
 from avgtasks.records import Skipped
+from avgtasks.storage.failures import MissingError
 from avgtasks.storage.source import Folder, Source
 
 
@@ -47,8 +48,8 @@ def roots_of(
     for argument in arguments:
         try:
             items = _items(argument, series, open_uri)
-        except InputError:
-            if not (may_be_absent and _is_absent(globs.as_path(argument), open_uri)):
+        except MissingError:
+            if not may_be_absent:
                 raise
             items = []
         nodes = [Node.of(item, _path_of(item.name)) for item in items]
@@ -64,27 +65,6 @@ def roots_of(
 def _path_of(uri: str) -> str:
     """What the names are read from: a web address's query is no part of them."""
     return uri.partition("?")[0] if storage.scheme_of(uri) in ("http", "https") else uri
-
-
-def _is_absent(pattern: str, open_uri: storage.OpenUri) -> bool:
-    """Whether a folder above shows that a path is not there, unlike a store that refuses us."""
-    uri = globs.plain(pattern).rstrip("/")
-    if is_on_disk(uri):
-        try:
-            os.stat(uri)
-        except OSError as error:
-            return isinstance(error, FileNotFoundError)
-        return False
-    while storage.scheme_of(uri) not in ("http", "https"):
-        uri, _, name = uri.rpartition("/")
-        if uri.endswith(("/", ":")) or not uri:
-            break
-        try:
-            above = open_uri(uri)
-            return isinstance(above, Folder) and name not in above.entries
-        except InputError:
-            continue
-    return False
 
 
 def _is_dead_alias(path: str, series: Series) -> bool:

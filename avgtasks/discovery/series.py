@@ -106,7 +106,7 @@ class Listed:
         return parts[-1] if self.step is None else f"{parts[-1]} (step {self.step})"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Series:
     """Checkpoints, oldest first once they are in order, and why the others are left out."""
 

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Tag, mod
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.options import check_device, check_step_format, parse_steps, parse_weights
 from avgtasks.recipe.placeholders import names_in
+from avgtasks.storage.uris import refuse_secrets
 
 # pydantic puts a label for each side of a union in an error's location, among the real keys.
 _AS_TEXT = "<text>"
@@ -78,7 +79,10 @@ Arguments = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value 
 ModelName = Annotated[
     str, _matching(r"[^/:@\s]([^/:@\n]*[^/:@\s])?", "use a name without /, : or @")
 ]
-Paths = Annotated[tuple[Annotated[Text, _checked_by(names_in)], ...], BeforeValidator(_as_paths)]
+Paths = Annotated[
+    tuple[Annotated[Text, _checked_by(names_in), _checked_by(refuse_secrets)], ...],
+    BeforeValidator(_as_paths),
+]
 RunIds = Annotated[tuple[RunId, ...], _one_or_more]
 ModelUris = Annotated[tuple[ModelUri, ...], _one_or_more]
 Steps = Annotated[str, _checked_by(parse_steps)]

@@ -1,6 +1,7 @@
 """The `source` section: where the checkpoints are, and which runs they belong to."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
@@ -96,7 +97,11 @@ class Source(Section):
 
 def _tidy(place: str) -> str:
     """One spelling for a place, so that two runs are seen to share it."""
-    if storage.scheme_of(place):
-        return place
-    # Path drops `.` and doubled slashes, and keeps `..`, which may follow a link.
-    return str(Path(place)) + ("/" if place.endswith("/") and "*" in place else "")
+    match storage.scheme_of(place):
+        case "":
+            tidy = os.path.normpath(place)
+        case "http" | "https":
+            return place
+        case _:  # a value may end in a slash
+            tidy = re.sub(r"(?<=[^:/])//+", "/", place).rstrip("/")
+    return f"{tidy}/" if place.endswith("/") and globs.is_glob(tidy) else tidy

@@ -7,6 +7,7 @@ import stat
 from pathlib import Path
 
 from avgtasks.errors import ChangedError, InputError
+from avgtasks.storage.failures import MissingError
 from avgtasks.storage.source import Folder, Source
 
 
@@ -86,7 +87,8 @@ def open_local(path: Path, name: str | None = None) -> Source | Folder:
     try:
         mode = path.stat().st_mode
     except OSError as error:
-        raise InputError(f"{name} cannot be opened: {error.strerror}. Check the path.") from None
+        kind = MissingError if isinstance(error, FileNotFoundError) else InputError
+        raise kind(f"{name} cannot be opened: {error.strerror}. Check the path.") from None
     if stat.S_ISDIR(mode):
         return LocalFolder(path, name)
     if not stat.S_ISREG(mode):

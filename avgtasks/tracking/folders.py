@@ -19,8 +19,13 @@ _FOLDER_KEY = re.compile(
 )
 # These name what a run read.
 _INPUT_KEY = re.compile(r"(?i)resum|pretrain|data|cache|init|load|base_?model|teacher|name_or|from")
-_LIKELIEST = re.compile(r"(?i)checkpoint|ckpt|dirpath|output")
+_LIKELIEST = re.compile(r"(?i)(checkpoints?|ckpts?|save)[\W_]?dir|dirpath|out|^run_id$")
 _DEEPEST, _MOST_FOLDERS = 4, 5000
+
+
+def names_output(placeholder: str) -> bool:
+    """Whether a placeholder plainly leads to what a run wrote."""
+    return bool(_LIKELIEST.search(placeholder))
 
 
 def logged_folders(run: Run) -> dict[str, str]:
@@ -31,7 +36,7 @@ def logged_folders(run: Run) -> dict[str, str]:
         if _FOLDER_KEY.search(name) and not _INPUT_KEY.search(name)
         if value != "None" and not {"{", "}"} & set(name)
     }
-    return dict(sorted(found.items(), key=lambda named: not _LIKELIEST.search(named[0])))
+    return dict(sorted(found.items(), key=lambda named: not names_output(named[0])))
 
 
 def likely_sources(run: Run, tracking_uri: str) -> Iterator[Source]:

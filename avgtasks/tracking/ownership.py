@@ -86,7 +86,7 @@ def skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
     """Leave out old files that the run has yet to overwrite, and mention any other odd times."""
     first, last = series.all_runs[0], series.run
     timed = [listed for listed in series.listed if listed in times]
-    own = [listed.place for listed in timed if listed.place and not precedes(times[listed], first)]
+    own = [listed.place for listed in timed if listed.place and _is_during(times[listed], last)]
     old = [listed for listed in timed if precedes(times[listed], first)]
     leftovers = [listed for listed in old if own and listed.place and listed.place >= min(own)]
     if leftovers:

@@ -21,7 +21,7 @@ from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.connection import Connection
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class RunSeries(Series):
     run: Run
     connection: Connection

@@ -15,6 +15,7 @@ from support.tensors import save_all
 import avgtasks
 from avgtasks import InputError, Recipe, identity, tasks
 from avgtasks.discovery.selection import from_one_run
+from avgtasks.errors import ChangedError
 from avgtasks.recipe.needs import Making
 
 RANKED = {"metric": "val_loss", "mode": "min"}
@@ -158,7 +159,10 @@ def test_folders_without_a_run_are_trainings_and_seeds_are_not(team, disk):
         assert steps(soup) == [2, 2]
         assert not from_one_run(soup.checkpoints)
     save(disk / "flat", range(2), name="seed_{}.pt")
-    assert not from_one_run(team.select({"paths": f"{disk}/flat"}).checkpoints)
+    save(disk / "late", range(2), name="epoch_3_seed_{}.pt")
+    save(disk / "hydra", range(2), name="{}/model.pt")
+    for folder in ("flat", "late", "hydra"):
+        assert not from_one_run(team.select({"paths": f"{disk}/{folder}"}).checkpoints)
 
 
 def cut_short(path):
@@ -183,6 +187,7 @@ def test_a_file_that_is_being_written_waits_and_a_dead_one_is_an_error(team, dis
     spoil(disk / f"epoch_2.{suffix}")
     assert steps(team.select(source, last=2)) == [0, 1]
     assert team.select(source, last=3).waiting.startswith("Nothing yet")
+    assert team.select({"paths": sorted(map(str, disk.iterdir()))}).waiting
     age(disk)
     with pytest.raises(InputError, match=f"epoch_2.{suffix} is damaged"):
         team.select(source, last=2)
@@ -241,6 +246,18 @@ def test_nothing_is_new_on_another_mount_and_deleted_files_do_no_harm(team, disk
     save(disk / "b", [2], seed=1, name="epoch_{}.safetensors")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert team.run({"paths": f"{disk}/b"}, select={"last": 2}).version == 2
+
+
+def test_a_worker_with_another_mount_accepts_the_same_files_only(team, disk):
+    save(disk, range(2))
+    recipe = Recipe.from_yaml(team.recipe({"paths": str(disk)}))
+    selection = tasks.discover.fn(recipe)
+    shutil.copytree(shutil.move(disk, "unmounted"), disk)
+    os.environ["AVGTASKS_CACHE_DIR"] += "-of-the-worker"
+    assert all(ref.digest for ref in tasks.fetch.fn(recipe, selection).checkpoints)
+    save(disk, [1], seed=1)
+    with pytest.raises(ChangedError):
+        tasks.fetch.fn(recipe, selection)
 
 
 def planned(cli, *arguments):

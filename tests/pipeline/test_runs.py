@@ -23,6 +23,8 @@ def test_a_later_run_replaces_an_earlier_from_its_first_step(
     )
     first = train(team, folders[0], range(reached), finish=False)  # killed, so it never ends
     second = train(team, folders[1], range(3, resumed_until), seed=1)
+    team.client.log_metric(evaluation := team.start(), "val_loss", 0.0)
+    team.client.set_terminated(evaluation)
     source = {"resumed": True} | ({} if where == "artifacts" else {"paths": LOGGED})
     if where == "a copied folder":
         source["paths"] = str(
@@ -62,7 +64,8 @@ def test_folders_resume_each_other_without_a_run(team, tmp_path):
 def test_an_overlap_is_mentioned_and_a_trigger_keeps_the_earlier_runs(team):
     runs = [train(team, None, range(5)), train(team, None, range(3, 7), seed=1)]
     notices = " ".join(team.select({"runs": runs}).notices)
-    assert "overlap in steps (3, 4)" in notices and "source.resumed" in notices
+    assert "overlap in steps (3, 4)" in notices
+    assert "source.resumed" in notices
     recipe = Recipe.from_yaml(team.recipe({"runs": runs[:1], "resumed": True}))
     assert recipe._for_run(runs[1]).source.runs == tuple(runs)
 
@@ -85,6 +88,9 @@ def test_a_sweeps_parent_stands_for_its_children(team, cli, tmp_path, on_disk):
     selection = team.select(source, per_run=1, **RANKED)
     assert scores(selection) == best
     assert {run.run_id for run in selection.runs if run.ignored} == {parent, crashed}
+    team.client.set_terminated(children[0], "FAILED")
+    finished = {"runs": [], "experiment": team.name, "filter": "attributes.status = 'FINISHED'"}
+    assert scores(team.select(source | finished, per_run=1, **RANKED)) == best[1:]
     (recipe := tmp_path / "drafted.yaml").write_text(cli("init", parent).out)
     plan = json.loads(cli("plan", recipe, "--json").out)["checkpoints"]
     assert [(each["run_id"], each["step"], each["metric"]) for each in plan] == best
@@ -106,6 +112,7 @@ def test_the_latest_run_is_the_latest_with_checkpoints(team, cli):
         empty: "it is older",
     }
     text = cli("plan", team.recipe(source)).out
-    assert f"Took run {trained}" in text and f"Ignored run {evaluation} (evaluation)" in text
+    assert f"Took run {trained}" in text
+    assert f"Ignored run {evaluation} (evaluation)" in text
     train(team, None, [], finish=False)
     assert team.select(source).waiting.startswith("Nothing yet")

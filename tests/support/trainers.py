@@ -156,10 +156,10 @@ class Lit(lightning.LightningModule):
         self.log("val_loss", project.errors(self.net, 1).mean(), batch_size=1)
 
 
-def _fit(module, **options):
+def _fit(module, resume=None, **options):
     torch.manual_seed(0)
     trainer = lightning.Trainer(max_epochs=EPOCHS, **SILENT, **options)
-    trainer.fit(module, DataLoader(project.inputs(10), 50), DataLoader([0]))
+    trainer.fit(module, DataLoader(project.inputs(10), 50), DataLoader([0]), ckpt_path=resume)
 
 
 EVERY, TOP_2 = {"monitor": "val_loss", "save_top_k": -1}, {"monitor": "val_loss", "save_top_k": 2}

@@ -17,7 +17,8 @@ def drafted(team, cli, run_id, **sections):
     """The recipe that `init` prints, saved in another folder, and the checkpoints of its plan."""
     status, text, err = cli("init", run_id)
     assert status == 0, err
-    (recipe := team.folder / "drafted.yaml").write_text(f"{text}\n{yaml.safe_dump(sections)}")
+    recipe = team.folder / "drafted.yaml"
+    recipe.write_text(text + (yaml.safe_dump(sections) if sections else ""))
     return recipe, json.loads(cli("plan", recipe, "--json").out)["checkpoints"]
 
 
@@ -65,3 +66,15 @@ def test_lightnings_default_root_dir_and_its_one_checkpoint(team, cli):
     assert len(drafted(team, cli, run_id)[1]) == 3
     status, _, err = cli("init", trainers.lightning_on_disk(team, saving={}))
     assert (status, "save_top_k=-1" in err, "log_model" in err) == (2, True, False)
+
+
+def test_a_resumed_lightning_job(team):
+    first = trainers.lightning_on_disk(team)
+    (third,) = Path().glob(f"*/{first}/checkpoints/epoch=2-*")
+    second = trainers.lightning_on_disk(team, resume=third)
+    paths = f"{Path.cwd()}/{team.experiment}/{{run_id}}/checkpoints"
+    source = {"experiment": team.name, "paths": paths, "resumed": True}
+    refs = team.select(source, metric="val_loss").checkpoints
+    assert [ref.run_id for ref in refs] == [first] * 3 + [second] * 3
+    real = [loss_of(weights_in(ref.uri)) for ref in refs]
+    assert [ref.metric for ref in refs] == pytest.approx(real, rel=1e-4)

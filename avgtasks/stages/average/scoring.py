@@ -70,7 +70,8 @@ def rescore(session: Session, making: Making, selection: Selection, spread: Spre
     runs: dict[str | None, list[Ref]] = {}
     for ref, value in zip(refs, scores, strict=True):
         metric = value if math.isfinite(value) else None
-        runs.setdefault(ref.origin, []).append(dataclasses.replace(ref, metric=metric, weight=0.0))
+        origin = ref.origin if select.per_run else None
+        runs.setdefault(origin, []).append(dataclasses.replace(ref, metric=metric, weight=0.0))
     chooser = Chooser(select, evaluate.direction)
     chosen = chooser.choose(list(runs.values()))
     if len(chosen) < (needed := select.best or select.last or 1):

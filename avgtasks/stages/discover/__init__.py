@@ -19,6 +19,7 @@ from avgtasks.session import Session
 from avgtasks.stages.discover.pool import Pool
 from avgtasks.stages.discover.runs import why_empty
 from avgtasks.stages.discover.shortage import shortage
+from avgtasks.storage.failures import MissingError
 
 _LISTINGS = 3
 
@@ -29,17 +30,12 @@ def discover(
     """Choose the checkpoints. While training has too few, the selection's `waiting` says so."""
     # A trainer may delete an old checkpoint between our listing it and opening it.
     look = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_has_vanished),
+        retry=tenacity.retry_if_exception_type((MissingError, FileNotFoundError, ChangedError)),
         stop=tenacity.stop_after_attempt(_LISTINGS if source.paths else 1),
         reraise=True,
     )
     with status("Finding checkpoints"), session.downloading():
         return look(_select, session, source, select, average)
-
-
-def _has_vanished(error: BaseException) -> bool:
-    is_gone = isinstance(error.__context__, FileNotFoundError)
-    return is_gone or isinstance(error, FileNotFoundError | ChangedError)
 
 
 def _select(session: Session, source: Source, select: Select, average: AverageSection) -> Selection:
@@ -95,7 +91,9 @@ def _considered_runs(pool: Pool, chosen: Sequence[Ref]) -> tuple[ConsideredRun, 
             is_taken = run.info.run_id in used or (not used and run.info.run_id in pool.running)
             reason = None if is_taken else why_empty(series)
             considered.append(ConsideredRun(run.info.run_id, run.info.run_name or "", reason))
-    return (*considered, *pool.finder.ignored)
+    taken = {run.run_id for run in considered}
+    ignored = {run.run_id: run for run in pool.finder.ignored if run.run_id not in taken}
+    return (*considered, *ignored.values())
 
 
 def _as_typed(weighting: Weighting, members: Sequence[Listed]) -> Weighting:

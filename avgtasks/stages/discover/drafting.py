@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 
 from avgtasks import storage
 from avgtasks.discovery import globs
@@ -14,8 +13,9 @@ from avgtasks.session import Session
 from avgtasks.stages.discover import discover
 from avgtasks.stages.discover.paths import series_without_a_run
 from avgtasks.stages.discover.runs import RunFinder
-from avgtasks.tracking import runs
-from avgtasks.tracking.folders import likely_sources, logged_folders
+from avgtasks.storage.failures import DeniedError, NoDriverError
+from avgtasks.tracking import ownership, runs
+from avgtasks.tracking.folders import likely_sources, logged_folders, names_output
 from avgtasks.tracking.runs import Run
 from avgtasks.tracking.scores import match_scores
 from avgtasks.tracking.series import RunSeries
@@ -36,9 +36,8 @@ def draft_for_paths(session: Session, paths: Sequence[str]) -> str:
     return _draft(session, Training(source, f"the checkpoints in {first}", name, [], found))
 
 
-def draft_for_run(session: Session, run_id: str, paths: Sequence[str]) -> str:
+def draft_for_run(session: Session, run: Run, paths: Sequence[str]) -> str:
     """The text of a recipe for a run, whose checkpoints are at these paths or are looked for."""
-    run = runs.get_run(session.connection, run_id)
     source = _source(paths, run) if paths else _where_it_saved(session, run)
     found = RunFinder(session, source).find(all_matching=False)
     fullest = max(found, key=lambda series: len(series.listed))
@@ -101,22 +100,39 @@ def _where_it_saved(session: Session, run: Run) -> Source:
     if most > 1:
         return source
     trial = found[-1].run  # a sweep's parent saves nothing itself
+    refusal = ""
     for candidate in likely_sources(trial, session.connection.address.tracking_uri):
         candidate = candidate.model_copy(update={"runs": source.runs})
-        with suppress(InputError):  # it is only a guess
-            count = _count(RunFinder(session, candidate).find(all_matching=False))
-            if count > 1:
-                return candidate
-            if count > most:
-                best, most = candidate, count
+        try:
+            found = RunFinder(session, candidate).find(all_matching=False)
+        except InputError as error:  # it is only a guess
+            if isinstance(error, DeniedError | NoDriverError):
+                refusal = f" {error}"
+            continue
+        count = _count(found) if _is_output(candidate, found) else 0
+        if count > 1:
+            return candidate
+        if count > most:
+            best, most = candidate, count
     if most:
         return best
     logged = listing(f"{name} = {value}" for name, value in logged_folders(trial).items())
     tried = f" From here, none are in what it logged: {logged}." if logged_folders(trial) else ""
     later = " If it has yet to save any, try later." if runs.is_running(trial) else ""
     raise InputError(
-        f"MLflow holds no checkpoints of {runs.title(run)}, and their folder was not found.{tried} "
+        f"MLflow holds no checkpoints of {runs.title(run)}, and their folder was not found.{tried}{refusal} "
         f"Name it: avgtasks init {run.info.run_id} --paths FOLDER_OR_URI.{later}"
+    )
+
+
+def _is_output(source: Source, found: Sequence[RunSeries]) -> bool:
+    """Whether a run wrote what is at a guessed path. It may as well have read it."""
+    if any(listed.named for series in found for listed in series.listed):
+        return False
+    return any(map(names_output, source.placeholders)) or any(
+        not ownership.precedes(time, series.run)
+        for series in found
+        for time in ownership.save_times(series.listed).values()
     )
 
 

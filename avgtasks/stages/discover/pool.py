@@ -83,17 +83,20 @@ class Pool:
         source = self.source
         found = self.of_runs = self.finder.find(all_matching=bool(self.select.per_run))
         self.notices += self.finder.notices
+        self.running |= {id for id, run in self.finder.parents.items() if runs.is_running(run)}
         job = sorted(
             (run for s in found for run in s.all_runs), key=lambda r: r.info.start_time or 0
         )
+        savers = [run for series in found if series.listed for run in series.all_runs]
         for series in found:
             later = job[job.index(series.run) + 1 :] if source.resumed else []
+            later = [run for run in later if run in savers]
             self._add_refs(series, later, several=len(job) > 1)
         if not source.resumed:
             self._mention_overlap(found)
             return found
         # A run that was killed never ends, but only the last can still be going.
-        self.running &= {job[-1].info.run_id}
+        self.running -= {run.info.run_id for run in job[:-1]}
         listed = [each for series in found for each in series.listed]
         stretches = [
             Stretch(runs.title(run), [s for s in listed if self.refs[s].run_id == run.info.run_id])

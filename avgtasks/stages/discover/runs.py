@@ -29,8 +29,8 @@ class RunFinder:
         self._paths = RunPaths(session, source)
         self.ignored: list[ConsideredRun] = []
         self.notices: list[str] = []
-        # The ids of the runs that stand for their children.
-        self.parents: set[str] = set()
+        # The runs that stand for their children, by id.
+        self.parents: dict[str, Run] = {}
 
     def find(self, all_matching: bool) -> list[RunSeries]:
         """The runs that the source names; or its experiment's latest, or all of its runs."""
@@ -73,7 +73,7 @@ class RunFinder:
             self.notices.append(
                 f"Took {runs.title(run)}; the later hold no checkpoints: {skipped}."
             )
-        taken = {series.run.info.run_id for series in found} | self.parents
+        taken = {series.run.info.run_id for series in found} | set(self.parents)
         older = (other for other in candidates if other.info.run_id not in taken)
         for other in itertools.islice(older, _OLDER_RUNS_NAMED):
             self._ignore(other, "it is older; see select.per_run and source.resumed")
@@ -82,6 +82,7 @@ class RunFinder:
     def _with_children(self, given: Sequence[Run]) -> list[RunSeries]:
         """Each run's series, and in place of a sweep's parent those of its children."""
         known: dict[str, RunSeries] = {}
+        ids = {run.info.run_id for run in given}
         with ThreadPoolExecutor(_RUN_THREADS) as pool:
 
             def expanded(some: Sequence[Run]) -> list[RunSeries]:
@@ -90,9 +91,12 @@ class RunFinder:
                 own = [known[run.info.run_id] for run in new]
                 found = []
                 for series, children in zip(own, pool.map(self._children, own), strict=True):
+                    if self._source.experiment and any(c.info.run_id in ids for c in children):
+                        # The filter has chosen among them.
+                        children = [child for child in children if child.info.run_id in ids]
                     below = expanded(children)
                     if any(self._is_trial(known[c.info.run_id], series) for c in children):
-                        self.parents.add(series.run.info.run_id)
+                        self.parents[series.run.info.run_id] = series.run
                         self._ignore(
                             series.run, "it is a sweep's parent; its children stand for it"
                         )
@@ -106,20 +110,26 @@ class RunFinder:
 
     def _children(self, series: RunSeries) -> list[Run]:
         """A run's children, unless it has a series that cannot be theirs."""
-        may_hold_theirs = self._source.placeholders and not series.run.data.metrics
-        if len(series.listed) > 1 and not may_hold_theirs:
+        if len(series.listed) > 1 and not self._source.placeholders:
             return []
         return runs.children(self._connection, series.run)
 
     def _is_trial(self, child: RunSeries, parent: RunSeries) -> bool:
         """Whether a nested run trains, unlike one that only evaluates its parent's checkpoints."""
+        if parent.listed and self._source.paths:
+            if self._paths.places(child.run) == self._paths.places(parent.run):
+                return False
         if child.listed or child.run.info.run_id in self.parents:
             return True
         return not parent.listed and (child.running or not parent.run.data.metrics)
 
     def _as_one_job(self, found: list[RunSeries]) -> list[RunSeries]:
         """The runs in the order in which they began, with one series for those of one folder."""
-        found = sorted(found, key=lambda series: started_at(series.run))
+        trained = [series for series in found if self._has_trained(series)] or found
+        for series in found:
+            if series not in trained:
+                self._ignore(series.run, "it holds no checkpoints of its own")
+        found = sorted(trained, key=lambda series: started_at(series.run))
         if not self._source.paths:
             return found
         sharing = defaultdict(list)
@@ -129,6 +139,16 @@ class RunFinder:
             self._paths.series_of([series.run for series in group]) if group[1:] else group[0]
             for group in sharing.values()
         ]
+
+    def _has_trained(self, series: RunSeries) -> bool:
+        """Whether a run is a stretch of the training, and no evaluation or false start."""
+        is_named = series.run.info.run_id in self._source.runs
+        if series.running or (is_named and series.missing):
+            return True
+        if not self._source.paths:
+            return bool(series.listed)
+        steps = (point.step for point in series.run.data.to_proto().metrics)
+        return any(steps) or bool(series.listed and self._source.placeholders)
 
     def _check_missing(self, series: RunSeries) -> None:
         """Raise for a path that leads nowhere, unless the run is going or only came in a search."""

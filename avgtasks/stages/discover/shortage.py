@@ -30,6 +30,9 @@ def shortage(pool: Pool, choice: Choice, skipped: Sequence[Skipped], needed: int
     unscored = pool.select.metric and all(ref.metric is None for ref in chosen)
     if pool.unmatched and (len(chosen) < needed or unscored) and len(pool.refs) > 1:
         raise pool.unmatched[-1]
+    named = {listed.uri for listed in pool.refs if listed.named}
+    if awaited := [uri for uri in choice.unfinished if uri in named]:
+        return f"Nothing yet: {listing(awaited, 3)} is still being written."
     if len(chosen) >= needed:
         return None
     count = f"{needed} checkpoints are needed, and {len(chosen)} can be used"
@@ -40,6 +43,8 @@ def shortage(pool: Pool, choice: Choice, skipped: Sequence[Skipped], needed: int
     if unfinished := [*pool.unfinished, *choice.unfinished]:
         return f"Nothing yet: {count} while {listing(unfinished, 3)} is still being written."
     lines = [f"{count}.", *(f"{skip.uri}: {skip.reason}" for skip in skipped[:_REASONS])]
+    if source.experiment and pool.refs:
+        lines.append(f"Took {listing((runs.title(series.run) for series in pool.of_runs), 3)}.")
     if source.pattern:
         lines.append(f"Check source.pattern ({source.pattern}).")
     if source.step_format:
