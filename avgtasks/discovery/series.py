@@ -152,6 +152,10 @@ class Series:
 def _file_kinds(listed: Listed) -> set[str]:
     if listed.node is None or listed.node.folder is None:
         return {parse(listed.path.rpartition("/")[2]).shape}
-    below = [leaf.path.removeprefix(listed.node.path) for leaf in listed.node.leaves()]
+    below = [
+        leaf.path.removeprefix(f"{listed.node.path}/")
+        for leaf in listed.node.leaves()
+        if leaf is not listed.node
+    ]
     names = [name for name in listed.node.folder.files if not filenames.is_training_state(name)]
     return {parse(name).shape for name in (*names, *below)}

@@ -93,14 +93,14 @@ def _read(source: Source) -> Checkpoint:
             return safetensors_file.read(source)
     if len(head) < 16:
         raise damaged(source.name, f"it has only {len(head)} bytes")
-    if not any(head[8:]):  # space that was set aside, and never written
-        raise damaged(source.name, "it starts with zeros")
     if head[257:262] == b"ustar":
         raise InputError(f"{source.name} is a tar archive. {_UNPACK}")
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     for starts, what, remedy in _OTHER_FORMATS:
         if text.startswith(starts):
             raise InputError(f"{source.name} is {what}. {remedy}")
+    if not any(head[8:]):  # space that was set aside, and never written
+        raise damaged(source.name, "it starts with zeros")
     raise InputError(
         f"{source.name} is not a torch, safetensors or pt2 file, or its start is damaged. "
         "Check that it is the checkpoint, and copy it again."

@@ -120,15 +120,13 @@ def _where_it_saved(session: Session, run: Run) -> Source:
     tried = f" From here, none are in what it logged: {logged}." if logged_folders(trial) else ""
     later = " If it has yet to save any, try later." if runs.is_running(trial) else ""
     raise InputError(
-        f"MLflow holds no checkpoints of {runs.title(run)}, and their folder was not found.{tried}{refusal} "
-        f"Name it: avgtasks init {run.info.run_id} --paths FOLDER_OR_URI.{later}"
+        f"MLflow holds no checkpoints of {runs.title(run)}, and their folder was not found."
+        f"{tried}{refusal} Name it: avgtasks init {run.info.run_id} --paths FOLDER_OR_URI.{later}"
     )
 
 
 def _is_output(source: Source, found: Sequence[RunSeries]) -> bool:
     """Whether a run wrote what is at a guessed path. It may as well have read it."""
-    if any(listed.named for series in found for listed in series.listed):
-        return False
     return any(map(names_output, source.placeholders)) or any(
         not ownership.precedes(time, series.run)
         for series in found

@@ -116,9 +116,9 @@ class RunFinder:
 
     def _is_trial(self, child: RunSeries, parent: RunSeries) -> bool:
         """Whether a nested run trains, unlike one that only evaluates its parent's checkpoints."""
-        if parent.listed and self._source.paths:
-            if self._paths.places(child.run) == self._paths.places(parent.run):
-                return False
+        places = self._paths.places(parent.run)
+        if parent.listed and places and places == self._paths.places(child.run):
+            return False
         if child.listed or child.run.info.run_id in self.parents:
             return True
         return not parent.listed and (child.running or not parent.run.data.metrics)
