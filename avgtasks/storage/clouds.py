@@ -35,7 +35,8 @@ class GcsObject(Remote):
             raw_download=True,
             checksum=None,
         )
-        return str(blob.generation or self._generation), io.BytesIO(data)
+        # A server that does not name the generation may have ignored the condition too.
+        return str(blob.generation or self.current_version()), io.BytesIO(data)
 
 
 class AzureObject(Remote):

@@ -127,8 +127,8 @@ def status_of(error: BaseException) -> int:
     """The HTTP status that a client's error reports, or that fits it best."""
     if _s3_code(error) in _BAD_S3_TOKEN:
         return 401
-    if status := _answered_status(error):
-        return status
+    if answered := _answered_status(error):
+        return answered
     # Drivers wrap any failure, even a lost connection, in FileNotFoundError.
     if error.__cause__ and (status := status_of(error.__cause__)) != 400:
         return status

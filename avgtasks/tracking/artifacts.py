@@ -17,13 +17,14 @@ from avgtasks.storage.scratch import Scratch
 from avgtasks.storage.source import Folder, Source
 from avgtasks.storage.stores import Stores
 from avgtasks.storage.tree import RemoteFolder
-from avgtasks.tracking import environment
+from avgtasks.tracking import environment, runs
 from avgtasks.tracking.connection import Connection
 from avgtasks.tracking.repositories import Repository, calling_location
 
 _RUN = re.compile(r"runs:/+([^/]+)(?:/(.*))?")
 _LOGGED_MODEL = re.compile(r"models:/(m-[0-9a-f]+)(?:/(.*))?")
 _REGISTERED = re.compile(r"models:/([^/@]+)(?:/(\d+|latest)|@([\w-]+))/?")
+_IN_REGISTERED = re.compile(r"(models:/[^/@]+(?:/\d+|/latest|@[\w-]+))/(.+)")
 
 
 class Artifacts:
@@ -90,14 +91,25 @@ class Artifacts:
         if not (match := _RUN.fullmatch(uri)):
             raise InputError(f"{uri} names no run. Write runs:/RUN_ID/PATH.")
         with self.connection.client(f"looking up {uri}") as client:
-            location = client.get_run(match[1]).info.artifact_uri
-        return _below(self.root_folder(location, f"runs:/{match[1]}"), match[2])
+            run = client.get_run(match[1])
+        root = self.root_folder(run.info.artifact_uri, f"runs:/{match[1]}")
+        first, _, rest = (match[2] or "").partition("/")
+        # As in MLflow, the path may start with the name of a model that the run logged.
+        if first and first not in root.entries:
+            logged = runs.logged_models(self.connection, run)
+            if models := [m for m in logged if m.name == first and str(m.status) == "READY"]:
+                newest = max(models, key=lambda model: model.creation_timestamp)
+                folder = self.root_folder(newest.artifact_location, f"{root.name}/{first}")
+                return _below(folder, rest)
+        return _below(root, match[2])
 
     def _open_model(self, uri: str) -> Source | Folder:
         if match := _LOGGED_MODEL.fullmatch(uri):
             with self.connection.client(f"looking up {uri}") as client:
                 location = client.get_logged_model(match[1]).artifact_location
             return _below(self.root_folder(location, f"models:/{match[1]}"), match[2])
+        if match := _IN_REGISTERED.fullmatch(uri):
+            return _below(self.open_folder(match[1]), match[2])
         uri = self.pinned(uri)
         if not (match := _REGISTERED.fullmatch(uri)):
             raise InputError(f"{uri} names no version. Write models:/NAME/3 or models:/NAME@ALIAS.")

@@ -115,3 +115,11 @@ def test_an_unreachable_hub(hub, open_uri):
     os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(UnavailableError, match="HF_ENDPOINT"):
         open_uri("hf://org/net")
+
+
+def test_revisions_keep_the_order_in_which_they_are_given(hub):
+    commits = {seed: hub.commit(model(seed), f"v{seed}") for seed in (1, 2, 3)}
+    done = avgtasks.average([f"hf://org/net@v{n}" for n in (2, 3, 1)], "out", weights=[1, 2, 5])
+    assert [(each.path, each.weight) for each in done.inputs] == [
+        (f"hf://org/net@{commits[n]}", weight / 8) for n, weight in ((2, 1), (3, 2), (1, 5))
+    ]

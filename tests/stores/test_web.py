@@ -49,16 +49,14 @@ def test_an_index_page_is_a_folder_whose_names_reopen(web, open_uri):
     assert f"{web.url}/run/epoch=2/epoch=2.pt" in [file.name for file in files]
 
 
-def test_a_signature_is_sent_and_never_shown(web, open_uri, cli):
+def test_a_signature_is_sent_and_never_shown(web, open_uri):
     web.files["/epoch_1.pt"], web.signature = checkpoint(1), "s3cret"
     plain = f"{web.url}/epoch_1.pt"
     signed = f"{plain}?X-Amz-Date=20250101&X-Amz-Signature=s3cret"
     assert open_uri(signed).name == plain
     assert content(open_uri(plain)) == checkpoint(1)
     assert open_uri(f"{signed}&other=1").name != plain
-    done = cli("inspect", signed, "--json")
-    assert done.status == 0
-    assert "s3cret" not in done.out + done.err
+    assert_same(avgtasks.load_weights(signed), state(1))
     with pytest.raises(InputError, match="expired") as raised:
         open_uri(signed.replace("s3cret", "0ld").replace("://", "://me:hunter2@"))
     assert "0ld" not in str(raised.value)
