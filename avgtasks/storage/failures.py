@@ -110,7 +110,7 @@ def _failure(scheme: str, doing: str, error: Exception) -> AvgtasksError:
     if status in (401, 403):
         return DeniedError(redact(f"No access while {doing} ({detail}). {credentials}"))
     if status in (404, 410, 412, 416):
-        what = "The bucket" if code == "NoSuchBucket" else "It"
+        what = "the bucket" if code == "NoSuchBucket" else "it"
         return MissingError(redact(f"Failed while {doing}: {what} does not exist. Check the URI."))
     if status >= 500 or status in (408, 429):
         address = _ADDRESSES.get(scheme, "the address")
@@ -120,7 +120,7 @@ def _failure(scheme: str, doing: str, error: Exception) -> AvgtasksError:
                 f"Check the network and {address}, then run again."
             )
         )
-    return InputError(redact(f"Failed while {doing} ({detail}). Check the URI. {credentials}"))
+    return InputError(redact(f"Failed while {doing} ({detail}). Check the URI and its settings."))
 
 
 def status_of(error: BaseException) -> int:

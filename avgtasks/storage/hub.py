@@ -5,11 +5,10 @@ import re
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import requests
 from huggingface_hub import HfApi, constants, errors, hf_hub_url
-from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from avgtasks.errors import InputError
@@ -121,17 +120,21 @@ class _Snapshot:
             if not (self._cached / path).is_dir():
                 raise _not_cached(name)
             return list(LocalFolder(self._cached / path, name).entries.items())
+        # HfApi.list_repo_tree would wait without end for a server that has stalled.
+        entries: list[Entry] = []
+        repository = self._repository
+        url: str | None = (
+            f"{self._hub.api.endpoint}/api/{repository.kind}s/{repository.id}/tree/"
+            f"{self._commit}/{quote(path, safe='')}"
+        ).rstrip("/")
         with self._hub.calling(f"listing {name}"):
-            listed = self._hub.api.list_repo_tree(
-                self._repository.id,
-                path or None,
-                revision=self._commit,
-                repo_type=self._repository.kind,
-            )
-            return [
-                (item.path.rpartition("/")[2], item.size if isinstance(item, RepoFile) else None)
-                for item in listed
-            ]
+            while url:
+                page = self._hub.client.get(url, build_hf_headers())
+                for item in page.json():
+                    size = item["size"] if item["type"] == "file" else None
+                    entries.append((item["path"].rpartition("/")[2], size))
+                url = page.links.get("next", {}).get("url")
+        return entries
 
     def file(self, path: str, name: str, size: int | None) -> Source:
         # The same on every machine, whichever way the bytes come.

@@ -98,8 +98,7 @@ class Artifacts:
         if first and first not in root.entries:
             logged = runs.logged_models(self.connection, run)
             if models := [m for m in logged if m.name == first and str(m.status) == "READY"]:
-                newest = max(models, key=lambda model: model.creation_timestamp)
-                folder = self.root_folder(newest.artifact_location, f"{root.name}/{first}")
+                folder = self.root_folder(models[-1].artifact_location, f"{root.name}/{first}")
                 return _below(folder, rest)
         return _below(root, match[2])
 

@@ -109,7 +109,7 @@ def test_a_blocks_environment_and_an_account_that_may_not_list(server):
     ("uri", "account", "message"),
     [
         ("s3://team/none", "admin", "does not exist"),
-        ("s3://none/run", "admin", "The bucket does not exist"),
+        ("s3://none/run", "admin", "the bucket does not exist"),
         ("s3://team/run", "stranger", "AWS_ACCESS_KEY_ID"),
     ],
 )
