@@ -15,7 +15,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-fast: .venv/.dev
-	$(BIN)/pytest -n 2 tests/discovery tests/engine tests/formats tests/units
+	$(BIN)/pytest -n 2 tests/discovery tests/engine tests/evaluators tests/formats tests/units
 
 test-stack: .venv/.dev
 	$(BIN)/pytest -m stack tests/stack

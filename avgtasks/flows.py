@@ -88,7 +88,7 @@ def average_checkpoints(
 
 def _heavy_stages(session: Session, recipe: Recipe, order: Order, dask: str | None) -> Delivery:
     """Fetch, average, evaluate and upload; or only evaluate, if the order is for a version."""
-    session.code(Code.of(recipe)).check()
+    session.check_code(Code.of(recipe))
     if isinstance(order, RegisteredAverage):
         return Delivery(order, tasks.evaluate(recipe, order))
     # A cluster's workers fetch their own shards.

@@ -8,6 +8,7 @@ from avgtasks.errors import InputError, listing
 from avgtasks.models.score import legal_key
 from avgtasks.recipe import Evaluate, Promote
 from avgtasks.records import Evaluation, Mode
+from avgtasks.tables import number
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,6 @@ class Decision:
     grounds: str
     # False where the same question may get another answer later.
     final: bool = True
-
-
-def number(value: float) -> str:
-    return f"{value:.6g}"
 
 
 def _gain(ours: float, theirs: float, mode: Mode) -> float:

@@ -31,7 +31,7 @@ def _given(section: BaseModel | None, *ignored: str) -> dict[str, Any] | None:
 
 
 def _evaluation(evaluate: Evaluate | None) -> object:
-    return evaluate and [_given(evaluate, "mode"), evaluate.direction]
+    return evaluate and [_given(evaluate, "mode", "timeout"), evaluate.direction]
 
 
 def model_section(model: Model) -> dict[str, Any]:
@@ -45,6 +45,12 @@ def of_model_section(section: dict[str, Any]) -> str:
 
 def _shaping(making: Making) -> list[object]:
     return [_given(making.average, "device", "weights", "budget"), model_section(making.model)]
+
+
+def of_scoring(making: Making) -> str:
+    """The hash of the settings that decide a candidate's score in a search."""
+    average = _given(making.average, "device", "weights", "budget", "search")
+    return _hash(average, model_section(making.model), _given(making.evaluate, "mode", "timeout"))
 
 
 def result_key(making: Making, used: Sequence[Ref], refreshed: bool) -> str:
@@ -100,4 +106,4 @@ def of_mix(average: Average) -> str | None:
 
 
 def verdict_settings(judging: Judging) -> str:
-    return _hash(_evaluation(judging.evaluate), _given(judging.promote, "approval"))[:16]
+    return _hash(_evaluation(judging.evaluate), _given(judging.promote, "approval", "timeout"))[:16]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 Mode = Literal["min", "max"]
+SearchMethod = Literal["none", "window", "greedy", "auto"]
+USUAL_BUDGET = 100
 
 
 @dataclass(frozen=True)
@@ -21,16 +23,30 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class ScoredCandidate:
+    name: str
+    # How many are in it.
+    checkpoints: int
+    score: float
+    # Whether it is the result; or after `best` alone, a part of it.
+    chosen: bool
+
+
+@dataclass(frozen=True)
 class Averaged:
     """What `avgtasks.average` wrote, or would write. The inputs are oldest first."""
 
-    # None after a dry run that was given no output.
+    # None if none was given.
     output: str | None
     inputs: tuple[AveragedInput, ...]
     notices: tuple[str, ...]
     skipped: tuple[Skipped, ...] = ()
     # What gave the order, and what the other witnesses say of it.
     evidence: tuple[str, ...] = ()
+    # What an evaluator scored: the chosen first, and then the best first.
+    candidates: tuple[ScoredCandidate, ...] = ()
+    # The result itself, where there is no output to hold it.
+    state_dict: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -83,6 +99,12 @@ class Mix:
     weights: tuple[float, ...]
     refreshed: bool = False
     label: str = field(default="", compare=False)
+
+    @property
+    def name(self) -> str:
+        """What reports call it. The first release's labels already mention a refresh."""
+        ending = ", BatchNorm refreshed"
+        return self.label + ending if self.refreshed and ending not in self.label else self.label
 
     @property
     def members(self) -> list[int]:

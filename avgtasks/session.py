@@ -9,6 +9,8 @@ from typing import Self
 
 from avgtasks.discovery.opened import OpenCheckpoints
 from avgtasks.errors import DamagedError
+from avgtasks.evaluators.scripts import runnable_copy, script_files
+from avgtasks.evaluators.spec import Parts
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models import fingerprint
 from avgtasks.models.build import ModelSpec, loader_for
@@ -87,28 +89,36 @@ class Session:
         with self._lock:
             if code not in self._code:
                 loan = Loan(self.connection.address)
-                self._code[code] = UserCode(self._folder_of(code), code.functions, loan)
+                self._code[code] = UserCode(self._folder_of(code), code.parts.functions, loan)
             return self._code[code]
 
-    def code_hash(self, code: Code, functions: tuple[str, ...]) -> str | None:
-        """The hash of what some functions are made of, as this run first saw it."""
-        if not functions:
+    def check_code(self, code: Code) -> None:
+        """Fail now if something that the recipe names is missing."""
+        code.parts.check(self.code(code))
+
+    def code_hash(self, code: Code, parts: Parts) -> str | None:
+        """The hash of what some of a recipe's code is made of, as this run first saw it."""
+        if not parts:
             return None
-        if (code, functions) not in self._code_hashes:
-            user_code = self.code(code)
-            if code.is_stored:  # only a GPU worker may be able to import it
-                found = fingerprint.of_files(user_code.folder, functions)
-            else:
-                found = fingerprint.of_functions(user_code, functions)
-            self._code_hashes[code, functions] = found
-        return self._code_hashes[code, functions]
+        if (code, parts) not in self._code_hashes:
+            user_code, found = self.code(code), ""
+            if parts.functions and code.is_stored:  # only a GPU worker may be able to import it
+                found = fingerprint.of_files(user_code.folder, parts.functions)
+            elif parts.functions:
+                found = fingerprint.of_functions(user_code, parts.functions)
+            if parts.commands or parts.task_paths:
+                scripts = script_files(user_code.folder, parts.commands, parts.task_paths)
+                found += fingerprint.of_scripts(scripts)
+            self._code_hashes[code, parts] = found
+        return self._code_hashes[code, parts]
 
     def _folder_of(self, code: Code) -> Path:
-        if not code.functions:  # then its folder need not be on this machine
+        if not (code.parts or code.parts.uses_harness):  # then it need not be on this machine
             return self.scratch.new_folder()
-        if code.is_stored:
-            return local_copy(self.artifacts.open_folder(code.location or ""), self.scratch)
-        return Path(code.location or ".").expanduser().absolute()
+        if not code.is_stored:
+            return Path(code.location or ".").expanduser().absolute()
+        stored = local_copy(self.artifacts.open_folder(code.location or ""), self.scratch)
+        return runnable_copy(stored, self.scratch.new_folder()) if code.parts.commands else stored
 
     @contextmanager
     def loader(

@@ -14,9 +14,13 @@ def table(*rows: Sequence[object]) -> str:
     return "\n".join(lines)
 
 
+def number(value: float) -> str:
+    return f"{value:.6g}"
+
+
 def _cell(value: object) -> str:
     if value is None:
         return "-"
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return number(value)
     return str(value)

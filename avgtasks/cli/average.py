@@ -7,6 +7,7 @@ from argparse import Namespace
 from avgtasks.cli import Printed, options_of
 from avgtasks.cli.accounting import accounting
 from avgtasks.local.average import average
+from avgtasks.reports.findings import candidate_rows
 from avgtasks.tables import table
 
 
@@ -20,4 +21,12 @@ def command(arguments: Namespace) -> Printed:
     if arguments.dry_run:
         lines[0] = f"Would average {len(rows)} checkpoints, oldest first:"
         lines += accounting(result.evidence, result.skipped)
-    return "\n".join(lines), dataclasses.asdict(result)
+    if result.candidates:
+        header = "candidate", "checkpoints", arguments.metric or "score"
+        scored = table(header, *candidate_rows(result.candidates))
+        lines.insert(0, f"Scored {len(result.candidates)} candidates:\n{scored}")
+        offer = "For a picture, run this again with --plot FILE.png --force; the scores are kept."
+        lines.append(f"Drew {arguments.plot}." if arguments.plot else offer)
+    document = dataclasses.asdict(result)
+    del document["state_dict"]
+    return "\n".join(lines), document

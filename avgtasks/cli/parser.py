@@ -4,6 +4,7 @@ import argparse
 from typing import Any, get_args
 
 from avgtasks.options import Dtype, Integers, Keys
+from avgtasks.records import Mode, SearchMethod
 
 _EPILOG = (
     "Servers are named by MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, "
@@ -106,3 +107,17 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
     add("--keys", choices=get_args(Keys), default="strict", help="common: average what matches")
     add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
     add("--force", action="store_true", help="replace an existing output")
+
+    add = command.add_argument_group("letting an evaluator choose").add_argument
+    add(
+        "--evaluate",
+        metavar="COMMAND",
+        help="such as 'python eval.py {path}'; its last line is a number or a JSON object",
+    )
+    add("--search", choices=get_args(SearchMethod), default="none", help="keep the best mix")
+    add("--best", type=int, metavar="N", help="score each checkpoint, and use the N best")
+    add("--metric", metavar="NAME", help="the score that counts")
+    add("--mode", choices=get_args(Mode), help="needed unless the metric's name shows it")
+    add("--budget", type=int, metavar="N", help="the most evaluations in a search (default: 100)")
+    add("--timeout", type=float, metavar="SECONDS", help="for the command (default: 6 hours)")
+    add("--plot", metavar="FILE", help="draw the scores in a .png, .svg or .pdf file")

@@ -34,14 +34,13 @@ def command(arguments: Namespace) -> Printed:
 def _select(recipe: Recipe) -> Selection:
     from avgtasks.recipe.needs import Making
     from avgtasks.session import Session
-    from avgtasks.stages.average.scoring import rescore
-    from avgtasks.stages.average.spread import in_this_process
+    from avgtasks.stages.average.scoring import Scoring
     from avgtasks.stages.discover import discover
     from avgtasks.stages.validate import validate
 
     making = Making.of(recipe)
     with Session() as session:
-        session.code(making.code).check()
+        session.check_code(making.code)
         selection = discover(session, recipe.source, recipe.select, recipe.average)
         if selection.waiting:
             return selection
@@ -49,7 +48,9 @@ def _select(recipe: Recipe) -> Selection:
         if not recipe.select.rescore:
             return selection
         with session.downloading():
-            return rescore(session, making, selection, in_this_process(session, making))
+            scoring = Scoring(session, making, selection)
+            scoring.rescore()
+            return scoring.selection
 
 
 def _describe(recipe: Recipe, selection: Selection) -> str:

@@ -37,7 +37,7 @@ def command(arguments: Namespace) -> Printed:
         version = Registry(session.connection, recipe.registry.name).version(arguments.version)
         average, scores = lineage.read(session.artifacts, version), None
         try:
-            session.code(judging.code).check()
+            session.check_code(judging.code)
             scores = evaluate(session, judging, average)
         except InputError as error:
             if not override:

@@ -33,7 +33,7 @@ def run_flow(
         # The commonest mistakes show before Prefect takes its seconds to start.
         with status("Checking the recipe"):
             check_source(session.connection, recipe.source)
-            session.code(Code.of(recipe)).check()
+            session.check_code(Code.of(recipe))
         with status("Starting Prefect"):
             from avgtasks.flows import average_checkpoints
             from avgtasks.orchestration.server import prefect_explained, reach_prefect

@@ -29,6 +29,11 @@ def as_checkpoint(state: Mapping[str, Any], name: str) -> Checkpoint:
     weights: dict[str, Weight] = {}
     for key, value in state.items():
         if isinstance(value, torch.Tensor):
+            is_dense = value.layout == torch.strided and not (value.is_meta or value.is_quantized)
+            if not is_dense or hasattr(value, "device_mesh"):  # a DTensor is one rank's share
+                raise InputError(
+                    f"{name}: {key!r} is not a plain, dense tensor. Pass its full values."
+                )
             weights[key] = stored(value)
         elif is_extra_state(key):
             weights[key] = ExtraState(value, 2)

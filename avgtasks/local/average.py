@@ -1,25 +1,30 @@
-"""Averaging files and folders on this machine."""
+"""Averaging files, folders and state dicts on this machine."""
 
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from avgtasks.discovery.choosing import Request
-from avgtasks.discovery.finding import find_checkpoints
-from avgtasks.discovery.inputs import series_at
+from avgtasks.discovery.choosing import Choice, Request
 from avgtasks.discovery.selection import PlainRules
 from avgtasks.discovery.series import Listed
-from avgtasks.discovery.walking import Node
-from avgtasks.engine import loop, outputs
+from avgtasks.engine import loop, outputs, parts
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.lora import plan_average
-from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG
 from avgtasks.engine.plan import Plan
 from avgtasks.engine.review import review
 from avgtasks.errors import InputError
-from avgtasks.formats import layout
 from avgtasks.local.choice import choose_inputs
+from avgtasks.local.given import Input, StrPath, series_of
+from avgtasks.local.output import (
+    candidates_folder,
+    check_output,
+    check_plot,
+    check_target,
+    output_notices,
+)
+from avgtasks.local.searching import Evaluation, LocalSearch
+from avgtasks.local.stores import any_store
 from avgtasks.options import (
     Dtype,
     Integers,
@@ -31,16 +36,15 @@ from avgtasks.options import (
     shares,
 )
 from avgtasks.progress import progress_line
-from avgtasks.records import Averaged, AveragedInput
-from avgtasks.storage.atomic import check_replaceable
-from avgtasks.storage.disk import LocalFolder
+from avgtasks.records import Averaged, AveragedInput, Mode, SearchMethod, Skipped
+from avgtasks.reports import plots
+from avgtasks.reports.findings import Findings
 
-StrPath = str | os.PathLike[str]
 _SAVED_DURING_A_RUN = re.compile(r"(checkpoint|ckpt|step|epoch|iter)\D?\d+", re.I)
 
 
 def average(
-    inputs: StrPath | Sequence[StrPath],
+    inputs: Input | Iterable[Input],
     output: StrPath | None,
     *,
     last: int | None = None,
@@ -55,6 +59,14 @@ def average(
     device: str = "auto",
     force: bool = False,
     dry_run: bool = False,
+    evaluate: str | Callable[[Path], Any] | None = None,
+    search: SearchMethod = "none",
+    best: int | None = None,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    budget: int | None = None,
+    timeout: float | None = None,
+    plot: StrPath | None = None,
 ) -> Averaged:
     """Average checkpoints into `output`, as `avgtasks average` does.
 
@@ -64,12 +76,13 @@ def average(
     Checkpoints with identical weights count once, unless `weights` lists numbers.
 
     Args:
-        inputs: Files, checkpoint folders, folders of checkpoints or globs; one or several.
+        inputs: Files, checkpoint folders, folders of checkpoints, globs or URIs; one or several.
+            Or state dicts, oldest first, which are not changed.
         output: Where the result goes. It appears whole or not at all. A name that ends in
             `.safetensors` gives a bare safetensors file. Otherwise the newest input decides: a
             torch file is rewritten with the averaged weights, a Hugging Face folder or a folder
             of parts gives a folder (unless the name has a suffix like `.pt`), and the rest give
-            a bare state dict. It may be None for a dry run.
+            a bare state dict. With None, the result is returned as `state_dict`.
         last: Use only this many of the newest checkpoints.
         steps: Use only the steps in an inclusive range: "10:20", "10:" or ":20". This applies
             before `last`.
@@ -92,12 +105,24 @@ def average(
             averages what matches, takes the rest from the newest, and lists it in the notices.
         device: Where the arithmetic runs: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there
             is one.
-        force: Replace an existing output. An input is never replaced.
+        force: Replace an existing output. An input is never replaced. Scores that were kept from
+            an earlier search are then used only if the first of them comes out again.
         dry_run: Choose and check the inputs from their headers, and write nothing.
+        evaluate: What scores a candidate, for `search` and `best`: a command with `{path}` in it,
+            whose last line of output is a number or a JSON object; or a function of that path.
+            The candidate is in the newest input's own format.
+        search: "window", "greedy" or "auto": try mixes of the checkpoints, and keep the best.
+        best: Score each checkpoint, and use only this many of the best.
+        metric: The score that counts, where the evaluator gives several.
+        mode: "min" or "max". It may be left out if the metric's name leaves no doubt.
+        budget: The most evaluations that a search makes. By default, 100.
+        timeout: Seconds after which the command is stopped. By default, six hours.
+        plot: A .png, .svg or .pdf file, to draw the checkpoints' and candidates' scores in.
 
     Returns:
         A record with `output`, `inputs` (the `path`, `step` and `weight` of each, oldest first),
-        `skipped` (the `uri` and `reason` of every other file), `evidence` for the order, and
+        `skipped` (the `uri` and `reason` of every other file), `evidence` for the order,
+        `candidates` (the `name`, `checkpoints`, `score` and `chosen` of each that was scored) and
         `notices`. Read the notices: they list whatever was unexpectedly left out or not averaged.
 
     Raises:
@@ -107,48 +132,81 @@ def average(
     Example:
         >>> avgtasks.average("runs/7/checkpoints", "average.pt", last=5, weights="ema:0.8")
     """
-    options = Options(dtype, section, integers, keys, device)
-    weighting = parse_weights(weights)
-    if output is None and not dry_run:
-        raise InputError("There is no output. Give one, or ask for a dry run.")
-    target = None if output is None else Path(output).expanduser()
+    options, weighting = Options(dtype, section, integers, keys, device), parse_weights(weights)
+    evaluation = Evaluation(evaluate, search, best, metric, mode, budget, timeout)
+    evaluation.check(weighting, last)
     resolve_device(device)
-    if target:
-        check_replaceable(target, force)
-    arguments = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    request = Request(PlainRules(steps=steps, last=last), weighting, section)
+    target = None if output is None else check_target(output, force)
+    picture = None if plot is None else check_plot(plot, evaluation.is_wanted, force)
+    rules = PlainRules(steps=steps, last=last)
+    request = Request(rules, "uniform" if best else weighting, section, windows=search == "window")
     names_a_folder = bool(target and not any(s[1:].isalpha() for s in target.suffixes))
-    series, given = series_at(
-        [os.fspath(argument) for argument in arguments],
-        step_format,
-        output=target,
-        whole_folders=names_a_folder and not weights_only and section is None,
-    )
-    chosen, choice = choose_inputs(series, request)
-    amounts = _weights_of(chosen, given, weighting)
-    if isinstance(weighting, tuple) and _names_are_out_of_order(chosen, given):
-        choice.notices.append("The weights follow the names' order, which is not oldest first.")
+    whole_folders = names_a_folder and not weights_only and section is None
 
-    checkpoints = [listed.open() for listed in chosen]
-    plan = plan_average(checkpoints, amounts, options, from_one_run(chosen))
-    output_notices = []
-    if target:
-        kind = outputs.kind_of(target, plan.newest, weights_only)
-        _check_output(target, kind, [listed.uri for listed in given])
+    with any_store() as open_uri:
+        series, given = series_of(
+            inputs, step_format, open_uri, output=target, whole_folders=whole_folders
+        )
+        chosen, choice = choose_inputs(series, request)
+        amounts = _weights_of(chosen, given, request.weighting)
+        if isinstance(request.weighting, tuple) and _names_are_out_of_order(chosen, given):
+            choice.notices.append("The weights follow the names' order, which is not oldest first.")
+        one_run = from_one_run(chosen)
+
+        def plan_of(members: Sequence[Listed], their_weights: Sequence[float]) -> Plan:
+            return plan_average([each.open() for each in members], their_weights, options, one_run)
+
+        plan = plan_of(chosen, amounts)
+        kind = outputs.kind_of(target, plan.newest, weights_only) if target else None
+        if target and kind:
+            check_output(target, kind, [listed.uri for listed in given])
+        findings = None
+        if evaluation.is_wanted and dry_run:
+            choice.notices.append("A dry run scores nothing. The evaluator chooses among these.")
+        elif evaluation.is_wanted:
+            searcher = LocalSearch(evaluation, chosen, plan_of, candidates_folder(target))
+            findings = searcher.run(options, weighting, force)
+            chosen, amounts = _narrowed(chosen, findings, choice)
+            plan = plan_of(chosen, amounts)
+
+        state = None
         if not dry_run:
             with progress_line("Averaging") as progress:
-                outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
-        output_notices = _output_notices(plan, kind)
+                if target and kind:
+                    outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
+                else:
+                    state = outputs.in_memory(parts.one_model(plan), loop.Pass(progress=progress))
+        notices = [*choice.notices, *plan.notices, *review(plan), *output_notices(plan, kind)]
+    if len(chosen) == 1 and not findings:
+        notices.append("There is only one distinct checkpoint, so the output holds its weights.")
+    if picture and findings:
+        plots.draw(findings, picture)
     return Averaged(
         str(target) if target else None,
         tuple(
             AveragedInput(listed.uri, listed.step, weight)
             for listed, weight in zip(chosen, normalised(amounts), strict=True)
         ),
-        (*choice.notices, *plan.notices, *review(plan), *output_notices),
+        tuple(notices),
         tuple(choice.skipped),
         tuple(choice.evidence),
+        tuple(findings.candidates()) if findings else (),
+        state,
     )
+
+
+def _narrowed(
+    chosen: Sequence[Listed], findings: Findings, choice: Choice
+) -> tuple[list[Listed], list[float]]:
+    """The inputs that an evaluator has kept, and their weights. The others go into the account."""
+    selection = findings.selection
+    weight_of = {ref.uri: ref.weight for ref in selection.used}
+    unused = [ref for ref in selection.checkpoints if not ref.weight]
+    choice.skipped[:0] = [Skipped(ref.uri, "it is not in the best mix") for ref in unused]
+    choice.skipped[:0] = selection.skipped
+    choice.notices += [*selection.notices, *findings.remarks()]
+    kept = [listed for listed in chosen if listed.uri in weight_of]
+    return kept, [weight_of[listed.uri] for listed in kept]
 
 
 def _weights_of(
@@ -183,42 +241,3 @@ def from_one_run(chosen: Sequence[Listed]) -> bool:
     paths = [Path(listed.uri) for listed in chosen]
     in_one_folder = len({path.resolve().parent for path in paths}) == 1
     return in_one_folder and all(_SAVED_DURING_A_RUN.search(path.name) for path in paths)
-
-
-def _check_output(output: Path, kind: outputs.Kind, inputs: Sequence[str]) -> None:
-    """Raise if writing the output would destroy an input, or a folder that is no checkpoint."""
-    target = output.resolve()
-    for name in inputs:
-        path = Path(name).resolve()
-        if path.is_relative_to(target) or target.is_relative_to(path):
-            raise InputError(
-                f"Writing {output} would change the input {name}. Choose another output."
-            )
-    if output.is_dir() and not (kind == "folder" and _is_replaceable(output)):
-        raise InputError(f"{output} is a folder that this result cannot replace. Name another.")
-
-
-def _is_replaceable(path: Path) -> bool:
-    """Whether a folder is empty, one checkpoint, or an earlier result."""
-    folder = LocalFolder(path, str(path))
-    root = Node.of(folder, str(path))
-    if not folder.entries or find_checkpoints([root]).checkpoints == [root]:
-        return True
-    try:
-        return layout.open_checkpoint(folder).is_average
-    except InputError:
-        return False
-
-
-def _output_notices(plan: Plan, kind: outputs.Kind) -> list[str]:
-    """What the user should know about this kind of output."""
-    notices = []
-    if len(plan.checkpoints) == 1:
-        notices.append("There is only one distinct checkpoint, so the output holds its weights.")
-    if kind == "torch" and len(plan.entries) < sum(map(len, plan.newest.sections.values())):
-        notices.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
-    if plan.newest.adapter_config and kind != "folder":
-        notices.append("The adapter's config is not in this file. PEFT needs a folder as output.")
-    if DIFFUSERS_CONFIG in plan.newest.metadata and kind == "bare torch":
-        notices.append("The adapter's scale is not in this file. diffusers needs a .safetensors.")
-    return notices + outputs.notices(plan, kind)

@@ -9,7 +9,7 @@ import dis
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -56,6 +56,12 @@ def of_functions(code: UserCode, functions: Collection[str]) -> str:
     return _hash(_sources(files) + live.facts)
 
 
+def of_scripts(files: Collection[Path]) -> str:
+    """The hash of some scripts, wherever they lie. Python's comments and layout do not count."""
+    contents = [_code_in(file) if file.suffix == ".py" else file.read_bytes() for file in files]
+    return _hash(sorted(map(repr, contents)))
+
+
 def of_model(model: nn.Module) -> str:
     """The hash of a model's classes, settings and unsaved tensors, for when it cannot be called."""
     live = _LiveCode(set)
@@ -71,12 +77,16 @@ def of_model(model: nn.Module) -> str:
     return _hash(live.facts)
 
 
-def _hash(facts: list[object]) -> str:
+def _hash(facts: Sequence[object]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _sources(files: Mapping[Path, Path]) -> list[object]:
-    return [(str(name), ast.unparse(ast.parse(file.read_bytes()))) for name, file in files.items()]
+    return [(str(name), _code_in(file)) for name, file in files.items()]
+
+
+def _code_in(file: Path) -> str:
+    return ast.unparse(ast.parse(file.read_bytes()))
 
 
 class _LiveCode:

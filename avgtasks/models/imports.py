@@ -18,9 +18,12 @@ from avgtasks.models.user_code import blamed
 
 
 def import_closure(
-    folder: Path, modules: Iterable[str], elsewhere: Callable[[str], bool] = lambda package: False
+    folder: Path,
+    modules: Iterable[str],
+    elsewhere: Callable[[str], bool] = lambda package: False,
+    scripts: Iterable[Path] = (),
 ) -> tuple[dict[Path, Path], set[str]]:
-    """The local files that some modules import, and the other packages that they name.
+    """The local files that some modules or scripts import, and the other packages that they name.
 
     Each file is given by its path below its import root. That is the folder, or wherever a package
     that is not installed lies, if `elsewhere` says so for that package.
@@ -28,6 +31,7 @@ def import_closure(
     files: dict[Path, Path] = {}
     roots: dict[str, Path | None] = {}
     visited, pending = set(), list(modules)
+    pending += [name for script in scripts for name in _imports(script, "")]
     while pending:
         if (name := pending.pop()) in visited or not name:
             continue

@@ -17,7 +17,7 @@ def match_keys(expected: State, given: State, name: str, origin: str) -> dict[st
     Of keys that the model ties, one will do.
     """
     cleaned = clean_keys(expected)
-    prefix = _wrapper_prefix(given.keys(), cleaned)
+    prefix = wrapper_prefix(given.keys(), cleaned)
     names = {key: prefix + clean for key, clean in zip(expected, cleaned, strict=True)}
     problems = [f"{key!r} is not in the model" for key in given.keys() - names.values()]
     for group in tied_groups(expected):
@@ -55,7 +55,7 @@ def tied_groups(state: State) -> list[list[str]]:
     return list(groups.values())
 
 
-def _wrapper_prefix(theirs: Collection[str], ours: Collection[str]) -> str:
+def wrapper_prefix(theirs: Collection[str], ours: Collection[str]) -> str:
     """The prefix that best explains their names, such as a LightningModule's `net.`."""
     shared = os.path.commonprefix([key.split(".")[:-1] for key in theirs])
     prefixes = ["".join(f"{part}." for part in shared[:end]) for end in range(len(shared) + 1)]

@@ -58,17 +58,24 @@ class Evaluator:
             running(self.code, self.device, what),
             torch.no_grad(),
         ):
-            # A copy, since a function that changes its arguments would change the recipe.
-            result = self.code.resolve(self.name)(model, **copy.deepcopy(self._args))
-            if isinstance(result, Iterator):
-                scores = _mean(result, self.metric, what)
-            else:
-                scores = _read(result, self.metric, what)
-        if self.metric not in scores.metrics:
-            returned = f"returned no {self.metric!r}, only: {listing(scores.metrics, 20)}"
-            hint = suggestion(self.metric, scores.metrics) or " Set evaluate.metric to one of them."
-            raise InputError(f"{what} {returned}.{hint}")
-        return scores
+            return read_scores(self._result_for(model), self.metric, what)
+
+    def _result_for(self, model: torch.nn.Module) -> Any:
+        # A copy, since a function that changes its arguments would change the recipe.
+        return self.code.resolve(self.name)(model, **copy.deepcopy(self._args))
+
+
+def read_scores(result: Any, metric: str, what: str) -> Scores:
+    """What an evaluator gave back, as named numbers. `what` starts the sentence of an error."""
+    if isinstance(result, Iterator):
+        scores = _mean(result, metric, what)
+    else:
+        scores = _read(result, metric, what)
+    if metric not in scores.metrics:
+        returned = f"returned no {metric!r}, only: {listing(scores.metrics, 20)}"
+        hint = suggestion(metric, scores.metrics) or " Set evaluate.metric to one of them."
+        raise InputError(f"{what} {returned}.{hint}")
+    return scores
 
 
 def _read(result: Any, metric: str, what: str) -> Scores:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from avgtasks.errors import AvgtasksError, InputError, suggestion
+from avgtasks.live_functions import LiveFunction
 from avgtasks.models.modules import PrivateModules, is_library
 
 # Imports, random generators and torch's tracing belong to the whole process, so runs take turns.
@@ -35,7 +36,8 @@ class UserCode:
                 f"The recipe's code folder {folder} is not on this machine. Check `code`."
             )
         self.folder, self._functions, self._surroundings = folder, functions, surroundings
-        self._modules = PrivateModules(folder, [module_of(name) for name in functions])
+        named = [name for name in functions if not isinstance(name, LiveFunction)]
+        self._modules = PrivateModules(folder, [module_of(name) for name in named])
         self._is_active = False
         self._default_dtype: torch.dtype | None = None
 
@@ -67,6 +69,8 @@ class UserCode:
 
     def resolve(self, function: str) -> Callable[..., Any]:
         """The function that `module:name` means just now."""
+        if isinstance(function, LiveFunction):
+            return function.target
         module_name, _, path = function.partition(":")
         with self.active(), blamed(f"Importing {function}"):
             try:

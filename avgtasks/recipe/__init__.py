@@ -1,12 +1,11 @@
 """What the user wants: the schema, its YAML, and drafts."""
 
-from avgtasks.recipe.direction import usual_mode
+from avgtasks.direction import usual_mode
+from avgtasks.recipe.judging import Evaluate, Promote
 from avgtasks.recipe.schema import Recipe
 from avgtasks.recipe.sections import (
     AverageSection,
-    Evaluate,
     Model,
-    Promote,
     Register,
     Select,
     Source,

@@ -5,9 +5,19 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    Tag,
+    WrapValidator,
+    model_validator,
+)
 
+from avgtasks.command_line import split_command
 from avgtasks.errors import InputError, listing, suggestion
+from avgtasks.live_functions import LiveFunction
 from avgtasks.options import check_device, check_step_format, parse_steps, parse_weights
 
 # pydantic puts a label for each side of a union in an error's location, among the real keys.
@@ -40,14 +50,25 @@ def _matching(pattern: str, remedy: str) -> AfterValidator:
     return AfterValidator(validate)
 
 
+def _name_or_callable(value: Any, check_name: Callable[[Any], str]) -> str:
+    if isinstance(value, LiveFunction):
+        return value
+    return LiveFunction(value) if callable(value) else check_name(value)
+
+
 _one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
 StepFormat = Annotated[str, _checked_by(check_step_format)]
 Function = Annotated[
-    str, _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "write module:name, as in eval:score")
+    str,
+    _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "write module:name, as in eval:score"),
+    WrapValidator(_name_or_callable),
 ]
+Command = Annotated[str, _checked_by(split_command)]
+Seconds = Annotated[float, Field(gt=0)]
+Texts = Annotated[tuple[Text, ...], _one_or_more, Field(min_length=1)]
 RunId = Annotated[str, _matching(r"[\w-]+", "give the run's id, as MLflow shows it")]
 ModelUri = Annotated[
     str, _matching(r"models:/.+", "write models:/NAME/VERSION or models:/NAME@ALIAS")

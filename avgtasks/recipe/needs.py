@@ -3,28 +3,47 @@
 from dataclasses import dataclass
 from typing import Self
 
+from avgtasks.command_line import USUAL_TIMEOUT_SECONDS
 from avgtasks.errors import InputError
+from avgtasks.evaluators.spec import EvaluatorSpec, Parts
 from avgtasks.models.build import ModelSpec
 from avgtasks.recipe import AverageSection, Evaluate, Model, Promote, Recipe, Register, Select
 
 
 @dataclass(frozen=True)
 class Code:
-    """Where a recipe's modules are, and the functions that it names."""
+    """Where a recipe's modules and scripts are, and which of them it names."""
 
     # A folder, or the `runs:/` URI that a deployment stored it under. None is the current folder.
     location: str | None
-    functions: tuple[str, ...] = ()
+    parts: Parts = Parts()  # noqa: RUF009 (it is frozen)
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
-        named = [recipe.model.factory, recipe.model.example, recipe.average.refresh_batchnorm]
-        named += [section.function for section in (recipe.evaluate, recipe.promote) if section]
-        return cls(recipe.code, tuple(name for name in named if name))
+        parts = _model_parts(recipe.model, recipe.average)
+        for section in (recipe.evaluate, recipe.promote):
+            if section and section.has_evaluator:
+                parts += _spec(section, "").parts
+        return cls(recipe.code, parts)
+
+    @property
+    def runs_models(self) -> bool:
+        """Whether any of it is given a model. A command is given only files."""
+        return bool(self.parts.functions or self.parts.uses_harness)
 
     @property
     def is_stored(self) -> bool:
         return (self.location or "").startswith("runs:/")
+
+
+def _model_parts(model: Model, average: AverageSection) -> Parts:
+    return Parts.of_functions(model.factory, model.example, average.refresh_batchnorm)
+
+
+def _spec(section: Evaluate | Promote, metric: str) -> EvaluatorSpec:
+    timeout = section.timeout or USUAL_TIMEOUT_SECONDS
+    harness = section.lm_eval.model_dump() if section.lm_eval else None
+    return EvaluatorSpec(metric, section.function, section.args, section.command, timeout, harness)
 
 
 @dataclass(frozen=True)
@@ -43,10 +62,13 @@ class _ModelSections:
         )
 
     @property
-    def model_functions(self) -> tuple[str, ...]:
+    def model_parts(self) -> Parts:
         """The functions that shape the exported model."""
-        named = self.model.factory, self.model.example, self.average.refresh_batchnorm
-        return tuple(name for name in named if name)
+        return _model_parts(self.model, self.average)
+
+    @property
+    def search_evaluator(self) -> EvaluatorSpec:
+        return _spec(self.required_evaluate, self.required_evaluate.metric)
 
     @property
     def required_evaluate(self) -> Evaluate:
@@ -71,9 +93,9 @@ class Making(_ModelSections):
         return self.average.search != "none"
 
     @property
-    def choosing_functions(self) -> tuple[str, ...]:
+    def choosing_parts(self) -> Parts:
         """The evaluator, if it has a say in which checkpoints are mixed."""
-        return (self.required_evaluate.function,) if self.searches or self.select.rescore else ()
+        return self.search_evaluator.parts if self.searches or self.select.rescore else Parts()
 
 
 @dataclass(frozen=True)
@@ -94,13 +116,19 @@ class Judging(_ModelSections):
         return self.promote.alias if self.promote else None
 
     @property
-    def scoring_functions(self) -> tuple[str, ...]:
-        """The functions that the gate's scores depend on."""
+    def scoring_parts(self) -> Parts:
+        """The code that the gate's scores depend on."""
         if self.evaluate is None:
-            return ()
-        return tuple(name for name in (self.scored_by.function, self.model.factory) if name)
+            return Parts()
+        return self.gate_evaluator.parts + Parts.of_functions(self.model.factory)
 
     @property
-    def scored_by(self) -> Evaluate | Promote:
-        """The section whose function and args the gate uses."""
-        return self.promote if self.promote and self.promote.function else self.required_evaluate
+    def is_held_out(self) -> bool:
+        """Whether the gate has an evaluator of its own."""
+        return bool(self.promote and self.promote.has_evaluator)
+
+    @property
+    def gate_evaluator(self) -> EvaluatorSpec:
+        if self.promote and self.is_held_out:
+            return _spec(self.promote, self.required_evaluate.metric)
+        return self.search_evaluator

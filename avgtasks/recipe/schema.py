@@ -10,11 +10,10 @@ from avgtasks.errors import InputError
 from avgtasks.recipe import yaml_file
 from avgtasks.recipe.explanations import explain
 from avgtasks.recipe.fields import Section, Text
+from avgtasks.recipe.judging import Evaluate, Promote
 from avgtasks.recipe.sections import (
     AverageSection,
-    Evaluate,
     Model,
-    Promote,
     Register,
     Select,
     Source,
@@ -29,6 +28,7 @@ class Recipe(Section):
 
         Recipe(source={"experiment": "digits"}, select={"last": 5}, register={"name": "digits"})
 
+    Wherever a file names a function as `module:name`, the function itself will do here.
     Only `source` and `register` are required. A recipe is immutable, and a task's `.map` takes it
     as one argument, without `unmapped`.
 

@@ -1,14 +1,12 @@
 """The sections of a recipe, each with the rules among its own keys."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from avgtasks.direction import required_mode
 from avgtasks.options import Dtype, Integers, Keys, Options
-from avgtasks.recipe.direction import required_mode, usual_mode
 from avgtasks.recipe.fields import (
-    Alias,
-    Amount,
     Arguments,
     Count,
     Device,
@@ -22,7 +20,7 @@ from avgtasks.recipe.fields import (
     Text,
     Weights,
 )
-from avgtasks.records import Mode
+from avgtasks.records import USUAL_BUDGET, Mode, SearchMethod
 
 
 class Source(Section):
@@ -92,8 +90,8 @@ class AverageSection(Section):
     # A model with an attribute called `keys` breaks dict(model), which Prefect calls.
     matching: Keys = Field(default="strict", alias="keys")
     device: Device = "auto"
-    search: Literal["none", "window", "greedy", "auto"] = "none"
-    budget: Count = 100
+    search: SearchMethod = "none"
+    budget: Count = USUAL_BUDGET
     refresh_batchnorm: Function | None = None
 
     @model_validator(mode="after")
@@ -125,74 +123,8 @@ class Model(Section):
         return self
 
 
-class Evaluate(Section):
-    """How to score a model, and which score counts."""
-
-    function: Function
-    args: Arguments = Field(default={})
-    metric: Text
-    mode: Mode | None = None
-
-    @model_validator(mode="after")
-    def _has_direction(self) -> Self:
-        required_mode(self.metric, self.mode)
-        return self
-
-    @property
-    def direction(self) -> Mode:
-        """Whether the metric should be low or high."""
-        return required_mode(self.metric, self.mode)
-
-
 class Register(Section):
     """Where the result goes in MLflow."""
 
     name: ModelName
     experiment: Text = "avgtasks"
-
-
-class Guard(Section):
-    """How far another metric may move from that of the alias's holder."""
-
-    max_drop: Amount | None = None
-    max_rise: Amount | None = None
-
-    @model_validator(mode="after")
-    def _bounds_something(self) -> Self:
-        if self.max_drop is None and self.max_rise is None:
-            raise ValueError("give max_drop or max_rise.")
-        return self
-
-
-def _expand_guards(guards: Any) -> Any:
-    """Give every guard its long form."""
-    if not isinstance(guards, dict):
-        return guards or {}
-    return {metric: _expand_guard(str(metric), bound) for metric, bound in guards.items()}
-
-
-def _expand_guard(metric: str, bound: Any) -> Any:
-    """Turn a bare number, which is how much worse a metric may get, into a bound."""
-    if isinstance(bound, dict | Guard):
-        return bound
-    if (mode := usual_mode(metric)) is None:
-        raise ValueError(f"say which way {metric!r} must not move, with max_drop or max_rise.")
-    return {"max_rise" if mode == "min" else "max_drop": bound}
-
-
-class Promote(Section):
-    """Which alias to move, and what the average must show first."""
-
-    alias: Alias = "champion"
-    function: Function | None = None
-    args: Arguments = Field(default={})
-    min_gain: Amount = 0.0
-    confidence: Annotated[float, Field(ge=0.5, le=0.999)] | None = None
-    guards: Annotated[dict[str, Guard], BeforeValidator(_expand_guards)] = Field(default={})
-    approval: bool = False
-
-    @model_validator(mode="after")
-    def _args_need_function(self) -> Self:
-        if self.args and not self.function:
-            raise ValueError("args are for promote.function; add it, or remove them.")
-        return self

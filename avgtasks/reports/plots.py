@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from avgtasks.gate import number
 from avgtasks.records import Ref, single_scores
-from avgtasks.reports.text import Report
+from avgtasks.reports.findings import Findings
+from avgtasks.tables import number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,16 +19,16 @@ _MOST_LABELS = 12
 _drawing = threading.Lock()
 
 
-def draw(report: Report, path: Path) -> None:
+def draw(findings: Findings, path: Path) -> None:
     """Draw the panels that have something to show, if any has."""
-    selection, trials = report.average.selection, report.average.trials
+    selection, trials = findings.selection, findings.trials
     scored = any(ref.metric is not None for ref in selection.checkpoints)
-    panels: list[Callable[[Axes, Report], None]] = []
+    panels: list[Callable[[Axes, Findings], None]] = []
     if scored or trials:
         panels.append(_over_training)
-    if trials:
+    if findings.winner:
         panels.append(_candidates)
-    if report.evaluation:
+    if findings.contenders:
         panels.append(_comparison)
     if not panels:
         return
@@ -41,7 +41,7 @@ def draw(report: Report, path: Path) -> None:
         (row,) = figure.subplots(1, len(panels), squeeze=False)
         for axes, panel in zip(row, panels, strict=True):
             axes.spines[["top", "right"]].set_visible(False)
-            panel(axes, report)
+            panel(axes, findings)
         figure.savefig(path, dpi=130)
 
 
@@ -52,11 +52,11 @@ def _legend(axes: "Axes") -> None:
     axes.legend(frameon=False, ncols=3, handletextpad=0.1, columnspacing=0.8, **place)
 
 
-def _over_training(axes: "Axes", report: Report) -> None:
-    selection, metric = report.average.selection, report.ranking_metric
+def _over_training(axes: "Axes", findings: Findings) -> None:
+    selection, metric = findings.selection, findings.ranking_metric
     scores = {ref: ref.metric for ref in (*selection.others, *selection.checkpoints)}
     if all(score is None for score in scores.values()):
-        tried = single_scores(report.average.trials)
+        tried = single_scores(findings.trials)
         scores = {selection.checkpoints[position]: score for position, score in tried.items()}
     points = {ref: s for ref, s in scores.items() if s is not None and math.isfinite(s)}
     by_step = len({ref.run_id for ref in points}) == 1 and all(r.step is not None for r in points)
@@ -86,25 +86,25 @@ def _over_training(axes: "Axes", report: Report) -> None:
     _legend(axes)
 
 
-def _candidates(axes: "Axes", report: Report) -> None:
-    trials = [trial for trial in report.average.trials if math.isfinite(trial.score)]
+def _candidates(axes: "Axes", findings: Findings) -> None:
+    trials = [trial for trial in findings.trials if math.isfinite(trial.score)]
     groups = {
         "tried": ([t for t in trials if not t.candidate.refreshed], _OTHER, 18),
         "BatchNorm refreshed": ([t for t in trials if t.candidate.refreshed], _ACCENT, 18),
-        "chosen": ([t for t in trials if t is report.winner], _CHOSEN, 80),
+        "chosen": ([t for t in trials if findings.is_winner(t)], _CHOSEN, 80),
     }
     for label, (members, color, size) in groups.items():
         if members:
             counts = [len(trial.candidate.members) for trial in members]
             axes.scatter(counts, [trial.score for trial in members], size, color, label=label)
     axes.locator_params(axis="x", integer=True)
-    axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=report.metric[:40])
+    axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=findings.metric[:40])
     if trials:
         _legend(axes)
 
 
-def _comparison(axes: "Axes", report: Report) -> None:
-    scores = {name: metrics[report.metric] for name, metrics in report.contenders().items()}
+def _comparison(axes: "Axes", findings: Findings) -> None:
+    scores = findings.contenders
     for place, score in enumerate(scores.values()):
         if math.isfinite(score):
             axes.scatter([score], [place], 80, _OTHER if place else _CHOSEN, zorder=3)
@@ -116,6 +116,6 @@ def _comparison(axes: "Axes", report: Report) -> None:
     axes.margins(x=0.25)
     axes.locator_params(axis="x", nbins=4)
     axes.grid(axis="y", color="#e6e8eb")
-    better = "higher" if report.judging.required_evaluate.direction == "max" else "lower"
+    better = "higher" if findings.mode == "max" else "lower"
     axes.set_title("The gate's scores", pad=22)
-    axes.set_xlabel(f"{report.metric[:40]} ({better} is better)")
+    axes.set_xlabel(f"{findings.metric[:40]} ({better} is better)")

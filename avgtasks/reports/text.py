@@ -1,17 +1,16 @@
 """The report as Markdown, for MLflow and Prefect, and as a few lines for a terminal."""
 
-import math
 import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from avgtasks.errors import listing
-from avgtasks.gate import number
 from avgtasks.models.score import legal_key
 from avgtasks.recipe.needs import Judging
 from avgtasks.records import Average, Evaluation, Trial
-from avgtasks.tables import table
+from avgtasks.reports.findings import Findings, candidate_rows
+from avgtasks.tables import number, table
 
 _BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000
 _BRIEF_ROWS = 12
@@ -41,6 +40,18 @@ class Report:
         trials = self.average.trials
         return next(
             (t for t in trials if (t.candidate.weights, t.candidate.refreshed) == mine), None
+        )
+
+    def findings(self) -> Findings:
+        evaluate = self.judging.evaluate
+        return Findings(
+            self.average.selection,
+            self.average.trials,
+            self.winner,
+            self.metric,
+            self.ranking_metric,
+            evaluate.direction if evaluate else "min",
+            {name: scores[self.metric] for name, scores in self.contenders().items() if evaluate},
         )
 
     def contenders(self) -> dict[str, dict[str, float]]:
@@ -78,17 +89,10 @@ def _optional(value: float | None) -> str:
 
 
 def _method(report: Report) -> str:
-    refs, winner = report.average.selection.checkpoints, report.winner
-    used = sum(bool(ref.weight) for ref in refs)
+    if report.winner:
+        return report.findings().account()
     refreshed = ", with BatchNorm refreshed" if report.average.refreshed else ""
-    if winner:
-        tried = (
-            f"The search tried {len(report.average.trials)} candidates from {len(refs)} checkpoints"
-        )
-        if used == 1:
-            return f"{tried}. No mix beat {winner.candidate.label}, so that alone is the result."
-        return f"{tried}, and chose a mix of {used}{refreshed}."
-    return f"The average of {used} checkpoints{refreshed}."
+    return f"The average of {len(report.average.selection.used)} checkpoints{refreshed}."
 
 
 def _interval(report: Report) -> list[str]:
@@ -120,30 +124,13 @@ def _score_rows(report: Report) -> list[Row]:
     return [[name, *(_optional(scores.get(name)) for scores in contenders)] for name in names]
 
 
-def _trial_rows(report: Report) -> list[Row]:
-    sign = -1 if report.judging.evaluate and report.judging.evaluate.direction == "max" else 1
-    winner = report.winner
-
-    def order(trial: Trial) -> tuple[bool, float]:
-        return trial is not winner, sign * trial.score if math.isfinite(trial.score) else math.inf
-
-    return [
-        [
-            trial.candidate.label + (" (chosen)" if trial is winner else ""),
-            str(len(trial.candidate.members)),
-            number(trial.score),
-        ]
-        for trial in sorted(report.average.trials, key=order)
-    ]
-
-
 def markdown(report: Report, *, brief: bool = False) -> str:
     judging, selection = report.judging, report.average.selection
     blocks = [f"**{escaped(report.verdict)}**", escaped(_method(report))]
     if selection.notices:
         blocks.append("\n".join(f"- {escaped(notice[:600])}" for notice in selection.notices))
     if judging.evaluate and (contenders := report.contenders()):
-        function = judging.scored_by.function
+        function = judging.gate_evaluator.name
         blocks += _section(
             f"Scores from {function}", ["metric", *contenders], _score_rows(report), brief
         )
@@ -165,10 +152,9 @@ def markdown(report: Report, *, brief: bool = False) -> str:
         title, ["checkpoint", "step", report.ranking_metric, "weight"], inputs, brief
     )
     if report.average.trials and judging.evaluate:
-        title = f"Candidates, scored by {judging.evaluate.function}"
-        blocks += _section(
-            title, ["candidate", "checkpoints", report.metric], _trial_rows(report), brief
-        )
+        title = f"Candidates, scored by {judging.search_evaluator.name}"
+        rows = candidate_rows(report.findings().candidates())
+        blocks += _section(title, ["candidate", "checkpoints", report.metric], rows, brief)
     if brief:
         ending = "The whole report is among the run's artifacts."
         while len("\n\n".join([*blocks, ending])) > _BRIEF_CHARACTERS:

@@ -1,6 +1,8 @@
 """An average that is not computed yet: it can become a model, or a file."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -15,6 +17,8 @@ from avgtasks.models.keys import match_keys
 from avgtasks.models.load import ModelLoader
 from avgtasks.models.refresh import refresh
 from avgtasks.progress import progress_line
+from avgtasks.search.input_format import write_like_input
+from avgtasks.storage.scratch import owned_folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +35,15 @@ class Candidate:
         """The model with these weights. It is valid until the loader is used again."""
         return self._load()[0]
 
-    def path(self, folder: Path, digests: Digests | None = None) -> Path:
-        """Write the weights into a folder. `digests` hashes the inputs on the way."""
-        plan = with_tensors(self.plan, self._statistics()) if self.batches else self.plan
+    @contextmanager
+    def path(self, folder: Path) -> Iterator[Path]:
+        """A file or folder in the newest input's own format, inside `folder` until leaving."""
+        with owned_folder(folder, ".avgtasks-candidate-") as own:
+            yield write_like_input(self._complete_plan(), own)
+
+    def save(self, folder: Path, digests: Digests | None = None) -> Path:
+        """Write the weights alone into a folder. `digests` hashes the inputs on the way."""
+        plan = self._complete_plan()
         kind: outputs.Kind
         if plan.newest.shards and plan.options.section is None:
             kind, name = "model folder", "adapter" if plan.newest.adapter_config else "model"
@@ -43,6 +53,9 @@ class Candidate:
         with progress_line("Averaging") as progress:
             outputs.write(plan, folder / name, kind, loop.Pass(progress=progress, digests=digests))
         return folder / name
+
+    def _complete_plan(self) -> Plan:
+        return with_tensors(self.plan, self._statistics()) if self.batches else self.plan
 
     def _load(self) -> tuple[torch.nn.Module, set[str]]:
         """The model, and the keys that a refresh has changed."""

@@ -1,24 +1,40 @@
-"""Choosing a mix of checkpoints by trying some. Pure: scores come from a callback."""
+"""Choosing a mix of checkpoints by trying few of them. Pure: scores come from a callback."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from avgtasks.errors import InputError
 from avgtasks.options import normalised, shares
-from avgtasks.records import Mix, Mode, Trial
+from avgtasks.records import Mix, Mode, SearchMethod, Trial
+from avgtasks.search.climbing import Climb
+from avgtasks.search.trials import Measure, Scorer, Trials
 
-# Scores several candidates, so that a cluster can take them at once.
-Scorer = Callable[[Sequence[Mix]], Sequence[float]]
-_SCHEMES = ("linear", "sqrt", "ema:0.8")
-_WINDOWS_REWEIGHTED = 2
+_SHORT_LIST = 3
+# Window sizes grow by about a quarter, so that this many steps double one.
+_STEPS_TO_DOUBLE = 3
+# An `auto` search gives up on a greedy soup after this many checkpoints in a row do not help.
+_GREEDY_PATIENCE = 3
 
 
-def check_budget(checkpoints: int, budget: int) -> None:
-    if budget <= checkpoints:
-        raise InputError(
-            f"A search of {checkpoints} checkpoints scores each one alone first, so "
-            f"average.budget ({budget}) must be higher. Raise it, or select fewer."
-        )
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    method: SearchMethod
+    mode: Mode
+    budget: int
+    # Whether BatchNorm can be refreshed.
+    refresh: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """The checkpoints to choose from, oldest first. Each is known by its position."""
+
+    labels: Sequence[str]
+    one_run: bool
+    # The positions, best first by their logged scores. Empty if those tell nothing.
+    by_logged_score: Sequence[int] = ()
+    # What the evaluator has already said of some of them alone.
+    known: Mapping[int, Measure] = dataclasses.field(default_factory=dict)
 
 
 def single(position: int, labels: Sequence[str]) -> Mix:
@@ -27,109 +43,160 @@ def single(position: int, labels: Sequence[str]) -> Mix:
     return Mix(weights, label=labels[position])
 
 
-class Search:
-    """`known` has the scores, by position, of the checkpoints that were scored alone before."""
+def search(pool: Pool, settings: Settings, score: Scorer) -> tuple[Trial, list[Trial]]:
+    """The winner and every trial, in the order tried. docs/methods.md describes the steps."""
+    trials = Trials(score, settings.mode, settings.budget)
+    _Search(pool, settings, trials).run()
+    return trials.winner(), trials.all()
 
-    def __init__(
-        self,
-        labels: Sequence[str],
-        score: Scorer,
-        mode: Mode,
-        budget: int,
-        refresh: bool,
-        known: Mapping[int, float] | None = None,
-    ) -> None:
-        self._labels, self._score, self._refresh = labels, score, refresh
-        self._sign = 1 if mode == "max" else -1
-        self._budget, self._count = budget, len(labels)
-        self._trials: dict[Mix, Trial] = {}
-        check_budget(self._count, budget)
-        for position, known_score in (known or {}).items():
-            mix = single(position, labels)
-            self._trials[mix] = Trial(mix, known_score)
 
-    def run(self, method: str, one_run: bool) -> tuple[Trial, list[Trial]]:
-        """The winner and every trial, in the order tried."""
-        singles = [single(position, self._labels) for position in range(self._count)]
-        self._try(singles)
-        usable = [i for i, mix in enumerate(singles) if self._merit(mix) > -math.inf]
-        ranked = sorted(reversed(usable), key=lambda i: -self._merit(singles[i]))
-        spare = self._budget - self._count
-        for_refresh = min(spare // 3, self._count) if self._refresh else 0
-        self._budget -= for_refresh
+class _Search:
+    def __init__(self, pool: Pool, settings: Settings, trials: Trials) -> None:
+        self._pool, self._settings, self._trials = pool, settings, trials
+        self._count = len(pool.labels)
+        # Best first, as far as is known without scoring them.
+        self._likeliest = list(pool.by_logged_score or reversed(range(self._count)))
+        self._refreshing = False
+        for position, measure in pool.known.items():
+            trials.note(self._single(position), measure)
+
+    def run(self) -> None:
+        trials, method = self._trials, self._settings.method
+        self._score_singles()
+        # The last word on a refresh is kept back, whatever the other steps spend.
+        kept_back = int(self._settings.refresh and trials.room > 2)
+        trials.room -= kept_back
         if method != "greedy":
-            for_greedy = min(len(ranked) - 1, (spare - for_refresh) // 2) if method == "auto" else 0
-            self._budget -= for_greedy
-            self._windows(usable if one_run or method == "window" else [], ranked)
-            self._budget += for_greedy
-        if method != "window" and ranked:
-            self._greedy(ranked)
-        self._budget += for_refresh
-        if self._refresh:
-            self._refreshed(max(for_refresh, 1))
-        return self._trials[self._leaders()[0]], list(self._trials.values())
+            self._windows()
+        if method == "greedy" or (method == "auto" and not trials.is_flat()):
+            self._greedy()
+        trials.room += kept_back
+        if self._settings.refresh:
+            self._try_the_other_statistics()
+        if trials.winner().candidate.single is not None:  # then another one may be better still
+            trials.run(map(self._single, self._likeliest))
 
-    def _windows(self, in_order: list[int], ranked: list[int]) -> None:
-        # Doubling sizes come first, so that a small budget still spans the range.
-        sizes = sorted(range(2, len(ranked) + 1), key=lambda k: (_fineness(k, len(ranked)), k))
-        windows: dict[Mix, list[int]] = {}
-        for size in sizes:
-            for name, members in (("last", in_order[-size:]), ("best", sorted(ranked[:size]))):
-                if members:
-                    windows.setdefault(self._mix(members, f"{name} {size}"), members)
-        room = self._budget - len(self._trials)
-        for_schemes = min(room // 3, len(_SCHEMES) * _WINDOWS_REWEIGHTED)
-        self._try(list(windows)[: room - for_schemes])
-        leaders = [candidate for candidate in self._leaders() if candidate in windows]
-        self._try(
-            self._mix(windows[leader], f"{leader.label}, {scheme}", scheme)
-            for leader in leaders[:_WINDOWS_REWEIGHTED]
-            for scheme in _SCHEMES
+    def _score_singles(self) -> None:
+        """Score them all if that is cheap and nothing else ranks them; or else the likeliest."""
+        budget, logged = self._settings.budget, self._pool.by_logged_score
+        short_list = self._likeliest[: min(_SHORT_LIST, max(1, budget // 6))]
+        # Without an order, the ranking is all that a search has to go by.
+        needs_ranking = self._settings.method == "greedy" or not self._pool.one_run
+        are_cheap = self._count <= budget * (2 / 3 if needs_ranking else 1 / 3)
+        if logged and self._settings.method != "greedy":
+            self._trials.run(map(self._single, short_list))
+            first, *others = map(self._single, short_list)
+            if not any(self._trials.beats(other, first) for other in others):
+                return
+        if are_cheap:
+            short_list = sorted(self._likeliest)
+        elif needs_ranking and not logged:
+            short_list = self._likeliest[: max(1, budget // 2)]
+        self._trials.run(map(self._single, short_list))
+
+    def _usable(self) -> list[int]:
+        """The positions, less those whose own score is not finite."""
+        singles, trials = map(self._single, range(self._count)), self._trials
+        return [
+            at for at, m in enumerate(singles) if m not in trials or trials.merit(m) > -math.inf
+        ]
+
+    def _ranked(self) -> list[int]:
+        """The usable positions, best first: those that were scored, and then the likeliest."""
+        usable = set(self._usable())
+        likeliest = [at for at in self._likeliest if at in usable]
+        return sorted(likeliest, key=lambda at: -self._trials.merit(self._single(at)))
+
+    def _windows(self) -> None:
+        families = self._families()
+        if not families or len(self._usable()) < 2:
+            return
+        climbs: list[Climb] = []
+        for name, order in families.items():
+            if climbs and self._trials.is_flat():
+                return
+            climbs.append(self._climb(name, order, is_first=not climbs))
+            climbs[-1].coarse()
+        if self._trials.is_flat():
+            return
+        climbs.sort(key=lambda climb: -self._trials.merit(climb.best))
+        climbs[0].fine()
+        self._reweight(climbs[0].best)
+        for climb in climbs[1:]:
+            if not self._trials.beats(climbs[0].best, climb.best):
+                climb.fine()
+
+    def _families(self) -> dict[str, list[int]]:
+        """Orders whose first k make a window, the likeliest first."""
+        families = {}
+        if self._pool.one_run or self._settings.method == "window":
+            families["last"] = self._usable()[::-1]
+        are_scored = all(self._single(at) in self._trials for at in range(self._count))
+        if are_scored or self._pool.by_logged_score or not families:
+            families["best"] = self._ranked()
+        return families
+
+    def _climb(self, name: str, order: list[int], is_first: bool) -> Climb:
+        sizes = _sizes_up_to(len(order))
+        # Along a run, about the last third is best. Fine-tunes of one base mostly all help.
+        likeliest = len(order) / 3 if self._pool.one_run else len(order)
+        start = min(range(len(sizes)), key=lambda at: abs(sizes[at] - likeliest))
+
+        def window(size: float) -> Mix:
+            return self._mix(order[: int(size)], f"{name} {int(size)}")
+
+        if is_first and self._settings.refresh:
+            # A refresh changes which window is best, so whether it helps is settled first.
+            plain = window(sizes[start])
+            self._trials.run([plain, refreshed := dataclasses.replace(plain, refreshed=True)])
+            self._refreshing = self._trials.merit(refreshed) > self._trials.merit(plain)
+        return Climb(self._trials, sizes, window, start, _STEPS_TO_DOUBLE)
+
+    def _reweight(self, window: Mix) -> None:
+        """Try favouring the newer checkpoints, and one more scheme if that makes a difference."""
+        linear, gentler, for_the_older = (
+            self._mix(window.members, f"{window.label}, {scheme}", scheme)
+            for scheme in ("linear", "ema:0.8", "sqrt")
         )
+        self._trials.run([linear])
+        if self._trials.beats(linear, window):
+            self._trials.run([gentler])
+        elif self._trials.beats(window, linear):
+            self._trials.run([for_the_older])
 
-    def _greedy(self, ranked: list[int]) -> None:
-        soup = ranked[:1]
+    def _greedy(self) -> None:
+        trials, ranked, failures = self._trials, self._ranked(), 0
+        if not ranked:
+            return
+        soup, so_far = ranked[:1], self._single(ranked[0])
         for member in ranked[1:]:
-            candidate = self._mix([*soup, member], f"soup of {len(soup)} + {self._labels[member]}")
-            self._try([candidate])
-            if self._merit(candidate) > self._merit(self._mix(soup, "")):
-                soup.append(member)
+            label = f"soup of {len(soup)} + {self._pool.labels[member]}"
+            trials.run([candidate := self._mix([*soup, member], label)])
+            failures += 1
+            if trials.merit(candidate) > trials.merit(so_far):
+                soup, so_far, failures = [*soup, member], candidate, 0
+            if failures == _GREEDY_PATIENCE and self._settings.method == "auto":
+                return
 
-    def _refreshed(self, count: int) -> None:
-        mixes = [c for c in self._leaders() if len(c.members) > 1] or self._leaders()
-        self._try(Mix(c.weights, True, f"{c.label}, BatchNorm refreshed") for c in mixes[:count])
+    def _try_the_other_statistics(self) -> None:
+        """Try the leading mix with a refresh if it had none, and the other way round."""
+        tried = [trial.candidate for trial in self._trials.all()]
+        leader = self._trials.best([mix for mix in tried if len(mix.members) > 1] or tried)
+        self._trials.run([dataclasses.replace(leader, refreshed=not leader.refreshed)])
+
+    def _single(self, position: int) -> Mix:
+        return single(position, self._pool.labels)
 
     def _mix(self, members: Sequence[int], label: str, scheme: str = "uniform") -> Mix:
-        share_of = dict(zip(members, normalised(shares(scheme, len(members))), strict=True))
-        return Mix(tuple(share_of.get(i, 0.0) for i in range(self._count)), label=label)
-
-    def _try(self, candidates: Iterable[Mix]) -> None:
-        """Score those that are new, as far as the budget goes."""
-        new = [mix for mix in dict.fromkeys(candidates) if mix not in self._trials]
-        room = max(0, self._budget - len(self._trials))
-        if new := new[:room]:
-            for candidate, score in zip(new, self._score(new), strict=True):
-                self._trials[candidate] = Trial(candidate, score)
-
-    def _merit(self, candidate: Mix) -> float:
-        trial = self._trials.get(candidate)
-        return self._sign * trial.score if trial and math.isfinite(trial.score) else -math.inf
-
-    def _leaders(self) -> list[Mix]:
-        """Best first. A tie goes to the simpler candidate, and then to the newer."""
-
-        def order(c: Mix) -> tuple[object, ...]:
-            uneven = len(set(filter(None, c.weights))) > 1
-            age = [-weight for weight in reversed(c.weights)]
-            return -self._merit(c), len(c.members), c.refreshed, uneven, age
-
-        return sorted(self._trials, key=order)
+        weights = normalised(shares(scheme, len(members)))
+        share_of = dict(zip(sorted(members), weights, strict=True))
+        weights = tuple(share_of.get(at, 0.0) for at in range(self._count))
+        return Mix(weights, self._refreshing, label)
 
 
-def _fineness(size: int, largest: int) -> int:
-    """How late a size is tried: 0 for 2, 4, 8... and the largest; 1 for 3, 6...; 2 for 5, 7..."""
-    if size == largest:
-        return 0
-    while size % 2 == 0:
-        size //= 2
-    return size.bit_length() - 1
+def _sizes_up_to(largest: int) -> list[int]:
+    """2, 3, 4, 5, 6, 7, 8, 10, 12, 15, ... and the largest."""
+    sizes = [2]
+    while sizes[-1] < largest:
+        sizes.append(min(largest, sizes[-1] + max(1, sizes[-1] // 4)))
+    return sizes

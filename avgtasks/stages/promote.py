@@ -128,7 +128,7 @@ class _Promotion:
     def _code(self, evaluation: Evaluation | None) -> str | None:
         if evaluation and evaluation.code:
             return evaluation.code
-        return self._session.code_hash(self._judging.code, self._judging.scoring_functions)
+        return self._session.code_hash(self._judging.code, self._judging.scoring_parts)
 
     def _decide(self, evaluation: Evaluation | None, holder: int | None) -> Verdict:
         judging, alias, subject, say = self._judging, self._alias, self._subject, self._say
@@ -190,7 +190,7 @@ class _Promotion:
             scores=gate.main_scores(evaluation, judging.required_evaluate),
             device=evaluation.device,
             model=identity.of_model_section(identity.model_section(judging.model)),
-            model_code=self._session.code_hash(judging.code, judging.model_functions),
+            model_code=self._session.code_hash(judging.code, judging.model_parts),
         )
 
     @status("Writing the report")
@@ -205,7 +205,7 @@ class _Promotion:
             root = self._session.scratch.new_folder()
             place = verdicts.next_place(self._registry, version.version)
             (folder := root / "verdicts" / f"{place:04}").mkdir(parents=True)
-            plots.draw(report, folder / "report.png")
+            plots.draw(report.findings(), folder / "report.png")
             (folder / "report.md").write_text(text.markdown(report), encoding="utf-8")
             if stands:
                 link(folder, root / "report")

@@ -21,8 +21,8 @@ from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results
 
 _OPTIMISTIC = (
-    "The search is judged on the data that it searched, so its score is optimistic. Set "
-    "promote.function to an evaluator on held-out data."
+    "The search is judged on the data that it searched, so its score is optimistic. Give "
+    "promote an evaluator on held-out data."
 )
 
 
@@ -42,14 +42,14 @@ def upload(
         if isinstance(shipment, Shipment):
             model_code = shipment.model_code
         else:
-            model_code = session.code_hash(judging.code, judging.model_functions)
+            model_code = session.code_hash(judging.code, judging.model_parts)
         # A notebook may have redefined the factory since the marks were made.
         marks = average.marks if model_code == average.model_code else ()
         marks += (identity.mark_of_key(average.key, model_code),)
         if isinstance(shipment, Version):
             return dataclasses.replace(lineage.read(session.artifacts, shipment), marks=marks)
         selection = average.selection.with_notices(*shipment.notices)
-        if average.trials and not (judging.promote and judging.promote.function):
+        if average.trials and not judging.is_held_out:
             selection = selection.with_notices(_OPTIMISTIC)
         average = dataclasses.replace(average, selection=selection, marks=marks)
         evaluation = _if_of(shipment.build.id, evaluation)
@@ -71,7 +71,9 @@ def _shipment(
     if shipment is None:
         template = session.checkpoints.chosen(average.selection.checkpoints[-1])
         with session.loader(judging.model_spec, judging.code, template) as loader:
-            shipment, _ = shipments.prepare(Judge(session, judging, loader), average, scoring=False)
+            shipment, _ = shipments.prepare(
+                Judge(session, judging, loader, template), average, scoring=False
+            )
     if isinstance(shipment, Shipment) and (
         same := registry.with_tag(tags.BUILD, shipment.build.id)
     ):

@@ -5,7 +5,6 @@ from avgtasks.errors import InputError
 from avgtasks.models.build import check_buildable
 from avgtasks.recipe.needs import Making
 from avgtasks.records import Selection
-from avgtasks.search.strategies import check_budget
 from avgtasks.session import Session
 
 
@@ -17,12 +16,10 @@ def validate(session: Session, making: Making, selection: Selection) -> Selectio
     with session.downloading():
         plan = session.checkpoints.plan(refs, making.average.options)
         notices = [*plan.notices, *review(plan)]
-        if making.searches and not making.select.rescore:
-            check_budget(len(refs), making.average.budget)
         if not making.model.factory:
             check_buildable(
                 session.checkpoints.chosen(refs[-1]),
-                runs=bool(making.evaluate or making.model.example),
+                runs=making.code.runs_models,
                 refreshes=bool(making.average.refresh_batchnorm),
             )
     if unverified := sum(not ref.verified for ref in refs):

@@ -26,7 +26,8 @@ from avgtasks.models.stored import StoredModel, StoredScorer
 from avgtasks.models.user_code import UserCode
 from avgtasks.options import Options
 from avgtasks.search.candidates import Candidate
-from avgtasks.search.strategies import Search
+from avgtasks.search.strategies import Pool, Settings, search
+from avgtasks.search.trials import Measure
 
 GPUS = torch.cuda.device_count()
 needs_a_gpu = pytest.mark.skipif(GPUS < 1, reason="needs a CUDA device")
@@ -85,13 +86,13 @@ def test_a_search_scores_each_mix_on_the_device(device):
 
     def score(mixes):
         candidates = [Candidate(plan_of(m.weights, device), m.label, loader) for m in mixes]
-        return [evaluator(each.model(), each.name).metrics["loss"] for each in candidates]
+        return [Measure.of(evaluator(each.model(), each.name), "loss") for each in candidates]
 
-    winner, trials = Search(list("abcd"), score, "min", 30, refresh=False).run("auto", True)
+    winner, trials = search(Pool("abcd", one_run=True), Settings("auto", "min", 30), score)
     expected = [loss_of(trial.candidate.weights) for trial in trials]
     assert len(trials) > 4
     assert [trial.score for trial in trials] == pytest.approx(expected, rel=1e-3)
-    assert winner.score == pytest.approx(min(expected), rel=1e-3)
+    assert winner.score == pytest.approx(loss_of(winner.candidate.weights), rel=1e-3)
 
 
 def test_a_refresh_gives_the_statistics_of_the_batches(device):

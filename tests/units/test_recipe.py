@@ -84,7 +84,10 @@ def test_mistakes_name_the_key_and_the_remedy(text, message):
             ["model: there is no key 'zzz'. Its keys are factory, args, example, device_map."],
         ),
         ("select: {steps: '2:1'}", ["select.steps: steps is '2:1'; put the lower step first."]),
-        ("evaluate: {metric: loss}", ["evaluate.function: this key is required; add it."]),
+        (
+            "evaluate: {metric: loss}",
+            ["evaluate: one of function, command and lm_eval is required; add it."],
+        ),
         (
             "average: {weights: [x]}",
             [

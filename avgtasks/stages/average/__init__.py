@@ -1,7 +1,6 @@
 """Average: from chosen checkpoints to one result in scratch space."""
 
 import dataclasses
-import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,12 +17,13 @@ from avgtasks.records import (
     RegisteredAverage,
     ScratchAverage,
     Selection,
-    single_scores,
 )
 from avgtasks.search.candidates import Candidate
+from avgtasks.search.choice import Found
 from avgtasks.session import Session
-from avgtasks.stages.average import scoring, shards
-from avgtasks.stages.average.spread import Spread, in_this_process
+from avgtasks.stages.average import shards
+from avgtasks.stages.average.scoring import Scoring
+from avgtasks.stages.average.spread import Spread
 from avgtasks.stages.fetch import fetch, with_digests
 from avgtasks.tracking import lineage
 from avgtasks.tracking.registry import Registry
@@ -51,7 +51,6 @@ def average(
 ) -> ScratchAverage | RegisteredAverage:
     """The result; or its version, if these weights, settings and code are known to have one."""
     device = resolve_device(making.average.device)
-    spread = cluster or in_this_process(session, making)
     selection = selection.with_checkpoints(_trusted(session, ref) for ref in selection.checkpoints)
     marks = file_marks(session, making, selection)
     with session.downloading():
@@ -61,13 +60,15 @@ def average(
             marks += identity.marks_of_weights(making, selection.checkpoints, code)
             if not force and (found := recall(session, making, marks)):
                 return found
-        if making.select.rescore:
-            selection = scoring.rescore(session, making, selection, spread)
+            scoring = Scoring(session, making, selection, cluster, force)
+            if making.select.rescore:
+                scoring.rescore()
+            selection = scoring.selection
         if making.searches:
-            result = _best_mix(session, making, selection, spread)
+            result = _best_mix(session, making, scoring.search())
         else:
             result = _plain_mean(session, making, selection, cluster)
-    model_code = session.code_hash(making.code, making.model_functions)
+    model_code = session.code_hash(making.code, making.model_parts)
     key_mark = identity.mark_of_key(result.key, model_code)
     if not force and (found := recall(session, making, (key_mark,))):
         shutil.rmtree(Path(result.path).parent)
@@ -79,8 +80,8 @@ def average(
 
 
 def _code_hashes(session: Session, making: Making) -> list[str | None]:
-    groups = making.model_functions, making.choosing_functions
-    return [session.code_hash(making.code, functions) for functions in groups]
+    groups = making.model_parts, making.choosing_parts
+    return [session.code_hash(making.code, parts) for parts in groups]
 
 
 def _trusted(session: Session, ref: Ref) -> Ref:
@@ -115,29 +116,16 @@ def _plain_mean(
     )
 
 
-def _best_mix(
-    session: Session, making: Making, selection: Selection, spread: Spread
-) -> ScratchAverage:
-    selection = scoring.without_non_finite(session, making, selection)
-    winner, trials = scoring.search(making, selection, spread)
-    mix = winner.candidate
-    refs = [
-        dataclasses.replace(ref, weight=weight)
-        for ref, weight in zip(selection.checkpoints, mix.weights, strict=True)
-    ]
-    selection = selection.with_checkpoints(refs)
-    plan = session.checkpoints.plan(selection.used, making.average.options)
-    # Of two equal scores, the newer checkpoint's wins.
-    sign = 1 if making.required_evaluate.direction == "min" else -1
-    finite = {at: score for at, score in single_scores(trials).items() if math.isfinite(score)}
-    best = min(finite, key=lambda at: (sign * finite[at], -at), default=-1)
+def _best_mix(session: Session, making: Making, found: Found) -> ScratchAverage:
+    used, refreshed = found.selection.used, found.winner.candidate.refreshed
+    plan = session.checkpoints.plan(used, making.average.options)
     return ScratchAverage(
-        path=_write(session, making, plan, mix.refreshed),
-        key=identity.result_key(making, selection.used, mix.refreshed),
-        selection=selection,
-        best_input=refs[best],
-        refreshed=mix.refreshed,
-        trials=tuple(trials),
+        path=_write(session, making, plan, refreshed),
+        key=identity.result_key(making, used, refreshed),
+        selection=found.selection,
+        best_input=found.best_input,
+        refreshed=refreshed,
+        trials=found.trials,
     )
 
 
@@ -146,9 +134,9 @@ def _write(
 ) -> str:
     folder = session.results.new_folder()
     if not refreshed:
-        return str(Candidate(plan, "the average").path(folder, digests))
+        return str(Candidate(plan, "the average").save(folder, digests))
     with session.loader(making.model_spec, making.code, plan.newest) as loader:
         if loader is None:
             raise no_model(plan.newest.name)
         candidate = Candidate(plan, "the average", loader, making.average.refresh_batchnorm)
-        return str(candidate.path(folder, digests))
+        return str(candidate.save(folder, digests))

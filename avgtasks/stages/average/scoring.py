@@ -1,103 +1,127 @@
 """Scoring checkpoints, and mixes of them, with the recipe's evaluator."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from avgtasks.discovery.selection import Chooser, from_one_run, weighted
-from avgtasks.engine import outputs
-from avgtasks.errors import InputError, NonFiniteError
+from avgtasks import identity
+from avgtasks.discovery.selection import from_one_run
+from avgtasks.evaluators.scripts import named_files
+from avgtasks.live_functions import LiveFunction
 from avgtasks.models.build import no_model
-from avgtasks.models.score import Evaluator
 from avgtasks.options import parse_weights
 from avgtasks.recipe.needs import Making
-from avgtasks.records import Mix, Ref, Selection, Skipped, Trial
+from avgtasks.records import Mix, Selection
+from avgtasks.search import choice
 from avgtasks.search.candidates import Candidate
-from avgtasks.search.strategies import Search, single
+from avgtasks.search.kept_scores import KeptScores, can_keep
+from avgtasks.search.strategies import Settings
+from avgtasks.search.trials import Measure, Scorer
 from avgtasks.session import Session
-from avgtasks.stages.average.spread import Spread
+from avgtasks.stages.average.spread import Spread, in_this_process
 
 
 @contextmanager
 def score_candidate(
     session: Session, making: Making, selection: Selection
-) -> Iterator[Callable[[Mix], float]]:
+) -> Iterator[Callable[[Mix], Measure]]:
     """Open the checkpoints and the model, and give the function that scores a mix of them."""
-    refs, evaluate = selection.checkpoints, making.required_evaluate
+    refs, spec, code = selection.checkpoints, making.search_evaluator, session.code(making.code)
     newest = session.checkpoints.all_chosen(refs)[-1]
     with session.loader(making.model_spec, making.code, newest) as loader:
-        if loader is None:
-            raise no_model(newest.name)
-        evaluator = Evaluator(
-            loader.code, evaluate.function, evaluate.args, evaluate.metric, loader.device
-        )
+        of_models = None
+        if not spec.command:
+            if loader is None:
+                raise no_model(newest.name)
+            of_models = spec.for_models(code, loader.device, newest)
 
-        def score(mix: Mix) -> float:
-            members = [dataclasses.replace(refs[at], weight=mix.weights[at]) for at in mix.members]
-            plan = session.checkpoints.plan(members, making.average.options)
+        def score(mix: Mix) -> Measure:
+            plan = session.checkpoints.plan(choice.members_of(mix, refs), making.average.options)
             batches = making.average.refresh_batchnorm if mix.refreshed else None
-            candidate = Candidate(plan, f"the candidate {mix.label!r}", loader, batches)
-            return evaluator(candidate.model(), candidate.name).metrics[evaluator.metric]
+            candidate = Candidate(plan, f"the candidate {mix.name!r}", loader, batches)
+            if of_models:
+                return Measure.of(of_models(candidate.model(), candidate.name), spec.metric)
+            with candidate.path(session.scratch.path()) as path:
+                return Measure.of(spec.for_files(code)(path, candidate.name), spec.metric)
 
         yield score
 
 
-def without_non_finite(session: Session, making: Making, selection: Selection) -> Selection:
-    """Leave out each checkpoint that holds NaN, or an infinity that the others lack."""
-    while True:
-        refs = weighted(selection.checkpoints, "uniform")
-        try:
-            outputs.dry_run(session.checkpoints.plan(refs, making.average.options))
-            return selection.with_checkpoints(refs)
-        except NonFiniteError as error:
-            if len(refs) == 1:
-                raise
-            names = [session.checkpoints.chosen(ref).name for ref in refs]
-            culprit = refs.pop(names.index(error.checkpoint))
-            skipped = (*selection.skipped, Skipped(culprit.uri, error.problem))
-            selection = dataclasses.replace(selection, checkpoints=tuple(refs), skipped=skipped)
-            selection = selection.with_notices(f"{culprit.label} is left out: it is not finite.")
+class Scoring:
+    """Rescores and searches one selection. No candidate is scored twice, in this run or a later.
 
+    `force` drops the scores of earlier runs.
+    """
 
-def rescore(session: Session, making: Making, selection: Selection, spread: Spread) -> Selection:
-    """Rank the checkpoints by the evaluator, and keep those that `select` asks for."""
-    selection = without_non_finite(session, making, selection)
-    refs, evaluate, select = selection.checkpoints, making.required_evaluate, making.select
-    labels = [ref.label for ref in refs]
-    with spread(score_candidate, selection) as score:
-        scores = score([single(position, labels) for position in range(len(refs))])
-    runs: dict[str | None, list[Ref]] = {}
-    for ref, value in zip(refs, scores, strict=True):
-        metric = value if math.isfinite(value) else None
-        runs.setdefault(ref.run_id, []).append(dataclasses.replace(ref, metric=metric, weight=0.0))
-    chooser = Chooser(select, evaluate.direction)
-    chosen = chooser.choose(list(runs.values()))
-    if len(chosen) < (needed := select.best or select.last or 1):
-        raise InputError(
-            f"{needed} checkpoints are needed, and only {len(chosen)} have finite weights and a "
-            f"finite {evaluate.metric}. Ask for fewer in select."
+    def __init__(
+        self,
+        session: Session,
+        making: Making,
+        selection: Selection,
+        cluster: Spread | None = None,
+        force: bool = False,
+    ) -> None:
+        self._session, self._making, self._cluster = session, making, cluster
+        self._kept = _kept_scores(session, making, selection)
+        if force:
+            self._kept.forget()
+        self._selection = choice.without_non_finite(
+            selection,
+            functools.partial(session.checkpoints.plan, options=making.average.options),
+            lambda ref: session.checkpoints.chosen(ref).name,
         )
-    others = [ref for run in runs.values() for ref in run if ref not in chosen]
-    return Selection(
-        tuple(weighted(chosen, parse_weights(making.average.weights))),
-        selection.skipped + tuple(chooser.skipped),
-        (*selection.notices, f"Each checkpoint's {evaluate.metric} is from {evaluate.function}."),
-        others=tuple(ref for ref in others if ref.metric is not None),
-        evidence=selection.evidence,
-    )
+
+    @property
+    def selection(self) -> Selection:
+        return self._selection.with_notices(*self._kept.notices)
+
+    def rescore(self) -> None:
+        """Rank the checkpoints by the evaluator, and keep those that `select` asks for."""
+        making, spec = self._making, self._making.search_evaluator
+        mode, weighting = making.required_evaluate.direction, parse_weights(making.average.weights)
+        with self._scorer() as score:
+            chosen = choice.rescored(self._selection, score, making.select, mode, weighting)
+        self._selection = chosen.with_notices(
+            f"Each checkpoint's {spec.metric} is from {spec.name}."
+        )
+
+    def search(self) -> choice.Found:
+        making, average = self._making, self._making.average
+        mode, refresh = making.required_evaluate.direction, average.refresh_batchnorm is not None
+        with self._scorer() as score:
+            found = choice.searched(
+                self._selection,
+                score,
+                Settings(average.search, mode, average.budget, refresh),
+                one_run=from_one_run(self._selection.checkpoints),
+                logged_mode=making.select.direction,
+                is_rescored=making.select.rescore,
+            )
+        self._selection = found.selection
+        return dataclasses.replace(found, selection=self.selection)
+
+    @contextmanager
+    def _scorer(self) -> Iterator[Scorer]:
+        spread = self._cluster or in_this_process(self._session, self._making)
+        with spread(score_candidate, self._selection) as score:
+            refs = self._selection.checkpoints
+            yield self._kept.around(score, refs, in_batches=self._cluster is not None)
 
 
-def search(making: Making, selection: Selection, spread: Spread) -> tuple[Trial, list[Trial]]:
-    """The best mix, and every one that was tried."""
-    refs, average = selection.checkpoints, making.average
-    known = {}
-    if making.select.rescore:
-        known = {at: ref.metric for at, ref in enumerate(refs) if ref.metric is not None}
-    labels = [ref.label for ref in refs]
-    if len(set(labels)) < len(labels):
-        labels = [f"{label} #{number}" for number, label in enumerate(labels, 1)]
-    mode, refresh = making.required_evaluate.direction, average.refresh_batchnorm is not None
-    with spread(score_candidate, selection) as score:
-        strategy = Search(labels, score, mode, average.budget, refresh, known)
-        return strategy.run(average.search, from_one_run(refs))
+def _kept_scores(session: Session, making: Making, selection: Selection) -> KeptScores:
+    refs, spec = selection.checkpoints, making.search_evaluator
+    if not can_keep(refs):
+        return KeptScores(None)
+    folder = session.code(making.code).folder
+    context = [
+        identity.of_scoring(making),
+        [session.code_hash(making.code, parts) for parts in (making.model_parts, spec.parts)],
+        # The same code may read other data in another project.
+        making.code.location or str(folder),
+        session.checkpoints.chosen(refs[-1]).config,
+    ]
+    files = list(named_files(folder, spec.command)) if spec.command else []
+    # A hash cannot tell two closures apart by the data that they hold.
+    is_live = any(isinstance(name, LiveFunction) for name in making.code.parts.functions)
+    return KeptScores(context, files, doubted=is_live)

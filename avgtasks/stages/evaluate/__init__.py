@@ -5,9 +5,7 @@ A version's score comes from the model that is stored for it, so a new result is
 
 import dataclasses
 
-from avgtasks.engine.digests import Digests
 from avgtasks.engine.lane import describe_device
-from avgtasks.engine.names import weights_of
 from avgtasks.errors import InputError, MismatchError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models.compare import paired_interval
@@ -23,6 +21,8 @@ from avgtasks.records import (
     Version,
 )
 from avgtasks.session import Session
+from avgtasks.stages.evaluate.command_judge import CommandJudge
+from avgtasks.stages.evaluate.inputs import any_surviving_input, surviving_input
 from avgtasks.stages.evaluate.judge import Judge
 from avgtasks.stages.evaluate.shipment import prepare
 
@@ -33,13 +33,16 @@ def evaluate(
     session: Session, judging: Judging, average: ScratchAverage | RegisteredAverage
 ) -> Evaluation:
     """Score the result, its best input and the alias's holder with the gate's evaluator."""
-    code = session.code_hash(judging.code, judging.scoring_functions)
+    code = session.code_hash(judging.code, judging.scoring_parts)
     with session.downloading():
         best_input = template = _best_input(session, judging, average)
         if isinstance(average, ScratchAverage):
             template = session.checkpoints.chosen(average.selection.checkpoints[-1])
+        elif template is None and judging.gate_evaluator.function is None:
+            template = any_surviving_input(session, average, judging.average.section)
         with session.loader(judging.model_spec, judging.code, template) as loader:
-            judge = Judge(session, judging, loader)
+            kind = CommandJudge if judging.gate_evaluator.command else Judge
+            judge = kind(session, judging, loader, template)
             subject, ours = _score_result(judge, average)
             _check_per_example(judge, ours.scores)
             best = _score_best_input(judge, average, best_input, ours)
@@ -73,20 +76,13 @@ def _best_input(session: Session, judging: Judging, average: Average) -> Checkpo
         return None
     if not isinstance(average, RegisteredAverage):
         return session.checkpoints.chosen(ref)
-    try:
-        checkpoint = session.checkpoints.open(ref.uri)
-        if ref.stamp and checkpoint.stamp == ref.stamp:
-            return checkpoint
-        digest = Digests().of(weights_of(checkpoint, judging.average.section))
-        return checkpoint if digest == ref.digest else None
-    except InputError:
-        return None
+    return surviving_input(session, ref, judging.average.section)
 
 
 def _score_best_input(
     judge: Judge, average: Average, checkpoint: Checkpoint | None, ours: Judged
 ) -> Judged | None:
-    if not (checkpoint and average.best_input and judge.loader):
+    if not (checkpoint and average.best_input and judge.can_score_weights):
         return None
     is_unchanged = not average.refreshed and judge.judging.average.dtype == "same"
     if is_unchanged and average.selection.used == [average.best_input]:
@@ -123,7 +119,7 @@ def _check_per_example(judge: Judge, scores: Scores) -> None:
     promote = judge.judging.promote
     if promote and promote.confidence and scores.per_example is None:
         raise InputError(
-            f"promote.confidence needs a score for each example. Have {judge.evaluator.name} "
+            f"promote.confidence needs a score for each example. Have {judge.spec.name} "
             f"return them under the key {PER_EXAMPLE!r}."
         )
 
@@ -133,7 +129,7 @@ def _interval(judge: Judge, ours: Scores, theirs: Scores) -> Interval | None:
         return None
     if len(ours.per_example) != len(theirs.per_example):
         raise InputError(
-            f"{judge.evaluator.name} gave {len(ours.per_example)} per-example scores once and "
+            f"{judge.spec.name} gave {len(ours.per_example)} per-example scores once and "
             f"{len(theirs.per_example)} another time. Score the same examples in one order."
         )
     promote, mode = judge.judging.promote, judge.judging.required_evaluate.direction

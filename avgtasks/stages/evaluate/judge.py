@@ -6,6 +6,7 @@ from avgtasks import gate, identity
 from avgtasks.engine.lane import resolve_device
 from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError
+from avgtasks.evaluators.spec import EvaluatorSpec
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.layout import MLMODEL
 from avgtasks.models.build import no_model
@@ -19,21 +20,40 @@ from avgtasks.session import Session
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.source import Folder
 from avgtasks.tracking import lineage, verdicts
+from avgtasks.tracking.flavors.export import NAME, Export
 from avgtasks.tracking.flavors.stored import stored_model
 from avgtasks.tracking.registry import Registry
 
 
 class Judge:
-    def __init__(self, session: Session, judging: Judging, loader: ModelLoader | None) -> None:
-        self.session, self.judging, self.loader = session, judging, loader
+    """Scores with a function or the harness. `template` is the result's newest input."""
+
+    def __init__(
+        self,
+        session: Session,
+        judging: Judging,
+        loader: ModelLoader | None,
+        template: Checkpoint | None,
+    ) -> None:
+        self.session, self.judging, self.loader, self.template = session, judging, loader, template
         self.code, self.device = session.code(judging.code), resolve_device(judging.average.device)
         self.registry = Registry(session.connection, judging.register.name)
         self._folders: dict[str, Path | None] = {}
 
     @property
-    def evaluator(self) -> Evaluator:
-        scored_by, metric = self.judging.scored_by, self.judging.required_evaluate.metric
-        return Evaluator(self.code, scored_by.function or "", scored_by.args, metric, self.device)
+    def spec(self) -> EvaluatorSpec:
+        return self.judging.gate_evaluator
+
+    @property
+    def can_score_weights(self) -> bool:
+        return self.loader is not None
+
+    def _evaluator(self, folder: Path | None = None) -> Evaluator:
+        """The evaluator. For the model in `folder`, the harness takes that model's tokenizer."""
+        spec, described_by = self.spec, self.template
+        if spec.lm_eval and folder and (own := self.session.checkpoints.open(str(folder))).sidecars:
+            described_by = own
+        return spec.for_models(self.code, self.device, described_by)
 
     def folder_of(self, version: Version) -> Path | None:
         """A version's MLflow model folder on this machine, if it is one."""
@@ -52,15 +72,18 @@ class Judge:
         strategy = self.judging.model.device_map
         return stored_model(folder, name, self.code, self.device, self.loader, strategy)
 
-    def score_export(self, stored: StoredModel, recording: Recording, strict: bool) -> Judged:
+    def score_export(self, export: Export, recording: Recording, strict: bool) -> Judged:
         """Score a new export. With `strict`, it must itself do all that the evaluator asks."""
-        scorer = self._scorer()
+        if (stored := self.stored(export.folder, NAME)) is None:
+            raise no_model(self.template.name if self.template else NAME)
+        scorer = self._scorer(export.folder)
         score = scorer.score_new if strict else scorer.score
         return self._checked(score(stored, recording), stored.name)
 
     def score_version(self, version: Version, *, is_holder: bool) -> Judged:
-        if stored := self.stored(self.folder_of(version), version.uri):
-            return self._checked(self._scorer().score(stored), version.uri)
+        folder = self.folder_of(version)
+        if stored := self.stored(folder, version.uri):
+            return self._checked(self._scorer(folder).score(stored), version.uri)
         if self.loader is None:
             raise InputError(f"{version.uri} holds no model to run. Add model.factory.")
         judged = self.score_weights(self.session.checkpoints.open(version.uri), version.uri)
@@ -73,7 +96,7 @@ class Judge:
         """Score weights in the recipe's model."""
         if self.loader is None:
             raise no_model(checkpoint.name)
-        scores = self.evaluator(self.loader.load(plan_one(checkpoint, section), name), name)
+        scores = self._evaluator()(self.loader.load(plan_one(checkpoint, section), name), name)
         return self._checked(
             Judged(scores, f"its weights in the model from {self.loader.origin}"), name
         )
@@ -84,7 +107,7 @@ class Judge:
         latest = verdicts.latest_scored(self.registry, number)
         todays = identity.of_model_section(identity.model_section(judging.model))
         if latest:
-            todays_code = self.session.code_hash(judging.code, judging.model_functions)
+            todays_code = self.session.code_hash(judging.code, judging.model_parts)
             is_recorded = (latest.model, latest.model_code) == (todays, todays_code)
         else:
             section = lineage.model_section(self.session.artifacts, version)
@@ -101,10 +124,10 @@ class Judge:
             f"and code. If this is its model, say so with `avgtasks promote --version {number}`."
         )
 
-    def _scorer(self) -> StoredScorer:
-        return StoredScorer(self.evaluator, self.loader, bool(self.judging.model.factory))
+    def _scorer(self, folder: Path | None) -> StoredScorer:
+        return StoredScorer(self._evaluator(folder), self.loader, bool(self.judging.model.factory))
 
     def _checked(self, judged: Judged, name: str) -> Judged:
         if promote := self.judging.promote:
-            gate.check_guarded(judged.scores.metrics, promote, self.evaluator.name, name)
+            gate.check_guarded(judged.scores.metrics, promote, self.spec.name, name)
         return judged

@@ -11,7 +11,6 @@ from avgtasks import identity
 from avgtasks.engine.parts import beside_root
 from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError, listing
-from avgtasks.models.build import no_model
 from avgtasks.models.calls import Recording
 from avgtasks.models.stored import Judged
 from avgtasks.models.witness import NotFollowedError
@@ -21,7 +20,7 @@ from avgtasks.stages.evaluate.judge import Judge
 from avgtasks.stages.evaluate.twins import TwinSearch
 from avgtasks.tracking import tags
 from avgtasks.tracking.flavors.common import PICKLE, PT2
-from avgtasks.tracking.flavors.export import NAME, Export, Exporter
+from avgtasks.tracking.flavors.export import Export, Exporter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +48,7 @@ def prepare(
 ) -> tuple[Shipment | Version, Judged | None]:
     """Export a result, unless a version of it is known or proves the same. Score it if asked."""
     session, judging = judge.session, judge.judging
-    model_code = session.code_hash(judging.code, judging.model_functions)
+    model_code = session.code_hash(judging.code, judging.model_parts)
     known = judge.registry.with_mark([identity.mark_of_key(average.key, model_code)])
     if known and not average.forced:
         return known, judge.score_version(known, is_holder=False) if scoring else None
@@ -137,10 +136,8 @@ def _scored(
         export.notices.insert(0, notice)
     if recording is None:
         return export, None
-    if (stored := judge.stored(export.folder, NAME)) is None:
-        raise no_model(exporter.weights.name)
     recording.clear()
-    judged = judge.score_export(stored, recording, strict)
+    judged = judge.score_export(export, recording, strict)
     if export.flavor == PICKLE and not judge.judging.model.example and recording.calls:
         exporter.serve_as_called(export, recording.calls[0])
     return export, judged

@@ -1,0 +1,141 @@
+"""Scoring a language model with lm-evaluation-harness."""
+
+import functools
+import io
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from avgtasks.errors import InputError, listing, suggestion
+from avgtasks.evaluators.documents import scores_in
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.models.score import Evaluator
+from avgtasks.models.user_code import UserCode, blamed
+
+_TASK_FILES = (".yaml", ".yml")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+class HarnessEvaluator(Evaluator):
+    """`options` is a recipe's `lm_eval` section. The tokenizer is that of `described_by`."""
+
+    def __init__(
+        self,
+        code: UserCode,
+        options: Mapping[str, Any],
+        metric: str,
+        device: torch.device,
+        described_by: Checkpoint | None,
+    ) -> None:
+        super().__init__(code, harness_name(options), {}, metric, device)
+        self._options, self._described_by = options, described_by
+
+    def _result_for(self, model: torch.nn.Module) -> Any:
+        manager, tasks = self._tasks
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        options = self._options
+        with _quiet():
+            results = simple_evaluate(
+                model=HFLM(model, tokenizer=self._tokenizer, batch_size=options["batch_size"]),
+                tasks=tasks,
+                task_manager=manager,
+                num_fewshot=options["num_fewshot"],
+                limit=options["limit"],
+                apply_chat_template=options["apply_chat_template"],
+                bootstrap_iters=0,
+            )
+        return scores_in(results, self.metric)
+
+    @functools.cached_property
+    def _tasks(self) -> tuple[Any, list[str]]:
+        return _tasks(self.code.folder, self._options)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        checkpoint = self._described_by
+        if checkpoint and not checkpoint.sidecars.keys().isdisjoint(_TOKENIZER_FILES):
+            with tempfile.TemporaryDirectory() as folder:
+                for name, open_file in checkpoint.sidecars.items():
+                    if "/" not in name:
+                        source = open_file()
+                        Path(folder, name).write_bytes(source.read_metadata(0, source.size))
+                return AutoTokenizer.from_pretrained(folder)
+        return AutoTokenizer.from_pretrained(_other_tokenizer(self.code, self._options, checkpoint))
+
+
+def _other_tokenizer(code: UserCode, options: Mapping[str, Any], of: Checkpoint | None) -> str:
+    """The tokenizer's folder or Hub name, for a checkpoint that has none of its own."""
+    if name := options["tokenizer"]:
+        return _beside(code.folder, name)
+    if base := of and (of.adapter_config or {}).get("base_model_name_or_path"):
+        return str(base)
+    raise InputError(
+        f"{of.name if of else 'The model'} has no tokenizer, which lm_eval needs. Name one with "
+        "lm_eval.tokenizer, or give the Trainer a processing_class."
+    )
+
+
+def harness_name(options: Mapping[str, Any]) -> str:
+    return f"lm_eval ({listing(options['tasks'], 4)})"
+
+
+def task_paths(options: Mapping[str, Any]) -> tuple[str, ...]:
+    """The task files that a section names, and its folder of more."""
+    files = [task for task in options["tasks"] if task.endswith(_TASK_FILES)]
+    return tuple(filter(None, [*files, options["include_path"]]))
+
+
+def check_harness(folder: Path, paths: Sequence[str]) -> None:
+    """Fail now if the harness is not installed, or a task file is not there."""
+    if find_spec("lm_eval") is None:
+        raise InputError(
+            "lm_eval needs lm-evaluation-harness. Install avgtasks with its `lm-eval` extra."
+        )
+    for name in paths:
+        if not (folder / Path(name).expanduser()).exists():
+            raise InputError(f"lm_eval finds no {name} in {folder}. Check the path.")
+
+
+def _tasks(folder: Path, options: Mapping[str, Any]) -> tuple[Any, list[str]]:
+    """The harness's index of tasks, and the recipe's tasks as it takes them."""
+    check_harness(folder, task_paths(options))
+    from lm_eval.tasks import TaskManager
+
+    include_path = options["include_path"] and _beside(folder, options["include_path"])
+    tasks = [_beside(folder, t) if t.endswith(_TASK_FILES) else t for t in options["tasks"]]
+    with blamed("Reading lm_eval's tasks"):
+        manager = TaskManager(include_path=include_path)
+    for task in tasks:
+        if not Path(task).is_file() and task not in manager.all_tasks:
+            hint = suggestion(task, manager.all_tasks) or " For your own, set include_path."
+            raise InputError(f"lm_eval has no task {task!r}.{hint}")
+    return manager, tasks
+
+
+def _beside(folder: Path, name: str) -> str:
+    """A path in the recipe's folder if there is one, and otherwise the name as it is."""
+    path = folder / Path(name).expanduser()
+    return str(path) if path.exists() else name
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the harness's progress bars, and its advice on what is done on purpose here."""
+    logger = logging.getLogger("lm_eval")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logger.setLevel(level)

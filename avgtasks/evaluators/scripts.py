@@ -1,0 +1,109 @@
+"""The files that a command or a harness task is made of, found by reading what it names."""
+
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from avgtasks import limits
+from avgtasks.models.imports import import_closure
+from avgtasks.models.modules import is_library
+
+_SHELL_SUFFIXES = (".sh", ".bash", ".zsh")
+_OTHER_SCRIPTS = (".js", ".mjs", ".ts", ".r", ".jl", ".lua", ".pl", ".rb")
+_YAML_SUFFIXES = (".yaml", ".yml")
+_LONGEST_NAME = 255
+
+
+def script_files(folder: Path, commands: Iterable[str], tasks: Iterable[str]) -> list[Path]:
+    """The local scripts that some commands run, the task files, and all that those import.
+
+    Any other file that a command names is data, or a place for its output.
+    """
+    finder = _Finder(folder)
+    for command in commands:
+        finder.read_command(command)
+    for task in tasks:
+        finder.add_tasks(folder / Path(task).expanduser())
+    size = sum(file.stat().st_size for file in finder.files)
+    limits.check(str(folder), "the size of the evaluator's scripts", size, limits.CODE_BYTES)
+    return sorted(finder.files)
+
+
+def named_files(folder: Path, command: str) -> Iterator[Path]:
+    """The files that a command line names, also inside quotes and after an equals sign."""
+    quoted = re.findall(r"""(?=(?:"([^"]+)"|'([^']+)'))""", command)
+    words = [*re.split(r"""[\s"'=;|&<>()]+""", command), *(a or b for a, b in quoted)]
+    for word in dict.fromkeys(words):
+        if 0 < max(map(len, word.split("/"))) <= _LONGEST_NAME and "\0" not in word:
+            path = folder / (Path.home() / word[2:] if word.startswith("~/") else word)
+            if path.is_file() and not is_library(path):
+                yield path
+
+
+def runnable_copy(stored: Path, target: Path) -> Path:
+    """A copy of stored code that a command may write in. Stores forget what was executable."""
+    shutil.copytree(stored, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for file in target.rglob("*"):
+        if file.is_file() and _interpreter_line(file):
+            file.chmod(0o755)
+    return target
+
+
+class _Finder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.files: set[Path] = set()
+
+    def read_command(self, text: str) -> None:
+        for module in re.findall(r"(?<!\S)-m\s+([\w.]+)", text):
+            self._add_modules(self._folder, [module, f"{module}.__main__"])
+        for file in named_files(self._folder, text):
+            if file not in self.files:
+                self._add_script(file)
+
+    def _add_script(self, file: Path) -> None:
+        suffix, first_line = file.suffix.lower(), _interpreter_line(file)
+        if suffix == ".py" or b"python" in first_line:
+            self.files.add(file)
+            # Python looks beside the script, and a project often adds its own root.
+            for root in dict.fromkeys((file.parent, self._folder)):
+                self.files.update(import_closure(root, [], scripts=[file])[0].values())
+        elif suffix in _SHELL_SUFFIXES or first_line:
+            self.files.add(file)
+            self.read_command(file.read_text(errors="replace"))
+        elif suffix in _OTHER_SCRIPTS:
+            self.files.add(file)
+
+    def _add_modules(self, root: Path, modules: list[str]) -> None:
+        self.files.update(import_closure(root, modules)[0].values())
+
+    def add_tasks(self, path: Path) -> None:
+        """Add a task's file, or every one in a folder."""
+        if path.is_file():
+            self._add_task(path)
+        elif path.is_dir():
+            for file in path.rglob("*"):
+                is_yaml = file.suffix in _YAML_SUFFIXES and not is_library(file)
+                if is_yaml and re.search(r"(?m)^(task|group):", file.read_text(errors="replace")):
+                    self._add_task(file)
+
+    def _add_task(self, file: Path) -> None:
+        if file in self.files:
+            return
+        self.files.add(file)
+        text = file.read_text(errors="replace")
+        self._add_modules(file.parent, re.findall(r"!function\s+([\w.]+)\.\w+", text))
+        for name in re.findall(r"""(?m)^["']?include["']?:\s*["']?([^\s"']+)""", text):
+            if (included := file.parent / name).is_file():
+                self._add_task(included.resolve())
+
+
+def _interpreter_line(file: Path) -> bytes:
+    """The #! line of a script; empty for any other file."""
+    try:
+        with file.open("rb") as opened:
+            line = opened.readline(_LONGEST_NAME)
+    except PermissionError:
+        return b""
+    return line if line.startswith(b"#!") else b""

@@ -1,0 +1,180 @@
+"""Letting an evaluator choose among checkpoints, with the pipeline's search and no server."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from avgtasks.command_line import USUAL_TIMEOUT_SECONDS
+from avgtasks.direction import usual_mode
+from avgtasks.discovery.selection import PlainRules
+from avgtasks.discovery.series import Listed
+from avgtasks.engine.plan import Plan
+from avgtasks.errors import InputError, listing
+from avgtasks.evaluators.command import CommandEvaluator, check_command
+from avgtasks.evaluators.scripts import named_files, script_files
+from avgtasks.live_functions import LiveFunction
+from avgtasks.models import fingerprint
+from avgtasks.models.score import Scores, legal_key, read_scores
+from avgtasks.models.user_code import UserCode, blamed
+from avgtasks.options import Options, Weighting
+from avgtasks.records import USUAL_BUDGET, Mix, Mode, Ref, SearchMethod, Selection, Trial
+from avgtasks.reports.findings import Findings
+from avgtasks.search import choice
+from avgtasks.search.candidates import Candidate
+from avgtasks.search.kept_scores import KeptScores, can_keep
+from avgtasks.search.strategies import Settings
+from avgtasks.search.trials import Measure
+
+# Plans the average of some inputs, oldest first, with these weights.
+Planner = Callable[[Sequence[Listed], Sequence[float]], Plan]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """The options that let an evaluator choose. `avgtasks.average` explains them."""
+
+    evaluate: str | Callable[[Path], Any] | None
+    search: SearchMethod
+    best: int | None
+    metric: str | None
+    mode: Mode | None
+    budget: int | None
+    timeout: float | None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.search != "none" or self.best is not None
+
+    @property
+    def direction(self) -> Mode:
+        if mode := self.mode or usual_mode(self.metric or ""):
+            return mode
+        what = repr(self.metric) if self.metric else "the score"
+        raise InputError(f"Say whether {what} should be low or high, with --mode min or max.")
+
+    def check(self, weighting: Weighting, last: int | None) -> None:
+        """Raise if the options do not go together, or the command cannot start."""
+        if self.search not in get_args(SearchMethod):
+            raise InputError(f"search is {self.search!r}; use {listing(get_args(SearchMethod))}.")
+        if self.mode not in (None, *get_args(Mode)):
+            raise InputError(f"mode is {self.mode!r}; use min or max.")
+        for name in ("best", "budget", "timeout"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{name} is {value}; give a number above 0.")
+        if self.budget and self.search == "none":
+            raise InputError("--budget is for a search. Add --search auto, or remove it.")
+        if not self.is_wanted:
+            for name in ("evaluate", "metric", "mode", "timeout"):
+                if getattr(self, name) is not None:
+                    raise InputError(f"--{name} needs --search or --best. Add one, or remove it.")
+            return
+        if not self.evaluate:
+            raise InputError(
+                "--search and --best need an evaluator. Add one, as in "
+                "--evaluate 'python eval.py {path}' --metric loss."
+            )
+        if self.search != "none" and weighting != "uniform":
+            raise InputError("A search chooses the weights. Remove --weights or --search.")
+        if self.best and last:
+            raise InputError("Give --best or --last, not both. --steps narrows what is scored.")
+        if isinstance(self.evaluate, str):
+            check_command(Path.cwd(), self.evaluate)
+        elif self.timeout:
+            raise InputError("timeout is for a command. Remove it.")
+        _ = self.direction
+
+
+class LocalSearch:
+    """Scores mixes of some inputs. Each candidate is written into `folder`, and then removed."""
+
+    def __init__(
+        self, evaluation: Evaluation, inputs: Sequence[Listed], plan: Planner, folder: Path
+    ) -> None:
+        self._evaluation, self._plan, self._folder = evaluation, plan, folder
+        self._metric = legal_key(evaluation.metric or "score")
+        self._code = UserCode(Path.cwd())
+        self._listed = {listed.uri: listed for listed in inputs}
+        self._refs = _refs_of(inputs)
+
+    def run(self, options: Options, weighting: Weighting, force: bool) -> Findings:
+        """Choose. With `force`, earlier scores are used only if one of them comes out again."""
+        evaluation, mode = self._evaluation, self._evaluation.direction
+        if (evaluation.best or 0) > len(self._refs):
+            raise InputError(
+                f"The best {evaluation.best} checkpoints were asked for, but there are only "
+                f"{len(self._refs)} distinct ones. Ask for fewer."
+            )
+        kept, winner = self._kept_scores(options, force), None
+        selection = choice.without_non_finite(
+            Selection(self._refs), self._plan_of, lambda ref: self._listed[ref.uri].open().name
+        )
+        if evaluation.best:
+            rules, scored = PlainRules(best=evaluation.best), selection.checkpoints
+            score = kept.around(self._scorer(scored), scored, in_batches=False)
+            selection = choice.rescored(selection, score, rules, mode, weighting)
+            trials: Sequence[Trial] = choice.single_trials(scored, score)
+        if evaluation.search != "none":
+            refs = selection.checkpoints
+            found = choice.searched(
+                selection,
+                kept.around(self._scorer(refs), refs, in_batches=False),
+                Settings(evaluation.search, mode, evaluation.budget or USUAL_BUDGET),
+                one_run=all(ref.step is not None for ref in refs),
+                is_rescored=bool(evaluation.best),
+            )
+            selection, winner, trials = found.selection, found.winner, found.trials
+            if not math.isfinite(winner.score):
+                raise InputError(f"No candidate has a finite {self._metric}. Check the evaluator.")
+        selection = selection.with_notices(*kept.notices)
+        return Findings(selection, trials, winner, self._metric, self._metric, mode)
+
+    def _plan_of(self, refs: Sequence[Ref]) -> Plan:
+        return self._plan([self._listed[ref.uri] for ref in refs], [ref.weight for ref in refs])
+
+    def _scorer(self, refs: Sequence[Ref]) -> Callable[[Sequence[Mix]], list[Measure]]:
+        def score(mix: Mix) -> Measure:
+            name = f"the candidate {mix.name!r}"
+            with Candidate(self._plan_of(choice.members_of(mix, refs)), name).path(
+                self._folder
+            ) as path:
+                return Measure.of(self._evaluator(path, name), self._metric)
+
+        return lambda mixes: [score(mix) for mix in mixes]
+
+    @functools.cached_property
+    def _evaluator(self) -> Callable[[Path, str], Scores]:
+        evaluate, timeout = self._evaluation.evaluate, self._evaluation.timeout
+        if isinstance(evaluate, str):
+            seconds = timeout or USUAL_TIMEOUT_SECONDS
+            return CommandEvaluator(self._code, evaluate, self._metric, seconds)
+        assert evaluate
+
+        def call(path: Path, name: str) -> Scores:
+            what = f"The evaluator {LiveFunction(evaluate)}, given {name},"
+            with blamed(what):
+                return read_scores(evaluate(path), self._metric, what)
+
+        return call
+
+    def _kept_scores(self, options: Options, force: bool) -> KeptScores:
+        evaluate, folder = self._evaluation.evaluate, self._code.folder
+        if not (isinstance(evaluate, str) and can_keep(self._refs)):
+            return KeptScores(None)
+        scripts = fingerprint.of_scripts(script_files(folder, [evaluate], []))
+        config = self._listed[self._refs[-1].uri].open().config
+        context = [evaluate, scripts, folder, self._metric, repr(options), config]
+        return KeptScores(context, list(named_files(folder, evaluate)), doubted=force)
+
+
+def _refs_of(inputs: Sequence[Listed]) -> tuple[Ref, ...]:
+    are_distinct = len({listed.label() for listed in inputs}) == len(inputs)
+    refs = []
+    for listed in inputs:
+        checkpoint = listed.open()
+        stamp = checkpoint.stamp if checkpoint.sources else None  # a state dict has no files
+        label = listed.label() if are_distinct else listed.uri
+        refs.append(Ref(listed.uri, step=listed.step, label=label, stamp=stamp))
+    return tuple(refs)

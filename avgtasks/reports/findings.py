@@ -1,0 +1,70 @@
+"""What was tried and what came of it, as the picture and the table of candidates show it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from avgtasks.records import Mode, ScoredCandidate, Selection, Trial
+from avgtasks.tables import number
+
+
+@dataclass(frozen=True)
+class Findings:
+    selection: Selection
+    trials: Sequence[Trial]
+    winner: Trial | None
+    # The evaluator's metric, and the one that the checkpoints were ranked by.
+    metric: str
+    ranking_metric: str
+    mode: Mode
+    # The gate's score of the average, the best input and the holder, by a name to show.
+    contenders: Mapping[str, float] = field(default_factory=dict)
+
+    def is_winner(self, trial: Trial) -> bool:
+        return self.winner is not None and trial.candidate == self.winner.candidate
+
+    def candidates(self) -> list[ScoredCandidate]:
+        """The chosen first, and then the best first. Without a winner, the used are the chosen."""
+        sign, used = -1 if self.mode == "max" else 1, {ref.label for ref in self.selection.used}
+        rows = [
+            ScoredCandidate(
+                trial.candidate.name,
+                len(trial.candidate.members),
+                trial.score,
+                self.is_winner(trial) if self.winner else trial.candidate.label in used,
+            )
+            for trial in self.trials
+        ]
+
+        def order(row: ScoredCandidate) -> tuple[bool, float]:
+            return not row.chosen, sign * row.score if math.isfinite(row.score) else math.inf
+
+        return sorted(rows, key=order)
+
+    def account(self) -> str:
+        """A few sentences on the search and its winner."""
+        assert self.winner
+        mix, count = self.winner.candidate, len(self.selection.checkpoints)
+        tried = f"The search tried {len(self.trials)} candidates from {count} checkpoints"
+        if mix.single is None:
+            refreshed = ", with BatchNorm refreshed" if mix.refreshed else ""
+            tried += f", and chose a mix of {len(mix.members)}{refreshed}"
+        return " ".join([f"{tried}.", *self.remarks()])
+
+    def remarks(self) -> list[str]:
+        """What may surprise about the winner."""
+        if self.winner is None:
+            return []
+        if (mix := self.winner.candidate).single is not None:
+            return [f"No mix beat {mix.label}, so that alone is the result."]
+        sign = -1 if self.mode == "max" else 1
+        if any(sign * trial.score < sign * self.winner.score for trial in self.trials):
+            return ["The chosen mix is the widest and most even within noise of the best score."]
+        return []
+
+
+def candidate_rows(candidates: Sequence[ScoredCandidate]) -> list[Sequence[str]]:
+    return [
+        [row.name + (" (chosen)" if row.chosen else ""), str(row.checkpoints), number(row.score)]
+        for row in candidates
+    ]

@@ -1,0 +1,71 @@
+"""Putting a version's weights into a checkpoint of the trainer's own format."""
+
+from avgtasks.engine.digests import Fingerprint, tensors_in
+from avgtasks.engine.parts import root_model
+from avgtasks.engine.plan import Plan, validate
+from avgtasks.errors import MismatchError, listing
+from avgtasks.formats import filenames
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.sections import words
+from avgtasks.formats.tensors import StoredTensor
+from avgtasks.formats.trees import as_mapping
+from avgtasks.models.keys import wrapper_prefix
+from avgtasks.options import Options
+
+_PROGRESS_WORDS = {"loss", "losses", "history", "metrics", "loops", "callbacks", "schedulers"}
+
+
+def transplanted(stored: Plan, template: Checkpoint, section: str | None, name: str) -> Plan:
+    """The plan for `template` with the stored weights in the place of its own.
+
+    Raises unless each of its weights is replaced, and each stored one has a place.
+    """
+    plan = validate([template], Options(section=section, device="cpu"))
+    weights = tensors_in(stored.named[-1])
+    theirs = {key: weights[key] for key in stored.entries if key in weights}
+    slots = tensors_in({key: plan.named[-1][key] for key in root_model(plan).entries})
+    prefix = wrapper_prefix(slots.keys(), theirs.keys())
+    theirs = {prefix + key: tensor for key, tensor in theirs.items()}
+
+    # Of tied names, either side may store just one.
+    by_slot: dict[object, StoredTensor] = {}
+    for key, slot in slots.items():
+        if key in theirs and theirs[key].shape == slot.shape:
+            by_slot.setdefault(slot.identity(), theirs[key])
+    results = {
+        key: by_slot[at] for key, slot in slots.items() if (at := slot.identity()) in by_slot
+    }
+    problems = [f"{key!r} is missing, or has another shape" for key in slots if key not in results]
+    for key, tensor in theirs.items():
+        places = [results[key]] if key in results else results.values()
+        if not any(_are_equal(tensor, placed) for placed in places):
+            problems.append(f"{key!r} has no place")
+    if problems:
+        raise MismatchError(
+            f"{name} cannot be written in the format of {template.name}, which the command "
+            f"reads: {listing(problems, 4)}."
+        )
+    return plan.with_results(results)
+
+
+def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    is_same = one.identity() == other.identity()
+    return is_same or Fingerprint({"": one}).matches(Fingerprint({"": other}))
+
+
+def may_describe_a_model(checkpoint: Checkpoint) -> bool:
+    """Whether it holds anything but weights and a record of progress, such as hyper-parameters."""
+    if checkpoint.sidecars or checkpoint.metadata.keys() - {"format"}:
+        return True
+    if checkpoint.parts:
+        return any(map(may_describe_a_model, checkpoint.parts.values()))
+    if checkpoint.pickled is None:
+        return False
+    known = {path[0] for path in checkpoint.sections if path}
+    known.update(checkpoint.sections.get((), ()), checkpoint.counters)
+    return any(
+        not (filenames.is_training_state(f"{key}.pt") or words(str(key)) & _PROGRESS_WORDS)
+        for key in (as_mapping(checkpoint.pickled.root) or {}).keys() - known
+    )

@@ -1,0 +1,111 @@
+"""The candidates that a search has scored, within its budget, and which of them wins."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from avgtasks.models.score import Scores, legal_key
+from avgtasks.records import Mix, Mode, Trial
+
+# Scores that differ by less than this share of their size count as equal.
+_LEAST_NOISE = 1e-3
+_FOLDS = 32
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A candidate's score, with as much of its per-example scores as a comparison needs."""
+
+    score: float
+    # The mean of every 32nd example, from the first, from the second, and so on.
+    folds: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, scores: Scores, metric: str) -> "Measure":
+        score, examples = scores.metrics[legal_key(metric)], scores.per_example
+        if examples is None or len(examples) < _FOLDS or not np.isfinite(examples).all():
+            return cls(score)
+        means = tuple(float(examples[start::_FOLDS].mean()) for start in range(_FOLDS))
+        return cls(score, means if all(map(math.isfinite, means)) else ())
+
+
+# Scores several candidates, so that a cluster can take them at once.
+Scorer = Callable[[Sequence[Mix]], Sequence[Measure]]
+
+
+class Trials:
+    def __init__(self, score: Scorer, mode: Mode, budget: int) -> None:
+        # How many more candidates may be scored.
+        self.room = budget
+        self._score, self._sign = score, 1 if mode == "max" else -1
+        self._measures: dict[Mix, Measure] = {}
+
+    def __contains__(self, mix: Mix) -> bool:
+        return mix in self._measures
+
+    def all(self) -> list[Trial]:
+        """Every trial, in the order tried."""
+        return [Trial(mix, measure.score) for mix, measure in self._measures.items()]
+
+    def note(self, mix: Mix, measure: Measure) -> None:
+        """Take a score from before the search, which costs nothing."""
+        self._measures[mix] = measure
+
+    def run(self, candidates: Iterable[Mix]) -> None:
+        """Score those that are new, as far as the budget goes."""
+        new = [mix for mix in dict.fromkeys(candidates) if mix not in self]
+        if new := new[: max(0, self.room)]:
+            self.room -= len(new)
+            self._measures.update(zip(new, self._score(new), strict=True))
+
+    def merit(self, mix: Mix) -> float:
+        """Its score, turned so that higher is better. The lowest, if there is no finite one."""
+        measure = self._measures.get(mix)
+        if measure is None or not math.isfinite(measure.score):
+            return -math.inf
+        return self._sign * measure.score
+
+    def beats(self, one: Mix, other: Mix) -> bool:
+        """Whether one is better than the other by more than noise."""
+        ours, theirs = self.merit(one), self.merit(other)
+        if ours == -math.inf or theirs == -math.inf:
+            return ours > theirs
+        return ours - theirs > max(_LEAST_NOISE * abs(ours), self._standard_error(one, other))
+
+    def _standard_error(self, one: Mix, other: Mix) -> float:
+        ours, theirs = self._measures[one].folds, self._measures[other].folds
+        if not (ours and theirs):
+            return 0.0
+        return float(np.std(np.subtract(ours, theirs), ddof=1)) / math.sqrt(_FOLDS)
+
+    def best(self, among: Iterable[Mix] | None = None) -> Mix:
+        """The one with the best score; of equal ones, the most preferred."""
+        mixes = self._measures if among is None else among
+        return max(mixes, key=lambda mix: (self.merit(mix), *_preference(mix), _recency(mix)))
+
+    def is_flat(self) -> bool:
+        """Whether no score so far stands out from any other."""
+        best = self.best()
+        return self.merit(best) > -math.inf and not any(self.beats(best, m) for m in self._measures)
+
+    def winner(self) -> Trial:
+        """The most preferred of those within noise of the best, if no single one is better."""
+        best = self.best()
+        singles = [self.merit(mix) for mix in self._measures if mix.single is not None]
+        floor = max(singles, default=-math.inf)
+        close = [m for m in self._measures if not self.beats(best, m) and self.merit(m) >= floor]
+        mix = max(close, key=lambda mix: (*_preference(mix), self.merit(mix), _recency(mix)))
+        return Trial(mix, self._measures[mix].score)
+
+
+def _preference(mix: Mix) -> tuple[float, ...]:
+    """Higher for a wider and more even mix, which owes less to the luck of one checkpoint."""
+    effective_size = 1 / math.fsum(weight**2 for weight in mix.weights)
+    return (round(effective_size, 6),)
+
+
+def _recency(mix: Mix) -> tuple[object, ...]:
+    """Settles exact ties: no refresh, and then the newer checkpoints."""
+    return not mix.refreshed, mix.weights[::-1]
