@@ -15,8 +15,8 @@ from mlflow import MlflowClient
 
 from avgtasks import Recipe, load_weights, tasks
 
-SEEDS = (0, 1, 2)
-COLUMNS = "last", "best single", "plain mean", "with BatchNorm refreshed", "`auto`"
+SEEDS = range(5)
+COLUMNS = "last", "best single", "plain mean", "with BatchNorm refreshed", "`auto`", "`budget: 15`"
 
 
 def log_run(client, experiment, model, epochs, keep_all=True):
@@ -45,6 +45,8 @@ def sweep(client, experiment):
 
 
 def test_accuracies(runs, plain):
+    """A figure for each column, and then how many evaluations `auto` made."""
+
     def recipe(select, **average):
         return Recipe(
             source={"runs": runs},
@@ -57,13 +59,16 @@ def test_accuracies(runs, plain):
         )
 
     refresh = {"refresh_batchnorm": "fashion:train_batches"}
-    recipes = recipe(plain), recipe(plain, **refresh), recipe({}, search="auto", **refresh)
+    recipes = [recipe(plain), recipe(plain, **refresh)]
+    recipes += [recipe({}, search="auto", budget=budget, **refresh) for budget in (100, 15)]
     results = [tasks.average.fn(each, tasks.discover.fn(each)) for each in recipes]
-    singles = results[-1].selection.checkpoints[-1], results[-1].best_input
+    checkpoints = results[-1].selection.checkpoints
+    singles = checkpoints[-1], max(checkpoints, key=lambda ref: ref.metric)
     model = fashion.build().eval()
     for source in (*singles, *results):
         model.load_state_dict(load_weights(source.uri))
         yield 100 * fashion.accuracy(model, "test")
+    yield len(results[-2].trials)
 
 
 def main():
@@ -74,10 +79,15 @@ def main():
     }
     print(f"{workload.machine()}.\n")
     workload.print_row(
-        "test accuracy, %", *COLUMNS, "`auto` over best single, by seed", header=True
+        "test accuracy, %",
+        *COLUMNS,
+        "evaluations of `auto`",
+        "`auto` over best single, by seed",
+        header=True,
     )
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
+        os.environ["AVGTASKS_CACHE_DIR"] = f"{folder}/cache"
         client = MlflowClient()
         experiment = client.create_experiment("fashion", folder)
         for name, train in settings.items():
@@ -86,7 +96,7 @@ def main():
                 torch.manual_seed(seed)
                 rows.append(list(test_accuracies(*train(client, experiment))))
             means = [f"{statistics.mean(column):.2f}" for column in zip(*rows, strict=True)]
-            workload.print_row(name, *means, ", ".join(f"{row[-1] - row[1]:+.2f}" for row in rows))
+            workload.print_row(name, *means, ", ".join(f"{row[4] - row[1]:+.2f}" for row in rows))
 
 
 if __name__ == "__main__":
