@@ -13,6 +13,7 @@ from avgtasks.errors import InputError, NoWeightsError
 from avgtasks.formats import filenames, layout
 from avgtasks.formats.files import OtherFormatError, looks_like_checkpoint, read_file
 from avgtasks.storage.disk import FileSource, LocalFolder
+from avgtasks.storage.failures import NoAccessError
 from avgtasks.storage.source import Folder, Source
 
 NOT_A_CHECKPOINT = "it is not a checkpoint"
@@ -145,6 +146,8 @@ def may_hold_weights(file: Node) -> bool:
         source = file.locate()
         if not isinstance(source, Source) or not looks_like_checkpoint(source):
             return False
+    except NoAccessError:
+        raise
     except InputError:
         return False
     try:

@@ -46,11 +46,15 @@ class MissingError(InputError):
     """A store does not have this file or folder, or no longer this version of it."""
 
 
-class DeniedError(InputError):
+class NoAccessError(InputError):
+    """This worker cannot look into a store, which says nothing about what is in it."""
+
+
+class DeniedError(NoAccessError):
     """A store refused the credentials, or there are none."""
 
 
-class NoDriverError(InputError):
+class NoDriverError(NoAccessError):
     """Nothing that is installed reads this scheme."""
 
 

@@ -1,10 +1,9 @@
 """Moving an alias, and giving it back."""
 
-from contextlib import suppress
-
 from avgtasks import identity
 from avgtasks.errors import InputError
 from avgtasks.records import Version
+from avgtasks.storage.failures import NoAccessError
 from avgtasks.tracking import lineage, tags, verdicts
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.registry import Registry
@@ -66,6 +65,9 @@ def rolled_back_as(
 def _holds(registry: Registry, artifacts: Artifacts, version: Version, alias: str) -> set[str]:
     """The tags that hold back a version's weights: by their bits, and by their inputs."""
     hashes = [registry.tags_of(version.version).get(tags.WEIGHTS)]
-    with suppress(InputError):  # its files may be gone
+    try:
         hashes.append(identity.of_mix(lineage.read(artifacts, version)))
+    except InputError as error:
+        if isinstance(error, NoAccessError):  # otherwise its files are gone
+            raise
     return {tags.held_back(alias, found) for found in hashes if found}

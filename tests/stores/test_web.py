@@ -1,10 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 from support.servers import free_port
 from support.stores import AWKWARD_NAMES, OPTIMIZER_BYTES, checkpoint, content, state
 from support.tensors import assert_same
 
 import avgtasks
+from avgtasks.discovery.opened import OpenCheckpoints
 from avgtasks.errors import ChangedError, InputError, UnavailableError
+from avgtasks.stages.evaluate.inputs import surviving_input
 
 
 def test_only_the_weights_are_fetched_and_only_once(web):
@@ -61,6 +65,15 @@ def test_a_signature_is_sent_and_never_shown(web, open_uri):
         open_uri(signed.replace("s3cret", "0ld").replace("://", "://me:hunter2@"))
     assert "0ld" not in str(raised.value)
     assert "hunter2" not in str(raised.value)
+
+
+def test_an_input_behind_a_closed_door_is_not_taken_for_gone(web, open_uri):
+    session = SimpleNamespace(checkpoints=OpenCheckpoints(open_uri, print))
+    ref = SimpleNamespace(uri=f"{web.url}/best.pt")
+    assert surviving_input(session, ref, None) is None
+    web.status = 403
+    with pytest.raises(InputError, match="No access"):
+        surviving_input(session, ref, None)
 
 
 def test_failures_say_whose_fault_they_are(web, open_uri):

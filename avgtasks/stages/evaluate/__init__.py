@@ -25,6 +25,7 @@ from avgtasks.stages.evaluate.command_judge import CommandJudge
 from avgtasks.stages.evaluate.inputs import any_surviving_input, surviving_input
 from avgtasks.stages.evaluate.judge import Judge
 from avgtasks.stages.evaluate.shipment import prepare
+from avgtasks.storage.failures import NoAccessError
 
 _USUAL_CONFIDENCE = 0.95
 
@@ -103,6 +104,8 @@ def _with_holder(judge: Judge, evaluation: Evaluation, ours: Judged, holder: Ver
         is_ours = holder.uri == evaluation.subject
         theirs = ours if is_ours else judge.score_version(holder, is_holder=True)
         interval = _interval(judge, ours.scores, theirs.scores)
+    except NoAccessError:
+        raise
     except InputError as error:
         problem = (
             f"the holder, version {holder.version}, could not be scored: {error} To replace it "

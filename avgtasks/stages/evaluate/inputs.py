@@ -6,6 +6,7 @@ from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Average, Ref
 from avgtasks.session import Session
+from avgtasks.storage.failures import NoAccessError
 
 
 def surviving_input(session: Session, ref: Ref, section: str | None) -> Checkpoint | None:
@@ -15,6 +16,8 @@ def surviving_input(session: Session, ref: Ref, section: str | None) -> Checkpoi
         if ref.stamp and checkpoint.stamp == ref.stamp:
             return checkpoint
         return checkpoint if Digests().of(weights_of(checkpoint, section)) == ref.digest else None
+    except NoAccessError:
+        raise
     except InputError:
         return None
 

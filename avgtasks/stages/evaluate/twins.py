@@ -12,6 +12,7 @@ from avgtasks.models.running import running
 from avgtasks.models.stored import Judged, StoredModel, loaded
 from avgtasks.records import Version
 from avgtasks.stages.evaluate.judge import Judge
+from avgtasks.storage.failures import NoAccessError
 from avgtasks.tracking import tags
 from avgtasks.tracking.flavors import transformers
 from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS
@@ -52,6 +53,8 @@ class TwinSearch:
             # An evaluator that cannot repeat its own scores shows no difference either.
             again = judge.score_version(version, is_holder=False)
             return not gate.same_scores(theirs.scores.metrics, again.scores.metrics), theirs
+        except NoAccessError:
+            raise
         except InputError:  # it does not load any more, or fails where the export does not
             return False, None
 
