@@ -46,11 +46,15 @@ class MissingError(InputError):
     """A store does not have this file or folder, or no longer this version of it."""
 
 
-class DeniedError(InputError):
+class NoAccessError(InputError):
+    """This worker cannot look into a store, which says nothing about what is in it."""
+
+
+class DeniedError(NoAccessError):
     """A store refused the credentials, or there are none."""
 
 
-class NoDriverError(InputError):
+class NoDriverError(NoAccessError):
     """Nothing that is installed reads this scheme."""
 
 
@@ -110,7 +114,7 @@ def _failure(scheme: str, doing: str, error: Exception) -> AvgtasksError:
     if status in (401, 403):
         return DeniedError(redact(f"No access while {doing} ({detail}). {credentials}"))
     if status in (404, 410, 412, 416):
-        what = "The bucket" if code == "NoSuchBucket" else "It"
+        what = "the bucket" if code == "NoSuchBucket" else "it"
         return MissingError(redact(f"Failed while {doing}: {what} does not exist. Check the URI."))
     if status >= 500 or status in (408, 429):
         address = _ADDRESSES.get(scheme, "the address")
@@ -120,15 +124,15 @@ def _failure(scheme: str, doing: str, error: Exception) -> AvgtasksError:
                 f"Check the network and {address}, then run again."
             )
         )
-    return InputError(redact(f"Failed while {doing} ({detail}). Check the URI. {credentials}"))
+    return InputError(redact(f"Failed while {doing} ({detail}). Check the URI and its settings."))
 
 
 def status_of(error: BaseException) -> int:
     """The HTTP status that a client's error reports, or that fits it best."""
     if _s3_code(error) in _BAD_S3_TOKEN:
         return 401
-    if status := _answered_status(error):
-        return status
+    if answered := _answered_status(error):
+        return answered
     # Drivers wrap any failure, even a lost connection, in FileNotFoundError.
     if error.__cause__ and (status := status_of(error.__cause__)) != 400:
         return status
