@@ -179,6 +179,7 @@ def _copies_among(keys: Mapping[str, Any], path: SectionPath, top: SectionPath) 
     if not in_optimizer and any(_PARAMETER_NAME.search(key) for key in keys):
         return [".".join(top)]
     arrays = [key for key, tensor in keys.items() if not _is_scalar(tensor)]
+    arrays = [key for key in arrays if not key.startswith(_OPTIMIZER_SLOTS)]  # exp_avg is none
     called = words(" ".join((*path, *arrays)))
     if not in_optimizer and arrays and called & _AVERAGE_WORDS and not called & _SCORE_WORDS:
         return [".".join(path)]

@@ -37,7 +37,7 @@ def test_each_weight_file_is_averaged_against_its_like_and_the_rest_is_copied():
             "model.safetensors": layer(value),
             "deep/er/critic.pt": {"model": layer(10 * value), "epoch": value},
             "deep/er/weights.params": layer(100 * value),
-            "deep/vocabulary/words.txt": f"words of {value}",
+            "deep/notes/today.txt": f"notes of {value}",
             "counter.ckpt": str(value),
             "settings.pt": pickle.dumps({"seen": list(range(30)), "at": value}),
             "order.pt": {"indices": torch.arange(3) + value},
