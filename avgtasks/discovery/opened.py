@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from avgtasks.discovery.selection import from_one_run
+from avgtasks.discovery.series import OPENING_THREADS
 from avgtasks.discovery.signatures import signature_of
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.names import weights_of
@@ -15,8 +16,6 @@ from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.options import Options
 from avgtasks.records import Ref
 from avgtasks.storage.source import Folder, Source
-
-OPENING_THREADS = 4
 
 
 class OpenCheckpoints:

@@ -101,7 +101,7 @@ def trainings_of(series: Series, vouched: bool) -> dict[Listed, str]:
 
     `vouched` says that the user has called the numbers steps.
     """
-    trainings = {}
+    trainings: dict[Listed, str] = {}
     for folder, members in by_folder(series.listed).items():
         names = {each: each.uri.removeprefix(f"{folder}/").partition("/")[0] for each in members}
         saves = [listed for listed in members if _is_save(names[listed])]

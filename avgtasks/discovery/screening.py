@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from avgtasks.discovery.doubts import About, Doubt, offers
-from avgtasks.discovery.opened import OPENING_THREADS
 from avgtasks.discovery.selection import at_one_step
-from avgtasks.discovery.series import Listed
+from avgtasks.discovery.series import OPENING_THREADS, Listed
 from avgtasks.discovery.step_format import format_for
 from avgtasks.discovery.steps import families_of
 from avgtasks.discovery.strangers import OUR_AVERAGE

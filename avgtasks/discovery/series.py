@@ -14,6 +14,8 @@ from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Skipped
 from avgtasks.storage.source import Folder
 
+OPENING_THREADS = 4
+
 
 @dataclass(eq=False)
 class Listed:

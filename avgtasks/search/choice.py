@@ -65,7 +65,8 @@ def rescored(
     runs: dict[str | None, list[Ref]] = {}
     for ref, value in zip(refs, scores, strict=True):
         metric = value if math.isfinite(value) else None
-        runs.setdefault(ref.run_id, []).append(dataclasses.replace(ref, metric=metric, weight=0.0))
+        origin = ref.origin if rules.per_run else None
+        runs.setdefault(origin, []).append(dataclasses.replace(ref, metric=metric, weight=0.0))
     chooser = Chooser(rules, mode)
     chosen = chooser.choose(list(runs.values()))
     if len(chosen) < (needed := rules.best or rules.last or 1):

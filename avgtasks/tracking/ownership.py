@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from mlflow.entities import Run
 
-from avgtasks.discovery.opened import OPENING_THREADS
-from avgtasks.discovery.series import Listed
+from avgtasks.discovery.series import OPENING_THREADS, Listed
 from avgtasks.errors import listing
 from avgtasks.tracking import runs
 from avgtasks.tracking.series import RunSeries

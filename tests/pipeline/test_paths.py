@@ -9,7 +9,7 @@ import pytest
 import torch
 from pydantic import ValidationError
 from support.disks import age, logged, save, scores, steps, train
-from support.team import noisy
+from support.team import EVALUATE, MODEL, noisy
 from support.tensors import save_all
 
 import avgtasks
@@ -163,6 +163,14 @@ def test_folders_without_a_run_are_trainings_and_seeds_are_not(team, disk):
     save(disk / "hydra", range(2), name="{}/model.pt")
     for folder in ("flat", "late", "hydra"):
         assert not from_one_run(team.select({"paths": f"{disk}/{folder}"}).checkpoints)
+
+
+def test_rescoring_ranks_within_each_folder(team, disk, cli):
+    losses = [save(disk / f"seed_{seed}", range(3), seed) for seed in range(2)]
+    select = {"per_run": 1, "rescore": True}
+    recipe = team.recipe({"paths": str(disk)}, select=select, model=MODEL, evaluate=EVALUATE)
+    plan = json.loads(cli("plan", recipe, "--json").out)["checkpoints"]
+    assert [each["metric"] for each in plan] == pytest.approx([min(own.values()) for own in losses])
 
 
 def cut_short(path):

@@ -123,7 +123,7 @@ class Pool:
         self.unfinished += series.unfinished
         settle(series, self._request)
         handover = Handover(series, later, select)
-        left_behind, reason = [], ""
+        left_behind, reason = list[Listed](), ""
         if not series.earlier:  # else the handover accounts for the files that lie beyond
             left_behind, reason = abandoned(series, select, by_age=self._request.needs_order)
         scores = self._scores(series) if select.metric and series.listed else {}
