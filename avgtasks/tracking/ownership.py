@@ -41,7 +41,7 @@ def precedes(time: float, run: Run) -> bool:
     return time + (1 if time == int(time) else _TICK) < started_at(run)
 
 
-def _is_during(time: float, run: Run) -> bool:
+def is_during(time: float, run: Run) -> bool:
     return not precedes(time, run) and time <= ended_at(run)
 
 
@@ -75,8 +75,8 @@ def skip_those_of_rivals(
 def _has_saved(rival: Rival, time: float, first: Run, last: Run) -> bool:
     if precedes(time, first):
         is_earlier = started_at(rival.run) < started_at(first)
-        return is_earlier and (rival.is_known or _is_during(time, rival.run))
-    is_later = started_at(rival.run) > started_at(last) and _is_during(time, rival.run)
+        return is_earlier and (rival.is_known or is_during(time, rival.run))
+    is_later = started_at(rival.run) > started_at(last) and is_during(time, rival.run)
     # A run that was killed never ends.
     return is_later and (time > ended_at(last) or (rival.is_known and runs.is_running(last)))
 
@@ -85,7 +85,7 @@ def skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
     """Leave out old files that the run has yet to overwrite, and mention any other odd times."""
     first, last = series.all_runs[0], series.run
     timed = [listed for listed in series.listed if listed in times]
-    own = [listed.place for listed in timed if listed.place and _is_during(times[listed], last)]
+    own = [listed.place for listed in timed if listed.place and is_during(times[listed], last)]
     old = [listed for listed in timed if precedes(times[listed], first)]
     leftovers = [listed for listed in old if own and listed.place and listed.place >= min(own)]
     if leftovers:

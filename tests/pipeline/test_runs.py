@@ -116,3 +116,13 @@ def test_the_latest_run_is_the_latest_with_checkpoints(team, cli):
     assert f"Ignored run {evaluation} (evaluation)" in text
     train(team, None, [], finish=False)
     assert team.select(source).waiting.startswith("Nothing yet")
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_later_evaluation_does_not_get_the_files_at_a_fixed_path(team, tmp_path, copied):
+    trained = train(team, tmp_path / "disk")
+    if copied:
+        age(tmp_path / "disk")
+    team.client.log_metric(train(team, None, []), "val_loss", 0.0)
+    selection = team.select({"experiment": team.name, "paths": f"{tmp_path}/disk"}, **RANKED)
+    assert scores(selection) == logged(team, trained, range(4))

@@ -12,13 +12,14 @@ from avgtasks.records import ConsideredRun
 from avgtasks.session import Session
 from avgtasks.stages.discover.paths import RunPaths, missing_path
 from avgtasks.tracking import runs
-from avgtasks.tracking.ownership import started_at
+from avgtasks.tracking.ownership import is_during, save_times, started_at
 from avgtasks.tracking.runs import Run
 from avgtasks.tracking.series import RunSeries, find_series
 
 _RUN_THREADS = 4
 _OLDER_RUNS_NAMED = 10
 _PAGE = 20
+_NO_TRAINING = "it holds no checkpoints of its own"
 
 
 class RunFinder:
@@ -61,13 +62,15 @@ class RunFinder:
         candidates, empty = runs.newest_first(self._connection, self._source, _PAGE), []
         for run in candidates:
             found = self._with_children([run])
-            if any(series.listed or series.running for series in found):
+            if any(
+                series.running or (series.listed and self._has_trained(series)) for series in found
+            ):
                 break
             empty += found
         else:
-            return empty[::-1]
+            return [series for series in empty if series.listed][:1] or empty[::-1]
         for series in empty:
-            self._ignore(series.run, why_empty(series))
+            self._ignore(series.run, _NO_TRAINING if series.listed else why_empty(series))
         if empty:
             skipped = listing((runs.title(series.run) for series in empty), 3)
             self.notices.append(
@@ -128,7 +131,7 @@ class RunFinder:
         trained = [series for series in found if self._has_trained(series)] or found
         for series in found:
             if series not in trained:
-                self._ignore(series.run, "it holds no checkpoints of its own")
+                self._ignore(series.run, _NO_TRAINING)
         found = sorted(trained, key=lambda series: started_at(series.run))
         if not self._source.paths:
             return found
@@ -141,14 +144,17 @@ class RunFinder:
         ]
 
     def _has_trained(self, series: RunSeries) -> bool:
-        """Whether a run is a stretch of the training, and no evaluation or false start."""
+        """Whether a run has trained, unlike an evaluation or a false start."""
         is_named = series.run.info.run_id in self._source.runs
         if series.running or (is_named and series.missing):
             return True
         if not self._source.paths:
             return bool(series.listed)
         steps = (point.step for point in series.run.data.to_proto().metrics)
-        return any(steps) or bool(series.listed and self._source.placeholders)
+        if any(steps) or (series.listed and self._source.placeholders):
+            return True
+        # A path that is the same for every run says nothing of this one.
+        return any(is_during(time, series.run) for time in save_times(series.listed).values())
 
     def _check_missing(self, series: RunSeries) -> None:
         """Raise for a path that leads nowhere, unless the run is going or only came in a search."""

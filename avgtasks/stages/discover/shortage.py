@@ -12,6 +12,10 @@ from avgtasks.tracking import runs
 from avgtasks.tracking.folders import logged_folders
 
 _REASONS = 10
+_UPLOAD = (
+    "To upload them instead: MLFlowLogger(log_model='all') in Lightning, or "
+    "HF_MLFLOW_LOG_ARTIFACTS=1 for the Hugging Face Trainer."
+)
 _UPLOAD_MORE = (
     "To keep more checkpoints: ModelCheckpoint(save_top_k=-1) with MLFlowLogger(log_model='all') "
     "in Lightning; checkpoint_save_best_only=False in autolog; HF_MLFLOW_LOG_ARTIFACTS=1 for the "
@@ -89,4 +93,4 @@ def _where_else(pool: Pool) -> str:
     remedy = "If they are on a disk or in a bucket, name their folder in source.paths"
     if folders := logged_folders(newest.run):
         remedy += f', such as "{{{next(iter(folders))}}}"'
-    return f"{remedy}; `avgtasks init RUN_ID` looks for it."
+    return f"{remedy}; `avgtasks init RUN_ID` looks for it. {_UPLOAD}"
