@@ -1,0 +1,181 @@
+"""The settings of a merge, checked once for the command, the function and the recipe."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from avgtasks.errors import InputError, listing, suggestion
+from avgtasks.options import Weighting, parse_weights, shares
+
+
+@dataclass(frozen=True)
+class Method:
+    """What a merge method takes. Its arithmetic is in the file of its name in engine/methods/."""
+
+    # The default of each of `scale`, `density` and `seed` that it takes.
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    takes_weights: bool = True
+    takes_negative_weights: bool = False
+    needs_base: bool = True
+    fewest_inputs: int = 1
+    most_inputs: float = math.inf
+
+    def takes(self, parameter: str) -> bool:
+        """Whether `weights`, `scale`, `density` or `seed` has an effect."""
+        return self.takes_weights if parameter == "weights" else parameter in self.defaults
+
+
+_DARE = {"scale": 1.0, "density": 0.2, "seed": 0}
+METHODS = {
+    "mean": Method({"scale": 1.0}, needs_base=False),
+    "task_arithmetic": Method({"scale": 1.0}, takes_negative_weights=True),
+    "ties": Method({"scale": 1.0, "density": 0.2}),
+    "dare_linear": Method(_DARE, takes_negative_weights=True),
+    "dare_ties": Method(_DARE),
+    "slerp": Method({"scale": 0.5}, takes_weights=False, most_inputs=1),
+    "model_stock": Method(takes_weights=False, fewest_inputs=2),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Other settings for the tensors whose names fit a glob. None keeps the merge's own."""
+
+    match: str
+    # A scheme, or a number for each input. A list or "1,2" becomes a tuple.
+    weights: Weighting | None = None
+    scale: float | None = None
+    density: float | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.match, str) and self.match):
+            raise InputError(f"A layer's match is {self.match!r}; use a pattern like 'head.*'.")
+        if (self.weights, self.scale, self.density) == (None, None, None):
+            raise InputError(
+                f"The layer {self.match!r} sets nothing. Give it weights, scale or density."
+            )
+        if self.weights is not None:
+            object.__setattr__(self, "weights", parse_weights(self.weights, negative_ok=True))
+        _check_numbers(self, _place(self))
+
+
+@dataclass(frozen=True)
+class Merge:
+    """A method and its parameters. None stands for the method's default."""
+
+    method: str = "mean"
+    scale: float | None = None
+    density: float | None = None
+    seed: int | None = None
+    # The first one that matches a tensor applies.
+    layers: tuple[Layer, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise InputError(
+                f"method is {self.method!r}; use one of {listing(METHODS)}."
+                + suggestion(str(self.method), METHODS)
+            )
+        object.__setattr__(self, "layers", tuple(self.layers))
+        _check_numbers(self, "")
+        if self.seed is not None:
+            if isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral):
+                raise InputError(f"seed is {self.seed!r}; use a whole number.")
+            object.__setattr__(self, "seed", int(self.seed))
+        for settings in (self, *self.layers):
+            for parameter in ("weights", "scale", "density", "seed"):
+                if getattr(settings, parameter, None) is not None:
+                    self._require_taken(parameter, _place(settings))
+        for layer in self.layers:
+            self._check_weights(layer.weights or "uniform", _place(layer))
+
+    def value(self, parameter: str, layer: Layer | None = None) -> float | None:
+        """The `scale`, `density` or `seed` in effect; None if the method does not take it."""
+        given = (getattr(settings, parameter, None) for settings in (layer, self))
+        default = METHODS[self.method].defaults.get(parameter)
+        return next((value for value in given if value is not None), default)
+
+    def check(self, *, has_base: bool, weights: Weighting = "uniform") -> None:
+        """Raise unless the settings suit the presence of a base, and the inputs' weights."""
+        if not has_base:
+            remedy = "Give the model that the inputs were fine-tuned from with --base"
+            if METHODS[self.method].needs_base:
+                raise InputError(
+                    f"The method {self.method} needs a base. {remedy} (in a recipe, average.base)."
+                )
+            for settings in (self, *self.layers):
+                if settings.scale is not None:
+                    raise InputError(
+                        f"scale{_place(settings)} has no effect without a base. {remedy} (in a "
+                        "recipe, average.base), or leave scale out."
+                    )
+        if weights != "uniform":
+            self._require_taken("weights", "")
+        self._check_weights(weights, "")
+
+    def check_count(self, count: int) -> None:
+        """Raise unless the method, and each layer's weights, suit this many inputs."""
+        method = METHODS[self.method]
+        if count < method.fewest_inputs:
+            raise InputError(
+                f"The method {self.method} needs at least {method.fewest_inputs} inputs besides "
+                f"the base, and got {count}. Add a fine-tune, or use the method mean."
+            )
+        if count > method.most_inputs:
+            raise InputError(
+                f"The method {self.method} takes {method.most_inputs} input besides the base, and "
+                f"got {count}. Choose one, or use the method mean."
+            )
+        for layer in self.layers:
+            if isinstance(layer.weights, tuple) and len(layer.weights) != count:
+                raise InputError(
+                    f"There are {len(layer.weights)} weights{_place(layer)} for {count} "
+                    "checkpoints. Give one weight for each checkpoint."
+                )
+
+    def shares(self, weighting: Weighting, count: int) -> tuple[float, ...]:
+        """Each input's weight, oldest first, as this method uses it.
+
+        Numbers stay as they are. Beyond `mean`, a scheme's add up to `count`, as "uniform" does,
+        so that it shifts weight between the inputs and leaves the size of the update to `scale`.
+        """
+        found = shares(weighting, count)
+        if isinstance(weighting, tuple) or self.method == "mean":
+            return found
+        total = math.fsum(found)
+        return tuple(share * count / total for share in found)
+
+    def _require_taken(self, parameter: str, place: str) -> None:
+        if not METHODS[self.method].takes(parameter):
+            others = [name for name, method in METHODS.items() if method.takes(parameter)]
+            raise InputError(
+                f"The method {self.method} ignores {parameter}{place}. Leave it out, or use one "
+                f"of {listing(others)}."
+            )
+
+    def _check_weights(self, weights: Weighting, place: str) -> None:
+        is_negative = isinstance(weights, tuple) and any(weight < 0 for weight in weights)
+        if is_negative and not METHODS[self.method].takes_negative_weights:
+            others = [name for name, method in METHODS.items() if method.takes_negative_weights]
+            raise InputError(
+                f"The method {self.method} takes no negative weights{place}. To subtract a "
+                f"fine-tune, use one of {listing(others)}, with a base."
+            )
+
+
+def _place(settings: Layer | Merge) -> str:
+    """Where a parameter was given, for a message."""
+    return f" in the layer {settings.match!r}" if isinstance(settings, Layer) else ""
+
+
+def _check_numbers(settings: Layer | Merge, place: str) -> None:
+    """Check `scale` and `density`, and make them floats, so that 1 and 1.0 are one setting."""
+    wanted = {"scale": "a finite number", "density": "the share to keep, above 0 and at most 1"}
+    for parameter, remedy in wanted.items():
+        if (value := getattr(settings, parameter)) is None:
+            continue
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and math.isfinite(value) and (parameter == "scale" or 0 < value <= 1)):
+            raise InputError(f"{parameter}{place} is {value!r}; use {remedy}.")
+        object.__setattr__(settings, parameter, float(value))
