@@ -16,7 +16,7 @@ from avgtasks.errors import InputError, MismatchError, NonFiniteError
 
 
 class Chunk(ABC):
-    """The same elements of each input, oldest first."""
+    """The same elements of each input, oldest first, and then of a merge's base."""
 
     elements: int
     dtypes: Sequence[torch.dtype]
@@ -55,7 +55,7 @@ def mean(chunk: Chunk, lane: Lane, force_float32: bool) -> memoryview:
     if not math.isfinite(total.sum()):  # far cheaper than asking each element
         _settle_non_finite(chunk, lane, total)
     result = lane.result.tensor(dtype, count)
-    result.copy_(_rounded_to_odd(total) if wide and dtype.itemsize < 4 else total)
+    result.copy_(rounded_to_odd(total) if wide and dtype.itemsize < 4 else total)
     largest = torch.finfo(dtype).max
     narrows = any(torch.finfo(given).max > largest for given in set(chunk.dtypes))
     if narrows and max(abs(bound.item()) for bound in torch.aminmax(total)) > largest:
@@ -93,8 +93,8 @@ def _accumulate(chunk: Chunk, lane: Lane, total: torch.Tensor, scale: float, aga
     )
 
 
-def _settle_non_finite(chunk: Chunk, lane: Lane, total: torch.Tensor) -> None:
-    """Keep shared infinities, redo sums that overflowed, and refuse everything else."""
+def shared_infinities(chunk: Chunk, lane: Lane, total: torch.Tensor) -> torch.Tensor:
+    """Like `total`: the infinities that every input has, and 0 elsewhere. Raises for any other."""
     count, masks = len(total), None
     for index, dtype in enumerate(chunk.dtypes):
         host = chunk.read(index, again=True)
@@ -112,6 +112,12 @@ def _settle_non_finite(chunk: Chunk, lane: Lane, total: torch.Tensor) -> None:
                 raise _non_finite(chunk, index, only_here, what)
             raise _non_finite(chunk, 0, differs, what)
     assert masks is not None
+    return masks
+
+
+def _settle_non_finite(chunk: Chunk, lane: Lane, total: torch.Tensor) -> None:
+    """Keep shared infinities, redo sums that overflowed, and refuse everything else."""
+    masks = shared_infinities(chunk, lane, total)
     scale = 2.0 ** -len(chunk.dtypes).bit_length()  # a power of two changes no digit
     scaled = torch.empty_like(total)
     _accumulate(chunk, lane, scaled, scale, again=True)
@@ -120,16 +126,16 @@ def _settle_non_finite(chunk: Chunk, lane: Lane, total: torch.Tensor) -> None:
     total.copy_(torch.where(total.isfinite(), total, rescued))
 
 
-def _first(chunk: Chunk, mask: torch.Tensor) -> int:
+def first_marked(chunk: Chunk, mask: torch.Tensor) -> int:
     """The first element that a mask marks. A complex element has two places in it."""
     return int(mask.nonzero()[0]) * chunk.elements // len(mask)
 
 
 def _non_finite(chunk: Chunk, index: int, where: torch.Tensor, what: str) -> NonFiniteError:
-    return NonFiniteError.of(*chunk.locate(index, _first(chunk, where)), what)
+    return NonFiniteError.of(*chunk.locate(index, first_marked(chunk, where)), what)
 
 
-def _rounded_to_odd(values: torch.Tensor) -> torch.Tensor:
+def rounded_to_odd(values: torch.Tensor) -> torch.Tensor:
     """Narrow fp64 to fp32 with a sticky last bit.
 
     torch narrows to 16 bits by way of fp32; after this, that rounds once and not twice.
@@ -145,7 +151,7 @@ def _check_fits(chunk: Chunk, total: torch.Tensor, result: torch.Tensor) -> None
     """Raise if narrowing made a finite value infinite."""
     lost = total.isfinite() & ~result.to(total.dtype).isfinite()
     if lost.any():
-        name, key = chunk.locate(-1, _first(chunk, lost))
+        name, key = chunk.locate(-1, first_marked(chunk, lost))
         raise InputError(
             f"{name}: the average of {key!r} is too large for {from_torch(result.dtype).name}. "
             "Use a dtype with a wider range, or --dtype same."

@@ -129,18 +129,18 @@ class Fingerprint:
     @functools.cached_property
     def _few_samples(self) -> bytes:
         floats = [t for t in self._tensors.values() if t.dtype.is_floating_point]
-        return _samples(floats[:: 1 + len(floats) // _FIRST_SAMPLES])
+        return first_values(floats[:: 1 + len(floats) // _FIRST_SAMPLES])
 
     @functools.cached_property
     def _all_samples(self) -> bytes:
-        return _samples(self._tensors.values())
+        return first_values(self._tensors.values())
 
     @functools.cached_property
     def _digest(self) -> str:
         return Digests().of(self._tensors)
 
 
-def _samples(tensors: Iterable[StoredTensor]) -> bytes:
+def first_values(tensors: Iterable[StoredTensor]) -> bytes:
     """A hash of the first few elements of each tensor."""
     total = hashlib.sha256()
     for tensor in tensors:

@@ -51,7 +51,23 @@ class Lane:
         self.device = device
         self.total, self.term, self.result = (Buffer(elements, device) for _ in range(3))
         self.stack = Stack(elements) if device.type == "cpu" else None
+        self._elements = elements
+        self._spares: dict[str, Buffer] = {}
+        self._multiples: dict[int, torch.Tensor] = {}
         self._allocate(elements)
+
+    def spare(self, purpose: str) -> Buffer:
+        """A further buffer on the lane's device, made when it is first asked for."""
+        if purpose not in self._spares:
+            self._spares[purpose] = Buffer(self._elements, self.device)
+        return self._spares[purpose]
+
+    def multiples(self, step: int) -> torch.Tensor:
+        """0, step, 2 * step, ... in int32, which wraps; one for each real of a complex chunk."""
+        if step not in self._multiples:
+            counts = torch.arange(2 * self._elements, dtype=torch.int32, device=self.device)
+            self._multiples[step] = counts.mul_(step)
+        return self._multiples[step]
 
     def _allocate(self, elements: int) -> None:
         self._incoming = Buffer(elements, self.device)

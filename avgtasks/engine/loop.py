@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from avgtasks.engine import arithmetic
+from avgtasks.engine import arithmetic, elementwise
 from avgtasks.engine.digests import Digests
+from avgtasks.engine.formulas import Formula
 from avgtasks.engine.lane import Buffer, Lane, lane_on, resolve_device
 from avgtasks.engine.live import to_torch
 from avgtasks.engine.plan import Job, Plan
@@ -24,6 +25,7 @@ from avgtasks.storage.disk import pooled_handle
 
 _CHUNKS_AT_A_TIME = 32  # so that each thread reads runs long enough for read-ahead
 _MOST_THREADS = 8
+_MERGE_ELEMENTS = 2**17  # a merge has many buffers, which should stay in the cache together
 _PROGRESS_SECONDS = 0.1
 Piece = tuple[Job, Box]
 
@@ -52,7 +54,7 @@ class _StoredChunk(arithmetic.Chunk):
         self._work, self._lane, self.pieces = work, lane, pieces
         job = pieces[0][0]
         self.elements = sum(box.elements for _, box in pieces)
-        self.dtypes = [to_torch(tensor.dtype) for tensor in job.tensors]
+        self.dtypes = [to_torch(tensor.dtype) for tensor in job.operands]
         self.dtype = to_torch(job.dtype)
         self.coefficients = job.coefficients
 
@@ -63,9 +65,10 @@ class _StoredChunk(arithmetic.Chunk):
         for job, box in self.pieces:
             end = start + box.elements * size
             data, start = buffer[start:end], end
-            job.tensors[index].fill(box, data, checksums)
+            tensor = job.operands[index]
+            tensor.fill(box, data, checksums)
             if digests and box.start is not None:
-                digests.add(job.tensors[index], box.start, data)
+                digests.add(tensor, box.start, data)
 
     def read(self, index: int, *, again: bool = False) -> Buffer:
         buffer = self._lane.incoming()
@@ -75,31 +78,42 @@ class _StoredChunk(arithmetic.Chunk):
     def locate(self, index: int, element: int) -> tuple[str, str]:
         ends = itertools.accumulate(box.elements for _, box in self.pieces)
         job = next(job for (job, _), end in zip(self.pieces, ends, strict=True) if element < end)
-        inputs = self._work.plan.checkpoints[-len(job.tensors) :]  # all, or the newest alone
+        plan = self._work.plan
+        if plan.base and index == len(job.tensors):
+            return plan.base.name, job.name
+        inputs = plan.checkpoints[-len(job.tensors) :]  # all, or the newest alone
         return inputs[index].name, job.name
 
 
-def _cut(job: Job, limit: int) -> Iterator[Piece]:
-    """Cut a job into boxes of at most `limit` elements, shaped to suit how its inputs lie."""
-    tensors = job.tensors
+def _cut(job: Job, limit: int, in_runs: bool) -> Iterator[Piece]:
+    """Cut a job into boxes of at most `limit` elements, shaped to suit how its inputs lie.
+
+    With `in_runs`, each box is one row-major run in any case.
+    """
+    tensors = job.operands
     if all(tensor.unbroken for tensor in tensors):
         boxes = slabs((tensors[0].elements,), limit)  # a flat run needs no shape
-    elif all(is_row_major(view.shape, view.strides) for t in tensors for view in t.views):
+    elif in_runs or all(is_row_major(v.shape, v.strides) for t in tensors for v in t.views):
         boxes = slabs(tensors[0].shape, limit)
     else:
         boxes = tiles(tensors[0].shape, limit)
     return ((job, box) for box in boxes)
 
 
-def _chunks(jobs: Iterable[Job], limit: int) -> Iterator[list[Piece]]:
+def _chunks(
+    jobs: Iterable[Job], formulas: Mapping[Job, Formula], most: int
+) -> Iterator[list[Piece]]:
     """Group pieces into chunks. Small ones share a chunk if they are computed alike."""
     waiting: dict[object, list[Piece]] = defaultdict(list)
     filled: dict[object, int] = defaultdict(int)
     for job in jobs:
-        kind = job.rule, job.coefficients, job.dtype, *(tensor.dtype for tensor in job.tensors)
-        for piece in _cut(job, limit):
+        formula = formulas.get(job)
+        limit = min(most, _MERGE_ELEMENTS) if formula else most
+        needs_indexes = bool(formula and formula.thinning)
+        kind = job.rule, job.coefficients, formula, job.dtype, *(t.dtype for t in job.operands)
+        for piece in _cut(job, limit, needs_indexes):
             elements = piece[1].elements
-            if 2 * elements > limit:
+            if needs_indexes or 2 * elements > limit:
                 yield [piece]
                 continue
             if filled[kind] + elements > limit:
@@ -113,13 +127,15 @@ def _chunks(jobs: Iterable[Job], limit: int) -> Iterator[list[Piece]]:
 class _Work:
     """What the threads of one pass share."""
 
-    def __init__(self, plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
-        self.plan = plan
+    def __init__(
+        self, plan: Plan, regions: Mapping[Job, Region], formulas: Mapping[Job, Formula], how: Pass
+    ) -> None:
+        self.plan, self._formulas = plan, formulas
         self.checksums, self.digests = Checksums(), how.digests
         self.stop, self.done = threading.Event(), 0
         self._regions, self._limit = regions, how.chunk_elements
         self._device = resolve_device(plan.options.device)
-        self._chunks, self._lock = _chunks(regions, self._limit), threading.Lock()
+        self._chunks, self._lock = _chunks(regions, formulas, self._limit), threading.Lock()
 
     def run(self) -> None:
         """Compute chunks on the calling thread until none is left."""
@@ -138,7 +154,10 @@ class _Work:
         return [] if self.stop.is_set() else batch
 
     def _combine(self, chunk: _StoredChunk, lane: Lane) -> memoryview:
-        match chunk.pieces[0][0].rule:
+        job, box = chunk.pieces[0]
+        if job.merging:
+            return elementwise.merged(chunk, lane, self._formulas[job], box.start or 0)
+        match job.rule:
             case "mean":
                 return arithmetic.mean(chunk, lane, self.plan.options.accumulate == "float32")
             case "equal":
@@ -183,15 +202,28 @@ class _TorchThreads:
 _torch_threads = _TorchThreads()
 
 
+def _formulas(jobs: Iterable[Job], pool: ThreadPoolExecutor) -> dict[Job, Formula]:
+    """The formula of each merged job. Methods that need statistics read their tensors here."""
+
+    def formula_of(job: Job) -> Formula:
+        assert job.merging
+        torch.set_num_threads(1)
+        return job.merging.method(job, job.merging)
+
+    merged = [job for job in jobs if job.merging]
+    return dict(zip(merged, pool.map(formula_of, merged), strict=True))
+
+
 def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
     """Compute each job into its region, checking every checksum on the way."""
-    expect(tensor for job in regions for tensor in job.tensors)
+    expect(tensor for job in regions for tensor in job.operands)
     regions = {job.settle(job) if job.settle else job: region for job, region in regions.items()}
-    work = _Work(plan, regions, how)
     total = sum(region.elements for region in regions.values())
     threads = min(how.threads, 1 + total // (how.chunk_elements * _CHUNKS_AT_A_TIME))
     with _torch_threads.restored(), ThreadPoolExecutor(threads, "avgtasks") as pool:
+        work = None
         try:
+            work = _Work(plan, regions, _formulas(regions, pool), how)
             pending = {pool.submit(work.run) for _ in range(threads)}
             while pending:
                 finished, pending = wait(pending, _PROGRESS_SECONDS, FIRST_EXCEPTION)
@@ -201,7 +233,8 @@ def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
                     how.progress(work.done / max(total, 1))
             work.checksums.verify()
         finally:
-            work.stop.set()
+            if work:
+                work.stop.set()
             pooled_handle.cache_clear()
-    for checkpoint in plan.checkpoints:
+    for checkpoint in filter(None, [*plan.checkpoints, plan.base]):
         checkpoint.check_unchanged()

@@ -64,7 +64,7 @@ def same_result(a: Job, b: Job) -> bool:
 
     Some formats store a tied tensor twice, so this may have to read and compare two copies.
     """
-    if (a.rule, a.coefficients) != (b.rule, b.coefficients):
+    if (a.rule, a.coefficients, a.merging) != (b.rule, b.coefficients, b.merging):
         return False
     return all(
         x.identity() == y.identity() or Fingerprint({"": x}).matches(Fingerprint({"": y}))
@@ -78,7 +78,8 @@ def _in_storage_order(job: Job) -> tuple[Job, Shape | None]:
     Transposed and channels-last tensors stream fastest as they lie, and stay that way.
     """
     newest = job.tensors[-1]
-    if newest.unbroken or len(newest.views) != 1:
+    # A merge's draws and ties go by the row-major index.
+    if job.merging or newest.unbroken or len(newest.views) != 1:
         return job, None
     strides = newest.views[0].strides
     order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))

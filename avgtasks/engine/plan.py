@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from avgtasks.engine import names, non_weights, ties
@@ -42,6 +42,9 @@ class Plan:
     template: int = -1
     # The entries that may turn out not to be weights, once their values are read.
     suspects: list[non_weights.NonWeight] = field(default_factory=list)
+    # A merge's base, and its tensor for each entry that it has.
+    base: Checkpoint | None = None
+    in_base: dict[str, StoredTensor] = field(default_factory=dict)
 
     @property
     def newest(self) -> Checkpoint:
@@ -71,12 +74,14 @@ def validate(
     *,
     imply_ties: bool = False,
     plain_mean: bool = False,
+    adapt: Callable[[Plan], None] | None = None,
 ) -> Plan:
     """Check that the inputs, oldest first, can be averaged, and plan it.
 
     `weights` has a number for each input, not all of them zero. None means equal weights.
     With `imply_ties`, an input need not store a weight that the others show to be tied.
     With `plain_mean`, tensors that are not weights are averaged too, where they have a mean.
+    `adapt` may change the jobs, before those of tensors that are not weights are corrected.
     No tensor data is read, except to tell whether such a weight is a copy.
     """
     if weights is None:
@@ -92,7 +97,7 @@ def validate(
     sections = [names.chosen_sections(c, section, bare_ok=some_has_it) for c in checkpoints]
     named = [names.named_weights(s, c.name) for s, c in zip(sections, checkpoints, strict=True)]
     for checkpoint, by_name in zip(checkpoints, named, strict=True):
-        _refuse_encoded(checkpoint.name, by_name)
+        refuse_encoded(checkpoint.name, by_name)
     plan = Plan(list(checkpoints), options, sections, named)
 
     implied = ties.implied(checkpoints, named) if imply_ties else {}
@@ -114,6 +119,8 @@ def validate(
             inputs = [by_name[name] for by_name in named]
             plan.entries[name] = _job(name, inputs, coefficients, options)
     followed = _keep_ties(plan, unmatched)
+    if adapt:
+        adapt(plan)
     jobs = {name: job for name, job in plan.entries.items() if isinstance(job, Job)}
     plan.suspects = non_weights.find(jobs, with_integers=options.integers is None)
     plan.entries |= non_weights.corrected_jobs(
@@ -148,7 +155,7 @@ def _keep_ties(plan: Plan, unmatched: set[str]) -> dict[str, str]:
     return followed
 
 
-def _refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
+def refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
     """Raise if the weights are quantised or flattened into shards."""
     scaled = any("scale" in key for key in weights)
     for key, weight in weights.items():
@@ -232,7 +239,7 @@ def _job(
     if not (newest.dtype.is_floating_point or newest.dtype.is_complex):
         default: Rule = "newest" if newest.elements == 1 else "equal"  # one element is a counter
         return Job(name, options.integers or default, tensors, coefficients, newest.dtype)
-    dtype = functools.reduce(_widest, dict.fromkeys(tensor.dtype for tensor in tensors))
+    dtype = functools.reduce(_widest, dict.fromkeys(tensor.saved_dtype for tensor in tensors))
     if options.dtype != "same" and not dtype.is_complex:
         dtype = dtypes.named(options.dtype)
     elif options.accumulate and dtype.itemsize < 4:

@@ -11,7 +11,7 @@ from avgtasks.errors import listing
 
 def review(plan: Plan) -> list[str]:
     """Notices about different meanings, tensors that are not averaged, and unrelated inputs."""
-    return [*differences(plan), *_unrelated(plan)]
+    return [*differences(plan), *_unrelated(plan), *_unrelated_base(plan)]
 
 
 def differences(plan: Plan) -> list[str]:
@@ -34,13 +34,28 @@ def learned_jobs(plan: Plan) -> list[Job]:
     return list(jobs.values())
 
 
+def _telling_jobs(plan: Plan) -> list[Job]:
+    # Norm layers look alike after any start, and so may buffers, which have other names.
+    matrices = [job for job in learned_jobs(plan) if sum(n > 1 for n in job.tensors[-1].shape) > 1]
+    return [job for job in matrices if "weight" in job.name] or matrices
+
+
+def _unrelated_base(plan: Plan) -> list[str]:
+    if plan.base is None:
+        return []
+    jobs = [job for job in _telling_jobs(plan) if job.name in plan.in_base]
+    found = kinship.strangers([(plan.in_base[job.name], job.tensors[-1]) for job in jobs])
+    return [
+        f"The base, {plan.base.name}, looks unrelated to the inputs (cosine {cosine:.2f} to the "
+        "newest). Check that they were fine-tuned from it."
+        for cosine in found.values()
+    ]
+
+
 def _unrelated(plan: Plan) -> list[str]:
     if len(plan.checkpoints) == 1:
         return []
-    # Norm layers look alike after any start, and so may buffers, which have other names.
-    matrices = [job for job in learned_jobs(plan) if sum(n > 1 for n in job.tensors[-1].shape) > 1]
-    layers = [job for job in matrices if "weight" in job.name]
-    found = kinship.strangers([job.tensors for job in layers or matrices])
+    found = kinship.strangers([job.tensors for job in _telling_jobs(plan)])
     if not found:
         return []
     names = listing((plan.checkpoints[position].name for position in found), 4)

@@ -26,6 +26,8 @@ def sample(tensor: StoredTensor) -> torch.Tensor | None:
     box = next(slabs(tensor.shape, _SAMPLE_ELEMENTS), None)
     if box is None or not box.elements:
         return None
+    if not tensor.views:  # it is computed, not stored
+        return read_box(tensor, box)
     reach = dot(tuple(size - 1 for size in box.shape), tensor.views[0].strides)
     return read_box(tensor, box) if reach <= _WIDEST_SAMPLE else None
 

@@ -46,6 +46,11 @@ class StoredTensor:
         return self._views
 
     @property
+    def saved_dtype(self) -> Dtype:
+        """The dtype that a result keeps. A tensor that is computed may read as a wider one."""
+        return self.dtype
+
+    @property
     def elements(self) -> int:
         return math.prod(self.shape)
 

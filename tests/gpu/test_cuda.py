@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support import merges
 from support.tensors import assert_identical, averaged, random_states
 
 from avgtasks import InputError
@@ -35,3 +36,15 @@ def test_masks_are_kept_and_nan_is_refused(dtype):
     states[2]["mask"][2] = math.nan
     with pytest.raises(InputError, match=r"epoch_2.pt: 'mask' holds NaN"):
         averaged(states, device="cuda")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("method", merges.METHODS)
+def test_merges_give_the_cpus_bits(dtype, method):
+    inputs, base = merges.family(SHAPES, dtype)
+    inputs = merges.for_method(method, inputs)
+    parameters = {} if method == "model_stock" else {"scale": 0.7}
+    if method not in ("slerp", "model_stock"):
+        parameters["weights"] = [1, 0.3, 2]
+    on_gpu = merges.merged(inputs, base, method, options={"device": "cuda"}, **parameters)
+    merges.assert_same_bits(on_gpu, merges.merged(inputs, base, method, **parameters))

@@ -1,6 +1,6 @@
 """LoRA adapters. mean(B) @ mean(A) is not mean(B @ A), but joining the factors is exact."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from avgtasks.engine import factors
 from avgtasks.engine.lora import join, origin
@@ -12,19 +12,29 @@ from avgtasks.options import Options
 
 
 def plan_average(
-    checkpoints: Sequence[Checkpoint], weights: Sequence[float], options: Options, one_run: bool
+    checkpoints: Sequence[Checkpoint],
+    weights: Sequence[float],
+    options: Options,
+    one_run: bool,
+    adapt: Callable[[Plan], None] | None = None,
 ) -> Plan:
     """Validate the inputs, oldest first, and plan their weighted mean.
 
     LoRA adapters have their factors joined, unless they come from one run and are scaled alike.
     `one_run` says that the caller knows them to; single files may also show it themselves.
+    `adapt` gives some layers other weights, as in `validate`.
     """
     if len(checkpoints) == 1:
-        return validate(checkpoints, options, weights)
+        return validate(checkpoints, options, weights, adapt=adapt)
     inputs, notices = list(checkpoints), []
     with parsing(checkpoints[-1].name):
         for adapters in counterparts(checkpoints, options.section):
             if _needs_joining(adapters, one_run):
+                if adapt:
+                    raise InputError(
+                        "LoRA adapters from different runs are joined with one set of weights. To "
+                        "use layers, give their base with --base (in a recipe, average.base)."
+                    )
                 parts, rank = join.joined(adapters, weights)
                 inputs = [
                     join.with_part(whole, adapter.part, part)
@@ -39,7 +49,7 @@ def plan_average(
                     "The LoRA factors were averaged one by one. That is close to the mean update "
                     "within one run, and wrong across runs."
                 )
-    plan = validate(inputs, options, weights, imply_ties=True)
+    plan = validate(inputs, options, weights, imply_ties=True, adapt=adapt)
     if others := factors.other_factors(plan.entries):
         notices.append(
             f"The factors of an adapter that is no known form of LoRA ({listing(others, 2)}) were "

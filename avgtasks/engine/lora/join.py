@@ -11,10 +11,11 @@ from avgtasks.engine.factors import Pair
 from avgtasks.engine.lora import scaling
 from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG, Adapter
 from avgtasks.engine.lora.scaling import Scaling
+from avgtasks.engine.lora.substitution import substituted
 from avgtasks.engine.values import are_identical
 from avgtasks.errors import InputError, MismatchError, NonFiniteError, listing
 from avgtasks.formats.byte_ranges import Checksums
-from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.parts import with_parts
 from avgtasks.formats.tensors import StoredTensor, expect
 from avgtasks.options import normalised
@@ -93,8 +94,8 @@ def _factors(
     downs, ups = [], []
     for adapter, own, share in zip(adapters, scalings, shares, strict=True):
         # With experts, A's rows go expert by expert, and B's columns rank by rank.
-        downs.append(_load(adapter, pair.down).float().unflatten(0, (-1, own.rank)))
-        ups.append((_load(adapter, pair.up).double() * (share * own.scale)).float())
+        downs.append(load_factor(adapter, pair.down).float().unflatten(0, (-1, own.rank)))
+        ups.append((load_factor(adapter, pair.up).double() * (share * own.scale)).float())
     try:
         return torch.cat(downs, dim=1).flatten(0, 1), torch.cat(ups, dim=1)
     except RuntimeError:
@@ -105,7 +106,7 @@ def _factors(
         ) from None
 
 
-def _load(adapter: Adapter, key: str) -> torch.Tensor:
+def load_factor(adapter: Adapter, key: str) -> torch.Tensor:
     """Read a factor, and check its checksum and that it is finite."""
     checksums = Checksums()
     values = live.load(adapter.tensors[key], checksums)
@@ -118,7 +119,7 @@ def _load(adapter: Adapter, key: str) -> torch.Tensor:
 def _with_tensors(adapter: Adapter, tensors: Mapping[str, StoredTensor]) -> Checkpoint:
     """An adapter's part with some of its tensors replaced, by key."""
     part = adapter.part
-    new: dict[Weight, StoredTensor] = {}
+    new: dict[StoredTensor, StoredTensor] = {}
     for key in tensors.keys() & adapter.tensors.keys():
         first = new.setdefault(adapter.tensors[key], tensors[key])
         if not are_identical([first, tensors[key]]):
@@ -126,16 +127,7 @@ def _with_tensors(adapter: Adapter, tensors: Mapping[str, StoredTensor]) -> Chec
                 f"{part.name} stores {key!r} once for several modules, which need different values "
                 "once joined. Save it as safetensors."
             )
-    sections = {
-        path: {key: new.get(weight, weight) for key, weight in weights.items()}
-        for path, weights in part.sections.items()
-    }
-    shards = {new.get(tensor, tensor): file for tensor, file in part.shards.items()}
-    pickled = part.pickled
-    if pickled:
-        nodes = {node: new.get(tensor, tensor) for node, tensor in pickled.tensors.items()}
-        pickled = dataclasses.replace(pickled, tensors=nodes)
-    return dataclasses.replace(part, sections=sections, shards=shards, pickled=pickled)
+    return substituted(part, new)
 
 
 def _described(part: Checkpoint, adapter: Adapter, results: Mapping[str, Scaling]) -> Checkpoint:

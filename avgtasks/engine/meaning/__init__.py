@@ -18,13 +18,16 @@ _UNPARSED = (AttributeError, LookupError, RecursionError, RuntimeError, TypeErro
 def differences(checkpoints: Sequence[Checkpoint]) -> list[str]:
     """Notices about tokens, class names and settings that are not those of the newest input."""
     *older, newest = checkpoints
-    ours, tokenizers = settings.describe(newest), _Tokenizers(newest)
+    ours, tokenizers = settings.describe(newest), _Tokenizers(newest.sidecars)
     # By subject: the inputs that differ from the newest, each with what it has instead.
     rows: dict[str, dict[str, str]] = {}
     values: dict[str, str] = {}
     for other in older:
         theirs = settings.describe(other)
-        found = dict(tokenizers.differences(other))
+        found = {
+            f"tokens or labels ({path})": difference
+            for path, difference in tokenizers.differences(other.sidecars)
+        }
         for path in [path for path in ours if path in theirs]:
             place = f"{path}: " if path else ""
             for key, difference in _name_differences(theirs[path], ours[path]):
@@ -40,6 +43,16 @@ def differences(checkpoints: Sequence[Checkpoint]) -> list[str]:
         shown = listing((f"{key} ({both})" for key, both in sorted(values.items())), 12)
         notices.append(f"The configs differ in {shown}; the newest's is kept.")
     return notices
+
+
+def token_difference(model: Checkpoint, base: Checkpoint) -> tuple[str, str] | None:
+    """A tokenizer's file in which a model differs from its base, and how. Labels may differ."""
+
+    def tokenizer_files(checkpoint: Checkpoint) -> dict[str, Opener]:
+        files = checkpoint.sidecars.items()
+        return {path: file for path, file in files if not vocabularies.names_labels(path)}
+
+    return next(_Tokenizers(tokenizer_files(base)).differences(tokenizer_files(model)), None)
 
 
 def _rows_notice(subject: str, by_input: Mapping[str, str]) -> str:
@@ -86,16 +99,16 @@ def _setting_differences(theirs: Description, ours: Description) -> Iterator[tup
 class _Tokenizers:
     """The newest input's vocabularies. A file is parsed only if another input's bytes differ."""
 
-    def __init__(self, newest: Checkpoint) -> None:
-        self._folders = vocabularies.files_by_folder(newest.sidecars)
+    def __init__(self, newest: Mapping[str, Opener]) -> None:
+        self._folders = vocabularies.files_by_folder(newest)
         self._bytes: dict[Opener, bytes] = {}
 
-    def differences(self, other: Checkpoint) -> Iterator[tuple[str, str]]:
-        """For each folder whose vocabulary is not the newest's, the subject and the difference."""
-        for folder, files in vocabularies.files_by_folder(other.sidecars).items():
+    def differences(self, other: Mapping[str, Opener]) -> Iterator[tuple[str, str]]:
+        """For each folder whose vocabulary is not the newest's, a file and the difference."""
+        for folder, files in vocabularies.files_by_folder(other).items():
             if folder in self._folders and (found := self._compare(files, self._folders[folder])):
                 name, difference = found
-                yield f"tokens or labels ({posixpath.join(folder, name)})", difference
+                yield posixpath.join(folder, name), difference
 
     def _compare(
         self, theirs: Mapping[str, Opener], ours: Mapping[str, Opener]

@@ -14,6 +14,7 @@ _ROW_WORDS = set(
     "names class classes classnames category categories label labels vocab vocabulary token "
     "tokens word words char chars alphabet tag itos stoi".split()
 )
+_LABEL_WORDS = set("names class classes classnames category categories label labels tag".split())
 _TABLE_WORDS = set(
     "to id ids idx index indices map mapping list dict src tgt source target".split()
 )
@@ -25,6 +26,11 @@ def names_rows(name: str) -> bool:
     """Whether an entry or a file is called a table of names, like `classes` or `word2idx`."""
     found = words(name)
     return bool(found & _ROW_WORDS) and found <= _ROW_WORDS | _TABLE_WORDS
+
+
+def names_labels(path: str) -> bool:
+    """Whether a file is called a table of a task's classes, rather than of tokens."""
+    return bool(words(posixpath.basename(path)) & _LABEL_WORDS)
 
 
 def rows_of(table: Any) -> Rows:

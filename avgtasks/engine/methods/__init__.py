@@ -1,1 +1,1 @@
-"""The merge methods, a file for each. A method says what each input is multiplied by."""
+"""The merge methods, a file for each. Its `formula` says what happens to one weight's elements."""

@@ -1,6 +1,10 @@
-"""The weighted mean: sum(weight * input) / sum(weight)."""
+"""The weighted mean: sum(weight * input) / sum(weight). With a base, the way from it to that."""
 
+import math
 from collections.abc import Sequence
+
+from avgtasks.engine.formulas import Formula
+from avgtasks.engine.jobs import Job, Merging
 
 
 def coefficients(weights: Sequence[float]) -> tuple[float, ...]:
@@ -10,3 +14,9 @@ def coefficients(weights: Sequence[float]) -> tuple[float, ...]:
     """
     largest = max(weights)
     return tuple(weight / largest for weight in weights)
+
+
+def formula(job: Job, merging: Merging) -> Formula:
+    """base + scale * (mean - base): WiSE-FT below 1, and ExPO above."""
+    weights = coefficients(merging.weights)
+    return Formula(weights, merging.scale / math.fsum(weights), job.is_wide)

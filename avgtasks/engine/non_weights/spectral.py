@@ -67,7 +67,8 @@ def refitted(place: Place, job: Job) -> Job:
         weight = place.original
     if not (left and right and weight) or not job.dtype.is_floating_point:
         return newest
-    if sum(map(bool, weight.coefficients)) == 1 or are_identical(weight.tensors):
+    is_one_input = sum(map(bool, weight.coefficients)) == 1 and not weight.merging
+    if is_one_input or are_identical(weight.operands):
         return newest
     vectors = _fit(weight, _load(left, left.newest_used), _load(right, right.newest_used))
     if vectors is None:
@@ -91,9 +92,12 @@ def _fit(weight: Job, u: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, t
 
     # A transposed convolution is normalised along its second axis; the vectors tell which it is.
     axis = max(axes, key=lambda axis: float(u @ as_matrix(axis) @ v))
-    mean.zero_()
-    for index, coefficient in enumerate(weight.coefficients):
-        mean.add_(_load(weight, index), alpha=coefficient)
+    if weight.merging:
+        mean.copy_(weight.merging.evaluate(weight))
+    else:
+        mean.zero_()
+        for index, coefficient in enumerate(weight.coefficients):
+            mean.add_(_load(weight, index), alpha=coefficient)
     matrix, sigma = as_matrix(axis), 0.0
     for _ in range(_MOST_ITERATIONS):
         u = normalize(matrix @ v, dim=0)

@@ -1,0 +1,175 @@
+"""Planning a merge: the plan of a plain mean, with a base and a method for each weight."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+
+from avgtasks.engine import lineup, meaning, names
+from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.lineup import Side, roles, tied
+from avgtasks.engine.lora import plan_average
+from avgtasks.engine.lora.applied import full_models
+from avgtasks.engine.merge import layers
+from avgtasks.engine.methods import mean
+from avgtasks.engine.outputs import in_memory
+from avgtasks.engine.plan import Plan, refuse_encoded, validate
+from avgtasks.engine.statistics import Statistics
+from avgtasks.errors import MismatchError, listing
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.merging import METHODS, Layer, Merge
+from avgtasks.options import Options, parse_weights
+
+__all__ = ["Statistics", "plan_merge"]
+
+_NAMES_SHOWN = 24
+
+
+def plan_merge(
+    checkpoints: Sequence[Checkpoint],
+    weights: Sequence[float],
+    options: Options,
+    one_run: bool,
+    merge: Merge,
+    base: Checkpoint | None,
+    statistics: Statistics | None = None,
+    *,
+    positions: Sequence[int] | None = None,
+) -> Plan:
+    """Validate the inputs, oldest first, and the base, and plan their merge.
+
+    `weights` are raw, as `Merge.shares` gives them. Plans that share `statistics` and opened
+    checkpoints reuse what earlier passes found. `positions` number the inputs for their random
+    draws, so that a subset can keep the draws that it has in the whole; by default 0, 1, ...
+    With a base, each adapter stands as a full model in the plan's `checkpoints`.
+    No tensor data is read, except to tell whether a weight is a copy of another.
+    """
+    count = len(checkpoints)
+    positions = range(count) if positions is None else positions
+    if not count == len(weights) == len(set(positions)) == len(positions):
+        raise ValueError(f"{count} checkpoints cannot have {weights} at {positions}")
+    numbers = parse_weights(weights, negative_ok=True)
+    is_uniform = len(set(weights)) == 1 and weights[0] > 0
+    merge.check(has_base=base is not None, weights="uniform" if is_uniform else numbers)
+    merge.check_count(count)
+    planner = _Planner(merge, tuple(weights), positions, base, statistics or Statistics())
+    if base is None:
+        return plan_average(
+            checkpoints, weights, options, one_run, planner if merge.layers else None
+        )
+
+    refuse_encoded(base.name, lineup.base_weights(base, options.section))
+    for checkpoint in checkpoints:
+        planner.require_same_tokens(base, checkpoint, options.section)
+    models, notices = full_models(checkpoints, base, options.section, planner.statistics)
+    planner.base_section = section = options.section
+    if section and names.matching(base, section):
+        has_section = any(names.matching(model, section) for model in models)
+        if not has_section and all(len(model.sections) == 1 for model in models):
+            options = dataclasses.replace(options, section=None)  # it is meant for the base
+    plain = planner.plain_coefficients(planner.weights)
+    plan = validate(models, options, plain, imply_ties=True, adapt=planner)
+    plan.notices += notices
+    return plan
+
+
+@dataclasses.dataclass
+class _Planner:
+    """Gives each weight of a plan its layer's settings, and its base."""
+
+    merge: Merge
+    weights: tuple[float, ...]
+    positions: Sequence[int]
+    base: Checkpoint | None
+    statistics: Statistics
+    base_section: str | None = None
+
+    def __call__(self, plan: Plan) -> None:
+        jobs = {name: job for name, job in plan.entries.items() if isinstance(job, Job)}
+        groups = tied.groups(
+            {n: job.tensors for n, job in jobs.items()}, plan.newest, self.statistics
+        )
+        layer_of, notices = layers.assign(self.merge.layers, groups, plan.newest.name)
+        plan.notices += notices
+        # Those that `keys="common"` takes from the newest have only its tensor.
+        shared = {name: job for name, job in jobs.items() if len(job.tensors) == len(self.weights)}
+        if self.base:
+            self._line_up(plan, self.base, shared, groups)
+        evaluate = functools.partial(_evaluate, dataclasses.replace(plan, entries={}))
+        for name, job in shared.items():
+            layer, weights = layer_of.get(name), self.weights
+            if layer and layer.weights:
+                weights = self.merge.shares(layer.weights, len(weights))
+            job.coefficients = self.plain_coefficients(weights)
+            if name in plan.in_base and not self._is_plain(job, layer, plan):
+                seed = self.merge.value("seed")
+                streams = () if seed is None else self.positions
+                job.merging = Merging(
+                    importlib.import_module(f"avgtasks.engine.methods.{self.merge.method}").formula,
+                    plan.in_base[name],
+                    weights,
+                    self._value("scale", layer),
+                    self._value("density", layer),
+                    tuple(f"{seed} {position} {groups[name][0]}" for position in streams),
+                    self.statistics,
+                    evaluate,
+                )
+
+    def plain_coefficients(self, weights: Sequence[float]) -> tuple[float, ...]:
+        """Those of a tensor that is not merged. Only the method `mean` weighs it unequally."""
+        if METHODS[self.merge.method].needs_base:
+            return tuple(float(weight != 0) for weight in weights)
+        return mean.coefficients(weights)
+
+    def _value(self, parameter: str, layer: Layer | None) -> float:
+        value = self.merge.value(parameter, layer)
+        return 1.0 if value is None else value
+
+    def _is_plain(self, job: Job, layer: Layer | None, plan: Plan) -> bool:
+        """Whether the inputs' mean is the result, and the base would only add rounding."""
+        ends_at_the_mean = self.merge.method in ("mean", "slerp")
+        base = plan.in_base[job.name].identity()
+        return (
+            roles.is_running_statistic(job.name)  # differences could make a variance negative
+            or (ends_at_the_mean and self._value("scale", layer) == 1)
+            or all(tensor.identity() == base for tensor in job.tensors)
+        )
+
+    def _line_up(
+        self,
+        plan: Plan,
+        base: Checkpoint,
+        jobs: Mapping[str, Job],
+        groups: Mapping[str, Sequence[str]],
+    ) -> None:
+        """Record each weight's counterpart in the base, and name what only one side has."""
+        ours = lineup.floats_in({name: job.tensors[-1] for name, job in jobs.items()})
+        theirs = lineup.floats_in(lineup.base_weights(base, self.base_section))
+        strict = plan.options.keys == "strict"
+        pairs = lineup.line_up(Side(plan.newest, ours), Side(base, theirs), groups, strict=strict)
+        plan.base, plan.in_base = base, {name: theirs[other] for name, other in pairs.items()}
+        if new := [n for n in ours if n not in pairs and not roles.is_running_statistic(n)]:
+            plan.notices.append(
+                "The base lacks these, or has them in another shape, so they are the inputs' "
+                f"plain mean: {listing(new, _NAMES_SHOWN)}."
+            )
+        used = {tensor.identity() for tensor in plan.in_base.values()}
+        known = {*pairs.values(), *plan.entries}
+        if dropped := [n for n, t in theirs.items() if n not in known and t.identity() not in used]:
+            plan.notices.append(f"Left out, as only the base has them: {listing(dropped)}.")
+
+    def require_same_tokens(self, base: Checkpoint, model: Checkpoint, section: str | None) -> None:
+        """Raise if the tokenizer that is saved with a model is not the base's."""
+        find = functools.partial(meaning.token_difference, model, base)
+        if found := self.statistics.remember(("tokens", model, base), find):
+            file, difference = found
+            tables = filter(roles.is_embedding, lineup.base_weights(base, section))
+            raise MismatchError(
+                f"The vocabularies differ: in {file} of {model.name}, {difference} as in the base, "
+                f"{base.name}. The rows of {next(map(repr, tables), 'the embeddings')} would be "
+                "mixed with other tokens'. Give both one tokenizer and one order of rows first."
+            )
+
+
+def _evaluate(plan: Plan, job: Job) -> object:
+    return in_memory(dataclasses.replace(plan, entries={job.name: job}))[job.name]

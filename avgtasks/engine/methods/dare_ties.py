@@ -1,0 +1,10 @@
+"""DARE with TIES's election: of the differences kept at random, add those with the elected sign."""
+
+from avgtasks.engine.formulas import Formula
+from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.methods import dare_linear, ties
+
+
+def formula(job: Job, merging: Merging) -> Formula:
+    """The elected terms' sum, which is not divided by their weights."""
+    return ties.with_election(dare_linear.formula(job, merging))

@@ -1,0 +1,15 @@
+"""Model Stock: from the base toward the inputs' mean, as far as their differences agree."""
+
+import math
+
+from avgtasks.engine.formulas import Formula
+from avgtasks.engine.jobs import Job, Merging
+
+
+def formula(job: Job, merging: Merging) -> Formula:
+    """base + t * mean(input - base), with t from the differences' mean cosine."""
+    count, cosines = len(job.tensors), merging.statistics.cosines(job.tensors, merging.base)
+    # Below 0, the ratio would leave the way from the base to the mean, and has a pole.
+    cosine = max(math.fsum(cosine or 0 for cosine in cosines) / len(cosines), 0)
+    ratio = count * cosine / (1 + (count - 1) * cosine)
+    return Formula((1.0,) * count, ratio / count, job.is_wide)

@@ -1,0 +1,60 @@
+"""Inner products in fp64: pairwise sums within fixed blocks, and an exact sum of the blocks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from avgtasks.engine.statistics.blocks import blocks
+from avgtasks.formats.tensors import StoredTensor
+
+Pair = tuple[int, int]
+# Between these magnitudes, a block's products neither overflow nor vanish.
+_SMALLEST, _LARGEST = 2.0**-300, 2.0**300
+
+
+def inner_products(
+    tensors: Sequence[StoredTensor], origin: StoredTensor | None, pairs: Sequence[Pair]
+) -> dict[Pair, Fraction]:
+    """The inner product of each pair of positions, once the origin is taken from both.
+
+    What is not finite counts as 0: it is a mask, or else the merge itself will refuse it.
+    """
+    used = sorted({position for pair in pairs for position in pair})
+    totals = dict.fromkeys(pairs, Fraction(0))
+    scratch = None
+    for values in _from_origin([tensors[position] for position in used], origin):
+        scaled = dict(zip(used, map(_in_safe_range, values), strict=True))
+        for i, j in pairs:
+            (a, a_factor), (b, b_factor) = scaled[i], scaled[j]
+            # A BLAS dot would sum in an order that depends on the processor.
+            scratch = np.multiply(a, b, out=None if scratch is None else scratch[: len(a)])
+            totals[i, j] += Fraction(float(scratch.sum())) * a_factor * b_factor
+    return totals
+
+
+def _from_origin(
+    tensors: Sequence[StoredTensor], origin: StoredTensor | None
+) -> Iterator[Sequence[torch.Tensor]]:
+    """The same block of each tensor, less the origin's."""
+    rows = zip(*(blocks(tensor, torch.float64) for tensor in tensors), strict=True)
+    if origin is None:
+        yield from rows
+        return
+    for row, start in zip(rows, blocks(origin, torch.float64), strict=True):
+        yield [values.sub_(start) for values in row]
+
+
+def _in_safe_range(block: torch.Tensor) -> tuple[Any, Fraction | int]:
+    """A block's finite values as an array, and the power of two that it was divided by."""
+    values = block.numpy()
+    largest = max(values.max(), -values.min())
+    if not math.isfinite(largest):
+        largest = block.nan_to_num_(0, 0, 0).abs().max().item()
+    if not largest or _SMALLEST < largest < _LARGEST:
+        return values, 1
+    exponent = math.frexp(largest)[1]
+    return np.ldexp(values, -exponent), Fraction(2) ** exponent

@@ -1,0 +1,135 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from support.merges import assert_same_bits, merged, planned, reference, written
+
+from avgtasks.engine.review import review
+from avgtasks.errors import InputError, MismatchError
+
+transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SMALL = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 30}
+
+
+def llama(**settings):
+    config = transformers.LlamaConfig(**SMALL | {"intermediate_size": 12} | settings)
+    return transformers.LlamaForCausalLM(config)
+
+
+def gpt2():
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**SMALL))
+
+
+def adapt(model, folder, **settings):
+    """Save an adapter with random values, and return the model that PEFT merges from it."""
+    wrapped = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**{"r": 3} | settings))
+    with torch.no_grad():
+        for parameter in wrapped.parameters():
+            if parameter.requires_grad:
+                parameter += 0.03 * torch.randn_like(parameter)
+    wrapped.save_pretrained(folder)
+    return wrapped.merge_and_unload().eval()
+
+
+def assert_like(folder, expected, **keywords):
+    loaded = type(expected).from_pretrained(folder, **keywords)
+    torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), atol=1e-6, rtol=1e-6)
+
+
+PATTERNS = {"rank_pattern": {"q_proj": 5}, "alpha_pattern": {"layers.1.mlp.up_proj": 1}}
+BOTH_ENDS = ["embed_tokens", "lm_head"]
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (llama, {"target_modules": "all-linear", "use_rslora": True, **PATTERNS}),
+        (llama, {"target_modules": ["q_proj", *BOTH_ENDS]}),
+        (llama, {"modules_to_save": ["lm_head", "input_layernorm"]}),
+        (gpt2, {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
+        (gpt2, {"target_modules": ["attn.c_proj"]}),
+        (gpt2, {"target_modules": ["wte"]}),
+        (lambda: llama(tie_word_embeddings=True), {"modules_to_save": BOTH_ENDS}),
+        (lambda: llama(tie_word_embeddings=True), {"modules_to_save": ["lm_head"]}),
+    ],
+)
+def test_an_adapter_stands_for_what_peft_merges(make, settings):
+    torch.manual_seed(0)
+    model = make()
+    model.save_pretrained("base", max_shard_size="3KB")
+    Path("base/vocab.json").write_text("{}")
+    expected = adapt(model, "adapter", **settings)
+    plan = planned(["adapter"], "base", "task_arithmetic")
+    assert_like(written(plan, "out"), expected)
+    assert {p.name for p in Path("out").iterdir()} == {p.name for p in Path("base").iterdir()}
+    assert review(plan) == []
+
+
+def test_a_new_head_on_a_bare_base():
+    config = transformers.BertConfig(**SMALL, intermediate_size=12)
+    transformers.BertModel(config).save_pretrained("base")
+    model = transformers.BertForSequenceClassification.from_pretrained("base", num_labels=3)
+    expected = adapt(model, "adapter", task_type="SEQ_CLS")
+    plan = planned(["adapter"], "base")
+    assert_like(written(plan, "out"), expected, num_labels=3)
+    assert "add classifier." in plan.notices[-1]
+
+
+def test_convolutions_in_a_torch_file():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3), torch.nn.Linear(4, 4))
+    torch.save({"model": model.state_dict(), "epoch": 2}, "base.pt")
+    expected = adapt(model, "adapter", target_modules=["0", "1"]).state_dict()
+    result = torch.load(written(planned(["adapter"], "base.pt"), "out.pt"))
+    torch.testing.assert_close(result, {"model": expected, "epoch": 2})
+    assert_same_bits(merged(["adapter"], "base.pt", how={"chunk_elements": 4}), result["model"])
+
+
+@pytest.mark.parametrize("method", ["ties", "model_stock", "dare_linear"])
+def test_adapters_of_any_rank_mix_with_full_models(method):
+    torch.manual_seed(0)
+    model = gpt2()
+    model.transformer.save_pretrained("base")
+    tuned = [
+        adapt(model, f"adapter{rank}", r=rank, target_modules=targets).state_dict()
+        for rank, targets in {2: ["c_attn"], 4: ["c_fc", "c_attn"], 7: "all-linear"}.items()
+    ]
+    inputs = ["adapter2", tuned[1], "adapter7"]
+    result = merged(inputs, "base", method)
+    for name in result.keys() - {"lm_head.weight"}:
+        expected = reference(method, tuned, model.state_dict(), name)
+        torch.testing.assert_close(result[name].double(), expected, atol=1e-5, rtol=0)
+    assert_same_bits(merged(inputs, "base", method, how={"chunk_elements": 7}), result)
+
+
+def test_an_update_below_the_bases_precision_is_not_lost():
+    model = llama().bfloat16()
+    model.save_pretrained("base")
+    exact = adapt(copy.deepcopy(model).double(), "adapter", lora_alpha=0.001).state_dict()
+    result = merged(["adapter"], "base", scale=1000)
+    name = "model.layers.0.self_attn.q_proj.weight"
+    expected = reference("mean", [exact], model.state_dict(), name, scale=1000)
+    torch.testing.assert_close(result[name], expected.bfloat16())
+
+
+def test_refusals():
+    llama().save_pretrained("base")
+    adapt(llama(), "dora", use_dora=True)
+    adapt(llama(), "plain")
+    adapt(llama(hidden_size=16), "wider")
+    adapt(llama(num_hidden_layers=3), "deeper")
+    adapt(llama(vocab_size=32), "padded", modules_to_save=BOTH_ENDS)
+    peft.get_peft_model(llama(), peft.IA3Config()).save_pretrained("ia3")
+    for adapter, error, message in [
+        ("dora", InputError, "uses DoRA"),
+        ("ia3", InputError, "is not plain LoRA"),
+        ("plain/adapter_model.safetensors", InputError, "without its folder"),
+        ("wider", MismatchError, "shapes differ"),
+        ("deeper", MismatchError, "adapts model.layers.2"),
+        ("padded", MismatchError, "vocabularies differ"),
+    ]:
+        with pytest.raises(error, match=message):
+            planned([adapter], "base")
+    with pytest.raises(InputError, match="The base, plain, holds an adapter"):
+        planned(["base"], "plain")
