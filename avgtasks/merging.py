@@ -83,7 +83,7 @@ class Merge:
             if isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral):
                 raise InputError(f"seed is {self.seed!r}; use a whole number.")
             object.__setattr__(self, "seed", int(self.seed))
-        for settings in (self, *self.layers):
+        for settings in self._all_settings():
             for parameter in ("weights", "scale", "density", "seed"):
                 if getattr(settings, parameter, None) is not None:
                     self._require_taken(parameter, _place(settings))
@@ -104,7 +104,7 @@ class Merge:
                 raise InputError(
                     f"The method {self.method} needs a base. {remedy} (in a recipe, average.base)."
                 )
-            for settings in (self, *self.layers):
+            for settings in self._all_settings():
                 if settings.scale is not None:
                     raise InputError(
                         f"scale{_place(settings)} has no effect without a base. {remedy} (in a "
@@ -145,6 +145,9 @@ class Merge:
             return found
         total = math.fsum(found)
         return tuple(share * count / total for share in found)
+
+    def _all_settings(self) -> "list[Merge | Layer]":
+        return [self, *self.layers]
 
     def _require_taken(self, parameter: str, place: str) -> None:
         if not METHODS[self.method].takes(parameter):

@@ -75,5 +75,5 @@ class Statistics:
 def _cosine(product: Fraction, squares: Fraction) -> float | None:
     if not squares:
         return None
-    size = math.sqrt(min(product * product / squares, 1))
+    size = math.sqrt(min(float(product * product / squares), 1.0))
     return size if product >= 0 else -size
