@@ -37,6 +37,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev .venv/mergekit/.installed
 	$(BIN)/python benchmarks/speed.py --mergekit .venv/mergekit/bin/python
+	$(BIN)/python benchmarks/merging.py --mergekit .venv/mergekit/bin/python
 
 bench-gpu:
 	$(ANY_PYTHON) benchmarks/speed.py --cases fp16-pt fp16-safetensors

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 # Layers and width.
-SIZES = {"124M": (12, 768), "355M": (24, 1024), "3.5B": (42, 2560)}
+SIZES = {"10M": (4, 160), "124M": (12, 768), "355M": (24, 1024), "3.5B": (42, 2560)}
 
 
 def shapes(size):
