@@ -50,6 +50,7 @@ bench-mlflow: .venv/.dev
 
 bench-quality: .venv/.dev
 	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/merge_quality.py
 
 bench-scores: .venv/.dev
 	$(BIN)/python benchmarks/score_matching.py

@@ -43,6 +43,10 @@ class NonFiniteError(InputError):
         return error
 
 
+class TooLargeError(InputError):
+    """A merge of finite inputs does not fit its dtype."""
+
+
 class ChangedError(AvgtasksError):
     """A checkpoint was overwritten while it was in use."""
 

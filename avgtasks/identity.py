@@ -4,9 +4,10 @@ Registered versions store these hashes. Defaults are left out of them, so that a
 later does not make every result look new.
 """
 
+import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -17,7 +18,10 @@ from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.options import parse_weights
 from avgtasks.recipe import Evaluate, Model
 from avgtasks.recipe.needs import Judging, Making
-from avgtasks.records import Average, Ref
+from avgtasks.records import Average, Ref, Selection
+
+# These count through the selection, which has the base's digest and a search's choices.
+_MERGE_KEYS = ("base", "method", "scale", "density", "seed", "layers")
 
 
 def _hash(*parts: Any) -> str:
@@ -44,47 +48,76 @@ def of_model_section(section: dict[str, Any]) -> str:
 
 
 def _shaping(making: Making) -> list[object]:
-    return [_given(making.average, "device", "weights", "budget"), model_section(making.model)]
+    average = _given(making.average, "device", "weights", "budget", *_MERGE_KEYS)
+    return [average, model_section(making.model)]
+
+
+def _merging(selection: Selection) -> list[object]:
+    """The base's digest and the settings in effect. A plain mean without a base has neither."""
+    merge = selection.merge.settled()
+    if selection.base is None and merge.is_plain:
+        return []
+    return [selection.base and selection.base.digest, dataclasses.asdict(merge)]
 
 
 def of_scoring(making: Making) -> str:
     """The hash of the settings that decide a candidate's score in a search."""
-    average = _given(making.average, "device", "weights", "budget", "search")
+    average = _given(making.average, "device", "weights", "budget", "search", *_MERGE_KEYS)
     return _hash(average, model_section(making.model), _given(making.evaluate, "mode", "timeout"))
 
 
-def result_key(making: Making, used: Sequence[Ref], refreshed: bool) -> str:
+def result_key(making: Making, selection: Selection, refreshed: bool) -> str:
     """The key of a result. A search that finds the same mix among more checkpoints shares it."""
-    return _hash([(ref.digest, f"{ref.weight:.12g}") for ref in used], refreshed, _shaping(making))
+    inputs = [(ref.digest, f"{ref.weight:.12g}") for ref in selection.used]
+    return _hash(inputs, refreshed, _shaping(making), *_merging(selection))
 
 
-def _mark(making: Making, inputs: object, code: Sequence[str | None]) -> str:
+def _mark(
+    making: Making,
+    selection: Selection,
+    stands_for: Callable[[Ref], object],
+    code: Sequence[str | None],
+) -> str:
+    inputs = [stands_for(ref) for ref in selection.with_base]
     evaluation = _evaluation(making.evaluate)
     choosing = [
         parse_weights(making.average.weights),
         [making.average.budget, evaluation] if making.searches else None,
         [_given(making.select), evaluation] if making.select.rescore else None,
     ]
+    if selection.base or selection.merge.layers:
+        # As it was given, since a search varies only what is not named.
+        choosing.append([making.average.method, dataclasses.asdict(selection.merge)])
+    if _were_reordered(making, selection):
+        choosing.append([ref.weight for ref in selection.checkpoints])
     return _hash(inputs, _shaping(making), choosing, *filter(None, code))[:40]
 
 
+def _were_reordered(making: Making, selection: Selection) -> bool:
+    """Whether the recipe's numbers follow its paths as typed, which are not oldest first."""
+    weighting, refs = parse_weights(making.average.weights), selection.checkpoints
+    if isinstance(weighting, str) or making.select.rescore or len(weighting) != len(refs):
+        return False
+    return selection.merge.amounts(weighting, len(refs)) != tuple(ref.weight for ref in refs)
+
+
 def marks_of_files(
-    making: Making, refs: Sequence[Ref], code: Sequence[str | None]
+    making: Making, selection: Selection, code: Sequence[str | None]
 ) -> tuple[str, ...]:
     """What stands for the result without reading weights. Empty unless every file is dated."""
-    files = [(ref.uri, ref.stamp) for ref in refs]
-    if not all(ref.stamp for ref in refs):
+    if not all(ref.stamp for ref in selection.with_base):
         return ()
-    anywhere = [ref.signature or file for ref, file in zip(refs, files, strict=True)]
+    anywhere = _mark(making, selection, lambda ref: ref.signature or (ref.uri, ref.stamp), code)
+    here = _mark(making, selection, lambda ref: (ref.uri, ref.stamp), code)
     # The mark that all machines share comes first, since a forced run on any of them moves it.
-    return tuple(dict.fromkeys(_mark(making, inputs, code) for inputs in (anywhere, files)))
+    return tuple(dict.fromkeys((anywhere, here)))
 
 
 def marks_of_weights(
-    making: Making, refs: Sequence[Ref], code: Sequence[str | None]
+    making: Making, selection: Selection, code: Sequence[str | None]
 ) -> tuple[str, ...]:
     """What stands for the result of a search or a rescoring, without repeating it."""
-    return (_mark(making, [ref.digest for ref in refs], code),)
+    return (_mark(making, selection, lambda ref: ref.digest, code),)
 
 
 def mark_of_key(key: str, model_code: str | None) -> str:
@@ -104,9 +137,10 @@ def of_tensors(checkpoint: Checkpoint) -> str:
 
 
 def of_mix(average: Average) -> str | None:
-    """The hash of the inputs and their shares, whatever the other settings. None if unknown."""
+    """The hash of the inputs, their shares and their merge, and nothing else. None if unknown."""
     shares = sorted((ref.digest or "", f"{ref.weight:.12g}") for ref in average.selection.used)
-    return _hash(shares, average.refreshed)[:40] if shares else None
+    merging = [] if average.selection.merge.is_plain else _merging(average.selection)
+    return _hash(shares, average.refreshed, *merging)[:40] if shares else None
 
 
 def verdict_settings(judging: Judging) -> str:

@@ -2,11 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.options import Weighting, parse_weights, shares
+from avgtasks.options import Weighting, normalised, parse_weights, shares
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Method:
     takes_weights: bool = True
     takes_negative_weights: bool = False
     needs_base: bool = True
+    # Whether the update grows with the number of inputs.
+    sums: bool = False
     fewest_inputs: int = 1
     most_inputs: float = math.inf
 
@@ -29,10 +32,10 @@ class Method:
 _DARE = {"scale": 1.0, "density": 0.2, "seed": 0}
 METHODS = {
     "mean": Method({"scale": 1.0}, needs_base=False),
-    "task_arithmetic": Method({"scale": 1.0}, takes_negative_weights=True),
+    "task_arithmetic": Method({"scale": 1.0}, takes_negative_weights=True, sums=True),
     "ties": Method({"scale": 1.0, "density": 0.2}),
-    "dare_linear": Method(_DARE, takes_negative_weights=True),
-    "dare_ties": Method(_DARE),
+    "dare_linear": Method(_DARE, takes_negative_weights=True, sums=True),
+    "dare_ties": Method(_DARE, sums=True),
     "slerp": Method({"scale": 0.5}, takes_weights=False, most_inputs=1),
     "model_stock": Method(takes_weights=False, fewest_inputs=2),
 }
@@ -56,8 +59,21 @@ class Layer:
                 f"The layer {self.match!r} sets nothing. Give it weights, scale or density."
             )
         if self.weights is not None:
-            object.__setattr__(self, "weights", parse_weights(self.weights, negative_ok=True))
+            object.__setattr__(self, "weights", parse_weights(self.weights))
         _check_numbers(self, _place(self))
+
+
+def layers_of(given: Iterable[Mapping[str, Any]]) -> tuple[Layer, ...]:
+    """Check layers that are given as a list of dicts."""
+    example = '[{"match": "head.*", "scale": 1}]'
+    items = list(given) if isinstance(given, list | tuple) else [None]
+    if not all(isinstance(item, Mapping) and "match" in item for item in items):
+        raise InputError(f"layers is {given!r:.80}; give a list such as {example}.")
+    known = [each.name for each in fields(Layer)]
+    for key in (key for item in items for key in item or () if key not in known):
+        hint = suggestion(str(key), known) or f" Its keys are {listing(known)}."
+        raise InputError(f"A layer has no key {key!r}.{hint}")
+    return tuple(Layer(**item) for item in items if item)
 
 
 @dataclass(frozen=True)
@@ -96,8 +112,49 @@ class Merge:
         default = METHODS[self.method].defaults.get(parameter)
         return next((value for value in given if value is not None), default)
 
-    def check(self, *, has_base: bool, weights: Weighting = "uniform") -> None:
-        """Raise unless the settings suit the presence of a base, and the inputs' weights."""
+    @property
+    def is_plain(self) -> bool:
+        """Whether the result is the inputs' weighted mean, with or without a base."""
+        return self.method == "mean" and self.value("scale") == 1 and not self.layers
+
+    @property
+    def numbered_layers(self) -> list[tuple[float, ...]]:
+        """The weights of those layers that give a number for each input."""
+        return [layer.weights for layer in self.layers if isinstance(layer.weights, tuple)]
+
+    def settled(self) -> "Merge":
+        """One spelling for equal merges: `PLAIN`, or one with every default filled in."""
+        if self.is_plain:
+            return PLAIN
+        values: dict[str, Any] = {name: self.value(name) for name in METHODS[self.method].defaults}
+        return replace(self, **values)
+
+    def with_value(self, parameter: str, value: float) -> "Merge":
+        """The settled merge with another `scale` or `density`."""
+        changed: dict[str, Any] = {parameter: value}
+        return replace(self, **changed).settled()
+
+    def reordered(self, reorder: Callable[[Weighting], Weighting]) -> "Merge":
+        """The merge with each layer's weights passed through a function."""
+        layers = [
+            replace(layer, weights=reorder(layer.weights)) if layer.weights else layer
+            for layer in self.layers
+        ]
+        return replace(self, layers=tuple(layers))
+
+    def describe(self) -> str:
+        """The method and its parameters, as in "ties, scale 1.2, density 0.2"."""
+        parts = [f"{name} {self.value(name):g}" for name in METHODS[self.method].defaults]
+        return ", ".join([self.method, *parts])
+
+    def check(
+        self, *, has_base: bool, weights: Weighting = "uniform", searches: bool = False
+    ) -> None:
+        """Raise unless the settings suit a base or its lack, the inputs' weights, and a search."""
+        if searches and (weighted := [layer for layer in self.layers if layer.weights]):
+            raise InputError(
+                f"A search chooses the weights. Remove those{_place(weighted[0])}, or the search."
+            )
         if not has_base:
             remedy = "Give the model that the inputs were fine-tuned from with --base"
             if METHODS[self.method].needs_base:
@@ -146,6 +203,11 @@ class Merge:
         total = math.fsum(found)
         return tuple(share * count / total for share in found)
 
+    def amounts(self, weighting: Weighting, count: int) -> tuple[float, ...]:
+        """The weights as records and reports have them: a mean's add up to 1."""
+        found = self.shares(weighting, count)
+        return normalised(found) if self.method == "mean" else found
+
     def _all_settings(self) -> "list[Merge | Layer]":
         return [self, *self.layers]
 
@@ -182,3 +244,6 @@ def _check_numbers(settings: Layer | Merge, place: str) -> None:
         if not (is_number and math.isfinite(value) and (parameter == "scale" or 0 < value <= 1)):
             raise InputError(f"{parameter}{place} is {value!r}; use {remedy}.")
         object.__setattr__(settings, parameter, float(value))
+
+
+PLAIN = Merge()

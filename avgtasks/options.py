@@ -65,10 +65,10 @@ def check_step_format(text: str) -> str:
     return text
 
 
-def parse_weights(spec: str | Sequence[float], *, negative_ok: bool = False) -> Weighting:
+def parse_weights(spec: str | Sequence[float]) -> Weighting:
     """Check weights, and return a scheme's name or explicit numbers.
 
-    With `negative_ok`, it is left to `Merge.check` whether the method takes negative ones.
+    It is left to `Merge.check` whether the method takes negative ones.
     """
     if isinstance(spec, str):
         spec = spec.strip()
@@ -77,12 +77,10 @@ def parse_weights(spec: str | Sequence[float], *, negative_ok: bool = False) -> 
         if spec.startswith("ema:") and 0 < _number(spec[4:]) <= 1:
             return f"ema:{float(spec[4:])}"
     numbers = tuple(map(_number, spec.split(",") if isinstance(spec, str) else spec))
-    is_allowed = all(math.isfinite(n) and (negative_ok or n >= 0) for n in numbers)
-    if not (is_allowed and any(numbers)):
+    if not (all(map(math.isfinite, numbers)) and any(numbers)):
         raise InputError(
             f"weights is {spec!r}; use uniform, linear, sqrt, ema:DECAY with 0 < DECAY <= 1, "
-            f"or one number for each input, {'' if negative_ok else 'none negative and '}"
-            "not all zero."
+            "or one number for each input, not all zero."
         )
     return numbers
 

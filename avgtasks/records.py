@@ -1,8 +1,11 @@
 """Small frozen records that pass between stages: URIs, digests and numbers, never tensors."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
+
+from avgtasks.merging import PLAIN, Merge
 
 Mode = Literal["min", "max"]
 SearchMethod = Literal["none", "window", "greedy", "auto"]
@@ -33,6 +36,20 @@ class ScoredCandidate:
 
 
 @dataclass(frozen=True)
+class Merged:
+    """What a merge was made with. A parameter that its method does not take is None."""
+
+    base: str
+    method: str
+    scale: float | None
+    density: float | None
+    seed: int | None
+
+    def describe(self) -> str:
+        return Merge(self.method, self.scale, self.density, self.seed).describe()
+
+
+@dataclass(frozen=True)
 class Averaged:
     """What `avgtasks.average` wrote, or would write. The inputs are oldest first."""
 
@@ -45,6 +62,8 @@ class Averaged:
     evidence: tuple[str, ...] = ()
     # What an evaluator scored: the chosen first, and then the best first.
     candidates: tuple[ScoredCandidate, ...] = ()
+    # The settings that were given or found, if there is a base.
+    merge: Merged | None = None
     # The result itself, where there is no output to hold it.
     state_dict: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
@@ -57,7 +76,7 @@ class Ref:
     run_id: str | None = None
     step: int | None = None
     metric: float | None = None
-    # Its share of the average. Zero always means that it is not used.
+    # Its share of a mean, or its weight in another merge. With zero, only a layer can use it.
     weight: float = 0.0
     # A short name for reports.
     label: str = ""
@@ -100,10 +119,32 @@ class Selection:
     # What gave the order, and what the other witnesses say of it.
     evidence: tuple[str, ...] = ()
     runs: tuple[ConsideredRun, ...] = ()
+    base: Ref | None = None
+    # As the user gave it, with a layer's numbers oldest first; after a search, the winner's.
+    merge: Merge = PLAIN
 
     @property
     def used(self) -> list[Ref]:
-        return [ref for ref in self.checkpoints if ref.weight]
+        """The checkpoints that the result is made of."""
+        in_layers = {at for each in self.merge.numbered_layers for at, w in enumerate(each) if w}
+        return [ref for at, ref in enumerate(self.checkpoints) if ref.weight or at in in_layers]
+
+    @property
+    def with_base(self) -> tuple[Ref, ...]:
+        """The checkpoints, and then the base if there is one."""
+        return (*self.checkpoints, self.base) if self.base else self.checkpoints
+
+    @property
+    def merged(self) -> Merged | None:
+        """The base and the settings in effect, for a user."""
+        merge = self.merge.settled()
+        values = merge.value("scale"), merge.density, merge.seed
+        return Merged(self.base.uri, merge.method, *values) if self.base else None
+
+    def map_refs(self, change: Callable[[Ref], Ref]) -> Self:
+        """The selection with each checkpoint, and the base, passed through a function."""
+        changed = tuple(map(change, self.checkpoints))
+        return replace(self, checkpoints=changed, base=self.base and change(self.base))
 
     def with_checkpoints(self, checkpoints: Iterable[Ref]) -> Self:
         return replace(self, checkpoints=tuple(checkpoints))
@@ -114,17 +155,27 @@ class Selection:
 
 @dataclass(frozen=True)
 class Mix:
-    """A weight for each of a search's checkpoints, most of them perhaps zero."""
+    """A share for each of a search's checkpoints, most of them perhaps zero, and their merge."""
 
     weights: tuple[float, ...]
     refreshed: bool = False
     label: str = field(default="", compare=False)
+    merge: Merge = PLAIN
 
     @property
     def name(self) -> str:
         """What reports call it. The first release's labels already mention a refresh."""
+        name = self.label if self.merge.is_plain else f"{self.label}, {self.merge.describe()}"
         ending = ", BatchNorm refreshed"
-        return self.label + ending if self.refreshed and ending not in self.label else self.label
+        return name + ending if self.refreshed and ending not in name else name
+
+    @property
+    def amounts(self) -> tuple[float, ...]:
+        """The weights as its method uses them. Beyond a mean, they are 1 on average."""
+        if self.merge.method == "mean":
+            return self.weights
+        relative = [weight / max(self.weights) for weight in self.weights]
+        return tuple(weight * len(self.members) / math.fsum(relative) for weight in relative)
 
     @property
     def members(self) -> list[int]:
@@ -134,7 +185,8 @@ class Mix:
     @property
     def single(self) -> int | None:
         """The position of its checkpoint, if it is just one checkpoint as it was saved."""
-        return self.members[0] if len(self.members) == 1 and not self.refreshed else None
+        is_as_saved = len(self.members) == 1 and not self.refreshed and self.merge.is_plain
+        return self.members[0] if is_as_saved else None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ def command(arguments: Namespace) -> Printed:
         print(f"Note: {notice}", file=sys.stderr)
     rows = [(used.path, used.step, used.weight) for used in result.inputs]
     lines = [f"Wrote {result.output} from:", table(("checkpoint", "step", "weight"), *rows)]
+    if result.merge:
+        lines.append(f"Base: {result.merge.base} ({result.merge.describe()})")
     if arguments.dry_run:
         lines[0] = f"Would average {len(rows)} checkpoints, oldest first:"
         lines += accounting(result.evidence, result.skipped)

@@ -1,8 +1,11 @@
 """The command line's grammar."""
 
 import argparse
+import json
+import re
 from typing import Any, get_args
 
+from avgtasks.merging import METHODS
 from avgtasks.options import Dtype, Integers, Keys
 from avgtasks.records import Mode, SearchMethod
 
@@ -10,6 +13,7 @@ _EPILOG = (
     "Servers are named by MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, "
     "2 the input or the recipe is at fault, 1 anything else."
 )
+_LAYERS = """'[{"match": "head.*", "scale": 1}]'"""
 _SHARED: dict[str, dict[str, Any]] = {
     "inputs": {
         "nargs": "+",
@@ -85,6 +89,13 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _layers(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}. Write JSON, as in {_LAYERS}") from None
+
+
 def _add_average_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     output = add("-o", "--output", required=True, help="a .pt or .safetensors file, or a folder")
@@ -110,6 +121,16 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
     add("--keys", choices=get_args(Keys), default="strict", help="common: average what matches")
     add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
     add("--force", action="store_true", help="replace an existing output")
+
+    # Before Python 3.14, argparse takes the value in `--weights -1,1` for a flag.
+    command._negative_number_matcher = re.compile(r"-\.?\d")
+    add = command.add_argument_group("merging with a base").add_argument
+    add("--base", metavar="URI", help="the model that the inputs were fine-tuned from")
+    add("--method", choices=METHODS, metavar="NAME", help=f"{', '.join(METHODS)} (default: mean)")
+    add("--scale", type=float, help="how far to go from the base (default: 1; for slerp, 0.5)")
+    add("--density", type=float, help="the share that TIES and DARE keep (default: 0.2)")
+    add("--seed", type=int, help="of DARE's draws (default: 0)")
+    add("--layers", type=_layers, metavar="JSON", help=f"settings by name, as in {_LAYERS}")
 
     add = command.add_argument_group("letting an evaluator choose").add_argument
     add(

@@ -25,6 +25,7 @@ def command(arguments: Namespace) -> Printed:
         ],
         "skipped": [dataclasses.asdict(skip) for skip in selection.skipped],
         "evidence": selection.evidence,
+        "merge": selection.merged and dataclasses.asdict(selection.merged),
         "runs": [dataclasses.asdict(run) for run in selection.runs],
     }
     text = _describe(recipe, selection)
@@ -66,6 +67,9 @@ def _describe(recipe: Recipe, selection: Selection) -> str:
         lines.append(
             table(("checkpoint", "step", recipe.select.metric or "score", "weight", "uri"), *rows)
         )
+    if merged := selection.merged:
+        settings = "the search tries its settings" if search == "auto" else merged.describe()
+        lines.append(f"Base: {merged.base} ({settings})")
     lines += _runs(selection.runs)
     runs = {ref.run_id for ref in refs}
     only_run = f"runs:/{runs.pop()}/" if len(runs) == 1 else ""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from avgtasks.discovery import doubts, witnesses
+from avgtasks.discovery.bases import set_aside_base
 from avgtasks.discovery.doubts import About, Doubt
 from avgtasks.discovery.screening import FileScreen
 from avgtasks.discovery.selection import Chooser, Rules
@@ -13,6 +14,7 @@ from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
 from avgtasks.discovery.steps import may_be_from_a_shell, natural_order
 from avgtasks.errors import listing
+from avgtasks.merging import PLAIN, Merge
 from avgtasks.options import Weighting
 from avgtasks.records import Mode, Ref, Skipped
 
@@ -36,6 +38,22 @@ class Request:
     running: Collection[str] = ()
     # What a user can do about a doubt, besides setting `step_format`.
     remedy: str = "Name only the files that you mean"
+    merge: Merge = PLAIN
+    # The name of the merge's base, which may lie among the checkpoints.
+    base: str | None = None
+
+    @property
+    def weightings(self) -> list[Weighting]:
+        return [self.weighting, *(layer.weights for layer in self.merge.layers if layer.weights)]
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether each checkpoint is given a weight of its own."""
+        return any(isinstance(weighting, tuple) for weighting in self.weightings)
+
+    @property
+    def weighs_by_age(self) -> bool:
+        return any(isinstance(each, str) and each != "uniform" for each in self.weightings)
 
     @property
     def takes_the_newest(self) -> bool:
@@ -44,8 +62,7 @@ class Request:
 
     @property
     def needs_order(self) -> bool:
-        by_age = isinstance(self.weighting, str) and self.weighting != "uniform"
-        return self.takes_the_newest or by_age or self.windows
+        return self.takes_the_newest or self.weighs_by_age or self.windows
 
     @property
     def needs_steps(self) -> bool:
@@ -66,6 +83,8 @@ class Choice:
 
 def settle(series: Series, request: Request) -> None:
     """Refuse the doubts that the request depends on, and leave out what has no place for it."""
+    if request.base:
+        set_aside_base(series, request.base)
     for doubt in series.doubts:
         if _matters(doubt, request):
             raise doubt.refusal(request.remedy)
@@ -116,7 +135,7 @@ def _place_without_names(series: Series, request: Request) -> None:
         return
     witnesses.place_by_headers(series)
     count = request.rules.last or request.rules.per_run or 0
-    takes_all = count >= len(paths) and request.weighting == "uniform"
+    takes_all = count >= len(paths) and set(request.weightings) == {"uniform"}
     if series.placed():
         if given and paths != [listed.path for listed in series.listed]:
             series.notices.append(f"The inputs are in the order of {series.basis}, not as given.")
@@ -145,7 +164,8 @@ def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Re
         listed_of,
         request.section,
         running=request.running,
-        keep_copies=isinstance(request.weighting, tuple),
+        keep_copies=request.has_numbers,
+        keep_named_copies=request.merge.method != "mean",
         by_age=request.takes_the_newest,
     )
     chooser = Chooser(request.rules, request.mode, screen)

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from avgtasks.discovery.selection import from_one_run
 from avgtasks.discovery.series import OPENING_THREADS
 from avgtasks.discovery.signatures import signature_of
-from avgtasks.engine.lora import plan_average
+from avgtasks.engine.lineup import base_weights
+from avgtasks.engine.lora.applied import full_models
+from avgtasks.engine.merge import Statistics, plan_merge
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.parts import one_model
 from avgtasks.engine.plan import Plan
@@ -14,7 +16,7 @@ from avgtasks.errors import ChangedError, InputError, NoWeightsError
 from avgtasks.formats import layout
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.options import Options
-from avgtasks.records import Ref
+from avgtasks.records import Ref, Selection
 from avgtasks.storage.source import Folder, Source
 
 
@@ -28,6 +30,7 @@ class OpenCheckpoints:
         self._by_uri: dict[str, Checkpoint] = {}
         # The stamp here of each checkpoint that was chosen on another mount of its disk.
         self._local_stamps: dict[str | None, str | None] = {}
+        self._statistics = Statistics()
 
     def open(self, uri: str, locate: Callable[[], Source | Folder] | None = None) -> Checkpoint:
         """Index a checkpoint as it is now. `locate` saves looking up a URI that was just listed."""
@@ -62,15 +65,39 @@ class OpenCheckpoints:
         with ThreadPoolExecutor(OPENING_THREADS) as pool:
             return list(pool.map(self.chosen, refs))
 
-    def weights(self, ref: Ref, section: str | None) -> dict[str, Weight]:
-        return weights_of(self.chosen(ref), section)
+    def weights(self, selection: Selection, section: str | None) -> list[dict[str, Weight]]:
+        """What a digest covers, for each of the selection's checkpoints and then for its base."""
+        found = [weights_of(each, section) for each in self.all_chosen(selection.checkpoints)]
+        if selection.base:
+            found.append(base_weights(self.chosen(selection.base), section))
+        return found
 
-    def plan(self, refs: Sequence[Ref], options: Options) -> Plan:
-        """The checked plan for averaging these by their weights."""
-        weights = [ref.weight for ref in refs]
-        plan = plan_average(self.all_chosen(refs), weights, options, from_one_run(refs))
+    def model(self, selection: Selection, ref: Ref, section: str | None) -> Checkpoint:
+        """A chosen checkpoint; or with a base, the full model that an adapter stands for."""
+        if selection.base is None:
+            return self.chosen(ref)
+        inputs, base = self.all_chosen((*selection.checkpoints, ref)), self.chosen(selection.base)
+        return full_models(inputs, base, section, self._statistics)[0][-1]
+
+    def template(self, selection: Selection, section: str | None) -> Checkpoint:
+        """The checkpoint that gives the result its layout, config and tokenizer."""
+        return self.model(selection, selection.checkpoints[-1], section)
+
+    def plan(self, selection: Selection, options: Options) -> Plan:
+        """The checked plan for merging a selection's checkpoints by their weights."""
+        refs = selection.checkpoints
+        plan = plan_merge(
+            self.all_chosen(refs),
+            [ref.weight for ref in refs],
+            options,
+            from_one_run(refs),
+            selection.merge,
+            self.chosen(selection.base) if selection.base else None,
+            self._statistics,
+        )
         one_model(plan)  # raises for shards, and for two copies of a model
         return plan
 
     def clear(self) -> None:
         self._by_uri.clear()
+        self._statistics = Statistics()

@@ -28,10 +28,12 @@ class FileScreen:
         *,
         running: Collection[str],
         keep_copies: bool,
+        keep_named_copies: bool = False,
         by_age: bool,
     ) -> None:
         self._listed, self._section = listed, section
         self._running, self._keep_copies, self._by_age = running, keep_copies, by_age
+        self._keep_named_copies = keep_named_copies
         self._fingerprints: dict[Ref, Fingerprint] = {}
         self._failures: dict[Ref, BaseException] = {}
         self.notices: list[str] = []
@@ -64,6 +66,11 @@ class FileScreen:
             self.notices.append(f"Left out, as {OUR_AVERAGE}: {ref.uri}.")
             return OUR_AVERAGE
         if twin := self.twin_of(ref, taken):
+            if self._keep_named_copies and listed.named and self._listed[twin].named:
+                self.notices.append(
+                    f"{ref.label} has the weights of {twin.label}; both count, as both were named."
+                )
+                return None
             self.notices.append(f"{ref.label} has the weights of {twin.label}; it counts once.")
             return f"it has the same weights as {twin.uri}"
         return None

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Protocol
 
-from avgtasks.options import Weighting, normalised, parse_steps, shares
+from avgtasks.merging import PLAIN, Merge
+from avgtasks.options import Weighting, parse_steps
 from avgtasks.records import Mode, Ref, Skipped
 
 
@@ -49,9 +50,9 @@ def best_first(refs: Sequence[Ref], mode: Mode) -> list[Ref]:
     return sorted(scored, key=lambda ref: sign * (ref.metric or 0))
 
 
-def weighted(refs: Sequence[Ref], weighting: Weighting) -> list[Ref]:
-    """The checkpoints with their shares of the average."""
-    weights = normalised(shares(weighting, len(refs)))
+def weighted(refs: Sequence[Ref], weighting: Weighting, merge: Merge = PLAIN) -> list[Ref]:
+    """The checkpoints with their weights in a mean, or in another merge."""
+    weights = merge.amounts(weighting, len(refs))
     return [dataclasses.replace(r, weight=w) for r, w in zip(refs, weights, strict=True)]
 
 

@@ -11,7 +11,7 @@ from avgtasks.engine.arithmetic import Chunk, first_marked, rounded_to_odd, shar
 from avgtasks.engine.formulas import MIXERS, STEP, Cutoff, Draw, Formula
 from avgtasks.engine.lane import Lane
 from avgtasks.engine.live import from_torch
-from avgtasks.errors import InputError
+from avgtasks.errors import TooLargeError
 
 
 def merged(chunk: Chunk, lane: Lane, formula: Formula, start: int) -> memoryview:
@@ -34,7 +34,7 @@ def merged(chunk: Chunk, lane: Lane, formula: Formula, start: int) -> memoryview
         beyond = total.abs() > largest * (1 + torch.finfo(dtype).eps / 2)
         lost = (beyond | ~result.to(total.dtype).isfinite()) & (masks == 0)
         if lost.any():
-            raise InputError(
+            raise TooLargeError(
                 f"The merge of {chunk.locate(0, first_marked(chunk, lost))[1]!r} is too large for "
                 f"{from_torch(dtype).name}. Use a smaller scale or smaller weights, or a dtype "
                 "with a wider range."

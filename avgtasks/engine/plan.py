@@ -45,6 +45,8 @@ class Plan:
     # A merge's base, and its tensor for each entry that it has.
     base: Checkpoint | None = None
     in_base: dict[str, StoredTensor] = field(default_factory=dict)
+    # Whether the result would be the same without its base.
+    base_is_idle: bool = False
 
     @property
     def newest(self) -> Checkpoint:

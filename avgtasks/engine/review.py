@@ -14,6 +14,16 @@ def review(plan: Plan) -> list[str]:
     return [*differences(plan), *_unrelated(plan), *_unrelated_base(plan)]
 
 
+def idle_base(plan: Plan) -> list[str]:
+    """The notice, if needed, that the settings give the base no part in the result."""
+    if not plan.base_is_idle:
+        return []
+    return [
+        "At scale 1, the method mean gives the inputs' mean, and the base changes nothing. Set "
+        "scale or method, or search with auto."
+    ]
+
+
 def differences(plan: Plan) -> list[str]:
     """Notices about what differs between the inputs, and is not averaged."""
     if len(plan.checkpoints) == 1:

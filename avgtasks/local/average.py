@@ -1,21 +1,17 @@
 """Averaging files, folders and state dicts on this machine."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from avgtasks.discovery.choosing import Choice, Request
 from avgtasks.discovery.selection import PlainRules
-from avgtasks.discovery.series import Listed
 from avgtasks.engine import loop, outputs, parts
 from avgtasks.engine.lane import resolve_device
-from avgtasks.engine.lora import plan_average
-from avgtasks.engine.plan import Plan
-from avgtasks.engine.review import review
-from avgtasks.errors import InputError
+from avgtasks.engine.review import idle_base, review
 from avgtasks.local.choice import choose_inputs
 from avgtasks.local.given import Input, StrPath, series_of
+from avgtasks.local.mixing import Mixer, base_of
 from avgtasks.local.output import (
     candidates_folder,
     check_output,
@@ -25,22 +21,13 @@ from avgtasks.local.output import (
 )
 from avgtasks.local.searching import Evaluation, LocalSearch
 from avgtasks.local.stores import any_store
-from avgtasks.options import (
-    Dtype,
-    Integers,
-    Keys,
-    Options,
-    Weighting,
-    normalised,
-    parse_weights,
-    shares,
-)
+from avgtasks.merging import Merge, layers_of
+from avgtasks.options import Dtype, Integers, Keys, Options, parse_weights
 from avgtasks.progress import progress_line
-from avgtasks.records import Averaged, AveragedInput, Mode, SearchMethod, Skipped
+from avgtasks.records import Averaged, AveragedInput, Mode, SearchMethod, Selection, Skipped
 from avgtasks.reports import plots
 from avgtasks.reports.findings import Findings
-
-_SAVED_DURING_A_RUN = re.compile(r"(checkpoint|ckpt|step|epoch|iter)\D?\d+", re.I)
+from avgtasks.search.choice import plan_before_choosing
 
 
 def average(
@@ -67,6 +54,12 @@ def average(
     budget: int | None = None,
     timeout: float | None = None,
     plot: StrPath | None = None,
+    base: Input | None = None,
+    method: str | None = None,
+    scale: float | None = None,
+    density: float | None = None,
+    seed: int | None = None,
+    layers: Sequence[Mapping[str, Any]] | None = None,
 ) -> Averaged:
     """Average checkpoints into `output`, as `avgtasks average` does.
 
@@ -91,7 +84,7 @@ def average(
         weights: How much each checkpoint counts: "uniform"; "linear" (1, 2, 3, ... from the
             oldest); "sqrt" (the i-th counts sqrt(i) - sqrt(i - 1)); "ema:DECAY" (each counts
             DECAY times as much as the next); or a number for each input, in the order given.
-            They are scaled to sum to 1.
+            For the method "mean", they are scaled to sum to 1.
         dtype: The dtype of the result's floating-point tensors: "float32", "float16",
             "bfloat16", or "same" for the widest among each tensor's inputs.
         section: Which set of weights to average where a file holds several, such as "model" or
@@ -118,11 +111,23 @@ def average(
         budget: The most evaluations that a search makes. By default, 100.
         timeout: Seconds after which the command is stopped. By default, six hours.
         plot: A .png, .svg or .pdf file, to draw the checkpoints' and candidates' scores in.
+        base: The model that the inputs were fine-tuned from, as a path, a URI or a state dict.
+            With it, a LoRA adapter stands for the base plus its update, and "auto" also searches
+            whichever of `method`, `scale` and `density` are left out.
+        method: "mean" (the default), "task_arithmetic", "ties", "dare_linear", "dare_ties",
+            "slerp" or "model_stock". All but "mean" need a base; docs/merging.md defines them.
+        scale: How far to go from the base. By default 1, and for "slerp" 0.5.
+        density: The share of each difference from the base that TIES and DARE keep. By default,
+            0.2.
+        seed: What DARE's random draws derive from. By default, 0.
+        layers: Other `weights`, `scale` or `density` for the tensors whose names fit a glob, as
+            in `[{"match": "classifier.*", "scale": 1}]`. The first that fits applies.
 
     Returns:
         A record with `output`, `inputs` (the `path`, `step` and `weight` of each, oldest first),
         `skipped` (the `uri` and `reason` of every other file), `evidence` for the order,
-        `candidates` (the `name`, `checkpoints`, `score` and `chosen` of each that was scored) and
+        `candidates` (the `name`, `checkpoints`, `score` and `chosen` of each that was scored),
+        `merge` (the `base`, `method`, `scale`, `density` and `seed`, if there is a base) and
         `notices`. Read the notices: they list whatever was unexpectedly left out or not averaged.
 
     Raises:
@@ -131,43 +136,54 @@ def average(
 
     Example:
         >>> avgtasks.average("runs/7/checkpoints", "average.pt", last=5, weights="ema:0.8")
+        >>> avgtasks.average("tuned", "halfway", base="hf://ORG/REPO", scale=0.5)
     """
     options, weighting = Options(dtype, section, integers, keys, device), parse_weights(weights)
+    merge = Merge(method or "mean", scale, density, seed, layers_of(layers or ()))
+    merge.check(has_base=base is not None, weights=weighting, searches=search != "none")
     evaluation = Evaluation(evaluate, search, best, metric, mode, budget, timeout)
     evaluation.check(weighting, last)
     resolve_device(device)
     target = None if output is None else check_target(output, force)
     picture = None if plot is None else check_plot(plot, evaluation.is_wanted, force)
-    rules = PlainRules(steps=steps, last=last)
-    request = Request(rules, "uniform" if best else weighting, section, windows=search == "window")
     names_a_folder = bool(target and not any(s[1:].isalpha() for s in target.suffixes))
     whole_folders = names_a_folder and not weights_only and section is None
 
     with any_store() as open_uri:
+        start = base_of(base, open_uri)
+        request = Request(
+            PlainRules(steps=steps, last=last),
+            "uniform" if best else weighting,
+            section,
+            windows=search == "window",
+            merge=merge,
+            base=start.name if start else None,
+        )
         series, given = series_of(
             inputs, step_format, open_uri, output=target, whole_folders=whole_folders
         )
         chosen, choice = choose_inputs(series, request)
-        amounts = _weights_of(chosen, given, request.weighting)
-        if isinstance(request.weighting, tuple) and _names_are_out_of_order(chosen, given):
+        evaluation.check_count(len(chosen))
+        mixer = Mixer(chosen, given, start, options)
+        if request.has_numbers and mixer.names_are_out_of_order():
             choice.notices.append("The weights follow the names' order, which is not oldest first.")
-        one_run = from_one_run(chosen)
-
-        def plan_of(members: Sequence[Listed], their_weights: Sequence[float]) -> Plan:
-            return plan_average([each.open() for each in members], their_weights, options, one_run)
-
-        plan = plan_of(chosen, amounts)
+        selection = mixer.selection(request.weighting, merge)
+        if evaluation.is_wanted:
+            plan = plan_before_choosing(selection, mixer.plan, best if search == "none" else None)
+        else:
+            plan = mixer.plan(selection := mixer.with_layers_as_typed(selection))
         kind = outputs.kind_of(target, plan.newest, weights_only) if target else None
         if target and kind:
-            check_output(target, kind, [listed.uri for listed in given])
+            bases = [start.name] if start else []
+            check_output(target, kind, [*(listed.uri for listed in given), *bases])
+
         findings = None
         if evaluation.is_wanted and dry_run:
             choice.notices.append("A dry run scores nothing. The evaluator chooses among these.")
         elif evaluation.is_wanted:
-            searcher = LocalSearch(evaluation, chosen, plan_of, candidates_folder(target))
-            findings = searcher.run(options, weighting, force)
-            chosen, amounts = _narrowed(chosen, findings, choice)
-            plan = plan_of(chosen, amounts)
+            searcher = LocalSearch(evaluation, mixer, candidates_folder(target))
+            findings = searcher.run(selection, weighting, names_method=bool(method), force=force)
+            plan = mixer.plan(selection := _narrowed(findings, choice))
 
         state = None
         if not dry_run:
@@ -177,67 +193,37 @@ def average(
                 else:
                     state = outputs.in_memory(parts.one_model(plan), loop.Pass(progress=progress))
         notices = [*choice.notices, *plan.notices, *review(plan), *output_notices(plan, kind)]
-    if len(chosen) == 1 and not findings:
+    if not evaluation.is_wanted:
+        notices += idle_base(plan)
+    if len(chosen) == 1 and not findings and start is None:
         notices.append("There is only one distinct checkpoint, so the output holds its weights.")
     if picture and findings:
         plots.draw(findings, picture)
     return Averaged(
         str(target) if target else None,
-        tuple(
-            AveragedInput(listed.uri, listed.step, weight)
-            for listed, weight in zip(chosen, normalised(amounts), strict=True)
-        ),
+        _inputs_of(selection),
         tuple(notices),
         tuple(choice.skipped),
         tuple(choice.evidence),
         tuple(findings.candidates()) if findings else (),
+        selection.merged,
         state,
     )
 
 
-def _narrowed(
-    chosen: Sequence[Listed], findings: Findings, choice: Choice
-) -> tuple[list[Listed], list[float]]:
-    """The inputs that an evaluator has kept, and their weights. The others go into the account."""
-    selection = findings.selection
-    weight_of = {ref.uri: ref.weight for ref in selection.used}
-    unused = [ref for ref in selection.checkpoints if not ref.weight]
+def _narrowed(findings: Findings, choice: Choice) -> Selection:
+    """The inputs that an evaluator has kept. The others go into the account."""
+    selection, used = findings.selection, findings.selection.used
+    unused = [ref for ref in selection.checkpoints if ref not in used]
     choice.skipped[:0] = [Skipped(ref.uri, "it is not in the best mix") for ref in unused]
     choice.skipped[:0] = selection.skipped
     choice.notices += [*selection.notices, *findings.remarks()]
-    kept = [listed for listed in chosen if listed.uri in weight_of]
-    return kept, [weight_of[listed.uri] for listed in kept]
+    return selection.with_checkpoints(used) if findings.winner else selection
 
 
-def _weights_of(
-    chosen: Sequence[Listed], given: Sequence[Listed], weighting: Weighting
-) -> list[float]:
-    """The weight of each chosen input.
-
-    A scheme follows the steps. Numbers follow the order as typed, and there may be one for each
-    input that was found, or for each that was chosen.
-    """
-    if isinstance(weighting, str):
-        weighted = chosen
-    elif len(weighting) == len(given):
-        weighted = given
-    else:
-        weighted = [listed for listed in given if listed in chosen]
-    share_of = dict(zip(weighted, shares(weighting, len(weighted)), strict=True))
-    amounts = [share_of[listed] for listed in chosen]
-    if not any(amounts):
-        raise InputError("Every chosen checkpoint has weight 0. Give one of them a weight.")
-    return amounts
-
-
-def _names_are_out_of_order(chosen: Sequence[Listed], given: Sequence[Listed]) -> bool:
-    """Whether the files that a folder or a glob gave sort one way by name, and another by age."""
-    found = dict.fromkeys(listed for listed in chosen if not listed.named)
-    return list(found) != [listed for listed in given if listed in found]
-
-
-def from_one_run(chosen: Sequence[Listed]) -> bool:
-    """Whether the inputs look like one run's: in one folder, with a step in each name."""
-    paths = [Path(listed.uri) for listed in chosen]
-    in_one_folder = len({path.resolve().parent for path in paths}) == 1
-    return in_one_folder and all(_SAVED_DURING_A_RUN.search(path.name) for path in paths)
+def _inputs_of(selection: Selection) -> tuple[AveragedInput, ...]:
+    refs = selection.checkpoints
+    amounts = selection.merge.amounts(tuple(ref.weight for ref in refs), len(refs))
+    return tuple(
+        AveragedInput(ref.uri, ref.step, amount) for ref, amount in zip(refs, amounts, strict=True)
+    )

@@ -20,7 +20,7 @@ from avgtasks.engine.values import read_box
 from avgtasks.errors import InputError
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.checkpoint import Checkpoint, Weight
-from avgtasks.local.average import from_one_run
+from avgtasks.local.mixing import from_one_run
 from avgtasks.local.stores import any_store
 from avgtasks.options import Options
 

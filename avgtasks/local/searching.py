@@ -10,26 +10,23 @@ from typing import Any, get_args
 from avgtasks.command_line import USUAL_TIMEOUT_SECONDS
 from avgtasks.direction import usual_mode
 from avgtasks.discovery.selection import PlainRules
-from avgtasks.discovery.series import Listed
-from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError, listing
 from avgtasks.evaluators.command import CommandEvaluator, check_command
 from avgtasks.evaluators.scripts import named_files, script_files
 from avgtasks.live_functions import LiveFunction
+from avgtasks.local.mixing import Mixer
 from avgtasks.models import fingerprint
 from avgtasks.models.score import Scores, legal_key, read_scores
 from avgtasks.models.user_code import UserCode, blamed
-from avgtasks.options import Options, Weighting
-from avgtasks.records import USUAL_BUDGET, Mix, Mode, Ref, SearchMethod, Selection, Trial
+from avgtasks.options import Weighting
+from avgtasks.records import USUAL_BUDGET, Mix, Mode, SearchMethod, Selection, Trial
 from avgtasks.reports.findings import Findings
 from avgtasks.search import choice
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.kept_scores import KeptScores, can_keep
+from avgtasks.search.merges import Given
 from avgtasks.search.strategies import Settings
 from avgtasks.search.trials import Measure
-
-# Plans the average of some inputs, oldest first, with these weights.
-Planner = Callable[[Sequence[Listed], Sequence[float]], Plan]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +51,13 @@ class Evaluation:
             return mode
         what = repr(self.metric) if self.metric else "the score"
         raise InputError(f"Say whether {what} should be low or high, with --mode min or max.")
+
+    def check_count(self, count: int) -> None:
+        if (self.best or 0) > count:
+            raise InputError(
+                f"The best {self.best} checkpoints were asked for, but there are only {count} "
+                "distinct ones. Ask for fewer."
+            )
 
     def check(self, weighting: Weighting, last: int | None) -> None:
         """Raise if the options do not go together, or the command cannot start."""
@@ -90,38 +94,32 @@ class Evaluation:
 class LocalSearch:
     """Scores mixes of some inputs. Each candidate is written into `folder`, and then removed."""
 
-    def __init__(
-        self, evaluation: Evaluation, inputs: Sequence[Listed], plan: Planner, folder: Path
-    ) -> None:
-        self._evaluation, self._plan, self._folder = evaluation, plan, folder
+    def __init__(self, evaluation: Evaluation, mixer: Mixer, folder: Path) -> None:
+        self._evaluation, self._mixer, self._folder = evaluation, mixer, folder
         self._metric = legal_key(evaluation.metric or "score")
         self._code = UserCode(Path.cwd())
-        self._listed = {listed.uri: listed for listed in inputs}
-        self._refs = _refs_of(inputs)
 
-    def run(self, options: Options, weighting: Weighting, force: bool) -> Findings:
+    def run(
+        self, selection: Selection, weighting: Weighting, *, names_method: bool, force: bool
+    ) -> Findings:
         """Choose. With `force`, earlier scores are used only if one of them comes out again."""
         evaluation, mode = self._evaluation, self._evaluation.direction
-        if (evaluation.best or 0) > len(self._refs):
-            raise InputError(
-                f"The best {evaluation.best} checkpoints were asked for, but there are only "
-                f"{len(self._refs)} distinct ones. Ask for fewer."
-            )
-        kept, winner = self._kept_scores(options, force), None
+        kept, winner = self._kept_scores(selection, force), None
         selection = choice.without_non_finite(
-            Selection(self._refs), self._plan_of, lambda ref: self._listed[ref.uri].open().name
+            selection, self._mixer.plan, lambda ref: self._mixer.open(ref).name
         )
         if evaluation.best:
             rules, scored = PlainRules(best=evaluation.best), selection.checkpoints
-            score = kept.around(self._scorer(scored), scored, in_batches=False)
+            score = kept.around(self._scorer(selection), scored, in_batches=False)
             selection = choice.rescored(selection, score, rules, mode, weighting)
             trials: Sequence[Trial] = choice.single_trials(scored, score)
         if evaluation.search != "none":
             refs = selection.checkpoints
+            given = Given(selection.merge, names_method) if selection.base else None
             found = choice.searched(
                 selection,
-                kept.around(self._scorer(refs), refs, in_batches=False),
-                Settings(evaluation.search, mode, evaluation.budget or USUAL_BUDGET),
+                kept.around(self._scorer(selection), refs, in_batches=False),
+                Settings(evaluation.search, mode, evaluation.budget or USUAL_BUDGET, given=given),
                 one_run=all(ref.step is not None for ref in refs),
                 is_rescored=bool(evaluation.best),
             )
@@ -131,15 +129,12 @@ class LocalSearch:
         selection = selection.with_notices(*kept.notices)
         return Findings(selection, trials, winner, self._metric, self._metric, mode)
 
-    def _plan_of(self, refs: Sequence[Ref]) -> Plan:
-        return self._plan([self._listed[ref.uri] for ref in refs], [ref.weight for ref in refs])
-
-    def _scorer(self, refs: Sequence[Ref]) -> Callable[[Sequence[Mix]], list[Measure]]:
+    def _scorer(self, selection: Selection) -> Callable[[Sequence[Mix]], list[Measure]]:
+        @choice.unless_too_large
         def score(mix: Mix) -> Measure:
             name = f"the candidate {mix.name!r}"
-            with Candidate(self._plan_of(choice.members_of(mix, refs)), name).path(
-                self._folder
-            ) as path:
+            plan = self._mixer.plan(choice.members_of(mix, selection))
+            with Candidate(plan, name).path(self._folder) as path:
                 return Measure.of(self._evaluator(path, name), self._metric)
 
         return lambda mixes: [score(mix) for mix in mixes]
@@ -159,22 +154,12 @@ class LocalSearch:
 
         return call
 
-    def _kept_scores(self, options: Options, force: bool) -> KeptScores:
+    def _kept_scores(self, selection: Selection, force: bool) -> KeptScores:
         evaluate, folder = self._evaluation.evaluate, self._code.folder
-        if not (isinstance(evaluate, str) and can_keep(self._refs)):
+        if not (isinstance(evaluate, str) and can_keep(selection.with_base)):
             return KeptScores(None)
         scripts = fingerprint.of_scripts(script_files(folder, [evaluate], []))
-        config = self._listed[self._refs[-1].uri].open().config
-        context = [evaluate, scripts, folder, self._metric, repr(options), config]
+        config = self._mixer.open(selection.checkpoints[-1]).config
+        options = repr(self._mixer.options)
+        context = [evaluate, scripts, folder, self._metric, options, config, selection.base]
         return KeptScores(context, list(named_files(folder, evaluate)), doubted=force)
-
-
-def _refs_of(inputs: Sequence[Listed]) -> tuple[Ref, ...]:
-    are_distinct = len({listed.label() for listed in inputs}) == len(inputs)
-    refs = []
-    for listed in inputs:
-        checkpoint = listed.open()
-        stamp = checkpoint.stamp if checkpoint.sources else None  # a state dict has no files
-        label = listed.label() if are_distinct else listed.uri
-        refs.append(Ref(listed.uri, step=listed.step, label=label, stamp=stamp))
-    return tuple(refs)

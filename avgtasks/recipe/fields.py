@@ -100,6 +100,7 @@ Arguments = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value 
 ModelName = Annotated[
     str, _matching(r"[^/:@\s]([^/:@\n]*[^/:@\s])?", "use a name without /, : or @")
 ]
+Uri = Annotated[Text, _checked_by(refuse_secrets), BeforeValidator(_as_path)]
 Paths = Annotated[
     tuple[Annotated[Text, _checked_by(names_in), _checked_by(refuse_secrets)], ...],
     BeforeValidator(_as_paths),

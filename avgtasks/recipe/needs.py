@@ -93,9 +93,14 @@ class Making(_ModelSections):
         return self.average.search != "none"
 
     @property
+    def chooses(self) -> bool:
+        """Whether the evaluator has a say in which checkpoints are mixed."""
+        return self.searches or self.select.rescore
+
+    @property
     def choosing_parts(self) -> Parts:
-        """The evaluator, if it has a say in which checkpoints are mixed."""
-        return self.search_evaluator.parts if self.searches or self.select.rescore else Parts()
+        """The evaluator, if it chooses."""
+        return self.search_evaluator.parts if self.chooses else Parts()
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Recipe(Section):
         Returns:
             The recipe. Its `code` is the file's folder, or the folder that the file's own `code`
             key names relative to it, as an absolute path. So is its `source.relative_to`, if a
-            path may be relative.
+            path may be relative, and a relative `average.base`.
 
         Raises:
             InputError: The file cannot be read or is not a valid recipe. The message names each
@@ -119,4 +119,6 @@ class Recipe(Section):
         except ValidationError as error:
             lines = [f"{file} is not a valid recipe:", *explain(error)]
             raise InputError("\n  ".join(lines)) from None
-        return recipe.model_copy(update={"source": recipe.source.anchored(file.absolute().parent)})
+        folder = file.absolute().parent
+        source, average = recipe.source.anchored(folder), recipe.average.anchored(folder)
+        return recipe.model_copy(update={"source": source, "average": average})

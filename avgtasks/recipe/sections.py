@@ -1,11 +1,16 @@
 """The sections of a recipe, each with the rules among its own keys."""
 
-from typing import Literal, Self
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from avgtasks import storage
 from avgtasks.direction import required_mode
-from avgtasks.options import Dtype, Integers, Keys, Options
+from avgtasks.errors import InputError
+from avgtasks.merging import Layer, Merge
+from avgtasks.options import Dtype, Integers, Keys, Options, parse_weights
 from avgtasks.recipe.fields import (
     Arguments,
     Count,
@@ -15,6 +20,7 @@ from avgtasks.recipe.fields import (
     Section,
     Steps,
     Text,
+    Uri,
     Weights,
 )
 from avgtasks.records import USUAL_BUDGET, Mode, SearchMethod
@@ -53,6 +59,15 @@ class Select(Section):
         return required_mode(self.metric, self.mode) if self.metric else None
 
 
+class LayerSection(Section):
+    """Other settings for the tensors whose names fit a glob."""
+
+    match: Text
+    weights: Weights | None = None
+    scale: float | None = None
+    density: float | None = None
+
+
 class AverageSection(Section):
     """How to combine the checkpoints, and whether to search for the best combination."""
 
@@ -66,12 +81,40 @@ class AverageSection(Section):
     search: SearchMethod = "none"
     budget: Count = USUAL_BUDGET
     refresh_batchnorm: Function | None = None
+    base: Uri | None = None
+    # None is `mean`, unless a search finds a better one.
+    method: Text | None = None
+    scale: float | None = None
+    density: float | None = None
+    seed: int | None = None
+    layers: Annotated[tuple[LayerSection, ...], BeforeValidator(lambda value: value or ())] = ()
 
     @model_validator(mode="after")
-    def _search_chooses_weights(self) -> Self:
+    def _consistent(self) -> Self:
         if self.search != "none" and self.weights != "uniform":
             raise ValueError("a search chooses the weights; remove weights or search.")
+        try:
+            self.merge.check(
+                has_base=self.base is not None,
+                weights=parse_weights(self.weights),
+                searches=self.search != "none",
+            )
+        except InputError as error:
+            raise ValueError(str(error)) from None
         return self
+
+    @property
+    def merge(self) -> Merge:
+        """The keys that say how to merge."""
+        layers = tuple(Layer(**layer.model_dump()) for layer in self.layers)
+        return Merge(self.method or "mean", self.scale, self.density, self.seed, layers)
+
+    def anchored(self, folder: Path) -> Self:
+        """Return the section with a relative base starting at a recipe's folder."""
+        if not self.base or self.base.startswith(("/", "~")) or storage.scheme_of(self.base):
+            return self
+        base = os.path.normpath(folder / self.base.replace("\\", "/"))
+        return self.model_copy(update={"base": base})
 
     @property
     def options(self) -> Options:

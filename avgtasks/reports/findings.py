@@ -48,7 +48,8 @@ class Findings:
         tried = f"The search tried {len(self.trials)} candidates from {count} checkpoints"
         if mix.single is None:
             refreshed = ", with BatchNorm refreshed" if mix.refreshed else ""
-            tried += f", and chose a mix of {len(mix.members)}{refreshed}"
+            chosen = f"a mix of {len(mix.members)}" if len(mix.members) > 1 else mix.label
+            tried += f", and chose {chosen}{refreshed}"
         return " ".join([f"{tried}.", *self.remarks()])
 
     def remarks(self) -> list[str]:
@@ -58,8 +59,13 @@ class Findings:
         if (mix := self.winner.candidate).single is not None:
             return [f"No mix beat {mix.label}, so that alone is the result."]
         sign = -1 if self.mode == "max" else 1
-        if any(sign * trial.score < sign * self.winner.score for trial in self.trials):
-            return ["The chosen mix is the widest and most even within noise of the best score."]
+        better = [t.candidate for t in self.trials if sign * t.score < sign * self.winner.score]
+        if mix.merge.scale == 0 and not mix.merge.layers:
+            return ["No merge beat the base, so at scale 0 the result has the base's weights."]
+        if alone := [other.label for other in better if other.single is not None]:
+            return [f"{alone[0]} scored better as it was saved, without the settings given."]
+        if better:
+            return ["The chosen mix is the widest and plainest within noise of the best score."]
         return []
 
 

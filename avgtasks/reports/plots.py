@@ -2,11 +2,12 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from avgtasks.records import Ref, single_scores
+from avgtasks.records import Ref, Trial, single_scores
 from avgtasks.reports.findings import Findings
 from avgtasks.tables import number
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _CHOSEN, _OTHER, _ACCENT = "#1f5fbf", "#a9afb8", "#d9730d"
+_CURVES = ("#555b63", _ACCENT, "#2a9d62", "#8e5bbf", "#c23b55", "#1a9cb0", "#9a8a1f")
 _MOST_LABELS = 12
 # matplotlib's settings and its fonts belong to the whole process.
 _drawing = threading.Lock()
@@ -24,10 +26,12 @@ def draw(findings: Findings, path: Path) -> None:
     selection, trials = findings.selection, findings.trials
     scored = any(ref.metric is not None for ref in selection.checkpoints)
     panels: list[Callable[[Axes, Findings], None]] = []
-    if scored or trials:
+    if (scored or trials) and len((*selection.checkpoints, *selection.others)) > 1:
         panels.append(_over_training)
-    if findings.winner:
+    if findings.winner and len(selection.checkpoints) > 1:
         panels.append(_candidates)
+    if len({trial.candidate.merge.value("scale") for trial in trials} - {None}) > 1:
+        panels.append(_over_scale)
     if findings.contenders:
         panels.append(_comparison)
     if not panels:
@@ -47,9 +51,11 @@ def draw(findings: Findings, path: Path) -> None:
 
 def _legend(axes: "Axes") -> None:
     """Put the legend above the frame, where its markers cannot be taken for data."""
-    axes.set_title(axes.get_title(), pad=22)
+    rows = math.ceil(len(axes.get_legend_handles_labels()[1]) / 3)
+    axes.set_title(axes.get_title(), pad=8 + 14 * max(rows, 1))
     place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98)}
-    axes.legend(frameon=False, ncols=3, handletextpad=0.1, columnspacing=0.8, **place)
+    spacing: dict[str, Any] = {"handlelength": 1.2, "handletextpad": 0.4, "columnspacing": 0.8}
+    axes.legend(frameon=False, ncols=3, **spacing, **place)
 
 
 def _over_training(axes: "Axes", findings: Findings) -> None:
@@ -64,8 +70,8 @@ def _over_training(axes: "Axes", findings: Findings) -> None:
     x = {ref: (ref.step or 0) if by_step else place for place, ref in enumerate(order)}
     axes.plot(list(x.values()), [points[r] for r in x], ".-" if by_step else ".", color=_OTHER)
     chosen = [ref for ref in order if ref.weight]
-    largest = max((ref.weight for ref in chosen), default=1)
-    sizes = [15 + 65 * ref.weight / largest for ref in chosen]
+    largest = max((abs(ref.weight) for ref in chosen), default=1)
+    sizes = [15 + 65 * abs(ref.weight) / largest for ref in chosen]
     uneven = len({round(ref.weight, 9) for ref in chosen}) > 1
     weights = "area shows the weight" if uneven else f"weight {largest:.2g} each"
     axes.scatter(
@@ -101,6 +107,37 @@ def _candidates(axes: "Axes", findings: Findings) -> None:
     axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=findings.metric[:40])
     if trials:
         _legend(axes)
+
+
+def _over_scale(axes: "Axes", findings: Findings) -> None:
+    """The merges of the winner's checkpoints: a line for each method, at its best density."""
+    assert findings.winner
+    winner, sign = findings.winner, -1 if findings.mode == "max" else 1
+    by_method = defaultdict(list)
+    for trial in sorted(
+        findings.trials, key=lambda trial: trial.candidate.merge.value("scale") or 0
+    ):
+        mix = trial.candidate
+        is_alike = mix.weights == winner.candidate.weights or mix.merge.method == "model_stock"
+        if is_alike and math.isfinite(trial.score):
+            by_method[mix.merge.method].append(trial)
+
+    def points(trials: Sequence[Trial]) -> tuple[list[Any], list[float]]:
+        return [t.candidate.merge.value("scale") for t in trials], [t.score for t in trials]
+
+    for (method, trials), color in zip(by_method.items(), _CURVES, strict=False):
+        best = min(trials, key=lambda trial: sign * trial.score)
+        if best.candidate.merge.value("scale") is None:
+            axes.axhline(best.score, color=color, linestyle=":", label=method)
+            continue
+        settings = best.candidate.merge.density, best.candidate.refreshed
+        line = [t for t in trials if (t.candidate.merge.density, t.candidate.refreshed) == settings]
+        axes.plot(*points(line), ".-", color=color, label=method)
+        axes.scatter(*points(trials), 10, color, alpha=0.4)
+    if winner.candidate.merge.value("scale") is not None:
+        axes.scatter(*points([winner]), 80, _CHOSEN, zorder=3, label="chosen")
+    axes.set(title="Merges", xlabel="scale", ylabel=findings.metric[:40])
+    _legend(axes)
 
 
 def _comparison(axes: "Axes", findings: Findings) -> None:

@@ -35,12 +35,14 @@ class Report:
 
     @property
     def winner(self) -> Trial | None:
-        weights = tuple(ref.weight for ref in self.average.selection.checkpoints)
-        mine = weights, self.average.refreshed
-        trials = self.average.trials
-        return next(
-            (t for t in trials if (t.candidate.weights, t.candidate.refreshed) == mine), None
-        )
+        selection = self.average.selection
+        weights = tuple(ref.weight for ref in selection.checkpoints)
+        mine = weights, selection.merge, self.average.refreshed
+        for trial in self.average.trials:
+            mix = trial.candidate
+            if (mix.amounts, mix.merge, mix.refreshed) == mine:
+                return trial
+        return None
 
     def findings(self) -> Findings:
         evaluate = self.judging.evaluate
@@ -89,10 +91,19 @@ def _optional(value: float | None) -> str:
 
 
 def _method(report: Report) -> str:
+    selection = report.average.selection
     if report.winner:
-        return report.findings().account()
-    refreshed = ", with BatchNorm refreshed" if report.average.refreshed else ""
-    return f"The average of {len(report.average.selection.used)} checkpoints{refreshed}."
+        sentences = [report.findings().account()]
+    else:
+        refreshed = ", with BatchNorm refreshed" if report.average.refreshed else ""
+        count = len(selection.used)
+        inputs = f"{count} checkpoints" if count > 1 else "one checkpoint"
+        sentences = [f"The {'merge' if selection.base else 'average'} of {inputs}{refreshed}."]
+    if merged := selection.merged:
+        sentences.append(f"Base: {merged.base} ({merged.describe()}).")
+    if layers := [layer.match for layer in selection.merge.layers]:
+        sentences.append(f"Other settings apply to {listing(layers)}.")
+    return " ".join(sentences)
 
 
 def _interval(report: Report) -> list[str]:
@@ -144,7 +155,7 @@ def markdown(report: Report, *, brief: bool = False) -> str:
             f"{ref.weight:.4g}",
         ]
         for ref in selection.checkpoints
-        if ref.weight or not brief
+        if not brief or ref in selection.used
     ]
     origins = dict.fromkeys(f"run {r.run_id}" for r in selection.checkpoints if r.run_id)
     title = f"Inputs, from {listing(origins, 3)}" if origins else "Inputs"

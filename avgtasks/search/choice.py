@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from avgtasks.discovery.selection import Chooser, Rules, best_first, weighted
 from avgtasks.engine import outputs
 from avgtasks.engine.plan import Plan
-from avgtasks.errors import InputError, NonFiniteError
+from avgtasks.errors import InputError, NonFiniteError, TooLargeError
+from avgtasks.merging import METHODS, PLAIN
 from avgtasks.options import Weighting
 from avgtasks.records import Mix, Mode, Ref, Selection, Skipped, Trial, single_scores
 from avgtasks.search.strategies import Pool, Settings, search, single
-from avgtasks.search.trials import Scorer
+from avgtasks.search.trials import Measure, Scorer
 
 _FEWEST_FOR_A_DOUBT = 3
+Planner = Callable[[Selection], Plan]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,18 +28,58 @@ class Found:
     best_input: Ref
 
 
-def members_of(mix: Mix, refs: Sequence[Ref]) -> list[Ref]:
-    return [dataclasses.replace(refs[at], weight=mix.weights[at]) for at in mix.members]
+def members_of(mix: Mix, selection: Selection) -> Selection:
+    """The selection that is just this mix."""
+    mixed = _as_mixed(selection, mix)
+    return mixed.with_checkpoints(mixed.used)
+
+
+def _as_mixed(selection: Selection, mix: Mix) -> Selection:
+    pairs = zip(selection.checkpoints, mix.amounts, strict=True)
+    refs = tuple(dataclasses.replace(ref, weight=weight) for ref, weight in pairs)
+    return dataclasses.replace(selection, checkpoints=refs, merge=mix.merge)
+
+
+def _plain_mean(selection: Selection) -> Selection:
+    refs = tuple(weighted(selection.checkpoints, "uniform"))
+    return dataclasses.replace(selection, checkpoints=refs, merge=PLAIN)
+
+
+def plan_before_choosing(selection: Selection, plan_of: Planner, count: int | None) -> Plan:
+    """A plan of all the checkpoints, which shows their faults before an evaluator sees any.
+
+    The merge's settings are checked on as many as will be kept: `count`, or what a search may.
+    """
+    plan, merge = plan_of(_plain_mean(selection)), selection.merge
+    if not merge.is_plain:
+        count = count or int(min(len(selection.checkpoints), METHODS[merge.method].most_inputs))
+        some = weighted(selection.checkpoints[-count:], "uniform", merge)
+        notices = plan_of(selection.with_checkpoints(some)).notices
+        plan.notices = list(dict.fromkeys(plan.notices + notices))
+    return plan
+
+
+def unless_too_large(score: Callable[[Mix], Measure]) -> Callable[[Mix], Measure]:
+    """A scorer for which a merge that overflows has no score, and does not end the search."""
+
+    def tolerant(mix: Mix) -> Measure:
+        try:
+            return score(mix)
+        except TooLargeError:
+            return Measure(math.nan)
+
+    return tolerant
 
 
 def without_non_finite(
-    selection: Selection, plan_of: Callable[[Sequence[Ref]], Plan], name_of: Callable[[Ref], str]
+    selection: Selection, plan_of: Planner, name_of: Callable[[Ref], str]
 ) -> Selection:
     """Leave out each checkpoint that holds NaN, or an infinity that the others lack."""
     while True:
-        refs = weighted(selection.checkpoints, "uniform")
+        plain = _plain_mean(selection)
+        refs = list(plain.checkpoints)
         try:
-            outputs.dry_run(plan_of(refs))
+            outputs.dry_run(plan_of(plain))
             return selection.with_checkpoints(refs)
         except NonFiniteError as error:
             names = [name_of(ref) for ref in refs]
@@ -77,7 +119,7 @@ def rescored(
     others = [ref for run in runs.values() for ref in run if ref not in chosen]
     return dataclasses.replace(
         selection,
-        checkpoints=tuple(weighted(chosen, weighting)),
+        checkpoints=tuple(weighted(chosen, weighting, selection.merge)),
         skipped=selection.skipped + tuple(chooser.skipped),
         others=tuple(ref for ref in others if ref.metric is not None),
     ).with_notices(*_if_all_equal(scores))
@@ -99,14 +141,15 @@ def searched(
     """
     refs = selection.checkpoints
     labels = _labels(refs)
+    if len(refs) < METHODS[selection.merge.method].fewest_inputs:
+        selection.merge.check_count(len(refs))
     known = {}
     if is_rescored:
         known = dict(enumerate(score([single(at, labels) for at in range(len(refs))])))
     pool = Pool(labels, one_run, _by_logged_score(refs, logged_mode), known)
     winner, trials = search(pool, settings, score)
-    weights = winner.candidate.weights
-    refs = tuple(dataclasses.replace(r, weight=w) for r, w in zip(refs, weights, strict=True))
-    selection = selection.with_checkpoints(refs)
+    selection = _as_mixed(selection, winner.candidate)
+    refs = selection.checkpoints
     # Of two equal scores, the newer checkpoint's wins.
     sign = 1 if settings.mode == "min" else -1
     finite = {at: value for at, value in single_scores(trials).items() if math.isfinite(value)}

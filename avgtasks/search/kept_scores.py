@@ -122,7 +122,7 @@ def _file_for(context: object) -> Path:
 def _key(mix: Mix, refs: Sequence[Ref]) -> str:
     """The same for the same files in the same shares, wherever they stand among the others."""
     members = [(_identity(refs[at]), f"{mix.weights[at]:.12g}") for at in mix.members]
-    return _hash([members, mix.refreshed])
+    return _hash([members, mix.refreshed, repr(mix.merge)])
 
 
 def _identity(ref: Ref) -> object:

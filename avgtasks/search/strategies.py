@@ -4,9 +4,11 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+from avgtasks.merging import METHODS
 from avgtasks.options import normalised, shares
 from avgtasks.records import Mix, Mode, SearchMethod, Trial
 from avgtasks.search.climbing import Climb
+from avgtasks.search.merges import Given, MergeSearch
 from avgtasks.search.trials import Measure, Scorer, Trials
 
 _SHORT_LIST = 3
@@ -23,6 +25,8 @@ class Settings:
     budget: int
     # Whether BatchNorm can be refreshed.
     refresh: bool = False
+    # What the user has said of the merge, if there is a base.
+    given: Given | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +50,7 @@ def single(position: int, labels: Sequence[str]) -> Mix:
 def search(pool: Pool, settings: Settings, score: Scorer) -> tuple[Trial, list[Trial]]:
     """The winner and every trial, in the order tried. docs/methods.md describes the steps."""
     trials = Trials(score, settings.mode, settings.budget)
-    _Search(pool, settings, trials).run()
-    return trials.winner(), trials.all()
+    return _Search(pool, settings, trials).run(), trials.all()
 
 
 class _Search:
@@ -57,24 +60,68 @@ class _Search:
         # Best first, as far as is known without scoring them.
         self._likeliest = list(pool.by_logged_score or reversed(range(self._count)))
         self._refreshing = False
+        self._given = settings.given or Given()
+        self._method = METHODS[self._given.merge.method]
+        self._searches_merges = settings.given is not None and settings.method == "auto"
         for position, measure in pool.known.items():
             trials.note(self._single(position), measure)
 
-    def run(self) -> None:
-        trials, method = self._trials, self._settings.method
+    def run(self) -> Trial:
+        trials = self._trials
+        if not self._is_allowed(self._single(0)):  # then even a budget of one must have a result
+            count = int(min(self._count, self._method.most_inputs))
+            label = f"all {count}" if count > 1 else self._pool.labels[self._likeliest[0]]
+            trials.run([self._mix(self._likeliest[:count], label)])
         self._score_singles()
         # The last word on a refresh is kept back, whatever the other steps spend.
         kept_back = int(self._settings.refresh and trials.room > 2)
         trials.room -= kept_back
-        if method != "greedy":
-            self._windows()
-        if method == "greedy" or (method == "auto" and not trials.is_flat()):
-            self._greedy()
+        for_merges = trials.room * 2 // 3 if self._searches_merges else 0
+        trials.room -= for_merges
+        self._choose_members()
+        trials.room += for_merges
+        if self._searches_merges:
+            MergeSearch(trials, self._given).run(self._worth_merging())
         trials.room += kept_back
         if self._settings.refresh:
             self._try_the_other_statistics()
-        if trials.winner().candidate.single is not None:  # then another one may be better still
+        if len(self._leader().members) == 1:  # then another one may be better still
             trials.run(map(self._single, self._likeliest))
+            trials.run(self._alone(self._ranked()[:1]))
+        return trials.winner(self._is_allowed)
+
+    def _is_allowed(self, mix: Mix) -> bool:
+        return self._given.allows(mix.merge)
+
+    def _leader(self) -> Mix:
+        return self._trials.winner(self._is_allowed).candidate
+
+    def _choose_members(self) -> None:
+        method = self._settings.method
+        self._trials.run(self._alone(self._ranked()[:1]))
+        if self._method.most_inputs == 1:
+            self._trials.run(self._alone(self._ranked()[:_SHORT_LIST]))
+            return
+        if method != "greedy":
+            self._windows()
+        if method == "greedy" or (method == "auto" and not self._trials.is_flat()):
+            self._greedy()
+
+    def _alone(self, positions: Sequence[int]) -> list[Mix]:
+        """Each of these by itself under the user's merge, if that differs from it as saved."""
+        if self._method.fewest_inputs > 1 or self._is_allowed(self._single(0)):
+            return []
+        return [self._mix([at], self._pool.labels[at]) for at in positions]
+
+    def _worth_merging(self) -> list[Mix]:
+        """The leading mix, and a wider one that may have lost only for its scale."""
+        leader, usable = self._leader(), self._usable()
+        if not len(leader.members) < len(usable) <= self._method.most_inputs:
+            return [leader]
+        if not self._pool.one_run:
+            return [leader, self._mix(usable, f"all {len(usable)}")]
+        mixes = [t.candidate for t in self._trials.all() if len(t.candidate.members) > 1]
+        return list(dict.fromkeys([leader, self._trials.best(mixes or [leader])]))
 
     def _score_singles(self) -> None:
         """Score them all if that is cheap and nothing else ranks them; or else the likeliest."""
@@ -121,7 +168,8 @@ class _Search:
             return
         climbs.sort(key=lambda climb: -self._trials.merit(climb.best))
         climbs[0].fine()
-        self._reweight(climbs[0].best)
+        if self._method.takes_weights:
+            self._reweight(climbs[0].best)
         for climb in climbs[1:]:
             if not self._trials.beats(climbs[0].best, climb.best):
                 climb.fine()
@@ -168,7 +216,8 @@ class _Search:
         trials, ranked, failures = self._trials, self._ranked(), 0
         if not ranked:
             return
-        soup, so_far = ranked[:1], self._single(ranked[0])
+        # Where a method needs two, the first pair has no score to beat.
+        soup, so_far = ranked[:1], dataclasses.replace(self._mix(ranked[:1], ""), refreshed=False)
         for member in ranked[1:]:
             label = f"soup of {len(soup)} + {self._pool.labels[member]}"
             trials.run([candidate := self._mix([*soup, member], label)])
@@ -180,7 +229,7 @@ class _Search:
 
     def _try_the_other_statistics(self) -> None:
         """Try the leading mix with a refresh if it had none, and the other way round."""
-        tried = [trial.candidate for trial in self._trials.all()]
+        tried = [t.candidate for t in self._trials.all() if self._is_allowed(t.candidate)]
         leader = self._trials.best([mix for mix in tried if len(mix.members) > 1] or tried)
         self._trials.run([dataclasses.replace(leader, refreshed=not leader.refreshed)])
 
@@ -191,7 +240,8 @@ class _Search:
         weights = normalised(shares(scheme, len(members)))
         share_of = dict(zip(sorted(members), weights, strict=True))
         weights = tuple(share_of.get(at, 0.0) for at in range(self._count))
-        return Mix(weights, self._refreshing, label)
+        merge = self._given.first(len(members), searches_scale=self._searches_merges)
+        return Mix(weights, self._refreshing, label, merge)
 
 
 def _sizes_up_to(largest: int) -> list[int]:

@@ -90,20 +90,20 @@ class Trials:
         best = self.best()
         return self.merit(best) > -math.inf and not any(self.beats(best, m) for m in self._measures)
 
-    def winner(self) -> Trial:
+    def winner(self, is_allowed: Callable[[Mix], bool]) -> Trial:
         """The most preferred of those within noise of the best, if no single one is better."""
-        best = self.best()
-        singles = [self.merit(mix) for mix in self._measures if mix.single is not None]
-        floor = max(singles, default=-math.inf)
-        close = [m for m in self._measures if not self.beats(best, m) and self.merit(m) >= floor]
+        allowed = list(filter(is_allowed, self._measures))
+        best = self.best(allowed)
+        floor = max((self.merit(m) for m in allowed if m.single is not None), default=-math.inf)
+        close = [mix for mix in allowed if not self.beats(best, mix) and self.merit(mix) >= floor]
         mix = max(close, key=lambda mix: (*_preference(mix), self.merit(mix), _recency(mix)))
         return Trial(mix, self._measures[mix].score)
 
 
 def _preference(mix: Mix) -> tuple[float, ...]:
-    """Higher for a wider and more even mix, which owes less to the luck of one checkpoint."""
+    """Higher for a wider, more even and then plainer mix, which owes less to luck."""
     effective_size = 1 / math.fsum(weight**2 for weight in mix.weights)
-    return (round(effective_size, 6),)
+    return round(effective_size, 6), mix.merge.method == "mean", mix.merge.is_plain
 
 
 def _recency(mix: Mix) -> tuple[object, ...]:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.loop import Pass
+from avgtasks.formats.checkpoint import Weight
 from avgtasks.formats.tensors import expect
 from avgtasks.progress import status
 from avgtasks.records import Ref, Selection
@@ -22,32 +22,30 @@ _DIGEST_LENGTH = len("sha256:") + 64
 
 def fetch(session: Session, section: str | None, selection: Selection, wait: bool) -> Selection:
     """Start the downloads. With `wait`, also finish them, verify them and take the digests."""
-    refs = [_with_known_digest(ref, section) for ref in selection.checkpoints]
+    selection = selection.map_refs(lambda ref: _with_known_digest(ref, section))
     with status("Fetching checkpoints"), session.downloading():
-        session.checkpoints.all_chosen(refs)
-        by_input = [tensors_in(session.checkpoints.weights(ref, section)) for ref in refs]
+        by_input = [tensors_in(each) for each in session.checkpoints.weights(selection, section)]
         tensors = [tensor for named in by_input for tensor in named.values()]
         to_download = missing_bytes(extent for tensor in tensors for extent in tensor.extents())
         # The result is written once, and once more when it is exported or read back.
-        to_write = 2 * sum(tensor.nbytes for tensor in by_input[-1].values())
+        newest_and_base = by_input[len(selection.checkpoints) - 1 :]
+        to_write = 2 * max(sum(t.nbytes for t in named.values()) for named in newest_and_base)
         require_space(
             session.scratch.path(), to_download + to_write, "for the checkpoints and their average"
         )
         expect(tensors)
-        if wait:
-            refs = with_digests(session, section, refs, Digests())
-    return selection.with_checkpoints(refs)
+        return with_digests(session, section, selection, Digests()) if wait else selection
 
 
 def with_digests(
-    session: Session, section: str | None, refs: Sequence[Ref], digests: Digests
-) -> list[Ref]:
+    session: Session, section: str | None, selection: Selection, digests: Digests
+) -> Selection:
     """Hash, and check, whatever an earlier pass has not."""
 
-    def complete(ref: Ref) -> Ref:
+    def complete(ref: Ref, weights: dict[str, Weight]) -> Ref:
         if ref.digest:
             return ref
-        digest = digests.of(session.checkpoints.weights(ref, section))
+        digest = digests.of(weights)
         session.checkpoints.chosen(ref).check_unchanged()
         if ref.stamp:
             with suppress(OSError):
@@ -55,8 +53,10 @@ def with_digests(
                 _memo(ref, section).write_text(digest)
         return dataclasses.replace(ref, digest=digest)
 
+    refs, weights = selection.with_base, session.checkpoints.weights(selection, section)
     with ThreadPoolExecutor(Pass().threads) as pool:
-        return list(pool.map(complete, refs))
+        completed = dict(zip(refs, pool.map(complete, refs, weights), strict=True))
+    return selection.map_refs(completed.__getitem__)
 
 
 def _memo(ref: Ref, section: str | None) -> Path:

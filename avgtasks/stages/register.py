@@ -69,7 +69,7 @@ def _shipment(
                 return version
         shipment = shipments.find(average, evaluation.subject)
     if shipment is None:
-        template = session.checkpoints.chosen(average.selection.checkpoints[-1])
+        template = session.checkpoints.template(average.selection, judging.average.section)
         with session.loader(judging.model_spec, judging.code, template) as loader:
             shipment, _ = shipments.prepare(
                 Judge(session, judging, loader, template), average, scoring=False

@@ -175,6 +175,10 @@ def _first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict
         tags.VERIFIED: "true" if all(ref.verified for ref in used) else "unverified",
         tags.INPUTS: inputs if len(inputs) <= TAG_CHARACTERS else f"see {tags.LINEAGE_FILE}",
     }
+    if base := average.selection.base:
+        first[tags.BASE] = json.dumps({"uri": base.uri, "digest": base.digest})
+        if not base.verified:
+            first[tags.VERIFIED] = "unverified"
     if average.build.id and average.build.weights:
         first |= {tags.BUILD: average.build.id, tags.WEIGHTS: average.build.weights}
     if evaluation:

@@ -29,8 +29,8 @@ def test_a_cluster_that_loses_a_worker_gives_one_machines_bits(proxied_team, pro
             os.environ.pop("EVALUATION_LOG", None)
         team.name = name
         assert_identical(results[0][0], results[1][0])
-        for tag in ("avgtasks.key", "avgtasks.inputs"):
-            assert results[0][1][tag] == results[1][1][tag]
+        for tag in ("avgtasks.key", "avgtasks.inputs", "avgtasks.base"):
+            assert results[0][1].get(tag) == results[1][1].get(tag)
 
     with ExitStack() as stack:
         stack.enter_context(
@@ -63,6 +63,10 @@ def test_a_cluster_that_loses_a_worker_gives_one_machines_bits(proxied_team, pro
         proxy.spoil(r"PUT .*/artifacts/\d+\.pt", lambda _: workers[0].stop())
         both_ways(large, average={"weights": "ema:0.7"})
         assert proxy.fired == 1
+
+        base = {f"net.{key}": value / 2 for key, value in state.items()}
+        team.log(other := team.start(), "base.pt", base | {"dropped.weight": torch.ones(3)})
+        both_ways(large, average={"base": f"runs:/{other}/base.pt", "method": "dare_ties"})
 
         both_ways(
             team.train(5),

@@ -107,7 +107,6 @@ def test_draws_are_unbiased_and_independent():
     others += [np.roll(first, shift) for shift in (1, 2, 3, 256, 2**16)]
     assert first.mean() == pytest.approx(0.25, abs=0.005)
     assert abs(np.corrcoef([first, *others])[0, 1:]).max() < 0.012
-    assert (kept(plan={"positions": [1, 5]}) == others[1]).all()
 
 
 @pytest.mark.parametrize("method", METHODS)

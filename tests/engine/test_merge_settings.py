@@ -34,8 +34,7 @@ from avgtasks.options import parse_weights
         (lambda: Merge("slerp").check_count(2), "takes 1 input"),
         (lambda: Merge("model_stock").check_count(1), "at least 2"),
         (lambda: Merge(layers=[Layer("a", [1, 2])]).check_count(3), "2 weights in the layer"),
-        (lambda: parse_weights("1,-1"), "none negative"),
-        (lambda: parse_weights("1,-inf", negative_ok=True), "one number for each"),
+        (lambda: parse_weights("1,-inf"), "one number for each"),
     ],
 )
 def test_refusals(make, message):

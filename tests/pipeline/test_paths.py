@@ -17,6 +17,7 @@ from avgtasks import InputError, Recipe, identity, tasks
 from avgtasks.discovery.selection import from_one_run
 from avgtasks.errors import ChangedError
 from avgtasks.recipe.needs import Making
+from avgtasks.records import Selection
 
 RANKED = {"metric": "val_loss", "mode": "min"}
 LOGGED = "{params.output_dir}"
@@ -223,7 +224,7 @@ def test_a_large_file_is_known_on_another_mount_but_never_after_an_overwrite(tea
     def marks(folder):
         recipe = Recipe.from_yaml(team.recipe({"paths": str(folder)}))
         refs = tasks.discover.fn(recipe).checkpoints
-        return set(identity.marks_of_files(Making.of(recipe), refs, []))
+        return set(identity.marks_of_files(Making.of(recipe), Selection(tuple(refs)), []))
 
     for suffix in ("pt", "safetensors"):
         states = [{"w": torch.full((400_000,), step + 1.0)} for step in range(2)]

@@ -28,7 +28,8 @@ def test_recipes_commands_targets_and_links_are_real(page):
         least = {"source": {"runs": ["abc"]}, "register": {"name": "model"}}
         Path("recipe.yaml").write_text(yaml.safe_dump(least | yaml.safe_load(recipe)))
         Recipe.from_yaml("recipe.yaml")
-    for command in re.findall(r"^avgtasks ([^>\n]*)", "".join(blocks(page, "sh")), re.M):
+    shell = "".join(blocks(page, "sh")).replace("\\\n", "")
+    for command in re.findall(r"^avgtasks ([^>\n]*)", shell, re.M):
         build_parser().parse_args(shlex.split(command, comments=True))
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.M)) <= set(targets)

@@ -33,26 +33,22 @@ def plan_merge(
     merge: Merge,
     base: Checkpoint | None,
     statistics: Statistics | None = None,
-    *,
-    positions: Sequence[int] | None = None,
 ) -> Plan:
     """Validate the inputs, oldest first, and the base, and plan their merge.
 
     `weights` are raw, as `Merge.shares` gives them. Plans that share `statistics` and opened
-    checkpoints reuse what earlier passes found. `positions` number the inputs for their random
-    draws, so that a subset can keep the draws that it has in the whole; by default 0, 1, ...
+    checkpoints reuse what earlier passes found.
     With a base, each adapter stands as a full model in the plan's `checkpoints`.
     No tensor data is read, except to tell whether a weight is a copy of another.
     """
     count = len(checkpoints)
-    positions = range(count) if positions is None else positions
-    if not count == len(weights) == len(set(positions)) == len(positions):
-        raise ValueError(f"{count} checkpoints cannot have {weights} at {positions}")
-    numbers = parse_weights(weights, negative_ok=True)
+    if count != len(weights):
+        raise ValueError(f"{count} checkpoints cannot have the weights {weights}")
+    numbers = parse_weights(weights)
     is_uniform = len(set(weights)) == 1 and weights[0] > 0
     merge.check(has_base=base is not None, weights="uniform" if is_uniform else numbers)
     merge.check_count(count)
-    planner = _Planner(merge, tuple(weights), positions, base, statistics or Statistics())
+    planner = _Planner(merge, tuple(weights), base, statistics or Statistics())
     if base is None:
         return plan_average(
             checkpoints, weights, options, one_run, planner if merge.layers else None
@@ -70,6 +66,7 @@ def plan_merge(
     plain = planner.plain_coefficients(planner.weights)
     plan = validate(models, options, plain, imply_ties=True, adapt=planner)
     plan.notices += notices
+    plan.base_is_idle = merge.is_plain and models == list(checkpoints)
     return plan
 
 
@@ -79,7 +76,6 @@ class _Planner:
 
     merge: Merge
     weights: tuple[float, ...]
-    positions: Sequence[int]
     base: Checkpoint | None
     statistics: Statistics
     base_section: str | None = None
@@ -103,7 +99,7 @@ class _Planner:
             job.coefficients = self.plain_coefficients(weights)
             if name in plan.in_base and not self._is_plain(job, layer, plan):
                 seed = self.merge.value("seed")
-                streams = () if seed is None else self.positions
+                streams = () if seed is None else range(len(weights))
                 job.merging = Merging(
                     importlib.import_module(f"avgtasks.engine.methods.{self.merge.method}").formula,
                     plan.in_base[name],

@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 from avgtasks import identity
@@ -31,7 +30,7 @@ from avgtasks.tracking.registry import Registry
 
 def file_marks(session: Session, making: Making, selection: Selection) -> tuple[str, ...]:
     """What stands for the result of these very files and this code, without reading the files."""
-    return identity.marks_of_files(making, selection.checkpoints, _code_hashes(session, making))
+    return identity.marks_of_files(making, selection, _code_hashes(session, making))
 
 
 def recall(session: Session, making: Making, marks: tuple[str, ...]) -> RegisteredAverage | None:
@@ -51,13 +50,13 @@ def average(
 ) -> ScratchAverage | RegisteredAverage:
     """The result; or its version, if these weights, settings and code are known to have one."""
     device = resolve_device(making.average.device)
-    selection = selection.with_checkpoints(_trusted(session, ref) for ref in selection.checkpoints)
+    selection = selection.map_refs(lambda ref: _trusted(session, ref))
     marks = file_marks(session, making, selection)
     with session.downloading():
-        if making.select.rescore or making.searches:
+        if making.chooses:
             selection = fetch(session, making.average.section, selection, wait=True)
             code = _code_hashes(session, making)
-            marks += identity.marks_of_weights(making, selection.checkpoints, code)
+            marks += identity.marks_of_weights(making, selection, code)
             if not force and (found := recall(session, making, marks)):
                 return found
             scoring = Scoring(session, making, selection, cluster, force)
@@ -67,7 +66,7 @@ def average(
         if making.searches:
             result = _best_mix(session, making, scoring.search())
         else:
-            result = _plain_mean(session, making, selection, cluster)
+            result = _as_given(session, making, selection, cluster)
     model_code = session.code_hash(making.code, making.model_parts)
     key_mark = identity.mark_of_key(result.key, model_code)
     if not force and (found := recall(session, making, (key_mark,))):
@@ -91,33 +90,37 @@ def _trusted(session: Session, ref: Ref) -> Ref:
     return dataclasses.replace(ref, digest=None)
 
 
-def _plain_mean(
+def _as_given(
     session: Session, making: Making, selection: Selection, cluster: Spread | None
 ) -> ScratchAverage:
-    refs: Sequence[Ref] = selection.checkpoints
     section, refreshed = making.average.section, making.average.refresh_batchnorm is not None
-    plan = session.checkpoints.plan(refs, making.average.options)
+    plan = session.checkpoints.plan(selection, making.average.options)
     if cluster and not plan.newest.adapter_config:
-        with shards.computed(session, making, selection, plan, cluster) as (gathering, refs):
+        with shards.computed(session, making, selection, plan, cluster) as (gathering, selection):
             path = _write(session, making, gathering, refreshed)
     else:
-        unhashed = [session.checkpoints.weights(ref, section) for ref in refs if not ref.digest]
+        weights = zip(
+            selection.with_base, session.checkpoints.weights(selection, section), strict=True
+        )
+        unhashed = [named for ref, named in weights if not ref.digest]
         digests = Digests(tensor for named in unhashed for tensor in tensors_in(named).values())
         path = _write(session, making, plan, refreshed, digests)
-        refs = with_digests(session, section, refs, digests)
+        selection = with_digests(session, section, selection, digests)
+    refs = selection.checkpoints
     mode = making.required_evaluate.direction if making.select.rescore else making.select.direction
     ranked = best_first(refs, mode) if mode else []
     return ScratchAverage(
         path=path,
-        key=identity.result_key(making, refs, refreshed),
-        selection=selection.with_checkpoints(refs),
+        key=identity.result_key(making, selection, refreshed),
+        selection=selection,
         best_input=ranked[0] if ranked else refs[-1],
         refreshed=refreshed,
     )
 
 
 def _best_mix(session: Session, making: Making, found: Found) -> ScratchAverage:
-    used, refreshed = found.selection.used, found.winner.candidate.refreshed
+    used = found.selection.with_checkpoints(found.selection.used)
+    refreshed = found.winner.candidate.refreshed
     plan = session.checkpoints.plan(used, making.average.options)
     return ScratchAverage(
         path=_write(session, making, plan, refreshed),

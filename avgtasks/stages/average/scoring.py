@@ -16,6 +16,7 @@ from avgtasks.records import Mix, Selection
 from avgtasks.search import choice
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.kept_scores import KeptScores, can_keep
+from avgtasks.search.merges import Given
 from avgtasks.search.strategies import Settings
 from avgtasks.search.trials import Measure, Scorer
 from avgtasks.session import Session
@@ -27,8 +28,8 @@ def score_candidate(
     session: Session, making: Making, selection: Selection
 ) -> Iterator[Callable[[Mix], Measure]]:
     """Open the checkpoints and the model, and give the function that scores a mix of them."""
-    refs, spec, code = selection.checkpoints, making.search_evaluator, session.code(making.code)
-    newest = session.checkpoints.all_chosen(refs)[-1]
+    spec, code = making.search_evaluator, session.code(making.code)
+    newest = session.checkpoints.template(selection, making.average.section)
     with session.loader(making.model_spec, making.code, newest) as loader:
         of_models = None
         if not spec.command:
@@ -36,8 +37,11 @@ def score_candidate(
                 raise no_model(newest.name)
             of_models = spec.for_models(code, loader.device, newest)
 
+        @choice.unless_too_large
         def score(mix: Mix) -> Measure:
-            plan = session.checkpoints.plan(choice.members_of(mix, refs), making.average.options)
+            plan = session.checkpoints.plan(
+                choice.members_of(mix, selection), making.average.options
+            )
             batches = making.average.refresh_batchnorm if mix.refreshed else None
             candidate = Candidate(plan, f"the candidate {mix.name!r}", loader, batches)
             if of_models:
@@ -89,11 +93,12 @@ class Scoring:
     def search(self) -> choice.Found:
         making, average = self._making, self._making.average
         mode, refresh = making.required_evaluate.direction, average.refresh_batchnorm is not None
+        given = Given(average.merge, average.method is not None) if average.base else None
         with self._scorer() as score:
             found = choice.searched(
                 self._selection,
                 score,
-                Settings(average.search, mode, average.budget, refresh),
+                Settings(average.search, mode, average.budget, refresh, given),
                 one_run=from_one_run(self._selection.checkpoints),
                 logged_mode=making.select.direction,
                 is_rescored=making.select.rescore,
@@ -110,8 +115,8 @@ class Scoring:
 
 
 def _kept_scores(session: Session, making: Making, selection: Selection) -> KeptScores:
-    refs, spec = selection.checkpoints, making.search_evaluator
-    if not can_keep(refs):
+    spec, base = making.search_evaluator, selection.base
+    if not can_keep(selection.with_base):
         return KeptScores(None)
     folder = session.code(making.code).folder
     context = [
@@ -119,7 +124,8 @@ def _kept_scores(session: Session, making: Making, selection: Selection) -> Kept
         [session.code_hash(making.code, parts) for parts in (making.model_parts, spec.parts)],
         # The same code may read other data in another project.
         making.code.location or str(folder),
-        session.checkpoints.chosen(refs[-1]).config,
+        session.checkpoints.template(selection, making.average.section).config,
+        base and (base.digest or (base.uri, base.stamp)),
     ]
     files = list(named_files(folder, spec.command)) if spec.command else []
     # A hash cannot tell two closures apart by the data that they hold.

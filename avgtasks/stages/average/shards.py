@@ -1,21 +1,22 @@
 """One average, computed in shards on machines that share no disk."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.digests import Digests, combine, tensors_in
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.plan import Job, Plan
+from avgtasks.formats.checkpoint import Weight
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.recipe.needs import Making
-from avgtasks.records import Ref, Selection
+from avgtasks.records import Selection
 from avgtasks.session import Session
 from avgtasks.stages.average.spread import Spread
 from avgtasks.tracking.results import Results
 
-# The hash of each of a shard's tensors, in each input.
+# The hash of each of a shard's tensors, in each input and then in the base.
 Hashes = list[dict[str, str]]
 _FEWEST_SHARDS = 16
 _LARGEST_SHARD_BYTES = 2 * 2**30
@@ -47,20 +48,25 @@ def _split(plan: Plan) -> list[list[str]]:
     return shards
 
 
+def _read_by(plan: Plan, weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
+    """Those of a checkpoint's tensors that go into a plan, under its own names for them."""
+    jobs = [entry for entry in plan.entries.values() if isinstance(entry, Job)]
+    in_base = [plan.in_base[job.name] for job in jobs if job.name in plan.in_base]
+    read = {tensor.identity() for tensor in (*in_base, *(t for job in jobs for t in job.tensors))}
+    return {name: t for name, t in tensors_in(weights).items() if t.identity() in read}
+
+
 @contextmanager
 def average_shard(
     session: Session, making: Making, selection: Selection
 ) -> Iterator[Callable[[Shard], Hashes]]:
     """Open the checkpoints, and give the function that leaves a shard's average in its mailbox."""
-    refs, section = selection.checkpoints, making.average.section
 
     def average(shard: Shard) -> Hashes:
         with session.downloading():
-            plan = session.checkpoints.plan(refs, making.average.options).only(shard.names)
-            inputs = []
-            for ref in refs:
-                tensors = tensors_in(session.checkpoints.weights(ref, section))
-                inputs.append({name: tensors[name] for name in shard.names if name in tensors})
+            plan = session.checkpoints.plan(selection, making.average.options).only(shard.names)
+            weights = session.checkpoints.weights(selection, making.average.section)
+            inputs = [_read_by(plan, named) for named in weights]
             digests = Digests(tensor for tensors in inputs for tensor in tensors.values())
             file = session.scratch.new_folder() / shard.file
             outputs.write(plan, file, "entries", loop.Pass(digests=digests))
@@ -75,21 +81,21 @@ def average_shard(
 @contextmanager
 def computed(
     session: Session, making: Making, selection: Selection, plan: Plan, spread: Spread
-) -> Iterator[tuple[Plan, Sequence[Ref]]]:
+) -> Iterator[tuple[Plan, Selection]]:
     """Have the shards computed. Gives a plan that gathers them, and the inputs with digests."""
     with Results(session.connection, making.register.experiment).mailbox() as mailbox:
         shards = [Shard(mailbox, f"{i}.pt", tuple(names)) for i, names in enumerate(_split(plan))]
         with spread(average_shard, selection) as average:
             hashes: list[Hashes] = average(shards)
-        refs = []
-        for member, ref in enumerate(selection.checkpoints):
+        hashed, weights = {}, session.checkpoints.weights(selection, making.average.section)
+        for member, ref in enumerate(selection.with_base):
             known = {name: value for shard in hashes for name, value in shard[member].items()}
-            tensors = tensors_in(session.checkpoints.weights(ref, making.average.section))
+            tensors = tensors_in(weights[member])
             unshared = {name: tensor for name, tensor in tensors.items() if name not in known}
             known |= Digests().of_tensors(unshared)
-            refs.append(dataclasses.replace(ref, digest=combine(tensors, known)))
+            hashed[ref] = dataclasses.replace(ref, digest=combine(tensors, known))
         gathered: dict[str, StoredTensor] = {}
         for shard in shards:
             stored = session.checkpoints.open(f"models:/{mailbox}/{shard.file}")
             gathered |= zip(shard.names, tensors_in(weights_of(stored, None)).values(), strict=True)
-        yield plan.with_results(gathered), refs
+        yield plan.with_results(gathered), selection.map_refs(hashed.__getitem__)

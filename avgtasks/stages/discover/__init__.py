@@ -1,16 +1,20 @@
 """Discover: from a recipe's source to the checkpoints that it means, and why not the others."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 
 import tenacity
 
-from avgtasks import limits
+from avgtasks import limits, storage
+from avgtasks.discovery.bases import open_base
 from avgtasks.discovery.choosing import Choice, Request, choose
 from avgtasks.discovery.selection import weighted
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.signatures import signature_of
 from avgtasks.errors import ChangedError
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.merging import METHODS
 from avgtasks.options import Weighting, parse_weights
 from avgtasks.progress import status
 from avgtasks.recipe import AverageSection, Select, Source
@@ -39,7 +43,8 @@ def discover(
 
 
 def _select(session: Session, source: Source, select: Select, average: AverageSection) -> Selection:
-    weighting = parse_weights(average.weights)
+    weighting, merge = parse_weights(average.weights), average.merge
+    base = _base(session, average.base) if average.base else None
     request = Request(
         select,
         weighting,
@@ -50,12 +55,16 @@ def _select(session: Session, source: Source, select: Select, average: AverageSe
         one_series=True,
         remedy="Choose one series with source.pattern"
         + (" (or set source.resumed, if one folder resumes another)" if source.paths else ""),
+        merge=merge,
+        base=base.uri if base else None,
     )
     pool = Pool(session, source, select, request)
     choice = choose(pool.series, pool.refs, dataclasses.replace(request, running=pool.running))
     chosen, used = choice.refs, {ref.uri for ref in choice.refs}
     skipped, runs = _left_out(pool, choice), _considered_runs(pool, chosen)
-    needed = select.best or select.last or (len(weighting) if isinstance(weighting, tuple) else 2)
+    fewest = METHODS[merge.method].fewest_inputs if base else 2
+    numbers = [len(each) for each in request.weightings if isinstance(each, tuple)]
+    needed = select.best or select.last or max(numbers, default=fewest)
     if waiting := shortage(pool, choice, skipped, needed):
         return Selection(skipped=skipped, waiting=waiting, runs=runs)
     limits.check("The selection", "the number of checkpoints", len(chosen), limits.INPUTS)
@@ -66,12 +75,21 @@ def _select(session: Session, source: Source, select: Select, average: AverageSe
         choice.notices.append(f"Left for the next run, as it is still being written: {uri}.")
     listed_of = {ref: listed for listed, ref in pool.refs.items()}
     members = [listed_of[ref] for ref in chosen]
-    stamped = [_stamped(pool.refs[listed], listed, source) for listed in members]
-    # The recipe's weights are for those that a rescoring keeps.
-    checkpoints = weighted(stamped, "uniform" if select.rescore else _as_typed(weighting, members))
+    stamped = [_stamped(pool.refs[each], each.open(), bool(source.paths)) for each in members]
+    if select.rescore:  # the recipe's weights are for those that the rescoring keeps
+        checkpoints = weighted(stamped, "uniform", merge)
+    else:
+        checkpoints = weighted(stamped, _as_typed(weighting, members), merge)
+        merge = merge.reordered(lambda numbers: _as_typed(numbers, members))
     others = tuple(r for r in pool.refs.values() if r.metric is not None and r.uri not in used)
     selection = Selection(
-        tuple(checkpoints), skipped, others=others, evidence=tuple(choice.evidence), runs=runs
+        tuple(checkpoints),
+        skipped,
+        others=others,
+        evidence=tuple(choice.evidence),
+        runs=runs,
+        base=base,
+        merge=merge,
     )
     return selection.with_notices(*pool.notices, *choice.notices)
 
@@ -107,9 +125,17 @@ def _as_typed(weighting: Weighting, members: Sequence[Listed]) -> Weighting:
     return tuple(weight_of[listed] for listed in members)
 
 
-def _stamped(ref: Ref, listed: Listed, source: Source) -> Ref:
-    checkpoint = listed.open()
-    signature = signature_of(checkpoint) if source.paths else None
+def _base(session: Session, uri: str) -> Ref:
+    """The base, by a name that is the same on every worker and after its branch has moved."""
+    is_path = not storage.scheme_of(uri)
+    place = os.path.abspath(os.path.expanduser(uri)) if is_path else uri
+    item = open_base(place, session.artifacts.open)
+    checkpoint = session.checkpoints.open(item.name, lambda: item)
+    return _stamped(Ref(item.name, label="the base"), checkpoint, is_path)
+
+
+def _stamped(ref: Ref, checkpoint: Checkpoint, is_at_a_path: bool) -> Ref:
+    signature = signature_of(checkpoint) if is_at_a_path else None
     return dataclasses.replace(
         ref, stamp=checkpoint.stamp, verified=checkpoint.verified, signature=signature
     )

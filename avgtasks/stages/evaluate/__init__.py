@@ -38,7 +38,7 @@ def evaluate(
     with session.downloading():
         best_input = template = _best_input(session, judging, average)
         if isinstance(average, ScratchAverage):
-            template = session.checkpoints.chosen(average.selection.checkpoints[-1])
+            template = session.checkpoints.template(average.selection, judging.average.section)
         elif template is None and judging.gate_evaluator.function is None:
             template = any_surviving_input(session, average, judging.average.section)
         with session.loader(judging.model_spec, judging.code, template) as loader:
@@ -76,8 +76,8 @@ def _best_input(session: Session, judging: Judging, average: Average) -> Checkpo
     if (ref := average.best_input) is None:
         return None
     if not isinstance(average, RegisteredAverage):
-        return session.checkpoints.chosen(ref)
-    return surviving_input(session, ref, judging.average.section)
+        return session.checkpoints.model(average.selection, ref, judging.average.section)
+    return surviving_input(session, average, ref, judging.average.section)
 
 
 def _score_best_input(
@@ -86,7 +86,8 @@ def _score_best_input(
     if not (checkpoint and average.best_input and judge.can_score_weights):
         return None
     is_unchanged = not average.refreshed and judge.judging.average.dtype == "same"
-    if is_unchanged and average.selection.used == [average.best_input]:
+    is_alone = average.selection.used == [average.best_input] and average.selection.merge.is_plain
+    if is_unchanged and is_alone:
         # Scoring it twice could only let rounding decide between a model and itself.
         return Judged(ours.scores, "the average, which is that input alone")
     name = f"the best input, {average.best_input.label}"

@@ -53,7 +53,7 @@ def prepare(
     if known and not average.forced:
         return known, judge.score_version(known, is_holder=False) if scoring else None
 
-    template = session.checkpoints.chosen(average.selection.checkpoints[-1])
+    template = session.checkpoints.template(average.selection, judging.average.section)
     exporter = Exporter(
         Path(average.path), template, judging.model_spec, judge.loader, judge.code, session.scratch
     )
