@@ -117,12 +117,17 @@ def marks_of_weights(
     making: Making, selection: Selection, code: Sequence[str | None]
 ) -> tuple[str, ...]:
     """What stands for the result of a search or a rescoring, without repeating it."""
-    return (_mark(making, selection, lambda ref: ref.digest, code),)
+
+    def contents(ref: Ref) -> object:
+        return [ref.digest, ref.scaling] if ref.scaling else ref.digest
+
+    return (_mark(making, selection, contents, code),)
 
 
-def mark_of_key(key: str, model_code: str | None) -> str:
+def mark_of_key(average: Average, model_code: str | None) -> str:
     """What stands for the version that this code exports from a result."""
-    return _hash(key, model_code)[:40]
+    scalings = [ref.scaling for ref in average.selection.used if ref.scaling]
+    return _hash(average.key, model_code, *scalings)[:40]
 
 
 def build_id(key: str, model_code: str | None, weights: str, flavor: str, newest: int) -> str:

@@ -59,8 +59,19 @@ class Layer:
                 f"The layer {self.match!r} sets nothing. Give it weights, scale or density."
             )
         if self.weights is not None:
-            object.__setattr__(self, "weights", parse_weights(self.weights))
+            try:
+                object.__setattr__(self, "weights", parse_weights(self.weights))
+            except InputError as error:
+                raise InputError(f"In the layer {self.match!r}, {error}") from None
         _check_numbers(self, _place(self))
+
+    def describe(self) -> str:
+        """What it sets, as in "weights 1,2 and scale 0.5"."""
+        weights = self.weights
+        if isinstance(weights, tuple):
+            weights = ",".join(f"{weight:g}" for weight in weights) + " (oldest first)"
+        given = {"weights": weights, "scale": self.scale, "density": self.density}
+        return " and ".join(f"{name} {value}" for name, value in given.items() if value is not None)
 
 
 def layers_of(given: Iterable[Mapping[str, Any]]) -> tuple[Layer, ...]:
@@ -105,6 +116,23 @@ class Merge:
                     self._require_taken(parameter, _place(settings))
         for layer in self.layers:
             self._check_weights(layer.weights or "uniform", _place(layer))
+
+    @classmethod
+    def of(
+        cls,
+        method: str | None,
+        scale: float | None,
+        density: float | None,
+        seed: int | None,
+        layers: tuple[Layer, ...],
+        *,
+        search: str,
+    ) -> "Merge":
+        """A user's merge. With no method, `auto` starts from one that takes what is given."""
+        if method is None and search == "auto":
+            has_density = any(each is not None for each in (density, *(x.density for x in layers)))
+            method = "dare_ties" if seed is not None else "ties" if has_density else None
+        return cls(method or "mean", scale, density, seed, layers)
 
     def value(self, parameter: str, layer: Layer | None = None) -> float | None:
         """The `scale`, `density` or `seed` in effect; None if the method does not take it."""
@@ -227,6 +255,14 @@ class Merge:
                 f"The method {self.method} takes no negative weights{place}. To subtract a "
                 f"fine-tune, use one of {listing(others)}, with a base."
             )
+
+
+def numbers_after_ranking(option: str) -> InputError:
+    """The error for weights that could follow the order as typed, or that of the steps."""
+    return InputError(
+        f"With {option}, weights go to the checkpoints that are kept, oldest first, and the "
+        "inputs are not given in that order. Name them oldest first, with their weights."
+    )
 
 
 def _place(settings: Layer | Merge) -> str:

@@ -89,6 +89,8 @@ class Ref:
     training: str | None = None
     # Like `stamp`, but the same on every mount of a disk. Only paths on disk have one.
     signature: str | None = None
+    # The settings that scale an adapter's update, which its digest does not cover.
+    scaling: str | None = None
 
     @property
     def origin(self) -> str | None:

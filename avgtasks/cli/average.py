@@ -19,7 +19,9 @@ def command(arguments: Namespace) -> Printed:
     rows = [(used.path, used.step, used.weight) for used in result.inputs]
     lines = [f"Wrote {result.output} from:", table(("checkpoint", "step", "weight"), *rows)]
     if result.merge:
-        lines.append(f"Base: {result.merge.base} ({result.merge.describe()})")
+        is_open = arguments.dry_run and arguments.search == "auto"
+        settings = "the search tries its settings" if is_open else result.merge.describe()
+        lines.append(f"Base: {result.merge.base} ({settings})")
     if arguments.dry_run:
         lines[0] = f"Would average {len(rows)} checkpoints, oldest first:"
         lines += accounting(result.evidence, result.skipped)

@@ -5,10 +5,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from avgtasks import storage
-from avgtasks.discovery.series import Series
+from avgtasks.discovery.series import Listed, Series
+from avgtasks.engine.digests import tensors_in
+from avgtasks.errors import InputError
+from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.storage.failures import MissingError
 
 T = TypeVar("T")
+THE_BASE = "it is the base"
 
 
 def open_base(uri: str, open_uri: Callable[[str], T]) -> T:
@@ -21,15 +25,38 @@ def open_base(uri: str, open_uri: Callable[[str], T]) -> T:
         raise MissingError(f"The base is missing: {error}{hint}") from None
 
 
-def set_aside_base(series: Series, base: str) -> None:
-    """Leave out the base where a folder or a glob gave it. One that was named stays an input."""
-    place = _place(base)
-    for listed in [each for each in series.listed if _place(each.uri) == place]:
-        if listed.named:
-            series.notices.append(f"The base is also an input, as it was named: {listed.uri}.")
-        else:
-            series.skip([listed], "it is the base")
-            series.notices.append(f"Left out of the inputs, as it is the base: {listed.uri}.")
+def set_aside_base(series: Series, base: Checkpoint) -> None:
+    """Leave out the base's own files where a folder or a glob gave them, before order matters."""
+    place = _place(base.name)
+    for listed in list(series.listed):
+        own = _place(listed.uri)
+        is_related = f"{own}/".startswith(f"{place}/") or place.startswith(f"{own}/")
+        if is_related and _is_the_base(listed, base) and not listed.named:
+            series.skip([listed], THE_BASE)
+            series.notices.append(left_out_notice(listed.uri))
+
+
+def left_out_notice(uri: str) -> str:
+    return f"Left out of the inputs, as {THE_BASE}: {uri}."
+
+
+def _is_the_base(listed: Listed, base: Checkpoint) -> bool:
+    """Whether its weights are in the base's files. Raises if the base is only a part of it."""
+    if (checkpoint := listed.header()) is None:
+        return False
+    ours, theirs = _weight_files(checkpoint), _weight_files(base)
+    if theirs < ours:
+        raise InputError(
+            f"{listed.uri} looks like one checkpoint of several parts, but it holds the base. "
+            f"Name the fine-tunes in it, or use the glob {listed.uri.rstrip('/')}/*."
+        )
+    return ours == theirs
+
+
+def _weight_files(checkpoint: Checkpoint) -> set[str]:
+    tensors = (t for weights in checkpoint.sections.values() for t in tensors_in(weights).values())
+    names = {source.name for tensor in tensors for source, _ in tensor.extents()}
+    return set(map(_place, names))
 
 
 def _place(uri: str) -> str:

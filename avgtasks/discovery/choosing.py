@@ -14,6 +14,7 @@ from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
 from avgtasks.discovery.steps import may_be_from_a_shell, natural_order
 from avgtasks.errors import listing
+from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.merging import PLAIN, Merge
 from avgtasks.options import Weighting
 from avgtasks.records import Mode, Ref, Skipped
@@ -39,8 +40,8 @@ class Request:
     # What a user can do about a doubt, besides setting `step_format`.
     remedy: str = "Name only the files that you mean"
     merge: Merge = PLAIN
-    # The name of the merge's base, which may lie among the checkpoints.
-    base: str | None = None
+    # The merge's base, which may lie among the checkpoints.
+    base: Checkpoint | None = None
 
     @property
     def weightings(self) -> list[Weighting]:
@@ -167,6 +168,7 @@ def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Re
         keep_copies=request.has_numbers,
         keep_named_copies=request.merge.method != "mean",
         by_age=request.takes_the_newest,
+        base=request.base,
     )
     chooser = Chooser(request.rules, request.mode, screen)
     runs = [chooser.in_range([refs[listed] for listed in series.listed]) for series in all_series]

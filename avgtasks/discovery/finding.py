@@ -32,10 +32,13 @@ class Findings:
     doubts: list[Doubt] = field(default_factory=list)
 
 
-def find_checkpoints(roots: Sequence[Node], step_format: StepFormat | None = None) -> Findings:
+def find_checkpoints(
+    roots: Sequence[Node], step_format: StepFormat | None = None, *, final_models: bool = False
+) -> Findings:
     """The checkpoints at and below the roots, from listings alone where the names allow it.
 
-    They are in the order of the roots, and by name within each.
+    They are in the order of the roots, and by name within each. With `final_models`, several
+    trainers' folders stand for the models that they end in, and not for the checkpoints on the way.
     """
 
     def descend(node: Node) -> bool:
@@ -43,16 +46,14 @@ def find_checkpoints(roots: Sequence[Node], step_format: StepFormat | None = Non
 
     walk([root for root in roots if root.folder], descend)
     finder = _Finder(step_format)
-    siblings = defaultdict(list)
-    for root in roots:
-        # `runs/a/final` and `runs/b/final` are compared, as are `runs/a` and `runs/b`.
-        siblings[root.path.count("/")].append(root)
-    whole = set().union(*map(finder.whole_among, siblings.values()))
-    findings = finder.findings
-    for root in roots:
-        count = len(findings.checkpoints)
-        finder.collect(root, whole, None)
-        findings.roots |= dict.fromkeys(findings.checkpoints[count:], root)
+    findings = finder.find(roots)
+    if final_models and len(ends := finder.with_final_model) > 1:
+        finder = _Finder(step_format, ends)
+        findings = finder.find(roots)
+        findings.notices.append(
+            f"The final models in {listing(node.uri for node in ends)} are used, and not the "
+            "checkpoints beside them. For those, name them."
+        )
     if closed := [other.uri for other in findings.other_files if other.reason is UNREADABLE]:
         findings.notices.append(f"Left out, as they cannot be listed: {listing(closed)}.")
     # With several runs, or a single save, the user may well have meant the final models.
@@ -66,11 +67,24 @@ def find_checkpoints(roots: Sequence[Node], step_format: StepFormat | None = Non
 
 
 class _Finder:
-    def __init__(self, step_format: StepFormat | None) -> None:
-        self._format, self._levels = step_format, Levels()
+    def __init__(self, step_format: StepFormat | None, as_whole: Sequence[Node] = ()) -> None:
+        self._format, self._levels, self._as_whole = step_format, Levels(), set(as_whole)
         self.findings = Findings(doubts=self._levels.doubts)
         # The folders whose own model is left out.
         self.with_final_model: list[Node] = []
+
+    def find(self, roots: Sequence[Node]) -> Findings:
+        siblings = defaultdict(list)
+        for root in roots:
+            # `runs/a/final` and `runs/b/final` are compared, as are `runs/a` and `runs/b`.
+            siblings[root.path.count("/")].append(root)
+        whole = set().union(*map(self.whole_among, siblings.values()))
+        findings = self.findings
+        for root in roots:
+            count = len(findings.checkpoints)
+            self.collect(root, whole, None)
+            findings.roots |= dict.fromkeys(findings.checkpoints[count:], root)
+        return findings
 
     def whole_among(self, siblings: Sequence[Node]) -> set[Node]:
         """Those of some files and folders that are a checkpoint each."""
@@ -83,7 +97,7 @@ class _Finder:
 
     def collect(self, node: Node, whole: set[Node], home: Node | None) -> None:
         findings = self.findings
-        if node in whole:
+        if node in whole or node in self._as_whole:
             findings.checkpoints.append(node)
             if home and (not node.folder or dcp.own_files(node.folder)):
                 findings.homes[node] = home

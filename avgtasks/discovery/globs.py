@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
 
 from avgtasks import limits, storage
+from avgtasks.storage import uris
 from avgtasks.storage.source import Folder, Source
 
 # No path holds a NUL, so it can mark the character after it as plain text.
@@ -42,13 +43,18 @@ def as_path(pattern: str) -> str:
 
 def is_glob(argument: str) -> bool:
     """Whether an argument has wildcards, and is not itself the name of a file here."""
-    argument = as_path(argument)
+    argument = _with_path_last(as_path(argument))
     match storage.scheme_of(argument):
         case "":
             return bool(_WILDCARD.search(argument)) and not os.path.lexists(plain(argument))
         case "http" | "https":  # `?` starts a query, and there is no listing
             return False
     return bool(_WILDCARD.search(_AUTHORITY.sub("", argument, count=1)))
+
+
+def _with_path_last(pattern: str) -> str:
+    """In `zip://*.pt::ARCHIVE`, the wildcards come first."""
+    return uris.with_path_last(pattern) if storage.scheme_of(pattern) else pattern
 
 
 def _matching(names: Iterable[str], pattern: str) -> list[str]:
@@ -68,7 +74,7 @@ def _parts(pattern: str) -> list[str]:
 
 def expand_in_store(pattern: str, open_uri: storage.OpenUri) -> list[Source | Folder]:
     """The files and folders that a URI with wildcards matches."""
-    authority = _AUTHORITY.match(pattern)
+    authority = _AUTHORITY.match(pattern := _with_path_last(pattern))
     wildcard = _WILDCARD.search(pattern, authority.end() if authority else 0)
     assert wildcard
     cut = pattern.rindex("/", 0, wildcard.start())

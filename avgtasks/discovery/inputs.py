@@ -28,12 +28,13 @@ def series_at(
     *,
     output: Path | None = None,
     whole_folders: bool = False,
+    final_models: bool = False,
     open_uri: storage.OpenUri = storage.open,
 ) -> tuple[Series, list[Listed]]:
     """The series in some files, folders and globs; and its checkpoints in the order given.
 
     `output` is never an input. With `whole_folders`, weights that have a folder to themselves
-    come with the rest of that folder.
+    come with the rest of that folder. `find_checkpoints` explains `final_models`.
     """
     if not arguments:
         raise InputError("There are no inputs. Give checkpoint files, folders or globs.")
@@ -46,7 +47,7 @@ def series_at(
             f"Nothing matches {globs.plain(roots.unmatched[0])}. "
             "Check the pattern and the current folder."
         )
-    findings = find_checkpoints(roots.nodes, pattern)
+    findings = find_checkpoints(roots.nodes, pattern, final_models=final_models)
     series.take_over(findings)
     _check_found(arguments, [r for r in roots.nodes if r in roots.named], findings, series, pattern)
     homes = _like_homes(findings) if whole_folders else {}

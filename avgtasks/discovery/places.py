@@ -29,11 +29,14 @@ def list_places(
     step_format: StepFormat | None,
     open_uri: storage.OpenUri,
     opened: OpenCheckpoints,
+    *,
+    final_models: bool = False,
 ) -> list[str]:
     """Add the checkpoints at some paths to a series, as given. Returns what is missing."""
     roots = roots_of(places, series, open_uri, may_be_absent=True)
     _shorten(roots.nodes, step_format)
-    findings = narrowed(find_checkpoints(roots.nodes, step_format), normalised_pattern(pattern))
+    findings = find_checkpoints(roots.nodes, step_format, final_models=final_models)
+    findings = narrowed(findings, normalised_pattern(pattern))
     _take_folders_like_the_rest(findings)
     for found in findings.checkpoints:
         found.path = found.path or found.uri.rstrip("/").rpartition("/")[2]

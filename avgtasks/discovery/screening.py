@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from avgtasks.discovery.bases import THE_BASE, left_out_notice
 from avgtasks.discovery.doubts import About, Doubt, offers
 from avgtasks.discovery.selection import at_one_step
 from avgtasks.discovery.series import OPENING_THREADS, Listed
@@ -13,8 +14,10 @@ from avgtasks.discovery.strangers import OUR_AVERAGE
 from avgtasks.discovery.unfinished import BEING_WRITTEN, is_recent, require_filled
 from avgtasks.discovery.walking import NO_WEIGHTS, NOT_A_CHECKPOINT
 from avgtasks.engine.digests import Fingerprint
+from avgtasks.engine.lineup import base_weights
 from avgtasks.engine.names import weights_of
 from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError
+from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Ref
 
 
@@ -30,10 +33,12 @@ class FileScreen:
         keep_copies: bool,
         keep_named_copies: bool = False,
         by_age: bool,
+        base: Checkpoint | None = None,
     ) -> None:
         self._listed, self._section = listed, section
         self._running, self._keep_copies, self._by_age = running, keep_copies, by_age
         self._keep_named_copies = keep_named_copies
+        self._base = Fingerprint(base_weights(base, section)) if base else None
         self._fingerprints: dict[Ref, Fingerprint] = {}
         self._failures: dict[Ref, BaseException] = {}
         self.notices: list[str] = []
@@ -65,6 +70,11 @@ class FileScreen:
         if listed.is_average() and not is_wanted and self._has_trained_checkpoints:
             self.notices.append(f"Left out, as {OUR_AVERAGE}: {ref.uri}.")
             return OUR_AVERAGE
+        if self._base and self._base.matches(self._fingerprint(ref)):
+            if not (listed.named or self._keep_copies):
+                self.notices.append(left_out_notice(ref.uri))
+                return THE_BASE
+            self.notices.append(f"The base is also an input: {ref.uri} has its weights.")
         if twin := self.twin_of(ref, taken):
             if self._keep_named_copies and listed.named and self._listed[twin].named:
                 self.notices.append(

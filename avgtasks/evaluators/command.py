@@ -7,7 +7,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -41,6 +43,7 @@ class CommandEvaluator:
         with (
             status(f"Scoring {candidate}"),
             self._code.active(),
+            _unwinding_on_signals(),
             tempfile.TemporaryFile() as output,
             tempfile.TemporaryFile() as errors,
         ):
@@ -111,6 +114,25 @@ def command_name(command: str) -> str:
     """A command on one short line, for messages and reports."""
     line = redact(" ".join(command.split()))
     return f"`{line[:_NAME_CHARACTERS]}...`" if len(line) > _NAME_CHARACTERS else f"`{line}`"
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Make `kill` and a closed terminal unwind the stack. Neither reaches the program itself."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) == signal.SIG_DFL]
+    handled = fatal if is_main else []
+    for number in handled:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

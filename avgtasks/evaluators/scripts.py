@@ -1,8 +1,11 @@
 """The files that a command or a harness task is made of, found by reading what it names."""
 
+import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from avgtasks import limits
@@ -32,12 +35,23 @@ def script_files(folder: Path, commands: Iterable[str], tasks: Iterable[str]) ->
 
 def named_files(folder: Path, command: str) -> Iterator[Path]:
     """The files that a command line names, also inside quotes and after an equals sign."""
-    quoted = re.findall(r"""(?=(?:"([^"]+)"|'([^']+)'))""", command)
-    words = [*re.split(r"""[\s"'=;|&<>()]+""", command), *(a or b for a, b in quoted)]
-    for word in dict.fromkeys(words):
+    return filter(Path.is_file, _named_paths(folder, _words(command)))
+
+
+def _words(text: str) -> list[str]:
+    """Whatever in some shell code may be a path."""
+    quoted = re.findall(r"""(?=(?:"([^"]+)"|'([^']+)'))""", text)
+    words = [*re.split(r"""[\s"'=:;|&<>()]+""", text), *(a or b for a, b in quoted)]
+    with suppress(ValueError):  # a script's comment may have a lone quote
+        words += shlex.split(text)
+    return list(dict.fromkeys(words))
+
+
+def _named_paths(folder: Path, words: Iterable[str]) -> Iterator[Path]:
+    for word in words:
         if 0 < max(map(len, word.split("/"))) <= _LONGEST_NAME and "\0" not in word:
             path = folder / (Path.home() / word[2:] if word.startswith("~/") else word)
-            if path.is_file() and not is_library(path):
+            if os.path.exists(path) and not is_library(path):
                 yield path
 
 
@@ -54,24 +68,45 @@ class _Finder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.files: set[Path] = set()
+        # Where Python may look for modules. A project often adds its own root.
+        self._roots = [folder]
 
-    def read_command(self, text: str) -> None:
+    def read_command(self, text: str, beside: Path | None = None) -> None:
+        """Add what a command line runs, or a shell script that lies in the folder `beside`."""
+        self._add_roots(text, "PYTHONPATH=", beside)
         for module in re.findall(r"(?<!\S)-m\s+([\w.]+)", text):
-            self._add_modules(self._folder, [module, f"{module}.__main__"])
-        for file in named_files(self._folder, text):
-            if file not in self.files:
+            self._add_imports([module, f"{module}.__main__"], [])
+        for file in self._paths_in(text, beside):
+            if file.is_file() and file not in self.files:
                 self._add_script(file)
+
+    def _paths_in(self, text: str, beside: Path | None) -> Iterator[Path]:
+        yield from _named_paths(self._folder, words := _words(text))
+        if beside:  # as in "$HERE/eval.py"
+            yield from _named_paths(beside, (re.sub(r"^(\$[^/]*)?/", "", word) for word in words))
+
+    def _add_roots(self, text: str, marker: str, beside: Path | None) -> None:
+        """Note the folders that are named in those lines of some code that have the marker."""
+        lines = "\n".join(line for line in text.splitlines() if marker in line)
+        self._roots += [path for path in self._paths_in(lines, beside) if path.is_dir()]
+
+    def _add_imports(self, modules: list[str], scripts: list[Path]) -> None:
+        roots = dict.fromkeys([*(script.parent for script in scripts), *self._roots])
+        while modules or scripts:  # a module below one root may import from another
+            closures = [import_closure(root, modules, scripts=scripts)[0] for root in roots]
+            found = {file for closure in closures for file in closure.values()}
+            modules, scripts = [], sorted(found - self.files)
+            self.files |= found
 
     def _add_script(self, file: Path) -> None:
         suffix, first_line = file.suffix.lower(), _interpreter_line(file)
         if suffix == ".py" or b"python" in first_line:
             self.files.add(file)
-            # Python looks beside the script, and a project often adds its own root.
-            for root in dict.fromkeys((file.parent, self._folder)):
-                self.files.update(import_closure(root, [], scripts=[file])[0].values())
+            self._add_roots(file.read_text(errors="replace"), "sys.path", file.parent)
+            self._add_imports([], [file])
         elif suffix in _SHELL_SUFFIXES or first_line:
             self.files.add(file)
-            self.read_command(file.read_text(errors="replace"))
+            self.read_command(file.read_text(errors="replace"), file.parent)
         elif suffix in _OTHER_SCRIPTS:
             self.files.add(file)
 

@@ -21,7 +21,7 @@ from avgtasks.local.output import (
 )
 from avgtasks.local.searching import Evaluation, LocalSearch
 from avgtasks.local.stores import any_store
-from avgtasks.merging import Merge, layers_of
+from avgtasks.merging import Merge, layers_of, numbers_after_ranking
 from avgtasks.options import Dtype, Integers, Keys, Options, parse_weights
 from avgtasks.progress import progress_line
 from avgtasks.records import Averaged, AveragedInput, Mode, SearchMethod, Selection, Skipped
@@ -139,7 +139,7 @@ def average(
         >>> avgtasks.average("tuned", "halfway", base="hf://ORG/REPO", scale=0.5)
     """
     options, weighting = Options(dtype, section, integers, keys, device), parse_weights(weights)
-    merge = Merge(method or "mean", scale, density, seed, layers_of(layers or ()))
+    merge = Merge.of(method, scale, density, seed, layers_of(layers or ()), search=search)
     merge.check(has_base=base is not None, weights=weighting, searches=search != "none")
     evaluation = Evaluation(evaluate, search, best, metric, mode, budget, timeout)
     evaluation.check(weighting, last)
@@ -157,16 +157,24 @@ def average(
             section,
             windows=search == "window",
             merge=merge,
-            base=start.name if start else None,
+            base=start,
         )
         series, given = series_of(
-            inputs, step_format, open_uri, output=target, whole_folders=whole_folders
+            inputs,
+            step_format,
+            open_uri,
+            output=target,
+            whole_folders=whole_folders,
+            final_models=start is not None,
         )
         chosen, choice = choose_inputs(series, request)
         evaluation.check_count(len(chosen))
         mixer = Mixer(chosen, given, start, options)
-        if request.has_numbers and mixer.names_are_out_of_order():
+        has_numbers = isinstance(weighting, tuple) or request.has_numbers
+        if has_numbers and mixer.names_are_out_of_order():
             choice.notices.append("The weights follow the names' order, which is not oldest first.")
+        if best and has_numbers and not mixer.is_typed_oldest_first():
+            raise numbers_after_ranking("--best")
         selection = mixer.selection(request.weighting, merge)
         if evaluation.is_wanted:
             plan = plan_before_choosing(selection, mixer.plan, best if search == "none" else None)

@@ -26,6 +26,7 @@ def series_of(
     *,
     output: Path | None,
     whole_folders: bool,
+    final_models: bool = False,
 ) -> tuple[Series, list[Listed]]:
     """The series, and its checkpoints in the order given."""
     is_one = isinstance(inputs, str | os.PathLike | Mapping) or hasattr(inputs, "state_dict")
@@ -33,7 +34,12 @@ def series_of(
     if all(isinstance(item, str | os.PathLike) for item in items):
         paths = [os.fspath(item) for item in items]
         return series_at(
-            paths, step_format, output=output, whole_folders=whole_folders, open_uri=open_uri
+            paths,
+            step_format,
+            output=output,
+            whole_folders=whole_folders,
+            final_models=final_models,
+            open_uri=open_uri,
         )
     if step_format:
         raise InputError("State dicts have no names, and are taken as given. Remove step_format.")
@@ -69,7 +75,10 @@ def _refuse_views_of_one_model(items: Sequence[Any], checkpoints: Sequence[Check
     first_with: dict[object, tuple[Any, str]] = {}
     for item, checkpoint in zip(items, checkpoints, strict=True):
         if isinstance(item, Mapping):
-            memory = tuple(item[key].data_ptr() for key in tensors_in(checkpoint.sections[()]))
+            tensors = [item[key] for key in tensors_in(checkpoint.sections[()])]
+            # A conversion such as `.float()` copies the counters, and nothing else.
+            weights = [tensor for tensor in tensors if tensor.dim()]
+            memory = tuple(tensor.data_ptr() for tensor in weights or tensors)
             other, name = first_with.setdefault(memory, (item, checkpoint.name))
             if other is not item:
                 raise InputError(

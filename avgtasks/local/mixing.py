@@ -98,6 +98,9 @@ class Mixer:
         share_of = dict(zip(weighted, weighting, strict=True))
         return tuple(share_of[listed] for listed in self._chosen)
 
+    def is_typed_oldest_first(self) -> bool:
+        return list(self._chosen) == [each for each in self._given if each in self._chosen]
+
     def names_are_out_of_order(self) -> bool:
         """Whether the files from a folder or a glob sort one way by name, and another by age."""
         found = dict.fromkeys(listed for listed in self._chosen if not listed.named)

@@ -72,8 +72,11 @@ def read_scores(result: Any, metric: str, what: str) -> Scores:
     else:
         scores = _read(result, metric, what)
     if metric not in scores.metrics:
+        if not scores.metrics:
+            raise InputError(f"{what} returned no {metric!r} as a number. Have it return one.")
         returned = f"returned no {metric!r}, only: {listing(scores.metrics, 20)}"
-        hint = suggestion(metric, scores.metrics) or " Set evaluate.metric to one of them."
+        remedy = " Name one of them in evaluate.metric, or with --metric."
+        hint = suggestion(metric, scores.metrics) or remedy
         raise InputError(f"{what} {returned}.{hint}")
     return scores
 

@@ -107,7 +107,9 @@ class AverageSection(Section):
     def merge(self) -> Merge:
         """The keys that say how to merge."""
         layers = tuple(Layer(**layer.model_dump()) for layer in self.layers)
-        return Merge(self.method or "mean", self.scale, self.density, self.seed, layers)
+        return Merge.of(
+            self.method, self.scale, self.density, self.seed, layers, search=self.search
+        )
 
     def anchored(self, folder: Path) -> Self:
         """Return the section with a relative base starting at a recipe's folder."""

@@ -60,10 +60,10 @@ class Findings:
             return [f"No mix beat {mix.label}, so that alone is the result."]
         sign = -1 if self.mode == "max" else 1
         better = [t.candidate for t in self.trials if sign * t.score < sign * self.winner.score]
-        if mix.merge.scale == 0 and not mix.merge.layers:
-            return ["No merge beat the base, so at scale 0 the result has the base's weights."]
         if alone := [other.label for other in better if other.single is not None]:
             return [f"{alone[0]} scored better as it was saved, without the settings given."]
+        if mix.merge.scale == 0 and not mix.merge.layers:
+            return ["At scale 0, the merged weights are the base's own."]
         if better:
             return ["The chosen mix is the widest and plainest within noise of the best score."]
         return []

@@ -101,8 +101,6 @@ def _method(report: Report) -> str:
         sentences = [f"The {'merge' if selection.base else 'average'} of {inputs}{refreshed}."]
     if merged := selection.merged:
         sentences.append(f"Base: {merged.base} ({merged.describe()}).")
-    if layers := [layer.match for layer in selection.merge.layers]:
-        sentences.append(f"Other settings apply to {listing(layers)}.")
     return " ".join(sentences)
 
 

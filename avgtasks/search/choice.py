@@ -111,6 +111,8 @@ def rescored(
         runs.setdefault(origin, []).append(dataclasses.replace(ref, metric=metric, weight=0.0))
     chooser = Chooser(rules, mode)
     chosen = chooser.choose(list(runs.values()))
+    if not any(map(math.isfinite, scores)):
+        raise InputError("No checkpoint has a finite score. Check the evaluator.")
     if len(chosen) < (needed := rules.best or rules.last or 1):
         raise InputError(
             f"{needed} checkpoints are needed, and only {len(chosen)} have finite weights and a "

@@ -3,11 +3,12 @@
 import dataclasses
 from pathlib import Path
 
-from avgtasks.engine import loop, names, outputs
+from avgtasks.engine import loop, outputs
+from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.formats import safetensors_file
-from avgtasks.formats.tensors import StoredTensor
 from avgtasks.progress import progress_line
+from avgtasks.search.copies import copies_of
 
 
 def write_like_input(plan: Plan, folder: Path) -> Path:
@@ -37,14 +38,9 @@ def _in_every_copy(plan: Plan) -> Plan:
     if plan.options.section is None or len(chosen := plan.sections[-1]) != 1:
         return plan
     entries, named = dict(plan.entries), dict(plan.named[-1])
-    (own_path,) = chosen
-    for path, weights in plan.newest.sections.items():
-        if path == own_path or not names.are_rivals(own_path, path, chosen | {path: weights}):
-            continue
-        for key, weight in zip(names.clean_keys(weights), weights.values(), strict=True):
-            job = plan.entries.get(key)
-            if not (isinstance(job, Job) and isinstance(weight, StoredTensor)):
-                continue
-            if weight.shape == job.tensors[-1].shape:
-                entries[f"{path}{key}"], named[f"{path}{key}"] = job, weight
+    (path,) = chosen
+    for number, copy in enumerate(copies_of(tensors_in(plan.named[-1]), path, plan.newest)):
+        for key, weight in copy.items():
+            if isinstance(job := plan.entries.get(key), Job):
+                entries[f"copy {number}: {key}"], named[f"copy {number}: {key}"] = job, weight
     return dataclasses.replace(plan, entries=entries, named=[*plan.named[:-1], named])

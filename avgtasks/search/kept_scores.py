@@ -28,7 +28,8 @@ class KeptScores:
         self, context: object, named_files: Sequence[Path] = (), *, doubted: bool = False
     ) -> None:
         self._file = _file_for(context) if context else None
-        self._named_files, self._doubted = named_files, doubted
+        self._named_files = named_files
+        self._doubted = self._was_doubted = doubted
         self._earlier = self._read()
         self._now: dict[str, Measure] = {}
         self._reused: set[str] = set()
@@ -42,9 +43,10 @@ class KeptScores:
     def notices(self) -> list[str]:
         if not self._reused:
             return []
+        remedy = f"delete {self._file}" if self._was_doubted else "run again with --force"
         return [
             f"{len(self._reused)} of the scores were kept from an earlier search. If the "
-            "evaluation data has changed since, run again with --force."
+            f"evaluator's data or its installed packages have changed since, {remedy}."
         ]
 
     def around(self, score: Scorer, refs: Sequence[Ref], *, in_batches: bool) -> Scorer:
@@ -82,6 +84,7 @@ class KeptScores:
         lines = [
             json.dumps({"key": key, "score": measure.score, "folds": measure.folds, "read": read})
             for key, measure in measures.items()
+            if math.isfinite(measure.score)  # a NaN may come from a fault that passes
         ]
         with suppress(OSError):  # a cache that cannot be written only costs time
             self._file.parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from avgtasks.errors import InputError
 from avgtasks.merging import METHODS, PLAIN, Merge
 from avgtasks.records import Mix
 from avgtasks.search.climbing import Climb
@@ -80,11 +81,14 @@ class MergeSearch:
             tried += self._try(leader, "model_stock")
         elif reach < 1:
             tried += self._try(leader, "slerp", scale=reach)
+        density = leader.merge.density
         for ties in self._try(leader, "ties", scale=1.0):
-            tried.append(best := self._along_density(self._along_scale(ties)))
-            scale = _scale("dare_ties", reach, len(leader.members))
-            tried += self._try(leader, "dare_ties", scale, best.merge.density)
-            tried += self._try(leader, "dare_linear", scale, best.merge.density)
+            tried.append(self._along_density(self._along_scale(ties)))
+            density = tried[-1].merge.density
+        if not METHODS[leader.merge.method].sums:
+            reach = _scale("dare_ties", reach, len(leader.members))
+        for method in ("dare_ties", "dare_linear"):
+            tried += self._try(leader, method, reach, density)
         return tried
 
     def _try(
@@ -92,10 +96,11 @@ class MergeSearch:
     ) -> list[Mix]:
         """Score the same checkpoints under a method, unless it cannot take the user's settings."""
         own = self._given.merge
-        if not METHODS[method].takes("scale") and (own.scale is not None or own.layers):
-            return []
         scale = scale if own.scale is None else own.scale
-        merge = Merge(method, scale, density, layers=own.layers).settled()
+        try:
+            merge = Merge(method, scale, own.density or density, own.seed, own.layers).settled()
+        except InputError:
+            return []
         mix = dataclasses.replace(like, merge=merge)
         if not METHODS[method].takes_weights and len({like.weights[at] for at in like.members}) > 1:
             even = tuple(bool(weight) / len(like.members) for weight in like.weights)

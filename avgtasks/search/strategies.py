@@ -114,12 +114,12 @@ class _Search:
         return [self._mix([at], self._pool.labels[at]) for at in positions]
 
     def _worth_merging(self) -> list[Mix]:
-        """The leading mix, and a wider one that may have lost only for its scale."""
+        """The leading mix, and a wider or more even one that may have lost only for its scale."""
         leader, usable = self._leader(), self._usable()
-        if not len(leader.members) < len(usable) <= self._method.most_inputs:
+        if not 1 < len(usable) <= self._method.most_inputs:
             return [leader]
         if not self._pool.one_run:
-            return [leader, self._mix(usable, f"all {len(usable)}")]
+            return list(dict.fromkeys([leader, self._mix(usable, f"all {len(usable)}")]))
         mixes = [t.candidate for t in self._trials.all() if len(t.candidate.members) > 1]
         return list(dict.fromkeys([leader, self._trials.best(mixes or [leader])]))
 

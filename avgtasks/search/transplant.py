@@ -1,5 +1,7 @@
 """Putting a version's weights into a checkpoint of the trainer's own format."""
 
+from collections.abc import Mapping
+
 from avgtasks.engine.digests import Fingerprint, tensors_in
 from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Plan, validate
@@ -13,6 +15,7 @@ from avgtasks.models.keys import wrapper_prefix
 from avgtasks.options import Options
 
 _PROGRESS_WORDS = {"loss", "losses", "history", "metrics", "loops", "callbacks", "schedulers"}
+_SETTINGS_WORDS = {"args", "arguments", "cfg", "config", "hparams", "opt", "options", "settings"}
 
 
 def transplanted(stored: Plan, template: Checkpoint, section: str | None, name: str) -> Plan:
@@ -63,9 +66,28 @@ def may_describe_a_model(checkpoint: Checkpoint) -> bool:
         return any(map(may_describe_a_model, checkpoint.parts.values()))
     if checkpoint.pickled is None:
         return False
-    known = {path[0] for path in checkpoint.sections if path}
-    known.update(checkpoint.sections.get((), ()), checkpoint.counters)
+    root = checkpoint.pickled.root
+    if not _is_plain_mapping(root):  # a whole module has its classes in the file
+        return True
+    known = {*checkpoint.sections.get((), ()), *checkpoint.counters}
     return any(
-        not (filenames.is_training_state(f"{key}.pt") or words(str(key)) & _PROGRESS_WORDS)
-        for key in (as_mapping(checkpoint.pickled.root) or {}).keys() - known
+        not (_is_progress(str(key)) or _is_only_weights(value, checkpoint.sections.get((key,))))
+        for key, value in (as_mapping(root) or {}).items()
+        if key not in known
     )
+
+
+def _is_plain_mapping(node: object) -> bool:
+    return isinstance(node, Mapping) or getattr(node, "kind", "") == "collections.OrderedDict"
+
+
+def _is_only_weights(node: object, section: Mapping[str, object] | None) -> bool:
+    if section is None or not _is_plain_mapping(node):
+        return False
+    return (as_mapping(node) or {}).keys() <= section.keys()
+
+
+def _is_progress(key: str) -> bool:
+    if words(key) & _SETTINGS_WORDS:
+        return False
+    return filenames.is_training_state(f"{key}.pt") or bool(words(key) & _PROGRESS_WORDS)

@@ -45,7 +45,7 @@ def upload(
             model_code = session.code_hash(judging.code, judging.model_parts)
         # A notebook may have redefined the factory since the marks were made.
         marks = average.marks if model_code == average.model_code else ()
-        marks += (identity.mark_of_key(average.key, model_code),)
+        marks += (identity.mark_of_key(average, model_code),)
         if isinstance(shipment, Version):
             return dataclasses.replace(lineage.read(session.artifacts, shipment), marks=marks)
         selection = average.selection.with_notices(*shipment.notices)

@@ -1,10 +1,12 @@
 import copy
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from support.merges import assert_same_bits, merged, planned, reference, written
 
+import avgtasks
 from avgtasks.engine.review import review
 from avgtasks.errors import InputError, MismatchError
 
@@ -67,14 +69,82 @@ def test_an_adapter_stands_for_what_peft_merges(make, settings):
     assert review(plan) == []
 
 
-def test_a_new_head_on_a_bare_base():
-    config = transformers.BertConfig(**SMALL, intermediate_size=12)
-    transformers.BertModel(config).save_pretrained("base")
-    model = transformers.BertForSequenceClassification.from_pretrained("base", num_labels=3)
-    expected = adapt(model, "adapter", task_type="SEQ_CLS")
-    plan = planned(["adapter"], "base")
-    assert_like(written(plan, "out"), expected, num_labels=3)
-    assert "add classifier." in plan.notices[-1]
+@pytest.mark.parametrize(
+    ("family", "saved_as", "labels", "task"),
+    [
+        ("Bert", "Model", 2, "SEQ_CLS"),
+        ("Bert", "ForSequenceClassification", 5, "SEQ_CLS"),
+        ("Roberta", "ForMaskedLM", 2, "SEQ_CLS"),
+        ("Roberta", "ForMaskedLM", 2, "TOKEN_CLS"),
+        ("Llama", "ForCausalLM", 2, "SEQ_CLS"),
+    ],
+)
+def test_an_adapters_head_decides_the_class_and_the_labels(family, saved_as, labels, task):
+    config = getattr(transformers, f"{family}Config")(
+        **SMALL, intermediate_size=12, num_labels=labels
+    )
+    getattr(transformers, family + saved_as)(config).save_pretrained("base")
+    name = family + (
+        "ForTokenClassification" if task == "TOKEN_CLS" else "ForSequenceClassification"
+    )
+    model = getattr(transformers, name).from_pretrained(
+        "base", num_labels=3, ignore_mismatched_sizes=True
+    )
+    expected = adapt(model, "adapter", task_type=task)
+    assert_like(written(planned(["adapter"], "base"), "out"), expected)
+    assert transformers.AutoConfig.from_pretrained("out").architectures == [name]
+
+
+def test_a_head_that_is_saved_under_another_name_is_replaced():
+    config = transformers.GPTNeoXConfig(**SMALL, intermediate_size=12)
+    (model := transformers.GPTNeoXForCausalLM(config)).save_pretrained("base")
+    head = next(name for name, _ in model.named_children() if name != "gpt_neox")
+    expected = adapt(model, "adapter", modules_to_save=[head])
+    assert_like(written(planned(["adapter"], "base"), "out"), expected)
+
+
+def test_an_adapter_that_names_another_base_is_pointed_out():
+    for name in ("first", "second"):
+        llama().save_pretrained(name)
+    adapt(transformers.LlamaForCausalLM.from_pretrained("first"), "adapter")
+    assert planned(["adapter"], "first").notices == []
+    assert "were trained on first" in planned(["adapter"], "second").notices[0]
+
+
+def test_trainers_folders_stand_for_their_final_models():
+    (model := llama()).save_pretrained("base")
+    tuned = []
+    for task in ("code", "legal"):
+        for step in (10, 20):
+            adapt(model, f"tasks/{task}/checkpoint-{step}")
+        tuned.append(adapt(model, f"tasks/{task}").state_dict())
+    for inputs in ("tasks", ["tasks/code", "tasks/legal"]):
+        avgtasks.average(inputs, "out", base="base", method="task_arithmetic", force=True)
+        for name, value in avgtasks.load_weights("out").items():
+            expected = reference("task_arithmetic", tuned, model.state_dict(), name)
+            torch.testing.assert_close(value, expected.float())
+
+
+def test_the_base_is_no_input_however_it_is_spelt():
+    for name in ("base", "code", "legal"):
+        llama().save_pretrained(f"models/{name}")
+    shutil.copytree("models/base", "copy")
+    for inputs, base in [
+        ("models/*/model.safetensors", "models/base"),
+        ("models", "models/base/model.safetensors"),
+        ("models", "copy"),
+    ]:
+        result = avgtasks.average(inputs, None, base=base, scale=0.5)
+        assert [Path(each.path).parts[1] for each in result.inputs] == ["code", "legal"]
+
+
+def test_a_folder_that_holds_the_base_is_not_one_checkpoint():
+    gpt2().transformer.save_pretrained("gpt2/base")
+    for name in ("code", "legal"):
+        gpt2().save_pretrained(f"gpt2/{name}")
+    with pytest.raises(InputError, match=r"use the glob gpt2/\*"):
+        avgtasks.average("gpt2", "out", base="gpt2/base", method="ties")
+    assert len(avgtasks.average("gpt2/*", "out", base="gpt2/base", method="ties").inputs) == 2
 
 
 def test_convolutions_in_a_torch_file():

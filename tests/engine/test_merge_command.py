@@ -185,6 +185,17 @@ def test_what_is_named_holds_though_an_input_alone_is_better(named, budget, stra
     assert_merge(result.state_dict, result.merge.method, used, base, **settings)
 
 
+@pytest.mark.parametrize("named", [{"density": 0.5}, {"seed": 2}], ids=str)
+def test_auto_searches_the_methods_that_take_what_is_named(named):
+    inputs, base = family(SHAPES)
+    target = {
+        key: reference("dare_linear", inputs, base, key, scale=0.3, **named) for key in SHAPES
+    }
+    result, _ = search(inputs, base, target, **named)
+    assert {name: getattr(result.merge, name) for name in named} == named
+    assert any("dare_linear" in candidate.name for candidate in result.candidates)
+
+
 def test_a_merge_that_overflows_does_not_end_a_search():
     base, tuned = ({"weight": torch.full((4,), value).half()} for value in (0.0, 30000.0))
     result, _ = search([tuned], base, {"weight": torch.full((4,), 1e5)})
@@ -196,6 +207,19 @@ def test_best_ranks_the_inputs_as_saved_and_then_merges():
     result, losses = search(inputs, base, inputs[1], search="none", best=1, method="slerp")
     assert min(losses) == 0
     assert_merge(result.state_dict, "slerp", [inputs[1]], base)
+
+
+@pytest.mark.parametrize(
+    "numbers", [{"weights": [1, 3]}, {"layers": [{"match": "*", "weights": [1, 3]}]}]
+)
+def test_best_refuses_numbers_that_could_go_to_either_file(models, numbers):
+    names = ["epoch_3.safetensors", "epoch_1.safetensors"]
+    for name, state in zip(names, models[0], strict=False):
+        save_file(state, name)
+    with pytest.raises(InputError, match="Name them oldest first"):
+        search(names, None, models[1], search="none", best=2, **numbers)
+    result, _ = search(names[::-1], None, models[1], search="none", best=2, **numbers)
+    assert_merge(result.state_dict, "mean", models[0][:2], models[1], weights=[3, 1])
 
 
 def test_a_search_refuses_weights_in_a_layer():

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import avgtasks
 from avgtasks import InputError
+from avgtasks.evaluators.scripts import script_files
 
 # Checkpoints are points on a line, and the best model is at the number in target.txt.
 SCRIPT = """
@@ -148,6 +149,7 @@ def test_a_file_that_the_command_writes_does_not_drop_the_scores():
         ("print(0.5); print('done')", r"printed no score.*\n  0.5\n  done"),
         ("print(dict(loss=1))", "printed no score"),
         ("pass", "printed no score"),
+        ("print(json.dumps(dict(loss=None)))", "no 'loss' as a number"),
         ("print(json.dumps(dict(acc=1)))", "returned no 'loss', only: acc"),
         ("print(0.5); 1 / 0", "exit status 1.*ZeroDivisionError"),
         ("os.kill(os.getpid(), 9)", "killed by signal 9"),
@@ -228,6 +230,87 @@ def test_a_candidate_has_the_newest_inputs_format_with_the_section_in_every_copy
     assert result.state_dict["weight"].item() == 0
 
 
+def layers(value, prefix=""):
+    shapes = {"a.weight": (2, 3), "a.bias": (2,), "b.weight": (1, 2)}
+    return {prefix + key: torch.full(shape, float(value)) for key, shape in shapes.items()}
+
+
+def as_list(raw, ema):
+    return {"model": layers(raw), "ema": {"shadow_params": list(layers(ema).values())}}
+
+
+def by_prefix(raw, ema):
+    return {"state_dict": layers(raw, "net.") | layers(ema, "ema.module.") | layers(5, "critic.")}
+
+
+@pytest.mark.parametrize(
+    ("save", "section", "read"),
+    [
+        (lambda x: as_list(x, 100), "model", lambda saved: saved["ema"]["shadow_params"][2]),
+        (lambda x: as_list(100, x), "ema.shadow_params", lambda saved: saved["model"]["a.bias"]),
+        (
+            lambda x: by_prefix(100, x),
+            "ema.module",
+            lambda saved: saved["state_dict"]["net.a.bias"],
+        ),
+        (
+            lambda x: by_prefix(x, 100),
+            "net",
+            lambda saved: (
+                saved["state_dict"]["ema.module.a.bias"] + saved["state_dict"]["critic.a.bias"] - 5
+            ),
+        ),
+    ],
+)
+def test_copies_under_a_prefix_or_in_a_list_get_the_section_too(save, section, read):
+    Path("torch").mkdir()
+    for epoch, point in enumerate(POINTS):
+        torch.save(save(point), f"torch/epoch_{epoch}.pt")
+    options = {"section": section, "search": "auto", "mode": "min"}
+    result = avgtasks.average(
+        "torch", None, evaluate=lambda path: read(torch.load(path)).abs().max(), **options
+    )
+    assert result.candidates[0].score == 0
+    assert not any(value.any() for value in result.state_dict.values())
+
+
+def test_a_copy_that_cannot_be_given_the_section_is_refused():
+    for epoch in range(2):
+        saved = as_list(epoch, 100)
+        saved["ema"]["shadow_params"].reverse()
+        torch.save(saved, f"epoch_{epoch}.pt")
+    with pytest.raises(InputError, match="cannot be paired"):
+        avgtasks.average("*.pt", None, section="model", best=1, mode="min", evaluate=lambda _: 0)
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        ("env PYTHONPATH=src:more python -m pkg.ev {path}", {"src/pkg/ev.py": "import x"}),
+        ("python e.py {path}", {"e.py": "sys.path.insert(0, 'more')\nimport x"}),
+        ("sh bin/run.sh {path}", {"bin/run.sh": 'python "$(dirname "$0")/../more/x.py"'}),
+        ("sh more/run.sh {path}", {"more/run.sh": "python $HERE/x.py # it's here"}),
+        (r"python more/e\ v.py {path}", {"more/e v.py": "import x"}),
+    ],
+)
+def test_a_commands_code_is_found(command, files):
+    files = files | {"more/x.py": ""}
+    for name, text in (files | {"more/unused.py": ""}).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    found = script_files(Path.cwd(), [command], [])
+    assert {file.resolve() for file in found} == {Path(name).resolve() for name in files}
+
+
+def test_a_signal_stops_the_command_and_removes_the_candidate():
+    command = "sh -c 'echo $$ > child; sleep 0.5; kill $PPID; exec sleep 60' {path}"
+    options = ["--best", "1", "--mode", "min", "--evaluate", command]
+    program = [sys.executable, "-m", "avgtasks", "average", "run", "-o", "o.pt", *options]
+    assert subprocess.run(program).returncode == 143
+    assert not psutil.pid_exists(int(Path("child").read_text()))
+    assert not [name for name in os.listdir() if "candidate" in name]
+
+
 def test_state_dicts_are_inputs_and_can_be_the_result():
     model, states = torch.nn.Linear(3, 2).half(), []
     for _ in range(3):
@@ -249,6 +332,7 @@ def test_state_dicts_are_inputs_and_can_be_the_result():
     ("inputs", "problem"),
     [
         (lambda model: [model.state_dict(), model.state_dict()], "copy.deepcopy"),
+        (lambda model: [model.state_dict() | {"n": torch.ones(())} for _ in "ab"], "deepcopy"),
         (lambda model: [model, model], r"Pass its state_dict\(\)"),
         (lambda model: [{"model": model.state_dict()}], "plain state dict"),
         (lambda model: [model.to("meta").state_dict()], "not a plain, dense"),

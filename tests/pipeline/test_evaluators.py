@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 from support import project
+from support.merges import opened
 from support.team import MODEL, loss_of, noisy
 
 from avgtasks import InputError, Recipe, tasks
 from avgtasks.flows import average_checkpoints
 from avgtasks.orchestration.stored_code import store_code
 from avgtasks.recipe.needs import Code
+from avgtasks.search.transplant import may_describe_a_model
 from avgtasks.session import Session
 
 # It reads the torch file without torch, which would take seconds to import each time. The right
@@ -107,6 +109,33 @@ def test_a_holder_is_scored_with_its_own_settings_or_not_at_all(scripted):
     outcome = team.run(challenger, force=True, **BY_COMMAND)
     assert "its own checkpoints are gone" in outcome.reason
     assert team.holder() == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "has_settings"),
+    [
+        (lambda net: net.state_dict(), False),
+        (lambda net: {"model": net.state_dict(), "optimizer": {}, "epoch": 3, "loss": 0.1}, False),
+        (lambda net: {"model": net.state_dict(), "training_args": {"act": "relu"}}, True),
+        (lambda net: {"model": {"state_dict": net.state_dict(), "config": {"act": "relu"}}}, True),
+        (lambda net: {"model": net, "epoch": 3}, True),
+        (lambda net: net, True),
+    ],
+)
+def test_which_checkpoints_may_hold_a_models_settings(make, has_settings):
+    torch.save(make(project.build()), "saved.pt")
+    assert may_describe_a_model(opened("saved.pt")) == has_settings
+
+
+def test_a_version_that_outlived_its_inputs_is_scored_in_a_later_ones_format(scripted, cli):
+    team = scripted
+    old = train(team, 1, 3, settings="offset=0")
+    team.run(old, evaluate=COMMAND)
+    for file in Path(team.client.get_run(old).info.artifact_uri).rglob("*.pt"):
+        file.unlink()
+    team.run(train(team, 3, 5, settings="offset=0"), **BY_COMMAND)
+    done = cli("promote", team.folder / "recipe.yaml", "--version", 1)
+    assert (done.status, team.holder()) == (0, 1), done.err
 
 
 def test_a_command_does_not_speak_for_a_stored_model_that_behaves_otherwise(scripted):

@@ -129,3 +129,12 @@ def test_another_chain(memory, open_uri):
     memory.pipe("/run/sub/a.txt", b"a")
     file = open_uri("dir://sub::memory://run").file("a.txt")
     assert content(open_uri(file.name)) == b"a"
+
+
+@pytest.mark.parametrize("folder", ["", "run/"])
+def test_a_glob_inside_an_archive(folder):
+    with zipfile.ZipFile("saved.zip", "w") as archive:
+        for step in (1, 3, 20):
+            archive.writestr(f"{folder}step_{step}.pt", checkpoint(step))
+    result = avgtasks.average(f"zip://{folder}step_?.pt::saved.zip", None)
+    assert_same(result.state_dict, reference_mean([state(1), state(3)]))

@@ -70,10 +70,10 @@ def test_a_signature_is_sent_and_never_shown(web, open_uri):
 def test_an_input_behind_a_closed_door_is_not_taken_for_gone(web, open_uri):
     session = SimpleNamespace(checkpoints=OpenCheckpoints(open_uri, print))
     ref = SimpleNamespace(uri=f"{web.url}/best.pt")
-    assert surviving_input(session, ref, None) is None
+    assert surviving_input(session, None, ref, None) is None
     web.status = 403
     with pytest.raises(InputError, match="No access"):
-        surviving_input(session, ref, None)
+        surviving_input(session, None, ref, None)
 
 
 def test_failures_say_whose_fault_they_are(web, open_uri):

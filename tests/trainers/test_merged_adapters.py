@@ -1,5 +1,6 @@
 """PEFT adapters and their base, from a recipe to a full model that transformers loads."""
 
+import json
 import shutil
 
 import mlflow
@@ -44,3 +45,17 @@ def test_adapters_are_searched_gated_and_served_as_a_full_model(team, cli):
         False,
         pytest.approx(min(losses), rel=1e-5),
     )
+
+
+def test_an_adapters_scale_is_part_of_a_result(team):
+    language.gpt2().save_pretrained(base := team.folder / "base")
+    model = language.with_adapter(GPT2LMHeadModel.from_pretrained(base), init_lora_weights=False)
+    model.save_pretrained(team.folder / "adapter")
+    file, key = team.folder / "adapter/adapter_config.json", "transformer.h.0.mlp.c_fc.weight"
+    updates = []
+    for alpha in (8, 16):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": alpha}))
+        outcome = team.run({"paths": "adapter"}, average={"base": "base"})
+        updates.append(team.weights(outcome.version)[key] - language.gpt2().state_dict()[key])
+    assert updates[0].any()
+    torch.testing.assert_close(updates[1], 2 * updates[0])

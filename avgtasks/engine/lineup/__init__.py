@@ -60,8 +60,12 @@ def counterparts(model: Side, base: Side, tied: Mapping[str, Sequence[str]]) -> 
 
 
 def stored_once(name: str, shape: tuple[int, ...], base: Side, unused: set[str]) -> str | None:
-    """The name under which the base has a tied head or embedding that it lacks by this name."""
+    """The name under which the base has a token head or embedding that it lacks by this name."""
     config = base.checkpoint.config
+    # transformers calls some heads otherwise in memory than on disk, as `lm_head` and `embed_out`.
+    heads = [other for other, t in base.tensors.items() if t.shape == shape and _is_lm_head(other)]
+    if len(shape) == 2 and _is_lm_head(name) and len(heads) == 1:
+        return heads[0]
     if len(shape) != 2 or (config is not None and config.get("tie_word_embeddings") is False):
         return None
 
@@ -76,6 +80,10 @@ def stored_once(name: str, shape: tuple[int, ...], base: Side, unused: set[str])
 
     twins = [other for other, t in base.tensors.items() if t.shape == shape and is_twin(other)]
     return twins[0] if len({base.tensors[other].identity() for other in twins}) == 1 else None
+
+
+def _is_lm_head(name: str) -> bool:
+    return name.endswith(("lm_head.weight", "embed_out.weight"))
 
 
 def line_up(

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from avgtasks.engine import lineup
 from avgtasks.engine.factors import Pair
 from avgtasks.engine.lineup import Side, roles
 from avgtasks.engine.lineup.prefixes import pair_names
 from avgtasks.engine.lora.adapter import Adapter
+from avgtasks.engine.lora.heads import config_for_task
 from avgtasks.engine.lora.substitution import substituted, with_added
 from avgtasks.engine.lora.updated import Factors, Updated
 from avgtasks.engine.values import are_identical
@@ -42,7 +44,7 @@ class Application:
         self._shapes = {name: self._product_shape(pair) for name, pair in self._pairs.items()}
         self._shapes |= {name: tensor.shape for name, tensor in self._saved.items()}
         self._names = self._names_in_base()
-        self.notices: list[str] = []
+        self.notices = self._other_base()
 
     def _product_shape(self, pair: Pair) -> tuple[int, ...]:
         tensors = self._adapter.tensors
@@ -105,12 +107,36 @@ class Application:
             config = model.config and model.config | {"tie_word_embeddings": False}
             model = with_added(dataclasses.replace(model, config=config), heads, self._adapter.name)
         if added := {name: t for name, t in self._saved.items() if name not in self._names}:
-            self.notices.append(
-                f"The adapters add {listing(added)}, which the base's config does not describe. "
-                "Load the result with the class and the number of labels that they have."
-            )
             model = with_added(model, added, self._adapter.name)
-        return model
+        return self._described(model, list(added))
+
+    def _described(self, model: Checkpoint, added: list[str]) -> Checkpoint:
+        """The model with a config that fits the adapter's head, or else with a notice."""
+        resized = [
+            name
+            for name, tensor in self._saved.items()
+            if name in self._names and tensor.shape != self._base.tensors[self._names[name]].shape
+        ]
+        config = config_for_task(model.config, self._config.get("task_type"), self._saved)
+        if config and config != model.config:
+            self.notices.append(
+                f"The adapters have a head for their task, so the result is a "
+                f"{config['architectures'][0]}. They do not hold the names of its labels."
+            )
+        elif not config and (added or resized):
+            self.notices.append(
+                f"The adapters add {listing(added + resized)}, which the base's config does not "
+                "describe. Load the result with the class and the number of labels that they "
+                "have (in a recipe, through model.factory)."
+            )
+        return dataclasses.replace(model, config=config) if config else model
+
+    def _other_base(self) -> list[str]:
+        """The notice, if needed, that the adapter's config names another base."""
+        named, given = self._config.get("base_model_name_or_path"), self._base.checkpoint.name
+        if not named or Path(str(named)).name.lower() in given.lower():
+            return []
+        return [f"The adapters were trained on {named}. Check that {given} is that model."]
 
     def _first(self, name: str) -> str:
         """The first of the base's names for the weight that the adapter calls this."""

@@ -11,7 +11,7 @@ from avgtasks.merging import Layer
 def assign(
     layers: Sequence[Layer], tied: Mapping[str, Sequence[str]], model: str
 ) -> tuple[dict[str, Layer], list[str]]:
-    """The first layer that matches any name of each weight, and notices about idle layers.
+    """The first layer that matches any name of each weight, and a notice for each layer.
 
     `tied` has, for each name, all the names of that weight. Raises if a pattern matches none.
     """
@@ -30,6 +30,11 @@ def assign(
         if all(name in chosen for name in matched):
             notices.append(
                 f"The layer {layer.match!r} has no effect: earlier ones match all that it does."
+            )
+        else:
+            own = [name for name in matched if name not in chosen]
+            notices.append(
+                f"The layer {layer.match!r} sets {layer.describe()} for {listing(own, 3)}."
             )
         chosen = dict.fromkeys(matched, layer) | chosen
     return chosen, notices

@@ -68,7 +68,7 @@ def average(
         else:
             result = _as_given(session, making, selection, cluster)
     model_code = session.code_hash(making.code, making.model_parts)
-    key_mark = identity.mark_of_key(result.key, model_code)
+    key_mark = identity.mark_of_key(result, model_code)
     if not force and (found := recall(session, making, (key_mark,))):
         shutil.rmtree(Path(result.path).parent)
         return dataclasses.replace(found, marks=marks)

@@ -1,6 +1,7 @@
 """Discover: from a recipe's source to the checkpoints that it means, and why not the others."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from avgtasks.discovery.series import Listed
 from avgtasks.discovery.signatures import signature_of
 from avgtasks.errors import ChangedError
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.merging import METHODS
+from avgtasks.merging import METHODS, numbers_after_ranking
 from avgtasks.options import Weighting, parse_weights
 from avgtasks.progress import status
 from avgtasks.recipe import AverageSection, Select, Source
@@ -26,6 +27,7 @@ from avgtasks.stages.discover.shortage import shortage
 from avgtasks.storage.failures import MissingError
 
 _LISTINGS = 3
+_SCALING_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 
 
 def discover(
@@ -56,7 +58,7 @@ def _select(session: Session, source: Source, select: Select, average: AverageSe
         remedy="Choose one series with source.pattern"
         + (" (or set source.resumed, if one folder resumes another)" if source.paths else ""),
         merge=merge,
-        base=base.uri if base else None,
+        base=session.checkpoints.chosen(base) if base else None,
     )
     pool = Pool(session, source, select, request)
     choice = choose(pool.series, pool.refs, dataclasses.replace(request, running=pool.running))
@@ -77,6 +79,9 @@ def _select(session: Session, source: Source, select: Select, average: AverageSe
     members = [listed_of[ref] for ref in chosen]
     stamped = [_stamped(pool.refs[each], each.open(), bool(source.paths)) for each in members]
     if select.rescore:  # the recipe's weights are for those that the rescoring keeps
+        places = tuple(map(float, range(len(members))))
+        if request.has_numbers and _as_typed(places, members) != places:
+            raise numbers_after_ranking("select.rescore")
         checkpoints = weighted(stamped, "uniform", merge)
     else:
         checkpoints = weighted(stamped, _as_typed(weighting, members), merge)
@@ -137,5 +142,15 @@ def _base(session: Session, uri: str) -> Ref:
 def _stamped(ref: Ref, checkpoint: Checkpoint, is_at_a_path: bool) -> Ref:
     signature = signature_of(checkpoint) if is_at_a_path else None
     return dataclasses.replace(
-        ref, stamp=checkpoint.stamp, verified=checkpoint.verified, signature=signature
+        ref,
+        stamp=checkpoint.stamp,
+        verified=checkpoint.verified,
+        signature=signature,
+        scaling=_scaling(checkpoint),
     )
+
+
+def _scaling(checkpoint: Checkpoint) -> str | None:
+    config = checkpoint.adapter_config or {}
+    found = {key: config[key] for key in _SCALING_KEYS if config.get(key)}
+    return json.dumps(found, sort_keys=True) if found else None

@@ -28,7 +28,13 @@ def _step_format(source: Source) -> StepFormat | None:
     return StepFormat(source.step_format) if source.step_format else None
 
 
-def _list(session: Session, source: Source, places: Sequence[str], series: Series) -> list[str]:
+def _list(
+    session: Session,
+    source: Source,
+    places: Sequence[str],
+    series: Series,
+    final_models: bool = False,
+) -> list[str]:
     return list_places(
         series,
         places,
@@ -36,13 +42,16 @@ def _list(session: Session, source: Source, places: Sequence[str], series: Serie
         _step_format(source),
         session.artifacts.open,
         session.checkpoints,
+        final_models=final_models,
     )
 
 
-def series_without_a_run(session: Session, source: Source, apart: bool) -> list[Series]:
+def series_without_a_run(
+    session: Session, source: Source, apart: bool, has_base: bool = False
+) -> list[Series]:
     """The series at some paths, not in order yet. With `apart`, one for each folder."""
     whole = Series()
-    if missing := _list(session, source, source.places({}), whole):
+    if missing := _list(session, source, source.places({}), whole, has_base and not apart):
         raise missing_path(f"In source.paths, {missing[0]}", source)
     if not (apart and whole.listed):
         return [whole]

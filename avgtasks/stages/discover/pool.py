@@ -61,7 +61,7 @@ class Pool:
                 "select.rescore: true to rank with the evaluator."
             )
         apart = source.resumed or bool(select.per_run)
-        found = paths.series_without_a_run(self._session, source, apart)
+        found = paths.series_without_a_run(self._session, source, apart, bool(self._request.base))
         for series in found:
             self.unfinished += paths.prepare(self._session, source, series)
             settle(series, self._request)

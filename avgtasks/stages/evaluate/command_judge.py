@@ -4,6 +4,7 @@ A version's weights are handed over in the format of a training checkpoint. Its 
 if the rest of that checkpoint, and the version's stored model, are not those of another model.
 """
 
+import functools
 from pathlib import Path
 
 from avgtasks import gate
@@ -24,11 +25,12 @@ from avgtasks.search.candidates import Candidate
 from avgtasks.search.transplant import may_describe_a_model, transplanted
 from avgtasks.stages.evaluate.inputs import any_surviving_input
 from avgtasks.stages.evaluate.judge import Judge
-from avgtasks.tracking import lineage, verdicts
+from avgtasks.tracking import lineage, tags, verdicts
 from avgtasks.tracking.flavors.common import PICKLE, PT2
 from avgtasks.tracking.flavors.export import NAME, Export
 
 _OWN_FOLDER = "its stored folder"
+_VERSIONS_SEARCHED = 5
 
 
 class CommandJudge(Judge):
@@ -59,7 +61,7 @@ class CommandJudge(Judge):
 
         template, is_foreign = self._template_for(version)
         plan, form = self._as_checkpoint(weights, template, version.uri)
-        if is_holder and is_foreign and form != _OWN_FOLDER:
+        if is_foreign and form != _OWN_FOLDER:
             doubt = "its own checkpoints are gone, and today's may have another model's settings"
         judged = Judged(self._run(plan, version.uri), f"the command, given {form}{grounds}")
         if doubt is None:
@@ -86,11 +88,21 @@ class CommandJudge(Judge):
 
     def _template_for(self, version: Version) -> tuple[Checkpoint | None, bool]:
         """The checkpoint that lends its format, and whether it may bring foreign settings."""
-        if self.template is None or not may_describe_a_model(self.template):
-            return self.template, False
+        template = self.template or self._latest_input
+        if template is None or not may_describe_a_model(template):
+            return template, False
+        own = self._input_of(version)
+        return own or template, own is None
+
+    @functools.cached_property
+    def _latest_input(self) -> Checkpoint | None:
+        """A checkpoint of one of the latest versions, for a version that has outlived its own."""
+        latest = self.registry.with_tag(tags.KEY)[::-1][:_VERSIONS_SEARCHED]
+        return next(filter(None, map(self._input_of, latest)), None)
+
+    def _input_of(self, version: Version) -> Checkpoint | None:
         average = lineage.read(self.session.artifacts, version)
-        own = any_surviving_input(self.session, average, self.judging.average.section)
-        return own or self.template, own is None
+        return any_surviving_input(self.session, average, self.judging.average.section)
 
     def _as_checkpoint(
         self, weights: Checkpoint, template: Checkpoint | None, name: str

@@ -49,7 +49,7 @@ def prepare(
     """Export a result, unless a version of it is known or proves the same. Score it if asked."""
     session, judging = judge.session, judge.judging
     model_code = session.code_hash(judging.code, judging.model_parts)
-    known = judge.registry.with_mark([identity.mark_of_key(average.key, model_code)])
+    known = judge.registry.with_mark([identity.mark_of_key(average, model_code)])
     if known and not average.forced:
         return known, judge.score_version(known, is_holder=False) if scoring else None
 
