@@ -61,7 +61,9 @@ $(BIN)/pip:
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv; the first time takes a few minutes..."
-	@$(PIP) -e '.[$*]' >.venv/install.log 2>&1 || { tail -n 30 .venv/install.log; exit 1; }
+	@$(PIP) --no-compile -e '.[$*]' >.venv/install.log 2>&1 || { tail -n 30 .venv/install.log; exit 1; }
+	@# On every core, unlike pip. Some packages ship files that are not meant to compile.
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib >>.venv/install.log 2>&1 || true
 	@touch $@
 
 .venv/mergekit/.installed: | $(BIN)/pip

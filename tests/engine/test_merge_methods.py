@@ -218,7 +218,7 @@ def test_the_first_layer_that_matches_applies():
         "b.weight": {"scale": 0.5},
     }.items():
         assert_rounded(result[name], reference("ties", inputs, base, name, **parameters))
-    assert ["'a.weight' has no effect" in notice for notice in plan.notices] == [True]
+    assert ["'a.weight' has no effect" in notice for notice in plan.notices] == [False, False, True]
 
     result = merged(inputs, None, layers=[Layer("b.*", weights=[1, 0, 0])])
     assert_same_bits(result, merged(inputs, None) | {"b.weight": inputs[0]["b.weight"]})

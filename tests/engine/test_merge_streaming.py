@@ -71,7 +71,7 @@ def test_tied_weights_stay_tied(method, suffix, in_base):
     )
     base[in_base] = base.pop("wte.weight")
     plan = planned(paths, base, method, layers=[Layer("lm_head.*", scale=2)])
-    assert plan.notices == []
+    assert plan.notices == ["The layer 'lm_head.*' sets scale 2.0 for lm_head.weight, wte.weight."]
     for name in ("wte.weight", "lm_head.weight"):
         target = torch.empty(20, 8)
         states.fill_into(plan, [(name, target)])

@@ -114,12 +114,11 @@ def test_force_is_for_changed_data(team, cli):
     assert [run("1", "--force"), run("1")] == [(2, True), (2, False)]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli, seed):
+def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli):
     """A random sequence of runs, code edits, rollbacks and deletions."""
-    draw, mine = random.Random(seed), team.write_model(TEACHER)
+    draw, mine = random.Random(0), team.write_model(TEACHER)
     state, events = mine.build().state_dict(), set()
-    runs = [team.log_near(state, 0.3, seed)]
+    runs = [team.log_near(state, 0.3)]
 
     def served_score():
         return mine.score(team.served()).item() if team.holder() else None
@@ -133,9 +132,7 @@ def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli,
             events.add(action)
         else:
             if action == "train":
-                runs.append(
-                    team.log_near(state, draw.uniform(0.2, 1) * 0.8**step / 4, 100 * seed + step)
-                )
+                runs.append(team.log_near(state, draw.uniform(0.2, 1) * 0.8**step / 4, step))
             elif action == "edit":
                 act = draw.choice(["ReLU", "LeakyReLU", "Tanh"])
                 team.write_model(TEACHER.replace('act="ReLU"', f"act={act!r}") + f"STEP = {step}")

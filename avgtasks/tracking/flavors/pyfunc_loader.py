@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import mlflow.pytorch
 import numpy as np
 import torch
 
@@ -46,6 +45,8 @@ class Served:
     def __init__(self, folder: Path, device: str) -> None:
         self._layout = json.loads((folder / LAYOUT).read_text())
         self._device = device
+        import mlflow.pytorch  # late, as it takes seconds where Lightning is installed
+
         self._model = mlflow.pytorch.load_model(str(folder), device=device)
 
     def get_raw_model(self) -> Any:

@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import mlflow.pyfunc
-import mlflow.pytorch
 import torch
 from mlflow.models import Model
 from mlflow.models.utils import _save_example
@@ -51,6 +50,8 @@ def describe_program(folder: Path) -> None:
 def save_pickle(
     folder: Path, model: nn.Module, code: Sequence[Path], packages: Iterable[str]
 ) -> None:
+    import mlflow.pytorch  # late, as it takes seconds where Lightning is installed
+
     with quiet():
         mlflow.pytorch.save_model(
             model,
@@ -104,6 +105,8 @@ def check_loads_elsewhere(folder: Path, hidden: Path) -> None:
 
 def load_pickle(folder: Path) -> nn.Module:
     """The model on the CPU, with the classes that it was saved with. This trusts the folder."""
+    import mlflow.pytorch
+
     code = folder / (Model.load(folder).flavors["pytorch"].get("code") or "code")
     bundled = BundledModules(code) if code.is_dir() else None
     with quiet(), bundled.in_place() if bundled else nullcontext():
