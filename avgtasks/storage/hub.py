@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 import requests
-from huggingface_hub import HfApi, constants, errors, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from avgtasks.errors import InputError
@@ -96,9 +96,29 @@ class Hub:
                     f"{name} does not exist, or is private. Check the name, or set HF_TOKEN or "
                     "run `hf auth login`."
                 ) from None
-        if not _COMMIT.fullmatch(info.sha or ""):
+            files = [sibling.rfilename for sibling in info.siblings or ()]
+            commit = self._commit_of_files(repository, revision, files) or info.sha
+        if not _COMMIT.fullmatch(commit or ""):
             raise InputError(f"The Hub gave no commit for {name}. Check HF_ENDPOINT.")
-        return str(info.sha)
+        return str(commit)
+
+    def _commit_of_files(
+        self, repository: _Repository, revision: str, files: list[str]
+    ) -> str | None:
+        """The commit that the Hub's client would download. A mirror's index may name another."""
+        if not files:
+            return None
+        url = hf_hub_url(
+            repository.id,
+            "config.json" if "config.json" in files else files[0],
+            repo_type=repository.kind,
+            revision=revision,
+            endpoint=self.api.endpoint,
+        )
+        try:
+            return get_hf_file_metadata(url, timeout=READ_SECONDS).commit_hash
+        except errors.HfHubHTTPError:  # reading a file says what is wrong, as for a gated model
+            return None
 
 
 def _not_cached(name: str) -> MissingError:

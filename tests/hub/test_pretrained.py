@@ -1,5 +1,7 @@
+from pathlib import Path
+
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from support import language
 from support.tensors import assert_same, load, reference_mean, save_all
@@ -30,7 +32,8 @@ def test_distilgpt2():
 
 
 def test_resnet18_from_the_hubs_own_folder():
-    folder = snapshot_download("timm/resnet18.a1_in1k", allow_patterns=["*.json", "*.safetensors"])
+    for name in ("config.json", "model.safetensors"):
+        folder = str(Path(hf_hub_download("timm/resnet18.a1_in1k", name)).parent)
     original = load_file(f"{folder}/model.safetensors")
     states = [original, nudged(original, 1), nudged(original, 2)]
     paths = save_all([{"state_dict": state} for state in states[1:]], "checkpoint-{}.pth.tar")

@@ -49,6 +49,12 @@ def test_revisions_kinds_and_awkward_names(hub, open_uri, uri, revision, kind):
     assert found == sorted(AWKWARD_NAMES)
 
 
+def test_a_mirror_whose_index_names_a_commit_that_it_lacks(hub, open_uri):
+    commit, hub.stale_commit = hub.commit(model(1)), "f" * 40
+    folder = open_uri("hf://org/net")
+    assert (folder.name, set(folder.files)) == (f"hf://org/net@{commit}", set(model(1)))
+
+
 def test_copies_for_other_frameworks_are_not_fetched(hub, cli):
     junk = bytes(range(256)) * 8000
     copies = dict.fromkeys(

@@ -41,6 +41,8 @@ class Web:
         self.signature = self.status = self.token = None
         # For the Hub: {(kind, repository): {revision: commit}}. The files are at /COMMIT/PATH.
         self.repositories = {}
+        # If set, the Hub's index names this commit, whichever one its files are from.
+        self.stale_commit = None
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.web = self
         self._server.handle_error = lambda *_: None  # clients hang up on bodies they do not need
@@ -89,6 +91,15 @@ class _Handler(BaseHTTPRequestHandler):
             links = "".join(f'<a href="{quote(name)}">x</a>' for name in ["../", *names])
             self.reply(200, links.encode(), {"Content-Type": "text/html"})
 
+    def do_HEAD(self):
+        web, file = self.server.web, _FILE.fullmatch(unquote(urlsplit(self.path).path))
+        kind, repository, revision, _ = file.groups() if file else [None] * 4
+        if not (commit := web.repositories.get((kind or "model", repository), {}).get(revision)):
+            return self.reply(404 if file else 501)
+        if web.token and self.headers["Authorization"] != f"Bearer {web.token}":
+            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        return self.reply(200, headers={"X-Repo-Commit": commit})
+
     def file(self, path):
         web, status = self.server.web, 200
         data = web.files[path]
@@ -110,7 +121,10 @@ class _Handler(BaseHTTPRequestHandler):
         if not (commit := web.repositories[kind, repository].get(unquote(revision or "main"))):
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         if what != "tree":
-            return self.reply(200, json.dumps({"id": repository, "sha": commit}).encode())
+            files = [name for name in web.below(f"/{commit}/") if not name.endswith("/")]
+            info = {"id": repository, "sha": web.stale_commit or commit}
+            info["siblings"] = [{"rfilename": name} for name in files]
+            return self.reply(200, json.dumps(info).encode())
         prefix = unquote(path) + "/" if path else ""
         if not (names := web.below(f"/{commit}/{prefix}")):
             return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
