@@ -96,7 +96,7 @@ class Hub:
                     f"{name} does not exist, or is private. Check the name, or set HF_TOKEN or "
                     "run `hf auth login`."
                 ) from None
-            files = [sibling.rfilename for sibling in info.siblings or ()]
+            files = [sibling.rfilename for sibling in getattr(info, "siblings", None) or ()]
             commit = self._commit_of_files(repository, revision, files) or info.sha
         if not _COMMIT.fullmatch(commit or ""):
             raise InputError(f"The Hub gave no commit for {name}. Check HF_ENDPOINT.")
