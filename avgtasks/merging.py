@@ -77,14 +77,14 @@ class Layer:
 def layers_of(given: Iterable[Mapping[str, Any]]) -> tuple[Layer, ...]:
     """Check layers that are given as a list of dicts."""
     example = '[{"match": "head.*", "scale": 1}]'
-    items = list(given) if isinstance(given, list | tuple) else [None]
-    if not all(isinstance(item, Mapping) and "match" in item for item in items):
+    is_list = isinstance(given, list | tuple)
+    if not (is_list and all(isinstance(item, Mapping) and "match" in item for item in given)):
         raise InputError(f"layers is {given!r:.80}; give a list such as {example}.")
     known = [each.name for each in fields(Layer)]
-    for key in (key for item in items for key in item or () if key not in known):
+    for key in (key for item in given for key in item if key not in known):
         hint = suggestion(str(key), known) or f" Its keys are {listing(known)}."
         raise InputError(f"A layer has no key {key!r}.{hint}")
-    return tuple(Layer(**item) for item in items if item)
+    return tuple(Layer(**item) for item in given)
 
 
 @dataclass(frozen=True)

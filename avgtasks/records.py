@@ -45,8 +45,11 @@ class Merged:
     density: float | None
     seed: int | None
 
-    def describe(self) -> str:
-        return Merge(self.method, self.scale, self.density, self.seed).describe()
+    def describe(self, *, before_search: bool = False) -> str:
+        """The base and the settings on one line, unless a search has yet to choose those."""
+        settings = Merge(self.method, self.scale, self.density, self.seed).describe()
+        shown = "the search tries its settings" if before_search else settings
+        return f"Base: {self.base} ({shown})"
 
 
 @dataclass(frozen=True)
@@ -176,8 +179,10 @@ class Mix:
         """The weights as its method uses them. Beyond a mean, they are 1 on average."""
         if self.merge.method == "mean":
             return self.weights
-        relative = [weight / max(self.weights) for weight in self.weights]
-        return tuple(weight * len(self.members) / math.fsum(relative) for weight in relative)
+        largest, count = max(self.weights), len(self.members)
+        relative = [weight / largest for weight in self.weights]
+        total = math.fsum(relative)
+        return tuple(weight * count / total for weight in relative)
 
     @property
     def members(self) -> list[int]:

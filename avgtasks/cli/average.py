@@ -20,8 +20,7 @@ def command(arguments: Namespace) -> Printed:
     lines = [f"Wrote {result.output} from:", table(("checkpoint", "step", "weight"), *rows)]
     if result.merge:
         is_open = arguments.dry_run and arguments.search == "auto"
-        settings = "the search tries its settings" if is_open else result.merge.describe()
-        lines.append(f"Base: {result.merge.base} ({settings})")
+        lines.append(result.merge.describe(before_search=is_open))
     if arguments.dry_run:
         lines[0] = f"Would average {len(rows)} checkpoints, oldest first:"
         lines += accounting(result.evidence, result.skipped)

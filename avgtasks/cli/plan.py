@@ -68,8 +68,7 @@ def _describe(recipe: Recipe, selection: Selection) -> str:
             table(("checkpoint", "step", recipe.select.metric or "score", "weight", "uri"), *rows)
         )
     if merged := selection.merged:
-        settings = "the search tries its settings" if search == "auto" else merged.describe()
-        lines.append(f"Base: {merged.base} ({settings})")
+        lines.append(merged.describe(before_search=search == "auto"))
     lines += _runs(selection.runs)
     runs = {ref.run_id for ref in refs}
     only_run = f"runs:/{runs.pop()}/" if len(runs) == 1 else ""

@@ -13,7 +13,6 @@ from avgtasks.engine.merge import Statistics, plan_merge
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.layout import open_checkpoint
 from avgtasks.local.given import Input, open_input
 from avgtasks.merging import Merge
 from avgtasks.options import Options, Weighting
@@ -24,11 +23,11 @@ _SAVED_DURING_A_RUN = re.compile(r"(checkpoint|ckpt|step|epoch|iter)\D?\d+", re.
 
 def base_of(given: Input | None, open_uri: storage.OpenUri) -> Checkpoint | None:
     """The base, from a path, a URI or a state dict."""
-    if isinstance(given, str | os.PathLike):
-        if not os.fspath(given):
-            raise InputError("The base is empty text. Give a path or a URI, or leave it out.")
-        return open_checkpoint(open_base(os.fspath(given), open_uri))
-    return None if given is None else open_input(given, "the base", open_uri)
+    if given is None:
+        return None
+    if isinstance(given, str | os.PathLike) and not os.fspath(given):
+        raise InputError("The base is empty text. Give a path or a URI, or leave it out.")
+    return open_input(given, "the base", lambda uri: open_base(uri, open_uri))
 
 
 class Mixer:

@@ -83,6 +83,7 @@ def _saved_on_cpu(content: bytes) -> bytes:
     if not content:  # a program without example inputs
         return content
     saved = io.BytesIO()
+    # `torch.export.load` is about to unpickle this record too, so it gains no trust here.
     torch.save(torch.load(io.BytesIO(content), map_location="cpu", weights_only=False), saved)
     return saved.getvalue()
 

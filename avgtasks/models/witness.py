@@ -4,6 +4,7 @@ An exported graph has none of a model's methods, attributes, layers or train mod
 gets today's model with the same weights, and the stored one has to give the same outputs.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -27,7 +28,7 @@ class NotFollowedError(InputError):
     call: Call | None = None
 
 
-class Follower:
+class Follower(ABC):
     """Gets the calls of a model's `forward`, and learns of its layers being run from elsewhere."""
 
     def __init__(self, model: nn.Module, stored: nn.Module) -> None:
@@ -50,12 +51,13 @@ class Follower:
         if self._failure:  # also where the evaluator has caught it
             raise self._failure
 
+    @abstractmethod
     def _answer(self, forward: Any, call: Call) -> Any:
-        raise NotImplementedError
+        """What the evaluator gets for a call of the model."""
 
+    @abstractmethod
     def _note_bypass(self, call: Call) -> None:
         """The evaluator has itself called a layer, or another model of the same class."""
-        raise NotImplementedError
 
     def _on_forward(self, forward: Any, call: Call) -> Any:
         if self._is_inside:

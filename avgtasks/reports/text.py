@@ -100,7 +100,7 @@ def _method(report: Report) -> str:
         inputs = f"{count} checkpoints" if count > 1 else "one checkpoint"
         sentences = [f"The {'merge' if selection.base else 'average'} of {inputs}{refreshed}."]
     if merged := selection.merged:
-        sentences.append(f"Base: {merged.base} ({merged.describe()}).")
+        sentences.append(f"{merged.describe()}.")
     return " ".join(sentences)
 
 
@@ -152,8 +152,7 @@ def markdown(report: Report, *, brief: bool = False) -> str:
             _optional(ref.metric),
             f"{ref.weight:.4g}",
         ]
-        for ref in selection.checkpoints
-        if not brief or ref in selection.used
+        for ref in (selection.used if brief else selection.checkpoints)
     ]
     origins = dict.fromkeys(f"run {r.run_id}" for r in selection.checkpoints if r.run_id)
     title = f"Inputs, from {listing(origins, 3)}" if origins else "Inputs"

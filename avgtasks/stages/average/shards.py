@@ -1,7 +1,7 @@
 """One average, computed in shards on machines that share no disk."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from avgtasks.engine import loop, outputs
@@ -48,12 +48,15 @@ def _split(plan: Plan) -> list[list[str]]:
     return shards
 
 
-def _read_by(plan: Plan, weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
-    """Those of a checkpoint's tensors that go into a plan, under its own names for them."""
+def _read_by(plan: Plan, weights: Sequence[Mapping[str, Weight]]) -> list[dict[str, StoredTensor]]:
+    """Those of each checkpoint's tensors that go into a plan, under its own names for them."""
     jobs = [entry for entry in plan.entries.values() if isinstance(entry, Job)]
     in_base = [plan.in_base[job.name] for job in jobs if job.name in plan.in_base]
     read = {tensor.identity() for tensor in (*in_base, *(t for job in jobs for t in job.tensors))}
-    return {name: t for name, t in tensors_in(weights).items() if t.identity() in read}
+    return [
+        {name: t for name, t in tensors_in(named).items() if t.identity() in read}
+        for named in weights
+    ]
 
 
 @contextmanager
@@ -66,7 +69,7 @@ def average_shard(
         with session.downloading():
             plan = session.checkpoints.plan(selection, making.average.options).only(shard.names)
             weights = session.checkpoints.weights(selection, making.average.section)
-            inputs = [_read_by(plan, named) for named in weights]
+            inputs = _read_by(plan, weights)
             digests = Digests(tensor for tensors in inputs for tensor in tensors.values())
             file = session.scratch.new_folder() / shard.file
             outputs.write(plan, file, "entries", loop.Pass(digests=digests))
