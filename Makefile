@@ -59,7 +59,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	@$(PYTHON) -m venv .venv
 
-.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt setup.py $(wildcard avgtasks/engine/kernel/*.[ch]) | $(BIN)/pip
 	@echo "Installing into .venv; the first time takes a few minutes..."
 	@$(PIP) --no-compile -e '.[$*]' >.venv/install.log 2>&1 || { tail -n 30 .venv/install.log; exit 1; }
 	@# On every core, unlike pip. Some packages ship files that are not meant to compile.

@@ -1,4 +1,4 @@
-"""One line that says what is going on, for terminals only.
+"""Saying what is going on: on one line of a terminal, or in plain lines for a log.
 
 Nested blocks and threads share the line, and the newest block has it. A display of several lines
 would move the cursor up, over whatever user code has printed since.
@@ -14,8 +14,33 @@ from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 _STATUS_FORMAT = "{desc}...{bar:0}"  # older tqdm cuts a line to fit only if it has a bar
-_BAR_FORMAT = "{desc} |{bar:30}| {percentage:3.0f}% {elapsed}<{remaining}"
+_BAR_FORMAT = (
+    "{desc} {percentage:3.0f}% |{bar:20}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
+)
 _USUAL_COLUMNS = 80
+# When a log first hears of something slow, and how often after that.
+_FIRST_REMINDER_SECONDS, _REMINDER_SECONDS = 15.0, 30.0
+
+# Takes the bytes that are done, and how many there are in all.
+Progress = Callable[[int, int], None]
+
+
+class _Log:
+    """Where a command's plain lines go, and whether every stage gets one, or only a slow one."""
+
+    stream: TextIO | None = None
+    has_every_stage = False
+
+
+@contextmanager
+def plain_lines(stream: TextIO, *, every_stage: bool) -> Iterator[None]:
+    """Without a terminal, report the stages to this stream. Only commands do so."""
+    outer = _Log.stream, _Log.has_every_stage
+    _Log.stream, _Log.has_every_stage = stream, every_stage
+    try:
+        yield
+    finally:
+        _Log.stream, _Log.has_every_stage = outer
 
 
 @contextmanager
@@ -26,25 +51,52 @@ def status(text: str) -> Iterator[None]:
 
 
 @contextmanager
-def progress_line(label: str) -> Iterator[Callable[[float], None]]:
-    """Show `label` while a block runs, and yield a callback that takes the fraction done."""
-    tqdm = _tqdm_for(sys.stderr)
-    if tqdm is None:
-        yield lambda fraction: None
-        return
-
+def progress_line(label: str) -> Iterator[Progress]:
+    """Show `label` while a block runs, and yield the callback for its progress."""
     # A line break or an escape code in a file's name would move the cursor.
     activity = _Activity("".join(char if char.isprintable() else " " for char in label))
 
-    def report(fraction: float) -> None:
-        activity.fraction = min(max(fraction, 0.0), 1.0)
+    def report(done: int, total: int) -> None:
+        activity.done, activity.total = min(done, total), total
         _line.refresh(activity)
 
-    try:
-        _line.add(activity, tqdm, sys.stderr)
+    if tqdm := _tqdm_for(sys.stderr):
+        try:
+            _line.add(activity, tqdm, sys.stderr)
+            yield report
+        finally:
+            _line.remove(activity)
+    elif stream := _Log.stream:
+        if _Log.has_every_stage:
+            _line.say(f"{activity.label}...", stream)
+        with _reminders(activity, stream):
+            yield report
+    else:
         yield report
+
+
+@contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """Say on standard error what a block waits for, if it takes long. Flows do so too."""
+    with _reminders(_Activity(f"Waiting for {what}"), sys.stderr):
+        yield
+
+
+@contextmanager
+def _reminders(activity: "_Activity", stream: TextIO) -> Iterator[None]:
+    ended = threading.Event()
+
+    def remind() -> None:
+        pause = _FIRST_REMINDER_SECONDS
+        while not ended.wait(pause):
+            _line.say(activity.in_words(), stream)
+            pause = _REMINDER_SECONDS
+
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
     finally:
-        _line.remove(activity)
+        ended.set()
 
 
 def _tqdm_for(stream: TextIO | None) -> Any:
@@ -61,8 +113,20 @@ def _tqdm_for(stream: TextIO | None) -> Any:
 @dataclass(eq=False)
 class _Activity:
     label: str
-    fraction: float | None = None
+    # In bytes. The total is None for work that cannot be measured.
+    done: int = 0
+    total: int | None = None
     started: float = field(default_factory=time.monotonic)
+
+    def in_words(self) -> str:
+        seconds = time.monotonic() - self.started
+        if not (self.done and self.total):
+            return f"{self.label} ({seconds:.0f} s so far)..."
+        rate = self.done / seconds
+        return (
+            f"{self.label}: {self.done / 1e6:,.0f} of {self.total / 1e6:,.0f} MB, "
+            f"{rate / 1e6:,.0f} MB/s, {(self.total - self.done) / rate:.0f} s left..."
+        )
 
 
 class _Painter:
@@ -81,13 +145,15 @@ class _Painter:
 
     def draw(self, activity: _Activity) -> None:
         text = self._format(
-            n=activity.fraction or 0.0,
-            total=1.0,
+            n=activity.done,
+            total=activity.total or 1,
+            unit="B",
+            unit_scale=True,
             elapsed=time.monotonic() - activity.started,
             ncols=(self._columns() or _USUAL_COLUMNS) - 1,
             prefix=activity.label,
             ascii=True,
-            bar_format=_STATUS_FORMAT if activity.fraction is None else _BAR_FORMAT,
+            bar_format=_BAR_FORMAT if activity.total else _STATUS_FORMAT,
         )
         self._overwrite(text)
 
@@ -122,6 +188,15 @@ class _SharedLine:
         with self._drawing():
             if self._painter and activity is self._activities[-1]:
                 self._painter.draw(activity)
+
+    def say(self, text: str, stream: TextIO) -> None:
+        """Write a line that stays."""
+        with self._drawing():
+            if self._painter:
+                self._painter.erase()
+            print(text, file=stream, flush=True)
+            if self._painter:
+                self._painter.draw(self._activities[-1])
 
     def remove(self, activity: _Activity) -> None:
         with self._drawing():

@@ -1,11 +1,13 @@
 """Everything that one run holds: its MLflow client, scratch space, checkpoints, code and models."""
 
+from __future__ import annotations
+
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from avgtasks.discovery.opened import OpenCheckpoints
 from avgtasks.evaluators.scripts import runnable_copy, script_files
@@ -13,7 +15,6 @@ from avgtasks.evaluators.spec import Parts
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models import fingerprint
 from avgtasks.models.build import ModelSpec, loader_for
-from avgtasks.models.load import ModelLoader
 from avgtasks.models.user_code import UserCode
 from avgtasks.recipe.needs import Code
 from avgtasks.storage.copies import local_copy
@@ -23,6 +24,9 @@ from avgtasks.storage.scratch import Scratch
 from avgtasks.tracking.address import Address, Loan
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.connection import Connection
+
+if TYPE_CHECKING:
+    from avgtasks.models.load import ModelLoader
 
 
 class Session:

@@ -35,6 +35,7 @@ from avgtasks.stages import fetch as fetch_stage
 from avgtasks.stages import promote as promote_stage
 from avgtasks.stages import register as register_stage
 from avgtasks.stages import validate as validate_stage
+from avgtasks.stages.register import upload as upload_stage
 
 __all__ = ["average", "discover", "evaluate", "fetch", "promote", "register", "validate"]
 
@@ -101,7 +102,7 @@ def upload(
         return result
     document = recipe.model_dump(mode="json", exclude_defaults=True)
     with task_session() as session:
-        return register_stage.upload(session, Judging.of(recipe), document, result, scores)
+        return upload_stage.upload(session, Judging.of(recipe), document, result, scores)
 
 
 @_step

@@ -1,27 +1,18 @@
 """One way to average, in a process of its own: methods.py METHOD OUTPUT INPUT...
 
-Its last line of output has its seconds after imports and its peak memory.
+Its last line of output has its peak memory. Each method imports only what it needs.
 """
 
 import json
 import os
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-if __name__ == "__main__" and sys.argv[1].startswith("avgtasks"):
-    sys.path.append(str(Path(__file__).parents[1]))  # a bare GPU box has no installed avgtasks
-    import avgtasks.cli
-
-    avgtasks.cli._import("avgtasks.cli.average")  # as the command itself starts
-
-import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-
-
 def load(path):
+    import torch
+    from safetensors.torch import load_file
+
     if str(path).endswith(".safetensors"):
         return load_file(path)
     saved = torch.load(path, map_location="cpu")
@@ -29,6 +20,9 @@ def load(path):
 
 
 def load_and_add(inputs, output):
+    import torch
+    from safetensors.torch import save_file
+
     totals, dtypes = {}, {}
     for path in inputs:
         for key, tensor in load(path).items():
@@ -42,6 +36,10 @@ def load_and_add(inputs, output):
 
 
 def per_tensor(inputs, output):
+    import torch
+    from safetensors import safe_open
+    from safetensors.torch import save_file
+
     files, mean = [safe_open(path, "pt") for path in inputs], {}
     for key in files[0].keys():  # noqa: SIM118 (it is no dict)
         first = files[0].get_tensor(key)
@@ -71,42 +69,49 @@ def floor(inputs, output):
     os.fsync(target)
 
 
-def avgtasks_on(device):
+def avgtasks_with(*options):
     def run(inputs, output):
-        options = ["--weights-only", "--device", device]
-        if avgtasks.cli.main(["average", *inputs, "-o", output, *options]):
+        sys.path.append(str(Path(__file__).parents[1]))  # a bare GPU box has no installed avgtasks
+        from avgtasks.cli import main
+
+        if main(["average", *inputs, "-o", output, "--weights-only", *options]):
             sys.exit(1)
 
     return run
 
 
-def mergekit():
+def without_the_kernel(inputs, output):
+    sys.modules["avgtasks.engine.kernel._native"] = None
+    avgtasks_with()(inputs, output)
+
+
+def mergekit(inputs, output):
     from mergekit.scripts.merge_raw_pytorch import main
 
-    def run(inputs, output):
-        models = [{"model": path, "parameters": {"weight": 1.0}} for path in inputs]
-        config = Path(f"{output}.yaml")
-        config.write_text(json.dumps({"merge_method": "linear", "models": models}))
-        main([str(config), output, "--quiet"], standalone_mode=False)
-
-    return run
+    models = [{"model": path, "parameters": {"weight": 1.0}} for path in inputs]
+    config = Path(f"{output}.yaml")
+    config.write_text(json.dumps({"merge_method": "linear", "models": models}))
+    main([str(config), output, "--quiet"], standalone_mode=False)
 
 
 METHODS = {
-    "avgtasks": lambda: avgtasks_on("cpu"),
-    "avgtasks, CUDA": lambda: avgtasks_on("cuda"),
-    "load and add": lambda: load_and_add,
-    "per tensor": lambda: per_tensor,
+    "avgtasks": avgtasks_with(),
+    "avgtasks, weighted": avgtasks_with("--weights", "linear"),
+    "avgtasks, no kernel": without_the_kernel,
+    "avgtasks, CUDA": avgtasks_with("--device", "cuda"),
+    "load and add": load_and_add,
+    "per tensor": per_tensor,
     "mergekit": mergekit,
-    "floor": lambda: floor,
-    "import torch": lambda: lambda inputs, output: None,
+    "floor": floor,
 }
+
+
+def print_peak():
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    print(json.dumps({"MiB": int(status["VmHWM"].split()[0]) / 1024}))
+
 
 if __name__ == "__main__":
     method, output, *inputs = sys.argv[1:]
-    function = METHODS[method]()
-    started = time.perf_counter()
-    function(inputs, output)
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    peak = int(status["VmHWM"].split()[0]) / 1024
-    print(json.dumps({"after imports": time.perf_counter() - started, "MiB": peak}))
+    METHODS[method](inputs, output)
+    print_peak()

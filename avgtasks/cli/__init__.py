@@ -16,9 +16,11 @@ from typing import Any
 
 from avgtasks.cli.parser import build_parser
 from avgtasks.errors import AvgtasksError, InputError, redact
+from avgtasks.progress import plain_lines
 
 # What a subcommand prints, and what it prints with --json.
 Printed = tuple[str, Any]
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 _INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -29,7 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def command() -> None:
         wants_json = getattr(arguments, "json", False)
-        with _output_to_stderr(wants_json or arguments.command == "init"):
+        with (
+            _output_to_stderr(wants_json or arguments.command == "init"),
+            plain_lines(sys.stderr, every_stage=False),
+            _seldom_collecting(arguments.command in ("average", "inspect")),
+        ):
             text, document = _import(f"avgtasks.cli.{arguments.command}").command(arguments)
         print(json.dumps(_finite(document), allow_nan=False) if wants_json else text)
 
@@ -51,6 +57,18 @@ def _import(module: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def _seldom_collecting(active: bool) -> Iterator[None]:
+    """Look for garbage rarely. An index of many tensors has none, and looking doubles its time."""
+    thresholds = gc.get_threshold()
+    if active:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def exit_status(command: Callable[[], None]) -> int:

@@ -34,12 +34,31 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 
 
+class _Version(argparse.Action):
+    """Prints the version and what does the arithmetic, which are looked up only when asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
+        from importlib.metadata import version
+
+        from avgtasks.engine import kernel
+
+        print(f"avgtasks {version('avgtasks')}, averaging with {kernel.describe()}")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="avgtasks",
         description="Average PyTorch checkpoints, then evaluate, register and promote the result.",
         epilog=_EPILOG,
         allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--version",
+        action=_Version,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="show the version, and which arithmetic is in use",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -119,7 +138,7 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
     add("--weights-only", action="store_true", help="leave out optimizer state and settings")
     add("--integers", choices=get_args(Integers), help="for integer tensors that differ")
     add("--keys", choices=get_args(Keys), default="strict", help="common: average what matches")
-    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+    add("--device", default="auto", help="auto (default: the CPU), cpu, cuda or cuda:N")
     add("--force", action="store_true", help="replace an existing output")
 
     # Before Python 3.14, argparse takes the value in `--weights -1,1` for a flag.

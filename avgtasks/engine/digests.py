@@ -96,7 +96,8 @@ class Fingerprint:
     """Tells whether two sets of weights are identical, reading as little as it can."""
 
     def __init__(self, weights: Mapping[str, Weight]) -> None:
-        self._tensors = dict(sorted(tensors_in(weights).items()))
+        tensors = tensors_in(weights)
+        self._tensors = {name: tensors[name] for name in sorted(tensors)}
 
     def matches(self, other: "Fingerprint", *, trust_crcs: bool = False) -> bool:
         """Whether the weights are identical. With `trust_crcs`, equal CRCs are proof enough."""
@@ -113,7 +114,8 @@ class Fingerprint:
 
     @functools.cached_property
     def _layout(self) -> int:
-        return hash(tuple((name, t.dtype, t.shape) for name, t in self._tensors.items()))
+        tensors = self._tensors.values()
+        return hash((*self._tensors, *(t.dtype for t in tensors), *(t.shape for t in tensors)))
 
     @functools.cached_property
     def _crcs(self) -> int | None:

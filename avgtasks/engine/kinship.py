@@ -5,9 +5,9 @@ import math
 import statistics
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 
-from avgtasks.engine.values import sample
+from avgtasks.engine.values import Floats, sample
 from avgtasks.formats.tensors import StoredTensor
 
 # Weights from one start stay far above this; two random starts are near 0.
@@ -36,7 +36,7 @@ def strangers(matrices: Sequence[Sequence[StoredTensor]]) -> dict[int, float]:
     return {index: to_newest[index] for index in sorted(unreached)}
 
 
-def _samples(matrices: Sequence[Sequence[StoredTensor]]) -> list[torch.Tensor]:
+def _samples(matrices: Sequence[Sequence[StoredTensor]]) -> list[Floats]:
     """For a few matrices from all over the model, a row of centred values for each input."""
     typical = statistics.median_low([tensors[-1].elements for tensors in matrices] or [1])
     count = min(max(_MATRICES, 2 * _FEWEST_VALUES // max(typical, 1)), len(matrices))
@@ -45,20 +45,21 @@ def _samples(matrices: Sequence[Sequence[StoredTensor]]) -> list[torch.Tensor]:
         tensors = matrices[(2 * turn + 1) * len(matrices) // (2 * count)]
         rows = [row for tensor in tensors if (row := sample(tensor)) is not None]
         if len(rows) == len(tensors):
-            values = torch.stack(rows)
+            values = np.stack(rows)
             values = values - values[:, :1]  # so that a constant row becomes exactly zero
-            values -= values.mean(dim=1, keepdim=True)
-            samples.append(values / values.norm(dim=1, keepdim=True))
+            values -= values.mean(axis=1, keepdims=True)
+            with np.errstate(invalid="ignore"):
+                samples.append(values / np.linalg.norm(values, axis=1, keepdims=True))
     return samples
 
 
-def _cosines(samples: Sequence[torch.Tensor], index: int) -> list[float]:
+def _cosines(samples: Sequence[Floats], index: int) -> list[float]:
     """Each input's cosine to one of them, or NaN where too few values tell.
 
     It is the median over the matrices, by size, so that one frozen or zero-initialised layer
     does not decide.
     """
-    cosines = torch.stack([values @ values[index] for values in samples], dim=1)
+    cosines = np.stack([values @ values[index] for values in samples], axis=1)
     sizes = [values.shape[1] for values in samples]
     medians = []
     for row in cosines.tolist():

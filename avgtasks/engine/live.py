@@ -1,14 +1,15 @@
 """The adapter between live torch tensors and the torch-free descriptions of formats/."""
 
-import functools
+from __future__ import annotations
 
-import torch
+import functools
 
 from avgtasks.formats import dtypes
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import ByteRange, Checksums
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor, strided
+from avgtasks.lazy import torch
 from avgtasks.storage.atomic import Write
 from avgtasks.storage.source import MemorySource
 

@@ -67,10 +67,15 @@ def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: boo
 
 
 def named_weights(sections: Sections, name: str) -> dict[str, Weight]:
-    """The sections' weights by flat name, without the path that all the sections share."""
+    """The sections' weights by flat name, without the path that all the sections share.
+
+    The result may be a section itself, so it must not be changed.
+    """
     shared = len(os.path.commonprefix(list(sections)))
     named: dict[str, Weight] = {}
     for path, weights in sections.items():
+        if len(sections) == 1 and clean_keys(weights) == list(weights):
+            return weights
         prefix = "".join(f"{part}." for part in path[shared:])
         for key, weight in zip(clean_keys(weights), weights.values(), strict=True):
             if named.setdefault(prefix + key, weight) is not weight:

@@ -1,9 +1,9 @@
 """Giving each job a place, in a file, a folder or memory, and having the loop fill it."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import Any, Literal
-
-import torch
 
 from avgtasks.engine import loop, mirror, parts
 from avgtasks.engine.live import bytes_of, to_torch
@@ -15,6 +15,7 @@ from avgtasks.errors import InputError, listing
 from avgtasks.formats import filenames, safetensors_file, torch_write
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.placeholders import Placeholder
+from avgtasks.lazy import torch
 from avgtasks.storage.atomic import Staging, Write, staged
 from avgtasks.storage.scratch import require_space
 

@@ -1,12 +1,12 @@
 """Validation: from the inputs' metadata to one job for each weight."""
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from avgtasks.engine import names, non_weights, ties
+from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.jobs import ALONE, Job, Rule
 from avgtasks.engine.methods import mean
 from avgtasks.engine.non_weights.table import PLACEHOLDERS
@@ -21,8 +21,8 @@ from avgtasks.options import Options
 
 __all__ = ["Job", "Plan", "validate"]
 
-_QUANTISED_KEY = re.compile(
-    r"(^|\.)(absmax|quant_map|quant_state|SCB|qweight|qzeros|weight_packed|_packed_params)(\.|$)"
+_QUANTISED_PARTS = set(
+    "absmax quant_map quant_state SCB qweight qzeros weight_packed _packed_params".split()
 )
 _PROBLEMS_SHOWN = 40
 
@@ -160,10 +160,12 @@ def _keep_ties(plan: Plan, unmatched: set[str]) -> dict[str, str]:
 def refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
     """Raise if the weights are quantised or flattened into shards."""
     scaled = any("scale" in key for key in weights)
+    every_key = "\n".join(weights)
+    may_be_quantised = any(part in every_key for part in _QUANTISED_PARTS)
     for key, weight in weights.items():
         if "_flat_param" in key:
             raise per_rank(name, repr(key))
-        if _QUANTISED_KEY.search(key):
+        if may_be_quantised and not _QUANTISED_PARTS.isdisjoint(key.split(".")):
             raise quantised(name, key)
         if isinstance(weight, StoredTensor) and weight.dtype.itemsize == 1:
             kind = weight.dtype.name
@@ -186,12 +188,21 @@ def _difference(weight: Weight, newest: Weight) -> str | None:
     return None
 
 
+def _layout(weights: Mapping[str, Weight]) -> tuple[object, ...]:
+    """Equal for inputs with the same tensors in the same order, which is quick to see."""
+    tensors = tensors_in(weights)
+    return list(tensors), [t.shape for t in tensors.values()], [t.dtype for t in tensors.values()]
+
+
 def _mismatches(
     checkpoints: Sequence[Checkpoint], named: Sequence[Mapping[str, Weight]]
 ) -> tuple[dict[str, list[str]], set[str]]:
     """The inputs that have each problem, and the keys involved."""
     problems, unmatched, newest = defaultdict(list), set(), named[-1]
+    expected_layout = _layout(newest)
     for checkpoint, weights in zip(checkpoints[:-1], named, strict=False):
+        if weights.keys() == newest.keys() and _layout(weights) == expected_layout:
+            continue
         for key, expected in newest.items():
             problem: str | None = None
             if key not in weights:
@@ -234,14 +245,14 @@ def _job(
     name: str, inputs: Sequence[Weight], coefficients: tuple[float, ...], options: Options
 ) -> Job:
     """Choose a weight's rule and the dtype of its result."""
-    tensors = tuple(weight for weight in inputs if isinstance(weight, StoredTensor))
+    tensors = tuple([weight for weight in inputs if isinstance(weight, StoredTensor)])
     newest = tensors[-1]
     if is_extra_state(name):
         return Job(name, "newest", tensors, coefficients, newest.dtype)
     if not (newest.dtype.is_floating_point or newest.dtype.is_complex):
         default: Rule = "newest" if newest.elements == 1 else "equal"  # one element is a counter
         return Job(name, options.integers or default, tensors, coefficients, newest.dtype)
-    dtype = functools.reduce(_widest, dict.fromkeys(tensor.saved_dtype for tensor in tensors))
+    dtype = functools.reduce(_widest, {tensor.saved_dtype: None for tensor in tensors})
     if options.dtype != "same" and not dtype.is_complex:
         dtype = dtypes.named(options.dtype)
     elif options.accumulate and dtype.itemsize < 4:

@@ -1,19 +1,21 @@
 """Turning a loaded tree into live objects, as far as that is safe."""
 
+from __future__ import annotations
+
 import argparse
 import collections
 import io
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from avgtasks.engine import live
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Pickled
+from avgtasks.formats.dtypes import BY_NAME
 from avgtasks.formats.inert import Foreign, Global
 from avgtasks.formats.torch_read import stored_tensor
 from avgtasks.formats.trees import as_mapping, is_tensor
+from avgtasks.lazy import torch
 
 
 def _latin1(text: str, encoding: str) -> bytes:
@@ -25,7 +27,7 @@ _PLAIN_DATA: dict[str, Any] = {
     "__builtin__.set": set,
     "builtins.set": set,
     "_codecs.encode": _latin1,
-    "torch.Size": torch.Size,
+    "torch.Size": lambda sizes: torch.Size(sizes),
 }
 
 
@@ -46,8 +48,7 @@ class Reviver:
         if isinstance(node, Foreign):
             return self._foreign(node)
         if isinstance(node, Global) and node.module == "torch":
-            dtype = vars(torch).get(node.name)
-            return dtype if isinstance(dtype, torch.dtype) else node
+            return live.to_torch(BY_NAME[node.name]) if node.name in BY_NAME else node
         if isinstance(node, dict):
             return self._fill(node, {}, node)
         if isinstance(node, list):

@@ -1,10 +1,10 @@
 """Between checkpoints and live state dicts."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import torch
 
 from avgtasks.engine import loop
 from avgtasks.engine.live import InMemory, to_torch, writer_into
@@ -18,6 +18,7 @@ from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight, parsing
 from avgtasks.formats.placeholders import Placeholder
 from avgtasks.formats.safetensors_file import TIES
 from avgtasks.formats.sections import is_extra_state
+from avgtasks.lazy import torch
 from avgtasks.options import Options
 
 State = dict[str, Any]

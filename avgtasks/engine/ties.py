@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-import torch
+import numpy as np
 
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.values import are_identical, is_constant, sample
@@ -50,7 +50,7 @@ class Twins:
         if self._declared:  # a sample will do; transformers unties a head that differs
             first, second = sample(a), sample(b)
             if first is not None and second is not None:
-                return torch.equal(first, second)
+                return np.array_equal(first, second)
         return are_identical([a, b])
 
 

@@ -1,27 +1,58 @@
-"""Small questions about the values of stored tensors."""
+"""Small questions about the values of stored tensors, answered without torch where possible."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import torch
+import numpy as np
+import numpy.typing as npt
 
+from avgtasks.engine import kernel
 from avgtasks.engine.digests import Fingerprint
-from avgtasks.engine.live import bytes_of, to_torch
 from avgtasks.formats.boxes import Box, dot, slabs
+from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor
+from avgtasks.lazy import torch
 
+Floats = npt.NDArray[np.float64]
 _SAMPLE_ELEMENTS = 2**11
 _WIDEST_SAMPLE = 2**16  # in elements of the storage, from the first that is read to the last
 
 
-def read_box(tensor: StoredTensor, box: Box) -> torch.Tensor:
+def convert(data: memoryview, dtype: Dtype, target: npt.NDArray[Any]) -> None:
+    """Put stored elements into an fp32 or fp64 array. A complex number takes two places."""
+    if kernel.VARIANT and kernel.takes(dtype):
+        kernel.widen(data, dtype, target.data)
+    elif dtype.is_floating_point or dtype.is_complex:
+        reals = torch.frombuffer(data, dtype=getattr(torch, dtype.name).to_real())
+        torch.from_numpy(target).copy_(reals)
+    else:
+        target[:] = np.frombuffer(data, dtype.name)
+
+
+def as_floats(data: memoryview, dtype: Dtype) -> Floats:
+    """Stored elements as a new array of fp64."""
+    values = np.empty(len(data) // dtype.real_size)
+    if len(values):
+        convert(data, dtype, values)
+    return values
+
+
+def read_box(tensor: StoredTensor, box: Box) -> Floats:
     """Read a box as flat fp64 values, with zeros for those that would drown all the others."""
-    raw = torch.empty(box.elements, dtype=to_torch(tensor.dtype), device="cpu")
-    tensor.fill(box, bytes_of(raw))
-    values = raw.double()
-    return values.where(values.abs() < 1e30, 0)
+    data = np.empty(box.elements * tensor.dtype.itemsize, np.uint8).data
+    tensor.fill(box, data)
+    values = as_floats(data, tensor.dtype)
+    if not -1e30 < values.min() <= values.max() < 1e30:
+        values[~(np.abs(values) < 1e30)] = 0
+    return values
 
 
-def sample(tensor: StoredTensor) -> torch.Tensor | None:
+def only_value(tensor: StoredTensor) -> float:
+    """The value of a tensor that has one element."""
+    return float(as_floats(next(tensor.pieces()), tensor.dtype)[0])
+
+
+def sample(tensor: StoredTensor) -> Floats | None:
     """The first few thousand values; None if there are none, or if they lie far apart."""
     box = next(slabs(tensor.shape, _SAMPLE_ELEMENTS), None)
     if box is None or not box.elements:
@@ -43,8 +74,8 @@ def is_constant(tensor: StoredTensor) -> bool:
     """Whether all elements are equal."""
     seen: set[float] = set()
     for piece in tensor.pieces():
-        values = torch.frombuffer(piece, dtype=to_torch(tensor.dtype))
-        seen.add(values[0].item())
+        values = as_floats(piece, tensor.dtype)
+        seen.add(values[0])
         if len(seen) > 1 or not (values == values[0]).all():
             return False
     return True
@@ -53,7 +84,7 @@ def is_constant(tensor: StoredTensor) -> bool:
 def is_binary(tensor: StoredTensor) -> bool:
     """Whether every element is 0 or 1."""
     for piece in tensor.pieces():
-        values = torch.frombuffer(piece, dtype=to_torch(tensor.dtype))
+        values = as_floats(piece, tensor.dtype)
         if not ((values == 0) | (values == 1)).all():
             return False
     return True

@@ -1,5 +1,7 @@
 """Scoring a language model with lm-evaluation-harness."""
 
+from __future__ import annotations
+
 import functools
 import io
 import logging
@@ -10,11 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.evaluators.documents import scores_in
 from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.lazy import torch
 from avgtasks.models.score import Evaluator
 from avgtasks.models.user_code import UserCode, blamed
 

@@ -19,6 +19,7 @@ class Box(NamedTuple):
     start: int | None
 
 
+@functools.lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
     """The strides of a contiguous tensor, in elements."""
     strides, stride = [], 1

@@ -10,6 +10,22 @@ from avgtasks.storage.source import Source
 COPY_BYTES = 2**20
 
 
+class Window:
+    """The bytes of a source from `start` to `end`, read at once for many small ranges in them."""
+
+    def __init__(self, source: Source, start: int, end: int) -> None:
+        self._start, self._end = start, end
+        self._data = memoryview(bytearray(end - start))
+        source.fill(start, self._data)
+
+    def has(self, position: int, size: int) -> bool:
+        return self._start <= position <= self._end - size
+
+    def read(self, position: int, size: int) -> memoryview:
+        position -= self._start
+        return self._data[position : position + size]
+
+
 class ByteRange:
     """`size` bytes of a source, from `position` on."""
 
@@ -19,8 +35,8 @@ class ByteRange:
         source.require(position, size)
         self.source, self.position, self.size, self.crc = source, position, size, crc
 
-    def start(self) -> int:
-        """Where in the source the first byte is."""
+    def start(self, window: Window | None = None) -> int:
+        """Where in the source the first byte is. A window may save a read to find that out."""
         return self.position
 
     def extent(self) -> tuple[int, int]:

@@ -4,10 +4,11 @@ import functools
 import hashlib
 import pickle
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -132,6 +133,15 @@ _MALFORMED = (
     zipfile.BadZipFile,
     zlib.error,
 )
+
+
+_LARGE_METADATA_BYTES = 2**20
+_large_parse = threading.Lock()
+
+
+def one_large_parse(size: int) -> AbstractContextManager[object]:
+    """Take turns at metadata of this size. Threads gain nothing there, and each needs memory."""
+    return _large_parse if size > _LARGE_METADATA_BYTES else nullcontext()
 
 
 @contextmanager

@@ -13,6 +13,11 @@ class Dtype:
     is_floating_point: bool = False
     is_complex: bool = False
 
+    @property
+    def real_size(self) -> int:
+        """The bytes of one real number. A complex element has two."""
+        return self.itemsize // 2 if self.is_complex else self.itemsize
+
     def __repr__(self) -> str:
         return self.name
 

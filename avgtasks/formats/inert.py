@@ -25,13 +25,13 @@ class _Callable:
 class Global(_Callable):
     """The name of a class or a function, which is never imported."""
 
-    __slots__ = ("module", "name")
+    __slots__ = ("dotted", "module", "name")
 
     def __init__(self, module: str, name: str) -> None:
-        self.module, self.name = module, name
+        self.module, self.name, self.dotted = module, name, f"{module}.{name}"
 
     def __repr__(self) -> str:
-        return f"{self.module}.{self.name}"
+        return self.dotted
 
     def __setstate__(self, state: object) -> None:
         raise pickle.UnpicklingError(f"state for {self}")
@@ -63,7 +63,7 @@ class Foreign(_Callable):
     @property
     def kind(self) -> str:
         """The dotted name of what would be called."""
-        return repr(self.maker) if isinstance(self.maker, Global) else "object"
+        return self.maker.dotted if isinstance(self.maker, Global) else "object"
 
     def __repr__(self) -> str:
         return f"<{self.kind}, not loaded>"
@@ -121,13 +121,16 @@ def _hashing(opcode: bytes, keys: slice) -> Callable[[Any], None]:
     return load
 
 
-class _Reader(pickle._Unpickler):
+class Reader(pickle._Unpickler):
     """Unpickles into stand-ins. Unlike the C one, it sizes no buffer from a number in the file."""
 
     stack: list[Any]
     read: Callable[[int], bytes]
     proto: int
-    refer: Callable[[Any], Persistent]
+
+    def __init__(self, file: IO[bytes], refer: Callable[[Any], Persistent]) -> None:
+        super().__init__(file, encoding="latin1")
+        self.refer = refer
 
     def find_class(self, module: str, name: str) -> Global:
         return Global(module, name)
@@ -163,8 +166,7 @@ class _Reader(pickle._Unpickler):
 
 def load(file: IO[bytes], refer: Callable[[Any], Persistent] = Persistent) -> tuple[Any, int]:
     """The next pickle in a file, and its protocol."""
-    reader = _Reader(file, encoding="latin1")
-    reader.refer = refer
+    reader = Reader(file, refer)
     return reader.load(), max(2, reader.proto)
 
 
@@ -181,6 +183,9 @@ class _Writer(pickle._Pickler):
         return self.identify(value) if isinstance(value, Persistent) else None
 
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
+        if type(value) is int or type(value) is bool:  # most are, and need none of the look-ups
+            self.dispatch[type(value)](self, value)
+            return
         value = self.replacements.get(id(value), value)
         if id(value) in self.memo or not isinstance(value, _Callable):
             super().save(value, save_persistent_id)  # type: ignore[misc]

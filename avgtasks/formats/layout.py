@@ -42,10 +42,12 @@ def open_checkpoint(item: Source | Folder) -> Checkpoint:
             "Leave it out, or save the model's state dict."
         )
     weights = (weight for section in checkpoint.sections.values() for weight in section.values())
-    expanded = expanded_bytes(weight for weight in weights if isinstance(weight, StoredTensor))
+    tensors = [weight for weight in weights if isinstance(weight, StoredTensor)]
     # Twice, since a sound file may hold a flat buffer and also views of its pieces.
-    growth = expanded - 2 * sum(source.size for source in checkpoint.sources)
-    limits.check(item.name, "the size of its broadcast tensors", growth, limits.EXPANDED_BYTES)
+    sound = 2 * sum(source.size for source in checkpoint.sources)
+    if sum(tensor.nbytes for tensor in tensors) > sound:  # cheaper than telling the ties
+        growth = expanded_bytes(tensors) - sound
+        limits.check(item.name, "the size of its broadcast tensors", growth, limits.EXPANDED_BYTES)
     return checkpoint
 
 

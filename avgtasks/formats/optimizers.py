@@ -73,7 +73,7 @@ def refuse_placeholders(file: Checkpoint) -> None:
         key: weight
         for section in file.sections.values()
         for key, weight in section.items()
-        if isinstance(weight, StoredTensor)
+        if isinstance(weight, StoredTensor) and weight.elements < 2
     }
     # A layer that was pruned to nothing is empty too, but keeps its other axes.
     is_pruned = any(len(t.shape) > 1 and not t.elements for t in tensors.values())

@@ -1,6 +1,5 @@
 """torch.export archives: the weights are raw records that a JSON file describes."""
 
-import functools
 from typing import Any
 
 from avgtasks.errors import InputError
@@ -50,7 +49,6 @@ def read(archive: ZipReader) -> Checkpoint:
             f"{source.name} is a pt2 archive without an exported program called 'model'. "
             "Save one program with torch.export.save, or save the state dict."
         )
-    byte_range = functools.cache(archive.byte_range)
     weights: dict[str, Weight] = {}
     for key, entry in parse_json(archive.read(_CONFIG), source.name)["config"].items():
         if entry["use_pickle"]:
@@ -60,7 +58,7 @@ def read(archive: ZipReader) -> Checkpoint:
             )
         meta = entry["tensor_meta"]
         weights[key] = strided(
-            byte_range(f"data/weights/{entry['path_name']}"),
+            archive.byte_range(f"data/weights/{entry['path_name']}"),
             _SCALAR_TYPES[meta["dtype"]],
             [size["as_int"] for size in meta["sizes"]],
             [stride["as_int"] for stride in meta["strides"]],

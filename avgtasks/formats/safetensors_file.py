@@ -1,7 +1,9 @@
 """The safetensors format. Its own library can neither stream a file out nor read a remote one."""
 
 import json
+import operator
 import struct
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,11 +11,11 @@ from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats import dtypes
 from avgtasks.formats.byte_ranges import ByteRange
-from avgtasks.formats.checkpoint import Checkpoint, ExtraState
+from avgtasks.formats.checkpoint import Checkpoint, ExtraState, one_large_parse
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.placeholders import Placeholder, Region
 from avgtasks.formats.sections import SectionFinder, quantised
-from avgtasks.formats.tensors import StoredTensor, sizes, strided
+from avgtasks.formats.tensors import StoredTensor, strided
 from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.source import Source, parse_json
 
@@ -62,18 +64,25 @@ def index(source: Source) -> Header:
     """Parse a file's header, which must account for every byte."""
     (length,) = struct.unpack("<Q", source.read(0, 8))
     raw_header = source.read_metadata(8, length)
-    header = parse_json(raw_header, source.name)
+    with one_large_parse(length):
+        return _parsed(source, raw_header)
+
+
+def _parsed(source: Source, raw_header: bytes) -> Header:
+    header, length = parse_json(raw_header, source.name), len(raw_header)
     metadata = header.pop("__metadata__", None) or {}
     limits.check(source.name, "the number of tensors", len(header), limits.TENSORS)
 
     tensors, spans = {}, []
-    for key, entry in header.items():
+    for key in list(header):
+        entry = header.pop(key)  # its memory then serves the tensors
         if entry["dtype"] in _MICROSCALED:
             raise quantised(source.name, key)
         dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
-        start, end = sizes(entry["data_offsets"], source.name)
-        tensors[key] = strided(ByteRange(source, 8 + length + start, end - start), dtype, shape)
-        if end - start != tensors[key].nbytes:
+        start, end = map(operator.index, entry["data_offsets"])
+        tensor = strided(ByteRange(source, 8 + length + start, end - start), dtype, shape)
+        tensors[sys.intern(key)] = tensor
+        if end - start != tensor.elements * dtype.itemsize:
             raise damaged(source.name, f"the size of {key!r} does not fit its shape")
         spans.append((start, end))
     spans.sort()
@@ -124,11 +133,14 @@ def write(
     new_metadata |= {"format": "pt", _MARK: "true"}
     if ties:
         new_metadata[TIES] = json.dumps(ties)
-    header: dict[str, object] = {"__metadata__": new_metadata}
+    # An entry at a time, since a dict for each of many tensors would take far more memory.
+    entries = [f'"__metadata__":{json.dumps(new_metadata, separators=(",", ":"))}']
     for name, placeholder in placeholders.items():
-        code = _CODES[placeholder.region.dtype]
-        header[name] = {"dtype": code, "shape": placeholder.shape, "data_offsets": offsets[name]}
-    text = json.dumps(header, separators=(",", ":")).encode() + _MARK_PADDING
+        code, shape = _CODES[placeholder.region.dtype], ",".join(map(str, placeholder.shape))
+        start, end = offsets[name]
+        entry = f'{{"dtype":"{code}","shape":[{shape}],"data_offsets":[{start},{end}]}}'
+        entries.append(f"{json.dumps(name)}:{entry}")
+    text = ("{" + ",".join(entries) + "}").encode() + _MARK_PADDING
     text += b" " * (-(8 + len(text)) % 64)
     file.allocate(8 + len(text) + position)
     file.write(0, memoryview(struct.pack("<Q", len(text)) + text))

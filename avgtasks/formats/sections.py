@@ -1,6 +1,7 @@
 """Finding the sets of weights in a saved tree, among optimizers, configs and counters."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -46,7 +47,7 @@ def words(name: str) -> set[str]:
 
 def is_extra_state(key: str) -> bool:
     """Whether a key holds what a module's `get_extra_state` returned."""
-    return key.rpartition(".")[2] == "_extra_state"
+    return key.endswith("._extra_state") or key == "_extra_state"
 
 
 class SectionFinder:
@@ -117,17 +118,21 @@ class SectionFinder:
         """
         self._spend(len(leaves))
         weights: dict[str, Weight] = {}
-        optimizer = _flattened_optimizer(leaves)
+        optimizer, prefix = _flattened_optimizer(leaves), "".join(f"{part}." for part in path)
         self.passed_over += [
             ".".join((*path, key)) for key in optimizer if words(key) & _RUNNING_COPY_WORDS
         ]
         for key, node in leaves.items():
+            key = sys.intern(key)  # every input has the same ones
+            if "." in key and not optimizer and is_tensor(node):  # nearly all
+                weights[key] = self._convert(node, prefix + key)
+                continue
             plainly_weight = "." in key or _PARAMETER_NAME.search(key) or is_extra_state(key)
             if key in optimizer or (not plainly_weight and "rng" in words(key)):
                 continue
             if mixed and not plainly_weight and words(key) & _BOOKKEEPING_WORDS:
                 continue
-            label = ".".join((*path, key))
+            label = prefix + key
             if beside_model and not plainly_weight:
                 self.passed_over.append(label)
             elif is_tensor(node):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,29 +30,30 @@ class View(NamedTuple):
     corner: Shape
 
 
+# Tensors of one shape also share this number.
+_elements: Callable[[Shape], int] = functools.lru_cache(maxsize=1024)(math.prod)
+
+
 class StoredTensor:
     """A tensor that has not been read: its dtype, its shape, and the views that make it up."""
 
-    __slots__ = ("_views", "dtype", "shape", "unbroken")
+    __slots__ = ("_views", "dtype", "elements", "shape", "unbroken")
 
     def __init__(self, dtype: Dtype, shape: Shape, views: Sequence[View]) -> None:
-        self.dtype, self.shape, self._views = dtype, shape, views
+        self.dtype, self.shape, self.elements = dtype, shape, _elements(shape)
         whole = len(views) == 1 and is_row_major(shape, views[0].strides)
         # The one view, if it is a plain row-major run: the common and fast case.
         self.unbroken = views[0] if whole else None
+        self._views = () if whole else views
 
     @property
     def views(self) -> Sequence[View]:
-        return self._views
+        return (self.unbroken,) if self.unbroken else self._views
 
     @property
     def saved_dtype(self) -> Dtype:
         """The dtype that a result keeps. A tensor that is computed may read as a wider one."""
         return self.dtype
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -64,9 +65,8 @@ class StoredTensor:
 
     def identity(self) -> object:
         """A hashable value that is equal for tensors that are tied."""
-        if len(self._views) != 1 or not self.elements:
-            return self
-        return self._views[0], self.dtype
+        view = self.unbroken or (self._views[0] if len(self._views) == 1 else None)
+        return (view, self.dtype) if view and self.elements else self
 
     def permuted(self, order: Shape) -> "StoredTensor":
         """The same data with its axes in another order."""
@@ -102,10 +102,17 @@ class StoredTensor:
             yield piece
 
 
+def plain_view(tensor: StoredTensor) -> View | None:
+    """The one run of bytes that a tensor's values are, unless they are scattered or computed."""
+    return tensor.unbroken if type(tensor) is StoredTensor else None
+
+
 def expect(tensors: Iterable[StoredTensor]) -> None:
     """Tell the sources what will be read, and in which order, so that remote ones fetch ahead."""
     ranges: dict[Source, list[tuple[int, int]]] = defaultdict(list)
     for tensor in tensors:
+        if (view := plain_view(tensor)) and not view.byte_range.source.fetches_ahead:
+            continue
         for source, extent in tensor.extents():
             ranges[source].append(extent)
     for source, extents in ranges.items():
@@ -170,28 +177,39 @@ def _gather(view: View, offset: int, out: Any, checksums: Checksums | None) -> N
 
 def sizes(values: Any, name: str) -> Shape:
     """Check a shape or strides that came from a file."""
-    found = tuple(values)
-    if len(found) > limits.DIMENSIONS:
+    if not _are_sizes(found := tuple(values)):
         raise _impossible(name)
-    for size in found:
-        if type(size) is not int or not 0 <= size < _SIZE_BOUND:
-            raise _impossible(name)
     return found
+
+
+def _are_sizes(values: tuple[Any, ...]) -> bool:
+    are_numbers = all(type(size) is int and 0 <= size < _SIZE_BOUND for size in values)
+    return are_numbers and len(values) <= limits.DIMENSIONS
 
 
 def _impossible(name: str) -> DamagedError:
     return damaged(name, "a tensor has an impossible shape")
 
 
+class _Geometry(NamedTuple):
+    shape: Shape
+    strides: Shape
+    corner: Shape
+    # How many elements of the storage it reaches over.
+    span: int
+
+
 # A model has few distinct shapes; its tensors share these tuples and the work.
 @functools.lru_cache(maxsize=1024)
-def _geometry(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape, Shape, int] | None:
-    """The shape, its strides, its corner and the elements that it spans; None if impossible."""
+def _geometry(shape: Shape, strides: Shape | None) -> _Geometry | None:
+    """None if these numbers are impossible."""
+    if not (_are_sizes(shape) and _are_sizes(strides or ())):
+        return None
     strides = row_major(shape) if strides is None else strides
     too_large = math.prod(filter(None, shape)) >= 2**60 or max(strides, default=0) >= _SIZE_BOUND
     if len(strides) != len(shape) or too_large:
         return None
-    return shape, strides, (0,) * len(shape), dot(shape, strides) - sum(strides) + 1
+    return _Geometry(shape, strides, (0,) * len(shape), dot(shape, strides) - sum(strides) + 1)
 
 
 def strided(
@@ -199,14 +217,18 @@ def strided(
 ) -> StoredTensor:
     """A tensor from a file's own numbers, checked against the size of its data."""
     name = byte_range.source.name
-    sizes((offset,), name)
-    geometry = _geometry(sizes(shape, name), None if strides is None else sizes(strides, name))
-    if geometry is None:
+    try:
+        sum(shape, sum(strides or ()))  # only numbers are safe to hash, as the cache will
+    except TypeError:
+        raise _impossible(name) from None
+    geometry = _geometry(tuple(shape), None if strides is None else tuple(strides))
+    if geometry is None or type(offset) is not int or offset < 0:
         raise _impossible(name)
     shape, strides, corner, span = geometry
-    if elements := math.prod(shape):
-        if (offset + span) * dtype.itemsize > byte_range.size:
-            raise damaged(name, "a tensor is larger than its data")
-        extra = elements * dtype.itemsize - byte_range.size
+    tensor = StoredTensor(dtype, shape, (View(byte_range, offset, shape, strides, corner),))
+    if tensor.elements and (offset + span) * dtype.itemsize > byte_range.size:
+        raise damaged(name, "a tensor is larger than its data")
+    if tensor.elements > span:  # some elements are used more than once
+        extra = tensor.nbytes - byte_range.size
         limits.check(name, "the size of a broadcast tensor", extra, limits.EXPANDED_BYTES)
-    return StoredTensor(dtype, shape, (View(byte_range, offset, shape, strides, corner),))
+    return tensor

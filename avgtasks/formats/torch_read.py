@@ -8,7 +8,7 @@ from typing import Any
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats import dtypes, filenames, inert
+from avgtasks.formats import dtypes, filenames, inert, tensor_calls
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, Pickled, parsing
@@ -47,9 +47,12 @@ def read_zip_tree(archive: ZipReader) -> Pickled:
     """Parse a torch zip's pickle into stand-ins."""
     if "byteorder" in archive.records and archive.read("byteorder") != b"little":
         raise _big_endian(archive.source.name)
-    lookup = functools.cache(lambda key: archive.byte_range(f"data/{key}"))
-    file = io.BytesIO(archive.read("data.pkl"))
-    return Pickled(*inert.load(file, lambda identifier: Persistent(identifier, lookup)))
+
+    def lookup(key: str) -> ByteRange:
+        return archive.byte_range(f"data/{key}")
+
+    data = archive.read("data.pkl")
+    return Pickled(*tensor_calls.load(data, lambda identifier: Persistent(identifier, lookup)))
 
 
 def read_zip(archive: ZipReader) -> Checkpoint:
@@ -168,23 +171,25 @@ def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> Store
     """
     outer = node
     for _ in range(limits.NESTING):
-        if node.kind.startswith("torch._utils._rebuild_parameter"):
+        if (call := node.kind) in _PLAIN:
+            break
+        if call.startswith("torch._utils._rebuild_parameter"):
             outer = node = node.args[0]
-        elif node.kind.startswith("torch._tensor._rebuild_from_type"):
+        elif call.startswith("torch._tensor._rebuild_from_type"):
             if str(node.args[1]) not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
                 raise _unsupported(name, key, str(node.args[1]))
             node = Foreign(node.args[0], node.args[2])
         else:
             break
     if id(outer) not in pickled.tensors:
-        if node.kind not in _PLAIN:
-            raise _unsupported(name, key, node.kind)
+        if call not in _PLAIN:
+            raise _unsupported(name, key, call)
         reference, offset, shape, strides, *rest = node.args
         kind = reference.identifier[1]
         if rest and isinstance(rest[-1], dict) and any(rest[-1].values()):
             raise _unsupported(name, key, "lazily conjugated or negated")
         dtype = (
-            dtypes.named(rest[2].name) if node.kind.endswith("v3") else STORAGE_DTYPES[kind.name]
+            dtypes.named(rest[2].name) if call.endswith("v3") else STORAGE_DTYPES[kind.name]
         )
         pickled.tensors[id(outer)] = strided(storage_of(reference), dtype, shape, strides, offset)
     return pickled.tensors[id(outer)]

@@ -3,17 +3,20 @@
 import functools
 import re
 import struct
+import sys
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from avgtasks import limits
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats.byte_ranges import ByteRange, PiecewiseCrc
+from avgtasks.formats.byte_ranges import ByteRange, PiecewiseCrc, Window
 from avgtasks.storage.atomic import OutputFile
+from avgtasks.storage.crc import crc32
 from avgtasks.storage.source import MemorySource, Source, Stream
 
 _LOCAL = struct.Struct("<4s5H3I2H")
+_LOCAL_SIZES = struct.Struct("<4s22x2H")  # its signature, and the lengths of what follows it
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _SEE_ZIP64 = 0xFFFFFFFF
 _ALIGNMENT = 64  # what torch.load(mmap=True) relies on
@@ -26,21 +29,22 @@ FOLDER = "archive/"
 class _Record(ByteRange):
     """A record's data, located on first use: that saves a remote read for each unused tensor."""
 
-    __slots__ = ("_start",)
-    _start: int
+    __slots__ = ("_header_size",)
 
-    def start(self) -> int:
-        try:
-            return self._start
-        except AttributeError:
-            header = self.source.read(self.position, _LOCAL.size)
-        magic, *_, name_length, extra_length = _LOCAL.unpack(header)
-        if magic != b"PK\3\4":
-            raise damaged(self.source.name, f"no record starts at byte {self.position:,}")
-        start: int = self.position + _LOCAL.size + name_length + extra_length
-        self.source.require(start, self.size)
-        self._start = start
-        return start
+    def __init__(self, source: Source, position: int, size: int, crc: int | None) -> None:
+        super().__init__(source, position, size, crc)
+        self._header_size = 0
+
+    def start(self, window: Window | None = None) -> int:
+        if not self._header_size:
+            reader = window if window and window.has(self.position, _LOCAL.size) else self.source
+            magic, name_size, extra_size = _LOCAL_SIZES.unpack(reader.read(self.position, _LOCAL.size))
+            if magic != b"PK\3\4":
+                raise damaged(self.source.name, f"no record starts at byte {self.position:,}")
+            header_size = _LOCAL.size + name_size + extra_size
+            self.source.require(self.position + header_size, self.size)
+            self._header_size = header_size
+        return self.position + self._header_size
 
     def extent(self) -> tuple[int, int]:
         return self.position, min(self.source.size, self.position + self.size + _USUAL_HEADER)
@@ -52,59 +56,74 @@ class ZipReader:
     def __init__(self, source: Source) -> None:
         self.source = source
         try:
-            self._zip = zipfile.ZipFile(Stream(source))
+            archive = zipfile.ZipFile(Stream(source))
         except zipfile.BadZipFile:
             raise damaged(source.name, "its zip directory is cut off or corrupt") from None
-        infos = self._zip.infolist()
+        infos = archive.infolist()
         limits.check(source.name, "the number of records", len(infos), limits.TENSORS)
-        self.records = {info.filename.split("/", 1)[-1]: info for info in infos}
         # torch.serialization.set_crc32_options(False) leaves every CRC at zero.
         self.has_crcs = any(info.CRC for info in infos)
+        # zipfile's own entries take several times the memory, so only compressed ones are kept.
+        self.records: dict[str, _Record | zipfile.ZipInfo] = {}
+        self._outside_the_folder: dict[str, str] = {}
+        self._zip: zipfile.ZipFile | None = None
+        folder = infos[0].filename.partition("/")[0] + "/" if infos else ""
+        for info in infos:
+            name = sys.intern(info.filename.split("/", 1)[-1])
+            if not info.filename.startswith(folder):
+                self._outside_the_folder[name] = info.filename
+            if info.compress_type == zipfile.ZIP_STORED:
+                crc = info.CRC if self.has_crcs else None
+                self.records[name] = _Record(source, info.header_offset, info.file_size, crc)
+            else:
+                self.records[name], self._zip = info, archive
 
-    def _info(self, name: str) -> zipfile.ZipInfo:
+    def _record(self, name: str) -> _Record | zipfile.ZipInfo:
         if name not in self.records:
             raise damaged(self.source.name, f"it has no record {name!r}")
         return self.records[name]
 
     def read(self, name: str) -> bytes:
         """The content of a record that holds metadata."""
-        info = self._info(name)
-        size = max(info.file_size, info.compress_size)
+        record = self._record(name)
+        if isinstance(record, _Record):
+            data = self.source.read_metadata(record.start(), record.size)
+            if record.crc is not None and crc32(data, 0) != record.crc:
+                raise damaged(self.source.name, f"its record {name!r} fails its CRC check")
+            return data
+        size = max(record.file_size, record.compress_size)
         limits.check(self.source.name, "the size of its metadata", size, limits.METADATA_BYTES)
-        if not self.has_crcs:
-            return self.source.read(self.byte_range(name).start(), info.file_size)
-        with self._zip.open(info) as record:
-            return record.read(info.file_size + 1)
+        assert self._zip
+        with self._zip.open(record) as file:
+            return file.read(record.file_size + 1)
 
     def byte_range(self, name: str) -> ByteRange:
         """Where an uncompressed record's data lies, with its CRC."""
-        info = self._info(name)
-        if info.compress_type != zipfile.ZIP_STORED:
+        if not isinstance(record := self._record(name), _Record):
             raise InputError(
                 f"{self.source.name} was compressed after torch wrote it, so it cannot be "
                 "streamed. Load it with torch and save it again."
             )
-        crc = info.CRC if self.has_crcs else None
-        return _Record(self.source, info.header_offset, info.file_size, crc)
+        return record
 
     def records_but(self, known: re.Pattern[str]) -> dict[str, Callable[[], ByteRange]]:
         """The way to each record that does not match, by its name in a zip that we write."""
-        folder = self._zip.infolist()[0].filename.partition("/")[0] + "/"
         found: dict[str, Callable[[], ByteRange]] = {}
-        for name, info in self.records.items():
-            if not known.fullmatch(name) and not info.is_dir():
-                new_name = FOLDER + name if info.filename.startswith(folder) else info.filename
+        for name in self.records:
+            is_folder = not name or name.endswith("/")
+            if not (known.fullmatch(name) or is_folder):
+                new_name = self._outside_the_folder.get(name, FOLDER + name)
                 found[new_name] = functools.partial(self._uncompressed, name)
         return found
 
     def _uncompressed(self, name: str) -> ByteRange:
-        if self._info(name).compress_type == zipfile.ZIP_STORED:
-            return self.byte_range(name)
+        if isinstance(record := self._record(name), _Record):
+            return record
         data = MemorySource(memoryview(self.read(name)), self.source.name)
         return ByteRange(data, 0, data.size)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Entry:
     """A record that is being written. `header` and `start` are positions in the file."""
 

@@ -7,9 +7,10 @@ from typing import Any
 from avgtasks.discovery.choosing import Choice, Request
 from avgtasks.discovery.selection import PlainRules
 from avgtasks.engine import loop, outputs, parts
-from avgtasks.engine.lane import resolve_device
+from avgtasks.engine.devices import gpu_for_arithmetic
 from avgtasks.engine.review import idle_base, review
 from avgtasks.local.choice import choose_inputs
+from avgtasks.local.evaluation import Evaluation
 from avgtasks.local.given import Input, StrPath, series_of
 from avgtasks.local.mixing import Mixer, base_of
 from avgtasks.local.output import (
@@ -19,7 +20,6 @@ from avgtasks.local.output import (
     check_target,
     output_notices,
 )
-from avgtasks.local.searching import Evaluation, LocalSearch
 from avgtasks.local.stores import any_store
 from avgtasks.merging import Merge, layers_of, numbers_after_ranking
 from avgtasks.options import Dtype, Integers, Keys, Options, parse_weights
@@ -27,7 +27,6 @@ from avgtasks.progress import progress_line
 from avgtasks.records import Averaged, AveragedInput, Mode, SearchMethod, Selection, Skipped
 from avgtasks.reports import plots
 from avgtasks.reports.findings import Findings
-from avgtasks.search.choice import plan_before_choosing
 
 
 def average(
@@ -96,8 +95,8 @@ def average(
             and any other must be equal in every input.
         keys: "strict" refuses inputs that differ in keys, shapes or kinds of dtype. "common"
             averages what matches, takes the rest from the newest, and lists it in the notices.
-        device: Where the arithmetic runs: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there
-            is one.
+        device: Where the arithmetic runs: "cpu", "cuda" or "cuda:N". "auto" means the CPU, since
+            an average waits on the disk.
         force: Replace an existing output. An input is never replaced. Scores that were kept from
             an earlier search are then used only if the first of them comes out again.
         dry_run: Choose and check the inputs from their headers, and write nothing.
@@ -143,7 +142,7 @@ def average(
     merge.check(has_base=base is not None, weights=weighting, searches=search != "none")
     evaluation = Evaluation(evaluate, search, best, metric, mode, budget, timeout)
     evaluation.check(weighting, last)
-    resolve_device(device)
+    gpu_for_arithmetic(device)  # raises now if there is no such GPU
     target = None if output is None else check_target(output, force)
     picture = None if plot is None else check_plot(plot, evaluation.is_wanted, force)
     names_a_folder = bool(target and not any(s[1:].isalpha() for s in target.suffixes))
@@ -177,6 +176,11 @@ def average(
             raise numbers_after_ranking("--best")
         selection = mixer.selection(request.weighting, merge)
         if evaluation.is_wanted:
+            from avgtasks.local.searching import (
+                LocalSearch,  # a plain average starts sooner without
+            )
+            from avgtasks.search.choice import plan_before_choosing
+
             plan = plan_before_choosing(selection, mixer.plan, best if search == "none" else None)
         else:
             plan = mixer.plan(selection := mixer.with_layers_as_typed(selection))

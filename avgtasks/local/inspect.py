@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 
 from avgtasks.discovery.choosing import Request, settle
 from avgtasks.discovery.inputs import series_at
@@ -96,14 +96,14 @@ def distances(plan: Plan) -> list[tuple[float | None, float | None]]:
     count = len(plan.checkpoints)
     jobs = review.learned_jobs(plan)
     matrices = [job for job in jobs if len(job.tensors[0].shape) > 1]
-    sums = torch.zeros(count, 3, dtype=torch.float64)
+    sums = np.zeros((count, 3))
     for job in matrices or jobs:
         for box in slabs(job.tensors[0].shape, _BOX_ELEMENTS):
             newest = read_box(job.tensors[-1], box)
             for index, tensor in enumerate(job.tensors):
                 values = read_box(tensor, box)
                 gap = values - newest
-                sums[index] += torch.stack([values @ values, values @ newest, gap @ gap])
+                sums[index] += values @ values, values @ newest, gap @ gap
     *older, (newest_squared, _, _) = sums.tolist()
     found: list[tuple[float | None, float | None]] = []
     for squared, dot, gap_squared in older:

@@ -1,22 +1,23 @@
 """Which model a set of weights goes into: the recipe's, or the one its checkpoint describes."""
 
+from __future__ import annotations
+
 import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from avgtasks.engine.lane import resolve_device
+from avgtasks.engine.devices import resolve_device
 from avgtasks.errors import InputError
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.models import huggingface
-from avgtasks.models.exported import load_exported
-from avgtasks.models.load import BuiltModelLoader, ModelLoader, TransformersLoader
+from avgtasks.lazy import torch
 from avgtasks.models.user_code import UserCode, blamed
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.scratch import Scratch
+
+if TYPE_CHECKING:
+    from avgtasks.models.load import ModelLoader
 
 _ADD_FACTORY = "Add model.factory: module:function, which returns the nn.Module."
 
@@ -59,6 +60,10 @@ def loader_for(
     spec: ModelSpec, code: UserCode, described_by: Checkpoint | None, scratch: Scratch
 ) -> ModelLoader | None:
     """A loader of the factory's model, or else of the checkpoint's own. Nothing is built yet."""
+    from avgtasks.models import huggingface
+    from avgtasks.models.exported import load_exported
+    from avgtasks.models.load import BuiltModelLoader, TransformersLoader
+
     device = resolve_device(spec.device)
     if factory := spec.factory:
         build = partial(_call, code, factory, spec.args)
@@ -74,7 +79,7 @@ def loader_for(
             )
         file = local_copy(described_by.sources[0], scratch)
 
-        def load_graph() -> nn.Module:
+        def load_graph() -> torch.nn.Module:
             with blamed(f"Loading the exported program in {described_by.name}"):
                 return load_exported(file, device)[0]
 
@@ -91,11 +96,11 @@ def _base_name(checkpoint: Checkpoint) -> str | None:
     return (checkpoint.adapter_config or {}).get("base_model_name_or_path")
 
 
-def _call(code: UserCode, factory: str, args: dict[str, Any]) -> nn.Module:
+def _call(code: UserCode, factory: str, args: dict[str, Any]) -> torch.nn.Module:
     with blamed(f"The factory {factory}"):
         model = code.resolve(factory)(**copy.deepcopy(args))
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, torch.nn.Module):
         raise InputError(f"{factory} returned a {type(model).__name__}. Return an nn.Module.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise InputError(f"{factory} returned a model with lazy layers. Run it once on a batch.")
     return model

@@ -1,5 +1,7 @@
 """Which files a recipe's modules import, found by reading them and not by running them."""
 
+from __future__ import annotations
+
 import ast
 import importlib.metadata
 import importlib.util
@@ -10,9 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 
-from torch import nn
-
 from avgtasks import limits
+from avgtasks.lazy import torch
 from avgtasks.models.modules import is_library
 from avgtasks.models.user_code import blamed
 
@@ -63,7 +64,7 @@ def _root_of(package: str, folder: Path, elsewhere: bool) -> Path | None:
     return folder if _file_of(folder, package) or (folder / package).is_dir() else None
 
 
-def modules_of(model: nn.Module) -> set[str]:
+def modules_of(model: torch.nn.Module) -> set[str]:
     """The modules that define a model's layers, and the objects and functions that those hold."""
     modules = set()
     for layer in model.modules():

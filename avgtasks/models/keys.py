@@ -1,14 +1,15 @@
 """Lining up a model's keys with the names in a set of weights."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Collection
-
-import torch
 
 from avgtasks.engine.names import clean_keys
 from avgtasks.engine.states import State
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats.sections import is_extra_state
+from avgtasks.lazy import torch
 
 
 def match_keys(expected: State, given: State, name: str, origin: str) -> dict[str, str]:

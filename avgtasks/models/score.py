@@ -1,5 +1,7 @@
 """Calling an evaluator, and reading whatever it gives back as named numbers."""
 
+from __future__ import annotations
+
 import copy
 import math
 import numbers
@@ -11,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
+from avgtasks import lazy
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.models.running import running
+from avgtasks.lazy import torch
 from avgtasks.models.user_code import UserCode
 from avgtasks.progress import status
 
@@ -52,6 +54,8 @@ class Evaluator:
 
     def __call__(self, model: torch.nn.Module, candidate: str) -> Scores:
         """Score a model, which errors call `candidate`."""
+        from avgtasks.models.running import running
+
         what = f"The evaluator {self.name}, given {candidate},"
         with (
             status(f"Scoring {candidate}"),
@@ -103,14 +107,18 @@ def _read(result: Any, metric: str, what: str) -> Scores:
     return Scores(metrics, per_example)
 
 
+def _is_tensor(value: Any) -> bool:
+    return lazy.is_imported() and isinstance(value, torch.Tensor)
+
+
 def _plain(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if _is_tensor(value):
         return value.detach().cpu().double().numpy()
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _flatten(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], float]]:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+    if _is_tensor(value) or isinstance(value, np.ndarray | np.generic):
         array = _plain(value)
         value = array.item() if array.size == 1 else array.tolist()
     if isinstance(value, numbers.Real):
@@ -144,6 +152,6 @@ def _mean(batches: Iterator[Any], metric: str, what: str) -> Scores:
 
 
 def _is_count(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
+    if _is_tensor(value):
         return not value.shape and not value.is_floating_point()
     return isinstance(value, numbers.Integral)

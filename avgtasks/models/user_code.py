@@ -1,5 +1,7 @@
 """The functions that a recipe names, as one run sees them."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import threading
@@ -9,14 +11,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from avgtasks import lazy
 from avgtasks.errors import AvgtasksError, InputError, suggestion
+from avgtasks.lazy import torch
 from avgtasks.live_functions import LiveFunction
 from avgtasks.models.modules import PrivateModules, is_library
 
 # Imports, random generators and torch's tracing belong to the whole process, so runs take turns.
-_turn = threading.RLock()
+turn = threading.RLock()
 
 
 class UserCode:
@@ -44,19 +46,31 @@ class UserCode:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Wait for this run's turn, and put its modules in place. Any call into them needs this."""
-        with _turn:
+        with turn:
             if self._is_active:
                 yield
                 return
             self._is_active = True
-            outer_dtype = torch.get_default_dtype()
-            torch.set_default_dtype(self._default_dtype or outer_dtype)
+            uses_torch = self._functions or lazy.is_imported()  # a command alone does not
             try:
-                with self._surroundings(), self._modules.in_place():
+                with (
+                    self._own_default_dtype() if uses_torch else nullcontext(),
+                    self._surroundings(),
+                    self._modules.in_place(),
+                ):
                     yield
             finally:
-                self._is_active, self._default_dtype = False, torch.get_default_dtype()
-                torch.set_default_dtype(outer_dtype)
+                self._is_active = False
+
+    @contextmanager
+    def _own_default_dtype(self) -> Iterator[None]:
+        outer = torch.get_default_dtype()
+        torch.set_default_dtype(self._default_dtype or outer)
+        try:
+            yield
+        finally:
+            self._default_dtype = torch.get_default_dtype()
+            torch.set_default_dtype(outer)
 
     def private_packages(self) -> Collection[str]:
         """The packages that this run has itself imported from their files."""

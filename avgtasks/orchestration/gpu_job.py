@@ -1,11 +1,12 @@
 """Running the heavy stages as one job on another work pool. Records cross through MLflow."""
 
+from __future__ import annotations
+
 import dataclasses
 import time
 from contextlib import suppress
 from typing import Any
 
-import torch
 from prefect import get_client, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
@@ -16,6 +17,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Cancelling
 
 from avgtasks.errors import AvgtasksError, InputError
+from avgtasks.lazy import torch
 from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
 from avgtasks.recipe import Recipe
 from avgtasks.session import Session

@@ -15,7 +15,7 @@ from prefect.runtime import flow_run
 
 from avgtasks.errors import AvgtasksError, UnavailableError, redact
 from avgtasks.orchestration.server import prefect_server, server_url
-from avgtasks.storage.scratch import machine_lock
+from avgtasks.storage.locks import machine_lock
 
 _WAIT_SECONDS = 600
 _RESTART_SECONDS = 120
@@ -31,7 +31,7 @@ def limit_name(model: str) -> str:
 def model_lock(model: str) -> Iterator[None]:
     """Hold a model's lock: a file for this machine, and a limit for those that share Prefect."""
     name, slot = limit_name(model), ExitStack()
-    with machine_lock(name):
+    with machine_lock(name, f"the lock on {model}", _WAIT_SECONDS):
         if server_url():
             _take(slot, name, model)
         try:

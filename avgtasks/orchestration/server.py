@@ -12,7 +12,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import get_current_settings
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact
-from avgtasks.storage.scratch import machine_lock
+from avgtasks.storage.locks import machine_lock
 
 
 def server_url() -> str | None:
@@ -68,5 +68,5 @@ def _start_embedded() -> None:
     # minutes to tell it so; Prefect stops it at exit.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     # Two first starts at once would both create the embedded server's database.
-    with machine_lock("embedded-prefect"), get_client(sync_client=True) as client:
+    with machine_lock("embedded-prefect", "the lock for starting Prefect", 600), get_client(sync_client=True) as client:
         client.hello()

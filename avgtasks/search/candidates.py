@@ -1,11 +1,12 @@
 """An average that is not computed yet: it can become a model, or a file."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import torch
+from typing import TYPE_CHECKING
 
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.digests import Digests
@@ -13,12 +14,14 @@ from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Plan
 from avgtasks.engine.states import skeleton, with_tensors
 from avgtasks.errors import InputError
+from avgtasks.lazy import torch
 from avgtasks.models.keys import match_keys
-from avgtasks.models.load import ModelLoader
-from avgtasks.models.refresh import refresh
 from avgtasks.progress import progress_line
 from avgtasks.search.input_format import write_like_input
 from avgtasks.storage.scratch import owned_folder
+
+if TYPE_CHECKING:
+    from avgtasks.models.load import ModelLoader
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Candidate:
 
     def _load(self) -> tuple[torch.nn.Module, set[str]]:
         """The model, and the keys that a refresh has changed."""
+        from avgtasks.models.refresh import refresh
+
         assert self.loader
         if self.batches and self.plan.newest.adapter_config:
             raise InputError("An adapter has no BatchNorm. Remove average.refresh_batchnorm.")

@@ -35,6 +35,14 @@ def promote(
     return _Promotion(session, judging, version, say).run(evaluation)
 
 
+def verdict_on_record(session: Session, judging: Judging, version: Version) -> Verdict | None:
+    """A version's verdict, if it needs no new one. This writes nothing, and so needs no lock."""
+    holder = (
+        Registry(session.connection, version.name).holder(judging.alias) if judging.alias else None
+    )
+    return _Promotion(session, judging, version, Say()).earlier_verdict(None, holder)
+
+
 def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
     return Outcome(
         version.name,
@@ -64,7 +72,7 @@ class _Promotion:
         holder = registry.holder(alias) if alias else None
         if not self._is_current(evaluation, holder):
             evaluation = None
-        if earlier := self._earlier_verdict(evaluation, holder):
+        if earlier := self.earlier_verdict(evaluation, holder):
             return earlier
         if self._judging.evaluate and not (evaluation or self._say.override):
             return Verdict(False, f"Version {number} needs fresh scores.", needs="scores")
@@ -94,7 +102,7 @@ class _Promotion:
         build = self._registry.tags_of(self._number).get(tags.BUILD)
         return evaluation.subject in (None, self._version.uri, build)
 
-    def _earlier_verdict(self, evaluation: Evaluation | None, holder: int | None) -> Verdict | None:
+    def earlier_verdict(self, evaluation: Evaluation | None, holder: int | None) -> Verdict | None:
         """The verdict on record, if nothing has happened that could change it."""
         registry, alias, number, same = self._registry, self._alias, self._number, self._nothing_new
         if self._say.by_hand:

@@ -58,6 +58,8 @@ class CachedSource(Source):
     `fetch_later(turn, source, first, end)` has a run of blocks prefetched.
     """
 
+    fetches_ahead = True
+
     def __init__(
         self,
         remote: Remote,

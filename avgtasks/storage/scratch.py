@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from avgtasks.errors import AvgtasksError
 
 
@@ -63,13 +61,6 @@ def owned_folder(parent: Path, prefix: str) -> Iterator[Path]:
             if folder.exists():  # another process may have swept it before it was locked
                 yield folder
                 return
-
-
-def machine_lock(name: str) -> FileLock:
-    """A lock that keeps this machine's processes and threads apart."""
-    folder = cache_root() / "locks"
-    folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / name)
 
 
 class Scratch:

@@ -20,6 +20,8 @@ class Source(ABC):
     saved_at: float | None = None
     # Whether a download of it failed or proved damaged, so that it must be opened again.
     spoiled = False
+    # Whether `expect` has any effect.
+    fetches_ahead = False
 
     @abstractmethod
     def fill(self, offset: int, buffer: memoryview) -> None:
@@ -99,6 +101,7 @@ class Slice(Source):
     def __init__(self, parent: Source, start: int, size: int) -> None:
         parent.require(start, size)
         self.parent, self.start, self.size, self.name = parent, start, size, parent.name
+        self.fetches_ahead = parent.fetches_ahead
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         self.parent.fill(self.start + offset, buffer)

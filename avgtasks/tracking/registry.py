@@ -112,10 +112,18 @@ class Registry:
         kept = self._of_build(average.key, average.build.id)[0]
         return _as_version(kept, created=kept.source == location)
 
+    def is_settled(self, version: Version, marks: Sequence[str]) -> bool:
+        """Whether `remove_copies` and `remember` would find nothing to do."""
+        has_marks = all(self.with_tag(tag) == [version] for tag in _mark_tags(marks))
+        return has_marks and not self._copies_of(version)
+
+    def _copies_of(self, version: Version) -> list[ModelVersion]:
+        marks = self.tags_of(version.version)
+        return self._of_build(marks[tags.KEY], marks.get(tags.BUILD))[1:]
+
     def remove_copies(self, version: Version) -> None:
         """Delete what a retried request or a race registered again, unless it has an alias."""
-        marks = self.tags_of(version.version)
-        copies = self._of_build(marks[tags.KEY], marks.get(tags.BUILD))[1:]
+        copies = self._copies_of(version)
         with self.connection.client(f"removing a repeated version of {self.name}") as client:
             for copy in copies:
                 try:

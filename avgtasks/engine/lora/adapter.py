@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from avgtasks.engine import factors, live, names
+from avgtasks.engine import factors, names
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.factors import Pair
 from avgtasks.engine.lora import scaling
 from avgtasks.engine.lora.scaling import Scaling
+from avgtasks.engine.values import only_value
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.tensors import StoredTensor, expect
@@ -60,7 +61,7 @@ class Adapter:
         found = {}
         for pair, alpha in alphas.items():
             rank = self._rows(pair)
-            found[pair.down] = Scaling(rank, float(live.load(alpha)) / rank if alpha else 1.0)
+            found[pair.down] = Scaling(rank, only_value(alpha) / rank if alpha else 1.0)
         for prefix, config in self.configs().items():
             modules = {
                 pair: pair.module.removeprefix(prefix).removeprefix(_PEFT_PREFIX)

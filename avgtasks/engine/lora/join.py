@@ -1,10 +1,10 @@
 """One adapter of a higher rank, whose update is the mean of some adapters' updates."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-
-import torch
 
 from avgtasks.engine import live
 from avgtasks.engine.factors import Pair
@@ -18,6 +18,7 @@ from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.parts import with_parts
 from avgtasks.formats.tensors import StoredTensor, expect
+from avgtasks.lazy import torch
 from avgtasks.options import normalised
 
 # kohya's hashes of the newest's tensors, by which other tools would take the result for that file.

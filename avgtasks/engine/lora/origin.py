@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 
 from avgtasks.engine.lora.adapter import Adapter
 from avgtasks.engine.values import sample
@@ -44,8 +44,8 @@ def share_a_start(adapters: Sequence[Adapter]) -> bool:
     rows = []
     for adapter in adapters:
         pieces = [sample(adapter.tensors[key]) for key in keys if key in adapter.tensors]
-        rows.append(torch.cat([torch.zeros(0), *(p for p in pieces if p is not None)]).double())
+        rows.append(np.concatenate([np.zeros(0), *(p for p in pieces if p is not None)]))
     return all(
-        a.shape == b.shape and a @ b > _ONE_START_COSINE * a.norm() * b.norm()
+        a.shape == b.shape and a @ b > _ONE_START_COSINE * np.sqrt((a @ a) * (b @ b))
         for a, b in itertools.pairwise(rows)
     )

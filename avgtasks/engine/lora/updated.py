@@ -1,10 +1,10 @@
 """A base's weight with a LoRA update, computed a box at a time as it is read."""
 
+from __future__ import annotations
+
 import itertools
 import threading
 from collections.abc import Iterator
-
-import torch
 
 from avgtasks.engine import live
 from avgtasks.engine.factors import Pair
@@ -15,6 +15,7 @@ from avgtasks.formats.boxes import Box
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor
+from avgtasks.lazy import torch
 from avgtasks.storage.source import Source
 
 _EXACT_BITS = 53

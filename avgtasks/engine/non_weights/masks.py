@@ -6,12 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import torch
+import numpy.typing as npt
 
 from avgtasks.engine.jobs import Job
-from avgtasks.engine.live import to_torch
 from avgtasks.engine.non_weights.places import Place
-from avgtasks.engine.values import are_identical, is_binary, is_constant
+from avgtasks.engine.values import are_identical, as_floats, is_binary, is_constant
 from avgtasks.formats.boxes import Box, Shape
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.sections import words
@@ -105,7 +104,7 @@ class _Pruned(StoredTensor):
         kept: StoredTensor,
         applies: Callable[[], bool],
     ) -> None:
-        self.dtype, self.shape = weight.dtype, weight.shape
+        self.dtype, self.shape, self.elements = weight.dtype, weight.shape, weight.elements
         self.unbroken = weight.unbroken if own.unbroken and kept.unbroken else None
         self._weight, self._own, self._kept, self._applies = weight, own, kept, applies
 
@@ -127,10 +126,10 @@ class _Pruned(StoredTensor):
         self._weight.fill(box, buffer, checksums)
         if self._applies():
             revived = _shown(self._kept, box) & ~_shown(self._own, box)
-            np.frombuffer(buffer, np.uint8).reshape(box.elements, -1)[revived.numpy()] = 0
+            np.frombuffer(buffer, np.uint8).reshape(box.elements, -1)[revived] = 0
 
 
-def _shown(mask: StoredTensor, box: Box) -> torch.Tensor:
+def _shown(mask: StoredTensor, box: Box) -> npt.NDArray[np.bool_]:
     data = bytearray(box.elements * mask.dtype.itemsize)
     mask.fill(box, memoryview(data))
-    return torch.frombuffer(data, dtype=to_torch(mask.dtype)) != 0
+    return as_floats(memoryview(data), mask.dtype).astype(np.bool_)

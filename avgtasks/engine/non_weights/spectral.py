@@ -1,14 +1,14 @@
 """Spectral norm divides a weight by u·Wv. A mean of unit vectors is short, so that is too small."""
 
-import math
+from __future__ import annotations
 
-import torch
-from torch.nn.functional import normalize
+import math
 
 from avgtasks.engine import live
 from avgtasks.engine.jobs import Job
 from avgtasks.engine.non_weights.places import Place
 from avgtasks.engine.values import are_identical
+from avgtasks.lazy import torch
 
 _MOST_ITERATIONS = 50
 _SETTLED_GAIN = 1e-5
@@ -100,7 +100,7 @@ def _fit(weight: Job, u: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, t
             mean.add_(_load(weight, index), alpha=coefficient)
     matrix, sigma = as_matrix(axis), 0.0
     for _ in range(_MOST_ITERATIONS):
-        u = normalize(matrix @ v, dim=0)
+        u = torch.nn.functional.normalize(matrix @ v, dim=0)
         v = u @ matrix
         before, sigma = sigma, float(v.norm())
         if not 0 < sigma < math.inf:  # the weight's own job names the input at fault

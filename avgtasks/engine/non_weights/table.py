@@ -8,7 +8,7 @@ from avgtasks.engine.factors import is_alpha
 from avgtasks.engine.jobs import Job
 from avgtasks.engine.non_weights import masks, spectral
 from avgtasks.engine.non_weights.places import Place
-from avgtasks.engine.values import are_identical
+from avgtasks.engine.values import are_identical, only_value
 
 _COUNTERS = set(
     "step steps global_step num_steps n_steps iter iters iteration iterations epoch num_updates "
@@ -85,7 +85,7 @@ def _is_counter(place: Place) -> bool:
 
 
 def _are_whole_numbers(place: Place) -> bool:
-    return all(float(live.load(tensor).double()).is_integer() for tensor in place.job.tensors)
+    return all(only_value(tensor).is_integer() for tensor in place.job.tensors)
 
 
 MASKS = Kind(

@@ -1,10 +1,12 @@
 """A tensor's values in blocks that are the same however the tensor is stored."""
 
 from collections.abc import Iterator
+from typing import Any
 
-import torch
+import numpy as np
+import numpy.typing as npt
 
-from avgtasks.engine.live import bytes_of, to_torch
+from avgtasks.engine.values import convert
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.tensors import StoredTensor
 
@@ -13,16 +15,16 @@ BLOCK_ELEMENTS = 2**16
 
 
 def blocks(
-    tensor: StoredTensor, dtype: torch.dtype, elements: int = BLOCK_ELEMENTS
-) -> Iterator[torch.Tensor]:
+    tensor: StoredTensor, dtype: "type[np.floating[Any]]", elements: int = BLOCK_ELEMENTS
+) -> Iterator[npt.NDArray[Any]]:
     """The values in row-major order, as reals of this dtype. Each block overwrites the last."""
-    stored = to_torch(tensor.dtype).to_real()
-    count = min(elements, tensor.elements) * tensor.dtype.itemsize // stored.itemsize
-    raw = torch.empty(count, dtype=stored, device="cpu")
-    values = torch.empty(count, dtype=dtype, device="cpu")
-    for size in _fill_repeatedly(tensor, bytes_of(raw), elements):
-        filled = size // stored.itemsize
-        yield values[:filled].copy_(raw[:filled])
+    stored = tensor.dtype
+    raw = np.empty(min(elements, tensor.elements) * stored.itemsize, np.uint8).data
+    values = np.empty(len(raw) // stored.real_size, dtype)
+    for size in _fill_repeatedly(tensor, raw, elements):
+        filled = values[: size // stored.real_size]
+        convert(raw[:size], stored, filled)
+        yield filled
 
 
 def _fill_repeatedly(tensor: StoredTensor, buffer: memoryview, elements: int) -> Iterator[int]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from avgtasks.engine.formulas import Cutoff
 from avgtasks.engine.statistics.blocks import blocks
@@ -34,8 +33,8 @@ class Differences:
 
     def __init__(self, tensor: StoredTensor, base: StoredTensor, wide: bool) -> None:
         self._tensor, self._base = tensor, base
-        self._dtype = torch.float64 if wide else torch.float32
-        self._size = self._dtype.itemsize
+        self._dtype = np.float64 if wide else np.float32
+        self._size = 8 if wide else 4
         self._all_bits = 8 * self._size - 1
         self.count = tensor.elements * (2 if tensor.dtype.is_complex else 1)
 
@@ -58,10 +57,10 @@ class Differences:
     def histogram(self) -> Histogram:
         """The counts of the highest bits of every magnitude."""
         shift = self._all_bits - _BITS_A_PASS
-        counts = torch.zeros(2**_BITS_A_PASS, dtype=torch.int64, device="cpu")
+        counts = np.zeros(2**_BITS_A_PASS, np.int64)
         for bits in self._bits():
-            counts += torch.bincount(bits.bitwise_right_shift_(shift), minlength=len(counts))
-        return _sparse(counts.numpy(), 0, shift)
+            counts += np.bincount(np.right_shift(bits, shift, out=bits), minlength=len(counts))
+        return _sparse(counts, 0, shift)
 
     def _refined(self, chosen: int, shift: int) -> Histogram:
         """The counts of the next bits of the magnitudes in one bin."""
@@ -94,19 +93,21 @@ class Differences:
     def _in_bin(self, chosen: int, shift: int) -> Iterator[tuple[Any, Any]]:
         """The indexes and the bits of the magnitudes in one bin, for each block that has some."""
         start = 0
-        for block in self._bits():
-            bits = block.numpy()
+        for bits in self._bits():
             places = np.flatnonzero(bits >> shift == chosen)
             if len(places):
                 yield places + start, bits[places]
             start += len(bits)
 
-    def _bits(self) -> Iterator[torch.Tensor]:
+    def _bits(self) -> Iterator[Any]:
         """Each block's magnitudes, as integers. A mask's -inf less -inf counts as 0."""
-        integers = torch.int64 if self._size == 8 else torch.int32
         both = (blocks(t, self._dtype, _READ_ELEMENTS) for t in (self._tensor, self._base))
         for values, base in zip(*both, strict=True):
-            yield values.sub_(base).abs_().nan_to_num_(0).view(integers)
+            with np.errstate(invalid="ignore", over="ignore"):
+                np.abs(np.subtract(values, base, out=values), out=values)
+            if not np.isfinite(values.max()):
+                np.nan_to_num(values, copy=False)
+            yield values.view(f"i{self._size}")
 
 
 def _sparse(counts: Any, first_bin: int, shift: int) -> Histogram:

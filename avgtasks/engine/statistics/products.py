@@ -6,9 +6,9 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import torch
 
 from avgtasks.engine.statistics.blocks import blocks
+from avgtasks.engine.values import Floats
 from avgtasks.formats.tensors import StoredTensor
 
 Pair = tuple[int, int]
@@ -38,22 +38,23 @@ def inner_products(
 
 def _from_origin(
     tensors: Sequence[StoredTensor], origin: StoredTensor | None
-) -> Iterator[Sequence[torch.Tensor]]:
+) -> Iterator[Sequence[Floats]]:
     """The same block of each tensor, less the origin's."""
-    rows = zip(*(blocks(tensor, torch.float64) for tensor in tensors), strict=True)
+    rows = zip(*(blocks(tensor, np.float64) for tensor in tensors), strict=True)
     if origin is None:
         yield from rows
         return
-    for row, start in zip(rows, blocks(origin, torch.float64), strict=True):
-        yield [values.sub_(start) for values in row]
+    for row, start in zip(rows, blocks(origin, np.float64), strict=True):
+        with np.errstate(invalid="ignore", over="ignore"):
+            differences = [np.subtract(values, start, out=values) for values in row]
+        yield differences
 
 
-def _in_safe_range(block: torch.Tensor) -> tuple[Any, Fraction | int]:
+def _in_safe_range(values: Floats) -> tuple[Any, Fraction | int]:
     """A block's finite values as an array, and the power of two that it was divided by."""
-    values = block.numpy()
     largest = max(values.max(), -values.min())
     if not math.isfinite(largest):
-        largest = block.nan_to_num_(0, 0, 0).abs().max().item()
+        largest = np.abs(np.nan_to_num(values, copy=False, posinf=0, neginf=0)).max()
     if not largest or _SMALLEST < largest < _LARGEST:
         return values, 1
     exponent = math.frexp(largest)[1]

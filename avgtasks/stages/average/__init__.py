@@ -6,8 +6,8 @@ from pathlib import Path
 
 from avgtasks import identity
 from avgtasks.discovery.selection import best_first
+from avgtasks.engine.devices import describe_device, gpu_for_arithmetic
 from avgtasks.engine.digests import Digests, tensors_in
-from avgtasks.engine.lane import describe_device, resolve_device
 from avgtasks.engine.plan import Plan
 from avgtasks.models.build import no_model
 from avgtasks.recipe.needs import Making
@@ -49,7 +49,7 @@ def average(
     force: bool = False,
 ) -> ScratchAverage | RegisteredAverage:
     """The result; or its version, if these weights, settings and code are known to have one."""
-    device = resolve_device(making.average.device)
+    device = gpu_for_arithmetic(making.average.device)
     selection = selection.map_refs(lambda ref: _trusted(session, ref))
     marks = file_marks(session, making, selection)
     with session.downloading():

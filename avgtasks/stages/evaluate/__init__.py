@@ -5,7 +5,7 @@ A version's score comes from the model that is stored for it, so a new result is
 
 import dataclasses
 
-from avgtasks.engine.lane import describe_device
+from avgtasks.engine.devices import describe_device
 from avgtasks.errors import InputError, MismatchError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models.compare import paired_interval

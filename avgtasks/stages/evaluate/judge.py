@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from avgtasks import gate, identity
-from avgtasks.engine.lane import resolve_device
+from avgtasks.engine.devices import resolve_device
 from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError
 from avgtasks.evaluators.spec import EvaluatorSpec

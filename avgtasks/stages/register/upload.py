@@ -1,4 +1,4 @@
-"""Register: upload, read back, and create a version. Nothing damaged is registered."""
+"""Uploading a result and reading it back, so that nothing damaged is registered."""
 
 import dataclasses
 from pathlib import Path
@@ -10,11 +10,11 @@ from avgtasks.progress import status
 from avgtasks.recipe import yaml_file
 from avgtasks.recipe.needs import Judging
 from avgtasks.records import Evaluation, RegisteredAverage, ScratchAverage, UploadedAverage, Version
-from avgtasks.reports import text
 from avgtasks.session import Session
 from avgtasks.stages.evaluate import shipment as shipments
 from avgtasks.stages.evaluate.judge import Judge
 from avgtasks.stages.evaluate.shipment import Shipment
+from avgtasks.stages.register import scores_of
 from avgtasks.storage.copies import link, same_content
 from avgtasks.tracking import lineage, tags
 from avgtasks.tracking.registry import Registry
@@ -52,7 +52,7 @@ def upload(
         if average.trials and not judging.is_held_out:
             selection = selection.with_notices(_OPTIMISTIC)
         average = dataclasses.replace(average, selection=selection, marks=marks)
-        evaluation = _if_of(shipment.build.id, evaluation)
+        evaluation = scores_of(shipment.build.id, evaluation)
         with status("Uploading the model"):
             return _upload(session, judging, recipe, average, shipment, evaluation)
 
@@ -79,11 +79,6 @@ def _shipment(
     ):
         return same[0]
     return shipment
-
-
-def _if_of(build: str | None, evaluation: Evaluation | None) -> Evaluation | None:
-    """The scores, unless they are another model's."""
-    return evaluation if evaluation and evaluation.subject in (None, build) else None
 
 
 def _upload(
@@ -126,29 +121,3 @@ def _log_run(
             params |= {f"{section}.{key}": value for key, value in keys.items()}
     metrics = evaluation.metrics if evaluation else None
     results.log(average.run_id, metrics=metrics, params=params, folder=folder)
-
-
-def register(
-    session: Session,
-    judging: Judging,
-    average: UploadedAverage | RegisteredAverage,
-    evaluation: Evaluation | None,
-) -> Version:
-    """The one version of a result. Call this under the model's lock."""
-    registry = Registry(session.connection, judging.register.name)
-    if isinstance(average, RegisteredAverage):
-        version = average.version
-    elif found := registry.version_of(average):
-        version = found
-    else:
-        evaluation = _if_of(average.build.id, evaluation)
-        description = text.markdown(text.Report(judging, average, evaluation), brief=True)
-        version = registry.create(average, evaluation, description)
-    registry.remove_copies(version)
-    registry.remember(version, average.marks)
-    if isinstance(average, UploadedAverage) and not registry.uses(average):
-        # Another run registered the same result first.
-        results = Results(session.connection, judging.register.experiment)
-        results.delete_model(average.model_id)
-        results.delete_run(average.run_id)
-    return version

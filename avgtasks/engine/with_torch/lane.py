@@ -6,25 +6,11 @@ from typing import Any
 
 import torch
 
-from avgtasks.engine.fused import Stack
-from avgtasks.errors import InputError
+from avgtasks.engine.chunks import Chunk
+from avgtasks.engine.live import to_torch
 
 _WIDEST_ELEMENT = 16
 _PINNED_BUFFERS = 3
-
-
-def resolve_device(name: str) -> torch.device:
-    """The device that `auto`, `cpu`, `cuda` or `cuda:N` means here. Raises if there is none."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    count = torch.cuda.device_count()
-    if index >= count:
-        raise InputError(
-            f"device is {name!r}, but torch finds {count or 'no'} CUDA devices here. "
-            "Use cpu or auto, or run on a machine with that GPU."
-        )
-    return torch.device("cuda", index if ":" in name else torch.cuda.current_device())
 
 
 class Buffer:
@@ -50,7 +36,6 @@ class Lane:
     def __init__(self, device: torch.device, elements: int) -> None:
         self.device = device
         self.total, self.term, self.result = (Buffer(elements, device) for _ in range(3))
-        self.stack = Stack(elements) if device.type == "cpu" else None
         self._elements = elements
         self._spares: dict[str, Buffer] = {}
         self._multiples: dict[int, torch.Tensor] = {}
@@ -75,6 +60,13 @@ class Lane:
     def active(self) -> AbstractContextManager[Any]:
         """The context in which the lane's work is done."""
         return nullcontext()
+
+    def read(self, chunk: Chunk, index: int) -> torch.Tensor:
+        """One operand's elements as reals on the lane's device, until the next is read."""
+        host, dtype = self.incoming(), chunk.dtypes[index]
+        chunk.fill(index, host.bytes)
+        count = chunk.elements * dtype.itemsize // dtype.real_size
+        return self.upload(host, to_torch(dtype).to_real(), count)
 
     def incoming(self) -> Buffer:
         """A buffer in host memory that the next input may be read into."""
@@ -133,8 +125,3 @@ def lane_on(device: torch.device, elements: int) -> Lane:
     # again, which opens a context there. Pinned memory also goes to the current device first.
     torch.cuda.set_device(device)
     return CudaLane(device, elements)
-
-
-def describe_device(device: torch.device) -> str:
-    """A device for a report, such as "cuda:1 (NVIDIA H100)"."""
-    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"

@@ -7,21 +7,22 @@ dropped by multiplying with 0, which lets any NaN or overflow reach the check at
 
 import torch
 
-from avgtasks.engine.arithmetic import Chunk, first_marked, rounded_to_odd, shared_infinities
+from avgtasks.engine.chunks import Chunk
 from avgtasks.engine.formulas import MIXERS, STEP, Cutoff, Draw, Formula
-from avgtasks.engine.lane import Lane
-from avgtasks.engine.live import from_torch
+from avgtasks.engine.live import from_torch, to_torch
+from avgtasks.engine.with_torch.lane import Lane
+from avgtasks.engine.with_torch.mean import first_marked, rounded_to_odd, shared_infinities
 from avgtasks.errors import TooLargeError
 
 
-def merged(chunk: Chunk, lane: Lane, formula: Formula, start: int) -> memoryview:
+def merged(chunk: Chunk, lane: Lane, formula: Formula) -> memoryview:
     """A chunk's result, as bytes of its dtype that the lane will reuse.
 
-    The chunk's last operand is the base. `start` is the index of its first element.
+    The chunk's last operand is the base.
     """
     reals = 2 if chunk.dtype.is_complex else 1
-    count, dtype = reals * chunk.elements, chunk.dtype.to_real()
-    total = _Sum(lane, formula, count).of(chunk, reals * start)
+    count, dtype = reals * chunk.elements, to_torch(chunk.dtype).to_real()
+    total = _Sum(lane, formula, count).of(chunk, reals * chunk.start)
     result = lane.result.tensor(dtype, count)
     largest = torch.finfo(dtype).max
     is_usual = -largest <= total.amin().item() and total.amax().item() <= largest
@@ -53,8 +54,7 @@ class _Sum:
         return self._lane.spare(purpose).tensor(dtype or self._dtype, self._count)
 
     def _read(self, chunk: Chunk, index: int, purpose: str) -> torch.Tensor:
-        values = self._lane.upload(chunk.read(index), chunk.dtypes[index].to_real(), self._count)
-        return self._buffer(purpose).copy_(values)
+        return self._buffer(purpose).copy_(self._lane.read(chunk, index))
 
     def of(self, chunk: Chunk, start: int) -> torch.Tensor:
         formula = self._formula

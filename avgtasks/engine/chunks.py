@@ -1,0 +1,133 @@
+"""Cutting jobs into chunks that fit a thread's buffers, and reading those from the inputs."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from avgtasks.engine.digests import Digests
+from avgtasks.engine.formulas import Formula
+from avgtasks.engine.jobs import Job
+from avgtasks.formats.boxes import Box, is_row_major, slabs, tiles
+from avgtasks.formats.byte_ranges import Checksums
+from avgtasks.formats.dtypes import Dtype
+from avgtasks.formats.neighbours import fill_together
+
+Piece = tuple[Job, Box]
+_CACHE_LINE = 64
+_MOST_BYTES = 2**20  # of one input in a chunk
+
+
+class Buffers:
+    """One thread's memory, which is reused from chunk to chunk."""
+
+    def __init__(self) -> None:
+        self._by_purpose: dict[object, memoryview] = {}
+
+    def get(self, purpose: object, size: int) -> memoryview:
+        """This many bytes, aligned, with whatever was left in them."""
+        buffer = self._by_purpose.get(purpose)
+        if buffer is None or len(buffer) < size:
+            raw = np.empty(size + _CACHE_LINE, np.uint8)
+            buffer = self._by_purpose[purpose] = raw[-raw.ctypes.data % _CACHE_LINE :].data
+        return buffer[:size]
+
+
+class Reading:
+    """What the chunks of one pass share. `base` and `inputs` are names, for messages."""
+
+    def __init__(self, inputs: list[str], base: str | None, digests: Digests | None) -> None:
+        self.inputs, self.base = inputs, base
+        self.checksums, self.digests = Checksums(), digests
+
+
+class Chunk:
+    """The same elements of each input, oldest first, and then of a merge's base.
+
+    It is a box of a large tensor, or small ones end to end.
+    """
+
+    def __init__(self, pieces: list[Piece], reading: Reading) -> None:
+        self.pieces, self._reading = pieces, reading
+        self.job, first = pieces[0]
+        self.elements = sum(box.elements for _, box in pieces)
+        # The row-major index of the first element, where a formula needs it.
+        self.start = first.start or 0
+        self.dtypes = [tensor.dtype for tensor in self.job.operands]
+        self.dtype, self.coefficients = self.job.dtype, self.job.coefficients
+        self._operands = [job.operands for job, _ in pieces]
+        self._are_whole = all(box.elements == job.tensors[0].elements for job, box in pieces)
+        self._checked: set[int] = set()
+
+    def fill(self, index: int, buffer: memoryview) -> None:
+        """Read one operand's elements. The first time, they are also checked and hashed."""
+        is_new = index not in self._checked
+        self._checked.add(index)
+        checksums = self._reading.checksums if is_new else None
+        digests = self._reading.digests if is_new else None
+        tensors = [operands[index] for operands in self._operands]
+        size, start = self.dtypes[index].itemsize, 0
+        is_filled = self._are_whole and fill_together(tensors, buffer[: self.elements * size], checksums)
+        if is_filled and not digests:
+            return
+        for tensor, (_, box) in zip(tensors, self.pieces, strict=True):
+            end = start + box.elements * size
+            data, start = buffer[start:end], end
+            if not is_filled:
+                tensor.fill(box, data, checksums)
+            if digests and box.start is not None:
+                digests.add(tensor, box.start, data)
+
+    def locate(self, index: int, element: int) -> tuple[str, str]:
+        """The operand's name and the element's key."""
+        ends = itertools.accumulate(box.elements for _, box in self.pieces)
+        job = next(job for (job, _), end in zip(self.pieces, ends, strict=True) if element < end)
+        if self._reading.base and index == len(job.tensors):
+            return self._reading.base, job.name
+        inputs = self._reading.inputs[-len(job.tensors) :]  # all, or the newest alone
+        return inputs[index], job.name
+
+
+def _cut(job: Job, limit: int, in_runs: bool) -> Iterator[Box]:
+    """Cut a job into boxes of at most `limit` elements, shaped to suit how its inputs lie.
+
+    With `in_runs`, each box is one row-major run in any case.
+    """
+    tensors = job.operands
+    if all(tensor.unbroken for tensor in tensors):
+        return slabs((tensors[0].elements,), limit)  # a flat run needs no shape
+    if in_runs or all(is_row_major(v.shape, v.strides) for t in tensors for v in t.views):
+        return slabs(tensors[0].shape, limit)
+    return tiles(tensors[0].shape, limit)
+
+
+@functools.lru_cache(maxsize=64)
+def _widest(dtypes: tuple[Dtype, ...]) -> int:
+    return max(dtype.itemsize for dtype in dtypes)
+
+
+def grouped_pieces(
+    jobs: Iterable[Job], formulas: Mapping[Job, Formula], most_elements: int
+) -> Iterator[list[Piece]]:
+    """The pieces of each chunk. Small ones share a chunk if they are computed alike."""
+    waiting: dict[object, list[Piece]] = defaultdict(list)
+    filled: dict[object, int] = defaultdict(int)
+    for job in jobs:
+        formula = formulas.get(job)
+        needs_indexes = bool(formula and formula.thinning)
+        dtypes = job.dtype, *[tensor.dtype for tensor in job.operands]
+        kind = job.rule, job.coefficients, formula, dtypes
+        limit = min(most_elements, _MOST_BYTES // _widest(dtypes))
+        for box in _cut(job, limit, needs_indexes):
+            # The end of a large tensor is read while its start is, and keeps small ones together.
+            if needs_indexes or 2 * box.elements > limit or box.start != 0:
+                yield [(job, box)]
+                continue
+            if filled[kind] + box.elements > limit:
+                yield waiting.pop(kind)
+                filled[kind] = 0
+            waiting[kind].append((job, box))
+            filled[kind] += box.elements
+    yield from waiting.values()

@@ -1,0 +1,112 @@
+"""The C kernel, for finite fp16, bf16, fp32 and fp64 on the CPU. It is absent without a compiler.
+
+Whatever it declines, torch computes, with the same bits.
+"""
+
+import math
+from importlib.util import find_spec
+from typing import Any, Literal, NamedTuple
+
+from avgtasks.engine.chunks import Buffers, Chunk
+from avgtasks.engine.formulas import Cutoff, Draw, Formula
+from avgtasks.formats import dtypes
+from avgtasks.formats.dtypes import Dtype
+
+Variant = Literal["AVX2", "portable"]
+# The best variant for this processor; None if the kernel was not built.
+VARIANT: Variant | None = None
+if find_spec("avgtasks.engine.kernel._native"):
+    from avgtasks.engine.kernel import _native
+
+    VARIANT = "AVX2" if _native.HAS_AVX2 else "portable"
+
+_KINDS = {dtypes.FLOAT16: 0, dtypes.BFLOAT16: 1, dtypes.FLOAT32: 2, dtypes.FLOAT64: 3}
+_CUTOFF, _DRAW = 1, 2
+
+
+class _Settings(NamedTuple):
+    is_wide: bool
+    # That of a mean, or the least one of an election.
+    divisor: float
+    scale: float = 1.0
+    base_factor: float = 1.0
+    elects: bool = False
+    divides: bool = False
+
+
+def describe() -> str:
+    """What does the arithmetic here, as `avgtasks --version` says it."""
+    if VARIANT:
+        return f"the C kernel ({VARIANT})"
+    return "torch, which is slower. For the C kernel, install again with a C compiler at hand"
+
+
+def takes(*kinds: Dtype) -> bool:
+    """Whether the kernel knows all these dtypes."""
+    return all(kind in _KINDS for kind in kinds)
+
+
+def widen(data: memoryview, dtype: Dtype, target: memoryview) -> None:
+    """Convert stored elements into an array of as many fp32 or fp64 values."""
+    source, is_wide = (data, _KINDS[dtype]), target.itemsize == 8
+    _native.widen(VARIANT == "AVX2", len(target), source, target, is_wide)
+
+
+class Kernel:
+    """Computes chunks on one thread. Each method gives None for a chunk that it declines."""
+
+    def __init__(self, variant: Variant, buffers: Buffers) -> None:
+        self._avx2, self._buffers = variant == "AVX2", buffers
+
+    def mean(self, chunk: Chunk, is_wide: bool) -> memoryview | None:
+        """The weighted mean, as bytes that the next chunk overwrites."""
+        settings = _Settings(is_wide, math.fsum(chunk.coefficients))
+        return self._combine(chunk, [(weight,) for weight in chunk.coefficients], None, settings)
+
+    def merged(self, chunk: Chunk, formula: Formula) -> memoryview | None:
+        """The formula's result, as bytes that the next chunk overwrites."""
+        rules = [_thinning(rule) for rule in formula.thinning] or [()] * len(formula.weights)
+        factors = [(weight, *rule) for weight, rule in zip(formula.weights, rules, strict=True)]
+        least = min(filter(None, formula.weights), default=1.0)
+        settings = _Settings(
+            formula.wide, least, formula.scale, formula.base_factor, formula.elects, formula.divides
+        )
+        base = self._read(chunk, len(factors), "base")
+        return self._combine(chunk, factors, base, settings)
+
+    def _read(self, chunk: Chunk, index: int, purpose: object) -> tuple[memoryview, int]:
+        dtype = chunk.dtypes[index]
+        buffer = self._buffers.get(purpose, chunk.elements * dtype.itemsize)
+        chunk.fill(index, buffer)
+        return buffer, _KINDS[dtype]
+
+    def _combine(
+        self,
+        chunk: Chunk,
+        factors: list[tuple[Any, ...]],
+        base: tuple[memoryview, int] | None,
+        settings: _Settings,
+    ) -> memoryview | None:
+        """Read the inputs a few at a time, so that memory does not grow with their number."""
+        count, step, carried = chunk.elements, _native.MOST_TERMS, None
+        result = self._buffers.get("result", count * chunk.dtype.itemsize)
+        if len(factors) > step:
+            carried = self._buffers.get("sums", -(-count // _native.BLOCK) * _native.CARRIED_BYTES)
+        for first in range(0, len(factors), step):
+            terms = [
+                (self._read(chunk, first + row, row), *factor)
+                for row, factor in enumerate(factors[first : first + step])
+            ]
+            target = (result, _KINDS[chunk.dtype]) if first + step >= len(factors) else None
+            if not _native.combine(
+                self._avx2, count, chunk.start, terms, first == 0, base, carried, target, settings
+            ):
+                return None
+        return result
+
+
+def _thinning(rule: Cutoff | Draw) -> tuple[Any, ...]:
+    """The rest of a Term in _native.c: its thinning, magnitude, limit and key."""
+    if isinstance(rule, Cutoff):
+        return _CUTOFF, rule.magnitude, rule.end, 0
+    return _DRAW, 0.0, rule.bound, rule.key

@@ -1,0 +1,135 @@
+"""What live functions, classes and models are made of, as facts that a fingerprint can hash."""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from avgtasks.models.calls import SCALARS
+from avgtasks.models.modules import is_library, location_of
+from avgtasks.models.snapshot import hash_of_tensor
+
+# A larger collection is data, not a setting.
+_MOST_ITEMS = 1000
+_BOOKKEEPING = {
+    "__dict__",
+    "__weakref__",
+    "__doc__",
+    "__module__",
+    "__firstlineno__",
+    "__slotnames__",
+}
+_NAMESPACES = ("argparse", "types")
+
+
+def facts_of_model(model: nn.Module) -> list[object]:
+    """A model's classes, settings and unsaved tensors."""
+    live = LiveCode(set)
+    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    for name, layer in model.named_modules():
+        live.facts.append(name)
+        live.visit(type(layer))
+        for key, value in (vars(layer) | layer._buffers).items():
+            if isinstance(value, torch.Tensor) and id(value) not in saved:
+                live.facts.append((key, hash_of_tensor(value)))
+            elif not key.startswith("_"):
+                live.visit({key: value})
+    return live.facts
+
+
+class LiveCode:
+    """Collects what functions and classes are made of, and what they refer to.
+
+    `from_files` gives the packages whose files say it all.
+    """
+
+    def __init__(self, from_files: Callable[[], Collection[str]]) -> None:
+        self._from_files = from_files
+        self._visited: dict[int, object] = {}
+        self.facts: list[object] = []
+        self.modules: set[str] = set()
+
+    def visit(self, value: Any) -> None:
+        if isinstance(value, (*SCALARS, bytes, Path, torch.dtype)):
+            self.facts.append(repr(value))
+            return
+        if id(value) in self._visited:
+            return
+        self._visited[id(value)] = value
+        for part in self._parts(value):
+            self.visit(part)
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, ModuleType):
+            self._is_live(value.__name__)
+        elif isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
+            yield from value.items() if isinstance(value, dict) else value
+        elif isinstance(value, CodeType):
+            yield from (value.co_code, value.co_names, value.co_consts)
+        elif isinstance(value, functools.partial):
+            yield from (value.func, value.args, value.keywords)
+        elif isinstance(value, property):
+            yield value.fget
+        elif isinstance(value, type):
+            yield value.__qualname__
+            if self._is_live(value.__module__):
+                members = vars(value).items()
+                yield from (item for item in members if item[0] not in _BOOKKEEPING)
+                yield value.__bases__
+        elif isinstance(value, FunctionType) and self._is_live(value.__globals__.get("__name__")):
+            yield from self._parts_of_function(value)
+        else:
+            yield from self._parts_of_object(value)
+
+    def _parts_of_function(self, function: FunctionType) -> Iterator[Any]:
+        yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # an empty cell
+                yield cell.cell_contents
+        read, written = _names_in(function.__code__)
+        # A global that the code itself assigns is a counter or a cache.
+        for name in sorted(read - written):
+            if name in function.__globals__:
+                yield (value := function.__globals__[name])
+                if isinstance(value, ModuleType) and self._is_live(value.__name__):
+                    yield [vars(value)[key] for key in sorted(read) if key in vars(value)]
+
+    def _parts_of_object(self, value: Any) -> Iterator[Any]:
+        yield type(value)
+        if isinstance(value, FunctionType | BuiltinFunctionType):
+            yield value.__qualname__
+        # A decorator's or a method's function.
+        for attribute in ("__wrapped__", "__func__"):
+            with suppress(Exception):
+                yield object.__getattribute__(value, attribute)
+        is_settings = self._is_live(type(value).__module__) or type(value).__module__ in _NAMESPACES
+        if is_settings and not isinstance(value, nn.Module):
+            yield getattr(value, "__dict__", None)
+
+    def _is_live(self, module_name: str | None) -> bool:
+        """Whether a module is the user's, and not fully told by its file."""
+        if module_name is None or (module := sys.modules.get(module_name)) is None:
+            return module_name != "builtins"
+        place = location_of(module)
+        if module_name != "__main__" and (place is None or is_library(place)):
+            return False
+        self.modules.add(module_name)
+        return module_name.partition(".")[0] not in self._from_files()
+
+
+def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """The names that some code and the code within it use, and the globals that they assign."""
+    read = set(code.co_names)
+    written = {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL"}
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            inner_read, inner_written = _names_in(inner)
+            read, written = read | inner_read, written | inner_written
+    return read, written

@@ -1,0 +1,39 @@
+"""Register: the one version of a result that has been uploaded."""
+
+from avgtasks.recipe.needs import Judging
+from avgtasks.records import Evaluation, RegisteredAverage, UploadedAverage, Version
+from avgtasks.reports import text
+from avgtasks.session import Session
+from avgtasks.tracking.registry import Registry
+from avgtasks.tracking.results import Results
+
+
+def register(
+    session: Session,
+    judging: Judging,
+    average: UploadedAverage | RegisteredAverage,
+    evaluation: Evaluation | None,
+) -> Version:
+    """The one version of a result. Call this under the model's lock."""
+    registry = Registry(session.connection, judging.register.name)
+    if isinstance(average, RegisteredAverage):
+        version = average.version
+    elif found := registry.version_of(average):
+        version = found
+    else:
+        evaluation = scores_of(average.build.id, evaluation)
+        description = text.markdown(text.Report(judging, average, evaluation), brief=True)
+        version = registry.create(average, evaluation, description)
+    registry.remove_copies(version)
+    registry.remember(version, average.marks)
+    if isinstance(average, UploadedAverage) and not registry.uses(average):
+        # Another run registered the same result first.
+        results = Results(session.connection, judging.register.experiment)
+        results.delete_model(average.model_id)
+        results.delete_run(average.run_id)
+    return version
+
+
+def scores_of(build: str | None, evaluation: Evaluation | None) -> Evaluation | None:
+    """The scores, unless they are another model's."""
+    return evaluation if evaluation and evaluation.subject in (None, build) else None
