@@ -6,7 +6,7 @@ ANY_PYTHON := $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
 # Without bytecode, each of the tests' many processes would compile torch and MLflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-stack test-hub test-gpu test-wheel lint bench bench-gpu bench-scaling bench-mlflow bench-quality bench-scores
+.PHONY: demo test test-fast test-stack test-hub test-gpu test-wheel lint bench bench-gpu bench-scaling bench-start bench-mlflow bench-quality bench-scores
 
 demo: .venv/.demo
 	@$(BIN)/avgtasks demo
@@ -44,6 +44,9 @@ bench-gpu:
 
 bench-scaling: .venv/.dev
 	$(BIN)/python benchmarks/scaling.py
+
+bench-start: .venv/.dev
+	$(BIN)/python benchmarks/start_up.py
 
 bench-mlflow: .venv/.dev
 	$(BIN)/python benchmarks/through_mlflow.py

@@ -59,9 +59,8 @@ def run(method, inputs, output):
 
 def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    bare = workload.measure([sys.executable, methods.__file__, "import torch", ""])["MiB"]
     print(f"{workload.machine()}.\n")
-    columns = "GB read", "s after imports", "MiB over `import torch`", "for comparison, s"
+    columns = "GB read", "s", "peak MiB", "for comparison, s"
     workload.print_row("fp16", *columns, header=True)
     for case, make in CASES.items():
         if sys.argv[1:] and not any(word in case for word in sys.argv[1:]):
@@ -78,8 +77,8 @@ def main():
                 os.environ["WEIGHT_BYTES"] = str(output.stat().st_size)
                 output.unlink()
                 other = "floor" if size > 1e9 else "load and add"
-                comparison = f"{other}: {run(other, inputs, output)['after imports']:.1f}"
-        seconds, memory = sample["after imports"], sample["MiB"] - bare
+                comparison = f"{other}: {run(other, inputs, output)['seconds']:.1f}"
+        seconds, memory = sample["seconds"], sample["MiB"]
         workload.print_row(case, f"{size / 1e9:.1f}", f"{seconds:.1f}", f"{memory:.0f}", comparison)
 
 

@@ -50,7 +50,8 @@ def run_case(case, folder, arguments):
         "avgtasks, CUDA": torch.cuda.is_available(),
         "per tensor": suffix == ".safetensors",
         "mergekit": arguments.mergekit and not adam,
-        "import torch": False,
+        "avgtasks, weighted": case.endswith("16-pt"),
+        "avgtasks, no kernel": case == "fp16-pt",
     }
     names = [name for name in methods.METHODS if possible.get(name, True)]
     ours, samples = folder / f"ours{suffix}", {}
@@ -67,21 +68,22 @@ def run_case(case, folder, arguments):
             samples.setdefault((name, cache), []).append(sample)
             if not turn and name == "avgtasks":
                 output.rename(ours)
-            elif not turn and name != "floor":
+            elif not turn and name not in ("floor", "avgtasks, weighted"):
                 check_agreement(name, ours, output)
             shutil.rmtree(outputs)
 
-    def median(name, cache, key, digits):
-        values = [sample[key] for sample in samples.get((name, cache), ())]
-        return f"{statistics.median(values):,.{digits}f}" if values else "-"
+    def median(name, cache, key):
+        return statistics.median(sample[key] for sample in samples[name, cache])
+
+    def times(name, cache):
+        if (name, cache) not in samples:
+            return "-", "-"
+        seconds = median(name, cache, "seconds")
+        return f"{seconds:.2f}", f"{seconds / median('floor', cache, 'seconds'):.2f}"
 
     for name in names:
-        times = [
-            median(name, c, key, 2)
-            for c in ("warm", "cold")
-            for key in ("seconds", "after imports")
-        ]
-        workload.print_row(case, name, *times, median(name, "warm", "MiB", 0))
+        memory = f"{median(name, 'warm', 'MiB'):,.0f}"
+        workload.print_row(case, name, *times(name, "warm"), *times(name, "cold"), memory)
 
 
 def main():
@@ -91,11 +93,8 @@ def main():
     parser.add_argument("--cold", type=int, default=1, help="turns with a cold cache")
     parser.add_argument("--mergekit", help="the python of an environment that has mergekit")
     arguments = parser.parse_args()
-    bare = workload.measure([sys.executable, methods.__file__, "import torch", ""])
-    print(
-        f"{workload.machine()}.\n`import torch`: {bare['seconds']:.2f} s, {bare['MiB']:.0f} MiB.\n"
-    )
-    columns = "warm, s", "after imports", "cold, s", "after imports", "peak MiB"
+    print(f"{workload.machine()}.\n")
+    columns = "warm, s", "times the floor", "cold, s", "times the floor", "peak MiB"
     workload.print_row("case", "method", *columns, header=True)
     for case in arguments.cases:
         with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:

@@ -31,10 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def command() -> None:
         wants_json = getattr(arguments, "json", False)
+        needs_no_server = arguments.command in ("average", "inspect")
+        if needs_no_server:
+            _import_numpy_without_threads()
         with (
             _output_to_stderr(wants_json or arguments.command == "init"),
             plain_lines(sys.stderr, every_stage=False),
-            _seldom_collecting(arguments.command in ("average", "inspect")),
+            _seldom_collecting(needs_no_server),
         ):
             text, document = _import(f"avgtasks.cli.{arguments.command}").command(arguments)
         print(json.dumps(_finite(document), allow_nan=False) if wants_json else text)
@@ -57,6 +60,14 @@ def _import(module: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _import_numpy_without_threads() -> None:
+    """Keep OpenBLAS from starting threads, which spin on the cores that ours need."""
+    if (variable := "OPENBLAS_NUM_THREADS") not in os.environ:
+        os.environ[variable] = "1"
+        _import("numpy")
+        del os.environ[variable]  # an evaluator's command inherits the environment
 
 
 @contextmanager

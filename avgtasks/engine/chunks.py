@@ -69,7 +69,9 @@ class Chunk:
         digests = self._reading.digests if is_new else None
         tensors = [operands[index] for operands in self._operands]
         size, start = self.dtypes[index].itemsize, 0
-        is_filled = self._are_whole and fill_together(tensors, buffer[: self.elements * size], checksums)
+        is_filled = self._are_whole and fill_together(
+            tensors, buffer[: self.elements * size], checksums
+        )
         if is_filled and not digests:
             return
         for tensor, (_, box) in zip(tensors, self.pieces, strict=True):

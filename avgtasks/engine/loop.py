@@ -22,10 +22,8 @@ from avgtasks.formats.tensors import expect
 from avgtasks.progress import Progress
 from avgtasks.storage.disk import pooled_handle
 
-_CHUNKS_AT_A_TIME = int(
-    os.environ.get("XB", 16)
-)  # so that each thread reads runs long enough for read-ahead
-_MOST_BUSY_THREADS, _MOST_THREADS = 8, int(os.environ.get("XT", 8))
+_CHUNKS_AT_A_TIME = 32  # so that each thread reads runs long enough for read-ahead
+_MOST_THREADS = 8
 # Threads that run for less than this share of the time are waiting for their inputs.
 _BUSY_SHARE = 0.75
 _POLL_SECONDS = 0.1
@@ -42,7 +40,7 @@ class Pass:
     """How one pass over the data runs. None of it changes the result."""
 
     # More are added while these wait for the disk.
-    threads: int = field(default_factory=lambda: min(usable_cores(), _MOST_BUSY_THREADS))
+    threads: int = field(default_factory=lambda: min(usable_cores(), _MOST_THREADS))
     # The kernel does best with few, long reads. torch goes over a chunk often, in the cache.
     chunk_elements: int = 2**19 if kernel.VARIANT else 2**17
     progress: Progress | None = None
@@ -136,11 +134,14 @@ def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
         region.elements * sum(tensor.dtype.itemsize for tensor in job.operands)
         for job, region in regions.items()
     )
+
+    def report() -> None:
+        if how.progress:
+            how.progress(work.bytes_taken, to_read)
+
     try:
         work = _Work(plan, regions, _formulas(regions, threads), how)
-        _run_threads(
-            work, threads, lambda: how.progress and how.progress(work.bytes_taken, to_read)
-        )
+        _run_threads(work, threads, report)
         work.reading.checksums.verify()
     finally:
         pooled_handle.cache_clear()

@@ -28,7 +28,7 @@ class Parts:
     def __bool__(self) -> bool:
         return bool(self.functions or self.commands or self.task_paths)
 
-    def __add__(self, other: "Parts") -> "Parts":
+    def __add__(self, other: Parts) -> Parts:
         return Parts(
             self.functions + other.functions,
             self.commands + other.commands,
@@ -45,7 +45,7 @@ class Parts:
             check_harness(code.folder, self.task_paths)
 
     @classmethod
-    def of_functions(cls, *names: str | None) -> "Parts":
+    def of_functions(cls, *names: str | None) -> Parts:
         return cls(tuple(name for name in names if name))
 
 

@@ -1,6 +1,5 @@
 """Reading a torch pickle quickly, by taking each tensor's twenty opcodes in one step."""
 
-
 import io
 import pickle
 import re

@@ -188,9 +188,7 @@ def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> Store
         kind = reference.identifier[1]
         if rest and isinstance(rest[-1], dict) and any(rest[-1].values()):
             raise _unsupported(name, key, "lazily conjugated or negated")
-        dtype = (
-            dtypes.named(rest[2].name) if call.endswith("v3") else STORAGE_DTYPES[kind.name]
-        )
+        dtype = dtypes.named(rest[2].name) if call.endswith("v3") else STORAGE_DTYPES[kind.name]
         pickled.tensors[id(outer)] = strided(storage_of(reference), dtype, shape, strides, offset)
     return pickled.tensors[id(outer)]
 

@@ -38,7 +38,9 @@ class _Record(ByteRange):
     def start(self, window: Window | None = None) -> int:
         if not self._header_size:
             reader = window if window and window.has(self.position, _LOCAL.size) else self.source
-            magic, name_size, extra_size = _LOCAL_SIZES.unpack(reader.read(self.position, _LOCAL.size))
+            magic, name_size, extra_size = _LOCAL_SIZES.unpack(
+                reader.read(self.position, _LOCAL.size)
+            )
             if magic != b"PK\3\4":
                 raise damaged(self.source.name, f"no record starts at byte {self.position:,}")
             header_size = _LOCAL.size + name_size + extra_size

@@ -74,5 +74,3 @@ class Evaluation:
         elif self.timeout:
             raise InputError("timeout is for a command. Remove it.")
         _ = self.direction
-
-

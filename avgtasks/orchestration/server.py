@@ -68,5 +68,8 @@ def _start_embedded() -> None:
     # minutes to tell it so; Prefect stops it at exit.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     # Two first starts at once would both create the embedded server's database.
-    with machine_lock("embedded-prefect", "the lock for starting Prefect", 600), get_client(sync_client=True) as client:
+    with (
+        machine_lock("embedded-prefect", "the lock for starting Prefect", 600),
+        get_client(sync_client=True) as client,
+    ):
         client.hello()

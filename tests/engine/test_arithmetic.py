@@ -7,30 +7,21 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.tensors import assert_identical, assert_same, averaged, random_states, reference_mean
+from support.tensors import (
+    any_finite,
+    assert_identical,
+    assert_same,
+    averaged,
+    mean_of,
+    random_states,
+    reference_mean,
+)
 
 from avgtasks import InputError
-from avgtasks.engine import fused
 from avgtasks.engine.loop import Pass
-from avgtasks.engine.outputs import in_memory
-from avgtasks.engine.plan import validate
-from avgtasks.engine.states import as_checkpoint
-from avgtasks.options import Options
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def mean_of(states, weights=None, how=None, **options):
-    checkpoints = [as_checkpoint(state, f"input {i}") for i, state in enumerate(states)]
-    return in_memory(validate(checkpoints, Options(**options), weights), how)
-
-
-def any_finite(dtype, count, seed):
-    """Random bit patterns: every magnitude, subnormals included."""
-    generator = torch.Generator().manual_seed(seed)
-    raw = torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, generator=generator)
-    return raw.view(dtype).nan_to_num(0.0)
 
 
 WEIGHTS = st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=12)
@@ -85,33 +76,17 @@ def test_threads_and_chunk_size_change_no_bit(dtype, threads, chunk):
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 @settings(max_examples=40)
 @given(
-    count=st.integers(1, fused.MOST_INPUTS + 2),
+    count=st.integers(1, 18),
     chunk=st.sampled_from([7, 1024, 1500, 2**18]),
     exponent=st.integers(-26, 12),
 )
 def test_a_plain_16_bit_mean_has_the_bits_of_an_fp32_sum_in_order(dtype, count, chunk, exponent):
-    assert fused.is_exact(dtype)  # or this torch has lost the fast path
     rows = torch.randn(count, 2500, generator=torch.Generator().manual_seed(count))
     rows = (rows * 2.0**exponent).to(dtype)
     rows[:, :3], rows[-1, 1], rows[0, 2] = -0.0, 0.0, 0.0
     expected = functools.reduce(np.add, rows.float().numpy()) / np.float32(count)
     result = mean_of([{"w": row.clone()} for row in rows], how=Pass(2, chunk))["w"]
     assert torch.equal(result.view(torch.int16), torch.tensor(expected).to(dtype).view(torch.int16))
-
-
-@pytest.mark.parametrize("dtype", FLOATS[:2])
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        lambda rows: functools.reduce(torch.add, rows.flip(0).float()) / len(rows),
-        lambda rows: functools.reduce(torch.add, rows) / len(rows),
-        lambda rows: rows.double().mean(0),
-    ],
-    ids=["another order", "a 16-bit sum", "a wider sum"],
-)
-def test_a_pooling_kernel_that_gives_other_bits_is_not_used(dtype, kernel, monkeypatch):
-    monkeypatch.setattr(fused, "_pooled", lambda rows: kernel(rows).to(rows.dtype))
-    assert not fused.is_exact.__wrapped__(dtype)
 
 
 def test_large_fp16_values_do_not_overflow():
@@ -249,7 +224,7 @@ def test_torchs_thread_count_is_left_as_it_was():
 
     before = torch.get_num_threads()
     torch.set_num_threads(3)
-    mean_of(random_states())
+    mean_of(random_states(), how=Pass(variant=None))
     with ThreadPoolExecutor() as pool:
         assert pool.submit(torch.get_num_threads).result() == 3
     torch.set_num_threads(before)

@@ -174,9 +174,23 @@ def imported_by(*arguments):
 
 def test_each_command_imports_only_what_it_needs():
     assert not imported_by("--help") & {"torch", "numpy", "pydantic"}
-    modules = imported_by("average", *save_all(random_states()), "-o", "out.pt")
-    assert "torch" in modules
-    assert not modules & {"mlflow", "prefect", "pydantic"}
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_ordinary_inputs_need_no_torch(suffix, dtype):
+    shapes = {"fc.weight": (40, 40), "norm.running_var": (40,)}
+    counted = [
+        state | {"norm.num_batches_tracked": torch.tensor(number), "ids": torch.arange(3)}
+        for number, state in enumerate(random_states(3, dtype, shapes))
+    ]
+    base, *inputs = save_all(counted, "{}" + suffix)
+    for command in (
+        ["average", *inputs, "--weights", "linear", "-o", f"mean{suffix}"],
+        ["average", *inputs, "--base", base, "--method", "ties", "-o", f"ties{suffix}"],
+        ["inspect", *inputs],
+    ):
+        assert not imported_by(*command) & {"torch", "mlflow", "prefect", "pydantic"}
 
 
 def test_progress_shows_on_a_terminal_only(cli, monkeypatch):

@@ -1,6 +1,6 @@
 import torch
 
-from avgtasks.engine import lane
+from avgtasks.engine.with_torch import lane
 
 
 def test_a_gpu_is_made_current_before_its_lane_allocates(monkeypatch):

@@ -21,9 +21,8 @@ def test_a_tensor_is_never_held_whole(suffix):
         save_all(
             [{"w": torch.full((120_000_000,), number, dtype=torch.float16)}], f"{number}{suffix}"
         )
-    bare = int(python(f"import torch; {PEAK}").stdout)
     ours = python(f"import avgtasks; avgtasks.average('[01]{suffix}', 'out{suffix}'); {PEAK}")
-    assert (int(ours.stdout) - bare) / 1024 < 150
+    assert int(ours.stdout) / 1024 < 100
     assert load(f"out{suffix}")["w"].aminmax() == (0.5, 0.5)
     for name in (0, 1, "out"):
         os.remove(f"{name}{suffix}")

@@ -68,3 +68,21 @@ def averaged(payloads, name="epoch_{}.pt", output="out.pt", **options):
 
     avgtasks.average(save_all(payloads, name), output, force=True, **options)
     return load(output)
+
+
+def mean_of(states, weights=None, how=None, **options):
+    """The engine's own mean, with `how` as its `Pass`."""
+    from avgtasks.engine.outputs import in_memory
+    from avgtasks.engine.plan import validate
+    from avgtasks.engine.states import as_checkpoint
+    from avgtasks.options import Options
+
+    checkpoints = [as_checkpoint(state, f"input {i}") for i, state in enumerate(states)]
+    return in_memory(validate(checkpoints, Options(**options), weights), how)
+
+
+def any_finite(dtype, count, seed):
+    """Random bit patterns: every magnitude, subnormals included."""
+    generator = torch.Generator().manual_seed(seed)
+    raw = torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, generator=generator)
+    return raw.view(dtype).nan_to_num(0.0)

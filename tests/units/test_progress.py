@@ -1,12 +1,18 @@
+import io
 import os
 import pty
+import re
 import subprocess
 import sys
 import termios
 import textwrap
 from contextlib import suppress
 
-IMPORTS = "import sys\nfrom avgtasks.progress import progress_line, status\n"
+from support.servers import wait_for
+
+from avgtasks import progress
+
+IMPORTS = "import sys\nfrom avgtasks.progress import *\n"
 
 
 def command(script):
@@ -57,9 +63,9 @@ def test_nested_blocks_share_a_line_and_leave_nothing():
 
         with progress_line("Outer") as progress:
             inner()
-            progress(0.5)
+            progress(50, 100)
             inner()
-            progress(1.0)
+            progress(100, 100)
     """)
     labels = [frame[:5] for frame in frames(output)]
     assert labels == ["Outer", "Inner", "Outer", "Outer", "Inner", "Outer", "Outer"]
@@ -87,7 +93,7 @@ def test_threads_may_finish_in_any_order():
         def work(number):
             with status(f"Run {number}"), progress_line("Averaging") as progress:
                 for tenth in range(11):
-                    progress(tenth / 10)
+                    progress(tenth, 10)
                     time.sleep(number % 5 / 1000)
 
         with ThreadPoolExecutor(8) as pool:
@@ -104,7 +110,7 @@ def test_what_user_code_prints_stays():
         with status("Outer"), progress_line("Inner") as progress:
             assert (sys.stdout, sys.stderr) == streams
             print("out")
-            progress(0.5)
+            progress(50, 100)
             print("err", file=sys.stderr)
     """)
     unended, out, err, last = screen(output)
@@ -115,7 +121,7 @@ def test_text_is_plain_and_fits_the_terminal():
     output = on_terminal(
         r"""
         with status("[bold]{n}[/x] %s\n\x1b[A"), progress_line("long " * 40) as progress:
-            progress(0.5)
+            progress(50, 100)
         """,
         columns=30,
     )
@@ -128,7 +134,7 @@ def test_the_process_is_left_as_it_was():
         import multiprocessing, threading
 
         with progress_line("Averaging") as progress:
-            progress(0.5)
+            progress(50, 100)
         assert threading.active_count() == 1
         multiprocessing.set_start_method("spawn")
     """)
@@ -138,7 +144,7 @@ def test_work_goes_on_without_tqdm():
     output = on_terminal("""
         sys.modules["tqdm"] = None
         with status("Outer"), progress_line("Inner") as progress:
-            progress(0.5)
+            progress(50, 100)
         print("done")
     """)
     assert output == "done\r\n"
@@ -152,7 +158,7 @@ def test_work_goes_on_when_the_terminal_has_gone():
         sys.stderr = open(theirs, "w")
         with progress_line("Averaging") as progress:
             os.close(ours)
-            progress(0.5)
+            progress(50, 100)
         sys.stderr = sys.__stderr__
         print("done")
     """)
@@ -162,8 +168,29 @@ def test_work_goes_on_when_the_terminal_has_gone():
 def test_a_pipe_gets_nothing_and_costs_no_import():
     script = """
         with status("Outer"), progress_line("Inner") as progress:
-            progress(0.5)
+            progress(50, 100)
         assert "tqdm" not in sys.modules
     """
     result = subprocess.run(command(script), capture_output=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
+
+
+def test_a_terminal_sees_bytes_the_rate_and_the_time_left():
+    output = on_terminal("""
+        import time
+        with progress_line("Averaging") as progress:
+            time.sleep(0.1)
+            progress(2_000_000_000, 8_000_000_000)
+    """)
+    assert re.search(r"25% .* 2.00GB of 8.00GB, [\d.]+[MG]B/s, 00:\d\d left", frames(output)[-1])
+
+
+def test_a_log_gets_each_stage_and_is_reminded_of_a_slow_one(monkeypatch):
+    monkeypatch.setattr(progress, "_FIRST_REMINDER_SECONDS", 0.01)
+    with progress.plain_lines(log := io.StringIO(), every_stage=True):
+        with progress.progress_line("Averaging") as report:
+            report(2_000_000, 8_000_000)
+            wait_for(lambda: log.getvalue().count("\n") == 2, "a reminder")
+    first, reminder = log.getvalue().splitlines()
+    assert first == "Averaging..."
+    assert re.fullmatch(r"Averaging: 2 of 8 MB, [\d,]+ MB/s, \d+ s left...", reminder)
