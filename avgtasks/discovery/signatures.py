@@ -32,8 +32,7 @@ def _describe(file: FileSource) -> object:
     if file.size <= _SMALL_BYTES:
         return hashlib.sha256(file.read(0, file.size)).hexdigest()
     if file.read(0, 4) == b"PK\3\4" and (archive := ZipReader(file)).has_crcs:
-        records = [(name, info.file_size, info.CRC) for name, info in archive.records.items()]
-        return int(file.saved_at or 0), records
+        return int(file.saved_at or 0), archive.directory()
     # Nothing in the file vouches for its bytes, so only the change time, which no one can set,
     # shows an overwrite. The samples tell apart two files that were written at one moment.
     status = os.stat(file.path)

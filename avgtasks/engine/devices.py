@@ -21,7 +21,7 @@ def resolve_device(name: str) -> torch.device:
 
 
 def gpu_for_arithmetic(name: str) -> torch.device | None:
-    """The GPU that averages, or None for the CPU. Averaging waits on the disk, so `auto` is None."""
+    """The GPU that averages, or None for the CPU. `auto` is the CPU: the disk is the limit."""
     return resolve_device(name) if name.startswith("cuda") else None
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from avgtasks.engine.formulas import Formula
-from avgtasks.engine.statistics import Statistics
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor
+
+if TYPE_CHECKING:  # statistics use the kernel, which takes jobs
+    from avgtasks.engine.statistics import Statistics
 
 Rule = Literal["mean", "equal", "newest", "floor"]
 ALONE = (1.0,)  # the coefficients of a job with one tensor
@@ -25,7 +27,7 @@ class Merging:
     density: float
     # For each input, what its random draws derive from.
     streams: tuple[str, ...]
-    statistics: Statistics = field(compare=False)
+    statistics: "Statistics" = field(compare=False)
     # Gives a job's whole result as a live tensor, for the rare rule that depends on it.
     evaluate: Callable[["Job"], Any] = field(compare=False)
 

@@ -184,7 +184,7 @@ class _Writer(pickle._Pickler):
 
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
         if type(value) is int or type(value) is bool:  # most are, and need none of the look-ups
-            self.dispatch[type(value)](self, value)
+            self.dispatch[type(value)](self, value)  # type: ignore[arg-type]
             return
         value = self.replacements.get(id(value), value)
         if id(value) in self.memo or not isinstance(value, _Callable):

@@ -80,6 +80,15 @@ class ZipReader:
             else:
                 self.records[name], self._zip = info, archive
 
+    def directory(self) -> list[tuple[str, int, int | None]]:
+        """The name, size and CRC of each record."""
+        return [
+            (name, record.size, record.crc)
+            if isinstance(record, _Record)
+            else (name, record.file_size, record.CRC)
+            for name, record in self.records.items()
+        ]
+
     def _record(self, name: str) -> _Record | zipfile.ZipInfo:
         if name not in self.records:
             raise damaged(self.source.name, f"it has no record {name!r}")

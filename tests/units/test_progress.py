@@ -187,10 +187,12 @@ def test_a_terminal_sees_bytes_the_rate_and_the_time_left():
 
 def test_a_log_gets_each_stage_and_is_reminded_of_a_slow_one(monkeypatch):
     monkeypatch.setattr(progress, "_FIRST_REMINDER_SECONDS", 0.01)
-    with progress.plain_lines(log := io.StringIO(), every_stage=True):
-        with progress.progress_line("Averaging") as report:
-            report(2_000_000, 8_000_000)
-            wait_for(lambda: log.getvalue().count("\n") == 2, "a reminder")
+    with (
+        progress.plain_lines(log := io.StringIO(), every_stage=True),
+        progress.progress_line("Averaging") as report,
+    ):
+        report(2_000_000, 8_000_000)
+        wait_for(lambda: log.getvalue().count("\n") == 2, "a reminder")
     first, reminder = log.getvalue().splitlines()
     assert first == "Averaging..."
     assert re.fullmatch(r"Averaging: 2 of 8 MB, [\d,]+ MB/s, \d+ s left...", reminder)
