@@ -17,6 +17,7 @@ from avgtasks.models import fingerprint
 from avgtasks.models.build import ModelSpec, loader_for
 from avgtasks.models.user_code import UserCode
 from avgtasks.recipe.needs import Code
+from avgtasks.records import Selection
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.disk import pooled_handle
 from avgtasks.storage.downloads import Downloads
@@ -47,6 +48,8 @@ class Session:
         self.connection = Connection(address or Address.of_process())
         # The name of the connection block, for the other machines that this run asks for help.
         self.block = block
+        # What a command has found before it started its flow, which need not look again.
+        self.selection: Selection | None = None
         self.scratch = Scratch()
         self.results = results or self.scratch
         self._downloads = Downloads(self.scratch)

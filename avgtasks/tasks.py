@@ -30,12 +30,10 @@ from avgtasks.records import (
 )
 from avgtasks.stages import average as average_stage
 from avgtasks.stages import discover as discover_stage
-from avgtasks.stages import evaluate as evaluate_stage
 from avgtasks.stages import fetch as fetch_stage
 from avgtasks.stages import promote as promote_stage
 from avgtasks.stages import register as register_stage
 from avgtasks.stages import validate as validate_stage
-from avgtasks.stages.register import upload as upload_stage
 
 __all__ = ["average", "discover", "evaluate", "fetch", "promote", "register", "validate"]
 
@@ -47,7 +45,9 @@ _step = task(cache_policy=NO_CACHE, persist_result=False)
 def discover(recipe: Recipe) -> Selection:
     """Choose the checkpoints. While training has too few, the selection's `waiting` says so."""
     with task_session() as session:
-        return discover_stage.discover(session, recipe.source, recipe.select, recipe.average)
+        return session.selection or discover_stage.discover(
+            session, recipe.source, recipe.select, recipe.average
+        )
 
 
 @_step
@@ -87,6 +87,8 @@ def average(
 @_step
 def evaluate(recipe: Recipe, result: ScratchAverage | RegisteredAverage) -> Evaluation:
     """Export the result, and score that, its best input and the alias's holder."""
+    from avgtasks.stages import evaluate as evaluate_stage  # late: an idle run needs no torch
+
     with task_session() as session:
         return evaluate_stage.evaluate(session, Judging.of(recipe), result)
 
@@ -100,6 +102,8 @@ def upload(
     """Put the result in MLflow, unless it is there. A GPU job does this half of `register`."""
     if not isinstance(result, ScratchAverage):
         return result
+    from avgtasks.stages.register import upload as upload_stage  # late, as in `evaluate`
+
     document = recipe.model_dump(mode="json", exclude_defaults=True)
     with task_session() as session:
         return upload_stage.upload(session, Judging.of(recipe), document, result, scores)

@@ -14,6 +14,7 @@ from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 from typing import Any
 
+from avgtasks.cli.libraries import importing
 from avgtasks.cli.parser import build_parser
 from avgtasks.errors import AvgtasksError, InputError, redact
 from avgtasks.progress import plain_lines
@@ -51,15 +52,8 @@ def options_of(arguments: Namespace, without: str) -> dict[str, Any]:
 
 
 def _import(module: str) -> ModuleType:
-    """Import with garbage collection off: torch's import makes none, and looking is slow."""
-    if module in sys.modules:
-        return sys.modules[module]
-    gc.disable()
-    try:
+    with importing():
         return importlib.import_module(module)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _import_numpy_without_threads() -> None:

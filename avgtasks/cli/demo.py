@@ -10,9 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from avgtasks.cli import Printed
-from avgtasks.cli.libraries import prepare_libraries
+from avgtasks.cli.libraries import importing, prepare_libraries
 from avgtasks.cli.run import printed, run_flow
 from avgtasks.errors import InputError
+from avgtasks.orchestration.embedded import embedded_server
+from avgtasks.progress import plain_lines
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome, Version
 from avgtasks.tables import table
@@ -34,15 +36,15 @@ def command(arguments: Namespace) -> Printed:
     prepare_libraries()
 
     print("Training a small network on scikit-learn's digits...", flush=True)
-    from avgtasks.demo import digits
+    embedded_server()
+    with importing():
+        from avgtasks.demo import digits
 
     digits.train_in(uri, folder / "artifacts")
     recipe_path = os.path.relpath(folder / "recipe.yaml")
-    print(
-        f"Running {recipe_path} (the embedded Prefect server takes a moment to start)...",
-        flush=True,
-    )
-    outcome = run_flow(Recipe.from_yaml(recipe_path))
+    print(f"Running {recipe_path}...", flush=True)
+    with plain_lines(sys.stdout, every_stage=False):
+        outcome = run_flow(Recipe.from_yaml(recipe_path))
     tools = "" if shutil.which("avgtasks") else f"{os.path.relpath(Path(sys.executable).parent)}/"
     lines = [
         printed(outcome)[0],

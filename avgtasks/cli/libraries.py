@@ -1,14 +1,31 @@
-"""Settings for MLflow and Prefect that suit a terminal. Call these before importing them."""
+"""Importing large libraries quickly, and the settings for a terminal that they need before."""
 
+import gc
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-# Prefect's own limit of 20 s is too short for its first start on a small machine.
+# A recipe's code may use Prefect too, whose limit of 20 s for a start is short for a small machine.
 _EMBEDDED = {
     "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
 }
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Import with garbage collection off: imports make no garbage, and looking for it is slow."""
+    modules_before = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules_before:
+            gc.freeze()
+        gc.enable()
 
 
 def _defaults(**variables: str) -> None:

@@ -1,22 +1,22 @@
-"""Finding Prefect's server, or starting the embedded one."""
+"""Finding Prefect's server, and explaining its failures."""
 
-import signal
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
 
 import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.settings import get_current_settings
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact
-from avgtasks.storage.locks import machine_lock
+from avgtasks.orchestration.embedded import embedded_server, is_embedded
+from avgtasks.progress import status
 
 
 def server_url() -> str | None:
-    return get_current_settings().api.url
+    """The address of the server that outlasts this command, if there is one."""
+    url = get_current_settings().api.url
+    return None if is_embedded(url) else url
 
 
 def require_server(needed_by: str) -> str:
@@ -53,23 +53,16 @@ def prefect_explained() -> Iterator[None]:
         ) from None
 
 
-def reach_prefect() -> None:
-    """Check the server, or start the embedded one."""
+@contextmanager
+def prefect_for_flows() -> Iterator[None]:
+    """Wait for the configured server, or else the embedded one, and have the flows use it."""
     if server_url():
         with prefect_server("The flow") as client:
             client.hello()
+        with prefect_explained():
+            yield
         return
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(copy_context().run, _start_embedded).result()
-
-
-def _start_embedded() -> None:
-    # The server inherits this thread's mask. If Ctrl-C ended it too, the flow would wait for
-    # minutes to tell it so; Prefect stops it at exit.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    # Two first starts at once would both create the embedded server's database.
-    with (
-        machine_lock("embedded-prefect", "the lock for starting Prefect", 600),
-        get_client(sync_client=True) as client,
-    ):
-        client.hello()
+    with status("Starting Prefect"):
+        embedded_server().wait_until_ready()
+    with temporary_settings({PREFECT_API_URL: embedded_server().url}), prefect_explained():
+        yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -10,19 +11,23 @@ from avgtasks.progress import waiting_for
 from avgtasks.storage.scratch import cache_root
 
 
+def lock_file(name: str) -> Path:
+    folder = cache_root() / "locks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / name
+
+
 @contextmanager
 def machine_lock(name: str, purpose: str, seconds: float) -> Iterator[None]:
     """Hold the lock called `name`, waiting at most `seconds`. Messages call it by its `purpose`."""
-    folder = cache_root() / "locks"
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / name)
+    lock = FileLock(lock_file(name))
     try:
         with waiting_for(f"{purpose}, which another run on this machine holds"):
             lock.acquire(timeout=seconds)
     except Timeout:
         raise AvgtasksError(
             f"Another run on this machine has held {purpose} for {seconds:g} s. If it is stuck, "
-            f"stop it, which frees the lock; `fuser {folder / name}` gives its process id."
+            f"stop it, which frees the lock; `fuser {lock.lock_file}` gives its process id."
         ) from None
     try:
         yield
