@@ -9,6 +9,13 @@ __all__ = ["MlflowConnection"]
 class MlflowConnection(Block):
     """Where avgtasks finds MLflow, and how it signs in.
 
+    Attributes:
+        tracking_uri: The address of MLflow's server or database.
+        username: For basic authentication, with `password`.
+        password: That user's password.
+        token: A bearer token, in place of a user and a password.
+        environment: More variables for the run, such as S3 keys or MLFLOW_WORKSPACE.
+
     Example:
         Name the block when you deploy a recipe:
         ```bash

@@ -82,7 +82,17 @@ def _as_first(plan: Plan) -> OrderedDict[str, Any]:
 
 
 def average_weights(state_dicts: Sequence[Mapping[str, Any]]) -> OrderedDict[str, Any]:
-    """Catalyst's function: the mean of some state dicts."""
+    """Average some state dicts, as Catalyst's function of this name does.
+
+    Args:
+        state_dicts: Tensors by name, with the same names in each. They are not changed.
+
+    Returns:
+        The mean, with the first one's keys in their order.
+
+    Raises:
+        KeyError: The names differ. It is an InputError too.
+    """
     named = [as_checkpoint(state, f"state dict {i}") for i, state in enumerate(state_dicts)]
     return _as_first(_plan(named))
 
@@ -90,7 +100,18 @@ def average_weights(state_dicts: Sequence[Mapping[str, Any]]) -> OrderedDict[str
 def get_averaged_weights_by_path_mask(
     path_mask: str, logdir: StrPath | None = None
 ) -> OrderedDict[str, Any]:
-    """Catalyst's function: the mean of the files that match, in `<logdir>/checkpoints` if given."""
+    """Average the files that match a glob, as Catalyst's function of this name does.
+
+    Args:
+        path_mask: The glob, such as "train.*.pth".
+        logdir: If given, the glob is matched in its folder `checkpoints`.
+
+    Returns:
+        The mean of the files' `model_state_dict`, or of their bare state dicts.
+
+    Raises:
+        InputError: Nothing matches, or the files cannot be averaged.
+    """
     folder = "" if logdir is None else glob.escape(os.path.join(logdir, "checkpoints"))
     pattern = os.path.join(folder, path_mask)
     paths = sorted(glob.glob(pattern), key=natural_order)
@@ -100,7 +121,17 @@ def get_averaged_weights_by_path_mask(
 
 
 def average_checkpoints(inputs: Sequence[StrPath]) -> dict[str, Any]:
-    """fairseq's function: the first file's dict, with `model` (or `model_state`) averaged."""
+    """Average checkpoint files, as fairseq's function of this name does.
+
+    Args:
+        inputs: The files' paths.
+
+    Returns:
+        The first file's dict, with `model` (or `model_state`) replaced by the mean.
+
+    Raises:
+        KeyError: The files' weights have different names. It is an InputError too.
+    """
     plan = _fairseq_plan(inputs)
     first, section = plan.checkpoints[0], plan.options.section
     assert first.pickled
@@ -122,7 +153,19 @@ def _fairseq_plan(inputs: Sequence[StrPath]) -> Plan:
 
 
 def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
-    """OpenTransformer's function: average epochs `start` to `end`. Returns the path written."""
+    """Average a range of epochs into a file, as OpenTransformer's function of this name does.
+
+    Args:
+        datadir: The folder with the files `model.epoch.N.pt`.
+        start: The first epoch.
+        end: The last epoch, which is included.
+
+    Returns:
+        The path of `model.average.from{start}to{end}.pt` in that folder. It is replaced if it exists.
+
+    Raises:
+        InputError: A file is missing, or the files cannot be averaged.
+    """
     epochs = range(int(start), int(end) + 1)
     plan = _plan(_open([Path(datadir, f"model.epoch.{epoch}.pt") for epoch in epochs]))
     output = Path(datadir, f"model.average.from{start}to{end}.pt")

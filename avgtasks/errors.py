@@ -6,11 +6,18 @@ from collections.abc import Iterable
 
 
 class AvgtasksError(Exception):
-    """Base of every error that avgtasks raises on purpose."""
+    """Base of every error that avgtasks raises on purpose. Its text gives the cause and the remedy.
+
+    Unless it is an `InputError`, the same call may work later: a server was down, say, or a file
+    changed while it was being read. A command exits with status 1.
+    """
 
 
 class InputError(AvgtasksError):
-    """A checkpoint, an option, the recipe or the code that it names is at fault."""
+    """A checkpoint, an option, the recipe or the code that it names is at fault.
+
+    Trying again does not help until that is corrected. A command exits with status 2.
+    """
 
 
 class DamagedError(InputError):

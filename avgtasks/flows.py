@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable
 
 from prefect import flow, get_run_logger
-from prefect.flow_runs import pause_flow_run
 
 from avgtasks import tasks
 from avgtasks.errors import AvgtasksError
 from avgtasks.orchestration.gpu_job import delegate, warned_without_gpu
 from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
-from avgtasks.orchestration.server import require_server
+from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
+from avgtasks.orchestration.approval import already_asked, check_can_pause, wait_for_approval
 from avgtasks.orchestration.sessions import flow_session
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.needs import Code, Making
@@ -25,11 +25,11 @@ from avgtasks.records import (
 from avgtasks.session import Session
 from avgtasks.stages.average import file_marks, recall
 from avgtasks.stages.promote import outcome_of
+from avgtasks.tracking.labels import outcome_label
 
 __all__ = ["average_checkpoints"]
 
 _MOST_ROUNDS = 10
-_APPROVAL_SECONDS = 24 * 3600
 
 
 @flow(name="average-checkpoints", persist_result=False)
@@ -43,6 +43,8 @@ def average_checkpoints(
     gpu_deployment: str | None = None,
     gpu_timeout: float = 6 * 3600,
     force: bool = False,
+    registry_uri: str | None = None,
+    workspace: str | None = None,
 ) -> Outcome:
     """Average a recipe's checkpoints, then evaluate, register and promote the result.
 
@@ -55,21 +57,32 @@ def average_checkpoints(
         gpu_deployment: The deployment that `avgtasks deploy --gpu-pool` made for the heavy stages.
         gpu_timeout: Seconds to wait for that job, its time in the queue included.
         force: Search and judge again although the checkpoints and the code are as before.
+        registry_uri: The registry's address, if neither a block nor MLFLOW_REGISTRY_URI has one.
+        workspace: The MLflow workspace, if the block names none.
+
+    Returns:
+        The version that is the result, whether this run made and promoted it, and why.
     """
     recipe = recipe._for_run(run_id)
     making = Making.of(recipe)
-    shared = {"connection": connection, "tracking_uri": tracking_uri, "dask": dask}
-    with flow_session(connection, tracking_uri) as session:
+    where = {"connection": connection, "tracking_uri": tracking_uri}
+    # Only if they are set, as a GPU worker with the first release does not know them.
+    later = {"registry_uri": registry_uri, "workspace": workspace}
+    where |= {name: value for name, value in later.items() if value}
+    shared = where | {"dask": dask}
+    with flow_session(**where) as session:
 
         def heavy_stages(order: Order) -> Delivery:
             if gpu_deployment:
                 return delegate(session, recipe, order, gpu_deployment, gpu_timeout, shared)
             return _heavy_stages(session, recipe, order, dask)
 
+        label_flow_run(recipe.registry.name, None, "started")
         if recipe.promote and recipe.promote.approval:
-            require_server("promote.approval")
+            check_can_pause()
         selection = tasks.discover(recipe)
         if selection.waiting:
+            label_flow_run(recipe.registry.name, None, "nothing yet")
             return _logged(Outcome(recipe.registry.name, None, False, False, selection.waiting))
         marks = file_marks(session, making, selection)
         if not force and (known := recall(session, making, marks)):
@@ -79,10 +92,13 @@ def average_checkpoints(
         # A GPU worker of another release knows the result by other marks.
         average = dataclasses.replace(built.average, marks=(*built.average.marks, *marks))
         version = tasks.register(recipe, average, built.evaluation)
+        link_to_mlflow(session.connection, version)
         registered = built.average.registered(version)
         verdict = _judge(
             recipe, version, built.evaluation, force, lambda: heavy_stages(registered).evaluation
         )
+        alias = recipe.promote.alias if recipe.promote else None
+        label_flow_run(version.name, version.version, outcome_label(verdict, alias))
         return _logged(outcome_of(session, version, verdict))
 
 
@@ -106,9 +122,16 @@ def gpu_job(
     connection: str | None = None,
     tracking_uri: str | None = None,
     dask: str | None = None,
+    registry_uri: str | None = None,
+    workspace: str | None = None,
 ) -> None:
     """The heavy stages of average-checkpoints, which starts this flow itself."""
-    with flow_session(connection, tracking_uri) as session:
+    with flow_session(
+        connection=connection,
+        tracking_uri=tracking_uri,
+        registry_uri=registry_uri,
+        workspace=workspace,
+    ) as session:
         box = Mailbox(session, recipe.registry, mailbox)
         order = warned_without_gpu(box.collect_order(), recipe.average.device)
         box.post_delivery(_heavy_stages(session, recipe, order, dask))
@@ -129,9 +152,11 @@ def _judge(
             return verdict
         if verdict.needs == "scores":
             scores, approved = score_again(), False
+        elif other := already_asked(version):
+            reason = f"Nothing new: version {version.version} waits for approval in run {other!r}."
+            return Verdict(False, reason, repeated=True)
         else:
-            get_run_logger().info("%s Resume this run to approve, or cancel it.", verdict.reason)
-            pause_flow_run(timeout=_APPROVAL_SECONDS, poll_interval=2, key=f"approval-{attempt}")
+            wait_for_approval(version, verdict.reason, attempt)
             approved = True
     raise AvgtasksError(f"The alias of {version.name} keeps moving. Run again when it is quiet.")
 

@@ -18,6 +18,9 @@ def load_weights(source: str | os.PathLike[str], *, section: str | None = None) 
 
     Returns:
         The tensors by name, on the CPU. Those that were tied are tied again.
+
+    Raises:
+        InputError: The source is missing, damaged or no checkpoint, or it needs a `section`.
     """
     with any_store() as open_uri:
         return load_state(open_checkpoint(open_uri(os.fspath(source))), section)

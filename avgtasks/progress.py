@@ -75,6 +75,12 @@ def progress_line(label: str) -> Iterator[Progress]:
         yield report
 
 
+def tell(text: str) -> None:
+    """Give a command's user a line that stays. Flows in other programs have their log for it."""
+    if _Log.stream:
+        _line.say(text, _Log.stream)
+
+
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
     """Say on standard error what a block waits for, if it takes long. Flows do so too."""

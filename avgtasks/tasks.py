@@ -15,6 +15,7 @@ from prefect.cache_policies import NO_CACHE
 
 from avgtasks.orchestration.dask import dask_cluster
 from avgtasks.orchestration.events import announce, announce_verdict
+from avgtasks.orchestration.labels import links_to_prefect
 from avgtasks.orchestration.locks import model_lock
 from avgtasks.orchestration.sessions import task_session
 from avgtasks.recipe import Recipe
@@ -34,6 +35,8 @@ from avgtasks.stages import fetch as fetch_stage
 from avgtasks.stages import promote as promote_stage
 from avgtasks.stages import register as register_stage
 from avgtasks.stages import validate as validate_stage
+from avgtasks.tracking.fitness import check_can_register
+from avgtasks.tracking.labels import label_run
 
 __all__ = ["average", "discover", "evaluate", "fetch", "promote", "register", "validate"]
 
@@ -43,7 +46,18 @@ _step = task(cache_policy=NO_CACHE, persist_result=False)
 
 @_step
 def discover(recipe: Recipe) -> Selection:
-    """Choose the checkpoints. While training has too few, the selection's `waiting` says so."""
+    """Choose the checkpoints, from listings, headers and logged scores.
+
+    Args:
+        recipe: Its `source` says where to look, and its `select` what to take.
+
+    Returns:
+        The selection: `checkpoints`, oldest first, and `skipped`, with a reason for each other
+        file. While training has saved too few, `waiting` says so, and your flow should end there.
+
+    Raises:
+        InputError: There are too few for good, or the files can be read in two ways.
+    """
     with task_session() as session:
         return session.selection or discover_stage.discover(
             session, recipe.source, recipe.select, recipe.average
@@ -52,8 +66,22 @@ def discover(recipe: Recipe) -> Selection:
 
 @_step
 def validate(recipe: Recipe, selection: Selection) -> Selection:
-    """Check keys, shapes and dtypes, from metadata alone."""
+    """Check that the checkpoints can be averaged, and that MLflow can register the result.
+
+    This compares keys, shapes and dtypes, and reads only a small sample of the weights.
+
+    Args:
+        recipe: The recipe that `discover` was given.
+        selection: What `discover` returned.
+
+    Returns:
+        The selection, with any new `notices`.
+
+    Raises:
+        InputError: The checkpoints do not fit each other, or the server is not suitable.
+    """
     with task_session() as session:
+        check_can_register(session.connection)
         return validate_stage.validate(session, Making.of(recipe), selection)
 
 
@@ -61,7 +89,16 @@ def validate(recipe: Recipe, selection: Selection) -> Selection:
 def fetch(recipe: Recipe, selection: Selection, *, wait: bool = True) -> Selection:
     """Download the weights, verify them and take their digests.
 
-    Without `wait` the downloads only start, and `average` does the rest as the bytes arrive.
+    Args:
+        recipe: The recipe that `discover` was given.
+        selection: What `validate` returned.
+        wait: With False the downloads only start, and `average` goes on as the bytes arrive.
+
+    Returns:
+        The selection. With `wait`, each checkpoint has its `digest`.
+
+    Raises:
+        AvgtasksError: A file is damaged or has changed, or its store does not answer.
     """
     with task_session() as session:
         return fetch_stage.fetch(session, recipe.average.section, selection, wait)
@@ -73,8 +110,19 @@ def average(
 ) -> ScratchAverage | RegisteredAverage:
     """Average, or search for the best average.
 
-    `dask` is the address of a Dask scheduler. `force` does the work again even if these
-    checkpoints and this code have a version, as is needed when the data has changed.
+    Args:
+        recipe: Its `average` section says how. A search also uses `model` and `evaluate`.
+        selection: What `fetch` returned.
+        dask: The address of a Dask scheduler, to spread shards or candidates over.
+        force: Do the work again even if these checkpoints and this code have a version, as is
+            needed when the evaluator's data has changed.
+
+    Returns:
+        The result, whose `uri` `load_weights` opens. A new one lies in this process's scratch
+        space; one that has a version already is that version.
+
+    Raises:
+        InputError: A weight is not finite, or the recipe's code failed.
     """
     making = Making.of(recipe)
     with task_session() as session:
@@ -86,7 +134,19 @@ def average(
 
 @_step
 def evaluate(recipe: Recipe, result: ScratchAverage | RegisteredAverage) -> Evaluation:
-    """Export the result, and score that, its best input and the alias's holder."""
+    """Export the result, and score that, its best input and the version that holds the alias.
+
+    Args:
+        recipe: It needs an `evaluate` section. The evaluator in `promote`, if any, is used instead.
+        result: What `average` returned.
+
+    Returns:
+        The scores by metric, as `average`, `best_input` and `holder`; the last two may be None.
+        `holder_version` is the holder's number.
+
+    Raises:
+        InputError: The model cannot be built or exported, or the evaluator failed.
+    """
     from avgtasks.stages import evaluate as evaluate_stage  # late: an idle run needs no torch
 
     with task_session() as session:
@@ -115,10 +175,24 @@ def register(
     result: ScratchAverage | UploadedAverage | RegisteredAverage,
     scores: Evaluation | None = None,
 ) -> Version:
-    """Upload the result, load it back and register it, once for each distinct result."""
+    """Upload the result, load it back and register it, once for each distinct result.
+
+    Args:
+        recipe: Its `register` section names the model.
+        result: What `average` returned, in this process.
+        scores: What `evaluate` returned, to be stored with the version.
+
+    Returns:
+        The version: its `name`, `version`, `uri` and `run_id`, and whether this call `created` it.
+
+    Raises:
+        AvgtasksError: The upload came back changed, or MLflow or the model's lock is not to be had.
+    """
     uploaded = upload.fn(recipe, result, scores)
     with task_session() as session, model_lock(recipe.registry.name):
         version = register_stage.register(session, Judging.of(recipe), uploaded, scores)
+        if version.created:
+            label_run(session.connection, version, "registered", links_to_prefect())
     if version.created:
         announce("registered", version)
     return version
@@ -135,9 +209,20 @@ def promote(
 ) -> Verdict:
     """Record the verdict and the report, and move the alias if the version wins.
 
-    The verdict's `needs` is "scores" if the alias moved since `evaluate`, and "approval" if the
-    recipe asks for one. Call this again with fresh scores, or with `approved`. `force` judges
-    again a version whose verdict would otherwise stand.
+    Args:
+        recipe: Its `promote` section has the alias and the rules. Without one, no alias moves.
+        version: What `register` returned.
+        scores: What `evaluate` returned for this result. None if the recipe has no evaluator.
+        approved: Whether a person has agreed, for a recipe with `promote.approval`.
+        force: Judge again a version whose verdict would otherwise stand.
+
+    Returns:
+        The verdict: whether this call `promoted` the version, and the `reason`. If `needs` is set,
+        there is no verdict yet. Call this again with fresh scores if it is "scores", since the
+        alias has moved, or with `approved` if it is "approval".
+
+    Raises:
+        AvgtasksError: MLflow or the model's lock is not to be had.
     """
     judging = Judging.of(recipe)
     with task_session() as session, model_lock(version.name):

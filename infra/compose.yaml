@@ -9,6 +9,8 @@ x-s3: &s3
   MLFLOW_S3_ENDPOINT_URL: http://s3:8333
 
 x-worker: &worker
+  # DataLoader workers pass batches through /dev/shm, which Docker limits to 64 MB.
+  shm_size: 8gb
   restart: unless-stopped
   environment:
     MLFLOW_TRACKING_URI: http://mlflow:5000
@@ -91,14 +93,20 @@ services:
 
   cpu-worker:
     <<: *worker
-    build: {context: .., dockerfile: infra/Dockerfile.cpu}
+    build:
+      context: ..
+      dockerfile: infra/Dockerfile.cpu
+      args: {TORCH_INDEX_URL: "${CPU_TORCH_INDEX_URL:-}"}
     volumes: ["cpu-cache:/cache"]
 
   # One worker for each GPU: copy this service and change device_ids.
   gpu-worker:
     <<: *worker
     profiles: [gpu]
-    build: {context: .., dockerfile: infra/Dockerfile.gpu}
+    build:
+      context: ..
+      dockerfile: infra/Dockerfile.gpu
+      args: {TORCH_INDEX_URL: "${GPU_TORCH_INDEX_URL:-}"}
     volumes: ["gpu-cache:/cache"]
     deploy:
       resources:

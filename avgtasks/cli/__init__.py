@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _import_numpy_without_threads()
         with (
             _output_to_stderr(wants_json or arguments.command == "init"),
-            plain_lines(sys.stderr, every_stage=False),
+            plain_lines(sys.stderr, every_stage=arguments.command in ("run", "promote")),
             _seldom_collecting(needs_no_server),
         ):
             text, document = _import(f"avgtasks.cli.{arguments.command}").command(arguments)

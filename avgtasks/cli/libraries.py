@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from avgtasks.tracking.patience import shorten_waits
+
 # A recipe's code may use Prefect too, whose limit of 20 s for a start is short for a small machine.
 _EMBEDDED = {
     "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
@@ -34,6 +36,7 @@ def _defaults(**variables: str) -> None:
 
 
 def quiet_libraries() -> None:
+    shorten_waits()
     _defaults(
         MLFLOW_LOGGING_LEVEL="WARNING",
         MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false",
@@ -54,4 +57,4 @@ def prepare_libraries(verbose: bool = False) -> None:
     quiet_libraries()
     if not verbose:
         _quiet_prefect()
-    _defaults(**_EMBEDDED)
+    _defaults(**_EMBEDDED, PREFECT_API_REQUEST_TIMEOUT="20")

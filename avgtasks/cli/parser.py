@@ -21,6 +21,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "files, checkpoint folders, folders of checkpoints or globs",
     },
     "recipe": {"metavar": "RECIPE", "help": "a YAML file; `avgtasks init` prints one"},
+    "name": {"metavar": "NAME", "help": "the registered model"},
     "--json": {"action": "store_true", "help": "print one JSON object"},
     "--section": {"metavar": "NAME", "help": "use only this set of weights, such as model_ema"},
     "--step-format": {
@@ -81,6 +82,8 @@ def build_parser() -> argparse.ArgumentParser:
     run = add("run", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")
     run.add_argument("--verbose", action="store_true", help="show Prefect's log")
     run.add_argument("--force", action="store_true", help="search and judge again, for new data")
+    summary = "average, score and give the verdict, but write nothing to MLflow"
+    run.add_argument("--dry-run", action="store_true", help=summary)
 
     unattended = "recipe", "--cron", "--name", "--connection", "--dask"
     deploy = add("deploy", "deploy a recipe to a Prefect work pool", *unattended)
@@ -100,8 +103,14 @@ def build_parser() -> argparse.ArgumentParser:
     promote = add("promote", "run the gate on an existing version", "recipe", "--json")
     promote.add_argument("--version", type=int, required=True, metavar="N")
     promote.add_argument("--override", metavar="REASON", help="promote it even if it loses")
-    rollback = add("rollback", "give an alias back to its previous holder")
-    rollback.add_argument("name", metavar="NAME", help="the registered model")
+    history = add("history", "show a model's aliases, versions and verdicts", "name", "--json")
+    summary = "draw each alias's score over time in a .png, .svg or .pdf file"
+    history.add_argument("--plot", metavar="FILE", help=summary)
+    prune = add("prune", "delete old versions that lost, and what killed runs left", "name", "--json")
+    summary = "how many of the newest losing versions stay"
+    prune.add_argument("--keep", type=int, required=True, metavar="N", help=summary)
+    prune.add_argument("--yes", action="store_true", help="delete; without it, prune only lists")
+    rollback = add("rollback", "give an alias back to its previous holder", "name")
     rollback.add_argument("--alias", default="champion", help="default: champion")
     demo = add("demo", "train a small network and run the whole pipeline on it")
     demo.add_argument("--folder", default="avgtasks-demo", help="default: avgtasks-demo")

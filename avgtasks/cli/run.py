@@ -5,7 +5,8 @@ import os
 from argparse import Namespace
 
 from avgtasks.cli import Printed
-from avgtasks.cli.libraries import importing, prepare_libraries
+from avgtasks.cli.libraries import importing, prepare_libraries, quiet_libraries
+from avgtasks.errors import InputError
 from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome
@@ -13,12 +14,34 @@ from avgtasks.records import Outcome
 
 def command(arguments: Namespace) -> Printed:
     recipe = Recipe.from_yaml(arguments.recipe)
+    if arguments.dry_run:
+        return _dry_run(recipe, arguments)
     return printed(run_flow(recipe, arguments.dask, arguments.verbose, arguments.force))
 
 
 def printed(outcome: Outcome) -> Printed:
     document = dataclasses.asdict(outcome)
     return "\n".join(filter(None, (document.pop("summary"), outcome.reason))), document
+
+
+def _dry_run(recipe: Recipe, arguments: Namespace) -> Printed:
+    if arguments.dask:
+        raise InputError("Dask's workers exchange files through MLflow. Leave out --dask or --dry-run.")
+    quiet_libraries()
+    with status("Importing MLflow and torch"), importing():
+        from avgtasks.recipe.needs import Code
+        from avgtasks.session import Session
+        from avgtasks.stages.rehearsal import rehearse
+        from avgtasks.tracking.runs import check_source
+
+    with Session() as session:
+        with status("Checking the recipe"):
+            check_source(session.connection, recipe.source)
+            session.check_code(Code.of(recipe))
+        rehearsal = rehearse(session, recipe, arguments.force)
+    text, document = printed(rehearsal.outcome)
+    would = {"would_register": rehearsal.would_register, "would_promote": rehearsal.would_promote}
+    return f"{text}\nThis was a dry run, so nothing was written to MLflow.", document | would
 
 
 def run_flow(
@@ -29,6 +52,7 @@ def run_flow(
         from avgtasks.recipe.needs import Code
         from avgtasks.session import Session
         from avgtasks.stages.idle import outcome_if_idle
+        from avgtasks.tracking.fitness import check_can_register
         from avgtasks.tracking.runs import check_source
 
     with Session() as session:
@@ -37,6 +61,7 @@ def run_flow(
         needs_flow = force or os.environ.get("PREFECT_API_URL")
         if not needs_flow and (outcome := outcome_if_idle(session, recipe)):
             return outcome
+        check_can_register(session.connection)
         with status("Importing Prefect"), importing():
             from avgtasks.orchestration.embedded import embedded_server
             from avgtasks.orchestration.server import prefect_for_flows, server_url

@@ -13,6 +13,7 @@ from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
 from avgtasks.formats import layout
 from avgtasks.local.given import StrPath
+from avgtasks.reports.drawing import picture_path
 from avgtasks.storage.atomic import check_replaceable
 from avgtasks.storage.disk import LocalFolder
 from avgtasks.storage.scratch import cache_root
@@ -31,9 +32,7 @@ def check_plot(plot: StrPath, has_scores: bool, force: bool) -> Path:
     path = check_target(plot, force)
     if not has_scores:
         raise InputError("--plot draws the scores of --search or --best. Add one, or remove it.")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"The plot is {plot}. End its name in .png, .svg or .pdf.")
-    _make_folder_for(path)
+    _make_folder_for(picture_path(plot))
     return path
 
 

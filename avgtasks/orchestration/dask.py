@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,12 +15,15 @@ from prefect.cache_policies import NO_CACHE
 from avgtasks.errors import InputError, UnavailableError
 from avgtasks.orchestration.sessions import open_session
 from avgtasks.orchestration.stored_code import store_code
+from avgtasks.progress import waiting_for
 from avgtasks.recipe.needs import Making
 from avgtasks.records import Selection
 from avgtasks.session import Session
 from avgtasks.stages.average.spread import Spread, Work
 
-_CONNECT_SECONDS = 15
+_CONNECT_SECONDS, _LOOK_SECONDS = 15, 5
+# Enough for a cluster that starts its machines when work arrives.
+_WORKER_SECONDS = 1800
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +32,7 @@ class _Job:
 
     id: str
     connection: str | None
-    tracking_uri: str | None
+    address: dict[str, str]
     work: Work
     making: Making
     selection: Selection
@@ -45,7 +49,7 @@ class _Worker:
         with self._lock:
             if job.id not in self._prepared:
                 self._let_go()
-                session = self._held.enter_context(open_session(job.connection, job.tracking_uri))
+                session = self._held.enter_context(open_session(job.connection, **job.address))
                 work = job.work(session, job.making, job.selection)
                 self._prepared[job.id] = self._held.enter_context(work)
             return self._prepared[job.id](item)
@@ -84,7 +88,7 @@ def dask_cluster(session: Session, making: Making, scheduler: str) -> Iterator[S
 
     code = store_code(session, making.code, making.register.experiment)
     travelling = dataclasses.replace(making, code=code)
-    address = session.block, session.connection.address.public_uri
+    address = session.block, session.connection.address.for_other_machines()
     with DaskTaskRunner(address=scheduler, client_kwargs={"timeout": _CONNECT_SECONDS}) as runner:
 
         @contextmanager
@@ -112,10 +116,27 @@ def _do_all(runner: Any, scheduler: str, job: _Job, items: Sequence[Any]) -> lis
             f"Dask does not answer at {scheduler} ({error}). Start it, or fix the address."
         ) from None
     try:
-        return [future.result() for future in futures]
+        with waiting_for(f"the workers of the Dask scheduler at {scheduler}"):
+            return [_result(runner.client, scheduler, future) for future in futures]
     finally:
         for future in futures:
             future.wrapped_future.cancel()
+
+
+def _result(client: Any, scheduler: str, future: Any) -> Any:
+    """Wait for a task, as long as the cluster has workers."""
+    last_seen = time.monotonic()
+    while not future.wrapped_future.done():
+        waited = time.monotonic() - last_seen
+        if waited > _LOOK_SECONDS and client.status == "running" and client.nthreads():
+            last_seen = time.monotonic()
+        elif waited > _WORKER_SECONDS:
+            raise UnavailableError(
+                f"The Dask scheduler at {scheduler} has had no worker for {_WORKER_SECONDS} s. "
+                "Start one, then run again."
+            )
+        time.sleep(0.1)
+    return future.result()
 
 
 def _end(runner: Any, job: _Job) -> None:

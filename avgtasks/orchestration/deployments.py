@@ -1,5 +1,6 @@
 """A recipe as Prefect deployments, which need nothing but the installed package."""
 
+import logging
 import re
 from typing import Any
 
@@ -12,11 +13,15 @@ from pydantic import ValidationError
 
 from avgtasks.errors import InputError, listing
 from avgtasks.orchestration import triggers
+from avgtasks.orchestration.approval import check_server_can_pause
 from avgtasks.orchestration.server import prefect_server
 from avgtasks.orchestration.sessions import open_session
 from avgtasks.orchestration.stored_code import store_code
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.needs import Code
+from avgtasks.session import Session
+from avgtasks.tracking.address import WORKSPACE
+from avgtasks.tracking.fitness import check_can_register
 from avgtasks.tracking.runs import check_source
 
 
@@ -35,8 +40,11 @@ def for_recipe(
 ) -> list[RunnerDeployment]:
     """Check the recipe and its imports, and store its modules. The main deployment is last."""
     name = name or re.sub(r"[%&<>/]", "-", recipe.registry.name)
+    needs_approval = bool(recipe.promote and recipe.promote.approval)
     with prefect_server("A deployment") as client:
         client.hello()
+        if needs_approval:
+            check_server_can_pause(client)
         for wanted in filter(None, (pool, gpu_pool)):
             try:
                 client.read_work_pool(wanted)
@@ -48,15 +56,16 @@ def for_recipe(
                 ) from None
     with open_session(connection) as session:
         check_source(session.connection, recipe.source)
-        address = None if connection else session.connection.address.public_uri
+        check_can_register(session.connection)
+        address = _travelling_address(session)
         code = store_code(session, Code.of(recipe), recipe.registry.experiment)
     travelling = recipe.model_copy(update={"code": code.location})
 
     parameters: dict[str, Any] = {
         "recipe": travelling.model_dump(mode="json", exclude_defaults=True),
         "connection": connection,
-        "tracking_uri": address,
         "dask": dask,
+        **address,
     }
     deployments = []
     if gpu_pool:
@@ -73,9 +82,28 @@ def for_recipe(
         },
     )
     options = {"parameters": parameters, "triggers": [after_training], "tags": [resource]}
-    # A slow run delays the next tick instead of racing it.
-    main = _deployment(main_flow, name, pool, cron=cron, concurrency_limit=1, **options)
+    # A slow run delays the next tick instead of racing it. A paused one keeps a slot of its own.
+    slots = 2 if needs_approval else 1
+    main = _deployment(main_flow, name, pool, cron=cron, concurrency_limit=slots, **options)
     return [*deployments, main]
+
+
+def _travelling_address(session: Session) -> dict[str, str | None]:
+    """The flow's parameters that name MLflow. What a block says is left to the block."""
+    address = session.connection.address
+    named: dict[str, str | None] = {"tracking_uri": None, **address.for_other_machines()}
+    if session.block:
+        named["tracking_uri"] = None
+    if "MLFLOW_REGISTRY_URI" in address.variables:
+        named.pop("registry_uri", None)
+    elif address.registry_uri and "registry_uri" not in named:
+        logging.getLogger("avgtasks").warning(
+            "MLFLOW_REGISTRY_URI has a secret, so the deployment does not store it. Set it on the "
+            "workers, or in a connection block's environment."
+        )
+    if WORKSPACE in address.variables:
+        named.pop("workspace", None)
+    return named
 
 
 def serve(deployments: list[RunnerDeployment]) -> None:

@@ -19,6 +19,7 @@ from prefect.states import Cancelled, Cancelling
 from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.lazy import torch
 from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
+from avgtasks.progress import waiting_for
 from avgtasks.recipe import Recipe
 from avgtasks.session import Session
 from avgtasks.tracking.results import Results
@@ -50,7 +51,8 @@ def delegate(
             tags=[f"{_PARENT}{flow_run.id}"],
             _sync=True,
         )
-        _wait(client, child, timeout)
+        with waiting_for(f"the GPU job {child.name}"):
+            _wait(client, child, timeout)
         delivery = mailbox.collect_delivery()
     scores = delivery.evaluation
     if scores and scores.device == "cpu" and recipe.average.device != "cpu":

@@ -14,11 +14,11 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.runtime import flow_run
 
 from avgtasks.errors import AvgtasksError, UnavailableError, redact
+from avgtasks.orchestration import outages
 from avgtasks.orchestration.server import prefect_server, server_url
+from avgtasks.progress import waiting_for
 from avgtasks.storage.locks import machine_lock
 
-_WAIT_SECONDS = 600
-_RESTART_SECONDS = 120
 _LEASE_SECONDS = 60  # the shortest that Prefect allows; a killed run's slot is free after it
 
 
@@ -28,12 +28,13 @@ def limit_name(model: str) -> str:
 
 
 @contextmanager
-def model_lock(model: str) -> Iterator[None]:
+def model_lock(model: str, seconds: float = 600) -> Iterator[None]:
     """Hold a model's lock: a file for this machine, and a limit for those that share Prefect."""
     name, slot = limit_name(model), ExitStack()
-    with machine_lock(name, f"the lock on {model}", _WAIT_SECONDS):
+    with machine_lock(name, f"the lock on {model}", seconds):
         if server_url():
-            _take(slot, name, model)
+            with waiting_for(f"the lock on {model}, Prefect's concurrency limit {name}"):
+                _take(slot, name, model, max(seconds, 2 * _LEASE_SECONDS))
         try:
             yield
         finally:
@@ -41,13 +42,13 @@ def model_lock(model: str) -> Iterator[None]:
                 slot.close()
 
 
-def _take(slot: ExitStack, name: str, model: str) -> None:
-    outages = UnavailableError, ConcurrencySlotAcquisitionError
+def _take(slot: ExitStack, name: str, model: str, seconds: float) -> None:
+    failures = UnavailableError, ConcurrencySlotAcquisitionError
     attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(outages),
+        retry=tenacity.retry_if_exception_type(failures),
         wait=tenacity.wait_fixed(2),
         # A flow run has reached its server before, so an outage is a restart and no wrong address.
-        stop=tenacity.stop_after_delay(_RESTART_SECONDS if flow_run.id else 0),
+        stop=tenacity.stop_after_delay(outages.patience() if flow_run.id else 0),
         reraise=True,
     )
     try:
@@ -55,14 +56,14 @@ def _take(slot: ExitStack, name: str, model: str) -> None:
             with attempt:
                 _ensure_limit(name)
                 slot.enter_context(
-                    concurrency(name, 1, _WAIT_SECONDS, lease_duration=_LEASE_SECONDS, strict=True)
+                    concurrency(name, 1, seconds, lease_duration=_LEASE_SECONDS, strict=True)
                 )
     except TimeoutError:
         raise AvgtasksError(
-            f"Another run has held the lock on {model} for {_WAIT_SECONDS} s. If none is "
+            f"Another run has held the lock on {model} for {seconds:g} s. If none is "
             f"running, free it: prefect gcl update {name} --active-slots 0"
         ) from None
-    except outages as error:
+    except failures as error:
         raise UnavailableError(
             redact(f"The lock on {model} cannot be taken: {error.__cause__ or error}")
         ) from None

@@ -10,7 +10,8 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact
 from avgtasks.orchestration.embedded import embedded_server, is_embedded
-from avgtasks.progress import status
+from avgtasks.orchestration.outages import watched
+from avgtasks.progress import status, waiting_for
 
 
 def server_url() -> str | None:
@@ -30,8 +31,8 @@ def require_server(needed_by: str) -> str:
 
 @contextmanager
 def prefect_server(needed_by: str) -> Iterator[SyncPrefectClient]:
-    require_server(needed_by)
-    with prefect_explained(), get_client(sync_client=True) as client:
+    waiting = waiting_for(redact(f"Prefect at {require_server(needed_by)}"))
+    with prefect_explained(), waiting, get_client(sync_client=True) as client:
         yield client
 
 
@@ -56,10 +57,10 @@ def prefect_explained() -> Iterator[None]:
 @contextmanager
 def prefect_for_flows() -> Iterator[None]:
     """Wait for the configured server, or else the embedded one, and have the flows use it."""
-    if server_url():
+    if url := server_url():
         with prefect_server("The flow") as client:
             client.hello()
-        with prefect_explained():
+        with prefect_explained(), watched(url):
             yield
         return
     with status("Starting Prefect"):

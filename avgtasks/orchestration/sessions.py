@@ -14,12 +14,14 @@ from uuid import UUID
 from prefect import Flow
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
+from prefect.runtime import deployment
 
 from avgtasks.blocks import MlflowConnection
 from avgtasks.errors import InputError
 from avgtasks.session import Session
 from avgtasks.storage.scratch import Scratch, cache_root
-from avgtasks.tracking.address import Address
+from avgtasks.tracking.address import WORKSPACE, Address
+from avgtasks.tracking.patience import shorten_waits
 from avgtasks.tracking.signing import Credentials
 
 # Prefect copies the context into the threads of `.submit` and `.map`.
@@ -29,13 +31,25 @@ _of_flow_runs: dict[UUID, Session] = {}
 _lock = threading.Lock()
 
 
-def open_session(connection: str | None = None, tracking_uri: str | None = None) -> Session:
-    """A new session. MLflow is the block's, else this process's, else that at `tracking_uri`."""
+def open_session(
+    connection: str | None = None,
+    tracking_uri: str | None = None,
+    registry_uri: str | None = None,
+    workspace: str | None = None,
+) -> Session:
+    """A new session. Each address is the block's, else this process's, else the one given.
+
+    A workspace is called the same on every machine, so the one given comes before the process's.
+    """
     address = Address.of_process()
+    address = dataclasses.replace(address, registry_uri=address.registry_uri or registry_uri)
     if connection:
         address = _from_block(connection, address)
     elif tracking_uri and address.is_default:
         address = address.with_tracking_uri(tracking_uri)
+    if workspace and workspace != address.workspace:
+        variables = {WORKSPACE: workspace, **address.variables}
+        address = dataclasses.replace(address, variables=variables)
     return Session(address, block=connection)
 
 
@@ -50,12 +64,14 @@ def used_by_tasks(session: Session) -> Iterator[Session]:
 
 
 @contextmanager
-def flow_session(connection: str | None, tracking_uri: str | None) -> Iterator[Session]:
+def flow_session(**where: str | None) -> Iterator[Session]:
     """The session of one of our flows: the command's that started it, or else its own."""
-    if (session := _current.get()) and not (connection or tracking_uri):
+    if (session := _current.get()) and not any(where.values()):
         yield session
         return
-    with open_session(connection, tracking_uri) as session, used_by_tasks(session):
+    if deployment.id:  # then the process is ours
+        shorten_waits()
+    with open_session(**where) as session, used_by_tasks(session):
         yield session
 
 

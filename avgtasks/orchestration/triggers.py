@@ -19,6 +19,10 @@ def trigger(name: str, run_id: str) -> None:
     Args:
         name: The registered model, as in the recipe's `register.name`.
         run_id: The MLflow run that has just finished.
+
+    Raises:
+        InputError: PREFECT_API_URL is not set, or no deployment registers that model.
+        AvgtasksError: Prefect does not answer.
     """
     with prefect_server("A trigger") as client:
         listening = DeploymentFilter(tags=DeploymentFilterTags(all_=[resource_id(name)]))

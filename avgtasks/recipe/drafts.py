@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,8 @@ from avgtasks.formats.sections import CONTAINERS
 from avgtasks.recipe import AverageSection, Select, Source, usual_mode
 from avgtasks.records import Ref
 
-# Few enough that the early checkpoints of a short run do not drag the average down.
-_CHECKPOINTS = 3
+# Half of a series: a search has a choice, and early checkpoints do not drag a plain mean down.
+_FEWEST, _USUAL, _MOST = 3, 4, 12
 _TEMPLATE = """\
 # A recipe for {title}. Check it with `avgtasks plan`.
 source:
@@ -29,7 +30,7 @@ select:                            # best: N, last: N or steps: "A:B"
 average:
 {section}\
   weights: uniform                 # or linear, sqrt, ema:0.9
-  # search: auto                   # needs evaluate; tries mixes and keeps the best
+  # search: auto                   # needs evaluate; finds the best mix of those selected
 register:
   name: {name}
 # model:                           # {model_note}
@@ -117,21 +118,23 @@ def _select(
         if re.match(r"(?i)val|eval|dev", name) and usual_mode(name)
     ]
     held_out.sort(key=lambda name: ("loss" not in name.lower(), name))
-    best, last = {"best": _CHECKPOINTS}, {"last": _CHECKPOINTS}
+    best, last = {"best": _FEWEST}, {"last": _FEWEST}
     if training.is_sweep:
         best = last = {"per_run": 1}
     ranked: list[dict[str, Any]] = [
         {**best, "metric": name, "mode": usual_mode(name)} for name in held_out[:3]
     ]
     failures: list[InputError] = []
+    average = AverageSection(section=section)
     for select in [*ranked, last, {}]:
         try:
-            refs = discover(source, Select(**select), AverageSection(section=section))
+            refs = discover(source, Select(**select), average)
         except InputError as error:
             failures.append(error)
             continue
         if refs:
-            lines = [f"{key}: {_scalar(str(value))}" for key, value in select.items()]
+            widened = _widened(select, training, lambda wider: discover(source, wider, average))
+            lines = [f"{key}: {_scalar(str(value))}" for key, value in widened.items()]
             if select in ranked and (offset := find_offset(source, select["metric"])) is not None:
                 lines.append(f"step_offset: {offset}    # a score's step, less its checkpoint's")
             if ranked and failures and select not in ranked:
@@ -140,6 +143,24 @@ def _select(
     if failures:
         raise failures[-1]
     raise InputError("There are too few checkpoints so far. Try later.")
+
+
+def _widened(
+    select: dict[str, Any], training: Training, discover: Callable[[Select], Sequence[Ref]]
+) -> dict[str, Any]:
+    """A selection that works, with as many checkpoints as suit the series and can be had."""
+    longest = max(_families(training.paths).values(), default=0)
+    for key in select.keys() & {"best", "last"}:
+        for count in range(min(max(longest // 2, _USUAL), _MOST), _FEWEST, -1):
+            with suppress(InputError):
+                if discover(Select(**(wider := select | {key: count}))):
+                    return wider
+    return select
+
+
+def _families(paths: list[str]) -> Counter[str]:
+    """How many paths there are of each kind, where only their numbers differ."""
+    return Counter(re.sub(r"\d+(\.\d+)?(-v\d+)?", "*", path) for path in paths)
 
 
 def _scalar(value: str) -> str:
@@ -158,8 +179,7 @@ def _one_line(text: object) -> str:
 
 def _main_series(paths: list[str]) -> str | None:
     """A pattern for the longest series, if the run has several."""
-    families = Counter(re.sub(r"\d+(\.\d+)?(-v\d+)?", "*", path) for path in paths)
-    numbered = [family for family, count in families.most_common() if count > 1]
+    numbered = [family for family, count in _families(paths).most_common() if count > 1]
     return numbered[0] if len(numbered) > 1 else None
 
 

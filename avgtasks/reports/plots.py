@@ -1,27 +1,24 @@
 """The report's picture: the score over training, the candidates, and the final comparison."""
 
+import itertools
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from avgtasks.records import Ref, Trial, single_scores
+from avgtasks.reports.drawing import ACCENT, CHOSEN, CURVES, OTHER, drawing, legend, shortened
 from avgtasks.reports.findings import Findings
 from avgtasks.tables import number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CHOSEN, _OTHER, _ACCENT = "#1f5fbf", "#a9afb8", "#d9730d"
-_CURVES = ("#555b63", _ACCENT, "#2a9d62", "#8e5bbf", "#c23b55", "#1a9cb0", "#9a8a1f")
 _MOST_LABELS = 12
-# matplotlib's settings and its fonts belong to the whole process.
-_drawing = threading.Lock()
 
 
-def draw(findings: Findings, path: Path) -> None:
+def draw(findings: Findings, path: Path, title: str = "", verdict: str = "") -> None:
     """Draw the panels that have something to show, if any has."""
     selection, trials = findings.selection, findings.trials
     scored = any(ref.metric is not None for ref in selection.checkpoints)
@@ -36,26 +33,10 @@ def draw(findings: Findings, path: Path) -> None:
         panels.append(_comparison)
     if not panels:
         return
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    # A dollar sign in a user's text is not a formula.
-    with _drawing, rc_context({"text.parse_math": False, "font.size": 9}):
-        figure = Figure(figsize=(4.3 * len(panels), 3.4), layout="constrained")
+    with drawing(path, (max(4.3 * len(panels), 6), 3.4), title, verdict) as figure:
         (row,) = figure.subplots(1, len(panels), squeeze=False)
         for axes, panel in zip(row, panels, strict=True):
-            axes.spines[["top", "right"]].set_visible(False)
             panel(axes, findings)
-        figure.savefig(path, dpi=130)
-
-
-def _legend(axes: "Axes") -> None:
-    """Put the legend above the frame, where its markers cannot be taken for data."""
-    rows = math.ceil(len(axes.get_legend_handles_labels()[1]) / 3)
-    axes.set_title(axes.get_title(), pad=8 + 14 * max(rows, 1))
-    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98)}
-    spacing: dict[str, Any] = {"handlelength": 1.2, "handletextpad": 0.4, "columnspacing": 0.8}
-    axes.legend(frameon=False, ncols=3, **spacing, **place)
 
 
 def _over_training(axes: "Axes", findings: Findings) -> None:
@@ -65,10 +46,19 @@ def _over_training(axes: "Axes", findings: Findings) -> None:
         tried = single_scores(findings.trials)
         scores = {selection.checkpoints[position]: score for position, score in tried.items()}
     points = {ref: s for ref, s in scores.items() if s is not None and math.isfinite(s)}
-    by_step = len({ref.origin for ref in points}) == 1 and all(r.step is not None for r in points)
     order: Sequence[Ref] = sorted(points, key=lambda r: (r.origin or "", r.step or 0))
+    trainings = [list(refs) for _, refs in itertools.groupby(order, lambda ref: ref.origin)]
+    has_curves = len(trainings) <= len(CURVES) and len(order) > len(trainings)
+    by_step = has_curves and all(ref.step is not None for ref in order)
     x = {ref: (ref.step or 0) if by_step else place for place, ref in enumerate(order)}
-    axes.plot(list(x.values()), [points[r] for r in x], ".-" if by_step else ".", color=_OTHER)
+    if by_step and len(trainings) > 1:
+        names = {run.run_id: run.name for run in selection.runs}
+        for refs, color in zip(trainings, CURVES, strict=False):
+            name = names.get(refs[-1].run_id or "") or refs[-1].origin or "other"
+            line = [x[ref] for ref in refs], [points[ref] for ref in refs]
+            axes.plot(*line, ".-", color=color, linewidth=1, label=f" {shortened(name, 24)}")
+    else:
+        axes.plot(list(x.values()), [points[r] for r in x], ".-" if by_step else ".", color=OTHER)
     chosen = [ref for ref in order if ref.weight]
     largest = max((abs(ref.weight) for ref in chosen), default=1)
     sizes = [15 + 65 * abs(ref.weight) / largest for ref in chosen]
@@ -78,7 +68,7 @@ def _over_training(axes: "Axes", findings: Findings) -> None:
         [x[r] for r in chosen],
         [points[r] for r in chosen],
         sizes,
-        _CHOSEN,
+        CHOSEN,
         zorder=3,
         label=f"averaged, {weights}",
     )
@@ -87,26 +77,27 @@ def _over_training(axes: "Axes", findings: Findings) -> None:
         axes.locator_params(axis="x", integer=True)
     else:
         few = order if len(order) <= _MOST_LABELS else []
-        axes.set_xticks([x[r] for r in few], [r.label[:22] for r in few], rotation=40, ha="right")
-    axes.set(title="Checkpoints", ylabel=metric[:40])
-    _legend(axes)
+        labels = [shortened(ref.label, 22) for ref in few]
+        axes.set_xticks([x[ref] for ref in few], labels, rotation=40, ha="right")
+    axes.set(title="Checkpoints", ylabel=shortened(metric, 36))
+    legend(axes, columns=2)
 
 
 def _candidates(axes: "Axes", findings: Findings) -> None:
     trials = [trial for trial in findings.trials if math.isfinite(trial.score)]
     groups = {
-        "tried": ([t for t in trials if not t.candidate.refreshed], _OTHER, 18),
-        "BatchNorm refreshed": ([t for t in trials if t.candidate.refreshed], _ACCENT, 18),
-        "chosen": ([t for t in trials if findings.is_winner(t)], _CHOSEN, 80),
+        "tried": ([t for t in trials if not t.candidate.refreshed], OTHER, 18),
+        "BatchNorm refreshed": ([t for t in trials if t.candidate.refreshed], ACCENT, 18),
+        "chosen": ([t for t in trials if findings.is_winner(t)], CHOSEN, 80),
     }
     for label, (members, color, size) in groups.items():
         if members:
             counts = [len(trial.candidate.members) for trial in members]
             axes.scatter(counts, [trial.score for trial in members], size, color, label=label)
     axes.locator_params(axis="x", integer=True)
-    axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=findings.metric[:40])
+    axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=shortened(findings.metric, 36))
     if trials:
-        _legend(axes)
+        legend(axes)
 
 
 def _over_scale(axes: "Axes", findings: Findings) -> None:
@@ -125,7 +116,7 @@ def _over_scale(axes: "Axes", findings: Findings) -> None:
     def points(trials: Sequence[Trial]) -> tuple[list[Any], list[float]]:
         return [t.candidate.merge.value("scale") for t in trials], [t.score for t in trials]
 
-    for (method, trials), color in zip(by_method.items(), _CURVES, strict=False):
+    for (method, trials), color in zip(by_method.items(), CURVES, strict=False):
         best = min(trials, key=lambda trial: sign * trial.score)
         if best.candidate.merge.value("scale") is None:
             axes.axhline(best.score, color=color, linestyle=":", label=method)
@@ -135,24 +126,26 @@ def _over_scale(axes: "Axes", findings: Findings) -> None:
         axes.plot(*points(line), ".-", color=color, label=method)
         axes.scatter(*points(trials), 10, color, alpha=0.4)
     if winner.candidate.merge.value("scale") is not None:
-        axes.scatter(*points([winner]), 80, _CHOSEN, zorder=3, label="chosen")
-    axes.set(title="Merges", xlabel="scale", ylabel=findings.metric[:40])
-    _legend(axes)
+        axes.scatter(*points([winner]), 80, CHOSEN, zorder=3, label="chosen")
+    axes.set(title="Merges", xlabel="scale", ylabel=shortened(findings.metric, 36))
+    legend(axes)
 
 
 def _comparison(axes: "Axes", findings: Findings) -> None:
     scores = findings.contenders
     for place, score in enumerate(scores.values()):
         if math.isfinite(score):
-            axes.scatter([score], [place], 80, _OTHER if place else _CHOSEN, zorder=3)
+            axes.scatter([score], [place], 80, OTHER if place else CHOSEN, zorder=3)
             axes.annotate(
                 number(score), (score, place), (0, 8), textcoords="offset points", ha="center"
             )
-    axes.set_yticks(range(len(scores)), [name[:44].replace(" (", "\n(") for name in scores])
+    names = [name.replace(" (", "\n(", 1).split("\n", 1) for name in scores]
+    labels = ["\n".join(shortened(line, 24) for line in lines) for lines in names]
+    axes.set_yticks(range(len(scores)), labels)
     axes.set_ylim(len(scores) - 0.5, -0.7)
     axes.margins(x=0.25)
     axes.locator_params(axis="x", nbins=4)
     axes.grid(axis="y", color="#e6e8eb")
     better = "higher" if findings.mode == "max" else "lower"
     axes.set_title("The gate's scores", pad=22)
-    axes.set_xlabel(f"{findings.metric[:40]} ({better} is better)")
+    axes.set_xlabel(f"{shortened(findings.metric, 24)} ({better} is better)")

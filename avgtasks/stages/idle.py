@@ -7,6 +7,7 @@ from avgtasks.session import Session
 from avgtasks.stages.average import file_marks, recall
 from avgtasks.stages.discover import discover
 from avgtasks.stages.promote import outcome_of, verdict_on_record
+from avgtasks.tracking import pruned
 from avgtasks.tracking.registry import Registry
 
 
@@ -21,7 +22,10 @@ def outcome_if_idle(session: Session, recipe: Recipe) -> Outcome | None:
     marks = file_marks(session, making, selection)
     known = recall(session, making, marks)
     registry = Registry(session.connection, recipe.registry.name)
-    if not (known and registry.is_settled(known.version, marks)):
+    if known is None:
+        return None
+    is_pruned = pruned.record_of(registry, known.version.version)
+    if not (is_pruned or registry.is_settled(known.version, marks)):
         return None
     verdict = verdict_on_record(session, Judging.of(recipe), known.version)
     return verdict and outcome_of(session, known.version, verdict)

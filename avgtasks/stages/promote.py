@@ -1,6 +1,7 @@
 """Promote: the verdict, the alias and the report. Call this under the model's lock."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from avgtasks import gate, identity
 from avgtasks.errors import AvgtasksError, redact
@@ -10,7 +11,8 @@ from avgtasks.records import Evaluation, Outcome, Verdict, Version
 from avgtasks.reports import plots, text
 from avgtasks.session import Session
 from avgtasks.storage.copies import link
-from avgtasks.tracking import aliases, lineage, tags, verdicts
+from avgtasks.tracking import aliases, lineage, pruned, tags, verdicts
+from avgtasks.tracking.labels import label_run, outcome_label
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results
 
@@ -32,18 +34,47 @@ def promote(
     session: Session, judging: Judging, version: Version, evaluation: Evaluation | None, say: Say
 ) -> Verdict:
     """Judge a version, put that on record, and move the alias if it wins."""
-    return _Promotion(session, judging, version, say).run(evaluation)
+    return _if_pruned(session, version) or _Promotion(session, judging, version, say).run(evaluation)
 
 
-def verdict_on_record(session: Session, judging: Judging, version: Version) -> Verdict | None:
-    """A version's verdict, if it needs no new one. This writes nothing, and so needs no lock."""
-    holder = (
-        Registry(session.connection, version.name).holder(judging.alias) if judging.alias else None
+def _if_pruned(session: Session, version: Version) -> Verdict | None:
+    if not pruned.record_of(Registry(session.connection, version.name), version.version):
+        return None
+    reason = (
+        f"Nothing new: this average was version {version.version} of {version.name}, which was "
+        "pruned. `avgtasks run --force` registers it again."
     )
-    return _Promotion(session, judging, version, Say()).earlier_verdict(None, holder)
+    return Verdict(False, reason, repeated=True)
+
+
+def verdict_on_record(
+    session: Session, judging: Judging, version: Version, evaluation: Evaluation | None = None
+) -> Verdict | None:
+    """A version's verdict, if it needs no new one. This writes nothing, and so needs no lock."""
+    registry = Registry(session.connection, version.name)
+    holder = registry.holder(judging.alias) if judging.alias else None
+    promotion = _Promotion(session, judging, version, Say(), may_write=False)
+    return _if_pruned(session, version) or promotion.earlier_verdict(evaluation, holder)
+
+
+def ask_gate(
+    session: Session, judging: Judging, evaluation: Evaluation, weights: Sequence[str | None]
+) -> gate.Decision:
+    """Whether a result wins. `weights` has the hashes by which a rollback may hold it back."""
+    assert judging.promote
+    registry, alias = Registry(session.connection, judging.register.name), judging.promote.alias
+    if weights and (twin := aliases.rolled_back_as(registry, session.artifacts, weights, alias)):
+        grounds = f"the same weights were rolled back from {alias}, as version {twin}"
+        return gate.Decision(False, grounds)
+    searched = judging.average.search != "none"
+    decision = gate.decide(evaluation, judging.required_evaluate, judging.promote, searched)
+    caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
+    return dataclasses.replace(decision, grounds=decision.grounds + caveat)
 
 
 def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
+    registry = Registry(session.connection, version.name)
+    record = pruned.record_of(registry, version.version)
     return Outcome(
         version.name,
         version.version,
@@ -51,13 +82,16 @@ def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
         verdict.promoted,
         verdict.reason,
         version.run_id,
-        verdicts.stored_scores(Registry(session.connection, version.name), version.version),
+        record.scores if record else verdicts.stored_scores(registry, version.version),
         verdict.summary,
     )
 
 
 class _Promotion:
-    def __init__(self, session: Session, judging: Judging, version: Version, say: Say) -> None:
+    def __init__(
+        self, session: Session, judging: Judging, version: Version, say: Say, may_write: bool = True
+    ) -> None:
+        self._may_write = may_write
         self._session, self._judging, self._version, self._say = session, judging, version, say
         self._registry = Registry(session.connection, version.name)
         self._alias, self._number = judging.alias, version.version
@@ -90,6 +124,8 @@ class _Promotion:
         # Another tool's version keeps its own description and run.
         if average.key and (warning := self._publish(report, stands)):
             summary += f"\nWarning: {warning}"
+        if average.key and stands:
+            label_run(self._session.connection, self._version, outcome_label(verdict, alias))
         # Last, so that a run that was killed before this point is completed by the next.
         entry = self._entry(verdict, evaluation, holds=verdict.promoted or holder == number)
         verdicts.record(registry, number, entry, evaluation, stands)
@@ -116,8 +152,9 @@ class _Promotion:
             if not (evaluation and self._repeats_the_record(evaluation, latest)):
                 return None
             # The code has changed and the scores have not. Later runs need not find that again.
-            confirmed = dataclasses.replace(latest, event="confirmed", code=code)
-            verdicts.record(registry, number, confirmed, None, stands=False)
+            if self._may_write:
+                confirmed = dataclasses.replace(latest, event="confirmed", code=code)
+                verdicts.record(registry, number, confirmed, None, stands=False)
         if not alias:
             return Verdict(False, f"{same}.", repeated=True)
         if latest.promoted:
@@ -163,19 +200,12 @@ class _Promotion:
         return Verdict(True, f"{subject} is now {alias}: {grounds}")
 
     def _gate(self, evaluation: Evaluation | None) -> gate.Decision:
-        judging, artifacts = self._judging, self._session.artifacts
-        assert judging.promote
         if evaluation is None:
             return gate.Decision(False, "it has no current scores")
+        weights: list[str | None] = []
         if not self._say.by_hand:
-            alias = judging.promote.alias
-            if twin := aliases.rolled_back_as(self._registry, artifacts, self._version, alias):
-                grounds = f"the same weights were rolled back from {alias}, as version {twin}"
-                return gate.Decision(False, grounds)
-        searched = judging.average.search != "none"
-        decision = gate.decide(evaluation, judging.required_evaluate, judging.promote, searched)
-        caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
-        return dataclasses.replace(decision, grounds=decision.grounds + caveat)
+            weights = aliases.weight_hashes(self._registry, self._session.artifacts, self._version)
+        return ask_gate(self._session, self._judging, evaluation, weights)
 
     def _entry(
         self, verdict: Verdict, evaluation: Evaluation | None, holds: bool
@@ -213,7 +243,8 @@ class _Promotion:
             root = self._session.scratch.new_folder()
             place = verdicts.next_place(self._registry, version.version)
             (folder := root / "verdicts" / f"{place:04}").mkdir(parents=True)
-            plots.draw(report.findings(), folder / "report.png")
+            title = f"{version.name}, version {version.version}"
+            plots.draw(report.findings(), folder / "report.png", title, report.verdict)
             (folder / "report.md").write_text(text.markdown(report), encoding="utf-8")
             if stands:
                 link(folder, root / "report")

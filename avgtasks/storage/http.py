@@ -67,6 +67,18 @@ class HttpObject(Remote):
         return mark and f"{self.size}-{mark}"
 
 
+class UnversionedObject(HttpObject):
+    """An object whose replies say nothing of its version. It is asked for once, and whole."""
+
+    ranges = False
+
+    def current_version(self) -> None:
+        return None
+
+    def _version(self, response: requests.Response) -> None:
+        return None
+
+
 def _length(headers: Mapping[str, str], body: "_Body") -> int:
     """The size of a whole reply. Where its headers do not tell, it has to be read."""
     if "Content-Length" in headers and headers.get("Content-Encoding", "identity") == "identity":

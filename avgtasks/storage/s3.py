@@ -1,5 +1,6 @@
 """S3 buckets, through boto3. An object's version is its ETag."""
 
+import json
 import os
 import re
 import threading
@@ -15,6 +16,9 @@ from avgtasks.storage.tree import Entry, missing, open_in
 
 _URI = re.compile(r"(?i)s3[an]?://(?P<bucket>[\w.-]+)(?:/(?P<key>.*))?", re.S)
 _CONNECTIONS = 16
+# Of the arguments that MLflow uploads with, those that a listing and a read need too.
+_FOR_LISTS = ("RequestPayer",)
+_FOR_READS = (*_FOR_LISTS, "SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
 
 
 class S3:
@@ -63,6 +67,19 @@ def _new_client() -> Any:
     )
 
 
+def _mlflows_arguments(wanted: tuple[str, ...]) -> dict[str, str]:
+    """What MLflow's settings add to a request: who pays, who owns the bucket, and its key."""
+    variable = "MLFLOW_S3_UPLOAD_EXTRA_ARGS"
+    try:
+        given = dict(json.loads(os.environ.get(variable) or "{}"))
+    except (ValueError, TypeError):
+        raise InputError(f"{variable} is not a JSON object. Correct it, or unset it.") from None
+    arguments = {name: given[name] for name in wanted if name in given}
+    if owner := os.environ.get("MLFLOW_S3_EXPECTED_BUCKET_OWNER"):
+        arguments["ExpectedBucketOwner"] = owner
+    return arguments
+
+
 class _Bucket:
     def __init__(self, store: S3, bucket: str) -> None:
         self._store, self._bucket = store, bucket
@@ -72,7 +89,8 @@ class _Bucket:
         entries: list[Entry] = []
         with self._store.calling(f"listing {name}"):
             pages = self._store.client().get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"):
+            where = {"Bucket": self._bucket, "Prefix": prefix, "Delimiter": "/"}
+            for page in pages.paginate(**where, **_mlflows_arguments(_FOR_LISTS)):
                 for folder in page.get("CommonPrefixes", ()):
                     entries.append((folder["Prefix"].removeprefix(prefix)[:-1], None))
                 for file in page.get("Contents", ()):
@@ -105,12 +123,15 @@ class S3Object(Remote):
         self._client = client
         self._object = {"Bucket": bucket, "Key": key}
 
+    def _arguments(self) -> dict[str, str]:
+        return self._object | _mlflows_arguments(_FOR_READS)
+
     def current_version(self) -> str | None:
-        head = self._client().head_object(**self._object)
+        head = self._client().head_object(**self._arguments())
         self.size = head["ContentLength"]
         self.saved_at = head["LastModified"].timestamp() if "LastModified" in head else None
         return f"{self.size}-{head['ETag']}"
 
     def _get(self, start: int, end: int) -> tuple[str | None, Any]:
-        reply = self._client().get_object(**self._object, Range=f"bytes={start}-{end - 1}")
+        reply = self._client().get_object(**self._arguments(), Range=f"bytes={start}-{end - 1}")
         return f"{self.size}-{reply['ETag']}", reply["Body"]

@@ -14,6 +14,7 @@ from avgtasks.tracking import environment
 from avgtasks.tracking.signing import AUTH_VARIABLE, Credentials, signed_in
 
 _TRACKING, _REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
+WORKSPACE = "MLFLOW_WORKSPACE"
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,30 @@ class Address:
 
     @property
     def public_uri(self) -> str | None:
-        """The tracking URI as it may be stored in a flow's parameters, if there is such a form."""
-        plain = re.sub(r"(?<=://)[^/]*@", "", self.tracking_uri)
-        if plain.startswith(("http://", "https://", "sqlite:")):
-            return plain
-        return plain if plain == self.tracking_uri and "?" not in plain else None
+        return _public(self.tracking_uri)
+
+    @property
+    def workspace(self) -> str | None:
+        with environment.steady():
+            own = environment.originals().get(WORKSPACE, os.environ.get(WORKSPACE))
+        return self.variables.get(WORKSPACE) or own or None
+
+    def for_other_machines(self) -> dict[str, str]:
+        """What of this address a flow's parameters may hold, by their names. It has no secret."""
+        parts = {
+            "tracking_uri": self.public_uri,
+            "registry_uri": self.registry_uri and _public(self.registry_uri),
+            "workspace": self.workspace,
+        }
+        return {name: value for name, value in parts.items() if value}
+
+
+def _public(uri: str) -> str | None:
+    """A URI without its credentials, or None if it would be of no use without them."""
+    plain = re.sub(r"(?<=://)[^/]*@", "", uri)
+    if plain.startswith(("http://", "https://", "sqlite:")):
+        return plain
+    return plain if plain == uri and "?" not in plain else None
 
 
 class _Hidden:

@@ -1,5 +1,7 @@
 """Moving an alias, and giving it back."""
 
+from collections.abc import Iterable
+
 from avgtasks import identity
 from avgtasks.errors import InputError
 from avgtasks.records import Version
@@ -18,7 +20,8 @@ def move(
     registry.set_tag(number, tags.previous(alias), str(previous or "none"))
     if tags.rolled_back(alias) in registry.tags_of(number):
         registry.delete_tag(number, tags.rolled_back(alias))
-    for tag in _holds(registry, artifacts, version, alias) & registry.model_tags().keys():
+    holds = _holds(weight_hashes(registry, artifacts, version), alias)
+    for tag in holds & registry.model_tags().keys():
         registry.delete_model_tag(tag)
     registry.set_alias(alias, number)
 
@@ -38,36 +41,43 @@ def roll_back(registry: Registry, artifacts: Artifacts, alias: str) -> tuple[int
     registry.set_tag(current, tags.rolled_back(alias), previous)
     registry.set_alias(alias, int(previous))
     # After the move, which must not wait for the artifact store.
-    reason = f"Version {current} of {name} was rolled back: {alias} is version {previous} again."
-    entry = verdicts.Entry(
-        event="rollback", alias=alias, promoted=False, reason=reason, holder=int(previous)
-    )
+    version = registry.version(current)
+    entry = verdicts.rollback_entry(version, alias, int(previous))
     verdicts.record(registry, current, entry, None, stands=False)
-    for tag in _holds(registry, artifacts, registry.version(current), alias):
-        registry.set_model_tag(tag, str(current))
+    hold_back(registry, artifacts, version, alias)
     return current, int(previous)
 
 
+def hold_back(registry: Registry, artifacts: Artifacts, version: Version, alias: str) -> None:
+    """Keep the gate from giving the alias to these weights again, under any version."""
+    for tag in _holds(weight_hashes(registry, artifacts, version), alias):
+        registry.set_model_tag(tag, str(version.version))
+
+
 def rolled_back_as(
-    registry: Registry, artifacts: Artifacts, version: Version, alias: str
+    registry: Registry, artifacts: Artifacts, hashes: Iterable[str | None], alias: str
 ) -> str | None:
-    """The number under which a version's weights were rolled back from the alias, if they were."""
-    holds, held = _holds(registry, artifacts, version, alias), registry.model_tags()
+    """The number under which some weights were rolled back from the alias, if they were."""
+    holds, held = _holds(hashes, alias), registry.model_tags()
     if found := holds & held.keys():
         return held[min(found)]
     # The first release marked only the version itself, and so does a rollback that is killed.
     for other in registry.with_tag(tags.rolled_back(alias)):
-        if holds & _holds(registry, artifacts, other, alias):
+        if holds & _holds(weight_hashes(registry, artifacts, other), alias):
             return str(other.version)
     return None
 
 
-def _holds(registry: Registry, artifacts: Artifacts, version: Version, alias: str) -> set[str]:
-    """The tags that hold back a version's weights: by their bits, and by their inputs."""
+def weight_hashes(registry: Registry, artifacts: Artifacts, version: Version) -> list[str | None]:
+    """What stands for a version's weights: the hash of their bits, and that of their inputs."""
     hashes = [registry.tags_of(version.version).get(tags.WEIGHTS)]
     try:
         hashes.append(identity.of_mix(lineage.read(artifacts, version)))
     except InputError as error:
         if isinstance(error, NoAccessError):  # otherwise its files are gone
             raise
+    return hashes
+
+
+def _holds(hashes: Iterable[str | None], alias: str) -> set[str]:
     return {tags.held_back(alias, found) for found in hashes if found}

@@ -19,6 +19,7 @@ from avgtasks.storage.stores import Stores
 from avgtasks.storage.tree import RemoteFolder
 from avgtasks.tracking import environment, runs
 from avgtasks.tracking.connection import Connection
+from avgtasks.tracking.proxy import Abilities
 from avgtasks.tracking.repositories import Repository, calling_location
 
 _RUN = re.compile(r"runs:/+([^/]+)(?:/(.*))?")
@@ -32,7 +33,7 @@ class Artifacts:
 
     def __init__(self, connection: Connection, downloads: Downloads, scratch: Scratch) -> None:
         self.connection, self.scratch, self._downloads = connection, scratch, downloads
-        self._signing_helps: dict[str, bool] = {}
+        self._proxies: dict[str, Abilities] = {}
         settings = functools.partial(environment.applied, connection.address.variables)
         self._stores = Stores(downloads, self.open_if_known, settings)
 
@@ -77,7 +78,7 @@ class Artifacts:
         # The outer one explains a missing package, whatever the store.
         with explained(storage.scheme_of(location), doing), calling(doing):
             client = self.connection.repository(location)
-        return Repository(client, calling, self._downloads, self.scratch, self._signing_helps)
+        return Repository(client, calling, self._downloads, self.scratch, self._proxies)
 
     def _open_with_mlflow(self, uri: str) -> Source | Folder:
         schemes = {

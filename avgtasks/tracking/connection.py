@@ -1,7 +1,9 @@
 """One run's client of MLflow: a quick check of the address, and plain errors."""
 
+import logging
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +18,13 @@ from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact, root_cause
+from avgtasks.progress import waiting_for
 from avgtasks.tracking import environment
 from avgtasks.tracking.address import Address
 from avgtasks.tracking.signing import signed_in
 
 T = TypeVar("T")
-_CHECK_TIMEOUT_SECONDS = 4
+_CHECK_TIMEOUT_SECONDS, _GIVEN_UP_SECONDS = 4, 45
 _STORE_LIBRARIES = ("botocore", "boto3", "sqlalchemy", "urllib3")
 _SET_URI = "Set MLFLOW_TRACKING_URI to the server or database that holds your runs."
 _CREDENTIALS = (
@@ -42,8 +45,8 @@ class Connection:
         """The client, signed in. A failure inside says that it came while `doing` this."""
         with self.calling(doing):
             with self._lock:
-                self._client = self._client or _open(self.address)
-            yield self._client
+                client = self._client = self._client or _open(self.address)
+            yield client
 
     def check(self) -> None:
         """Fail now if the address is wrong."""
@@ -53,13 +56,19 @@ class Connection:
     @contextmanager
     def calling(self, doing: str) -> Iterator[None]:
         """Sign in, and turn the failures of MLflow and of its stores into our own."""
+        started = time.monotonic()
         try:
-            with environment.applied(self.address.variables), signed_in(self.address.credentials):
+            with (
+                waiting_for(f"MLflow, {doing}"),
+                environment.applied(self.address.variables),
+                signed_in(self.address.credentials),
+            ):
                 yield
         except MlflowException as error:
             if error.error_code == "ENDPOINT_NOT_FOUND":
-                message = f"{self.address.tracking_uri} is not an MLflow server. {_SET_URI}"
-                raise InputError(redact(message)) from None
+                raise _lacks_endpoint(self.address.tracking_uri, str(error.message)) from None
+            if time.monotonic() - started > _GIVEN_UP_SECONDS:
+                self._client = None  # so later calls ask for its health, and do not wait as long
             raise _refused(doing, error.get_http_status_code(), str(error.message)) from None
         except requests.RequestException as error:
             status = 503 if error.response is None else error.response.status_code
@@ -116,14 +125,14 @@ def _open(address: Address) -> MlflowClient:
     path = uri.removeprefix("sqlite:///").partition("?")[0]
     if ":" not in path and not uri.startswith("databricks") and not Path(path).exists():
         raise InputError(f"There is no MLflow store at {path}. {_SET_URI}")
-    if uri.startswith(("http://", "https://")):
+    # Where the two are the same, the later name stays.
+    for server, name in {registry_uri: "MLFLOW_REGISTRY_URI", uri: "MLFLOW_TRACKING_URI"}.items():
         try:
-            _ping(uri)
+            if is_server(server):
+                _ping(server)
         except MlflowException as error:
-            problem = f"MLflow does not answer at {uri} ({root_cause(error)})"
-            raise UnavailableError(
-                redact(f"{problem}. Start it, or fix MLFLOW_TRACKING_URI.")
-            ) from None
+            problem = f"MLflow does not answer at {server} ({root_cause(error)})"
+            raise UnavailableError(redact(f"{problem}. Start it, or fix {name}.")) from None
     return MlflowClient(uri, registry_uri)
 
 
@@ -137,6 +146,19 @@ def _ping(uri: str) -> None:
     """Ask for the server's health. MLflow's own retries would take four minutes to give up."""
     credentials, timeout = get_default_host_creds(uri), _CHECK_TIMEOUT_SECONDS
     http_request(credentials, "/health", "GET", max_retries=0, retry_codes=(), timeout=timeout)
+
+
+@contextmanager
+def tidying() -> Iterator[None]:
+    """Surround what a run can do without, such as a deletion that its account may not make."""
+    try:
+        yield
+    except AvgtasksError as error:
+        logging.getLogger("avgtasks").warning("Warning: %s The run goes on without that.", error)
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://"))
 
 
 def is_missing(error: MlflowException) -> bool:
@@ -153,10 +175,24 @@ def every_page(search: Callable[..., Any], *args: Any, **options: Any) -> Iterat
             return
 
 
+def _lacks_endpoint(uri: str, detail: str) -> InputError:
+    if "logged-models" not in detail:
+        return InputError(redact(f"{uri} is not an MLflow server. {_SET_URI}"))
+    return InputError(
+        redact(
+            f"The server at {uri} has no logged models, in which avgtasks stores its results. "
+            "MLflow 2 and Azure ML lack them. Use an MLflow 3 server, or `avgtasks average`, "
+            "which needs none."
+        )
+    )
+
+
 def _refused(doing: str, status: int, detail: str) -> AvgtasksError:
     message = redact(f"MLflow failed while {doing}: {detail[:400].rstrip('.')}.")
-    if status in (401, 403):
+    if status == 401:
         return AvgtasksError(f"{message} {_CREDENTIALS}")
+    if status == 403:
+        return AvgtasksError(f"{message} {_CREDENTIALS} Check that account's permissions too.")
     if status >= 500 or status in (408, 429):
         return UnavailableError(f"{message} Check the server and its store, then run again.")
     return InputError(f"{message} Correct that, then run again.")

@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -13,30 +14,63 @@ from mlflow.utils.request_utils import cloud_storage_http_request
 from mlflow.utils.rest_utils import http_request
 
 from avgtasks.errors import ChangedError
+from avgtasks.storage.remote import ATTEMPTS, CONNECT_SECONDS, READ_SECONDS
 from avgtasks.storage.uris import MLFLOW_PROXY as SERVICE
+from avgtasks.tracking.patience import transfer_seconds
+
+# Expired credentials give 400 on S3 and on Google's store, and an expired signature 403.
+_MAY_HAVE_EXPIRED = (400, 403)
+
+
+@dataclass
+class Abilities:
+    """What a run has learnt about one server, from its first file. None is not known yet."""
+
+    signs_urls: bool | None = None
+    # Whether the proxy itself gives a file the same ETag each time.
+    has_versions: bool | None = None
 
 
 class ProxiedFile:
     """Sends the requests for one file.
 
-    Over a bucket the proxy has no ranges and no ETag, but it can sign a URL that has both.
-    `signing_helps` says by server whether that works, and is learnt from its first file.
+    A proxy over a local folder has ranges and ETags. Over another store it fetches the whole file
+    for each request, and any ETag is that copy's; but it may sign a URL that has both.
     """
 
-    def __init__(self, root: str, path: str, name: str, signing_helps: dict[str, bool]) -> None:
+    def __init__(self, root: str, path: str, name: str, size: int, servers: dict[str, Abilities]) -> None:
         self._server, _, folder = root.partition(f"{SERVICE}/artifacts")
-        self._path, self._name = f"{folder}/{quote(path)}", name
-        self._signing_helps = signing_helps
+        self._path, self._name, self._size = f"{folder}/{quote(path)}", name, size
+        self._abilities = servers.setdefault(self._server, Abilities())
         self._signed: dict[str, Any] | None = None
+
+    def has_versions(self) -> bool:
+        """Whether the file can be read in parts, and recognised in a later run."""
+        abilities = self._abilities
+        if self._signed or self._sign():
+            return True
+        if abilities.has_versions is None:
+            first = self._etag()
+            abilities.has_versions = first is not None and first == self._etag()
+        return abilities.has_versions
 
     def send(self, headers: dict[str, str]) -> requests.Response:
         if signed := self._signed or self._sign():
             response = _get_signed(signed, headers)
-            if response.status_code != 403:
+            if response.status_code not in _MAY_HAVE_EXPIRED:
                 return response
-            if signed := self._sign():  # the URL had expired
+            response.close()
+            if signed := self._sign():
                 return _get_signed(signed, headers)
-        return self._call("artifacts", extra_headers=headers, stream=True)
+        timeout = transfer_seconds()
+        return self._call("artifacts", extra_headers=headers, stream=True, timeout=timeout)
+
+    def _etag(self) -> str | None:
+        with self.send({"Range": "bytes=0-0"} if self._size else {}) as response:
+            if response.status_code == 404:
+                raise ChangedError.of(self._name)
+            response.raise_for_status()
+            return response.headers.get("ETag") or response.headers.get("Last-Modified")
 
     def _call(self, kind: str, **options: Any) -> requests.Response:
         credentials = get_default_host_creds(self._server)
@@ -45,7 +79,7 @@ class ProxiedFile:
         return response
 
     def _sign(self) -> dict[str, Any] | None:
-        helps = self._signing_helps.get(self._server)
+        helps = self._abilities.signs_urls
         if helps is False or _signing_is_turned_off():
             return None
         response = self._call("presigned")
@@ -53,7 +87,7 @@ class ProxiedFile:
             raise ChangedError.of(self._name)
         signed = response.json() if response.ok else None
         if helps is None:
-            helps = self._signing_helps[self._server] = bool(signed and _reachable(signed))
+            helps = self._abilities.signs_urls = bool(signed and _reachable(signed))
         self._signed = signed if helps else None
         return self._signed
 
@@ -64,6 +98,8 @@ def _get_signed(signed: dict[str, Any], headers: dict[str, str]) -> requests.Res
         signed.get("url"),
         headers=headers | (signed.get("headers") or {}),
         stream=True,
+        timeout=(CONNECT_SECONDS, READ_SECONDS),
+        max_retries=ATTEMPTS,
         verify=not MLFLOW_S3_IGNORE_TLS.get(),
     )
     return response

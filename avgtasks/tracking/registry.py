@@ -4,16 +4,41 @@ MLflow has no idempotent create and no compare-and-swap, so writers hold the mod
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from avgtasks.errors import InputError, suggestion
 from avgtasks.records import Evaluation, UploadedAverage, Version
 from avgtasks.tracking import tags
-from avgtasks.tracking.connection import Connection, every_page, is_missing
+from avgtasks.tracking.connection import Connection, every_page, is_missing, tidying
 
 TAG_CHARACTERS = 5000
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A version as the registry lists it."""
+
+    version: Version
+    tags: Mapping[str, str]
+    created: datetime
+    source: str
+    # Of MLflow's older way to mark versions, such as "Production". None if it has none.
+    stage: str | None
+
+    @property
+    def number(self) -> int:
+        return self.version.version
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether avgtasks registered it. MLflow's copy of a version has its tags, but no files."""
+        return tags.KEY in self.tags and not self.source.startswith("models:/")
 
 
 class Registry:
@@ -42,9 +67,44 @@ class Registry:
     def holder(self, alias: str) -> int | None:
         """The number of the version that has the alias."""
         # get_model_version_by_alias reports a free alias with the code of a bad request.
+        return self.holders().get(alias)
+
+    def holders(self) -> dict[str, int]:
         model = self._model()
-        number = model.aliases.get(alias) if model else None
-        return None if number is None else int(number)
+        return {alias: int(model.aliases[alias]) for alias in sorted(model.aliases)} if model else {}
+
+    def exists(self) -> bool:
+        return self._model() is not None
+
+    def has(self, number: int) -> bool:
+        with self.connection.client(f"reading version {number} of {self.name}") as client:
+            try:
+                client.get_model_version(self.name, str(number))
+            except MlflowException as error:
+                if not is_missing(error):
+                    raise
+                return False
+        return True
+
+    def listing(self) -> list[Listed]:
+        """Every version, whoever made it, oldest first."""
+        # A filter cannot quote every name, so a wildcard stands for each unusual character.
+        pattern = re.sub(r"[^A-Za-z0-9 .-]", "_", self.name)
+        return list(map(_as_listed, self._search(f"name LIKE '{pattern}'")))
+
+    def delete(self, number: int) -> None:
+        with self.connection.client(f"deleting version {number} of {self.name}") as client:
+            client.delete_model_version(self.name, str(number))
+
+    def check_exists(self) -> None:
+        if self.exists():
+            return
+        with self.connection.client("listing the registered models") as client:
+            names = [model.name for model in client.search_registered_models(max_results=1000)]
+        raise InputError(
+            f"There is no registered model {self.name!r}."
+            + (suggestion(self.name, names) or " Check the name, and MLFLOW_TRACKING_URI.")
+        )
 
     def set_alias(self, alias: str, number: int) -> None:
         with self.connection.client(f"moving {self.name}@{alias}") as client:
@@ -124,7 +184,8 @@ class Registry:
     def remove_copies(self, version: Version) -> None:
         """Delete what a retried request or a race registered again, unless it has an alias."""
         copies = self._copies_of(version)
-        with self.connection.client(f"removing a repeated version of {self.name}") as client:
+        doing = f"removing a repeated version of {self.name}"
+        with tidying(), self.connection.client(doing) as client:
             for copy in copies:
                 try:
                     if not client.get_model_version(self.name, copy.version).aliases:
@@ -158,15 +219,24 @@ class Registry:
 
     def _tagged(self, tag: str, value: str | None) -> list[ModelVersion]:
         condition = "LIKE '%'" if value is None else f"= '{value}'"
+        return self._search(f"tags.`{tag}` {condition}")
+
+    def _search(self, condition: str) -> list[ModelVersion]:
         # A filter cannot quote every name, so the name is compared here.
         with self.connection.client(f"searching the versions of {self.name}") as client:
-            found = every_page(client.search_model_versions, f"tags.`{tag}` {condition}")
+            found = every_page(client.search_model_versions, condition)
             ours = [version for version in found if version.name == self.name]
         return sorted(ours, key=lambda version: int(version.version))
 
 
 def _as_version(found: ModelVersion, created: bool = False) -> Version:
     return Version(found.name, int(found.version), created, found.run_id or None)
+
+
+def _as_listed(found: ModelVersion) -> Listed:
+    created = datetime.fromtimestamp(found.creation_timestamp // 1000, UTC)
+    stage = None if found.current_stage in ("None", "Archived") else found.current_stage
+    return Listed(_as_version(found), found.tags, created, str(found.source), stage)
 
 
 def _mark_tags(marks: Sequence[str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from avgtasks.storage.clouds import AzureObject, GcsObject
 from avgtasks.storage.disk import FileSource
 from avgtasks.storage.downloads import Downloads
 from avgtasks.storage.failures import Calling, explained
-from avgtasks.storage.http import HttpObject
+from avgtasks.storage.http import HttpObject, UnversionedObject
 from avgtasks.storage.remote import Remote
 from avgtasks.storage.s3 import S3Object
 from avgtasks.storage.scratch import Scratch, require_space
@@ -48,7 +48,7 @@ def calling_location(connection: Connection, location: str) -> Calling:
 class Repository:
     """The files below one location. `client` is MLflow's, and has the credentials that it found.
 
-    `signing_helps` is what this run has learnt about each proxy.
+    `proxies` is what this run has learnt about each proxy.
     """
 
     def __init__(
@@ -57,10 +57,10 @@ class Repository:
         calling: Calling,
         downloads: Downloads,
         scratch: Scratch,
-        signing_helps: dict[str, bool],
+        proxies: dict[str, proxy.Abilities],
     ) -> None:
         self.client, self.calling, self.scratch = client, calling, scratch
-        self._downloads, self._signing_helps = downloads, signing_helps
+        self._downloads, self._proxies = downloads, proxies
 
     def list(self, path: str, name: str) -> list[Entry]:
         with self.calling(f"listing {name}"):
@@ -83,10 +83,11 @@ class Repository:
         if size is None:
             raise missing(name)
         if isinstance(self.client, HttpArtifactRepository) and uris.MLFLOW_PROXY in root:
-            send = proxy.ProxiedFile(root, path, name, self._signing_helps).send
-            return self._downloads.open(
-                HttpObject(name, size, self.calling, send), f"{root}/{path}"
-            )
+            proxied = proxy.ProxiedFile(root, path, name, size, self._proxies)
+            with self.calling(f"opening {name}"):
+                kind = HttpObject if proxied.has_versions() else UnversionedObject
+            remote = kind(name, size, self.calling, proxied.send)
+            return self._downloads.open(remote, f"{root}/{path}")
         return _WholeDownload(self, path, name, size)
 
     def _in_bucket(self, path: str, name: str) -> Remote | None:

@@ -10,10 +10,10 @@ from pathlib import Path
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunStatus
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
-from avgtasks.tracking import tags
-from avgtasks.tracking.connection import Connection
+from avgtasks.tracking import patience, tags
+from avgtasks.tracking.connection import Connection, tidying
+from avgtasks.tracking.deleting import abandoned_models, delete_model
 
-_ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
 _PARAM_CHARACTERS = 6000
 
 
@@ -45,10 +45,12 @@ class Results:
         )
 
     @contextmanager
-    def new_run(self, name: str) -> Iterator[str]:
+    def new_run(self, name: str, model: str | None = None) -> Iterator[str]:
         """Start a run and give its id. It ends as finished or, after an error, as failed."""
         experiment = self._experiment_id()
         marks = {tags.SCHEMA: str(tags.CURRENT_SCHEMA), "mlflow.source.name": "avgtasks"}
+        if model:
+            marks[tags.MODEL] = model
         run = self._connection.create(
             "starting a run",
             lambda client: client.create_run(experiment, tags=marks, run_name=name),
@@ -68,10 +70,6 @@ class Results:
             # set_terminated would print the run's address on standard output.
             store = client._tracking_client.store
             store.update_run_info(run_id, RunStatus.from_string(status), _now(), None)
-
-    def delete_run(self, run_id: str) -> None:
-        with self._connection.client("deleting a run") as client:
-            client.delete_run(run_id)
 
     def log(
         self,
@@ -98,7 +96,8 @@ class Results:
 
     def _upload(self, location: str, folder: Path) -> None:
         # The client's own calls keep one store for each id, whichever server it came from.
-        self._connection.repository(location).log_artifacts(str(folder))
+        with patience.uploading():
+            self._connection.repository(location).log_artifacts(str(folder))
 
     def new_model(
         self, name: str, run_id: str | None = None, marks: dict[str, str] | None = None
@@ -122,27 +121,19 @@ class Results:
             "linking the model to its run", lambda client: client.log_outputs(run_id, outputs)
         )
 
-    def delete_model(self, model_id: str) -> None:
-        """Delete a logged model with its files, which MLflow would keep until `mlflow gc`."""
-        with self._connection.client("deleting a logged model") as client:
-            location = client.get_logged_model(model_id).artifact_location
-            self._connection.repository(location).delete_artifacts()
-            client.delete_logged_model(model_id)
-
     @contextmanager
     def mailbox(self) -> Iterator[str]:
         """A logged model where machines that share no disk leave files for each other."""
-        long_ago = _now() - 1000 * _ABANDONED_AFTER_SECONDS
-        abandoned = f"tags.`{tags.TEMPORARY}` = 'true' AND creation_time < {long_ago}"
-        with self._connection.client("removing abandoned temporary models") as client:
-            for model in client.search_logged_models([self._experiment_id()], abandoned):
-                self.delete_model(model.model_id)
+        experiment = self._experiment_id()
+        with tidying():
+            for abandoned in abandoned_models(self._connection, experiment):
+                delete_model(self._connection, abandoned)
         model_id = self.new_model("avgtasks-temporary", marks={tags.TEMPORARY: "true"})
         try:
             yield model_id
         finally:
-            with suppress(AvgtasksError):  # then a later run removes it
-                self.delete_model(model_id)
+            with tidying():  # a later run tries again
+                delete_model(self._connection, model_id)
 
     def stored_code(self, digest: str, folder: Path) -> str:
         """The id of a run that holds this folder. The same code is stored once."""

@@ -15,6 +15,13 @@ VERIFIED = "avgtasks.verified"
 SCORES = "avgtasks.scores"
 CODE = "avgtasks.code"
 TEMPORARY = "avgtasks.temporary"
+PRUNED = "avgtasks.pruned."
+# Of a result's run.
+MODEL = "avgtasks.model"
+VERSION = "avgtasks.version"
+OUTCOME = "avgtasks.outcome"
+FLOW_RUN = "avgtasks.prefect.flow_run_id"
+FLOW_RUN_URL = "avgtasks.prefect.url"
 LINEAGE_FILE = "avgtasks.json"
 
 
@@ -37,6 +44,16 @@ def rolled_back(alias: str) -> str:
 def held_back(alias: str, weights: str) -> str:
     """A tag of the registered model, and so one that outlives its versions."""
     return f"{rolled_back(alias)}.{weights}"
+
+
+def pruned(number: int) -> str:
+    """A tag of the registered model."""
+    return f"{PRUNED}{number}"
+
+
+def suffixes(names: Iterable[str], prefix: str) -> list[str]:
+    """What follows a prefix in the tags that have it, such as the aliases after `previous("")`."""
+    return [name.removeprefix(prefix) for name in sorted(names) if name.startswith(prefix)]
 
 
 def history(place: int) -> str:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from avgtasks.records import Evaluation
+from avgtasks.records import Evaluation, Version
 from avgtasks.tracking import tags
 from avgtasks.tracking.registry import Registry, scores_tag
 
@@ -38,9 +38,18 @@ class Entry:
 _ENTRY = TypeAdapter(Entry)
 
 
+def rollback_entry(version: Version, alias: str, previous: int) -> Entry:
+    subject = f"Version {version.version} of {version.name}"
+    reason = f"{subject} was rolled back: {alias} is version {previous} again."
+    return Entry(event="rollback", alias=alias, promoted=False, reason=reason, holder=previous)
+
+
 def history(registry: Registry, number: int) -> list[Entry]:
     """A version's events, oldest first."""
-    marks = registry.tags_of(number)
+    return events_in(registry.tags_of(number))
+
+
+def events_in(marks: Mapping[str, str]) -> list[Entry]:
     return [*_appended(marks), *_unappended(marks)]
 
 

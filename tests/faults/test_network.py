@@ -2,6 +2,7 @@ import os
 import threading
 
 import pytest
+from support.proxy import answer
 from support.servers import free_port
 from support.tensors import assert_same, random_states, reference_mean
 
@@ -61,8 +62,7 @@ def flip_a_bit(exchange):
     )
 
 
-def unavailable(exchange):
-    exchange.status, exchange.headers = 503, {"content-length": "0"}
+unavailable = answer(503)
 
 
 def drop(exchange):

@@ -5,10 +5,11 @@ import subprocess
 import threading
 
 import mlflow
+import psutil
 import pytest
 import torch
 from support import project
-from support.servers import BIN, Process
+from support.servers import BIN, Process, wait_for
 from support.team import GATED, noisy
 
 from avgtasks.orchestration.locks import limit_name
@@ -117,25 +118,51 @@ def test_a_full_disk_is_found_before_the_download(proxied_team, proxy, tmp_path)
         team.recipe(run_id),
     ]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr[:31]) == (1, "avgtasks: Not enough disk space")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("avgtasks: Not enough disk space")
     assert proxy.downloaded() < 1_000_000
     assert team.run(run_id).version == 1
     team.assert_is_mean(1, run_id)
 
 
-def test_ctrl_c_late_in_a_run_with_the_embedded_prefect(proxied_team, proxy, tmp_path):
-    team = proxied_team
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_that_is_ended_takes_its_embedded_prefect_along(proxied_team, proxy, tmp_path, ending):
+    team, servers = proxied_team, []
     del os.environ["PREFECT_API_URL"]
     run = Process([BIN / "avgtasks", "run", team.recipe(team.train())], tmp_path / "run")
-    proxy.spoil("PUT .*weights", lambda _: os.killpg(run.child.pid, signal.SIGINT))
+
+    def end(_):
+        servers.extend(psutil.Process(run.child.pid).children())
+        os.killpg(run.child.pid, ending)
+
+    proxy.spoil("PUT .*weights", end)
     with run:
-        assert run.child.wait(120) == 130
-        assert (
-            run.log.read_text() == "avgtasks: interrupted. It is safe to run the command again.\n"
-        )
-        with pytest.raises(ProcessLookupError):  # the embedded server has gone too
-            os.killpg(run.child.pid, 0)
+        assert run.child.wait(120) == (130 if ending == signal.SIGINT else -ending)
+    assert len(servers) == 1
+    wait_for(lambda: has_ended(servers[0]), "the embedded server's end", 30)
+    *stages, last = run.log.read_text().splitlines()
+    assert all(line.endswith("...") for line in stages)
+    if ending == signal.SIGINT:
+        assert last == "avgtasks: interrupted. It is safe to run the command again."
     assert [result.info.status for result in team.result_runs()] == ["FAILED"]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_an_embedded_prefect_that_cannot_start_says_why(team, tmp_path):
+    del os.environ["PREFECT_API_URL"]
+    (tmp_path / "prefect.db").write_text("This is no database. " * 100)
+    command = [BIN / "avgtasks", "run", team.recipe(team.train())]
+    with Process(command, tmp_path / "run", PREFECT_HOME=str(tmp_path)) as run:
+        assert run.child.wait(120) == 1
+    last = run.log.read_text().splitlines()[-1]
+    assert "not a database" in last
+    assert "PREFECT_HOME" in last
 
 
 def test_prefect_restarts_while_a_run_holds_the_lock(proxied_team, proxy, prefect_server, tmp_path):

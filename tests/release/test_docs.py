@@ -1,3 +1,4 @@
+import inspect
 import os
 import re
 import shlex
@@ -10,11 +11,13 @@ from support.servers import BIN
 from support.team import noisy
 from support.tensors import load, save_all
 
-from avgtasks import Recipe
+import avgtasks
+from avgtasks import Recipe, compat, flows, tasks
 from avgtasks.cli.parser import build_parser
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PINNED = Path(__file__).with_name("surface.txt").read_text()
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -37,26 +40,64 @@ def test_recipes_commands_targets_and_links_are_real(page):
         assert (page.parent / path).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / (path or page)).read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
-def test_the_reference_has_every_recipe_key_and_flag():
-    pinned = Path(__file__).with_name("surface.txt").read_text()
-    keys = re.findall(r"^recipe [\w.]*?(\w+):", pinned, re.M)
-    assert [key for key in keys if key not in (ROOT / "docs/recipe.md").read_text()] == []
-    flags = re.findall(r"^avgtasks .*?(--[\w-]+)", pinned, re.M)
-    assert [flag for flag in flags if flag not in (ROOT / "docs/api.md").read_text()] == []
+def rows(text):
+    """The cells of each row of a page's tables."""
+    return [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("| ")]
+
+
+def spans(cell):
+    return re.findall(r"`([^`]+)`", cell)
+
+
+def test_each_recipe_key_has_a_row_under_its_section():
+    _, *parts = re.split(r"^## (.*)", (ROOT / "docs/recipe.md").read_text(), flags=re.M)
+    documented = {
+        f"{section}.{key}".removeprefix("code.")
+        for section, text in zip(parts[::2], parts[1::2], strict=True)
+        for row in rows(text)
+        for key in spans(row[0])
+    }
+    keys = set(re.findall(r"^recipe ([\w.]+):", PINNED, re.M))
+    # The held-out evaluator's keys are those of `evaluate`, and share one row.
+    keys = {re.sub(r"(?<=promote\.lm_eval)\..*", "", key) for key in keys}
+    assert len(keys) > 50
+    assert keys - documented == set()
+
+
+def test_each_flag_is_in_its_commands_row_or_has_its_own():
+    documented = set()
+    for first, *others in rows((ROOT / "docs/api.md").read_text()):
+        if command := re.match(r"`avgtasks (\w+)", first):
+            documented |= {(command[1], span.split()[0]) for span in spans(others[-1])}
+        elif first.startswith("`-"):
+            documented |= {("average", span.split()[0]) for span in spans(first)}
+    flags = set(re.findall(r"^avgtasks (\w+) \S*?(--[\w-]+)", PINNED, re.M))
+    assert len(flags) > 50
+    assert flags - documented == set()
+
+
+def test_everything_public_documents_each_argument():
+    for module in (avgtasks, compat, flows, tasks):
+        for name in module.__all__:
+            value = getattr(getattr(module, name), "fn", getattr(module, name))
+            wanted = inspect.signature(value).parameters if inspect.isfunction(value) else ()
+            assert [each for each in wanted if f"    {each}: " not in value.__doc__] == [], name
+            assert value.__doc__.count("\n") > 1, name
 
 
 def test_the_readmes_commands(remote_team, cli):
     team, readme = remote_team, PAGES[0]
-    _, own_run, plain_files = blocks(readme, "sh")
+    _, plain_files, own_run = blocks(readme, "sh")
     save_all([noisy(0.1, seed) for seed in range(4)], "checkpoints/epoch_{}.pt")
     environment = os.environ | {"RUN_ID": team.train(), "PATH": f"{BIN}:{os.environ['PATH']}"}
     done = subprocess.run(
         ["sh", "-ec", own_run + plain_files], env=environment, capture_output=True, text=True
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
+    assert [line for line in done.stderr.splitlines() if not line.endswith("...")] == []
     assert (team.versions(), load("average.pt").keys()) == ([1], noisy(0, 0).keys())
 
     (team.folder / "project.py").rename("my_model.py")

@@ -35,6 +35,7 @@ def parameters(name, function):
 
 
 def flags():
+    yield from (f"avgtasks {action.option_strings[-1]}" for action in build_parser()._actions[1:-1])
     (commands,) = build_parser()._subparsers._group_actions
     for name, parser in commands.choices.items():
         for action in parser._actions:
@@ -88,7 +89,10 @@ def test_the_public_surface_is_the_pinned_one(team, cli):
         ["average", *files, "-o", "o.pt", "--last", 2],
         ["inspect", *files],
         ["plan", recipe],
+        ["run", recipe, "--dry-run"],
         ["run", recipe],
+        ["history", team.name],
+        ["prune", team.name, "--keep", 1],
     ):
         lines |= set(json_fields(f"{command[0]} --json ", json.loads(cli(*command, "--json").out)))
     Path("surface.txt").write_text("\n".join(sorted(lines)) + "\n")

@@ -2,12 +2,15 @@
 
 import json
 import os
+from collections import Counter
 from contextlib import suppress
+from urllib.parse import urlparse
 
 import boto3
 import pytest
 from botocore.exceptions import BotoCoreError, ClientError
-from support.servers import Process, free_port, wait_for
+from support.proxy import FaultProxy
+from support.servers import Mlflow, Process, free_port, wait_for
 from support.stores import AWKWARD_NAMES, OPTIMIZER_BYTES, checkpoint, content, state
 from support.tensors import assert_same, load, reference_mean
 
@@ -118,3 +121,38 @@ def test_what_is_missing_is_exit_2(server, cli, uri, account, message):
     done = cli("inspect", uri)
     assert done.status == 2
     assert message in done.err
+
+
+def test_reads_carry_mlflows_key_payer_and_owner(server, put, monkeypatch):
+    key = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
+    server.put_object(Bucket="team", Key="locked/epoch_0.pt", Body=checkpoint(0), **key)
+    with pytest.raises(InputError):
+        avgtasks.load_weights("s3://team/locked/epoch_0.pt")
+
+    monkeypatch.setenv("MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(key | {"RequestPayer": "requester"}))
+    assert_same(avgtasks.load_weights("s3://team/locked/epoch_0.pt"), state(0))
+
+    sent = []
+    monkeypatch.setenv("MLFLOW_S3_EXPECTED_BUCKET_OWNER", "123456789012")
+    with FaultProxy(urlparse(server.meta.endpoint_url).port) as front:
+        front.spoil("", lambda exchange: sent.append(exchange.request_headers), times=-1)
+        monkeypatch.setenv("MLFLOW_S3_ENDPOINT_URL", front.url)
+        with suppress(InputError), any_store() as open_uri:  # whoever SeaweedFS says the owner is
+            open_uri("s3://team/locked/")
+    assert {(h["x-amz-request-payer"], h["x-amz-expected-bucket-owner"]) for h in sent} == {
+        ("requester", "123456789012")
+    }
+
+
+def test_gunicorn_in_front_of_a_bucket_that_it_does_not_sign_for(server, put, tmp_path):
+    os.environ["MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD"] = "false"
+    options = "--gunicorn-opts", "--timeout 60"
+    with Mlflow(tmp_path / "mlflow", *options, artifacts="s3://team/proxied") as mlflow:
+        for epoch in range(3):
+            put(f"proxied/run/epoch_{epoch}.pt", checkpoint(epoch))
+        with FaultProxy(mlflow.port) as front:
+            os.environ["MLFLOW_TRACKING_URI"] = front.url
+            found = avgtasks.average("mlflow-artifacts:/run", None, section="model").state_dict
+    assert_same(found, reference_mean([state(epoch) for epoch in range(3)]))
+    pulls = Counter(line for line, _ in front.log if "/artifacts/run/epoch_" in line)
+    assert sorted(pulls.values()) == [1, 1, 3]

@@ -142,5 +142,6 @@ def test_the_compose_file_is_valid_private_and_has_no_default_password():
     }
     for build in (service["build"] for service in services if "build" in service):
         lines = Path(build["context"], build["dockerfile"]).read_text().splitlines()
-        copied = [name for line in lines if line.startswith("COPY") for name in line.split()[1:-1]]
+        copies = [line for line in lines if line.startswith("COPY") and "--from" not in line]
+        copied = [name for line in copies for name in line.split()[1:-1]]
         assert [name for name in copied if Path(build["context"], name).exists()] == copied != []

@@ -20,6 +20,16 @@ class Exchange:
     drop: bool = False
 
 
+def answer(status, body=b""):
+    """A change that gives this reply in place of the server's."""
+
+    def change(exchange):
+        exchange.status, exchange.body = status, body
+        exchange.headers = {"content-length": str(len(body))}
+
+    return change
+
+
 class FaultProxy(ThreadingHTTPServer):
     daemon_threads = True
 

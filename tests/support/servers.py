@@ -78,18 +78,19 @@ class Server(Process):
 
 
 class Mlflow(Server):
-    def __init__(self, folder):
+    def __init__(self, folder, *options, artifacts=None, **env):
         self.port = free_port()
-        self.url, self.artifacts = f"http://127.0.0.1:{self.port}", Path(folder, "artifacts")
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.artifacts = artifacts or Path(folder, "artifacts")
         store = ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
         address = ["--host", "127.0.0.1", "--port", self.port, "--workers", "1"]
         command = [BIN / "mlflow", "server", *store, "--artifacts-destination", self.artifacts]
-        super().__init__([*command, *address], folder)
+        super().__init__([*command, *address, *options], folder, **env)
 
 
 class Prefect(Server):
     def __init__(self, folder):
-        port = free_port()
+        self.port = port = free_port()
         self.url = f"http://127.0.0.1:{port}/api"
         super().__init__(
             [BIN / "prefect", "server", "start", "--host", "127.0.0.1", "--port", port],

@@ -174,7 +174,7 @@ class Team:
 
     def result_runs(self):
         experiment = self.client.get_experiment_by_name("avgtasks")
-        named = f"attributes.run_name = '{self.name}-average'"
+        named = f"tags.`avgtasks.model` = '{self.name}'"
         return self.client.search_runs([experiment.experiment_id], named) if experiment else []
 
     def weights(self, number):

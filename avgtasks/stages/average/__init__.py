@@ -24,7 +24,7 @@ from avgtasks.stages.average import shards
 from avgtasks.stages.average.scoring import Scoring
 from avgtasks.stages.average.spread import Spread
 from avgtasks.stages.fetch import fetch, with_digests
-from avgtasks.tracking import lineage
+from avgtasks.tracking import lineage, pruned
 from avgtasks.tracking.registry import Registry
 
 
@@ -33,12 +33,15 @@ def file_marks(session: Session, making: Making, selection: Selection) -> tuple[
     return identity.marks_of_files(making, selection, _code_hashes(session, making))
 
 
-def recall(session: Session, making: Making, marks: tuple[str, ...]) -> RegisteredAverage | None:
-    """The version that is known to be the result for one of these marks."""
-    version = Registry(session.connection, making.register.name).with_mark(marks)
-    if version is None:
-        return None
-    return dataclasses.replace(lineage.read(session.artifacts, version), marks=marks)
+def recall(
+    session: Session, making: Making, marks: tuple[str, ...], key: str | None = None
+) -> RegisteredAverage | None:
+    """The version that is known to be the result for one of these marks, even a pruned one."""
+    registry = Registry(session.connection, making.register.name)
+    if version := registry.with_mark(marks):
+        return dataclasses.replace(lineage.read(session.artifacts, version), marks=marks)
+    record = pruned.find(registry, marks, key)
+    return record.as_average(registry.name, marks) if record else None
 
 
 def average(
@@ -69,7 +72,7 @@ def average(
             result = _as_given(session, making, selection, cluster)
     model_code = session.code_hash(making.code, making.model_parts)
     key_mark = identity.mark_of_key(result, model_code)
-    if not force and (found := recall(session, making, (key_mark,))):
+    if not force and (found := recall(session, making, (key_mark,), result.key)):
         shutil.rmtree(Path(result.path).parent)
         return dataclasses.replace(found, marks=marks)
     where = "a Dask cluster" if cluster else describe_device(device)

@@ -26,6 +26,8 @@ from avgtasks.stages.evaluate.inputs import any_surviving_input, surviving_input
 from avgtasks.stages.evaluate.judge import Judge
 from avgtasks.stages.evaluate.shipment import prepare
 from avgtasks.storage.failures import NoAccessError
+from avgtasks.tracking import pruned
+from avgtasks.tracking.registry import Registry
 
 _USUAL_CONFIDENCE = 0.95
 
@@ -34,6 +36,10 @@ def evaluate(
     session: Session, judging: Judging, average: ScratchAverage | RegisteredAverage
 ) -> Evaluation:
     """Score the result, its best input and the alias's holder with the gate's evaluator."""
+    if isinstance(average, RegisteredAverage):
+        registry = Registry(session.connection, average.version.name)
+        if record := pruned.record_of(registry, average.version.version):
+            return record.as_evaluation()
     code = session.code_hash(judging.code, judging.scoring_parts)
     with session.downloading():
         best_input = template = _best_input(session, judging, average)

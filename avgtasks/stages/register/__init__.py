@@ -4,8 +4,10 @@ from avgtasks.recipe.needs import Judging
 from avgtasks.records import Evaluation, RegisteredAverage, UploadedAverage, Version
 from avgtasks.reports import text
 from avgtasks.session import Session
+from avgtasks.tracking import pruned
+from avgtasks.tracking.connection import tidying
+from avgtasks.tracking.deleting import delete_run
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import Results
 
 
 def register(
@@ -18,6 +20,9 @@ def register(
     registry = Registry(session.connection, judging.register.name)
     if isinstance(average, RegisteredAverage):
         version = average.version
+        if record := pruned.record_of(registry, version.version):
+            pruned.remember(registry, record, average.marks)
+            return version
     elif found := registry.version_of(average):
         version = found
     else:
@@ -28,9 +33,8 @@ def register(
     registry.remember(version, average.marks)
     if isinstance(average, UploadedAverage) and not registry.uses(average):
         # Another run registered the same result first.
-        results = Results(session.connection, judging.register.experiment)
-        results.delete_model(average.model_id)
-        results.delete_run(average.run_id)
+        with tidying():
+            delete_run(session.connection, average.run_id)
     return version
 
 

@@ -9,7 +9,7 @@ from avgtasks.errors import UnavailableError
 from avgtasks.progress import status
 from avgtasks.recipe import yaml_file
 from avgtasks.recipe.needs import Judging
-from avgtasks.records import Evaluation, RegisteredAverage, ScratchAverage, UploadedAverage, Version
+from avgtasks.records import Average, Selection, Evaluation, RegisteredAverage, ScratchAverage, UploadedAverage, Version
 from avgtasks.session import Session
 from avgtasks.stages.evaluate import shipment as shipments
 from avgtasks.stages.evaluate.judge import Judge
@@ -38,7 +38,7 @@ def upload(
     `recipe` is only put on record.
     """
     with session.downloading():
-        shipment = _shipment(session, judging, average, evaluation)
+        shipment = shipment_of(session, judging, average, evaluation)
         if isinstance(shipment, Shipment):
             model_code = shipment.model_code
         else:
@@ -48,16 +48,21 @@ def upload(
         marks += (identity.mark_of_key(average, model_code),)
         if isinstance(shipment, Version):
             return dataclasses.replace(lineage.read(session.artifacts, shipment), marks=marks)
-        selection = average.selection.with_notices(*shipment.notices)
-        if average.trials and not judging.is_held_out:
-            selection = selection.with_notices(_OPTIMISTIC)
+        selection = with_notices_of(shipment, average, judging)
         average = dataclasses.replace(average, selection=selection, marks=marks)
         evaluation = scores_of(shipment.build.id, evaluation)
         with status("Uploading the model"):
             return _upload(session, judging, recipe, average, shipment, evaluation)
 
 
-def _shipment(
+def with_notices_of(shipment: Shipment, average: Average, judging: Judging) -> Selection:
+    """A result's selection, with what its user should know of the export and the score."""
+    selection = average.selection.with_notices(*shipment.notices)
+    is_optimistic = average.trials and not judging.is_held_out
+    return selection.with_notices(_OPTIMISTIC) if is_optimistic else selection
+
+
+def shipment_of(
     session: Session, judging: Judging, average: ScratchAverage, evaluation: Evaluation | None
 ) -> Shipment | Version:
     """What the scores are of; or without any, a new export. A version of either comes first."""
@@ -92,7 +97,7 @@ def _upload(
     name, open_uri = judging.register.name, session.artifacts.open
     results = Results(session.connection, judging.register.experiment)
     link(Path(shipment.folder), folder := session.scratch.new_folder() / "model")
-    with results.new_run(f"{name}-average") as run_id:
+    with results.new_run(f"{name}-average", name) as run_id:
         uploaded = average.uploaded(results.new_model(name, run_id), run_id, shipment.build)
         lineage.write(folder, recipe, uploaded, evaluation)
         results.upload_model(uploaded.model_id, folder)

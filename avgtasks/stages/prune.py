@@ -1,0 +1,96 @@
+"""Prune: which of a model's versions may go, and deleting them. Delete under the model's lock."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from avgtasks.errors import AvgtasksError, listing
+from avgtasks.progress import status
+from avgtasks.session import Session
+from avgtasks.tracking import aliases, leftovers, pruned, tags, verdicts
+from avgtasks.tracking.deleting import delete_model, delete_run
+from avgtasks.tracking.registry import Listed, Registry
+
+# An approval may take a day, and the next run completes one that was killed.
+_TIME_FOR_A_VERDICT = timedelta(days=2)
+
+
+@dataclass(frozen=True)
+class Pruning:
+    doomed: tuple[Listed, ...]
+    # Why each of the other versions stays, by its number.
+    kept: dict[int, str]
+    leftovers: leftovers.Leftovers
+
+
+@status("Looking at the versions")
+def plan(session: Session, name: str, keep: int) -> Pruning:
+    registry = Registry(session.connection, name)
+    versions, holders = registry.listing(), registry.holders()
+    kept = _within_reach(holders, {listed.number: listed for listed in versions})
+    for listed in versions:
+        if listed.number not in kept and (reason := _why_it_has_not_lost(listed)):
+            kept[listed.number] = reason
+    losers = [listed for listed in reversed(versions) if listed.number not in kept]
+    newest = "is the newest" if keep == 1 else f"is among the {keep} newest"
+    kept |= {listed.number: f"{newest} that lost" for listed in losers[:keep]}
+    for listed in losers[keep:]:
+        users = leftovers.versions_using(session.connection, listed.version.run_id or "", listed.source)
+        if others := sorted(users - {listed.version.uri}):
+            kept[listed.number] = f"shares its files with {listing(others, 3)}"
+    of_pruned = {record.run_id for record in pruned.records(registry)}
+    left = leftovers.find(session.connection, name, of_pruned)
+    if not (versions or left.runs or left.recent_runs):
+        registry.check_exists()
+    doomed = tuple(listed for listed in versions if listed.number not in kept)
+    return Pruning(doomed, dict(sorted(kept.items())), left)
+
+
+def _within_reach(holders: Mapping[str, int], versions: Mapping[int, Listed]) -> dict[int, str]:
+    """The holders of aliases, and the versions that one rollback after another would reach."""
+    reasons: dict[int, str] = {}
+    for alias, holder in holders.items():
+        chain = [holder]
+        while chain[-1] in versions:
+            previous = versions[chain[-1]].tags.get(tags.previous(alias), "")
+            if not previous.isdigit() or int(previous) in chain:
+                break
+            chain.append(int(previous))
+        reasons |= dict.fromkeys(chain[1:], f"a rollback of {alias} can reach it")
+    for holder in holders.values():
+        reasons[holder] = f"holds {listing(a for a, held in holders.items() if held == holder)}"
+    return {number: reason for number, reason in reasons.items() if number in versions}
+
+
+def _why_it_has_not_lost(listed: Listed) -> str | None:
+    if not listed.is_ours:
+        return "was not registered by avgtasks"
+    if listed.stage:
+        return f"is in the stage {listed.stage}"
+    for alias in tags.suffixes(listed.tags, tags.previous("")):
+        if tags.rolled_back(alias) not in listed.tags:
+            return f"won {alias}, and was not rolled back"
+    is_judged = any(entry.final for entry in verdicts.events_in(listed.tags))
+    if not is_judged and datetime.now(UTC) - listed.created < _TIME_FOR_A_VERDICT:
+        return "has no final verdict yet"
+    return None
+
+
+def carry_out(session: Session, name: str, pruning: Pruning) -> None:
+    """Delete what a plan lists. If this is cut off, the next prune finishes it."""
+    registry, connection = Registry(session.connection, name), session.connection
+    for listed in pruning.doomed:
+        with status(f"Deleting version {listed.number}"):
+            if listed.number in registry.holders().values():  # MLflow's UI takes no lock
+                raise AvgtasksError(f"Version {listed.number} has just got an alias. Prune again.")
+            for alias in tags.suffixes(listed.tags, tags.rolled_back("")):
+                aliases.hold_back(registry, session.artifacts, listed.version, alias)
+            pruned.write(registry, listed)
+            registry.delete(listed.number)
+            if listed.version.run_id:
+                delete_run(connection, listed.version.run_id)
+    with status("Deleting what killed runs left"):
+        for run_id in pruning.leftovers.runs:
+            delete_run(connection, run_id)
+        for model_id in pruning.leftovers.temporary_models:
+            delete_model(connection, model_id)

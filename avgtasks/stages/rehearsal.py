@@ -1,0 +1,93 @@
+"""A dry run: all that a run does up to its verdict, with nothing written to MLflow."""
+
+import dataclasses
+
+from avgtasks import identity
+from avgtasks.recipe import Recipe
+from avgtasks.recipe.needs import Judging, Making
+from avgtasks.records import Evaluation, Outcome, RegisteredAverage, ScratchAverage, Version
+from avgtasks.reports import text
+from avgtasks.session import Session
+from avgtasks.stages.average import average, file_marks, recall
+from avgtasks.stages.discover import discover
+from avgtasks.stages.evaluate import evaluate
+from avgtasks.stages.evaluate.shipment import Shipment
+from avgtasks.stages.fetch import fetch
+from avgtasks.stages.promote import ask_gate, outcome_of, verdict_on_record
+from avgtasks.stages.register.upload import shipment_of, with_notices_of
+from avgtasks.stages.validate import validate
+from avgtasks.tracking import aliases
+from avgtasks.tracking.fitness import check_can_register
+from avgtasks.tracking.registry import Registry
+
+
+@dataclasses.dataclass(frozen=True)
+class Rehearsal:
+    """What a run would do. The outcome's `created` and `promoted` are false, as nothing is done."""
+
+    outcome: Outcome
+    would_register: bool = False
+    would_promote: bool = False
+
+
+def rehearse(session: Session, recipe: Recipe, force: bool) -> Rehearsal:
+    making, judging, name = Making.of(recipe), Judging.of(recipe), recipe.registry.name
+    selection = discover(session, recipe.source, recipe.select, recipe.average)
+    if selection.waiting:
+        return Rehearsal(Outcome(name, None, False, False, selection.waiting))
+    result: ScratchAverage | RegisteredAverage | None
+    result = None if force else recall(session, making, file_marks(session, making, selection))
+    if result is None:
+        check_can_register(session.connection)
+        selection = validate(session, making, selection)
+        selection = fetch(session, making.average.section, selection, wait=False)
+        result = average(session, making, selection, force=force)
+
+    def settled(version: Version, scores: Evaluation | None) -> Rehearsal | None:
+        verdict = None if force else verdict_on_record(session, judging, version, scores)
+        return verdict and Rehearsal(outcome_of(session, version, verdict))
+
+    if isinstance(result, RegisteredAverage) and (known := settled(result.version, None)):
+        return known
+    scores = evaluate(session, judging, result) if recipe.evaluate else None
+    ships_as: Shipment | Version
+    if isinstance(result, RegisteredAverage):
+        ships_as = result.version
+    else:
+        with session.downloading():
+            ships_as = shipment_of(session, judging, result, scores)
+    if isinstance(ships_as, Version) and (known := settled(ships_as, scores)):
+        return known
+    return _judged(session, judging, result, ships_as, scores)
+
+
+def _judged(
+    session: Session,
+    judging: Judging,
+    result: ScratchAverage | RegisteredAverage,
+    ships_as: Shipment | Version,
+    scores: Evaluation | None,
+) -> Rehearsal:
+    registry, alias = Registry(session.connection, judging.register.name), judging.alias
+    if isinstance(ships_as, Version):
+        number, run_id = ships_as.version, ships_as.run_id
+        reason, subject = f"Version {number} of {registry.name} is this average.", "It"
+        weights = aliases.weight_hashes(registry, session.artifacts, ships_as)
+    else:
+        number, run_id = None, None
+        reason, subject = f"A run would register a new version of {registry.name}.", "That"
+        weights = [ships_as.build.weights, identity.of_mix(result)]
+        result = dataclasses.replace(result, selection=with_notices_of(ships_as, result, judging))
+
+    wins = False
+    if alias and scores and number and scores.holder_version == number:
+        reason += f" It already is {alias}."
+    elif judging.promote and scores:
+        decision = ask_gate(session, judging, scores, weights)
+        wins, once = decision.wins, " once approved" if judging.promote.approval else ""
+        fate = f"become {alias}{once}" if wins else f"not be promoted to {alias}"
+        reason += f" {subject} would {fate}: {decision.grounds}."
+    summary = text.summary(text.Report(judging, result, scores))
+    metrics = scores.metrics if scores else {}
+    outcome = Outcome(registry.name, number, False, False, reason, run_id, metrics, summary)
+    return Rehearsal(outcome, would_register=number is None, would_promote=wins)

@@ -1,0 +1,100 @@
+"""A registered model's past, put together from the tags of its versions."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from avgtasks.errors import InputError
+from avgtasks.tracking import lineage, pruned, tags, verdicts
+from avgtasks.tracking.artifacts import Artifacts
+from avgtasks.tracking.registry import Listed, Registry
+from avgtasks.tracking.verdicts import Entry
+
+
+@dataclass(frozen=True)
+class Event:
+    version: int
+    # For what the first release recorded, the time at which the version was registered.
+    time: datetime
+    entry: Entry
+    # The version that got the alias through this event, if it moved.
+    moved_to: int | None
+
+
+@dataclass(frozen=True)
+class Story:
+    """One version. `inputs` is None if they cannot be read."""
+
+    listed: Listed
+    inputs: list[dict[str, Any]] | None
+    base: dict[str, Any] | None
+    scores: dict[str, float]
+    events: list[Event]
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    holders: dict[str, int]
+    versions: list[Story]
+    pruned: list[int]
+
+    def events(self, alias: str) -> list[Event]:
+        """What concerns an alias, oldest first."""
+        found = [e for story in self.versions for e in story.events if e.entry.alias == alias]
+        return sorted(found, key=lambda event: event.time)
+
+    def latest_move(self, alias: str) -> Event | None:
+        """The event that gave the alias to its holder. None if avgtasks has no record of one."""
+        moves = [event for event in self.events(alias) if event.moved_to]
+        if not moves:
+            return None
+        # Times are in whole seconds, and the first release kept none.
+        latest = [e for e in moves if e.time == moves[-1].time or e.entry.time is None]
+        return next((e for e in reversed(latest) if e.moved_to == self.holders[alias]), None)
+
+
+def read(registry: Registry, artifacts: Artifacts) -> History:
+    registry.check_exists()
+    stories = [_story(artifacts, listed) for listed in registry.listing()]
+    present = {story.listed.number for story in stories}
+    gone = [record.version for record in pruned.records(registry) if record.version not in present]
+    return History(registry.name, registry.holders(), stories, gone)
+
+
+def _story(artifacts: Artifacts, listed: Listed) -> Story:
+    found = listed.tags
+    base = json.loads(found[tags.BASE]) if tags.BASE in found else None
+    scores = json.loads(found.get(tags.SCORES, "{}"))
+    return Story(listed, _inputs(artifacts, listed), base, scores, _events(listed))
+
+
+def _inputs(artifacts: Artifacts, listed: Listed) -> list[dict[str, Any]] | None:
+    text = listed.tags.get(tags.INPUTS, "[]")
+    if text.startswith("["):
+        return list(json.loads(text))
+    try:  # there are more than a tag holds
+        used = lineage.read(artifacts, listed.version).selection.used
+    except InputError:
+        return None
+    return [{"uri": ref.uri, "digest": ref.digest, "weight": ref.weight} for ref in used] or None
+
+
+def _events(listed: Listed) -> list[Event]:
+    number, entries = listed.number, verdicts.events_in(listed.tags)
+    # The first release noted a rollback only in this tag, and so does one that is killed.
+    for alias in tags.suffixes(listed.tags, tags.rolled_back("")):
+        if not any(entry.event == "rollback" and entry.alias == alias for entry in entries):
+            previous = int(listed.tags[tags.rolled_back(alias)])
+            entries.append(verdicts.rollback_entry(listed.version, alias, previous))
+    events: list[Event] = []
+    for entry in entries:
+        moved_to = entry.holder if entry.event == "rollback" else None
+        if entry.event in ("verdict", "override") and entry.promoted:
+            # A holder that is judged again stays where it is.
+            won_before = any(e.moved_to and e.entry.alias == entry.alias for e in events)
+            moved_to = None if entry.holder == number and won_before else number
+        time = datetime.fromisoformat(entry.time) if entry.time else listed.created
+        events.append(Event(number, time, entry, moved_to))
+    return events

@@ -1,0 +1,72 @@
+"""Finding who else uses a result's files, and the uploads that never became a version."""
+
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from avgtasks.tracking import tags
+from avgtasks.tracking.connection import Connection, every_page
+from avgtasks.tracking.deleting import abandoned_models
+
+# A younger upload that has not failed may belong to a run that is still going.
+UPLOAD_HOURS = 24
+_EXPERIMENTS_IN_A_SEARCH = 100
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    runs: tuple[str, ...]
+    temporary_models: tuple[str, ...]
+    # The runs that are too young to tell.
+    recent_runs: tuple[str, ...]
+
+
+def versions_using(connection: Connection, run_id: str, source: str | None = None) -> set[str]:
+    """The URIs of the versions, of any model, that come from a run or have these files."""
+    conditions = [f"run_id = '{run_id}'"]
+    if source and "'" not in source:
+        conditions.append(f"source_path = '{source}'")
+    with connection.client("searching the versions of all models") as client:
+        return {
+            f"models:/{version.name}/{version.version}"
+            for condition in conditions
+            for version in every_page(client.search_model_versions, condition)
+        }
+
+
+def find(connection: Connection, model: str, of_pruned: Collection[str | None]) -> Leftovers:
+    """What a model's killed and failed runs left. `of_pruned` has its pruned versions' runs."""
+    runs, recent, experiments = [], [], set()
+    for run in _result_runs(connection, model):
+        info, found = run.info, run.data.tags
+        experiments.add(info.experiment_id)
+        is_of_pruned = info.run_id in of_pruned
+        # If its version is gone all the same, a person deleted that, and may want the files.
+        was_registered = tags.VERSION in found or "mlflow.note.content" in found
+        if (was_registered and not is_of_pruned) or versions_using(connection, info.run_id):
+            continue
+        is_over = is_of_pruned or info.status in ("FAILED", "KILLED")
+        is_old = time.time() - info.start_time / 1000 > UPLOAD_HOURS * 3600
+        (runs if is_over or is_old else recent).append(info.run_id)
+    temporary = [each for id in sorted(experiments) for each in abandoned_models(connection, id)]
+    return Leftovers(tuple(runs), tuple(temporary), tuple(recent))
+
+
+def _result_runs(connection: Connection, model: str) -> Iterator[Any]:
+    """The model's runs in every experiment, as there is no recipe to name the one."""
+    with connection.client("looking for what killed runs left") as client:
+        ids = [each.experiment_id for each in every_page(client.search_experiments)]
+        runs = [
+            run
+            for start in range(0, len(ids), _EXPERIMENTS_IN_A_SEARCH)
+            for run in every_page(
+                client.search_runs,
+                ids[start : start + _EXPERIMENTS_IN_A_SEARCH],
+                f"tags.`{tags.SCHEMA}` LIKE '%'",
+            )
+        ]
+    for run in runs:
+        # The first release named the model only in the run's name.
+        if run.data.tags.get(tags.MODEL) == model or run.info.run_name == f"{model}-average":
+            yield run

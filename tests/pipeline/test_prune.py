@@ -1,0 +1,141 @@
+import json
+import time
+from pathlib import Path
+from urllib.parse import urlparse
+
+import pytest
+from support.team import GATED
+
+from avgtasks import Recipe, tasks
+from avgtasks.stages import prune
+
+
+def pruning(cli, team, keep, *flags):
+    done = cli("prune", team.name, "--keep", keep, "--json", *flags)
+    assert done.status == 0, done.err
+    return json.loads(done.out)
+
+
+def files_of(team, number):
+    return Path(urlparse(team.version(number).source).path)
+
+
+def test_only_old_losers_go_and_no_run_brings_them_back(team, cli):
+    # Winners are 1, 3 and 6, and 6 is rolled back.
+    noises = (0.2, 0.5, 0.1, 0.5, 0.5, 0.02, 0.5)
+    runs = [team.train(2, noise, seed) for seed, noise in enumerate(noises)]
+    outcomes = []
+    for run_id in runs:
+        outcomes.append(team.run(run_id, **GATED))
+        if len(outcomes) == 6:
+            cli("rollback", team.name)
+    assert [outcome.version for outcome in outcomes if outcome.promoted] == [1, 3, 6]
+    team.client.set_registered_model_alias(team.name, "baseline", "4")
+    team.client.copy_model_version(f"models:/{team.name}/5", f"{team.name}-staging")
+    team.client.create_model_version(team.name, "s3://elsewhere/model")
+    folders = {number: files_of(team, number) for number in range(1, 8)}
+
+    listed = pruning(cli, team, 1)
+    assert (listed["versions"], listed["deleted"]) == ([2, 6], False)
+    assert {kept["version"]: kept["reason"] for kept in listed["kept"]} == {
+        1: "a rollback of champion can reach it",
+        3: "holds champion",
+        4: "holds baseline",
+        5: f"shares its files with models:/{team.name}-staging/1",
+        7: "is the newest that lost",
+        8: "was not registered by avgtasks",
+    }
+    assert "--yes" in cli("prune", team.name, "--keep", 1).out
+    assert team.versions() == list(range(1, 9))
+    assert json.loads(cli("prune", f"{team.name}-staging", "--keep", 0, "--json").out)["versions"] == []
+
+    assert pruning(cli, team, 1, "--yes")["versions"] == [2, 6]
+    assert team.versions() == [1, 3, 4, 5, 7, 8]
+    assert [number for number, folder in folders.items() if not folder.exists()] == [2, 6]
+    assert len(team.result_runs()) == 5
+    assert json.loads(cli("history", team.name, "--json").out)["pruned"] == [2, 6]
+    assert pruning(cli, team, 1, "--yes")["versions"] == []
+
+    again = team.run(runs[1], **GATED)
+    assert (again.version, again.created, "pruned" in again.reason) == (2, False, True)
+    assert again.metrics["loss"] == outcomes[1].metrics["loss"]
+    # The same weights in other files are known only once they are averaged.
+    assert team.run(team.train(2, noises[1], 1), **GATED).version == 2
+    assert team.versions() == [1, 3, 4, 5, 7, 8]
+
+    forced = team.run(runs[5], force=True, **GATED)
+    assert (forced.version, forced.promoted, "rolled back" in forced.reason) == (9, False, True)
+    assert team.run(runs[5], **GATED).version == 9
+    assert cli("rollback", team.name).status == 0
+    team.assert_is_mean(team.holder(), runs[0])
+
+
+def test_a_flow_of_ones_own_passes_a_pruned_result_through(team, cli):
+    team.run(team.train(), **GATED)
+    recipe = Recipe.from_yaml(team.recipe(team.train(noise=0.5), **GATED))
+
+    def by_hand():
+        result = tasks.average.fn(recipe, tasks.fetch.fn(recipe, tasks.discover.fn(recipe)))
+        scores = tasks.evaluate.fn(recipe, result)
+        version = tasks.register.fn(recipe, result, scores)
+        return version.version, scores.average, tasks.promote.fn(recipe, version, scores).promoted
+
+    before = by_hand()
+    pruning(cli, team, 0, "--yes")
+    assert (by_hand(), team.versions()) == (before, [1])
+
+
+def test_a_version_that_awaits_its_verdict_stays(team, cli):
+    recipe = Recipe.from_yaml(team.recipe(team.train(), **GATED))
+    tasks.register.fn(recipe, tasks.average.fn(recipe, tasks.discover.fn(recipe)))
+    assert pruning(cli, team, 0)["kept"] == [{"version": 1, "reason": "has no final verdict yet"}]
+
+
+def test_what_killed_runs_left(remote_team, mlflow_server, cli):
+    team, client = remote_team, remote_team.client
+    first = team.run(team.train())
+    experiment = client.get_run(first.run_id).info.experiment_id
+    Path("weights").write_text("weights")
+
+    def upload(hours_ago, model=team.name, status=None):
+        started = int((time.time() - hours_ago * 3600) * 1000)
+        tags = {"avgtasks.schema": "1"}
+        run_id = client.create_run(experiment, started, tags, f"{model}-average").info.run_id
+        model_id = client.create_logged_model(experiment, "model", run_id).model_id
+        client.log_model_artifact(model_id, "weights")
+        if status:
+            client.set_terminated(run_id, status)
+        return run_id, mlflow_server.artifacts / experiment / "models" / model_id / "artifacts/weights"
+
+    gone = [upload(30), upload(0, status="FAILED")]
+    staying = [upload(1), upload(30, model=f"{team.name}-other")]
+    client.delete_model_version(team.name, "1")  # by a person, who may still want its files
+    assert staying[0][0] in cli("prune", team.name, "--keep", 0).out
+    assert set(pruning(cli, team, 0, "--yes")["runs"]) == {run_id for run_id, _ in gone}
+    for run_id, file in gone + staying:
+        is_active = client.get_run(run_id).info.lifecycle_stage == "active"
+        assert is_active == file.exists() == ((run_id, file) in staying)
+    assert client.get_run(first.run_id).info.lifecycle_stage == "active"
+
+
+@pytest.mark.parametrize("step", ["avgtasks.tracking.registry.Registry.delete", f"{prune.__name__}.delete_run"])
+def test_an_interrupted_prune_is_finished_by_the_next(team, cli, monkeypatch, step):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run_id = team.train()
+    team.run(run_id)
+    folder = files_of(team, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(step, interrupt)
+        assert cli("prune", team.name, "--keep", 0, "--yes").status == 130
+    outcome = team.run(run_id)
+    assert (outcome.version, "pruned" in outcome.reason) == (1, team.versions() == [])
+    pruning(cli, team, 0, "--yes")
+    assert (team.versions(), folder.exists(), team.result_runs()) == ([], False, [])
+
+
+@pytest.mark.parametrize(("keep", "message"), [(-1, "0 or more"), (1, "no registered model")])
+def test_mistakes(team, cli, keep, message):
+    done = cli("prune", team.name, "--keep", keep, "--yes")
+    assert (done.status, message in done.err) == (2, True)
