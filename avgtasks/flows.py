@@ -7,10 +7,10 @@ from prefect import flow, get_run_logger
 
 from avgtasks import tasks
 from avgtasks.errors import AvgtasksError
-from avgtasks.orchestration.gpu_job import delegate, warned_without_gpu
-from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
-from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
 from avgtasks.orchestration.approval import already_asked, check_can_pause, wait_for_approval
+from avgtasks.orchestration.gpu_job import delegate, warned_without_gpu
+from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
+from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
 from avgtasks.orchestration.sessions import flow_session
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.needs import Code, Making

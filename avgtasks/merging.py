@@ -173,7 +173,9 @@ class Merge:
     def describe(self) -> str:
         """The method and its parameters, as in "ties, scale 1.2, density 0.2"."""
         values = {name: self.value(name) for name in METHODS[self.method].defaults}
-        parts = [f"{name} {value:{'' if name == 'seed' else 'g'}}" for name, value in values.items()]
+        parts = [
+            f"{name} {value:{'' if name == 'seed' else 'g'}}" for name, value in values.items()
+        ]
         return ", ".join([self.method, *parts])
 
     def check(

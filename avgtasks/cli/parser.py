@@ -106,7 +106,9 @@ def build_parser() -> argparse.ArgumentParser:
     history = add("history", "show a model's aliases, versions and verdicts", "name", "--json")
     summary = "draw each alias's score over time in a .png, .svg or .pdf file"
     history.add_argument("--plot", metavar="FILE", help=summary)
-    prune = add("prune", "delete old versions that lost, and what killed runs left", "name", "--json")
+    prune = add(
+        "prune", "delete old versions that lost, and what killed runs left", "name", "--json"
+    )
     summary = "how many of the newest losing versions stay"
     prune.add_argument("--keep", type=int, required=True, metavar="N", help=summary)
     prune.add_argument("--yes", action="store_true", help="delete; without it, prune only lists")

@@ -44,7 +44,9 @@ def _describe(name: str, pruning: "Pruning", is_done: bool) -> str:
 
     left, verb = pruning.leftovers, "deleted" if is_done else "to delete"
     rows = [(number, "kept", why) for number, why in pruning.kept.items()]
-    rows += [(each.number, verb, f"registered on {each.created:%Y-%m-%d}") for each in pruning.doomed]
+    rows += [
+        (each.number, verb, f"registered on {each.created:%Y-%m-%d}") for each in pruning.doomed
+    ]
     lines = [f"The versions of {name}:", table(*sorted(rows))] if rows else []
     remains = [("run", run_id, verb) for run_id in left.runs]
     remains += [("temporary model", model_id, verb) for model_id in left.temporary_models]

@@ -26,7 +26,9 @@ def printed(outcome: Outcome) -> Printed:
 
 def _dry_run(recipe: Recipe, arguments: Namespace) -> Printed:
     if arguments.dask:
-        raise InputError("Dask's workers exchange files through MLflow. Leave out --dask or --dry-run.")
+        raise InputError(
+            "Dask's workers exchange files through MLflow. Leave out --dask or --dry-run."
+        )
     quiet_libraries()
     with status("Importing MLflow and torch"), importing():
         from avgtasks.recipe.needs import Code

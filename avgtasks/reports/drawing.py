@@ -52,7 +52,9 @@ def drawing(
             figure.suptitle("\n".join(heading), fontsize=10)
         yield figure
         for text in figure.findobj(Text):
-            others = {font for char in text.get_text() if char != "\n" and (font := _font_with(char))}
+            others = {
+                font for char in text.get_text() if char != "\n" and (font := _font_with(char))
+            }
             text.set_fontfamily([_FONT, *sorted(others - {_FONT})])
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=130)

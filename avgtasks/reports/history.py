@@ -49,7 +49,9 @@ def describe(history: History) -> str:
     for alias, holder in history.holders.items():
         move = history.latest_move(alias)
         since = f", since {_when(move)}" if move and move.entry.time else ""
-        blocks.append(f"{history.name}@{alias} is version {holder}{since}.\n  {_why(history, alias)}")
+        blocks.append(
+            f"{history.name}@{alias} is version {holder}{since}.\n  {_why(history, alias)}"
+        )
     if not history.holders:
         blocks.append(f"No version of {history.name} has an alias.")
     return "\n\n".join(blocks)
@@ -72,7 +74,9 @@ def _describe_version(history: History, story: Story) -> str:
     listed = story.listed
     held = "".join(f" @{alias}" for alias in _aliases_of(history, story))
     origin = "" if listed.is_ours else ", not by avgtasks"
-    lines = [f"Version {listed.number}{held}, registered {listed.created:%Y-%m-%d %H:%M} UTC{origin}"]
+    lines = [
+        f"Version {listed.number}{held}, registered {listed.created:%Y-%m-%d %H:%M} UTC{origin}"
+    ]
     if story.inputs is None:
         lines.append("Inputs: its lineage file cannot be read")
     elif story.inputs:

@@ -95,7 +95,9 @@ def _candidates(axes: "Axes", findings: Findings) -> None:
             counts = [len(trial.candidate.members) for trial in members]
             axes.scatter(counts, [trial.score for trial in members], size, color, label=label)
     axes.locator_params(axis="x", integer=True)
-    axes.set(title="Candidates", xlabel="checkpoints in the mix", ylabel=shortened(findings.metric, 36))
+    axes.set(
+        title="Candidates", xlabel="checkpoints in the mix", ylabel=shortened(findings.metric, 36)
+    )
     if trials:
         legend(axes)
 

@@ -34,7 +34,9 @@ def promote(
     session: Session, judging: Judging, version: Version, evaluation: Evaluation | None, say: Say
 ) -> Verdict:
     """Judge a version, put that on record, and move the alias if it wins."""
-    return _if_pruned(session, version) or _Promotion(session, judging, version, say).run(evaluation)
+    return _if_pruned(session, version) or _Promotion(session, judging, version, say).run(
+        evaluation
+    )
 
 
 def _if_pruned(session: Session, version: Version) -> Verdict | None:

@@ -35,7 +35,9 @@ def plan(session: Session, name: str, keep: int) -> Pruning:
     newest = "is the newest" if keep == 1 else f"is among the {keep} newest"
     kept |= {listed.number: f"{newest} that lost" for listed in losers[:keep]}
     for listed in losers[keep:]:
-        users = leftovers.versions_using(session.connection, listed.version.run_id or "", listed.source)
+        users = leftovers.versions_using(
+            session.connection, listed.version.run_id or "", listed.source
+        )
         if others := sorted(users - {listed.version.uri}):
             kept[listed.number] = f"shares its files with {listing(others, 3)}"
     of_pruned = {record.run_id for record in pruned.records(registry)}

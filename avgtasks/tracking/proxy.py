@@ -38,7 +38,9 @@ class ProxiedFile:
     for each request, and any ETag is that copy's; but it may sign a URL that has both.
     """
 
-    def __init__(self, root: str, path: str, name: str, size: int, servers: dict[str, Abilities]) -> None:
+    def __init__(
+        self, root: str, path: str, name: str, size: int, servers: dict[str, Abilities]
+    ) -> None:
         self._server, _, folder = root.partition(f"{SERVICE}/artifacts")
         self._path, self._name, self._size = f"{folder}/{quote(path)}", name, size
         self._abilities = servers.setdefault(self._server, Abilities())

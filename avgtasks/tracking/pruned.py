@@ -61,9 +61,13 @@ def find(registry: Registry, marks: Sequence[str], key: str | None) -> Pruned | 
 
 def write(registry: Registry, listed: Listed) -> None:
     stored = json.loads(listed.tags.get(tags.SCORES, "{}"))
-    scores = {n: score for n, score in stored.items() if not n.startswith(("best_input/", "holder/"))}
+    scores = {
+        n: score for n, score in stored.items() if not n.startswith(("best_input/", "holder/"))
+    }
     marks = tuple(tags.suffixes(listed.tags, tags.mark("")))
-    _store(registry, Pruned(listed.number, listed.tags[tags.KEY], marks, scores, listed.version.run_id))
+    _store(
+        registry, Pruned(listed.number, listed.tags[tags.KEY], marks, scores, listed.version.run_id)
+    )
 
 
 def remember(registry: Registry, record: Pruned, marks: Sequence[str]) -> None:

@@ -71,7 +71,9 @@ class Registry:
 
     def holders(self) -> dict[str, int]:
         model = self._model()
-        return {alias: int(model.aliases[alias]) for alias in sorted(model.aliases)} if model else {}
+        return (
+            {alias: int(model.aliases[alias]) for alias in sorted(model.aliases)} if model else {}
+        )
 
     def exists(self) -> bool:
         return self._model() is not None

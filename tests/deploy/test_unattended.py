@@ -45,7 +45,9 @@ def test_a_paused_run_holds_up_no_tick_and_gives_way_to_a_newer_winner(team, pre
     team.train(noise=0.2)
     recipe = team.recipe({"experiment": team.name}, **APPROVED)
     with Process([BIN / "avgtasks", "serve", recipe], tmp_path / "serve", **QUICK):
-        wait_for(lambda: team.name in [d.name for d in prefect.read_deployments()], "the deployment")
+        wait_for(
+            lambda: team.name in [d.name for d in prefect.read_deployments()], "the deployment"
+        )
         first = paused()
         assert first.name == f"{team.name} v1: waiting for approval"
         assert deployments.run(prefect, team.name).is_completed()

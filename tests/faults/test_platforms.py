@@ -3,17 +3,13 @@
 import itertools
 import json
 import os
-import time
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from mlflow import MlflowClient
 from support import servers
 from support.proxy import answer
-from support.team import Team
 
-from avgtasks.orchestration.sessions import open_session
 from avgtasks.session import Session
 from avgtasks.tracking import deleting
 from avgtasks.tracking.results import Results

@@ -126,7 +126,9 @@ def test_a_full_disk_is_found_before_the_download(proxied_team, proxy, tmp_path)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-def test_a_run_that_is_ended_takes_its_embedded_prefect_along(proxied_team, proxy, tmp_path, ending):
+def test_a_run_that_is_ended_takes_its_embedded_prefect_along(
+    proxied_team, proxy, tmp_path, ending
+):
     team, servers = proxied_team, []
     del os.environ["PREFECT_API_URL"]
     run = Process([BIN / "avgtasks", "run", team.recipe(team.train())], tmp_path / "run")

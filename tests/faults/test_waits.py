@@ -70,7 +70,9 @@ def test_commands_shorten_mlflows_waits_but_for_the_users_own_settings(team, cli
     assert limits == ["30", "1"]
 
 
-def test_a_presigned_read_that_goes_silent(proxied_team, proxy, mlflow_server, silence, monkeypatch):
+def test_a_presigned_read_that_goes_silent(
+    proxied_team, proxy, mlflow_server, silence, monkeypatch
+):
     monkeypatch.setattr(proxying, "READ_SECONDS", 1)
     monkeypatch.setattr(proxying, "ATTEMPTS", 0)
     run_id = proxied_team.train()

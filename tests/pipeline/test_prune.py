@@ -47,7 +47,10 @@ def test_only_old_losers_go_and_no_run_brings_them_back(team, cli):
     }
     assert "--yes" in cli("prune", team.name, "--keep", 1).out
     assert team.versions() == list(range(1, 9))
-    assert json.loads(cli("prune", f"{team.name}-staging", "--keep", 0, "--json").out)["versions"] == []
+    assert (
+        json.loads(cli("prune", f"{team.name}-staging", "--keep", 0, "--json").out)["versions"]
+        == []
+    )
 
     assert pruning(cli, team, 1, "--yes")["versions"] == [2, 6]
     assert team.versions() == [1, 3, 4, 5, 7, 8]
@@ -105,7 +108,10 @@ def test_what_killed_runs_left(remote_team, mlflow_server, cli):
         client.log_model_artifact(model_id, "weights")
         if status:
             client.set_terminated(run_id, status)
-        return run_id, mlflow_server.artifacts / experiment / "models" / model_id / "artifacts/weights"
+        return (
+            run_id,
+            mlflow_server.artifacts / experiment / "models" / model_id / "artifacts/weights",
+        )
 
     gone = [upload(30), upload(0, status="FAILED")]
     staying = [upload(1), upload(30, model=f"{team.name}-other")]
@@ -118,7 +124,9 @@ def test_what_killed_runs_left(remote_team, mlflow_server, cli):
     assert client.get_run(first.run_id).info.lifecycle_stage == "active"
 
 
-@pytest.mark.parametrize("step", ["avgtasks.tracking.registry.Registry.delete", f"{prune.__name__}.delete_run"])
+@pytest.mark.parametrize(
+    "step", ["avgtasks.tracking.registry.Registry.delete", f"{prune.__name__}.delete_run"]
+)
 def test_an_interrupted_prune_is_finished_by_the_next(team, cli, monkeypatch, step):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -129,7 +129,9 @@ def test_reads_carry_mlflows_key_payer_and_owner(server, put, monkeypatch):
     with pytest.raises(InputError):
         avgtasks.load_weights("s3://team/locked/epoch_0.pt")
 
-    monkeypatch.setenv("MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(key | {"RequestPayer": "requester"}))
+    monkeypatch.setenv(
+        "MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(key | {"RequestPayer": "requester"})
+    )
     assert_same(avgtasks.load_weights("s3://team/locked/epoch_0.pt"), state(0))
 
     sent = []

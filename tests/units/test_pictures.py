@@ -27,7 +27,9 @@ def test_a_report_names_its_model_and_verdict_in_letters_that_a_font_has(steps):
     with warnings.catch_warnings(action="error"):  # a missing glyph, or a layout that collapses
         for suffix in ("png", "svg"):
             path = Path(f"report.{suffix}")
-            plots.draw(findings(NAMES, steps), path, "Модель, version 3", "It lost. " + "Why? " * 200)
+            plots.draw(
+                findings(NAMES, steps), path, "Модель, version 3", "It lost. " + "Why? " * 200
+            )
     texts = re.findall(r"<!-- (.*?) -->", path.read_text())
     assert "Модель, version 3" in texts
     assert any(text.startswith("It lost.") for text in texts)

@@ -9,7 +9,15 @@ from avgtasks.errors import UnavailableError
 from avgtasks.progress import status
 from avgtasks.recipe import yaml_file
 from avgtasks.recipe.needs import Judging
-from avgtasks.records import Average, Selection, Evaluation, RegisteredAverage, ScratchAverage, UploadedAverage, Version
+from avgtasks.records import (
+    Average,
+    Evaluation,
+    RegisteredAverage,
+    ScratchAverage,
+    Selection,
+    UploadedAverage,
+    Version,
+)
 from avgtasks.session import Session
 from avgtasks.stages.evaluate import shipment as shipments
 from avgtasks.stages.evaluate.judge import Judge
