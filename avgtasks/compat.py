@@ -161,7 +161,7 @@ def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
         end: The last epoch, which is included.
 
     Returns:
-        The path of `model.average.from{start}to{end}.pt` in that folder. It is replaced if it exists.
+        The path of `model.average.from{start}to{end}.pt` there, which is replaced if it exists.
 
     Raises:
         InputError: A file is missing, or the files cannot be averaged.

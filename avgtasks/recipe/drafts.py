@@ -152,8 +152,9 @@ def _widened(
     longest = max(_families(training.paths).values(), default=0)
     for key in select.keys() & {"best", "last"}:
         for count in range(min(max(longest // 2, _USUAL), _MOST), _FEWEST, -1):
+            wider: dict[str, Any] = select | {key: count}
             with suppress(InputError):
-                if discover(Select(**(wider := select | {key: count}))):
+                if discover(Select(**wider)):
                     return wider
     return select
 

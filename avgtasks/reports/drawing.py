@@ -35,7 +35,7 @@ def drawing(
     from matplotlib.figure import Figure
     from matplotlib.text import Text
 
-    style = {
+    style: Any = {
         "text.parse_math": False,  # a dollar sign in a user's text is not a formula
         "font.size": 9,
         "font.family": _FONT,

@@ -108,8 +108,8 @@ def _panel(axes: "Axes", timeline: Timeline) -> None:
     limits: Any = min(times) - margin, max(times) + margin
     axes.set_xlim(*limits)
     axes.margins(y=0.12)
-    locator = dates.AutoDateLocator(minticks=3, maxticks=8)
+    locator = dates.AutoDateLocator(minticks=3, maxticks=8)  # type: ignore[no-untyped-call]
     axes.xaxis.set_major_locator(locator)
-    axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
     axes.set(xlabel="time (UTC)", ylabel=shortened(timeline.metric, 40))
     legend(axes, columns=4)

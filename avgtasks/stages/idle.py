@@ -28,4 +28,4 @@ def outcome_if_idle(session: Session, recipe: Recipe) -> Outcome | None:
     if not (is_pruned or registry.is_settled(known.version, marks)):
         return None
     verdict = verdict_on_record(session, Judging.of(recipe), known.version)
-    return verdict and outcome_of(session, known.version, verdict)
+    return outcome_of(session, known.version, verdict) if verdict else None

@@ -45,7 +45,7 @@ def rehearse(session: Session, recipe: Recipe, force: bool) -> Rehearsal:
 
     def settled(version: Version, scores: Evaluation | None) -> Rehearsal | None:
         verdict = None if force else verdict_on_record(session, judging, version, scores)
-        return verdict and Rehearsal(outcome_of(session, version, verdict))
+        return Rehearsal(outcome_of(session, version, verdict)) if verdict else None
 
     if isinstance(result, RegisteredAverage) and (known := settled(result.version, None)):
         return known

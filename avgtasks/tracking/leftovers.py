@@ -37,7 +37,9 @@ def versions_using(connection: Connection, run_id: str, source: str | None = Non
 
 def find(connection: Connection, model: str, of_pruned: Collection[str | None]) -> Leftovers:
     """What a model's killed and failed runs left. `of_pruned` has its pruned versions' runs."""
-    runs, recent, experiments = [], [], set()
+    runs: list[str] = []
+    recent: list[str] = []
+    experiments = set()
     for run in _result_runs(connection, model):
         info, found = run.info, run.data.tags
         experiments.add(info.experiment_id)

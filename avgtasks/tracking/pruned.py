@@ -76,7 +76,7 @@ def remember(registry: Registry, record: Pruned, marks: Sequence[str]) -> None:
 
 
 def _store(registry: Registry, record: Pruned) -> None:
-    document = dataclasses.asdict(record) | {"marks": record.marks[-_MOST_MARKS:]}
+    document = dataclasses.asdict(dataclasses.replace(record, marks=record.marks[-_MOST_MARKS:]))
     while len(text := json.dumps(document)) > TAG_CHARACTERS:
         document["scores"].popitem()
     registry.set_model_tag(tags.pruned(record.version), text)
