@@ -1,6 +1,7 @@
 """Importing large libraries quickly, and the settings for a terminal that they need before."""
 
 import gc
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ def quiet_libraries() -> None:
 
 def _quiet_prefect() -> None:
     """Keep Prefect's tracebacks off the terminal. A server's own record of the run stays whole."""
+    logging.raiseExceptions = False  # or each batch of the log that cannot be sent is reported
     _defaults(
         PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL",
         PREFECT_LOGGING_HANDLERS_DEBUG_LEVEL="CRITICAL",

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 
+import httpx
 from prefect import get_client
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
@@ -51,5 +52,9 @@ def watched(url: str) -> Iterator[None]:
     threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
     try:
         yield
+    except AssertionError:  # from a request whose retries were turned off between two of them
+        if patience() > 0:
+            raise
+        raise httpx.ConnectError(f"for {RESTART_SECONDS} s") from None
     finally:
         ended.set()

@@ -69,7 +69,7 @@ class Connection:
                 raise _lacks_endpoint(self.address.tracking_uri, str(error.message)) from None
             if time.monotonic() - started > _GIVEN_UP_SECONDS:
                 self._client = None  # so later calls ask for its health, and do not wait as long
-            raise _refused(doing, error.get_http_status_code(), str(error.message)) from None
+            raise _refused(doing, error.get_http_status_code(), _detail(error)) from None
         except requests.RequestException as error:
             status = 503 if error.response is None else error.response.status_code
             raise _refused(doing, status, str(error)) from None
@@ -185,6 +185,13 @@ def _lacks_endpoint(uri: str, detail: str) -> InputError:
             "which needs none."
         )
     )
+
+
+def _detail(error: MlflowException) -> str:
+    """Where no reply came, MLflow's message buries the reason under the URL and its retries."""
+    if isinstance(error.__context__, requests.ConnectionError | requests.Timeout):
+        return f"it does not answer ({root_cause(error)})"
+    return str(error.message)
 
 
 def _refused(doing: str, status: int, detail: str) -> AvgtasksError:

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import threading
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
@@ -29,6 +30,8 @@ class Abilities:
     signs_urls: bool | None = None
     # Whether the proxy itself gives a file the same ETag each time.
     has_versions: bool | None = None
+    # Files are opened side by side, and each question may cost the server a whole file.
+    learning: threading.Lock = field(default_factory=threading.Lock)
 
 
 class ProxiedFile:
@@ -51,10 +54,11 @@ class ProxiedFile:
         abilities = self._abilities
         if self._signed or self._sign():
             return True
-        if abilities.has_versions is None:
-            first = self._etag()
-            abilities.has_versions = first is not None and first == self._etag()
-        return abilities.has_versions
+        with abilities.learning:
+            if abilities.has_versions is None:
+                first = self._etag()
+                abilities.has_versions = first is not None and first == self._etag()
+            return abilities.has_versions
 
     def send(self, headers: dict[str, str]) -> requests.Response:
         if signed := self._signed or self._sign():

@@ -30,12 +30,12 @@ def test_a_proxy_that_makes_an_etag_for_each_request(proxied_team, proxy):
 
 @pytest.mark.parametrize("command", [["run"], ["run", "--dry-run"], ["serve"]])
 def test_a_server_without_logged_models_is_named_before_any_work(proxied_team, proxy, cli, command):
-    recipe = proxied_team.recipe(proxied_team.train())
+    recipe = proxied_team.recipe(run_id := proxied_team.train())
     proxy.spoil("logged-models", answer(404, b"<h1>Not Found</h1>"), times=-1, before=True)
     done = cli(*command, recipe)
     assert (done.status, "MLflow 2 and Azure ML" in done.err) == (2, True)
     assert "Averaging" not in done.err
-    assert cli("plan", recipe).status == 0
+    assert cli("average", f"runs:/{run_id}/checkpoints", "-o", "mean.pt").status == 0
 
 
 def test_a_separate_registry(proxied_team, proxy, cli, tmp_path):

@@ -61,7 +61,7 @@ def test_an_mlflow_that_goes_silent(proxied_team, proxy, silence, cli, monkeypat
     done = cli("run", recipe)
     assert done.status == 1
     assert f"Waiting for MLflow, searching the versions of {proxied_team.name}" in done.err
-    assert "timeout" in done.err.splitlines()[-1]
+    assert "it does not answer (timed out)" in done.err.splitlines()[-1]
 
 
 def test_commands_shorten_mlflows_waits_but_for_the_users_own_settings(team, cli):

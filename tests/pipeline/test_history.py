@@ -89,12 +89,10 @@ def test_runs_say_what_became_of_them_and_link_to_each_other(remote_team, prefec
         "avgtasks.version.1",
         "avgtasks.outcome.promoted-to-champion",
     }
-    its_own = filters.ArtifactFilter(flow_run_id={"any_": [flow_run.id]}, type={"any_": ["link"]})
-    (link,) = prefect.read_artifacts(artifact_filter=its_own)
-    assert (
-        f"{team.uri}/#/experiments/{result.info.experiment_id}/runs/{result.info.run_id}"
-        in link.data
-    )
+    its_own = filters.ArtifactFilter(flow_run_id={"any_": [flow_run.id]})
+    url = f"{team.uri}/#/experiments/{result.info.experiment_id}/runs/{result.info.run_id}"
+    artifacts = [each.data for each in prefect.read_artifacts(artifact_filter=its_own)]
+    assert f"[Version 1 in MLflow]({url})" in artifacts
 
     team.run(run_id, **GATED)
     idle = filters.FlowRunFilter(name={"any_": [f"{team.name} v1: nothing new"]})

@@ -287,7 +287,7 @@ def test_init_finds_the_folder_or_asks_for_it(team, cli):
     text, chosen = planned(cli, run_id)
     losses = team.states[run_id]
     assert LOGGED in text
-    assert [each["step"] for each in chosen] == sorted(sorted(losses, key=losses.get)[:3])
+    assert [each["step"] for each in chosen] == sorted(sorted(losses, key=losses.get)[:4])
 
     run_id = train(team, "x {1} 😀/trial", logged="/gone", run_name="not-logged")
     status, _, err = cli("init", run_id)
@@ -300,7 +300,7 @@ def test_init_finds_the_folder_or_asks_for_it(team, cli):
 def test_init_and_plan_of_a_path_need_no_mlflow(cli):
     save("ck", range(5))
     for paths in (["ck"], ["ck/*.pt"], sorted(Path("ck").iterdir())):
-        assert [each["step"] for each in planned(cli, *paths)[1]] == [2, 3, 4]
+        assert [each["step"] for each in planned(cli, *paths)[1]] == [1, 2, 3, 4]
     assert sorted(os.listdir()) == ["cache", "ck", "far"]
     assert cli("init", "./nowhere").status == 2
 

@@ -77,7 +77,7 @@ def test_init_pins_the_offset_that_a_real_loops_times_show(team, cli):
         team.client.log_metric(run_id, "val_loss", epoch, step=epoch)
         team.log(run_id, f"epoch_{epoch + 1}.pt", weights(epoch))
     select = yaml.safe_load(cli("init", run_id).out)["select"]
-    assert select == {"best": 3, "step_offset": -1, **RANKED}
+    assert select == {"best": 4, "step_offset": -1, **RANKED}
     for path in Path(team.client.get_run(run_id).info.artifact_uri).iterdir():
         path.touch()  # as a move to another store does
     with pytest.raises(InputError, match="cannot be tied with certainty"):

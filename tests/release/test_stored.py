@@ -20,26 +20,38 @@ def lineage_of_version_1(team):
         return lineage.read(session.artifacts, Version(team.name, 1, False, None))
 
 
+def train(team, file):
+    run_id = team.start()
+    for epoch, state in enumerate(json.loads(file.read_text())):
+        tensors = {key: torch.tensor(value) for key, value in state.items()}
+        team.log_epoch(run_id, epoch, tensors, None if "first.weight" in state else 0)
+    team.client.set_terminated(run_id)
+    return run_id
+
+
 def restore(team, folder):
     """A registry as that release left it, and a new run with the same checkpoints."""
     team.name = f"stored-{team.name}"
-    model, run_id = shutil.copytree(folder / "model", Path("model").absolute()), team.start()
+    model = shutil.copytree(folder / "model", Path("model").absolute())
     tags = json.loads((folder / "tags.json").read_text())
     team.client.create_registered_model(team.name)
     team.client.create_model_version(team.name, str(model), tags=tags)
     team.client.set_registered_model_alias(team.name, "champion", "1")
-    for epoch, state in enumerate(json.loads((folder / "checkpoints.json").read_text())):
-        team.log_epoch(run_id, epoch, {key: torch.tensor(value) for key, value in state.items()})
-    team.client.set_terminated(run_id)
-    return run_id
+    for code in folder.glob("*.py"):
+        shutil.copy(code, team.folder)
+    return train(team, folder / "checkpoints.json")
+
+
+def run_stored_recipe(team, cli, folder, run_id, *flags):
+    text = (folder / "recipe.yaml").read_text().replace("RUN_ID", run_id).replace("NAME", team.name)
+    (team.folder / "recipe.yaml").write_text(text)
+    return json.loads(cli("run", team.folder / "recipe.yaml", "--json", *flags).out)
 
 
 @pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
 def test_a_stored_recipe_finds_its_stored_version_and_verdict(team, cli, folder):
     run_id = restore(team, folder)
-    text = (folder / "recipe.yaml").read_text().replace("RUN_ID", run_id).replace("NAME", team.name)
-    (team.folder / "recipe.yaml").write_text(text)
-    outcome = json.loads(cli("run", team.folder / "recipe.yaml", "--json").out)
+    outcome = run_stored_recipe(team, cli, folder, run_id)
     assert (outcome["version"], outcome["reason"][:11]) == (1, "Nothing new")
 
     average = lineage_of_version_1(team)
@@ -54,6 +66,26 @@ def test_a_stored_recipe_finds_its_stored_version_and_verdict(team, cli, folder)
         for ref in average.selection.checkpoints
     )
     torch.testing.assert_close(load_weights(f"models:/{team.name}@champion")["last.bias"], expected)
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_a_stored_version_has_a_history_and_is_safe_from_pruning(team, cli, folder):
+    restore(team, folder)
+    assert "is now champion" in " ".join(cli("history", team.name).out.split())
+    pruning = json.loads(cli("prune", team.name, "--keep", 0, "--json").out)
+    assert pruning["kept"] == [{"version": 1, "reason": "holds champion"}]
+
+
+def test_stored_records_of_a_pruned_and_rolled_back_version_still_hold(team, cli):
+    folder = Path(__file__).parent / "schema-1-later"
+    restore(team, folder)
+    for tag, value in json.loads((folder / "model-tags.json").read_text()).items():
+        team.client.set_registered_model_tag(team.name, tag, value)
+    run_id = train(team, folder / "pruned-checkpoints.json")
+    outcome = run_stored_recipe(team, cli, folder, run_id)
+    assert (outcome["version"], "pruned" in outcome["reason"], team.versions()) == (2, True, [1])
+    forced = run_stored_recipe(team, cli, folder, run_id, "--force", "--dry-run")
+    assert "the same weights were rolled back" in forced["reason"]
 
 
 def test_a_version_from_a_later_schema_asks_for_an_upgrade(team):

@@ -12,10 +12,11 @@ Result = namedtuple("Result", "status out err")
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
+    before = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("AVGTASKS_CACHE_DIR", str(tmp_path / "cache"))
-    before = dict(os.environ)
     yield
+    monkeypatch.undo()  # later, it would put back what another fixture had set
     os.environ.clear()
     os.environ.update(before)
 

@@ -101,4 +101,6 @@ class Prefect(Server):
             PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE=LEASES_ON_DISK,
             PREFECT_SERVER_DATABASE_TIMEOUT="60",
             PREFECT_SERVER_SERVICES_REPOSSESSOR_LOOP_SECONDS="2",
+            # Its writes to SQLite collide with most requests for a lock, which then wait 2 s.
+            PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_ENABLED="false",
         )

@@ -29,9 +29,9 @@ def test_the_trainers_output_dir(team, cli):
     assert "{params.output_dir}" in recipe.read_text()
     models = {
         step: AutoModelForCausalLM.from_pretrained(f"trained/checkpoint-{step}")
-        for step in (8, 12, 16, 20)
+        for step in (4, 8, 12, 16, 20)
     }
-    best = sorted(sorted(models, key=lambda step: language.loss(models[step]))[:3])
+    best = sorted(sorted(models, key=lambda step: language.loss(models[step]))[:4])
     assert [each["step"] for each in plan] == best
     recipe.write_text(recipe.read_text().replace("weights: uniform", "search: greedy"))
     outcome = json.loads(cli("run", recipe, "--json").out)
@@ -55,7 +55,7 @@ def test_lightnings_usual_place(team, cli):
     recipe, plan = drafted(team, cli, run_id, **GATED)
     assert "{run_id}/checkpoints" in recipe.read_text()
     losses = sorted(loss_of(weights_in(path)) for path in Path().glob(f"*/{run_id}/*/*.ckpt"))
-    assert sorted(each["metric"] for each in plan) == pytest.approx(losses[:3], rel=1e-4)
+    assert sorted(each["metric"] for each in plan) == pytest.approx(losses[:4], rel=1e-4)
     outcome = json.loads(cli("run", recipe, "--json").out)
     assert (outcome["version"], team.holder()) == (1, 1), outcome["reason"]
     assert_same(team.weights(1), reference_mean([weights_in(each["uri"]) for each in plan]))
@@ -63,7 +63,7 @@ def test_lightnings_usual_place(team, cli):
 
 def test_lightnings_default_root_dir_and_its_one_checkpoint(team, cli):
     run_id = trainers.lightning_on_disk(team, default_root_dir="logs/today")
-    assert len(drafted(team, cli, run_id)[1]) == 3
+    assert len(drafted(team, cli, run_id)[1]) == 4
     status, _, err = cli("init", trainers.lightning_on_disk(team, saving={}))
     assert (status, "save_top_k=-1" in err, "log_model" in err) == (2, True, False)
 
