@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 CHOSEN, OTHER, ACCENT = "#1f5fbf", "#a9afb8", "#d9730d"
 CURVES = ("#555b63", ACCENT, "#2a9d62", "#8e5bbf", "#c23b55", "#1a9cb0", "#9a8a1f")
 _FONT = "DejaVu Sans"  # matplotlib brings it along
-_CHARACTERS_IN_AN_INCH = 12
+_CHARACTERS_IN_AN_INCH = 11
 _LINE_INCHES = 0.18
 # matplotlib's settings and its fonts belong to the whole process.
 _turn = threading.Lock()

@@ -94,7 +94,7 @@ def test_a_run_whose_checkpoints_are_in_a_bucket_goes_from_init_to_a_champion(te
     outcomes = [json.loads(cli("run", recipe, "--json").out) for _ in range(2)]
     assert [(o["version"], o["created"]) for o in outcomes] == [(1, True), (1, False)]
     assert team.holder() == 1
-    assert_same(team.weights(1), reference_mean(sorted(states, key=loss_of)[:3]))
+    assert_same(team.weights(1), reference_mean(sorted(states, key=loss_of)[:4]))
 
 
 def test_the_stacks_own_workers_run_a_deployment(team, cli):
