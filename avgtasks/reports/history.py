@@ -19,7 +19,7 @@ def document(history: History) -> dict[str, Any]:
         "aliases": history.holders,
         "reasons": {alias: _why(history, alias) for alias in history.holders},
         "versions": [_version_document(history, story) for story in history.versions],
-        "pruned": history.pruned,
+        "pruned": list(history.pruned),
     }
 
 

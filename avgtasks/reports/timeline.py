@@ -43,7 +43,7 @@ def timeline_of(history: History, alias: str) -> Timeline | None:
     def scores_at(event: Event) -> dict[str, float]:
         # The first release kept scores only with the version.
         is_undated_verdict = event.entry.time is None and event.entry.event == "verdict"
-        return stored[event.version] if is_undated_verdict else event.entry.scores
+        return stored.get(event.version, {}) if is_undated_verdict else event.entry.scores
 
     metric = next((next(iter(s)) for s in map(scores_at, reversed(events)) if s), None)
     if metric is None:
@@ -79,9 +79,15 @@ def draw(history: History, path: Path) -> None:
     with drawing(path, (8, 0.5 + 3.4 * len(timelines)), history.name) as figure:
         rows = figure.subplots(len(timelines), 1, squeeze=False)
         for (axes,), (alias, timeline) in zip(rows, timelines.items(), strict=True):
-            holder = history.holders.get(alias)
-            axes.set_title(f"{shortened(alias, 40)} is {f'version {holder}' if holder else 'free'}")
+            axes.set_title(f"{shortened(alias, 40)} is {_state(history, alias)}")
             _panel(axes, timeline)
+
+
+def _state(history: History, alias: str) -> str:
+    if not (holder := history.holders.get(alias)):
+        return "free"
+    caveat = "" if history.latest_move(alias) else ", by a move made elsewhere that is not drawn"
+    return f"version {holder}{caveat}"
 
 
 def _panel(axes: "Axes", timeline: Timeline) -> None:

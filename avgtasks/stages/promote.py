@@ -160,8 +160,14 @@ class _Promotion:
         if not alias:
             return Verdict(False, f"{same}.", repeated=True)
         if latest.promoted:
-            return Verdict(False, f"{same}, and it was promoted to {alias} before.", repeated=True)
-        return Verdict(False, f"{same}. {latest.reason}", repeated=True)
+            reason, holder_then = f"{same}, and it was promoted to {alias} before.", number
+        else:
+            reason, holder_then = f"{same}. {latest.reason}", latest.holder or 0
+        if holder is None and holder_then:
+            reason += f" No version has {alias} now; `avgtasks promote` judges this one again."
+        elif holder and holder != holder_then:
+            reason += f" Since then, version {holder} has become {alias}."
+        return Verdict(False, reason, repeated=True)
 
     def _repeats_the_record(self, evaluation: Evaluation, latest: verdicts.Entry) -> bool:
         if evaluation.holder_version != latest.holder:

@@ -10,9 +10,11 @@ from avgtasks.session import Session
 from avgtasks.tracking import aliases, leftovers, pruned, tags, verdicts
 from avgtasks.tracking.deleting import delete_model, delete_run
 from avgtasks.tracking.registry import Listed, Registry
+from avgtasks.tracking.usage import Usage
 
 # An approval may take a day, and the next run completes one that was killed.
 _TIME_FOR_A_VERDICT = timedelta(days=2)
+_NOT_OURS = "was not registered by avgtasks"
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,17 @@ def plan(session: Session, name: str, keep: int) -> Pruning:
     registry = Registry(session.connection, name)
     versions, holders = registry.listing(), registry.holders()
     kept = _within_reach(holders, {listed.number: listed for listed in versions})
+    usage = Usage(session.connection)
     for listed in versions:
-        if listed.number not in kept and (reason := _why_it_has_not_lost(listed)):
-            kept[listed.number] = reason
+        if listed.number not in kept:
+            reason = _why_it_has_not_lost(listed) or _why_its_files_stay(usage, listed)
+            if reason:
+                kept[listed.number] = reason
     losers = [listed for listed in reversed(versions) if listed.number not in kept]
     newest = "is the newest" if keep == 1 else f"is among the {keep} newest"
     kept |= {listed.number: f"{newest} that lost" for listed in losers[:keep]}
-    for listed in losers[keep:]:
-        users = leftovers.versions_using(
-            session.connection, listed.version.run_id or "", listed.source
-        )
-        if others := sorted(users - {listed.version.uri}):
-            kept[listed.number] = f"shares its files with {listing(others, 3)}"
     of_pruned = {record.run_id for record in pruned.records(registry)}
-    left = leftovers.find(session.connection, name, of_pruned)
+    left = leftovers.find(session.connection, usage, name, of_pruned)
     if not (versions or left.runs or left.recent_runs):
         registry.check_exists()
     doomed = tuple(listed for listed in versions if listed.number not in kept)
@@ -66,16 +65,25 @@ def _within_reach(holders: Mapping[str, int], versions: Mapping[int, Listed]) ->
 
 def _why_it_has_not_lost(listed: Listed) -> str | None:
     if not listed.is_ours:
-        return "was not registered by avgtasks"
+        return _NOT_OURS
     if listed.stage:
         return f"is in the stage {listed.stage}"
     for alias in tags.suffixes(listed.tags, tags.previous("")):
         if tags.rolled_back(alias) not in listed.tags:
             return f"won {alias}, and was not rolled back"
-    is_judged = any(entry.final for entry in verdicts.events_in(listed.tags))
-    if not is_judged and datetime.now(UTC) - listed.created < _TIME_FOR_A_VERDICT:
+    if not verdicts.is_judged(listed) and datetime.now(UTC) - listed.created < _TIME_FOR_A_VERDICT:
         return "has no final verdict yet"
     return None
+
+
+def _why_its_files_stay(usage: Usage, listed: Listed) -> str | None:
+    """Anyone can copy a version's tags, so its run has to show that the files are ours alone."""
+    run_id = listed.version.run_id
+    if not run_id or (use := usage.of_run(run_id)).is_foreign:
+        return _NOT_OURS
+    if others := sorted(use.versions - {listed.version.uri}):
+        return f"shares its files with {listing(others, 3)}"
+    return "has a run that holds another model too" if use.has_other_models else None
 
 
 def carry_out(session: Session, name: str, pruning: Pruning) -> None:

@@ -19,6 +19,7 @@ from avgtasks.stages.validate import validate
 from avgtasks.tracking import aliases
 from avgtasks.tracking.fitness import check_can_register
 from avgtasks.tracking.registry import Registry
+from avgtasks.tracking.results import Results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,7 @@ def _judged(
         reason, subject = f"Version {number} of {registry.name} is this average.", "It"
         weights = aliases.weight_hashes(registry, session.artifacts, ships_as)
     else:
+        Results(session.connection, judging.register.experiment).find_experiment()  # or raise
         number, run_id = None, None
         reason, subject = f"A run would register a new version of {registry.name}.", "That"
         weights = [ships_as.build.weights, identity.of_mix(result)]

@@ -31,8 +31,11 @@ def roll_back(registry: Registry, artifacts: Artifacts, alias: str) -> tuple[int
     name = registry.name
     if (current := registry.holder(alias)) is None:
         raise InputError(f"There is no {name}@{alias}. Check the model's name and the alias.")
-    previous = registry.tags_of(current).get(tags.previous(alias), "")
-    if not previous.isdigit():
+    listed = registry.listed(current)
+    previous = listed.tags.get(tags.previous(alias), "")
+    # A copy brings along the original's predecessor, whose number may be another model's.
+    won_here = any(e.promoted and e.alias == alias for e in verdicts.own_events(listed))
+    if not previous.isdigit() or (listed.is_copy and not won_here):
         raise InputError(
             f"Version {current} of {name} has no recorded predecessor as {alias}: it was the "
             "first, or avgtasks did not promote it. Set the alias in MLflow instead."

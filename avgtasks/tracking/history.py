@@ -1,6 +1,7 @@
 """A registered model's past, put together from the tags of its versions."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -38,12 +39,14 @@ class History:
     name: str
     holders: dict[str, int]
     versions: list[Story]
-    pruned: list[int]
+    # The moves of aliases that each pruned version took part in.
+    pruned: dict[int, list[Event]]
 
     def events(self, alias: str) -> list[Event]:
         """What concerns an alias, oldest first."""
-        found = [e for story in self.versions for e in story.events if e.entry.alias == alias]
-        return sorted(found, key=lambda event: event.time)
+        records = [*(story.events for story in self.versions), *self.pruned.values()]
+        found = [event for events in records for event in events if event.entry.alias == alias]
+        return sorted(found, key=lambda event: (event.time, event.version))
 
     def latest_move(self, alias: str) -> Event | None:
         """The event that gave the alias to its holder. None if avgtasks has no record of one."""
@@ -59,7 +62,13 @@ def read(registry: Registry, artifacts: Artifacts) -> History:
     registry.check_exists()
     stories = [_story(artifacts, listed) for listed in registry.listing()]
     present = {story.listed.number for story in stories}
-    gone = [record.version for record in pruned.records(registry) if record.version not in present]
+    gone = {
+        record.version: _events(
+            record.version, datetime.fromisoformat(record.created), record.moves
+        )
+        for record in pruned.records(registry)
+        if record.version not in present
+    }
     return History(registry.name, registry.holders(), stories, gone)
 
 
@@ -67,7 +76,8 @@ def _story(artifacts: Artifacts, listed: Listed) -> Story:
     found = listed.tags
     base = json.loads(found[tags.BASE]) if tags.BASE in found else None
     scores = json.loads(found.get(tags.SCORES, "{}"))
-    return Story(listed, _inputs(artifacts, listed), base, scores, _events(listed))
+    events = _events(listed.number, listed.created, verdicts.own_events(listed))
+    return Story(listed, _inputs(artifacts, listed), base, scores, events)
 
 
 def _inputs(artifacts: Artifacts, listed: Listed) -> list[dict[str, Any]] | None:
@@ -81,13 +91,7 @@ def _inputs(artifacts: Artifacts, listed: Listed) -> list[dict[str, Any]] | None
     return [{"uri": ref.uri, "digest": ref.digest, "weight": ref.weight} for ref in used] or None
 
 
-def _events(listed: Listed) -> list[Event]:
-    number, entries = listed.number, verdicts.events_in(listed.tags)
-    # The first release noted a rollback only in this tag, and so does one that is killed.
-    for alias in tags.suffixes(listed.tags, tags.rolled_back("")):
-        if not any(entry.event == "rollback" and entry.alias == alias for entry in entries):
-            previous = int(listed.tags[tags.rolled_back(alias)])
-            entries.append(verdicts.rollback_entry(listed.version, alias, previous))
+def _events(number: int, created: datetime, entries: Iterable[Entry]) -> list[Event]:
     events: list[Event] = []
     for entry in entries:
         moved_to = entry.holder if entry.event == "rollback" else None
@@ -95,6 +99,6 @@ def _events(listed: Listed) -> list[Event]:
             # A holder that is judged again stays where it is.
             won_before = any(e.moved_to and e.entry.alias == entry.alias for e in events)
             moved_to = None if entry.holder == number and won_before else number
-        time = datetime.fromisoformat(entry.time) if entry.time else listed.created
+        time = datetime.fromisoformat(entry.time) if entry.time else created
         events.append(Event(number, time, entry, moved_to))
     return events

@@ -1,4 +1,4 @@
-"""Finding who else uses a result's files, and the uploads that never became a version."""
+"""Finding the uploads that never became a version."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -8,6 +8,7 @@ from typing import Any
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, every_page
 from avgtasks.tracking.deleting import abandoned_models
+from avgtasks.tracking.usage import Usage
 
 # A younger upload that has not failed may belong to a run that is still going.
 UPLOAD_HOURS = 24
@@ -22,20 +23,9 @@ class Leftovers:
     recent_runs: tuple[str, ...]
 
 
-def versions_using(connection: Connection, run_id: str, source: str | None = None) -> set[str]:
-    """The URIs of the versions, of any model, that come from a run or have these files."""
-    conditions = [f"run_id = '{run_id}'"]
-    if source and "'" not in source:
-        conditions.append(f"source_path = '{source}'")
-    with connection.client("searching the versions of all models") as client:
-        return {
-            f"models:/{version.name}/{version.version}"
-            for condition in conditions
-            for version in every_page(client.search_model_versions, condition)
-        }
-
-
-def find(connection: Connection, model: str, of_pruned: Collection[str | None]) -> Leftovers:
+def find(
+    connection: Connection, usage: Usage, model: str, of_pruned: Collection[str | None]
+) -> Leftovers:
     """What a model's killed and failed runs left. `of_pruned` has its pruned versions' runs."""
     runs: list[str] = []
     recent: list[str] = []
@@ -46,7 +36,7 @@ def find(connection: Connection, model: str, of_pruned: Collection[str | None]) 
         is_of_pruned = info.run_id in of_pruned
         # If its version is gone all the same, a person deleted that, and may want the files.
         was_registered = tags.VERSION in found or "mlflow.note.content" in found
-        if (was_registered and not is_of_pruned) or versions_using(connection, info.run_id):
+        if (was_registered and not is_of_pruned) or usage.of_run(info.run_id).versions:
             continue
         is_over = is_of_pruned or info.status in ("FAILED", "KILLED")
         is_old = time.time() - info.start_time / 1000 > UPLOAD_HOURS * 3600

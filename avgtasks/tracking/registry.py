@@ -37,8 +37,12 @@ class Listed:
 
     @property
     def is_ours(self) -> bool:
-        """Whether avgtasks registered it. MLflow's copy of a version has its tags, but no files."""
-        return tags.KEY in self.tags and not self.source.startswith("models:/")
+        return tags.KEY in self.tags and not self.is_copy
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is MLflow's copy of one of our versions, with its tags and no files."""
+        return tags.KEY in self.tags and self.source.startswith("models:/")
 
 
 class Registry:
@@ -47,6 +51,9 @@ class Registry:
 
     def version(self, number: int) -> Version:
         return _as_version(self._get(number))
+
+    def listed(self, number: int) -> Listed:
+        return _as_listed(self._get(number))
 
     def tags_of(self, number: int) -> Mapping[str, str]:
         found: Mapping[str, str] = self._get(number).tags

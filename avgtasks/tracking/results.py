@@ -27,21 +27,22 @@ class Results:
     def __init__(self, connection: Connection, experiment: str) -> None:
         self._connection, self._experiment = connection, experiment
 
-    def _experiment_id(self) -> str:
+    def find_experiment(self) -> str | None:
+        """The experiment's id, if it exists. Raises if it has been deleted."""
         name = self._experiment
-        doing = f"opening experiment {name!r}"
+        with self._connection.client(f"opening experiment {name!r}") as client:
+            experiment = client.get_experiment_by_name(name)
+        if experiment and experiment.lifecycle_stage != "active":
+            raise InputError(
+                f"Experiment {name!r} is deleted. Restore it, or set register.experiment."
+            )
+        return str(experiment.experiment_id) if experiment else None
 
-        def existing() -> str | None:
-            with self._connection.client(doing) as client:
-                experiment = client.get_experiment_by_name(name)
-            if experiment and experiment.lifecycle_stage != "active":
-                raise InputError(
-                    f"Experiment {name!r} is deleted. Restore it, or set register.experiment."
-                )
-            return str(experiment.experiment_id) if experiment else None
-
-        return existing() or self._connection.create(
-            doing, lambda client: client.create_experiment(name), existing
+    def _experiment_id(self) -> str:
+        return self.find_experiment() or self._connection.create(
+            f"creating experiment {self._experiment!r}",
+            lambda client: client.create_experiment(self._experiment),
+            self.find_experiment,
         )
 
     @contextmanager

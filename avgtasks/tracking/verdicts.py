@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from avgtasks.records import Evaluation, Version
 from avgtasks.tracking import tags
-from avgtasks.tracking.registry import Registry, scores_tag
+from avgtasks.tracking.registry import Listed, Registry, scores_tag
 
 _REASON_CHARACTERS = 2500
 
@@ -51,6 +51,31 @@ def history(registry: Registry, number: int) -> list[Entry]:
 
 def events_in(marks: Mapping[str, str]) -> list[Entry]:
     return [*_appended(marks), *_unappended(marks)]
+
+
+def own_events(listed: Listed) -> list[Entry]:
+    """All that has happened to a version, and nothing that came with copied tags."""
+    entries = events_in(listed.tags)
+    if listed.is_copy:
+        return [entry for entry in entries if _came_after_the_copy(entry, listed)]
+    # The first release noted a rollback only in this tag, and so does one that is killed.
+    for alias in tags.suffixes(listed.tags, tags.rolled_back("")):
+        if not any(entry.event == "rollback" and entry.alias == alias for entry in entries):
+            previous = int(listed.tags[tags.rolled_back(alias)])
+            entries.append(rollback_entry(listed.version, alias, previous))
+    return entries
+
+
+def _came_after_the_copy(entry: Entry, listed: Listed) -> bool:
+    if entry.time is None:
+        return False
+    if (time := datetime.fromisoformat(entry.time)) == listed.created:  # in whole seconds
+        return entry.reason.startswith(f"Version {listed.number} of {listed.version.name} ")
+    return time > listed.created
+
+
+def is_judged(listed: Listed) -> bool:
+    return any(entry.final for entry in own_events(listed))
 
 
 def _appended(marks: Mapping[str, str]) -> list[Entry]:

@@ -57,3 +57,10 @@ def test_a_log_gets_a_line_for_each_stage(team, cli):
     assert [line for line in done.err.splitlines() if line in stages] == stages
     assert done.out.endswith("nothing was written to MLflow.\n")
     assert cli("run", team.folder / "recipe.yaml", "--dry-run", "--dask", "tcp://x").status == 2
+
+
+def test_it_foretells_that_the_results_have_nowhere_to_go(team, cli):
+    team.client.delete_experiment(team.client.create_experiment(f"{team.name}-results"))
+    register = {"name": team.name, "experiment": f"{team.name}-results"}
+    done = cli("run", team.recipe(team.train(), register=register), "--dry-run")
+    assert (done.status, "is deleted" in done.err) == (2, True)

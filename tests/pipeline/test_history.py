@@ -51,8 +51,34 @@ def test_promotions_a_loser_and_a_rollback(team, cli):
     assert all(math.isclose(p.score, losses[p.version - 1], rel_tol=1e-5) for p in line.holder)
     assert [(point.version, point.score) for point in line.losers] == [(2, losses[1])]
 
+    before = shown(cli, team)["reasons"]
+    cli("prune", team.name, "--keep", 0, "--yes")
+    assert (team.versions(), shown(cli, team)["reasons"]) == ([1, 4], before)
+    with Session() as session:
+        past = history.read(Registry(session.connection, team.name), session.artifacts)
+    assert timeline_of(past, "champion").promotions == line.promotions
+
+    team.client.set_registered_model_alias(team.name, "champion", "4")
+    assert "set in MLflow" in shown(cli, team)["reasons"]["champion"]
+    cli("history", team.name, "--plot", "by-hand.svg")
+    assert "a move made elsewhere" in Path("by-hand.svg").read_text()
+    assert "version 4 has become champion" in team.run(runs[0], **GATED).reason
+    team.client.delete_registered_model_alias(team.name, "champion")
+    assert "No version has champion now" in team.run(runs[0], **GATED).reason
+    assert team.holder() is None
+
+
+def test_a_copy_has_none_of_the_originals_past(team, cli):
+    for noise in (0.2, 0.05):
+        team.run(team.train(noise=noise), **GATED)
+    original, team.name = team.name, f"{team.name}-live"
+    team.client.create_registered_model(team.name)
+    team.client.create_model_version(team.name, "s3://elsewhere/model")
+    team.client.copy_model_version(f"models:/{original}/2", team.name)
     team.client.set_registered_model_alias(team.name, "champion", "2")
     assert "set in MLflow" in shown(cli, team)["reasons"]["champion"]
+    done = cli("rollback", team.name)
+    assert (done.status, "no recorded predecessor" in done.err, team.holder()) == (2, True, 2)
 
 
 def test_names_are_text_and_a_wrong_one_is_explained(team, cli):

@@ -1,12 +1,14 @@
 import json
 import time
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlparse
 
+import mlflow
 import pytest
-from support.team import GATED
+from support.team import GATED, MODEL
 
-from avgtasks import Recipe, tasks
+from avgtasks import Recipe, load_weights, tasks
 from avgtasks.stages import prune
 
 
@@ -73,6 +75,41 @@ def test_only_old_losers_go_and_no_run_brings_them_back(team, cli):
     team.assert_is_mean(team.holder(), runs[0])
 
 
+def test_files_that_something_else_needs_stay(any_team, cli):
+    team, client, other = any_team, any_team.client, f"{any_team.name}-live"
+    runs = [team.train(2, seed=seed) for seed in range(5)]
+    for run_id in runs:
+        team.run(run_id)
+    mlflow.register_model(f"models:/{team.name}/1", other)
+    mlflow.register_model(f"models:/{files_of(team, 2).parent.name}", other)
+    spelt_otherwise, model_id = f"{team.version(3).source}/", files_of(team, 3).parent.name
+    client.create_model_version(other, spelt_otherwise, model_id=model_id)
+    exported = client.get_run(team.version(4).run_id).info
+    client.create_logged_model(exported.experiment_id, "onnx", exported.run_id)
+    own_model = f"{client.get_run(runs[4]).info.artifact_uri}/model"
+    client.create_model_version(team.name, own_model, runs[4], team.version(5).tags)
+
+    done = pruning(cli, team, 0, "--yes")
+    assert {kept["version"]: kept["reason"] for kept in done["kept"]} == {
+        **{n: f"shares its files with models:/{other}/{n}" for n in (1, 2, 3)},
+        4: "has a run that holds another model too",
+        6: "was not registered by avgtasks",
+    }
+    assert (done["versions"], len(client.list_artifacts(runs[4], "checkpoints"))) == ([5], 2)
+    assert load_weights(f"models:/{other}/1").keys() == team.states[runs[0]][0].keys()
+
+
+def test_a_corrected_factory_is_not_taken_for_its_pruned_result(team, cli):
+    team.run(team.train(noise=0.2), **GATED)
+    run_id, mine = team.train(noise=0.02), GATED | {"model": MODEL | {"factory": "mine:make"}}
+    make = "def make():\n    model = build()\n    model.norm.eps = {}\n    return model\n"
+    team.write_module("mine", make.format(100))
+    assert not team.run(run_id, **mine).promoted
+    assert pruning(cli, team, 0, "--yes")["versions"] == [2]
+    team.write_module("mine", make.format(1e-5))
+    assert (team.run(run_id, **mine).version, team.holder()) == (3, 3)
+
+
 def test_a_flow_of_ones_own_passes_a_pruned_result_through(team, cli):
     team.run(team.train(), **GATED)
     recipe = Recipe.from_yaml(team.recipe(team.train(noise=0.5), **GATED))
@@ -88,10 +125,13 @@ def test_a_flow_of_ones_own_passes_a_pruned_result_through(team, cli):
     assert (by_hand(), team.versions()) == (before, [1])
 
 
-def test_a_version_that_awaits_its_verdict_stays(team, cli):
+def test_a_version_that_awaits_its_verdict_stays_and_is_never_held_back(team, cli, monkeypatch):
     recipe = Recipe.from_yaml(team.recipe(team.train(), **GATED))
     tasks.register.fn(recipe, tasks.average.fn(recipe, tasks.discover.fn(recipe)))
     assert pruning(cli, team, 0)["kept"] == [{"version": 1, "reason": "has no final verdict yet"}]
+    monkeypatch.setattr(prune, "_TIME_FOR_A_VERDICT", timedelta(0))
+    assert pruning(cli, team, 0, "--yes")["versions"] == [1]
+    assert json.loads(cli("run", team.folder / "recipe.yaml", "--json").out)["promoted"]
 
 
 def test_what_killed_runs_left(remote_team, mlflow_server, cli):

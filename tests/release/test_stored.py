@@ -88,6 +88,20 @@ def test_stored_records_of_a_pruned_and_rolled_back_version_still_hold(team, cli
     assert "the same weights were rolled back" in forced["reason"]
 
 
+def test_a_pruned_version_of_the_first_release_is_not_registered_again(team, cli):
+    folder = RELEASES[0]
+    run_id = restore(team, folder)
+    client, results = team.client, team.start(tags={"avgtasks.schema": "1"})
+    first = team.version(1)
+    lost = {tag: text for tag, text in first.tags.items() if ".previous." not in tag}
+    client.create_model_version(team.name, first.source, results, lost)
+    client.delete_model_version(team.name, "1")
+    cli("prune", team.name, "--keep", 0, "--yes")
+    for _ in range(2):
+        assert "was pruned" in run_stored_recipe(team, cli, folder, run_id)["reason"]
+    assert team.versions() == []
+
+
 def test_a_version_from_a_later_schema_asks_for_an_upgrade(team):
     restore(team, RELEASES[0])
     Path("model/avgtasks.json").write_text('{"schema": 999}')

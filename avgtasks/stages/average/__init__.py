@@ -74,7 +74,7 @@ def average(
     key_mark = identity.mark_of_key(result, model_code)
     if not force and (found := recall(session, making, (key_mark,), result.key)):
         shutil.rmtree(Path(result.path).parent)
-        return dataclasses.replace(found, marks=marks)
+        return dataclasses.replace(found, marks=(*marks, key_mark))
     where = "a Dask cluster" if cluster else describe_device(device)
     return dataclasses.replace(
         result, marks=marks, device=where, model_code=model_code, forced=force
