@@ -34,6 +34,7 @@ def sharded(folder):
 SMALL = {f"layer.{n}.weight": (16, 16) for n in range(50_000)}
 CASES = {
     "8 inputs of 124M": files(8, workload.shapes("124M")),
+    "80 inputs of 33M": files(80, {f"w{n}": (768, 3072) for n in range(14)}),
     "80 inputs of 124M": files(80, workload.shapes("124M")),
     "2 inputs of 3.5B": files(2, workload.shapes("3.5B")),
     "2 inputs of one 4.4 GB tensor": files(2, {"w": (44_000, 50_000)}),
