@@ -1,5 +1,6 @@
 """Keeps every test on loopback and in its own folders. tests/gpu must load without MLflow."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -27,6 +28,8 @@ os.environ.update(
     AVGTASKS_CACHE_DIR=f"{HOME}/cache",
     OMP_NUM_THREADS="1",
 )
+# With torch, MLflow and Prefect loaded, looking for garbage would take a sixth of the tests' time.
+gc.set_threshold(50_000)
 SLOW_FOLDERS = {"pipeline", "trainers", "faults", "deploy", "release", "stack", "hub"}
 
 if find_spec("hypothesis"):
@@ -50,6 +53,10 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.slow)
     if folder in ("stack", "hub"):
         item.add_marker(folder)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_unconfigure():

@@ -23,7 +23,7 @@ def drafted(team, cli, run_id, **sections):
 
 
 def test_the_trainers_output_dir(team, cli):
-    run_id = language.train(team, "on_disk", save_total_limit=4)
+    run_id = language.train(team, "on_disk", save_total_limit=5)
     evaluate = {"function": "support.language:loss", "metric": "loss"}
     recipe, plan = drafted(team, cli, run_id, evaluate=evaluate, promote={"alias": "champion"})
     assert "{params.output_dir}" in recipe.read_text()
@@ -42,7 +42,7 @@ def test_the_trainers_output_dir(team, cli):
     source = {"experiment": team.name, "paths": str(Path("trained").absolute()), "resumed": True}
     selection = team.select(source, metric="eval_loss")
     assert [(ref.step, ref.run_id) for ref in selection.checkpoints] == [
-        (step, run_id if step <= 12 else second) for step in (8, 12, 16, 20, 24)
+        (step, run_id if step <= 12 else second) for step in (4, 8, 12, 16, 20, 24)
     ]
 
 
@@ -56,6 +56,9 @@ def test_lightnings_usual_place(team, cli):
     assert "{run_id}/checkpoints" in recipe.read_text()
     losses = sorted(loss_of(weights_in(path)) for path in Path().glob(f"*/{run_id}/*/*.ckpt"))
     assert sorted(each["metric"] for each in plan) == pytest.approx(losses[:4], rel=1e-4)
+    # So short a training still improves with each epoch, and a wider mean would lose.
+    recipe.write_text(recipe.read_text().replace("best: 4", "best: 3"))
+    plan = json.loads(cli("plan", recipe, "--json").out)["checkpoints"]
     outcome = json.loads(cli("run", recipe, "--json").out)
     assert (outcome["version"], team.holder()) == (1, 1), outcome["reason"]
     assert_same(team.weights(1), reference_mean([weights_in(each["uri"]) for each in plan]))
