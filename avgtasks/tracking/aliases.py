@@ -44,10 +44,9 @@ def roll_back(registry: Registry, artifacts: Artifacts, alias: str) -> tuple[int
     registry.set_tag(current, tags.rolled_back(alias), previous)
     registry.set_alias(alias, int(previous))
     # After the move, which must not wait for the artifact store.
-    version = registry.version(current)
-    entry = verdicts.rollback_entry(version, alias, int(previous))
+    entry = verdicts.rollback_entry(listed.version, alias, int(previous))
     verdicts.record(registry, current, entry, None, stands=False)
-    hold_back(registry, artifacts, version, alias)
+    hold_back(registry, artifacts, listed.version, alias)
     return current, int(previous)
 
 

@@ -9,6 +9,7 @@ from avgtasks.errors import redact
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, every_page, is_missing
 from avgtasks.tracking.repositories import calling_location
+from avgtasks.tracking.runs import logged_models
 
 # A temporary model that is older belongs to a run that was killed.
 _MAILBOX_SECONDS = 7 * 24 * 3600
@@ -34,16 +35,15 @@ def delete_run(connection: Connection, run_id: str) -> None:
     """Delete a result's run and the models that it logged."""
     with connection.client("deleting a run") as client:
         try:
-            run = client.get_run(run_id).info
+            run = client.get_run(run_id)
         except MlflowException as error:
             if is_missing(error):  # a person has deleted it, and `mlflow gc` has run since
                 return
             raise
-        of_run = f"source_run_id = '{run_id}'"
-        for model in list(every_page(client.search_logged_models, [run.experiment_id], of_run)):
+        for model in logged_models(connection, run):
             delete_model(connection, model.model_id)
-        _delete_files(connection, run.artifact_uri)
-        if run.lifecycle_stage == "active":
+        _delete_files(connection, run.info.artifact_uri)
+        if run.info.lifecycle_stage == "active":
             client.delete_run(run_id)
 
 

@@ -9,6 +9,7 @@ from mlflow.exceptions import MlflowException
 
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, every_page, is_missing
+from avgtasks.tracking.runs import logged_models
 
 # The ids of runs and logged models are part of their files' location, however that is spelt.
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
@@ -36,8 +37,7 @@ class Usage:
                 if not is_missing(error):
                     raise
                 return Use(frozenset(self._versions_by_id[run_id]))
-            of_run = f"source_run_id = '{run_id}'"
-            models = list(every_page(client.search_logged_models, [run.info.experiment_id], of_run))
+        models = logged_models(self._connection, run)
         ids = [run_id, *(model.model_id.removeprefix("m-") for model in models)]
         return Use(
             frozenset(uri for id in ids for uri in self._versions_by_id[id]),
