@@ -67,11 +67,10 @@ def own_events(listed: Listed) -> list[Entry]:
 
 
 def _came_after_the_copy(entry: Entry, listed: Listed) -> bool:
-    if entry.time is None:
-        return False
-    if (time := datetime.fromisoformat(entry.time)) == listed.created:  # in whole seconds
-        return entry.reason.startswith(f"Version {listed.number} of {listed.version.name} ")
-    return time > listed.created
+    if entry.time and (time := datetime.fromisoformat(entry.time)) != listed.created:
+        return time > listed.created
+    # Times are in whole seconds, and the first release kept none.
+    return entry.reason.startswith(f"Version {listed.number} of {listed.version.name} ")
 
 
 def is_judged(listed: Listed) -> bool:

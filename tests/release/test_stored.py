@@ -102,6 +102,17 @@ def test_a_pruned_version_of_the_first_release_is_not_registered_again(team, cli
     assert team.versions() == []
 
 
+def test_a_copy_that_the_first_release_promoted_can_be_rolled_back(team, cli):
+    restore(team, RELEASES[0])
+    team.client.copy_model_version(f"models:/{team.name}/1", team.name)
+    verdict = json.loads(team.version(1).tags["avgtasks.verdict.champion"])
+    verdict |= {"reason": f"Version 2 of {team.name} is now champion.", "holder": 1}
+    for tag, value in {"verdict": json.dumps(verdict), "previous": "1"}.items():
+        team.client.set_model_version_tag(team.name, "2", f"avgtasks.{tag}.champion", value)
+    team.client.set_registered_model_alias(team.name, "champion", "2")
+    assert (cli("rollback", team.name).status, team.holder()) == (0, 1)
+
+
 def test_a_version_from_a_later_schema_asks_for_an_upgrade(team):
     restore(team, RELEASES[0])
     Path("model/avgtasks.json").write_text('{"schema": 999}')
