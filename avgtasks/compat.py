@@ -28,6 +28,7 @@ from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.layout import open_checkpoint
 from avgtasks.formats.trees import as_mapping
+from avgtasks.local.overwriting import check_replaceable, check_spares_inputs, write_output
 from avgtasks.options import Options
 from avgtasks.storage.disk import open_local
 
@@ -161,7 +162,7 @@ def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
         end: The last epoch, which is included.
 
     Returns:
-        The path of `model.average.from{start}to{end}.pt` there, which is replaced if it exists.
+        The path of `model.average.from{start}to{end}.pt` there. It replaces an earlier one of ours.
 
     Raises:
         InputError: A file is missing, or the files cannot be averaged.
@@ -172,8 +173,15 @@ def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
     kind: outputs.Kind = (
         "folder" if len(plan.newest.parts) > 1 else outputs.kind_of(output, plan.newest, False)
     )
-    outputs.write(plan, output, kind, loop.Pass(), force=True)
+    _write(plan, output, kind)
     return str(output)
+
+
+def _write(plan: Plan, output: Path, kind: outputs.Kind) -> None:
+    """Write the average. The scripts have no --force, so an earlier one is always replaced."""
+    check_spares_inputs(output, [checkpoint.name for checkpoint in plan.checkpoints])
+    check_replaceable(output, kind)
+    write_output(plan, output, kind, loop.Pass(), force=True)
 
 
 def _highest_numbers(folder: str, pattern: str, count: int, bound: int | None) -> list[str]:
@@ -216,10 +224,8 @@ def _main(argv: Sequence[str] | None = None) -> None:
     elif arguments.num_best_checkpoints is not None:
         inputs = _lowest_scores(inputs, arguments.num_best_checkpoints)
     output = Path(arguments.output)
-    if output.resolve() in {Path(path).resolve() for path in inputs}:
-        raise InputError(f"{output} is one of the inputs. Choose another output.")
     plan = dataclasses.replace(_fairseq_plan(inputs), template=0)
-    outputs.write(plan, output, "torch", loop.Pass(), force=True)
+    _write(plan, output, "torch")
     print(f"Wrote {output} from {listing(inputs, len(inputs))}.")
 
 

@@ -150,7 +150,7 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
     add("--integers", choices=get_args(Integers), help="for integer tensors that differ")
     add("--keys", choices=get_args(Keys), default="strict", help="common: average what matches")
     add("--device", default="auto", help="auto (default: the CPU), cpu, cuda or cuda:N")
-    add("--force", action="store_true", help="replace an existing output")
+    add("--force", action="store_true", help="replace an earlier result")
 
     # Before Python 3.14, argparse takes the value in `--weights -1,1` for a flag.
     command._negative_number_matcher = re.compile(r"-\.?\d")

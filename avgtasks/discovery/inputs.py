@@ -4,7 +4,6 @@ import functools
 import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from avgtasks import limits, storage
 from avgtasks.discovery import globs
@@ -26,15 +25,14 @@ def series_at(
     arguments: Sequence[str],
     step_format: str | None = None,
     *,
-    output: Path | None = None,
     whole_folders: bool = False,
     final_models: bool = False,
     open_uri: storage.OpenUri = storage.open,
 ) -> tuple[Series, list[Listed]]:
     """The series in some files, folders and globs; and its checkpoints in the order given.
 
-    `output` is never an input. With `whole_folders`, weights that have a folder to themselves
-    come with the rest of that folder. `find_checkpoints` explains `final_models`.
+    With `whole_folders`, weights that have a folder to themselves come with the rest of that
+    folder. `find_checkpoints` explains `final_models`.
     """
     if not arguments:
         raise InputError("There are no inputs. Give checkpoint files, folders or globs.")
@@ -51,7 +49,7 @@ def series_at(
     series.take_over(findings)
     _check_found(arguments, [r for r in roots.nodes if r in roots.named], findings, series, pattern)
     homes = _like_homes(findings) if whole_folders else {}
-    list_found(series, roots, findings, _open, homes, output and output.resolve())
+    list_found(series, roots, findings, _open, homes)
     if not series.listed:
         raise _nothing_in(listing(arguments))
     given = list(series.listed)
@@ -66,9 +64,8 @@ def list_found(
     findings: Findings,
     open_node: Callable[[Node], Checkpoint],
     homes: dict[Node, Node],
-    output: Path | None = None,
 ) -> None:
-    """Add what a search found to a series, but for the output and for links to other members."""
+    """Add what a search found to a series, but for links to other members."""
     on_disk = {found for found in findings.checkpoints if is_on_disk(found.uri)}
     real_files = {os.path.realpath(c.uri) for c in on_disk if not os.path.islink(c.uri)}
     for found in findings.checkpoints:
@@ -79,9 +76,6 @@ def list_found(
             is_namesake = real in real_files and os.path.basename(real) == found.name
             if is_namesake and os.path.islink(found.uri):
                 series.skipped.append(Skipped(found.uri, f"it is a link to {real}"))
-                continue
-            if Path(node.uri).resolve() == output:
-                series.skipped.append(Skipped(node.uri, "it is the output"))
                 continue
         is_named = root in roots.named and root in (found, findings.homes.get(found))
         opener = functools.partial(open_node, node)

@@ -72,21 +72,26 @@ def bare_kind(plan: Plan) -> Kind:
     return "safetensors"
 
 
-def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass, *, force: bool = False) -> None:
-    """Compute a plan into a file or a folder, which appears whole or not at all."""
+def write(plan: Plan, output: Path, kind: Kind, how: loop.Pass) -> None:
+    """Compute a plan into a new file or folder, which appears whole or not at all."""
+    with staged(output) as staging:
+        write_into(staging, plan, kind, how)
+
+
+def write_into(staging: Staging, plan: Plan, kind: Kind, how: loop.Pass) -> None:
+    """Compute a plan into a file or a folder that is not in its place yet."""
     if kind in _BARE:
         plan = parts.one_model(plan)
     placement = Placement(plan, keep_strides=kind in ("torch", "bare torch", "entries"))
-    with staged(output, force) as staging:
-        size = sum(region.nbytes for region in placement.regions.values())
-        require_space(staging.root.parent, size, "for the output")
-        finishes = _lay_out(staging, placement, kind)
-        loop.fill(plan, placement.regions, how)
-        with parsing(plan.newest.name):
-            for finish in finishes:
-                finish()
-        if kind in ("torch", "folder", "model folder"):  # these have copied more from an input
-            plan.checkpoints[plan.template].check_unchanged()
+    size = sum(region.nbytes for region in placement.regions.values())
+    require_space(staging.root.parent, size, "for the output")
+    finishes = _lay_out(staging, placement, kind)
+    loop.fill(plan, placement.regions, how)
+    with parsing(plan.newest.name):
+        for finish in finishes:
+            finish()
+    if kind in ("torch", "folder", "model folder"):  # these have copied more from an input
+        plan.checkpoints[plan.template].check_unchanged()
 
 
 def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[mirror.Finish]:

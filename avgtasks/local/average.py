@@ -20,6 +20,7 @@ from avgtasks.local.output import (
     check_target,
     output_notices,
 )
+from avgtasks.local.overwriting import check_spares_inputs, write_output
 from avgtasks.local.stores import any_store
 from avgtasks.merging import Merge, layers_of, numbers_after_ranking
 from avgtasks.options import Dtype, Integers, Keys, Options, parse_weights
@@ -97,8 +98,9 @@ def average(
             averages what matches, takes the rest from the newest, and lists it in the notices.
         device: Where the arithmetic runs: "cpu", "cuda" or "cuda:N". "auto" means the CPU, since
             an average waits on the disk.
-        force: Replace an existing output. An input is never replaced. Scores that were kept from
-            an earlier search are then used only if the first of them comes out again.
+        force: Replace an earlier result at `output`, and its picture. Inputs, and files that
+            avgtasks did not write, are never replaced. Scores that were kept from an earlier
+            search are then used only if the first of them comes out again.
         dry_run: Choose and check the inputs from their headers, and write nothing.
         evaluate: What scores a candidate, for `search` and `best`: a command with `{path}` in it,
             whose last line of output is a number or a JSON object; or a function of that path.
@@ -162,7 +164,6 @@ def average(
             inputs,
             step_format,
             open_uri,
-            output=target,
             whole_folders=whole_folders,
             final_models=start is not None,
         )
@@ -186,8 +187,8 @@ def average(
             plan = mixer.plan(selection := mixer.with_layers_as_typed(selection))
         kind = outputs.kind_of(target, plan.newest, weights_only) if target else None
         if target and kind:
-            bases = [start.name] if start else []
-            check_output(target, kind, [*(listed.uri for listed in given), *bases])
+            check_spares_inputs(target, [start.name] if start else [])
+            check_output(target, kind, given, chosen)
 
         findings = None
         if evaluation.is_wanted and dry_run:
@@ -201,7 +202,7 @@ def average(
         if not dry_run:
             with progress_line("Averaging") as progress:
                 if target and kind:
-                    outputs.write(plan, target, kind, loop.Pass(progress=progress), force=force)
+                    write_output(plan, target, kind, loop.Pass(progress=progress), force=force)
                 else:
                     state = outputs.in_memory(parts.one_model(plan), loop.Pass(progress=progress))
         notices = [*choice.notices, *plan.notices, *review(plan), *output_notices(plan, kind)]

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from avgtasks import limits, storage
@@ -24,7 +23,6 @@ def series_of(
     step_format: str | None,
     open_uri: storage.OpenUri,
     *,
-    output: Path | None,
     whole_folders: bool,
     final_models: bool = False,
 ) -> tuple[Series, list[Listed]]:
@@ -36,7 +34,6 @@ def series_of(
         return series_at(
             paths,
             step_format,
-            output=output,
             whole_folders=whole_folders,
             final_models=final_models,
             open_uri=open_uri,

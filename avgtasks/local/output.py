@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from avgtasks import storage
-from avgtasks.discovery.finding import find_checkpoints
-from avgtasks.discovery.walking import Node
+from avgtasks.discovery.series import Listed
 from avgtasks.engine import outputs
 from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
-from avgtasks.formats import layout
 from avgtasks.local.given import StrPath
-from avgtasks.reports.drawing import picture_path
-from avgtasks.storage.atomic import check_replaceable
-from avgtasks.storage.disk import LocalFolder
+from avgtasks.local.overwriting import (
+    check_replaceable,
+    check_spares_inputs,
+    is_empty_file,
+    not_ours,
+)
+from avgtasks.reports.drawing import is_our_picture, picture_path
+from avgtasks.storage.atomic import check_free
 from avgtasks.storage.scratch import cache_root
 
 
@@ -23,7 +26,9 @@ def check_target(output: StrPath, force: bool) -> Path:
     """The output's path, unless it is taken or is no place on this machine."""
     if storage.scheme_of(os.fspath(output)):
         raise InputError(f"The output {output} is a URI. Write to a path, and upload that.")
-    check_replaceable(target := Path(output).expanduser(), force)
+    target = Path(os.path.expanduser(output))
+    if not force:
+        check_free(target)
     return target
 
 
@@ -33,6 +38,8 @@ def check_plot(plot: StrPath, has_scores: bool, force: bool) -> Path:
     if not has_scores:
         raise InputError("--plot draws the scores of --search or --best. Add one, or remove it.")
     _make_folder_for(picture_path(plot))
+    if os.path.lexists(path) and not (is_empty_file(path) or is_our_picture(path)):
+        raise not_ours(path)
     return path
 
 
@@ -51,29 +58,21 @@ def _make_folder_for(path: Path) -> Path:
     return path.parent
 
 
-def check_output(output: Path, kind: outputs.Kind, inputs: Sequence[str]) -> None:
-    """Raise if writing the output would destroy an input, or a folder that is no checkpoint."""
-    target = output.resolve()
-    for name in inputs:
-        path = Path(name).resolve()
-        if path.is_relative_to(target) or target.is_relative_to(path):
-            raise InputError(
-                f"Writing {output} would change the input {name}. Choose another output."
-            )
-    if output.is_dir() and not (kind == "folder" and _is_replaceable(output)):
-        raise InputError(f"{output} is a folder that this result cannot replace. Name another.")
+def check_output(
+    output: Path, kind: outputs.Kind, given: Sequence[Listed], chosen: Sequence[Listed]
+) -> None:
+    """Raise if writing the output would change an input, chosen or not, or a user's own file."""
+    inputs = list(given)
+    if output.exists() and not all(listed.is_average() for listed in chosen):
+        # An earlier average that only lies among trained checkpoints is no input.
+        inputs = [each for each in given if each.named or not _is_result_at(output, each)]
+    check_spares_inputs(output, [listed.uri for listed in inputs])
+    check_replaceable(output, kind)
 
 
-def _is_replaceable(path: Path) -> bool:
-    """Whether a folder is empty, one checkpoint, or an earlier result."""
-    folder = LocalFolder(path, str(path))
-    root = Node.of(folder, str(path))
-    if not folder.entries or find_checkpoints([root]).checkpoints == [root]:
-        return True
-    try:
-        return layout.open_checkpoint(folder).is_average
-    except InputError:
-        return False
+def _is_result_at(output: Path, listed: Listed) -> bool:
+    is_there = Path(os.path.realpath(listed.uri)).is_relative_to(os.path.realpath(output))
+    return is_there and not os.path.islink(listed.uri) and listed.is_average()
 
 
 def output_notices(plan: Plan, kind: outputs.Kind | None) -> list[str]:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 CHOSEN, OTHER, ACCENT = "#1f5fbf", "#a9afb8", "#d9730d"
 CURVES = ("#555b63", ACCENT, "#2a9d62", "#8e5bbf", "#c23b55", "#1a9cb0", "#9a8a1f")
 _FONT = "DejaVu Sans"  # matplotlib brings it along
+# Each of the three formats keeps this as plain text.
+_MARK = "Drawn by avgtasks"
 _CHARACTERS_IN_AN_INCH = 11
 _LINE_INCHES = 0.18
 # matplotlib's settings and its fonts belong to the whole process.
@@ -57,14 +59,18 @@ def drawing(
             }
             text.set_fontfamily([_FONT, *sorted(others - {_FONT})])
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=130)
+        figure.savefig(path, dpi=130, metadata={"Creator": _MARK})
 
 
 def picture_path(plot: str | os.PathLike[str]) -> Path:
-    path = Path(plot).expanduser()
+    path = Path(os.path.expanduser(plot))
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"The plot is {plot}. End its name in .png, .svg or .pdf.")
     return path
+
+
+def is_our_picture(path: Path) -> bool:
+    return path.is_file() and _MARK.encode() in path.read_bytes()
 
 
 def legible(text: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from avgtasks.records import Mix, Ref
 from avgtasks.search.trials import Measure, Scorer
-from avgtasks.storage.scratch import cache_root
+from avgtasks.storage.scratch import cache_files, cache_root
 
 _KEPT_SECONDS = 90 * 24 * 3600
 
@@ -116,7 +116,7 @@ def _file_for(context: object) -> Path:
     """Where one context's scores are. Those of others go once they have long been unused."""
     folder = cache_root() / "scores-1"
     with suppress(OSError):
-        for file in folder.iterdir():
+        for file in cache_files(folder):
             if file.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 file.unlink()
     return folder / _hash(context)

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,9 @@ from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.storage.scratch import owned_folder
 
 Write = Callable[[int, memoryview], None]
+# Takes the new file or folder. Raises unless it may replace the output, and returns the files in an
+# output folder that make way for it.
+FindReplaced = Callable[[Path], list[Path]]
 _FLUSH_EVERY_SECONDS = 0.1
 _SYNC_THREADS = 8
 # os.posix_fallocate would write every block on a file system that lacks the call.
@@ -113,20 +115,35 @@ def _sync_folder(path: Path) -> None:
     os.close(descriptor)
 
 
-def check_replaceable(output: Path, force: bool) -> None:
-    if os.path.lexists(output) and not force:
-        raise InputError(f"{output} already exists. Choose another name, or pass --force.")
+def files_below(folder: Path) -> Iterator[Path]:
+    """Yield the relative path of each file and link below a folder. Links are not followed."""
+    for parent, folders, files in os.walk(folder):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        yield from (Path(parent, name).relative_to(folder) for name in (*files, *links))
+
+
+def check_free(output: Path) -> None:
+    if os.path.lexists(output):
+        raise InputError(
+            f"{output} already exists. Choose another name, or pass --force if it is an earlier "
+            "result."
+        )
 
 
 @contextmanager
-def staged(output: Path, force: bool) -> Iterator[Staging]:
-    """Make a file or a folder appear whole, or not at all."""
-    check_replaceable(output, force)
+def staged(output: Path, find_replaced: FindReplaced | None = None) -> Iterator[Staging]:
+    """Make a file or a folder appear whole, or not at all.
+
+    Without `find_replaced`, nothing may be in its place.
+    """
+    if find_replaced is None:
+        check_free(output)
+    place = Path(os.path.realpath(output))  # `.` has no name
     with ExitStack() as stack:
         try:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            prefix = f".{output.name[:64]}.avgtasks-partial-"
-            scratch = stack.enter_context(owned_folder(output.parent, prefix))
+            place.parent.mkdir(parents=True, exist_ok=True)
+            prefix = f".{place.name[:48]}.avgtasks-partial-"
+            scratch = stack.enter_context(owned_folder(place.parent, prefix))
         except OSError as error:
             raise InputError(
                 f"{output} cannot be written: {error.strerror}. Choose another folder."
@@ -136,26 +153,65 @@ def staged(output: Path, force: bool) -> Iterator[Staging]:
         try:
             yield staging
             staging.sync()
-            _publish(staging.root, output, force)
+            if find_replaced and os.path.lexists(output):
+                _replace(place, staging.root, find_replaced(staging.root), scratch / "old")
+            else:
+                _create(place, staging.root)
+            _sync_folder(place.parent)
         except OSError as error:
             raise AvgtasksError(
                 f"{output} was not written: {error}. Check the disk, then run again."
             ) from error
 
 
-def _publish(new: Path, output: Path, force: bool) -> None:
-    if not force:
-        with suppress(OSError):  # a link cannot replace; folders and some file systems have none
-            os.link(new, output)
-            new.unlink()
-    if new.exists():
-        check_replaceable(output, force)
-        if new.is_dir() and os.path.lexists(output):
-            # A folder cannot be renamed over another. No sweep removes the old one's name.
-            old = output.with_name(f"{output.name}.replaced-{new.parent.name[-8:]}")
-            output.rename(old)
-            new.rename(output)
-            shutil.rmtree(old.rename(new), ignore_errors=True)
-        else:
-            new.replace(output)
-    _sync_folder(output.parent)
+def _create(output: Path, new: Path) -> None:
+    try:
+        os.link(new, output)  # unlike a rename, it never replaces
+    except OSError:  # folders, and some file systems, have no links
+        check_free(output)
+        new.rename(output)
+
+
+def _replace(output: Path, new: Path, replaced: list[Path], bin_folder: Path) -> None:
+    """Put a new file or folder in the output's place. A folder's old files go into `bin_folder`."""
+    if not new.is_dir():
+        new.replace(output)
+        return
+    old_folders = {parent for name in replaced for parent in name.parents}
+    old = {*replaced, *old_folders}
+    if all(path.relative_to(output) in old for path in output.rglob("*")):
+        _rename_all([(output, bin_folder), (new, output)])
+        return
+    # The folder holds other files, which never move. All of the old ones leave before any new one
+    # comes, so that a kill leaves no mix of two results. A manifest is the last to go.
+    leaving = sorted(replaced, key=_hidden_then_by_size(output), reverse=True)
+    coming = sorted(files_below(new), key=_hidden_then_by_size(new))
+    _rename_all(
+        [(output / name, bin_folder / name) for name in leaving]
+        + [(new / name, output / name) for name in coming]
+    )
+    for name in sorted(old_folders, reverse=True):
+        with suppress(OSError):  # it is not empty
+            (output / name).rmdir()
+    for folder in {(output / name).parent for name in coming}:
+        _sync_folder(folder)
+
+
+def _hidden_then_by_size(folder: Path) -> Callable[[Path], tuple[bool, int]]:
+    """Return a sort key. With the weights last, a folder that is not whole does not load."""
+    return lambda name: (not str(name).startswith("."), (folder / name).stat().st_size)
+
+
+def _rename_all(renames: list[tuple[Path, Path]]) -> None:
+    """Rename each source to its target. After a failure or Ctrl-C, undo them all."""
+    with ExitStack() as undo:
+        for source, target in renames:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            undo.callback(_undo_rename, source, target)
+            source.rename(target)
+        undo.pop_all()
+
+
+def _undo_rename(source: Path, target: Path) -> None:
+    if not source.exists():
+        target.rename(source)

@@ -22,7 +22,7 @@ from avgtasks.storage.crc import crc32
 from avgtasks.storage.disk import pooled_handle, read_exactly
 from avgtasks.storage.failures import MissingError
 from avgtasks.storage.remote import PIECE_BYTES, Remote
-from avgtasks.storage.scratch import cache_root
+from avgtasks.storage.scratch import cache_files, cache_root
 from avgtasks.storage.source import Source
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def trim() -> None:
     if not re.fullmatch(r"\d+(\.\d+)?", setting):
         raise InputError(f"AVGTASKS_CACHE_GB is {setting!r}. Set it to a number, such as 20.")
     entries, room = [], float(setting) * 1e9
-    for path in entries_folder().glob("*"):
+    for path in cache_files(entries_folder()):
         with suppress(FileNotFoundError):
             status = path.stat()
             entries.append((status.st_mtime, status.st_blocks * 512, path))

@@ -2,19 +2,30 @@
 
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from avgtasks.errors import AvgtasksError
 
+# A sweep knows our folders by their names: a prefix that says avgtasks, and 128 random bits.
+_RUN_PREFIX = "avgtasks-run-"
+_RANDOM_PART = "[0-9a-f]{32}"
+
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "avgtasks")
     return Path(os.environ.get("AVGTASKS_CACHE_DIR") or default).expanduser().absolute()
+
+
+def cache_files(folder: Path) -> Iterator[Path]:
+    """Yield our files in one of the cache's folders. Each is named by a SHA-256."""
+    return folder.glob("[0-9a-f]" * 64 + "*")
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:
@@ -42,7 +53,7 @@ def sweep(parent: Path, prefix: str) -> None:
     """Remove the folders that dead processes left behind."""
     with suppress(FileNotFoundError):
         for path in parent.iterdir():
-            if path.name.startswith(prefix):
+            if re.fullmatch(re.escape(prefix) + _RANDOM_PART, path.name):
                 with suppress(OSError), _folder_lock(path, wait=False):
                     shutil.rmtree(path)
 
@@ -52,7 +63,8 @@ def owned_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """A new folder that is removed on leaving, or by a later sweep if this process dies."""
     sweep(parent, prefix)
     while True:
-        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        folder = parent.absolute() / f"{prefix}{uuid.uuid4().hex}"
+        folder.mkdir(mode=0o700)
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             # Some network file systems have no locks; then no sweep can take the folder either.
@@ -71,13 +83,13 @@ class Scratch:
         self._lock = threading.Lock()
         self._cleanup = ExitStack()
         self._path: Path | None = None
-        sweep(self._parent, "run-")
+        sweep(self._parent, _RUN_PREFIX)
 
     def path(self) -> Path:
         with self._lock:
             if self._path is None:
                 self._parent.mkdir(parents=True, exist_ok=True)
-                self._path = self._cleanup.enter_context(owned_folder(self._parent, "run-"))
+                self._path = self._cleanup.enter_context(owned_folder(self._parent, _RUN_PREFIX))
             return self._path
 
     def new_folder(self) -> Path:

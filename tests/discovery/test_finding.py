@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.layouts import files_in
 from support.series import offered, planned, reasons, save, save_in_order, taken
 from support.tensors import load
 
@@ -91,7 +92,7 @@ def test_a_lone_model_keeps_its_folder_for_a_folder_output():
     for path in save_in_order("epoch_0/model epoch_1/model", suffix=".safetensors"):
         torch.save({"state": {}, "param_groups": []}, Path(path).with_name("optimizer.bin"))
     avgtasks.average("run", "out")
-    assert sorted(os.listdir("out")) == ["model.safetensors", "optimizer.bin"]
+    assert files_in("out") == {"model.safetensors", "optimizer.bin"}
     avgtasks.average("run", "out", force=True, last=1)
     assert load("out/model.safetensors")["fc.weight"][0, 0] == 1
     with pytest.raises(InputError, match="cannot replace"):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.layouts import files_in
 from support.merges import assert_same_bits, merged, planned, reference, written
 
 import avgtasks
@@ -65,7 +66,7 @@ def test_an_adapter_stands_for_what_peft_merges(make, settings):
     expected = adapt(model, "adapter", **settings)
     plan = planned(["adapter"], "base", "task_arithmetic")
     assert_like(written(plan, "out"), expected)
-    assert {p.name for p in Path("out").iterdir()} == {p.name for p in Path("base").iterdir()}
+    assert files_in("out") == files_in("base")
     assert review(plan) == []
 
 

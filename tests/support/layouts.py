@@ -43,7 +43,9 @@ def two_trees(files):
 
 
 def files_in(root):
-    return {str(path.relative_to(root)) for path in Path(root).rglob("*") if path.is_file()}
+    """The files below a folder, without the manifest that every folder output has."""
+    found = {str(path.relative_to(root)) for path in Path(root).rglob("*") if path.is_file()}
+    return found - {".avgtasks-output.json"}
 
 
 def opened(path):

@@ -12,6 +12,7 @@ from avgtasks.engine import loop, outputs
 from avgtasks.engine.merge import plan_merge
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.formats.layout import open_checkpoint
+from avgtasks.local.overwriting import write_output
 from avgtasks.merging import Merge
 from avgtasks.options import Options
 from avgtasks.storage.disk import FileSource, LocalFolder
@@ -47,7 +48,7 @@ def merged(inputs, base, method="mean", *, how=None, **keywords):
 
 def written(plan, name):
     kind = outputs.kind_of(Path(name), plan.newest, False)
-    outputs.write(plan, Path(name), kind, loop.Pass(), force=True)
+    write_output(plan, Path(name), kind, loop.Pass(), force=True)
     return name
 
 
