@@ -1,8 +1,9 @@
 """The error family. Every message names the cause and the remedy."""
 
 import difflib
-import re
 from collections.abc import Iterable
+
+from avgtasks.redaction import redact
 
 
 class AvgtasksError(Exception):
@@ -11,6 +12,9 @@ class AvgtasksError(Exception):
     Unless it is an `InputError`, the same call may work later: a server was down, say, or a file
     changed while it was being read. A command exits with status 1.
     """
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redact(message))
 
 
 class InputError(AvgtasksError):
@@ -92,9 +96,3 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
-
-
-def redact(text: object) -> str:
-    """Remove passwords and signed query strings from the URLs in a text."""
-    without_users = re.sub(r"(\w://)[^/\s]*@", r"\1***@", str(text))
-    return re.sub(r"\?[^\s'\"]*(?i:signature|sig|token|credential)[^\s'\"]*", "?***", without_users)

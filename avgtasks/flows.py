@@ -11,6 +11,7 @@ from avgtasks.orchestration.approval import already_asked, check_can_pause, wait
 from avgtasks.orchestration.gpu_job import delegate, warned_without_gpu
 from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
 from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
+from avgtasks.orchestration.parameters import masking_flow
 from avgtasks.orchestration.sessions import flow_session
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.needs import Code, Making
@@ -32,7 +33,7 @@ __all__ = ["average_checkpoints"]
 _MOST_ROUNDS = 10
 
 
-@flow(name="average-checkpoints", persist_result=False)
+@masking_flow("average-checkpoints")
 def average_checkpoints(
     recipe: Recipe,
     *,

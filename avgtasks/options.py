@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, TypeVar, cast, get_args
 
 from avgtasks.errors import InputError, listing
 
@@ -12,6 +12,7 @@ Dtype = Literal["same", "float32", "float16", "bfloat16"]
 Integers = Literal["newest", "floor"]
 Keys = Literal["strict", "common"]
 Weighting = str | tuple[float, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Options:
             if value not in get_args(allowed):
                 raise InputError(f"{name} is {value!r}; use one of {listing(get_args(allowed))}.")
         check_device(self.device)
+
+
+def lower_case(value: T) -> T:
+    """Return a fixed word, such as `MIN`, in lower case. What is not text stays as it is."""
+    return cast(T, value.lower()) if isinstance(value, str) else value
 
 
 def check_device(device: str) -> str:
@@ -71,7 +77,7 @@ def parse_weights(spec: str | Sequence[float]) -> Weighting:
     It is left to `Merge.check` whether the method takes negative ones.
     """
     if isinstance(spec, str):
-        spec = spec.strip()
+        spec = spec.strip().lower()
         if spec in ("uniform", "linear", "sqrt"):
             return spec
         if spec.startswith("ema:") and 0 < _number(spec[4:]) <= 1:

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
+from avgtasks.redaction import redact
+
 _STATUS_FORMAT = "{desc}...{bar:0}"  # older tqdm cuts a line to fit only if it has a bar
 _BAR_FORMAT = (
     "{desc} {percentage:3.0f}% |{bar:20}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
@@ -54,7 +56,7 @@ def status(text: str) -> Iterator[None]:
 def progress_line(label: str) -> Iterator[Progress]:
     """Show `label` while a block runs, and yield the callback for its progress."""
     # A line break or an escape code in a file's name would move the cursor.
-    activity = _Activity("".join(char if char.isprintable() else " " for char in label))
+    activity = _Activity("".join(char if char.isprintable() else " " for char in redact(label)))
 
     def report(done: int, total: int) -> None:
         activity.done, activity.total = min(done, total), total
@@ -200,7 +202,7 @@ class _SharedLine:
         with self._drawing():
             if self._painter:
                 self._painter.erase()
-            print(text, file=stream, flush=True)
+            print(redact(text), file=stream, flush=True)
             if self._painter:
                 self._painter.draw(self._activities[-1])
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 from avgtasks.merging import PLAIN, Merge
+from avgtasks.redaction import redact
 
 Mode = Literal["min", "max"]
 SearchMethod = Literal["none", "window", "greedy", "auto"]
@@ -155,7 +156,7 @@ class Selection:
         return replace(self, checkpoints=tuple(checkpoints))
 
     def with_notices(self, *notices: str) -> Self:
-        return replace(self, notices=tuple(dict.fromkeys(self.notices + notices)))
+        return replace(self, notices=tuple(dict.fromkeys((*self.notices, *map(redact, notices)))))
 
 
 @dataclass(frozen=True)

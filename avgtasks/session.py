@@ -18,6 +18,7 @@ from avgtasks.models.build import ModelSpec, loader_for
 from avgtasks.models.user_code import UserCode
 from avgtasks.recipe.needs import Code
 from avgtasks.records import Selection
+from avgtasks.storage import expand_home
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.disk import pooled_handle
 from avgtasks.storage.downloads import Downloads
@@ -111,7 +112,7 @@ class Session:
         if not (code.parts or code.parts.uses_harness):  # then it need not be on this machine
             return self.scratch.new_folder()
         if not code.is_stored:
-            return Path(code.location or ".").expanduser().absolute()
+            return expand_home(code.location or ".").absolute()
         stored = local_copy(self.artifacts.open_folder(code.location or ""), self.scratch)
         return runnable_copy(stored, self.scratch.new_folder()) if code.parts.commands else stored
 

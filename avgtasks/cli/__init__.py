@@ -16,8 +16,9 @@ from typing import Any
 
 from avgtasks.cli.libraries import importing
 from avgtasks.cli.parser import build_parser
-from avgtasks.errors import AvgtasksError, InputError, redact
+from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.progress import plain_lines
+from avgtasks.redaction import redact
 
 # What a subcommand prints, and what it prints with --json.
 Printed = tuple[str, Any]
@@ -77,6 +78,7 @@ def _seldom_collecting(active: bool) -> Iterator[None]:
 
 
 def exit_status(command: Callable[[], None]) -> int:
+    sys.excepthook = _print_traceback
     try:
         command()
     except BrokenPipeError:  # as in `avgtasks plan | head`
@@ -89,6 +91,13 @@ def exit_status(command: Callable[[], None]) -> int:
         print("avgtasks: interrupted. It is safe to run the command again.", file=sys.stderr)
         return _INTERRUPTED
     return 0
+
+
+def _print_traceback(_kind: object, error: BaseException, _frames: object) -> None:
+    """Report an unexpected error as Python would, without secrets."""
+    import traceback
+
+    print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 @contextmanager

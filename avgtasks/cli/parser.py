@@ -3,11 +3,13 @@
 import argparse
 import json
 import re
-from typing import Any, get_args
+from collections.abc import Iterable
+from typing import Any, NoReturn, get_args
 
 from avgtasks.merging import METHODS
 from avgtasks.options import Dtype, Integers, Keys
 from avgtasks.records import Mode, SearchMethod
+from avgtasks.redaction import redact
 
 _EPILOG = (
     "Servers are named by MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, "
@@ -35,6 +37,12 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Mask the secrets in what is quoted, such as the rest of a command without quotes."""
+        super().error(redact(message))
+
+
 class _Version(argparse.Action):
     """Prints the version and what does the arithmetic, which are looked up only when asked for."""
 
@@ -48,7 +56,7 @@ class _Version(argparse.Action):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="avgtasks",
         description="Average PyTorch checkpoints, then evaluate, register and promote the result.",
         epilog=_EPILOG,
@@ -119,6 +127,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _one_of(words: Iterable[str]) -> dict[str, Any]:
+    """Return the settings of a flag that takes a fixed word, in any letter case."""
+    return {"choices": words, "type": str.lower}
+
+
 def _layers(text: str) -> object:
     try:
         return json.loads(text)
@@ -145,10 +158,10 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
         default="uniform",
         help="uniform (default), linear, sqrt, ema:DECAY or W1,W2,...",
     )
-    add("--dtype", choices=get_args(Dtype), default="same", help="of the output (default: same)")
+    add("--dtype", **_one_of(get_args(Dtype)), default="same", help="of the output (default: same)")
     add("--weights-only", action="store_true", help="leave out optimizer state and settings")
-    add("--integers", choices=get_args(Integers), help="for integer tensors that differ")
-    add("--keys", choices=get_args(Keys), default="strict", help="common: average what matches")
+    add("--integers", **_one_of(get_args(Integers)), help="for integer tensors that differ")
+    add("--keys", **_one_of(get_args(Keys)), default="strict", help="common: average what matches")
     add("--device", default="auto", help="auto (default: the CPU), cpu, cuda or cuda:N")
     add("--force", action="store_true", help="replace an earlier result")
 
@@ -156,7 +169,9 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
     command._negative_number_matcher = re.compile(r"-\.?\d")
     add = command.add_argument_group("merging with a base").add_argument
     add("--base", metavar="URI", help="the model that the inputs were fine-tuned from")
-    add("--method", choices=METHODS, metavar="NAME", help=f"{', '.join(METHODS)} (default: mean)")
+    add(
+        "--method", **_one_of(METHODS), metavar="NAME", help=f"{', '.join(METHODS)} (default: mean)"
+    )
     add("--scale", type=float, help="how far to go from the base (default: 1; for slerp, 0.5)")
     add("--density", type=float, help="the share that TIES and DARE keep (default: 0.2)")
     add("--seed", type=int, help="of DARE's draws (default: 0)")
@@ -168,10 +183,10 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
         metavar="COMMAND",
         help="such as 'python eval.py {path}'; its last line is a number or a JSON object",
     )
-    add("--search", choices=get_args(SearchMethod), default="none", help="keep the best mix")
+    add("--search", **_one_of(get_args(SearchMethod)), default="none", help="keep the best mix")
     add("--best", type=int, metavar="N", help="score each checkpoint, and use the N best")
     add("--metric", metavar="NAME", help="the score that counts")
-    add("--mode", choices=get_args(Mode), help="needed unless the metric's name shows it")
+    add("--mode", **_one_of(get_args(Mode)), help="needed unless the metric's name shows it")
     add("--budget", type=int, metavar="N", help="the most evaluations in a search (default: 100)")
     add("--timeout", type=float, metavar="SECONDS", help="for the command (default: 6 hours)")
     add("--plot", metavar="FILE", help="draw the scores in a .png, .svg or .pdf file")

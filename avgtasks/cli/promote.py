@@ -6,8 +6,9 @@ from argparse import Namespace
 from avgtasks.cli import Printed
 from avgtasks.cli.libraries import prepare_libraries
 from avgtasks.cli.run import printed
-from avgtasks.errors import AvgtasksError, InputError, redact
+from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.recipe import Recipe
+from avgtasks.redaction import redact
 
 _REASON_CHARACTERS = 1000
 
@@ -18,7 +19,7 @@ def command(arguments: Namespace) -> Printed:
         raise InputError(
             f"{arguments.recipe} has no promote section. Add one that names the alias."
         )
-    override = arguments.override and " ".join(arguments.override.split())
+    override = arguments.override and " ".join(redact(arguments.override).split())
     if override is not None and not 0 < len(override) <= _REASON_CHARACTERS:
         raise InputError(f"--override needs a reason, of at most {_REASON_CHARACTERS} characters.")
     prepare_libraries()
@@ -42,7 +43,7 @@ def command(arguments: Namespace) -> Printed:
         except InputError as error:
             if not override:
                 raise
-            print(redact(f"Warning: {version.uri} could not be scored. {error}"), file=sys.stderr)
+            print(f"Warning: {version.uri} could not be scored. {error}", file=sys.stderr)
         with model_lock(version.name):
             verdict = promote(
                 session, judging, version, scores, Say(by_hand=True, override=override)

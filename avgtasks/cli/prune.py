@@ -57,6 +57,8 @@ def _describe(name: str, pruning: "Pruning", is_done: bool) -> str:
             f"An upload under {UPLOAD_HOURS} hours old may still be going on, so these runs stay: "
             f"{listing(left.recent_runs)}."
         )
+    for run_id, added in left.added_to.items():
+        lines.append(f"The run {run_id} stays, as it also holds {listing(added, 3)}.")
     if not (pruning.doomed or remains):
         lines.append("There is nothing to delete.")
     elif not is_done:

@@ -21,9 +21,9 @@ _AUTHORITY = re.compile(r"[^/]*/+[^/]*")
 _FILE_URI = re.compile(r"file:(//(localhost)?)?(?=/)", re.I)
 
 
-def quoted(text: str) -> str:
-    """The text as a part of a glob that matches only itself."""
-    return re.sub(r"[*?\[]", lambda wildcard: _QUOTE + wildcard[0], text)
+def quoted(text: str, *, tilde: bool = False) -> str:
+    """The text as a part of a glob that matches only itself. With `tilde`, `~` is not expanded."""
+    return re.sub(r"[*?\[]|^~" if tilde else r"[*?\[]", lambda found: _QUOTE + found[0], text)
 
 
 def plain(pattern: str) -> str:

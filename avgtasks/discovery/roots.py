@@ -95,7 +95,7 @@ def _items(argument: str, series: Series, open_uri: storage.OpenUri) -> list[Sou
         if os.path.islink(path) and os.path.realpath(path) in folders:
             series.other_files.append(Skipped(path, f"it is a link to {os.readlink(path)}"))
         elif matched.isdisjoint(Path(path).parents) and not _is_dead_alias(path, series):
-            items.append(open_uri(path))
+            items.append(open_uri(storage.literal(path)))
     return items
 
 

@@ -1,5 +1,6 @@
 """The rules for a chunk that has no mean. Each gives bytes that the next chunk may overwrite."""
 
+import functools
 import math
 from fractions import Fraction
 from typing import Any
@@ -8,6 +9,10 @@ import numpy as np
 
 from avgtasks.engine.chunks import Buffers, Chunk
 from avgtasks.errors import MismatchError
+
+# A weight is divided up to four times on its way to a coefficient. Fractions with denominators up
+# to this lie further apart than that error, so at most one of them fits.
+_ROUNDING_ERROR, _LARGEST_DENOMINATOR = 1e-15, 10**7
 
 
 def _read(chunk: Chunk, index: int, buffers: Buffers) -> memoryview:
@@ -43,12 +48,25 @@ def equal(chunk: Chunk, buffers: Buffers) -> memoryview:
 
 def floor(chunk: Chunk, buffers: Buffers) -> memoryview:
     """The exact weighted mean of integers, rounded down."""
-    fractions = [Fraction(repr(coefficient)) for coefficient in chunk.coefficients]
-    common = math.lcm(*(fraction.denominator for fraction in fractions))
-    counts = [int(fraction * common) for fraction in fractions]
+    counts = _as_integers(chunk.coefficients)
     exact: Any = np.int64 if chunk.dtype.itemsize <= 4 and sum(counts) < 2**30 else object
     kind = np.dtype(chunk.dtype.name)
     total = np.zeros(chunk.elements, exact)
     for index, times in enumerate(counts):
         total += np.frombuffer(_read(chunk, index, buffers), kind).astype(exact) * times
     return (total // sum(counts)).astype(kind).view(np.uint8).data
+
+
+@functools.lru_cache(maxsize=8)
+def _as_integers(coefficients: tuple[float, ...]) -> list[int]:
+    """Return whole numbers in the proportions of the weights that these coefficients came from."""
+    fractions = [_unrounded(coefficient) for coefficient in coefficients]
+    common = math.lcm(*(fraction.denominator for fraction in fractions))
+    return [int(fraction * common) for fraction in fractions]
+
+
+def _unrounded(coefficient: float) -> Fraction:
+    """Return the fraction that a coefficient was rounded from: 1/3 for the weights 1 and 3."""
+    simple = Fraction(coefficient).limit_denominator(_LARGEST_DENOMINATOR)
+    is_rounded_from_it = math.isclose(simple, coefficient, rel_tol=_ROUNDING_ERROR)
+    return simple if is_rounded_from_it else Fraction(repr(coefficient))

@@ -15,10 +15,11 @@ from typing import IO, Any
 
 from avgtasks import limits
 from avgtasks.command_line import PLACEHOLDER, split_command
-from avgtasks.errors import InputError, redact
+from avgtasks.errors import InputError
 from avgtasks.models.score import Scores, legal_key, read_scores
-from avgtasks.models.user_code import UserCode, blamed
+from avgtasks.models.user_code import UserCode, blamed, guard_secrets
 from avgtasks.progress import status
+from avgtasks.redaction import masked, redact
 
 _LINES_SHOWN = 12
 _LINE_CHARACTERS = 300
@@ -49,11 +50,12 @@ class CommandEvaluator:
         ):
             failure = self._run(words, output, errors)
             printed, complaints = _last_lines(output), _last_lines(errors)
-        shown = _shown("output", printed) + _shown("errors", complaints)
+            # In here, where the secrets of a connection block are in the environment.
+            shown = _shown("output", printed) + _shown("errors", complaints)
         if failure:
-            raise InputError(redact(f"{what} {failure}{shown}"))
+            raise InputError(f"{what} {failure}{shown}")
         if (result := _parsed(printed[-1] if printed else "")) is None:
-            raise InputError(redact(f"{what} printed no score. {_EXPECTED}{shown}"))
+            raise InputError(f"{what} printed no score. {_EXPECTED}{shown}")
         with blamed(what):
             return read_scores(result, self.metric, what)
 
@@ -84,6 +86,7 @@ class CommandEvaluator:
 
 
 def _words_of(command: str) -> list[str]:
+    guard_secrets(command, "command")
     # A shell would expand a leading ~ too.
     return [os.path.expanduser(word) for word in split_command(command)]
 
@@ -112,7 +115,7 @@ def check_script(folder: Path, command: str, where: str) -> None:
 
 def command_name(command: str) -> str:
     """A command on one short line, for messages and reports."""
-    line = redact(" ".join(command.split()))
+    line = " ".join(masked(command).split())
     return f"`{line[:_NAME_CHARACTERS]}...`" if len(line) > _NAME_CHARACTERS else f"`{line}`"
 
 
@@ -154,7 +157,7 @@ def _last_lines(file: IO[bytes]) -> list[str]:
 
 
 def _shown(stream: str, lines: list[str]) -> str:
-    indented = "".join(f"\n  {line[:_LINE_CHARACTERS]}" for line in lines)
+    indented = "".join(f"\n  {redact(line)[:_LINE_CHARACTERS]}" for line in lines)
     return f"\nIts last lines of {stream}:{indented}" if lines else ""
 
 

@@ -18,6 +18,7 @@ from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.lazy import torch
 from avgtasks.models.score import Evaluator
 from avgtasks.models.user_code import UserCode, blamed
+from avgtasks.storage import expand_home
 
 _TASK_FILES = (".yaml", ".yml")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model")
@@ -103,7 +104,7 @@ def check_harness(folder: Path, paths: Sequence[str]) -> None:
             "lm_eval needs lm-evaluation-harness. Install avgtasks with its `lm-eval` extra."
         )
     for name in paths:
-        if not (folder / Path(name).expanduser()).exists():
+        if not (folder / expand_home(name)).exists():
             raise InputError(f"lm_eval finds no {name} in {folder}. Check the path.")
 
 
@@ -125,7 +126,7 @@ def _tasks(folder: Path, options: Mapping[str, Any]) -> tuple[Any, list[str]]:
 
 def _beside(folder: Path, name: str) -> str:
     """A path in the recipe's folder if there is one, and otherwise the name as it is."""
-    path = folder / Path(name).expanduser()
+    path = folder / expand_home(name)
     return str(path) if path.exists() else name
 
 

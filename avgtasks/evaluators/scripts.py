@@ -11,6 +11,7 @@ from pathlib import Path
 from avgtasks import limits
 from avgtasks.models.imports import import_closure
 from avgtasks.models.modules import is_library
+from avgtasks.storage import expand_home
 
 _SHELL_SUFFIXES = (".sh", ".bash", ".zsh")
 _OTHER_SCRIPTS = (".js", ".mjs", ".ts", ".r", ".jl", ".lua", ".pl", ".rb")
@@ -27,7 +28,7 @@ def script_files(folder: Path, commands: Iterable[str], tasks: Iterable[str]) ->
     for command in commands:
         finder.read_command(command)
     for task in tasks:
-        finder.add_tasks(folder / Path(task).expanduser())
+        finder.add_tasks(folder / expand_home(task))
     size = sum(file.stat().st_size for file in finder.files)
     limits.check(str(folder), "the size of the evaluator's scripts", size, limits.CODE_BYTES)
     return sorted(finder.files)
@@ -50,7 +51,7 @@ def _words(text: str) -> list[str]:
 def _named_paths(folder: Path, words: Iterable[str]) -> Iterator[Path]:
     for word in words:
         if 0 < max(map(len, word.split("/"))) <= _LONGEST_NAME and "\0" not in word:
-            path = folder / (Path.home() / word[2:] if word.startswith("~/") else word)
+            path = folder / expand_home(word)
             if os.path.exists(path) and not is_library(path):
                 yield path
 

@@ -23,7 +23,7 @@ from avgtasks.local.output import (
 from avgtasks.local.overwriting import check_spares_inputs, write_output
 from avgtasks.local.stores import any_store
 from avgtasks.merging import Merge, layers_of, numbers_after_ranking
-from avgtasks.options import Dtype, Integers, Keys, Options, parse_weights
+from avgtasks.options import Dtype, Integers, Keys, Options, lower_case, parse_weights
 from avgtasks.progress import progress_line
 from avgtasks.records import Averaged, AveragedInput, Mode, SearchMethod, Selection, Skipped
 from avgtasks.reports import plots
@@ -139,12 +139,16 @@ def average(
         >>> avgtasks.average("runs/7/checkpoints", "average.pt", last=5, weights="ema:0.8")
         >>> avgtasks.average("tuned", "halfway", base="hf://ORG/REPO", scale=0.5)
     """
-    options, weighting = Options(dtype, section, integers, keys, device), parse_weights(weights)
+    options = Options(
+        lower_case(dtype), section, lower_case(integers), lower_case(keys), lower_case(device)
+    )
+    weighting, search = parse_weights(weights), lower_case(search)
+    method, mode = lower_case(method), lower_case(mode)
     merge = Merge.of(method, scale, density, seed, layers_of(layers or ()), search=search)
     merge.check(has_base=base is not None, weights=weighting, searches=search != "none")
     evaluation = Evaluation(evaluate, search, best, metric, mode, budget, timeout)
     evaluation.check(weighting, last)
-    gpu_for_arithmetic(device)  # raises now if there is no such GPU
+    gpu_for_arithmetic(options.device)  # raises now if there is no such GPU
     target = None if output is None else check_target(output, force)
     picture = None if plot is None else check_plot(plot, evaluation.is_wanted, force)
     names_a_folder = bool(target and not any(s[1:].isalpha() for s in target.suffixes))

@@ -26,7 +26,7 @@ def check_target(output: StrPath, force: bool) -> Path:
     """The output's path, unless it is taken or is no place on this machine."""
     if storage.scheme_of(os.fspath(output)):
         raise InputError(f"The output {output} is a URI. Write to a path, and upload that.")
-    target = Path(os.path.expanduser(output))
+    target = storage.expand_home(output)
     if not force:
         check_free(target)
     return target

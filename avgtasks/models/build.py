@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -98,7 +97,7 @@ def _base_name(checkpoint: Checkpoint) -> str | None:
 
 def _call(code: UserCode, factory: str, args: dict[str, Any]) -> torch.nn.Module:
     with blamed(f"The factory {factory}"):
-        model = code.resolve(factory)(**copy.deepcopy(args))
+        model = code.call(factory, args)
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"{factory} returned a {type(model).__name__}. Return an nn.Module.")
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):

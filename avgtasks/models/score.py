@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import numbers
 import re
@@ -65,8 +64,7 @@ class Evaluator:
             return read_scores(self._result_for(model), self.metric, what)
 
     def _result_for(self, model: torch.nn.Module) -> Any:
-        # A copy, since a function that changes its arguments would change the recipe.
-        return self.code.resolve(self.name)(model, **copy.deepcopy(self._args))
+        return self.code.call(self.name, self._args, model)
 
 
 def read_scores(result: Any, metric: str, what: str) -> Scores:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from avgtasks import lazy
+from avgtasks import lazy, redaction
 from avgtasks.errors import AvgtasksError, InputError, suggestion
 from avgtasks.lazy import torch
 from avgtasks.live_functions import LiveFunction
@@ -81,6 +82,12 @@ class UserCode:
         for function in self._functions:
             self.resolve(function)
 
+    def call(self, function: str, args: Mapping[str, Any], *positional: object) -> Any:
+        """Call a function with a recipe's `args`."""
+        guard_secrets(dict(args), "args")
+        # A copy, since a function that changes its arguments would change the recipe.
+        return self.resolve(function)(*positional, **copy.deepcopy(args))
+
     def resolve(self, function: str) -> Callable[..., Any]:
         """The function that `module:name` means just now."""
         if isinstance(function, LiveFunction):
@@ -112,6 +119,17 @@ def module_of(function: str) -> str:
     return function.partition(":")[0]
 
 
+def guard_secrets(given: object, key: str) -> None:
+    """Keep the secrets in a command or in `args` out of all later messages."""
+    for path, secret in redaction.secrets_in(given, path=key):
+        if secret == redaction.MASK:
+            raise InputError(
+                f"{path} has {secret} in place of a secret, as a recipe on record does. Put the "
+                "real value back, or have your code read it from the environment."
+            )
+        redaction.remember(secret)
+
+
 @contextmanager
 def blamed(what: str) -> Iterator[None]:
     """Report a failure in the user's code as theirs, with the line that raised it."""
@@ -120,10 +138,13 @@ def blamed(what: str) -> Iterator[None]:
     except AvgtasksError:
         raise
     except (Exception, SystemExit) as error:
+        # Prefect logs the whole chain of causes, whose text cannot be masked.
+        trace = "".join(traceback.format_exception(error))
+        cause = error if redaction.redact(trace) == trace else None
         raise InputError(
-            f"{what} raised {type(error).__name__}: {str(error)[:1000].rstrip('.')}"
+            f"{what} raised {type(error).__name__}: {redaction.redact(error)[:1000].rstrip('.')}"
             f"{_where(error)}. Fix that, then run again."
-        ) from error
+        ) from cause
 
 
 def _where(error: BaseException) -> str:

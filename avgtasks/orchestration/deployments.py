@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from avgtasks.errors import InputError, listing
 from avgtasks.orchestration import triggers
 from avgtasks.orchestration.approval import check_server_can_pause
+from avgtasks.orchestration.parameters import check_storable
 from avgtasks.orchestration.server import prefect_server
 from avgtasks.orchestration.sessions import open_session
 from avgtasks.orchestration.stored_code import store_code
@@ -39,6 +40,7 @@ def for_recipe(
     gpu_timeout: float | None = None,
 ) -> list[RunnerDeployment]:
     """Check the recipe and its imports, and store its modules. The main deployment is last."""
+    check_storable({"recipe": recipe.model_dump(), "dask": dask}, "A deployment")
     name = name or re.sub(r"[%&<>/]", "-", recipe.registry.name)
     needs_approval = bool(recipe.promote and recipe.promote.approval)
     with prefect_server("A deployment") as client:

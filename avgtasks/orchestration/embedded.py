@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from avgtasks.errors import UnavailableError, redact
+from avgtasks.errors import UnavailableError
 from avgtasks.storage.locks import lock_file
 
 _START_SECONDS, _STOP_SECONDS = 300, 30
@@ -55,10 +55,8 @@ class EmbeddedServer:
         lines = self._log.read().decode(errors="replace").splitlines()
         cause = next((f" ({line[:400]})" for line in reversed(lines) if "Error" in line), "")
         return UnavailableError(
-            redact(
-                f"The embedded Prefect server {what} while starting{cause}. Its database is in "
-                "PREFECT_HOME: name another folder there, or a server in PREFECT_API_URL."
-            )
+            f"The embedded Prefect server {what} while starting{cause}. Its database is in "
+            "PREFECT_HOME: name another folder there, or a server in PREFECT_API_URL."
         )
 
     def _stop(self) -> None:

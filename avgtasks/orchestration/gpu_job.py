@@ -13,12 +13,14 @@ from prefect.client.schemas import filters
 from prefect.client.schemas.objects import TERMINAL_STATES, FlowRun
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
+from prefect.runtime import deployment as this_deployment
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Cancelling
 
 from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.lazy import torch
 from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
+from avgtasks.orchestration.parameters import check_storable
 from avgtasks.progress import waiting_for
 from avgtasks.recipe import Recipe
 from avgtasks.session import Session
@@ -37,6 +39,9 @@ def delegate(
     parameters: dict[str, Any],
 ) -> Delivery:
     """Start the deployment of `gpu_job` with an order, and wait for its delivery."""
+    parameters = {"recipe": _as_parameter(recipe), **parameters}
+    if not this_deployment.id:  # one from before 0.2.0 may hold a secret, and has stored it already
+        check_storable(parameters, "A GPU job")
     results = Results(session.connection, recipe.registry.experiment)
     with results.mailbox() as model_id, get_client(sync_client=True) as client:
         mailbox = Mailbox(session, recipe.registry, model_id)
@@ -45,7 +50,7 @@ def delegate(
         start: Any = run_deployment
         child: FlowRun = start(
             deployment,
-            parameters={"recipe": _as_parameter(recipe), "mailbox": model_id, **parameters},
+            parameters={"mailbox": model_id, **parameters},
             timeout=0,
             idempotency_key=model_id,
             tags=[f"{_PARENT}{flow_run.id}"],
@@ -79,7 +84,7 @@ def warned_without_gpu(order: Order, device: str) -> Order:
 
 def _as_parameter(recipe: Recipe) -> dict[str, Any]:
     """The recipe without its defaults, whose keys a worker with an earlier release may not know."""
-    return recipe.model_dump(mode="json", exclude_defaults=True)
+    return recipe.model_dump(exclude_defaults=True)
 
 
 def _wait(client: SyncPrefectClient, child: FlowRun, timeout: float) -> None:

@@ -13,7 +13,7 @@ from prefect.concurrency.sync import concurrency
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.runtime import flow_run
 
-from avgtasks.errors import AvgtasksError, UnavailableError, redact
+from avgtasks.errors import AvgtasksError, UnavailableError
 from avgtasks.orchestration import outages
 from avgtasks.orchestration.server import prefect_server, server_url
 from avgtasks.progress import waiting_for
@@ -65,7 +65,7 @@ def _take(slot: ExitStack, name: str, model: str, seconds: float) -> None:
         ) from None
     except failures as error:
         raise UnavailableError(
-            redact(f"The lock on {model} cannot be taken: {error.__cause__ or error}")
+            f"The lock on {model} cannot be taken: {error.__cause__ or error}"
         ) from None
 
 

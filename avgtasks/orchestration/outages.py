@@ -14,7 +14,6 @@ import httpx
 from prefect import get_client
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
-from avgtasks.errors import redact
 from avgtasks.progress import waiting_for
 
 RESTART_SECONDS = 120
@@ -46,7 +45,7 @@ def watched(url: str) -> Iterator[None]:
                     reminders.close()
                 elif _Outage.began is None:
                     _Outage.began = time.monotonic()
-                    reminders.enter_context(waiting_for(redact(f"Prefect to answer at {url}")))
+                    reminders.enter_context(waiting_for(f"Prefect to answer at {url}"))
                 settings.client.max_retries = usual_retries if patience() > 0 else 0
 
     threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()

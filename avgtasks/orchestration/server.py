@@ -8,7 +8,7 @@ from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact
+from avgtasks.errors import AvgtasksError, InputError, UnavailableError
 from avgtasks.orchestration.embedded import embedded_server, is_embedded
 from avgtasks.orchestration.outages import watched
 from avgtasks.progress import status, waiting_for
@@ -31,7 +31,7 @@ def require_server(needed_by: str) -> str:
 
 @contextmanager
 def prefect_server(needed_by: str) -> Iterator[SyncPrefectClient]:
-    waiting = waiting_for(redact(f"Prefect at {require_server(needed_by)}"))
+    waiting = waiting_for(f"Prefect at {require_server(needed_by)}")
     with prefect_explained(), waiting, get_client(sync_client=True) as client:
         yield client
 
@@ -44,13 +44,11 @@ def prefect_explained() -> Iterator[None]:
         yield
     except httpx.HTTPStatusError as error:
         raise AvgtasksError(
-            redact(
-                f"Prefect at {url} refused a request: {str(error)[:400]}. Check PREFECT_API_URL."
-            )
+            f"Prefect at {url} refused a request: {str(error)[:400]}. Check PREFECT_API_URL."
         ) from None
     except httpx.HTTPError as error:
         raise UnavailableError(
-            redact(f"Prefect does not answer at {url} ({error}). Start it, or fix PREFECT_API_URL.")
+            f"Prefect does not answer at {url} ({error}). Start it, or fix PREFECT_API_URL."
         ) from None
 
 

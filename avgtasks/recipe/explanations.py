@@ -3,13 +3,14 @@
 from pydantic import ValidationError
 
 from avgtasks.recipe.fields import UNION_LABELS
+from avgtasks.redaction import redact
 
 
 def explain(error: ValidationError) -> list[str]:
     """Return a sentence for each distinct problem, led by its key."""
     lines = []
     for problem in error.errors():
-        given = f"{problem['input']!r:.60}"
+        given = redact(repr(problem["input"]))[:60]
         match problem["type"]:
             case "value_error":  # our validators raise whole sentences
                 sentence = str(problem["ctx"]["error"])

@@ -19,8 +19,9 @@ from pydantic import (
 from avgtasks.command_line import split_command
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.live_functions import LiveFunction
-from avgtasks.options import check_device, check_step_format, parse_steps, parse_weights
+from avgtasks.options import check_device, check_step_format, lower_case, parse_steps, parse_weights
 from avgtasks.recipe.placeholders import names_in
+from avgtasks.redaction import redact
 from avgtasks.storage.uris import refuse_secrets
 
 # pydantic puts a label for each side of a union in an error's location, among the real keys.
@@ -47,7 +48,7 @@ def _matching(pattern: str, remedy: str) -> AfterValidator:
 
     def validate(value: str) -> str:
         if not re.fullmatch(pattern, value):
-            raise ValueError(f"{value!r} will not do; {remedy}.")
+            raise ValueError(f"{redact(value)!r} will not do; {remedy}.")
         return value
 
     return AfterValidator(validate)
@@ -74,6 +75,8 @@ def _name_or_callable(value: Any, check_name: Callable[[Any], str]) -> str:
 
 
 _one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+# For fixed words. They are stored, and hashed, in lower case.
+ANY_CASE = BeforeValidator(lower_case)
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
@@ -108,10 +111,11 @@ Paths = Annotated[
 RunIds = Annotated[tuple[RunId, ...], _one_or_more]
 ModelUris = Annotated[tuple[ModelUri, ...], _one_or_more]
 Steps = Annotated[str, _checked_by(parse_steps)]
-Device = Annotated[str, _checked_by(check_device)]
+Device = Annotated[str, _checked_by(check_device), ANY_CASE]
 Weights = Annotated[
     Annotated[str, Tag(_AS_TEXT)] | Annotated[tuple[float, ...], Tag(_AS_NUMBERS)],
     _checked_by(parse_weights),
+    ANY_CASE,
 ]
 
 
@@ -119,7 +123,11 @@ class Section(pydantic.BaseModel):
     """A group of a recipe's keys. It is immutable, and refuses a key that it does not know."""
 
     model_config = pydantic.ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        serialize_by_alias=True,
+        hide_input_in_errors=True,  # it may hold a secret
     )
 
     @model_validator(mode="before")

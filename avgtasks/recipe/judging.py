@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from avgtasks.direction import required_mode, usual_mode
 from avgtasks.recipe.fields import (
+    ANY_CASE,
     Alias,
     Amount,
     Arguments,
@@ -61,7 +62,7 @@ class Evaluate(NamesEvaluator):
     """How to score a model, and which score counts."""
 
     metric: Text
-    mode: Mode | None = None
+    mode: Annotated[Mode | None, ANY_CASE] = None
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

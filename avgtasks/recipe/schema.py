@@ -1,11 +1,17 @@
 """The recipe: what the user wants, checked before anything runs."""
 
 import os
-from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
+from avgtasks import storage
 from avgtasks.errors import InputError
 from avgtasks.recipe import yaml_file
 from avgtasks.recipe.explanations import explain
@@ -18,6 +24,7 @@ from avgtasks.recipe.sections import (
     Select,
 )
 from avgtasks.recipe.source import Source
+from avgtasks.redaction import masked
 
 
 class Recipe(Section):
@@ -30,7 +37,7 @@ class Recipe(Section):
 
     Wherever a file names a function as `module:name`, the function itself will do here.
     Only `source` and `register` are required. A recipe is immutable, and a task's `.map` takes it
-    as one argument, without `unmapped`.
+    as one argument, without `unmapped`. In its JSON form, passwords and tokens are masked.
 
     Args:
         source: Where the checkpoints are.
@@ -79,6 +86,11 @@ class Recipe(Section):
                 raise ValueError(f"{key} needs an evaluate section; add one.")
         return self
 
+    @model_serializer(mode="wrap", when_used="json")
+    def _without_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Mask the secrets in the JSON form, which is what MLflow and Prefect store."""
+        return masked(serialize(self))
+
     def _for_run(self, run_id: str | None) -> Self:
         """Point the recipe at a run that has just finished. A sweep keeps its experiment."""
         if run_id is None or self.select.per_run:
@@ -105,7 +117,7 @@ class Recipe(Section):
             InputError: The file cannot be read or is not a valid recipe. The message names each
                 line or key at fault, and the remedy.
         """
-        file = Path(path).expanduser()
+        file = storage.expand_home(path)
         document = yaml_file.read(file)
         if not isinstance(document, dict):
             raise InputError(f"{file} is not a recipe. `avgtasks init RUN_ID` prints one.")
@@ -113,7 +125,8 @@ class Recipe(Section):
             document["promote"] = {}  # the bare heading asks for the defaults
         code = document.get("code") or "."
         if isinstance(code, str) and not code.startswith("runs:/"):
-            document["code"] = os.path.normpath(file.absolute().parent / code.replace("\\", "/"))
+            code_folder = storage.expand_home(code.replace("\\", "/"))
+            document["code"] = os.path.normpath(file.absolute().parent / code_folder)
         try:
             recipe = cls.model_validate(document)
         except ValidationError as error:

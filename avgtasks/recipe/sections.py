@@ -12,6 +12,7 @@ from avgtasks.errors import InputError
 from avgtasks.merging import Layer, Merge
 from avgtasks.options import Dtype, Integers, Keys, Options, parse_weights
 from avgtasks.recipe.fields import (
+    ANY_CASE,
     Arguments,
     Count,
     Device,
@@ -25,6 +26,8 @@ from avgtasks.recipe.fields import (
 )
 from avgtasks.records import USUAL_BUDGET, Mode, SearchMethod
 
+DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"]
+
 
 class Select(Section):
     """Which checkpoints to use; by default, all of them."""
@@ -35,7 +38,7 @@ class Select(Section):
     every: Count | None = None
     per_run: Count | None = None
     metric: Text | None = None
-    mode: Mode | None = None
+    mode: Annotated[Mode | None, ANY_CASE] = None
     step_offset: int | None = None
     rescore: bool = False
 
@@ -72,18 +75,18 @@ class AverageSection(Section):
     """How to combine the checkpoints, and whether to search for the best combination."""
 
     weights: Weights = "uniform"
-    dtype: Dtype = "same"
+    dtype: Annotated[Dtype, ANY_CASE] = "same"
     section: Text | None = None
-    integers: Integers | None = None
+    integers: Annotated[Integers | None, ANY_CASE] = None
     # A model with an attribute called `keys` breaks dict(model), which Prefect calls.
-    matching: Keys = Field(default="strict", alias="keys")
+    matching: Annotated[Keys, ANY_CASE] = Field(default="strict", alias="keys")
     device: Device = "auto"
-    search: SearchMethod = "none"
+    search: Annotated[SearchMethod, ANY_CASE] = "none"
     budget: Count = USUAL_BUDGET
     refresh_batchnorm: Function | None = None
     base: Uri | None = None
     # None is `mean`, unless a search finds a better one.
-    method: Text | None = None
+    method: Annotated[Text | None, ANY_CASE] = None
     scale: float | None = None
     density: float | None = None
     seed: int | None = None
@@ -113,7 +116,7 @@ class AverageSection(Section):
 
     def anchored(self, folder: Path) -> Self:
         """Return the section with a relative base starting at a recipe's folder."""
-        if not self.base or self.base.startswith(("/", "~")) or storage.scheme_of(self.base):
+        if not self.base or storage.is_absolute(self.base):
             return self
         base = os.path.normpath(folder / self.base.replace("\\", "/"))
         return self.model_copy(update={"base": base})
@@ -130,7 +133,7 @@ class Model(Section):
     factory: Function | None = None
     args: Arguments = Field(default={})
     example: Function | None = None
-    device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | None = None
+    device_map: Annotated[DeviceMap | None, ANY_CASE] = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -72,10 +72,10 @@ class Source(Section):
 
     def anchored(self, folder: Path) -> Self:
         """Return the source with its relative paths starting at a recipe's folder."""
-        if all(path.startswith(("/", "~")) or storage.scheme_of(path) for path in self.paths):
+        if all(map(storage.is_absolute, self.paths)):
             return self
         start = (self.relative_to or ".").replace("\\", "/")
-        if not (start.startswith("~") or storage.scheme_of(start)):
+        if not storage.is_absolute(start):
             start = os.path.normpath(folder / start)
         return self.model_copy(update={"relative_to": start})
 
@@ -83,9 +83,9 @@ class Source(Section):
         """Return the paths as absolute globs, with these values as plain text in them."""
         places = []
         for path in self.paths:
-            if not storage.scheme_of(path) and not path.startswith(("/", "~")):
+            if not storage.is_absolute(path):
                 path = path.replace("\\", "/")  # as it is typed on Windows
-            text = filled(globs.as_path(path), lambda name: globs.quoted(values[name]))
+            text = filled(globs.as_path(path), lambda name: _as_text(name, values[name]))
             place = globs.as_path(text)  # a value may be a whole URI
             if not (place.startswith("/") or storage.scheme_of(place)):
                 start = globs.as_path(self.relative_to or ".")
@@ -93,6 +93,12 @@ class Source(Section):
                 place = f"{globs.quoted(start).rstrip('/')}/{place.removeprefix('./')}"
             places.append(_tidy(place))
         return tuple(dict.fromkeys(places))
+
+
+def _as_text(placeholder: str, value: str) -> str:
+    """Return a value as a part of a glob. A param may be a path, but a run's name is not."""
+    is_a_name = placeholder in ("run_name", "tags.mlflow.runName")
+    return globs.quoted(value, tilde=is_a_name)
 
 
 def _tidy(place: str) -> str:

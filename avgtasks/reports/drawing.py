@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from avgtasks import storage
 from avgtasks.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def drawing(
 
 
 def picture_path(plot: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(plot))
+    path = storage.expand_home(plot)
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"The plot is {plot}. End its name in .png, .svg or .pdf.")
     return path

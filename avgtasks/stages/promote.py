@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from avgtasks import gate, identity
-from avgtasks.errors import AvgtasksError, redact
+from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.progress import status
 from avgtasks.recipe.needs import Judging
 from avgtasks.records import Evaluation, Outcome, Verdict, Version
@@ -34,9 +34,14 @@ def promote(
     session: Session, judging: Judging, version: Version, evaluation: Evaluation | None, say: Say
 ) -> Verdict:
     """Judge a version, put that on record, and move the alias if it wins."""
-    return _if_pruned(session, version) or _Promotion(session, judging, version, say).run(
-        evaluation
-    )
+    if verdict := _if_pruned(session, version):
+        if say.by_hand:
+            raise InputError(
+                f"Version {version.version} of {version.name} has been pruned, so no alias moved. "
+                "`avgtasks run --force` registers its average again."
+            )
+        return verdict
+    return _Promotion(session, judging, version, say).run(evaluation)
 
 
 def _if_pruned(session: Session, version: Version) -> Verdict | None:
@@ -262,5 +267,5 @@ class _Promotion:
                 version.run_id, metrics=metrics, folder=root, note=brief if stands else None
             )
         except (AvgtasksError, OSError) as error:
-            return redact(f"The verdict is on record, but its report could not be stored. {error}")
+            return f"The verdict is on record, but its report could not be stored. {error}"
         return None

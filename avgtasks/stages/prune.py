@@ -1,13 +1,14 @@
 """Prune: which of a model's versions may go, and deleting them. Delete under the model's lock."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from avgtasks.errors import AvgtasksError, listing
 from avgtasks.progress import status
 from avgtasks.session import Session
-from avgtasks.tracking import aliases, leftovers, pruned, tags, verdicts
+from avgtasks.tracking import aliases, history, leftovers, pruned, tags, verdicts
 from avgtasks.tracking.deleting import delete_model, delete_run
 from avgtasks.tracking.registry import Listed, Registry
 from avgtasks.tracking.usage import Usage
@@ -28,9 +29,9 @@ class Pruning:
 @status("Looking at the versions")
 def plan(session: Session, name: str, keep: int) -> Pruning:
     registry = Registry(session.connection, name)
-    versions, holders = registry.listing(), registry.holders()
-    kept = _within_reach(holders, {listed.number: listed for listed in versions})
-    usage = Usage(session.connection)
+    versions = registry.listing()
+    kept = _within_reach(registry, versions)
+    usage = Usage(session.artifacts)
     for listed in versions:
         if listed.number not in kept:
             reason = _why_it_has_not_lost(listed) or _why_its_files_stay(usage, listed)
@@ -39,28 +40,22 @@ def plan(session: Session, name: str, keep: int) -> Pruning:
     losers = [listed for listed in reversed(versions) if listed.number not in kept]
     newest = "is the newest" if keep == 1 else f"is among the {keep} newest"
     kept |= {listed.number: f"{newest} that lost" for listed in losers[:keep]}
-    of_pruned = {record.run_id for record in pruned.records(registry)}
-    left = leftovers.find(session.connection, usage, name, of_pruned)
-    if not (versions or left.runs or left.recent_runs):
+    left = leftovers.find(session.connection, usage, name, pruned.records(registry))
+    if not (versions or left.runs or left.recent_runs or left.added_to):
         registry.check_exists()
     doomed = tuple(listed for listed in versions if listed.number not in kept)
     return Pruning(doomed, dict(sorted(kept.items())), left)
 
 
-def _within_reach(holders: Mapping[str, int], versions: Mapping[int, Listed]) -> dict[int, str]:
+def _within_reach(registry: Registry, versions: Sequence[Listed]) -> dict[int, str]:
     """The holders of aliases, and the versions that one rollback after another would reach."""
-    reasons: dict[int, str] = {}
+    holders, reasons = registry.holders(), dict[int, str]()
     for alias, holder in holders.items():
-        chain = [holder]
-        while chain[-1] in versions:
-            previous = versions[chain[-1]].tags.get(tags.previous(alias), "")
-            if not previous.isdigit() or int(previous) in chain:
-                break
-            chain.append(int(previous))
-        reasons |= dict.fromkeys(chain[1:], f"a rollback of {alias} can reach it")
+        reached = history.rollback_order(registry, versions, alias, holder)
+        reasons |= dict.fromkeys(reached, f"a rollback of {alias} can reach it")
     for holder in holders.values():
         reasons[holder] = f"holds {listing(a for a, held in holders.items() if held == holder)}"
-    return {number: reason for number, reason in reasons.items() if number in versions}
+    return {each.number: reasons[each.number] for each in versions if each.number in reasons}
 
 
 def _why_it_has_not_lost(listed: Listed) -> str | None:
@@ -78,12 +73,12 @@ def _why_it_has_not_lost(listed: Listed) -> str | None:
 
 def _why_its_files_stay(usage: Usage, listed: Listed) -> str | None:
     """Anyone can copy a version's tags, so its run has to show that the files are ours alone."""
-    run_id = listed.version.run_id
-    if not run_id or (use := usage.of_run(run_id)).is_foreign:
+    run_id, scores = listed.version.run_id, json.loads(listed.tags.get(tags.SCORES, "{}"))
+    if not run_id or (use := usage.of_run(run_id, scores)).is_foreign:
         return _NOT_OURS
     if others := sorted(use.versions - {listed.version.uri}):
         return f"shares its files with {listing(others, 3)}"
-    return "has a run that holds another model too" if use.has_other_models else None
+    return f"has a run that also holds {listing(use.additions, 3)}" if use.additions else None
 
 
 def carry_out(session: Session, name: str, pruning: Pruning) -> None:

@@ -15,8 +15,24 @@ Schemes = Mapping[str, OpenUri]
 ANY_SCHEME = "*"
 
 
-def _open_path(path: str) -> Source | Folder:
-    return open_local(Path(path).expanduser())
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Expand a leading `~` or `~USER` as a shell does. Any other, as in `~old.pt`, is a name."""
+    return Path(os.path.expanduser(path))
+
+
+def is_absolute(place: str) -> bool:
+    """Whether a path or a URI means the same from every folder."""
+    return expand_home(place).is_absolute() or bool(scheme_of(place))
+
+
+def literal(path: str) -> str:
+    """Return a spelling of a path in which `expand_home` finds nothing to expand."""
+    return path if os.path.expanduser(path) == path else f"./{path}"
+
+
+def _open_path(text: str) -> Source | Folder:
+    path = expand_home(text)
+    return open_local(path, literal(str(path)))  # its name must open it again
 
 
 def _open_file_uri(uri: str) -> Source | Folder:

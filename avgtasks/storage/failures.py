@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact, root_cause
+from avgtasks.errors import AvgtasksError, InputError, UnavailableError, root_cause
 
 # Surrounds a call to a store, given what the call is for: it signs in and explains failures.
 Calling = Callable[[str], AbstractContextManager[None]]
@@ -82,7 +82,7 @@ def explained(scheme: str, doing: str) -> Iterator[None]:
         raise
     except ImportError as error:
         message = f"A package is missing for {doing}: {str(error).rstrip('.')}."
-        raise NoDriverError(redact(f"{message} {_installing(scheme)}".rstrip())) from None
+        raise NoDriverError(f"{message} {_installing(scheme)}".rstrip()) from None
     except Exception as error:
         raise _failure(scheme, doing, error) from None
 
@@ -112,19 +112,17 @@ def _failure(scheme: str, doing: str, error: Exception) -> AvgtasksError:
         detail = code if not code.isdigit() else detail
     credentials = _CREDENTIALS.get(scheme, "Check the credentials in fsspec's configuration.")
     if status in (401, 403):
-        return DeniedError(redact(f"No access while {doing} ({detail}). {credentials}"))
+        return DeniedError(f"No access while {doing} ({detail}). {credentials}")
     if status in (404, 410, 412, 416):
         what = "the bucket" if code == "NoSuchBucket" else "it"
-        return MissingError(redact(f"Failed while {doing}: {what} does not exist. Check the URI."))
+        return MissingError(f"Failed while {doing}: {what} does not exist. Check the URI.")
     if status >= 500 or status in (408, 429):
         address = _ADDRESSES.get(scheme, "the address")
         return UnavailableError(
-            redact(
-                f"The store did not answer while {doing} ({detail}). "
-                f"Check the network and {address}, then run again."
-            )
+            f"The store did not answer while {doing} ({detail}). "
+            f"Check the network and {address}, then run again."
         )
-    return InputError(redact(f"Failed while {doing} ({detail}). Check the URI and its settings."))
+    return InputError(f"Failed while {doing} ({detail}). Check the URI and its settings.")
 
 
 def status_of(error: BaseException) -> int:

@@ -12,6 +12,7 @@ from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_h
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from avgtasks.errors import InputError
+from avgtasks.storage import expand_home
 from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.downloads import Downloads
 from avgtasks.storage.failures import Calling, DeniedError, MissingError
@@ -66,7 +67,7 @@ class Hub:
 
     def cache_of(self, repository: _Repository) -> Path:
         """Where the Hub's own client keeps what it has downloaded from a repository."""
-        return self._cache.expanduser() / f"{repository.kind}s--{repository.id.replace('/', '--')}"
+        return expand_home(self._cache) / f"{repository.kind}s--{repository.id.replace('/', '--')}"
 
     def _resolve(self, repository: _Repository, revision: str) -> str:
         name = repository.uri(revision)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import tenacity
 import urllib3
 
-from avgtasks.errors import ChangedError, UnavailableError, redact, root_cause
+from avgtasks.errors import ChangedError, UnavailableError, root_cause
 from avgtasks.storage.failures import Calling, CutShort
 
 T = TypeVar("T")
@@ -64,10 +64,8 @@ class Remote(ABC):
                 return retry(transfer)
         except CutShort as error:
             raise UnavailableError(
-                redact(
-                    f"The download of {self.name} keeps being cut short: {error}. "
-                    "Check the network and the store, then run again."
-                )
+                f"The download of {self.name} keeps being cut short: {error}. "
+                "Check the network and the store, then run again."
             ) from None
 
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from avgtasks.errors import AvgtasksError
+from avgtasks.storage import expand_home
 
 # A sweep knows our folders by their names: a prefix that says avgtasks, and 128 random bits.
 _RUN_PREFIX = "avgtasks-run-"
@@ -20,7 +21,7 @@ _RANDOM_PART = "[0-9a-f]{32}"
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "avgtasks")
-    return Path(os.environ.get("AVGTASKS_CACHE_DIR") or default).expanduser().absolute()
+    return expand_home(os.environ.get("AVGTASKS_CACHE_DIR") or default).absolute()
 
 
 def cache_files(folder: Path) -> Iterator[Path]:

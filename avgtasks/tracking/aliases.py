@@ -6,7 +6,7 @@ from avgtasks import identity
 from avgtasks.errors import InputError
 from avgtasks.records import Version
 from avgtasks.storage.failures import NoAccessError
-from avgtasks.tracking import lineage, tags, verdicts
+from avgtasks.tracking import history, lineage, tags, verdicts
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.registry import Registry
 
@@ -18,6 +18,10 @@ def move(
     number = version.version
     # Written first: a kill in between must not leave a holder that cannot be rolled back.
     registry.set_tag(number, tags.previous(alias), str(previous or "none"))
+    if previous and tags.rolled_back(alias) in registry.tags_of(previous):
+        # A person has given it the alias back in MLflow, so the next rollback must not skip it.
+        hold_back(registry, artifacts, registry.version(previous), alias)
+        registry.delete_tag(previous, tags.rolled_back(alias))
     if tags.rolled_back(alias) in registry.tags_of(number):
         registry.delete_tag(number, tags.rolled_back(alias))
     holds = _holds(weight_hashes(registry, artifacts, version), alias)
@@ -31,23 +35,22 @@ def roll_back(registry: Registry, artifacts: Artifacts, alias: str) -> tuple[int
     name = registry.name
     if (current := registry.holder(alias)) is None:
         raise InputError(f"There is no {name}@{alias}. Check the model's name and the alias.")
-    listed = registry.listed(current)
-    previous = listed.tags.get(tags.previous(alias), "")
-    # A copy brings along the original's predecessor, whose number may be another model's.
-    won_here = any(e.promoted and e.alias == alias for e in verdicts.own_events(listed))
-    if not previous.isdigit() or (listed.is_copy and not won_here):
+    previous = next(history.rollback_order(registry, registry.listing(), alias, current), None)
+    if previous is None:
         raise InputError(
             f"Version {current} of {name} has no recorded predecessor as {alias}: it was the "
-            "first, or avgtasks did not promote it. Set the alias in MLflow instead."
+            "first, those before it were rolled back, or avgtasks did not promote it. Set the "
+            "alias in MLflow instead."
         )
-    registry.version(int(previous))  # it may have been deleted since
-    registry.set_tag(current, tags.rolled_back(alias), previous)
-    registry.set_alias(alias, int(previous))
+    version = registry.version(current)
+    registry.version(previous)  # it may have been deleted since
+    registry.set_tag(current, tags.rolled_back(alias), str(previous))
+    registry.set_alias(alias, previous)
     # After the move, which must not wait for the artifact store.
-    entry = verdicts.rollback_entry(listed.version, alias, int(previous))
+    entry = verdicts.rollback_entry(version, alias, previous)
     verdicts.record(registry, current, entry, None, stands=False)
-    hold_back(registry, artifacts, listed.version, alias)
-    return current, int(previous)
+    hold_back(registry, artifacts, version, alias)
+    return current, previous
 
 
 def hold_back(registry: Registry, artifacts: Artifacts, version: Version, alias: str) -> None:

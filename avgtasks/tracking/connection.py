@@ -17,7 +17,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
-from avgtasks.errors import AvgtasksError, InputError, UnavailableError, redact, root_cause
+from avgtasks.errors import AvgtasksError, InputError, UnavailableError, root_cause
 from avgtasks.progress import waiting_for
 from avgtasks.tracking import environment
 from avgtasks.tracking.address import Address
@@ -132,7 +132,7 @@ def _open(address: Address) -> MlflowClient:
                 _ping(server)
         except MlflowException as error:
             problem = f"MLflow does not answer at {server} ({root_cause(error)})"
-            raise UnavailableError(redact(f"{problem}. Start it, or fix {name}.")) from None
+            raise UnavailableError(f"{problem}. Start it, or fix {name}.") from None
     return MlflowClient(uri, registry_uri)
 
 
@@ -177,13 +177,11 @@ def every_page(search: Callable[..., Any], *args: Any, **options: Any) -> Iterat
 
 def _lacks_endpoint(uri: str, detail: str) -> InputError:
     if "logged-models" not in detail:
-        return InputError(redact(f"{uri} is not an MLflow server. {_SET_URI}"))
+        return InputError(f"{uri} is not an MLflow server. {_SET_URI}")
     return InputError(
-        redact(
-            f"The server at {uri} has no logged models, in which avgtasks stores its results. "
-            "MLflow 2 and Azure ML lack them. Use an MLflow 3 server, or `avgtasks average`, "
-            "which needs none."
-        )
+        f"The server at {uri} has no logged models, in which avgtasks stores its results. "
+        "MLflow 2 and Azure ML lack them. Use an MLflow 3 server, or `avgtasks average`, "
+        "which needs none."
     )
 
 
@@ -195,7 +193,7 @@ def _detail(error: MlflowException) -> str:
 
 
 def _refused(doing: str, status: int, detail: str) -> AvgtasksError:
-    message = redact(f"MLflow failed while {doing}: {detail[:400].rstrip('.')}.")
+    message = f"MLflow failed while {doing}: {detail[:400].rstrip('.')}."
     if status == 401:
         return AvgtasksError(f"{message} {_CREDENTIALS}")
     if status == 403:

@@ -3,13 +3,11 @@
 import logging
 import time
 
-from mlflow.exceptions import MlflowException
-
-from avgtasks.errors import redact
+from avgtasks.redaction import redact
 from avgtasks.tracking import tags
-from avgtasks.tracking.connection import Connection, every_page, is_missing
+from avgtasks.tracking.connection import Connection, every_page
 from avgtasks.tracking.repositories import calling_location
-from avgtasks.tracking.runs import logged_models
+from avgtasks.tracking.runs import find_run, logged_models
 
 # A temporary model that is older belongs to a run that was killed.
 _MAILBOX_SECONDS = 7 * 24 * 3600
@@ -33,13 +31,9 @@ def delete_model(connection: Connection, model_id: str) -> None:
 
 def delete_run(connection: Connection, run_id: str) -> None:
     """Delete a result's run and the models that it logged."""
+    if (run := find_run(connection, run_id)) is None:
+        return
     with connection.client("deleting a run") as client:
-        try:
-            run = client.get_run(run_id)
-        except MlflowException as error:
-            if is_missing(error):  # a person has deleted it, and `mlflow gc` has run since
-                return
-            raise
         for model in logged_models(connection, run):
             delete_model(connection, model.model_id)
         _delete_files(connection, run.info.artifact_uri)

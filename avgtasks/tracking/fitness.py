@@ -3,7 +3,7 @@
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from avgtasks.errors import InputError, redact
+from avgtasks.errors import InputError
 from avgtasks.tracking.connection import Connection, is_missing, is_server
 
 _NO_MODEL = "m-" + "0" * 32
@@ -19,11 +19,9 @@ def check_can_register(connection: Connection) -> None:
     registry = connection.address.registry_uri
     if registry and is_server(registry) and not _shares_database(connection, registry):
         raise InputError(
-            redact(
-                f"The registry at {registry} is a server with a database of its own. It registers "
-                f"only models that were logged there, not at {connection.address.tracking_uri}. "
-                "Unset MLFLOW_REGISTRY_URI, or set it to the registry's database."
-            )
+            f"The registry at {registry} is a server with a database of its own. It registers "
+            f"only models that were logged there, not at {connection.address.tracking_uri}. "
+            "Unset MLFLOW_REGISTRY_URI, or set it to the registry's database."
         )
 
 

@@ -45,8 +45,7 @@ def likely_sources(run: Run, tracking_uri: str) -> Iterator[Source]:
     # Lightning puts this below `default_root_dir`, or below a tracking folder.
     lightning = f"{escaped(run.info.experiment_id)}/{{run_id}}/checkpoints"
     for name, value in logged_folders(run).items():
-        is_absolute = value.startswith(("/", "~")) or storage.scheme_of(value)
-        for start in [None] if is_absolute else starts:
+        for start in [None] if storage.is_absolute(value) else starts:
             for below in (f"/{lightning}", "/{run_id}", "/{run_name}", ""):
                 yield Source(runs=(run_id,), paths=(f"{{{name}}}{below}",), relative_to=start)
     if tracking_uri.startswith("file:"):

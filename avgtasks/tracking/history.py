@@ -1,7 +1,7 @@
 """A registered model's past, put together from the tags of its versions."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -45,8 +45,7 @@ class History:
     def events(self, alias: str) -> list[Event]:
         """What concerns an alias, oldest first."""
         records = [*(story.events for story in self.versions), *self.pruned.values()]
-        found = [event for events in records for event in events if event.entry.alias == alias]
-        return sorted(found, key=lambda event: (event.time, event.version))
+        return _in_order(records, alias)
 
     def latest_move(self, alias: str) -> Event | None:
         """The event that gave the alias to its holder. None if avgtasks has no record of one."""
@@ -60,24 +59,77 @@ class History:
 
 def read(registry: Registry, artifacts: Artifacts) -> History:
     registry.check_exists()
-    stories = [_story(artifacts, listed) for listed in registry.listing()]
-    present = {story.listed.number for story in stories}
-    gone = {
+    versions = registry.listing()
+    stories = [_story(artifacts, listed) for listed in versions]
+    return History(registry.name, registry.holders(), stories, _of_pruned(registry, versions))
+
+
+def rollback_order(
+    registry: Registry, versions: Sequence[Listed], alias: str, holder: int
+) -> Iterator[int]:
+    """Yield the versions that one rollback after another would give the alias to.
+
+    Each is the one that the holder replaced. If that one has been rolled back or pruned since, it
+    is the latest holder before that which has not.
+    """
+    by_number, gone = {listed.number: listed for listed in versions}, _of_pruned(registry, versions)
+    events = _in_order([*map(_events_of, versions), *gone.values()], alias)
+    skipped = {holder, *gone}
+    skipped |= {listed.number for listed in versions if tags.rolled_back(alias) in listed.tags}
+    while holder in by_number and (previous := _predecessor(by_number[holder], alias)):
+        candidates = [previous] if previous not in skipped else _holders_before(holder, events)
+        if not (candidates := [number for number in candidates if number not in skipped]):
+            return
+        holder = candidates[0]
+        skipped.add(holder)
+        yield holder
+
+
+def _predecessor(listed: Listed, alias: str) -> int | None:
+    """Return the version that this one replaced when it last won the alias."""
+    previous = listed.tags.get(tags.previous(alias), "")
+    # A copy brings along the original's predecessor, whose number may be another model's.
+    won_here = any(e.promoted and e.alias == alias for e in verdicts.own_events(listed))
+    return int(previous) if previous.isdigit() and (won_here or not listed.is_copy) else None
+
+
+def _holders_before(number: int, events: Sequence[Event]) -> list[int]:
+    """Return who held an alias before a version last won it, the latest first."""
+    holders: list[int | None] = []
+    end = None
+    for event in events:
+        if event.moved_to == event.version:  # a promotion
+            holders += [event.entry.holder, event.version]
+            if event.version == number:
+                end = len(holders)
+    return [holder for holder in reversed(holders[:end]) if holder]
+
+
+def _in_order(records: Iterable[list[Event]], alias: str) -> list[Event]:
+    found = [event for events in records for event in events if event.entry.alias == alias]
+    return sorted(found, key=lambda event: (event.time, event.version))
+
+
+def _of_pruned(registry: Registry, versions: Sequence[Listed]) -> dict[int, list[Event]]:
+    present = {listed.number for listed in versions}
+    return {
         record.version: _events(
             record.version, datetime.fromisoformat(record.created), record.moves
         )
         for record in pruned.records(registry)
         if record.version not in present
     }
-    return History(registry.name, registry.holders(), stories, gone)
+
+
+def _events_of(listed: Listed) -> list[Event]:
+    return _events(listed.number, listed.created, verdicts.own_events(listed))
 
 
 def _story(artifacts: Artifacts, listed: Listed) -> Story:
     found = listed.tags
     base = json.loads(found[tags.BASE]) if tags.BASE in found else None
     scores = json.loads(found.get(tags.SCORES, "{}"))
-    events = _events(listed.number, listed.created, verdicts.own_events(listed))
-    return Story(listed, _inputs(artifacts, listed), base, scores, events)
+    return Story(listed, _inputs(artifacts, listed), base, scores, _events_of(listed))
 
 
 def _inputs(artifacts: Artifacts, listed: Listed) -> list[dict[str, Any]] | None:

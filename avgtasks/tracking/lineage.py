@@ -17,6 +17,7 @@ from avgtasks.records import (
     UploadedAverage,
     Version,
 )
+from avgtasks.storage.atomic import files_below
 from avgtasks.storage.source import Folder, read_json
 from avgtasks.tracking import tags
 from avgtasks.tracking.artifacts import Artifacts
@@ -50,11 +51,13 @@ def from_document(document: dict[str, Any], name: str) -> UploadedAverage | Regi
 def write(
     folder: Path, recipe: dict[str, Any], average: UploadedAverage, evaluation: Evaluation | None
 ) -> None:
+    """Add the lineage file to a model's folder. It lists the folder's files, for prune."""
     document = {
         "schema": tags.CURRENT_SCHEMA,
         "recipe": recipe,
         "average": to_document(average),
         "evaluation": evaluation and dataclasses.asdict(evaluation),
+        "files": sorted({tags.LINEAGE_FILE, *map(str, files_below(folder))}),
     }
     (folder / tags.LINEAGE_FILE).write_text(json.dumps(document, indent=1))
 

@@ -16,6 +16,7 @@ from avgtasks.errors import InputError, suggestion
 from avgtasks.records import Evaluation, UploadedAverage, Version
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, every_page, is_missing, tidying
+from avgtasks.tracking.runs import find_run
 
 TAG_CHARACTERS = 5000
 
@@ -51,9 +52,6 @@ class Registry:
 
     def version(self, number: int) -> Version:
         return _as_version(self._get(number))
-
-    def listed(self, number: int) -> Listed:
-        return _as_listed(self._get(number))
 
     def tags_of(self, number: int) -> Mapping[str, str]:
         found: Mapping[str, str] = self._get(number).tags
@@ -187,8 +185,16 @@ class Registry:
         return has_marks and not self._copies_of(version)
 
     def _copies_of(self, version: Version) -> list[ModelVersion]:
+        """The later versions of a version's build, but none that a person made with its tags."""
         marks = self.tags_of(version.version)
-        return self._of_build(marks[tags.KEY], marks.get(tags.BUILD))[1:]
+        later = self._of_build(marks[tags.KEY], marks.get(tags.BUILD))[1:]
+        return [found for found in later if self._is_from_our_upload(found)]
+
+    def _is_from_our_upload(self, found: ModelVersion) -> bool:
+        if _as_listed(found).is_copy or not found.run_id:
+            return False
+        run = find_run(self.connection, found.run_id)
+        return run is not None and tags.SCHEMA in run.data.tags
 
     def remove_copies(self, version: Version) -> None:
         """Delete what a retried request or a race registered again, unless it has an alias."""

@@ -10,7 +10,7 @@ from mlflow.entities import Run as Run
 from mlflow.exceptions import MlflowException
 
 from avgtasks.discovery.scores.history import History, Point
-from avgtasks.errors import InputError, listing, redact, suggestion
+from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.recipe import Source
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, every_page, is_missing
@@ -27,10 +27,8 @@ def get_run(connection: Connection, run_id: str) -> Run:
             if not (is_missing(error) or error.error_code == "INVALID_PARAMETER_VALUE"):
                 raise
     raise InputError(
-        redact(
-            f"There is no run {run_id} in {connection.address.tracking_uri}. Copy the run's id "
-            "from the MLflow UI, and check MLFLOW_TRACKING_URI."
-        )
+        f"There is no run {run_id} in {connection.address.tracking_uri}. Copy the run's id "
+        "from the MLflow UI, and check MLFLOW_TRACKING_URI."
     )
 
 
@@ -119,6 +117,17 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
             + suggestion(name, known)
         )
     return str(experiment.experiment_id)
+
+
+def find_run(connection: Connection, run_id: str) -> Run | None:
+    """The run, or None if a person has deleted it and `mlflow gc` has run since."""
+    with connection.client(f"reading run {run_id}") as client:
+        try:
+            return client.get_run(run_id)
+        except MlflowException as error:
+            if not is_missing(error):
+                raise
+            return None
 
 
 def logged_models(connection: Connection, run: Run) -> list[LoggedModel]:

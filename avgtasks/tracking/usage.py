@@ -1,15 +1,16 @@
-"""Which registered versions, of any model, depend on the files of a run."""
+"""Who else uses a result's run: the versions that have its files, and those who added to it."""
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from mlflow.exceptions import MlflowException
-
 from avgtasks.tracking import tags
-from avgtasks.tracking.connection import Connection, every_page, is_missing
-from avgtasks.tracking.runs import logged_models
+from avgtasks.tracking.additions import additions
+from avgtasks.tracking.artifacts import Artifacts
+from avgtasks.tracking.connection import every_page
+from avgtasks.tracking.runs import find_run, logged_models
 
 # The ids of runs and logged models are part of their files' location, however that is spelt.
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
@@ -21,29 +22,24 @@ class Use:
     versions: frozenset[str]
     # Whether avgtasks did not start the run.
     is_foreign: bool = False
-    # Whether a model was logged to it beside the result, such as an ONNX export.
-    has_other_models: bool = False
+    # What others have put in the run, such as an ONNX export.
+    additions: tuple[str, ...] = ()
 
 
 class Usage:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, artifacts: Artifacts) -> None:
+        self._artifacts, self._connection = artifacts, artifacts.connection
 
-    def of_run(self, run_id: str) -> Use:
-        with self._connection.client(f"reading run {run_id}") as client:
-            try:
-                run = client.get_run(run_id)
-            except MlflowException as error:
-                if not is_missing(error):
-                    raise
-                return Use(frozenset(self._versions_by_id[run_id]))
+    def of_run(self, run_id: str, scores: Collection[str]) -> Use:
+        """Look at a run. `scores` are the names of its version's latest scores."""
+        if (run := find_run(self._connection, run_id)) is None:
+            return Use(frozenset(self._versions_by_id[run_id]))
         models = logged_models(self._connection, run)
         ids = [run_id, *(model.model_id.removeprefix("m-") for model in models)]
-        return Use(
-            frozenset(uri for id in ids for uri in self._versions_by_id[id]),
-            is_foreign=tags.SCHEMA not in run.data.tags,
-            has_other_models=len({model.name for model in models}) > 1,
-        )
+        versions = frozenset(uri for id in ids for uri in self._versions_by_id[id])
+        if tags.SCHEMA not in run.data.tags:
+            return Use(versions, is_foreign=True)
+        return Use(versions, additions=tuple(additions(self._artifacts, run, models, scores)))
 
     @cached_property
     def _versions_by_id(self) -> defaultdict[str, set[str]]:

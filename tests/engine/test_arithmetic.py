@@ -19,6 +19,7 @@ from support.tensors import (
 
 from avgtasks import InputError
 from avgtasks.engine.loop import Pass
+from avgtasks.options import normalised
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -207,6 +208,29 @@ def test_other_integers_need_a_decision():
         averaged(states)
     assert averaged(states, integers="newest")["ids"].tolist() == [2, 1, 2**62 + 3]
     assert averaged(states, integers="floor")["ids"].tolist() == [4, -4, 2**62 + 1]
+
+
+@pytest.mark.parametrize("as_shares", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "counts"),
+    [
+        ([1, 3], [1, 3]),
+        ([0.1, 0.2, 0.7], [1, 2, 7]),
+        ([50_021, 0, 1_281_167], [50_021, 0, 1_281_167]),
+        ("linear", [1, 2, 3, 4, 5, 6, 7]),
+        ("ema:0.9", [81, 90, 100]),
+    ],
+)
+def test_the_floor_of_a_weighted_mean_is_exact(weights, counts, as_shares):
+    if as_shares:  # as a recipe has them
+        weights = normalised(counts)
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randint(-99, 99, (400,), generator=generator) for _ in counts]
+    for row in rows:
+        row[:200] *= sum(counts)  # these means are whole, so any error shows
+    states = [{"w": torch.ones(1), "n": row} for row in rows]
+    exact = sum(count * row for count, row in zip(counts, rows, strict=True)) // sum(counts)
+    assert torch.equal(averaged(states, weights=weights, integers="floor")["n"], exact)
 
 
 @pytest.mark.parametrize("culprit", range(3))

@@ -219,3 +219,23 @@ def test_a_final_model_does_not_hide_the_epochs_beside_it():
         save_all([state], f"{folder}/model.safetensors")
         Path(folder, "config.json").write_text("{}")
     assert used(avgtasks.average("out", "mean.pt")) == ["epoch_0", "epoch_1"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "given"), [("~old", "~old"), ("~old", "~old/*.pt"), ("~", "./~"), ("~", "*/*.pt")]
+)
+def test_a_name_that_starts_with_a_tilde(cli, monkeypatch, folder, given):
+    monkeypatch.setenv("HOME", "/nowhere")
+    save_all([{"w": torch.full((2,), value)} for value in (1.0, 3.0)], folder + "/epoch_{}.pt")
+    assert cli("average", given, "-o", "~average.pt").status == 0
+    assert avgtasks.load_weights("~average.pt")["w"].tolist() == [2, 2]
+    assert cli("inspect", "~missing.pt").status == 2
+
+
+def test_fixed_words_are_read_in_any_letter_case(cli):
+    paths = save_all([{"w": torch.full((2,), value)} for value in (1.0, 4.0)])
+    flags = "--dtype FLOAT16 --weights Linear --method Mean --device CPU"
+    assert cli("average", *paths, "-o", "flags.pt", *flags.split()).status == 0
+    avgtasks.average(paths, "keywords.pt", dtype="Float16", weights="LINEAR", search="None")
+    for output in ("flags.pt", "keywords.pt"):
+        assert_same(load(output), {"w": torch.full((2,), 3.0, dtype=torch.float16)})

@@ -187,3 +187,17 @@ def test_layers_that_start_from_zero_are_not_warned_of():
 
     for states in zip(*map(early, range(3)), strict=True):
         assert not warnings(states)
+
+
+@pytest.mark.parametrize("path", ["tokenizer.json", "vocab.json"])
+@pytest.mark.parametrize(("tokens", "differs"), [("xyz", False), ("xzy", True), ("xyq", True)])
+def test_an_id_that_is_written_as_text_is_that_number(path, tokens, differs):
+    def content(tokens, kind):
+        vocabulary = {token: kind(row) for token, row in ids(tokens).items()}
+        if path == "vocab.json":
+            return vocabulary
+        added = [{"id": vocabulary.pop(tokens[-1]), "content": tokens[-1]}]
+        return {"model": {"vocab": vocabulary}, "added_tokens": added}
+
+    notices = notices_for_folders({path: content(tokens, str)}, {path: content("xyz", int)})
+    assert ("are not the newest's" in notices) == differs

@@ -68,6 +68,16 @@ def test_numbers_follow_the_files_as_typed(team, disk):
     ]
 
 
+@pytest.mark.parametrize("name", ["~", "~root"])
+def test_a_runs_name_is_never_the_home_folder_but_a_param_may_be(team, disk, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(disk))
+    save(disk, range(5, 8))
+    run_id = train(team, team.folder / name, range(2), run_name=name)
+    team.client.log_param(run_id, "home", "~")
+    assert steps(team.select({"runs": [run_id], "paths": "{run_name}"})) == [0, 1]
+    assert steps(team.select({"runs": [run_id], "paths": "{params.home}"})) == [5, 6, 7]
+
+
 @pytest.mark.parametrize("name", ["lr[1]", "a*", "w?y {x} 100%25"])
 def test_a_value_is_never_a_glob(team, disk, name):
     for decoy in ("lr1", "ab", "why {x} 100%"):

@@ -61,6 +61,49 @@ def test_only_a_winner_gets_the_alias_and_a_rollback_sticks(team, cli, prefect):
     assert team.holder() == 3
 
 
+def holders_after_each_rollback(team, cli):
+    holders = []
+    while (done := cli("rollback", team.name)).status == 0:
+        holders.append(team.holder())
+        assert len(holders) < 9
+    assert "no recorded predecessor" in done.err
+    return holders
+
+
+def champions(team, cli, order):
+    """Give the alias to these versions in turn. Each new one is registered first."""
+    for number in order:
+        if number not in team.versions():
+            team.run(run_id := team.train(2, seed=number), model=GATED["model"])
+            recipe = team.recipe(run_id, **GATED)
+        assert cli("promote", recipe, "--version", number, "--override", "try").status == 0
+
+
+@pytest.mark.parametrize(
+    ("order", "expected"), [([1, 2, 3, 2], [3, 1]), ([1, 2, 3, 4, 5, 2, 4], [2, 5, 3, 1])]
+)
+def test_rollbacks_skip_what_was_rolled_back(team, cli, order, expected):
+    champions(team, cli, order)
+    assert holders_after_each_rollback(team, cli) == expected
+
+
+def test_rollbacks_pass_a_pruned_version_to_a_champion_that_a_person_had_set(team, cli):
+    team.run(team.train(2), model=GATED["model"])
+    team.client.set_registered_model_alias(team.name, "champion", "1")
+    champions(team, cli, [2, 3, 2])
+    cli("rollback", team.name)
+    cli("prune", team.name, "--keep", 0, "--yes")
+    assert (team.versions(), holders_after_each_rollback(team, cli)) == ([1, 3], [1])
+
+
+def test_a_rolled_back_version_that_a_person_has_restored_is_not_skipped(team, cli):
+    champions(team, cli, [1, 2])
+    cli("rollback", team.name)
+    team.client.set_registered_model_alias(team.name, "champion", "2")
+    champions(team, cli, [3])
+    assert holders_after_each_rollback(team, cli) == [2, 1]
+
+
 def test_changed_settings_judge_the_same_version_again(team):
     team.run(team.train(noise=0.1), **GATED)
     better = team.train(noise=0.05)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -92,11 +93,89 @@ def test_files_that_something_else_needs_stay(any_team, cli):
     done = pruning(cli, team, 0, "--yes")
     assert {kept["version"]: kept["reason"] for kept in done["kept"]} == {
         **{n: f"shares its files with models:/{other}/{n}" for n in (1, 2, 3)},
-        4: "has a run that holds another model too",
+        4: "has a run that also holds the model onnx",
         6: "was not registered by avgtasks",
     }
     assert (done["versions"], len(client.list_artifacts(runs[4], "checkpoints"))) == ([5], 2)
     assert load_weights(f"models:/{other}/1").keys() == team.states[runs[0]][0].keys()
+
+
+def test_a_version_whose_run_holds_anything_of_a_users_stays(any_team, cli):
+    team, client = any_team, any_team.client
+    Path("notes.txt").write_text("mine")
+
+    def namesake(run, _):
+        own = client.create_logged_model(run.experiment_id, team.name, run.run_id).model_id
+        client.log_model_artifact(own, "notes.txt")
+
+    def beside_the_program(_, model_id):
+        Path("export/data").mkdir(parents=True)
+        Path("export/data/notes.txt").write_text("mine")
+        client.log_model_artifacts(model_id, "export")
+
+    added = {
+        f"the model {team.name}": namesake,
+        "the file report/notes.txt": lambda run, _: client.log_artifact(
+            run.run_id, "notes.txt", "report"
+        ),
+        "the model's file data/notes.txt": beside_the_program,
+        "the metric test_loss": lambda run, _: client.log_metric(run.run_id, "test_loss", 1),
+        "the param reviewer": lambda run, _: client.log_param(run.run_id, "reviewer", "me"),
+        "the tag paper": lambda run, _: client.set_tag(run.run_id, "paper", "table 2"),
+    }
+    for seed in range(len(added) + 1):
+        team.run(team.train(2, seed=seed))
+    for number, add in enumerate(added.values(), 1):
+        add(client.get_run(team.version(number).run_id).info, files_of(team, number).parent.name)
+
+    done = pruning(cli, team, 0, "--yes")
+    assert [kept["reason"] for kept in done["kept"]] == [
+        f"has a run that also holds {what}" for what in added
+    ]
+    assert (done["versions"], team.versions()) == ([7], [1, 2, 3, 4, 5, 6])
+
+
+@pytest.mark.parametrize("lists_its_files", [True, False])
+def test_loading_a_version_in_place_adds_nothing_of_a_users(team, cli, lists_its_files):
+    team.run(team.train(), model={"factory": "project:branching"}, evaluate=GATED["evaluate"])
+    team.served(1)
+    if not lists_its_files:
+        run_folder = urlparse(team.result_runs()[0].info.artifact_uri).path
+        lineage = json.loads((file := Path(run_folder, "avgtasks.json")).read_text())
+        del lineage["files"]
+        file.write_text(json.dumps(lineage))
+    assert pruning(cli, team, 0)["versions"] == [1]
+    (files_of(team, 1) / "model.onnx").write_text("mine")
+    assert pruning(cli, team, 0)["versions"] == []
+
+
+def test_a_run_does_not_take_a_users_copy_for_a_repeated_version(team):
+    run_id = team.train()
+    team.run(run_id)
+    team.client.copy_model_version(f"models:/{team.name}/1", team.name)
+    own_files = shutil.copytree(files_of(team, 1), Path("mine").absolute())
+    team.client.create_model_version(team.name, str(own_files), run_id, team.version(1).tags)
+    team.run(run_id, force=True)
+    assert team.versions() == [1, 2, 3]
+
+
+def test_promoting_a_version_that_is_pruned_meanwhile_fails(team, cli):
+    team.run(team.train(noise=0.05), **GATED)
+    run_id = team.train(noise=0.5)
+    team.run(run_id, **GATED)
+    # The holder is scored last.
+    team.write_module(
+        "pruning",
+        "from avgtasks.cli import main\n"
+        "def score(model):\n"
+        "    if validate(model)['loss'] < 0.01:\n"
+        f"        main(['prune', '{team.name}', '--keep', '0', '--yes'])\n"
+        "    return validate(model)\n",
+    )
+    evaluate = GATED["evaluate"] | {"function": "pruning:score"}
+    recipe = team.recipe(run_id, **GATED | {"evaluate": evaluate})
+    done = cli("promote", recipe, "--version", 2, "--override", "we need it")
+    assert (done.status, "has been pruned" in done.err, team.holder()) == (2, True, 1)
 
 
 def test_a_corrected_factory_is_not_taken_for_its_pruned_result(team, cli):
@@ -154,7 +233,8 @@ def test_what_killed_runs_left(remote_team, mlflow_server, cli):
         )
 
     gone = [upload(30), upload(0, status="FAILED")]
-    staying = [upload(1), upload(30, model=f"{team.name}-other")]
+    staying = [upload(1), upload(30, model=f"{team.name}-other"), upload(30)]
+    client.log_text(staying[-1][0], "why it failed", "notes.txt")
     client.delete_model_version(team.name, "1")  # by a person, who may still want its files
     assert staying[0][0] in cli("prune", team.name, "--keep", 0).out
     assert set(pruning(cli, team, 0, "--yes")["runs"]) == {run_id for run_id, _ in gone}

@@ -137,3 +137,33 @@ def test_prefect_takes_a_recipe_as_one_argument():
     assert renamed == read(BASE.replace("model", "new"))
     for parameters in ({"recipe": recipe}, takes.serialize_parameters({"recipe": recipe})):
         assert takes.validate_parameters(parameters) == {"recipe": recipe}
+
+
+def test_fixed_words_are_read_in_any_letter_case():
+    words = "MIN Float16 FLOOR Common CUDA:1 Auto TIES Balanced Max TRUE EMA:0.9".split()
+    text = BASE + (
+        "select: {{metric: Loss, mode: {}}}\n"
+        "average:\n  dtype: {}\n  integers: {}\n  keys: {}\n  device: {}\n  search: {}\n"
+        "  method: {}\n  base: /Base\n"
+        "model: {{device_map: {}}}\n"
+        "evaluate: {{function: A:B, metric: Acc, mode: {}}}\n"
+        "promote: {{alias: Live, approval: {}}}\n"
+    )
+    recipe = read(text.format(*words))
+    assert recipe == read(text.format(*map(str.lower, words)))
+    assert (recipe.select.mode, recipe.select.metric, recipe.promote.alias) == (
+        "min",
+        "Loss",
+        "Live",
+    )
+    assert read(f"{BASE}average: {{weights: {words[-1]}}}").average.weights == "ema:0.9"
+
+
+def test_a_tilde_is_the_home_folder_only_where_a_shell_takes_it_so(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    here = Path.cwd()
+    text = "source: {paths: [~old, ~/new]}\nregister: {name: m}\naverage: {base: ~base}\ncode: ~/my"
+    Path("~recipe.yaml").write_text(text)
+    recipe = Recipe.from_yaml("~recipe.yaml")
+    assert recipe.source.places({}) == (f"{here}/~old", "/home/me/new")
+    assert (recipe.average.base, recipe.code) == (f"{here}/~base", "/home/me/my")

@@ -39,8 +39,12 @@ def rows_of(table: Any) -> Rows:
         return {row: name for row, name in enumerate(table) if isinstance(name, str)}
     if not isinstance(table, Mapping):
         return {}
-    if all(type(row) is int for row in table.values()):
-        return {row: str(name) for name, row in table.items()}
+    # An id may be written as text. Where the keys are such too, they are the ids.
+    has_text_ids = all(str(row).isdecimal() for row in table.values()) and not all(
+        str(name).isdecimal() for name in table
+    )
+    if has_text_ids or all(type(row) is int for row in table.values()):
+        return {int(row): str(name) for name, row in table.items()}
     return {
         int(row): name for row, name in table.items() if str(row).isdecimal() and type(name) is str
     }
@@ -52,7 +56,7 @@ def _tokenizer(data: bytes) -> Rows:
     if isinstance(vocabulary, list):  # Unigram has a score beside each token
         vocabulary = [token for token, _ in vocabulary]
     added = document.get("added_tokens") or ()
-    return rows_of(vocabulary) | {token["id"]: token["content"] for token in added}
+    return rows_of(vocabulary) | {int(token["id"]): token["content"] for token in added}
 
 
 def _tokenizer_config(data: bytes) -> Rows:

@@ -14,6 +14,7 @@ from avgtasks.stages.discover import discover
 from avgtasks.stages.discover.paths import series_without_a_run
 from avgtasks.stages.discover.runs import RunFinder
 from avgtasks.storage.failures import DeniedError, NoDriverError
+from avgtasks.storage.uris import refuse_secrets
 from avgtasks.tracking import ownership, runs
 from avgtasks.tracking.folders import likely_sources, logged_folders, names_output
 from avgtasks.tracking.runs import Run
@@ -68,7 +69,9 @@ def _draft(session: Session, training: Training) -> str:
 def _source(paths: Sequence[str], run: Run | None) -> Source:
     """The source for paths as they are typed here, which holds wherever the recipe is saved."""
     written = tuple(_written(path, run) for path in paths)
-    if not run and (names := [name for path in written for name in names_in(path)]):
+    for path in written:
+        refuse_secrets(path)
+    if (names := [name for path in written for name in names_in(path)]) and not run:
         raise InputError(f"{{{names[0]}}} needs a run. Give its id, and the paths after --paths.")
     may_be_relative = any(path.startswith("{") for path in written)
     return Source(
@@ -83,7 +86,7 @@ def _written(path: str, run: Run | None) -> str:
     if not path:
         raise InputError("A path is empty. Give a file, a folder, a glob or a URI.")
     text = escaped(path) if os.path.lexists(path) else path
-    if not (text.startswith(("/", "~", "{params.", "{tags.")) or storage.scheme_of(text)):
+    if not (text.startswith(("{params.", "{tags.")) or storage.is_absolute(text)):
         text = f"{escaped(os.getcwd())}/{text.removeprefix('./')}"
     if run is None:
         return text

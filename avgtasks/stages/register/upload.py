@@ -115,7 +115,9 @@ def _upload(
                 "was registered. Check the store, then run again."
             )
         results.finalize_model(run_id, uploaded.model_id)
-        _log_run(results, session.scratch.new_folder(), recipe, uploaded, evaluation)
+        of_run = session.scratch.new_folder()
+        link(folder / tags.LINEAGE_FILE, of_run / tags.LINEAGE_FILE)
+        _log_run(results, of_run, recipe, uploaded, evaluation)
     return uploaded
 
 
@@ -127,7 +129,6 @@ def _log_run(
     evaluation: Evaluation | None,
 ) -> None:
     (folder / "recipe.yaml").write_text(yaml_file.dump(recipe), encoding="utf-8")
-    lineage.write(folder, recipe, average, evaluation)
     params: dict[str, object] = {"inputs": len(average.selection.used)}
     for section, keys in recipe.items():
         if isinstance(keys, dict):

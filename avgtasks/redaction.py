@@ -1,0 +1,165 @@
+"""Masking passwords and tokens in whatever is stored or printed.
+
+A secret is known by its place in a URL, by the name that it is given, or by a well-known prefix.
+docs/operations.md has these rules for users.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+MASK = "***"
+
+_BY_FORM = [
+    # A URL's password. It is neither a port before a path with an @, nor the :: of a chain.
+    re.compile(r"://[^\s/:@]*:(?!:|\d+/)(?P<secret>[^\s'\"]{1,500})@"),
+    # On the web, the user's name is often the token.
+    re.compile(r"https?://(?P<secret>[^\s/:@'\"]+):?@", re.I),
+    re.compile(r"[?&](?:[\w-]*signature|sig|key)=(?P<secret>[^\s&'\"]+)", re.I),
+    re.compile(r"\bBearer\s+(?P<secret>[\w.~+/=-]{8,})"),
+    # The tokens of Hugging Face, GitHub, GitLab, OpenAI and Slack, and a JWT.
+    re.compile(
+        r"(?<![A-Za-z0-9])(?P<secret>hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-)[\w-]{20,}"
+        r"|(?:sk|xox[abp])-(?=[\w-]{0,99}[A-Za-z0-9]{16})[\w-]+|eyJ[\w-]{8,}\.eyJ[\w.-]+)"
+    ),
+]
+_BY_NAME = [
+    # `NAME=value`, `"NAME": "value"`, `--NAME value`, and an HTTP header. As a lookahead, it also
+    # finds a name inside another's value, as in `--model_args=size=7,token=abc`.
+    re.compile(
+        r"""(?<![\w.-])(?=
+            (?:(?P<name>[\w.-]+)(?:=|\\?['"]\s*:\s*)
+              |(?P<flag>--?\w[\w.-]*)(?:['"],)?(?:\s|\\\n)+(?!-)
+              |(?P<header>(?i:authorization|cookie|api-key|x-[\w-]+)):\s*
+               (?:(?i:bearer|basic|token)\s+)?)
+            (?:'(?P<single>[^']{0,4000})'
+              |\\?"(?P<double>[^"]{0,4000}?)\\?"
+              |(?P<bare>(?:\\.|[^\s'"\\]){1,4000}))
+        )""",
+        re.X,
+    ),
+    # "NAME=a value" as one quoted word, unless that is the script of `sh -c`.
+    re.compile(r"""(?<!-c )(?<!-[a-z]c )(['"])(?P<name>[\w.-]+)=(?P<value>.{1,4000}?)\1"""),
+]
+
+# These three match a name in snake case.
+_SECRET_NAME = re.compile(
+    r"(password|passwd|passphrase|apikey|(^|_)(secret|credentials?|auth(orization)?|cookie|jwt))$"
+    r"|(^|_)(api|access|secret|private|account|subscription|licen[sc]e|auth)_key$"
+    r"|(^|(db|pg|sql|user|admin)_?)(pass|pwd|pw)$|(^|_)(hf|api|auth|access)?token$"
+)
+_VOCABULARY_OR_SWITCH = re.compile(
+    r"(^|_)(pad|[bes]os|eo[dt]|unk|sep|cls|mask|start|end|stop|blank|special|class|image|video"
+    r"|audio|placeholder|per|first|last|next|new|max|min)_token$|^(no|use|with|add|skip)_"
+)
+# Models use these words too, as in `--key loss`, so the value has to look random as well.
+_AMBIGUOUS_NAME = re.compile(r"(^|_)(key|token|pat|pass|pwd)$")
+_RANDOM = re.compile(r"(?=[A-Za-z]{0,15}\d)(?=\d{0,15}[A-Za-z])[A-Za-z0-9]{16}")
+# A switch, a small number, a shell's variable, a placeholder, a vocabulary's token, or a path.
+_NO_SECRET = re.compile(
+    r"(?i:true|false|none|null|yes|no|auto|basic|bearer)|\d{0,3}|\$(\{?[A-Z\d_]+\}?|\(.*)"
+    r"|\{[\w.:]+\}.*|<.*>|\[.*\]|(~|\.{1,2}|/[a-z]+)/[\w./-]+|[\w./-]+\.(json|ya?ml|txt|pem|env)"
+)
+# A shorter secret is masked only beside its name, since it may as well be part of any word.
+_SHORTEST_ALONE = 6
+
+# Those that this process has handed to users' code, which may repeat them in any form of words.
+_remembered: set[str] = set()
+
+
+def redact(text: object) -> str:
+    """Return a message with every secret masked, also those of the environment."""
+    return _mask_text(str(text), _remembered | _secrets_of(tuple(os.environ.copy().items())))
+
+
+def remember(secret: str) -> None:
+    """Have `redact` mask a secret wherever it turns up."""
+    # A program may have decoded it, or split it from the settings that follow.
+    _remembered.update((secret, unquote(secret), re.split("[,;&]", secret)[0]))
+
+
+def masked(document: Any) -> Any:
+    """Return JSON values with their secrets masked. All else stays as it is."""
+    known = {secret for _, secret in secrets_in(document)}
+
+    def mask(value: Any, name: str) -> Any:
+        if isinstance(value, dict):
+            return {key: mask(item, str(key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [mask(item, item_name) for item_name, item in _named_items(value, name)]
+        if _is_secret(name, value):
+            return MASK
+        return _mask_text(value, known) if isinstance(value, str) else value
+
+    return mask(document, "") if known else document
+
+
+def secrets_in(value: object, name: str = "", path: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each secret in some JSON values, after the dotted path of its key."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from secrets_in(item, str(key), f"{path}.{key}".removeprefix("."))
+    elif isinstance(value, list | tuple):
+        for item_name, item in _named_items(value, name):
+            yield from secrets_in(item, item_name, path)
+    else:
+        if _is_secret(name, value):
+            yield path, str(value)
+        if isinstance(value, str):
+            yield from ((path, value[start:end]) for start, end in _spans(value))
+
+
+def _named_items(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[tuple[str, Any]]:
+    """Give each item of a list the list's name, or that of the flag before it."""
+    before = ""
+    for item in items:
+        word = item if isinstance(item, str) else ""
+        follows_flag = before.startswith("-") and not word.startswith("-")
+        yield before if follows_flag else name, item
+        before = word
+
+
+def _is_secret(name: str, value: object) -> bool:
+    """Whether a value that goes by this name is a secret."""
+    if type(value) not in (str, int) or _NO_SECRET.fullmatch(str(value)):
+        return False
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).strip("_").lower()
+    if _SECRET_NAME.search(name) and not _VOCABULARY_OR_SWITCH.search(name):
+        return True
+    return bool(_AMBIGUOUS_NAME.search(name) and _RANDOM.search(str(value)))
+
+
+@functools.lru_cache(maxsize=1)
+def _secrets_of(environment: tuple[tuple[str, str], ...]) -> set[str]:
+    variables = {name: value for name, value in environment if name != "PWD"}
+    return {secret for _, secret in secrets_in(variables)}
+
+
+def _spans(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and the end of each secret in a text. They may overlap."""
+    for pattern in _BY_FORM:
+        for found in pattern.finditer(text):
+            if not _NO_SECRET.fullmatch(found["secret"]):
+                yield found.span("secret")
+    for pattern in _BY_NAME:
+        for found in pattern.finditer(text):
+            name, value = (group for group, part in found.groupdict().items() if part is not None)
+            if _is_secret(found[name], found[value]):
+                yield found.span(value)
+
+
+def _mask_text(text: str, known: set[str]) -> str:
+    spans = list(_spans(text))
+    for secret in known:
+        if len(secret) >= _SHORTEST_ALONE:
+            spans += (found.span() for found in re.finditer(re.escape(secret), text))
+    pieces: list[str] = []
+    done = 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += text[done:start], MASK
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
