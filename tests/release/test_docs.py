@@ -17,7 +17,8 @@ from avgtasks.cli.parser import build_parser
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt").read_text()
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 
 
 def blocks(page, language):
