@@ -45,24 +45,30 @@ _BY_NAME = [
     re.compile(r"""(?<!-c )(?<!-[a-z]c )(['"])(?P<name>[\w.-]+)=(?P<value>.{1,4000}?)\1"""),
 ]
 
-# These three match a name in snake case.
+# These match a name in snake case.
 _SECRET_NAME = re.compile(
     r"(password|passwd|passphrase|apikey|(^|_)(secret|credentials?|auth(orization)?|cookie|jwt))$"
     r"|(^|_)(api|access|secret|private|account|subscription|licen[sc]e|auth)_key$"
     r"|(^|(db|pg|sql|user|admin)_?)(pass|pwd|pw)$|(^|_)(hf|api|auth|access)?token$"
 )
-_VOCABULARY_OR_SWITCH = re.compile(
+_VOCABULARY_NAME = re.compile(
     r"(^|_)(pad|[bes]os|eo[dt]|unk|sep|cls|mask|start|end|stop|blank|special|class|image|video"
-    r"|audio|placeholder|per|first|last|next|new|max|min)_token$|^(no|use|with|add|skip)_"
+    r"|audio|placeholder|query|decoder|per|first|last|next|new|max|min)_token$"
 )
 # Models use these words too, as in `--key loss`, so the value has to look random as well.
 _AMBIGUOUS_NAME = re.compile(r"(^|_)(key|token|pat|pass|pwd)$")
+# Such a flag takes no value, so the word after it is another argument.
+_SWITCH = re.compile(r"--?(no|use|with|add|skip)[-_]")
+
+# The rest match a value.
 _RANDOM = re.compile(r"(?=[A-Za-z]{0,15}\d)(?=\d{0,15}[A-Za-z])[A-Za-z0-9]{16}")
-# A switch, a small number, a shell's variable, a placeholder, a vocabulary's token, or a path.
-_NO_SECRET = re.compile(
-    r"(?i:true|false|none|null|yes|no|auto|basic|bearer)|\d{0,3}|\$(\{?[A-Z\d_]+\}?|\(.*)"
-    r"|\{[\w.:]+\}.*|<.*>|\[.*\]|(~|\.{1,2}|/[a-z]+)/[\w./-]+|[\w./-]+\.(json|ya?ml|txt|pem|env)"
+# A shell's variable or one of our placeholders, which only stands for a value.
+_REFERENCE = re.compile(r"\$([A-Z\d_]+|[a-z_]+|[{(].*)|\{[\w.:]+\}.*")
+_SETTING = re.compile(
+    r"(?i:true|false|none|null|yes|no|auto|basic|bearer|oauth2?|kerberos)|\d{0,3}"
 )
+_PATH = re.compile(r"(~|\.{1,2}|/[a-z]+)/[\w./-]+|[\w./-]+\.(json|ya?ml|txt|pem|env)")
+_IN_VOCABULARY = re.compile(r"<.*>|\[.*\]|\d{1,6}")
 # A shorter secret is masked only beside its name, since it may as well be part of any word.
 _SHORTEST_ALONE = 6
 
@@ -82,19 +88,24 @@ def remember(secret: str) -> None:
 
 
 def masked(document: Any) -> Any:
-    """Return JSON values with their secrets masked. All else stays as it is."""
-    known = {secret for _, secret in secrets_in(document)}
+    """Return a command or a recipe's JSON with its own secrets masked. All else stays as it is.
 
-    def mask(value: Any, name: str) -> Any:
+    Unlike `redact`, this does not depend on the environment or on what was remembered.
+    """
+    secrets = {secret for _, secret in secrets_in(document)}
+
+    def mask(value: Any, name: str, repeated: set[str]) -> Any:
+        # Elsewhere, a password that is also the model's name would give itself away.
+        repeated = secrets if name in ("command", "args") else repeated
         if isinstance(value, dict):
-            return {key: mask(item, str(key)) for key, item in value.items()}
+            return {key: mask(item, str(key), repeated) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [mask(item, item_name) for item_name, item in _named_items(value, name)]
+            return [mask(item, own, repeated) for own, item in _named_items(value, name)]
         if _is_secret(name, value):
             return MASK
-        return _mask_text(value, known) if isinstance(value, str) else value
+        return _mask_text(value, repeated) if isinstance(value, str) else value
 
-    return mask(document, "") if known else document
+    return mask(document, "command" if isinstance(document, str) else "", set())
 
 
 def secrets_in(value: object, name: str = "", path: str = "") -> Iterator[tuple[str, str]]:
@@ -124,31 +135,41 @@ def _named_items(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[tupl
 
 def _is_secret(name: str, value: object) -> bool:
     """Whether a value that goes by this name is a secret."""
-    if type(value) not in (str, int) or _NO_SECRET.fullmatch(str(value)):
+    text = str(value)
+    if type(value) not in (str, int) or _REFERENCE.fullmatch(text) or _SETTING.fullmatch(text):
         return False
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).strip("_").lower()
-    if _SECRET_NAME.search(name) and not _VOCABULARY_OR_SWITCH.search(name):
-        return True
-    return bool(_AMBIGUOUS_NAME.search(name) and _RANDOM.search(str(value)))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).strip("_").lower()
+    if _RANDOM.search(text):
+        return bool(_SECRET_NAME.search(words) or _AMBIGUOUS_NAME.search(words))
+    if words.endswith("token") and (
+        _VOCABULARY_NAME.search(words) or _IN_VOCABULARY.fullmatch(text)
+    ):
+        return False
+    return bool(_SECRET_NAME.search(words)) and not (_SWITCH.match(name) or _PATH.fullmatch(text))
 
 
 @functools.lru_cache(maxsize=1)
 def _secrets_of(environment: tuple[tuple[str, str], ...]) -> set[str]:
+    """Return the environment's secrets, but no plain word such as `postgres`."""
     variables = {name: value for name, value in environment if name != "PWD"}
-    return {secret for _, secret in secrets_in(variables)}
+    found = {secret for _, secret in secrets_in(variables)}
+    return {secret for secret in found if not re.fullmatch("[a-z]{0,10}", secret)}
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
     """Yield the start and the end of each secret in a text. They may overlap."""
     for pattern in _BY_FORM:
         for found in pattern.finditer(text):
-            if not _NO_SECRET.fullmatch(found["secret"]):
+            if not _REFERENCE.fullmatch(found["secret"]):
                 yield found.span("secret")
     for pattern in _BY_NAME:
         for found in pattern.finditer(text):
-            name, value = (group for group, part in found.groupdict().items() if part is not None)
-            if _is_secret(found[name], found[value]):
-                yield found.span(value)
+            # Each pattern has one group for the name and then one for the value that take part.
+            name_group, value_group = (
+                g for g, part in found.groupdict().items() if part is not None
+            )
+            if _is_secret(found[name_group], found[value_group]):
+                yield found.span(value_group)
 
 
 def _mask_text(text: str, known: set[str]) -> str:

@@ -21,9 +21,10 @@ _AUTHORITY = re.compile(r"[^/]*/+[^/]*")
 _FILE_URI = re.compile(r"file:(//(localhost)?)?(?=/)", re.I)
 
 
-def quoted(text: str, *, tilde: bool = False) -> str:
-    """The text as a part of a glob that matches only itself. With `tilde`, `~` is not expanded."""
-    return re.sub(r"[*?\[]|^~" if tilde else r"[*?\[]", lambda found: _QUOTE + found[0], text)
+def quoted(text: str, *, quote_tilde: bool = False) -> str:
+    """The text as a part of a glob that matches only itself. A leading `~` may still expand."""
+    special = r"[*?\[]|^~" if quote_tilde else r"[*?\[]"
+    return re.sub(special, lambda found: _QUOTE + found[0], text)
 
 
 def plain(pattern: str) -> str:

@@ -10,9 +10,10 @@ import numpy as np
 from avgtasks.engine.chunks import Buffers, Chunk
 from avgtasks.errors import MismatchError
 
-# A weight is divided up to four times on its way to a coefficient. Fractions with denominators up
-# to this lie further apart than that error, so at most one of them fits.
-_ROUNDING_ERROR, _LARGEST_DENOMINATOR = 1e-15, 10**7
+# A weight is divided up to four times on its way to a coefficient.
+_ROUNDING_ERROR = 1e-15
+# Fractions with denominators up to this lie further apart than that, so at most one of them fits.
+_LARGEST_DENOMINATOR = 10**7
 
 
 def _read(chunk: Chunk, index: int, buffers: Buffers) -> memoryview:
@@ -66,7 +67,10 @@ def _as_integers(coefficients: tuple[float, ...]) -> list[int]:
 
 
 def _unrounded(coefficient: float) -> Fraction:
-    """Return the fraction that a coefficient was rounded from: 1/3 for the weights 1 and 3."""
+    """Return the fraction that a coefficient was rounded from.
+
+    Coefficients are weights divided by the largest, so the weights 1 and 3 give 0.333... and 1.
+    """
     simple = Fraction(coefficient).limit_denominator(_LARGEST_DENOMINATOR)
     is_rounded_from_it = math.isclose(simple, coefficient, rel_tol=_ROUNDING_ERROR)
     return simple if is_rounded_from_it else Fraction(repr(coefficient))

@@ -64,7 +64,8 @@ def check_output(
     """Raise if writing the output would change an input, chosen or not, or a user's own file."""
     inputs = list(given)
     if output.exists() and not all(listed.is_average() for listed in chosen):
-        # An earlier average that only lies among trained checkpoints is no input.
+        # Beside trained checkpoints, discovery leaves out an earlier average. Among averages it
+        # is an input like the others.
         inputs = [each for each in given if each.named or not _is_result_at(output, each)]
     check_spares_inputs(output, [listed.uri for listed in inputs])
     check_replaceable(output, kind)

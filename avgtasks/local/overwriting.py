@@ -116,6 +116,9 @@ def _replaced_files(output: Path, kind: outputs.Kind, new: Path) -> list[Path]:
             replaced.append(name)
         elif _holds_weights(name):
             raise _other_weights(output, name)
+    for name in files_below(new):
+        if (output / name).is_dir():
+            raise not_ours(output / name)
     return replaced
 
 

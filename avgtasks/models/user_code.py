@@ -120,7 +120,7 @@ def module_of(function: str) -> str:
 
 
 def guard_secrets(given: object, key: str) -> None:
-    """Keep the secrets in a command or in `args` out of all later messages."""
+    """Keep the secrets in a command or in `args` out of later messages. Raise if one is masked."""
     for path, secret in redaction.secrets_in(given, path=key):
         if secret == redaction.MASK:
             raise InputError(

@@ -29,5 +29,6 @@ def check_storable(parameters: dict[str, Any], needed_by: str) -> None:
             f"{needed_by} stores its recipe in Prefect, and there is a password or a token in "
             f"{listing(keys)}. Put it in the `environment` of an MLflow Connection block, name "
             "that with --connection, and have your code read the variable. A command can pass it "
-            """on as in: sh -c 'python eval.py "$1" --api-key "$API_KEY"' sh {path}"""
+            """on as in: sh -c 'python eval.py "$1" --api-key "$API_KEY"' sh {path}\n"""
+            "If it is no secret, give its flag or key another name."
         )

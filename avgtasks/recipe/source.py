@@ -98,7 +98,7 @@ class Source(Section):
 def _as_text(placeholder: str, value: str) -> str:
     """Return a value as a part of a glob. A param may be a path, but a run's name is not."""
     is_a_name = placeholder in ("run_name", "tags.mlflow.runName")
-    return globs.quoted(value, tilde=is_a_name)
+    return globs.quoted(value, quote_tilde=is_a_name)
 
 
 def _tidy(place: str) -> str:

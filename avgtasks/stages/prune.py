@@ -49,7 +49,8 @@ def plan(session: Session, name: str, keep: int) -> Pruning:
 
 def _within_reach(registry: Registry, versions: Sequence[Listed]) -> dict[int, str]:
     """The holders of aliases, and the versions that one rollback after another would reach."""
-    holders, reasons = registry.holders(), dict[int, str]()
+    holders = registry.holders()
+    reasons: dict[int, str] = {}
     for alias, holder in holders.items():
         reached = history.rollback_order(registry, versions, alias, holder)
         reasons |= dict.fromkeys(reached, f"a rollback of {alias} can reach it")
@@ -74,7 +75,7 @@ def _why_it_has_not_lost(listed: Listed) -> str | None:
 def _why_its_files_stay(usage: Usage, listed: Listed) -> str | None:
     """Anyone can copy a version's tags, so its run has to show that the files are ours alone."""
     run_id, scores = listed.version.run_id, json.loads(listed.tags.get(tags.SCORES, "{}"))
-    if not run_id or (use := usage.of_run(run_id, scores)).is_foreign:
+    if not run_id or (use := usage.of_run(run_id, scores, listed.description)).is_foreign:
         return _NOT_OURS
     if others := sorted(use.versions - {listed.version.uri}):
         return f"shares its files with {listing(others, 3)}"

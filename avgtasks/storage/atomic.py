@@ -172,22 +172,22 @@ def _create(output: Path, new: Path) -> None:
         new.rename(output)
 
 
-def _replace(output: Path, new: Path, replaced: list[Path], bin_folder: Path) -> None:
-    """Put a new file or folder in the output's place. A folder's old files go into `bin_folder`."""
+def _replace(output: Path, new: Path, replaced: list[Path], trash: Path) -> None:
+    """Put a new file or folder in the output's place. A folder's old files go into `trash`."""
     if not new.is_dir():
         new.replace(output)
         return
     old_folders = {parent for name in replaced for parent in name.parents}
     old = {*replaced, *old_folders}
     if all(path.relative_to(output) in old for path in output.rglob("*")):
-        _rename_all([(output, bin_folder), (new, output)])
+        _rename_all([(output, trash), (new, output)])
         return
     # The folder holds other files, which never move. All of the old ones leave before any new one
-    # comes, so that a kill leaves no mix of two results. A manifest is the last to go.
+    # comes, so that a kill leaves no mix of two results.
     leaving = sorted(replaced, key=_hidden_then_by_size(output), reverse=True)
     coming = sorted(files_below(new), key=_hidden_then_by_size(new))
     _rename_all(
-        [(output / name, bin_folder / name) for name in leaving]
+        [(output / name, trash / name) for name in leaving]
         + [(new / name, output / name) for name in coming]
     )
     for name in sorted(old_folders, reverse=True):
@@ -198,7 +198,10 @@ def _replace(output: Path, new: Path, replaced: list[Path], bin_folder: Path) ->
 
 
 def _hidden_then_by_size(folder: Path) -> Callable[[Path], tuple[bool, int]]:
-    """Return a sort key. With the weights last, a folder that is not whole does not load."""
+    """Return the order in which files come into a folder; they leave in the reverse.
+
+    Then the hidden manifest covers whatever a kill leaves, and a part of a result lacks weights.
+    """
     return lambda name: (not str(name).startswith("."), (folder / name).stat().st_size)
 
 

@@ -13,7 +13,6 @@ from avgtasks.tracking import tags
 from avgtasks.tracking.artifacts import Artifacts
 
 _OUR_RUN_FILES = re.compile(r"recipe\.yaml|avgtasks\.json|(report|verdicts/\d+)/report\.(md|png)")
-_OUR_PARAMS = re.compile(r"inputs|(source|select|average|model|evaluate|register|promote)\.\w+")
 _OUR_TAGS = ("avgtasks.", "mlflow.")
 # What a model from before 0.2.0 may hold. The lineage of later ones lists their files.
 _UNLISTED_MODEL_FILES = re.compile(
@@ -27,11 +26,16 @@ _LEFT_BY_LOADING = re.compile(r"registered_model_meta|(.+/)?__pycache__/.+")
 
 
 def additions(
-    artifacts: Artifacts, run: Run, models: list[LoggedModel], scores: Collection[str]
+    artifacts: Artifacts,
+    run: Run,
+    models: list[LoggedModel],
+    scores: Collection[str],
+    description: str | None,
 ) -> list[str]:
     """Describe each model, file, metric, param and tag in a run that avgtasks did not put there.
 
-    `models` are the run's, oldest first. `scores` are the names of its version's latest scores.
+    `models` are the run's, oldest first. `scores` are the names of its version's latest scores, and
+    `description` is that version's, which avgtasks gives to the run as well.
     """
     folder = artifacts.root_folder(run.info.artifact_uri, f"runs:/{run.info.run_id}")
     try:
@@ -39,15 +43,33 @@ def additions(
         lineage = read_json(folder.file(tags.LINEAGE_FILE)) if has_lineage else {}
     except DamagedError:
         return [f"a changed {tags.LINEAGE_FILE}"]
-    scored = {*scores, *((lineage.get("evaluation") or {}).get("average") or ())}
-    our_metrics = {prefix + name for name in scored for prefix in ("", "best_input/", "holder/")}
     return [
         *_added_models(artifacts, models, lineage),
         *(f"the file {path}" for path in _files_in(folder) if not _OUR_RUN_FILES.fullmatch(path)),
-        *(f"the metric {name}" for name in run.data.metrics if name not in our_metrics),
-        *(f"the param {name}" for name in run.data.params if not _OUR_PARAMS.fullmatch(name)),
         *(f"the tag {name}" for name in run.data.tags if not name.startswith(_OUR_TAGS)),
+        # Only the lineage tells which are ours. It is gone where a prune was interrupted.
+        *(_added_values(run, lineage, scores, description) if lineage else ()),
     ]
+
+
+def _added_values(
+    run: Run, lineage: dict[str, Any], scores: Collection[str], description: str | None
+) -> Iterator[str]:
+    """Describe the metrics, the params and the description that are not ours."""
+    first_scores = (lineage.get("evaluation") or {}).get("average") or ()
+    prefixes = "", "best_input/", "holder/"
+    our_metrics = {prefix + name for name in (*scores, *first_scores) for prefix in prefixes}
+    yield from (f"the metric {name}" for name in run.data.metrics if name not in our_metrics)
+
+    our_params = {"inputs"}
+    for section, keys in lineage.get("recipe", {}).items():
+        if isinstance(keys, dict):
+            our_params.update(f"{section}.{key}" for key in keys)
+    yield from (f"the param {name}" for name in run.data.params if name not in our_params)
+
+    note = run.data.tags.get("mlflow.note.content")
+    if note and description and note != description:
+        yield "an edited description"
 
 
 def _added_models(

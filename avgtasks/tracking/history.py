@@ -70,17 +70,19 @@ def rollback_order(
     """Yield the versions that one rollback after another would give the alias to.
 
     Each is the one that the holder replaced. If that one has been rolled back or pruned since, it
-    is the latest holder before that which has not.
+    is the latest holder before that which has not. After 1, 2, 3 and 2 again, they give 3 and 1.
     """
     by_number, gone = {listed.number: listed for listed in versions}, _of_pruned(registry, versions)
     events = _in_order([*map(_events_of, versions), *gone.values()], alias)
     skipped = {holder, *gone}
     skipped |= {listed.number for listed in versions if tags.rolled_back(alias) in listed.tags}
     while holder in by_number and (previous := _predecessor(by_number[holder], alias)):
-        candidates = [previous] if previous not in skipped else _holders_before(holder, events)
-        if not (candidates := [number for number in candidates if number not in skipped]):
+        earlier = (
+            [previous, *_holders_before(holder, events)] if previous in skipped else [previous]
+        )
+        if not (eligible := [number for number in earlier if number not in skipped]):
             return
-        holder = candidates[0]
+        holder = eligible[0]
         skipped.add(holder)
         yield holder
 
@@ -94,7 +96,10 @@ def _predecessor(listed: Listed, alias: str) -> int | None:
 
 
 def _holders_before(number: int, events: Sequence[Event]) -> list[int]:
-    """Return who held an alias before a version last won it, the latest first."""
+    """Return who held an alias before a version last won it, the latest first.
+
+    If that promotion is not on record, as after a kill, every holder counts as earlier.
+    """
     holders: list[int | None] = []
     end = None
     for event in events:

@@ -41,7 +41,7 @@ def find(connection: Connection, usage: Usage, model: str, pruned: Sequence[Prun
         was_registered = tags.VERSION in found or "mlflow.note.content" in found
         if was_registered and not is_of_pruned:
             continue
-        use = usage.of_run(info.run_id, scores_of_pruned.get(info.run_id, ()))
+        use = usage.of_run(info.run_id, scores_of_pruned.get(info.run_id, ()), None)
         if use.versions:
             continue
         if use.additions:

@@ -31,6 +31,7 @@ class Listed:
     source: str
     # Of MLflow's older way to mark versions, such as "Production". None if it has none.
     stage: str | None
+    description: str | None
 
     @property
     def number(self) -> int:
@@ -251,7 +252,8 @@ def _as_version(found: ModelVersion, created: bool = False) -> Version:
 def _as_listed(found: ModelVersion) -> Listed:
     created = datetime.fromtimestamp(found.creation_timestamp // 1000, UTC)
     stage = None if found.current_stage in ("None", "Archived") else found.current_stage
-    return Listed(_as_version(found), found.tags, created, str(found.source), stage)
+    source, description = str(found.source), found.description
+    return Listed(_as_version(found), found.tags, created, source, stage, description)
 
 
 def _mark_tags(marks: Sequence[str]) -> dict[str, str]:

@@ -30,8 +30,8 @@ class Usage:
     def __init__(self, artifacts: Artifacts) -> None:
         self._artifacts, self._connection = artifacts, artifacts.connection
 
-    def of_run(self, run_id: str, scores: Collection[str]) -> Use:
-        """Look at a run. `scores` are the names of its version's latest scores."""
+    def of_run(self, run_id: str, scores: Collection[str], description: str | None) -> Use:
+        """Look at a run. `additions` explains `scores` and `description`."""
         if (run := find_run(self._connection, run_id)) is None:
             return Use(frozenset(self._versions_by_id[run_id]))
         models = logged_models(self._connection, run)
@@ -39,7 +39,8 @@ class Usage:
         versions = frozenset(uri for id in ids for uri in self._versions_by_id[id])
         if tags.SCHEMA not in run.data.tags:
             return Use(versions, is_foreign=True)
-        return Use(versions, additions=tuple(additions(self._artifacts, run, models, scores)))
+        added = additions(self._artifacts, run, models, scores, description)
+        return Use(versions, additions=tuple(added))
 
     @cached_property
     def _versions_by_id(self) -> defaultdict[str, set[str]]:

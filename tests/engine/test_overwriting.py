@@ -147,6 +147,7 @@ def test_only_the_files_of_the_earlier_result_are_replaced(mine):
         ({"config.json": {"model_type": "BERT"}}, "has changed since"),
         ({"model.safetensors": layer(8)}, "has changed since"),
         ({"README.md": "my model card"}, "not known to be avgtasks' own"),
+        ({"README.md/mine.txt": "mine"}, "not known to be avgtasks' own"),
         ({"pytorch_model.bin": layer(8)}, "holds other weights"),
     ],
 )

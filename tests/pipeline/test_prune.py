@@ -120,7 +120,10 @@ def test_a_version_whose_run_holds_anything_of_a_users_stays(any_team, cli):
         ),
         "the model's file data/notes.txt": beside_the_program,
         "the metric test_loss": lambda run, _: client.log_metric(run.run_id, "test_loss", 1),
-        "the param reviewer": lambda run, _: client.log_param(run.run_id, "reviewer", "me"),
+        "the param model.lr": lambda run, _: client.log_param(run.run_id, "model.lr", "0.1"),
+        "an edited description": lambda run, _: client.set_tag(
+            run.run_id, "mlflow.note.content", "Mine"
+        ),
         "the tag paper": lambda run, _: client.set_tag(run.run_id, "paper", "table 2"),
     }
     for seed in range(len(added) + 1):
@@ -132,7 +135,7 @@ def test_a_version_whose_run_holds_anything_of_a_users_stays(any_team, cli):
     assert [kept["reason"] for kept in done["kept"]] == [
         f"has a run that also holds {what}" for what in added
     ]
-    assert (done["versions"], team.versions()) == ([7], [1, 2, 3, 4, 5, 6])
+    assert (done["versions"], team.versions()) == ([8], [1, 2, 3, 4, 5, 6, 7])
 
 
 @pytest.mark.parametrize("lists_its_files", [True, False])

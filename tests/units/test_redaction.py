@@ -30,7 +30,7 @@ RANDOM = "q8Zr2LwT5xVb9NmK4sPd7Hc1"
         """sh -c 'WANDB_API_KEY=% eval "$1" --token "%"' sh {path}""",
     ],
 )
-@pytest.mark.parametrize("secret", ["hunter2", "4711", RANDOM])
+@pytest.mark.parametrize("secret", ["hunter2", "47110815", RANDOM])
 def test_a_commands_secrets_are_masked_and_nothing_else(template, secret):
     if "Bearer" in template and len(secret) < 8:
         template = template.replace("Bearer ", "")
@@ -50,6 +50,14 @@ def test_a_commands_secrets_are_masked_and_nothing_else(template, secret):
         ({"db": {"password": 123456, "user": "me"}}, {"db": {"password": "***", "user": "me"}}),
         ({"headers": {"Authorization": "Basic bWU="}}, {"headers": {"Authorization": "***"}}),
         ({"argv": ["--api-key", "abc", "-v"]}, {"argv": ["--api-key", "***", "-v"]}),
+        ({"use_auth_token": "hunter2"}, {"use_auth_token": "***"}),
+        ({"password": "[x9!kq]"}, {"password": "***"}),
+        ({"secret_key": f"/abc/{RANDOM}"}, {"secret_key": "***"}),
+        ("postgresql://me:123@db --password 4711", "postgresql://me:***@db --password ***"),
+        (
+            {"name": "digits", "args": {"password": "digits", "dsn": "me digits"}},
+            {"name": "digits", "args": {"password": "***", "dsn": "me ***"}},
+        ),
         ({"accessToken": "abc", "auth": ["me", "pw"]}, {"accessToken": "***", "auth": ["***"] * 2}),
     ],
 )
@@ -68,6 +76,8 @@ def test_other_ways_to_give_a_secret(given, shown):
         "eval {path} abfss://box@account.dfs.core.windows.net/a ssh://git@host/repo",
         "eval {path} http://host:8080/models/a@champion zip://a.pt::hf://org/repo@main",
         "eval {path} --task sk-learn-digits-with-a-long-name",
+        """sh -c 'eval {path} --api-key "$api_key" --token "${KEY:?}" --auth kerberos'""",
+        {"other_token": 50256, "query_token": "query", "token": "<pad>"},
         {"token": True, "cls_token": "class", "mask_token": "[MASK]", "api_key_env": "MY_KEY"},
         {"input_key": "image", "num_tokens": 100000, "secret_size": 1024, "password": None},
         {"step_format": "token={step}.pt", "author": "me", "bypass": "layer1"},
