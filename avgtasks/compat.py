@@ -29,7 +29,7 @@ from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.layout import open_checkpoint
 from avgtasks.formats.trees import as_mapping
 from avgtasks.local.overwriting import check_replaceable, check_spares_inputs, write_output
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
 from avgtasks.storage.disk import open_local
 
 __all__ = [

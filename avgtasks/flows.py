@@ -13,8 +13,11 @@ from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
 from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
 from avgtasks.orchestration.parameters import masking_flow
 from avgtasks.orchestration.sessions import flow_session
+from avgtasks.pipeline.average import file_marks, recall
+from avgtasks.pipeline.promote import outcome_of
+from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Recipe
-from avgtasks.recipe.needs import Code, Making
+from avgtasks.recipe.stage_config import AverageConfig, Code
 from avgtasks.records import (
     Evaluation,
     Outcome,
@@ -23,9 +26,6 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
-from avgtasks.session import Session
-from avgtasks.stages.average import file_marks, recall
-from avgtasks.stages.promote import outcome_of
 from avgtasks.tracking.labels import outcome_label
 
 __all__ = ["average_checkpoints"]
@@ -65,7 +65,7 @@ def average_checkpoints(
         The version that is the result, whether this run made and promoted it, and why.
     """
     recipe = recipe._for_run(run_id)
-    making = Making.of(recipe)
+    config = AverageConfig.of(recipe)
     where = {"connection": connection, "tracking_uri": tracking_uri}
     # Only if they are set, as a GPU worker with the first release does not know them.
     later = {"registry_uri": registry_uri, "workspace": workspace}
@@ -85,8 +85,8 @@ def average_checkpoints(
         if selection.waiting:
             label_flow_run(recipe.registry.name, None, "nothing yet")
             return _logged(Outcome(recipe.registry.name, None, False, False, selection.waiting))
-        marks = file_marks(session, making, selection)
-        if not force and (known := recall(session, making, marks)):
+        marks = file_marks(session, config, selection)
+        if not force and (known := recall(session, config, marks)):
             built = Delivery(known, None)
         else:
             built = heavy_stages(BuildOrder(tasks.validate(recipe, selection), force))

@@ -5,12 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
-from avgtasks.merging import PLAIN, Merge
 from avgtasks.redaction import redact
-
-Mode = Literal["min", "max"]
-SearchMethod = Literal["none", "window", "greedy", "auto"]
-USUAL_BUDGET = 100
+from avgtasks.settings.merge import PLAIN, Merge
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,14 @@ from avgtasks.orchestration.events import announce, announce_verdict
 from avgtasks.orchestration.labels import links_to_prefect
 from avgtasks.orchestration.locks import model_lock
 from avgtasks.orchestration.sessions import task_session
+from avgtasks.pipeline import average as average_stage
+from avgtasks.pipeline import discover as discover_stage
+from avgtasks.pipeline import fetch as fetch_stage
+from avgtasks.pipeline import promote as promote_stage
+from avgtasks.pipeline import register as register_stage
+from avgtasks.pipeline import validate as validate_stage
 from avgtasks.recipe import Recipe
-from avgtasks.recipe.needs import Judging, Making
+from avgtasks.recipe.stage_config import AverageConfig, GateConfig
 from avgtasks.records import (
     Evaluation,
     RegisteredAverage,
@@ -29,14 +35,8 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
-from avgtasks.stages import average as average_stage
-from avgtasks.stages import discover as discover_stage
-from avgtasks.stages import fetch as fetch_stage
-from avgtasks.stages import promote as promote_stage
-from avgtasks.stages import register as register_stage
-from avgtasks.stages import validate as validate_stage
-from avgtasks.tracking.fitness import check_can_register
 from avgtasks.tracking.labels import label_run
+from avgtasks.tracking.preflight import check_can_register
 
 __all__ = ["average", "discover", "evaluate", "fetch", "promote", "register", "validate"]
 
@@ -82,7 +82,7 @@ def validate(recipe: Recipe, selection: Selection) -> Selection:
     """
     with task_session() as session:
         check_can_register(session.connection)
-        return validate_stage.validate(session, Making.of(recipe), selection)
+        return validate_stage.validate(session, AverageConfig.of(recipe), selection)
 
 
 @_step
@@ -124,12 +124,12 @@ def average(
     Raises:
         InputError: A weight is not finite, or the recipe's code failed.
     """
-    making = Making.of(recipe)
+    config = AverageConfig.of(recipe)
     with task_session() as session:
         if dask is None:
-            return average_stage.average(session, making, selection, force=force)
-        with dask_cluster(session, making, dask) as cluster:
-            return average_stage.average(session, making, selection, cluster, force)
+            return average_stage.average(session, config, selection, force=force)
+        with dask_cluster(session, config, dask) as cluster:
+            return average_stage.average(session, config, selection, cluster, force)
 
 
 @_step
@@ -147,10 +147,10 @@ def evaluate(recipe: Recipe, result: ScratchAverage | RegisteredAverage) -> Eval
     Raises:
         InputError: The model cannot be built or exported, or the evaluator failed.
     """
-    from avgtasks.stages import evaluate as evaluate_stage  # late: an idle run needs no torch
+    from avgtasks.pipeline import evaluate as evaluate_stage  # late: an idle run needs no torch
 
     with task_session() as session:
-        return evaluate_stage.evaluate(session, Judging.of(recipe), result)
+        return evaluate_stage.evaluate(session, GateConfig.of(recipe), result)
 
 
 @_step
@@ -162,11 +162,11 @@ def upload(
     """Put the result in MLflow, unless it is there. A GPU job does this half of `register`."""
     if not isinstance(result, ScratchAverage):
         return result
-    from avgtasks.stages.register import upload as upload_stage  # late, as in `evaluate`
+    from avgtasks.pipeline import upload as upload_stage  # late, as in `evaluate`
 
     document = recipe.model_dump(mode="json", exclude_defaults=True)
     with task_session() as session:
-        return upload_stage.upload(session, Judging.of(recipe), document, result, scores)
+        return upload_stage.upload(session, GateConfig.of(recipe), document, result, scores)
 
 
 @_step
@@ -190,7 +190,7 @@ def register(
     """
     uploaded = upload.fn(recipe, result, scores)
     with task_session() as session, model_lock(recipe.registry.name):
-        version = register_stage.register(session, Judging.of(recipe), uploaded, scores)
+        version = register_stage.register(session, GateConfig.of(recipe), uploaded, scores)
         if version.created:
             label_run(session.connection, version, "registered", links_to_prefect())
     if version.created:
@@ -224,10 +224,14 @@ def promote(
     Raises:
         AvgtasksError: MLflow or the model's lock is not to be had.
     """
-    judging = Judging.of(recipe)
+    config = GateConfig.of(recipe)
     with task_session() as session, model_lock(version.name):
         verdict = promote_stage.promote(
-            session, judging, version, scores, promote_stage.Say(approved=approved, force=force)
+            session,
+            config,
+            version,
+            scores,
+            promote_stage.PromoteOptions(approved=approved, force=force),
         )
-    announce_verdict(version, verdict, judging.alias)
+    announce_verdict(version, verdict, config.alias)
     return verdict

@@ -17,8 +17,8 @@ from typing import Any
 from avgtasks.cli.libraries import importing
 from avgtasks.cli.parser import build_parser
 from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.progress import plain_lines
 from avgtasks.redaction import redact
+from avgtasks.utils.progress import plain_lines
 
 # What a subcommand prints, and what it prints with --json.
 Printed = tuple[str, Any]

@@ -8,7 +8,7 @@ from avgtasks.cli import Printed, options_of
 from avgtasks.cli.accounting import accounting
 from avgtasks.local.average import average
 from avgtasks.reports.findings import candidate_rows
-from avgtasks.tables import table
+from avgtasks.utils.tables import table
 
 
 def command(arguments: Namespace) -> Printed:

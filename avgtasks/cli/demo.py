@@ -14,10 +14,10 @@ from avgtasks.cli.libraries import importing, prepare_libraries
 from avgtasks.cli.run import printed, run_flow
 from avgtasks.errors import InputError
 from avgtasks.orchestration.embedded import embedded_server
-from avgtasks.progress import plain_lines
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome, Version
-from avgtasks.tables import table
+from avgtasks.utils.progress import plain_lines
+from avgtasks.utils.tables import table
 
 
 def command(arguments: Namespace) -> Printed:
@@ -65,7 +65,7 @@ def _held_out(outcome: Outcome) -> str:
 
     from avgtasks.demo import digits
     from avgtasks.loading import load_weights
-    from avgtasks.session import Session
+    from avgtasks.pipeline.session import Session
     from avgtasks.tracking import lineage
 
     version = Version(outcome.name, outcome.version or 0, outcome.created, outcome.run_id)

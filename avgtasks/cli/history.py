@@ -11,9 +11,9 @@ def command(arguments: Namespace) -> Printed:
     picture = arguments.plot and picture_path(arguments.plot)
     quiet_libraries()
     with importing():
+        from avgtasks.pipeline.session import Session
         from avgtasks.reports import history as report
         from avgtasks.reports import timeline
-        from avgtasks.session import Session
         from avgtasks.tracking import history
         from avgtasks.tracking.registry import Registry
 

@@ -18,8 +18,8 @@ def command(arguments: Namespace) -> Printed:
             "paths, or give one run and add the others to source.runs."
         )
     quiet_libraries()
-    from avgtasks.session import Session
-    from avgtasks.stages.discover.drafting import draft_for_paths, draft_for_run
+    from avgtasks.pipeline.drafting import draft_for_paths, draft_for_run
+    from avgtasks.pipeline.session import Session
     from avgtasks.tracking.runs import get_run
 
     with Session() as session:

@@ -6,7 +6,7 @@ from typing import Any
 from avgtasks.cli import Printed
 from avgtasks.errors import listing
 from avgtasks.local.inspect import inspect
-from avgtasks.tables import table
+from avgtasks.utils.tables import table
 
 
 def command(arguments: Namespace) -> Printed:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from avgtasks.tracking.patience import shorten_waits
+from avgtasks.tracking.timeouts import shorten_waits
 
 # A recipe's code may use Prefect too, whose limit of 20 s for a start is short for a small machine.
 _EMBEDDED = {

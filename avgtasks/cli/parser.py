@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import Any, NoReturn, get_args
 
-from avgtasks.merging import METHODS
-from avgtasks.options import Dtype, Integers, Keys
-from avgtasks.records import Mode, SearchMethod
 from avgtasks.redaction import redact
+from avgtasks.settings.evaluation import Mode, SearchMethod
+from avgtasks.settings.merge import METHODS
+from avgtasks.settings.options import Dtype, Integers, Keys
 
 _EPILOG = (
     "Servers are named by MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, "

@@ -10,7 +10,7 @@ from avgtasks.cli.accounting import accounting
 from avgtasks.cli.libraries import quiet_libraries
 from avgtasks.recipe import Recipe
 from avgtasks.records import ConsideredRun, Selection
-from avgtasks.tables import table
+from avgtasks.utils.tables import table
 
 _FIELDS = ("uri", "run_id", "step", "metric", "weight")
 
@@ -35,23 +35,23 @@ def command(arguments: Namespace) -> Printed:
 
 
 def _select(recipe: Recipe) -> Selection:
-    from avgtasks.recipe.needs import Making
-    from avgtasks.session import Session
-    from avgtasks.stages.average.scoring import Scoring
-    from avgtasks.stages.discover import discover
-    from avgtasks.stages.validate import validate
+    from avgtasks.pipeline.discover import discover
+    from avgtasks.pipeline.scoring import Scoring
+    from avgtasks.pipeline.session import Session
+    from avgtasks.pipeline.validate import validate
+    from avgtasks.recipe.stage_config import AverageConfig
 
-    making = Making.of(recipe)
+    config = AverageConfig.of(recipe)
     with Session() as session:
-        session.check_code(making.code)
+        session.check_code(config.code)
         selection = discover(session, recipe.source, recipe.select, recipe.average)
         if selection.waiting:
             return selection
-        selection = validate(session, making, selection)
+        selection = validate(session, config, selection)
         if not recipe.select.rescore:
             return selection
         with session.downloading():
-            scoring = Scoring(session, making, selection)
+            scoring = Scoring(session, config, selection)
             scoring.rescore()
             return scoring.selection
 

@@ -26,30 +26,30 @@ def command(arguments: Namespace) -> Printed:
     from avgtasks.orchestration.events import announce_verdict
     from avgtasks.orchestration.locks import model_lock
     from avgtasks.orchestration.server import server_url
-    from avgtasks.recipe.needs import Judging
-    from avgtasks.session import Session
-    from avgtasks.stages.evaluate import evaluate
-    from avgtasks.stages.promote import Say, outcome_of, promote
+    from avgtasks.pipeline.evaluate import evaluate
+    from avgtasks.pipeline.promote import PromoteOptions, outcome_of, promote
+    from avgtasks.pipeline.session import Session
+    from avgtasks.recipe.stage_config import GateConfig
     from avgtasks.tracking import lineage
     from avgtasks.tracking.registry import Registry
 
-    judging = Judging.of(recipe)
+    config = GateConfig.of(recipe)
     with Session() as session:
         version = Registry(session.connection, recipe.registry.name).version(arguments.version)
         average, scores = lineage.read(session.artifacts, version), None
         try:
-            session.check_code(judging.code)
-            scores = evaluate(session, judging, average)
+            session.check_code(config.code)
+            scores = evaluate(session, config, average)
         except InputError as error:
             if not override:
                 raise
             print(f"Warning: {version.uri} could not be scored. {error}", file=sys.stderr)
         with model_lock(version.name):
             verdict = promote(
-                session, judging, version, scores, Say(by_hand=True, override=override)
+                session, config, version, scores, PromoteOptions(by_hand=True, override=override)
             )
         if verdict.needs:
-            raise AvgtasksError(f"{judging.alias} moved during the scoring. Run this again.")
+            raise AvgtasksError(f"{config.alias} moved during the scoring. Run this again.")
         if server_url():
-            announce_verdict(version, verdict, judging.alias)
+            announce_verdict(version, verdict, config.alias)
         return printed(outcome_of(session, version, verdict))

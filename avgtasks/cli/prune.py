@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from avgtasks.cli import Printed
 from avgtasks.cli.libraries import prepare_libraries
 from avgtasks.errors import InputError, listing
-from avgtasks.tables import table
+from avgtasks.utils.tables import table
 
 if TYPE_CHECKING:
-    from avgtasks.stages.prune import Pruning
+    from avgtasks.pipeline.prune import Pruning
 
 
 def command(arguments: Namespace) -> Printed:
@@ -17,8 +17,8 @@ def command(arguments: Namespace) -> Printed:
     if keep < 0:
         raise InputError(f"--keep is {keep}. Give 0 or more.")
     prepare_libraries()
-    from avgtasks.session import Session
-    from avgtasks.stages.prune import carry_out, plan
+    from avgtasks.pipeline.prune import carry_out, plan
+    from avgtasks.pipeline.session import Session
 
     with Session() as session:
         if arguments.yes:

@@ -12,8 +12,8 @@ _LOCK_SECONDS = 30
 def command(arguments: Namespace) -> Printed:
     prepare_libraries()
     from avgtasks.orchestration.locks import model_lock
-    from avgtasks.session import Session
-    from avgtasks.tracking.aliases import roll_back
+    from avgtasks.pipeline.aliases import roll_back
+    from avgtasks.pipeline.session import Session
     from avgtasks.tracking.labels import label_run
     from avgtasks.tracking.registry import Registry
 

@@ -7,9 +7,9 @@ from argparse import Namespace
 from avgtasks.cli import Printed
 from avgtasks.cli.libraries import importing, prepare_libraries, quiet_libraries
 from avgtasks.errors import InputError
-from avgtasks.progress import status
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome
+from avgtasks.utils.progress import status
 
 
 def command(arguments: Namespace) -> Printed:
@@ -31,9 +31,9 @@ def _dry_run(recipe: Recipe, arguments: Namespace) -> Printed:
         )
     quiet_libraries()
     with status("Importing MLflow and torch"), importing():
-        from avgtasks.recipe.needs import Code
-        from avgtasks.session import Session
-        from avgtasks.stages.rehearsal import rehearse
+        from avgtasks.pipeline.dry_run import rehearse
+        from avgtasks.pipeline.session import Session
+        from avgtasks.recipe.stage_config import Code
         from avgtasks.tracking.runs import check_source
 
     with Session() as session:
@@ -51,10 +51,10 @@ def run_flow(
 ) -> Outcome:
     prepare_libraries(verbose)
     with status("Importing MLflow"), importing():
-        from avgtasks.recipe.needs import Code
-        from avgtasks.session import Session
-        from avgtasks.stages.idle import outcome_if_idle
-        from avgtasks.tracking.fitness import check_can_register
+        from avgtasks.pipeline.idle import outcome_if_idle
+        from avgtasks.pipeline.session import Session
+        from avgtasks.recipe.stage_config import Code
+        from avgtasks.tracking.preflight import check_can_register
         from avgtasks.tracking.runs import check_source
 
     with Session() as session:

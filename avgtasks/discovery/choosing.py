@@ -5,19 +5,20 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from avgtasks.discovery import doubts, witnesses
-from avgtasks.discovery.bases import set_aside_base
-from avgtasks.discovery.doubts import About, Doubt
-from avgtasks.discovery.screening import FileScreen
+from avgtasks.discovery import ambiguity, order_checks
+from avgtasks.discovery.ambiguity import About, Ambiguity
+from avgtasks.discovery.dedupe import FileScreen
+from avgtasks.discovery.exclusions import set_aside_base
 from avgtasks.discovery.selection import Chooser, Rules
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
 from avgtasks.discovery.steps import may_be_from_a_shell, natural_order
 from avgtasks.errors import listing
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.merging import PLAIN, Merge
-from avgtasks.options import Weighting
-from avgtasks.records import Mode, Ref, Skipped
+from avgtasks.records import Ref, Skipped
+from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.merge import PLAIN, Merge
+from avgtasks.settings.options import Weighting
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def _by_oddity(some: Sequence[Listed]) -> dict[str | None, list[Listed]]:
     return groups
 
 
-def _matters(doubt: Doubt, request: Request) -> bool:
+def _matters(doubt: Ambiguity, request: Request) -> bool:
     if doubt.about is About.RUNS:
         return request.needs_order
     if doubt.about is About.JOINED:
@@ -134,7 +135,7 @@ def _place_without_names(series: Series, request: Request) -> None:
     if given and not may_be_from_a_shell(paths):
         series.basis, series.settled = "the inputs as they were given", True
         return
-    witnesses.place_by_headers(series)
+    order_checks.place_by_headers(series)
     count = request.rules.last or request.rules.per_run or 0
     takes_all = count >= len(paths) and set(request.weightings) == {"uniform"}
     if series.placed():
@@ -148,8 +149,8 @@ def _place_without_names(series: Series, request: Request) -> None:
             f"The newest of {listing(listed.uri for listed in series.listed)} is unknown: they "
             "have no step in their names or their headers, and save times do not survive a copy."
         )
-        formats = doubts.offers(formats_by_number(paths))
-        raise Doubt(About.STEPS, problem, formats).refusal(request.remedy)
+        formats = ambiguity.offers(formats_by_number(paths))
+        raise Ambiguity(About.STEPS, problem, formats).refusal(request.remedy)
 
 
 def _has_ten_before_nine(paths: Sequence[str]) -> bool:
@@ -208,7 +209,7 @@ def _check_order(
         ordered = [listed for listed in ordered if listed in used]
     if len(ordered) < 2:
         return
-    testimony = witnesses.hear(ordered, chosen)
+    testimony = order_checks.check_order(ordered, chosen)
     choice.evidence += testimony.evidence
     if not (problem := testimony.objection or testimony.remark):
         return
@@ -216,6 +217,6 @@ def _check_order(
     if request.needs_order and testimony.objection and not series.settled:
         spots = [listed.spot for listed in series.listed if listed.spot]
         formats = [format_for(spots, [listed.path for listed in series.listed])] if spots else []
-        raise Doubt(About.STEPS, problem, doubts.offers(formats)).refusal(request.remedy)
+        raise Ambiguity(About.STEPS, problem, ambiguity.offers(formats)).refusal(request.remedy)
     if request.needs_order:
         choice.notices.append(f"{problem} The order is still that of {series.basis}.")

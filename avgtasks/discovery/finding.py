@@ -1,23 +1,25 @@
 """Which of some files and folders, and of those below them, are checkpoints."""
 
+import fnmatch
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from avgtasks.discovery.doubts import Doubt
-from avgtasks.discovery.levels import Levels, saves_beside_model
+from avgtasks.discovery.ambiguity import Ambiguity
+from avgtasks.discovery.folder_kind import Levels, saves_beside_model
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import natural_order
 from avgtasks.discovery.walking import UNREADABLE, Node, walk
 from avgtasks.errors import listing
-from avgtasks.formats import dcp
+from avgtasks.formats import dcp, filenames
 from avgtasks.records import Skipped
+from avgtasks.storage.source import Folder
 
 _FINAL = "it belongs to the final model, beside the numbered checkpoints"
 
 
 @dataclass
-class Findings:
+class FoundCheckpoints:
     """The checkpoints that were found, not opened yet, and why nothing else is one."""
 
     checkpoints: list[Node] = field(default_factory=list)
@@ -29,12 +31,12 @@ class Findings:
     skipped: list[Skipped] = field(default_factory=list)
     other_files: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    doubts: list[Doubt] = field(default_factory=list)
+    doubts: list[Ambiguity] = field(default_factory=list)
 
 
 def find_checkpoints(
     roots: Sequence[Node], step_format: StepFormat | None = None, *, final_models: bool = False
-) -> Findings:
+) -> FoundCheckpoints:
     """The checkpoints at and below the roots, from listings alone where the names allow it.
 
     They are in the order of the roots, and by name within each. With `final_models`, several
@@ -69,11 +71,11 @@ def find_checkpoints(
 class _Finder:
     def __init__(self, step_format: StepFormat | None, as_whole: Sequence[Node] = ()) -> None:
         self._format, self._levels, self._as_whole = step_format, Levels(), set(as_whole)
-        self.findings = Findings(doubts=self._levels.doubts)
+        self.findings = FoundCheckpoints(doubts=self._levels.doubts)
         # The folders whose own model is left out.
         self.with_final_model: list[Node] = []
 
-    def find(self, roots: Sequence[Node]) -> Findings:
+    def find(self, roots: Sequence[Node]) -> FoundCheckpoints:
         siblings = defaultdict(list)
         for root in roots:
             # `runs/a/final` and `runs/b/final` are compared, as are `runs/a` and `runs/b`.
@@ -118,3 +120,79 @@ class _Finder:
         below = self.whole_among(children)
         for child in children:
             self.collect(child, below, (home or node) if len(node.children) == 1 else None)
+
+
+_DEPTH_IN_CHECKPOINT = 2
+
+
+def normalised_pattern(pattern: str | None) -> str | None:
+    return pattern and pattern.replace("\\", "/").removeprefix("./").strip("/")
+
+
+def matcher(pattern: str | None, paths: Iterable[str]) -> Callable[[str], bool]:
+    """A test of whether the pattern, as read for these paths, fits a path."""
+    if not pattern:
+        return lambda path: True
+    literal = pattern.replace("[", "[[]")
+    reading = literal if any(_fits(path, literal) for path in paths) else pattern
+    return lambda path: _fits(path, reading) or _fits(path, literal)
+
+
+def _fits(path: str, pattern: str) -> bool:
+    """Whether the pattern fits the path, a folder above it, or its last name."""
+    parts = path.split("/")
+    names = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)] + [parts[-1]]
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names)
+
+
+def find_matching(
+    root: Folder, pattern: str | None, step_format: StepFormat | None
+) -> FoundCheckpoints:
+    """The checkpoints that a pattern means. It may single out one part of each."""
+    start = Node.of(root, "")
+    for name in (pattern or "").split("/")[:-1]:  # list only what the pattern can reach
+        assert start.folder
+        if name not in start.folder.folders or start.entry(name).describes_itself:
+            break
+        start = start.entry(name)
+    return narrowed(find_checkpoints([start], step_format), pattern)
+
+
+def narrowed(findings: FoundCheckpoints, pattern: str | None) -> FoundCheckpoints:
+    """Keep the checkpoints, or their parts, that fit a pattern from the top or from their root."""
+    if not pattern:
+        return findings
+    found, findings.checkpoints = findings.checkpoints, []
+    tops = {node: f"{findings.roots[node].path}/" for node in found}
+    paths = [path for node in found for path in (node.path, node.path.removeprefix(tops[node]))]
+    fits = matcher(pattern, paths)
+    for node in found:
+
+        def matches(path: str, top: str = tops[node]) -> bool:
+            return fits(path) or fits(path.removeprefix(top))
+
+        if matches(node.path):
+            findings.checkpoints.append(node)
+        elif parts := list(_parts_matching(node, matches, _DEPTH_IN_CHECKPOINT)):
+            findings.checkpoints.append(parts[0] if len(parts) == 1 else node)
+            findings.roots[findings.checkpoints[-1]] = findings.roots[node]
+        else:
+            findings.skipped.append(Skipped(node.uri, "it does not match source.pattern"))
+    if len(findings.checkpoints) < len(found):  # the user has chosen among them
+        findings.doubts = []
+    return findings
+
+
+def _parts_matching(node: Node, matches: Callable[[str], bool], depth: int) -> Iterator[Node]:
+    """The parts of a checkpoint that match. A model's own file stands for its folder."""
+    if node.folder is None or not depth:
+        return
+    entries = [node.entry(name) for name in node.folder.entries]
+    weights = [e for e in entries if not e.folder and filenames.is_weight_file(e.name)]
+    if matching := [file for file in weights if matches(file.path)]:
+        yield from [node] if node.describes_itself else matching
+    for entry in entries:
+        if entry.folder and matches(entry.path):
+            yield entry
+        elif entry.folder:
+            yield from _parts_matching(entry, matches, depth - 1)

@@ -9,9 +9,10 @@ import re
 from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
 
-from avgtasks import limits, storage
+from avgtasks import storage
 from avgtasks.storage import uris
 from avgtasks.storage.source import Folder, Source
+from avgtasks.utils import limits
 
 # No path holds a NUL, so it can mark the character after it as plain text.
 _QUOTE = "\0"

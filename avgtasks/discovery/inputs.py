@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from avgtasks import limits, storage
+from avgtasks import storage
 from avgtasks.discovery import globs
-from avgtasks.discovery.finding import Findings, find_checkpoints
+from avgtasks.discovery.finding import FoundCheckpoints, find_checkpoints
 from avgtasks.discovery.ordering import put_in_order
 from avgtasks.discovery.roots import Roots, is_on_disk, roots_of
 from avgtasks.discovery.series import Listed, Series
@@ -17,6 +17,7 @@ from avgtasks.errors import InputError, listing
 from avgtasks.formats import layout
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Skipped
+from avgtasks.utils import limits
 
 _MODEL = re.compile(r"models:/(?:(?P<name>[^/@]+)/(?P<version>\d+)|m-[\da-f]+)/?")
 
@@ -61,7 +62,7 @@ def series_at(
 def list_found(
     series: Series,
     roots: Roots,
-    findings: Findings,
+    findings: FoundCheckpoints,
     open_node: Callable[[Node], Checkpoint],
     homes: dict[Node, Node],
 ) -> None:
@@ -104,7 +105,7 @@ def _open(node: Node) -> Checkpoint:
 def _check_found(
     arguments: Sequence[str],
     named: list[Node],
-    findings: Findings,
+    findings: FoundCheckpoints,
     series: Series,
     step_format: StepFormat | None,
 ) -> None:
@@ -127,7 +128,7 @@ def _nothing_in(where: str) -> InputError:
     return InputError(f"{where} holds no checkpoints. Check the folder, or name the files.")
 
 
-def _like_homes(findings: Findings) -> dict[Node, Node]:
+def _like_homes(findings: FoundCheckpoints) -> dict[Node, Node]:
     """The folders of the checkpoints that are lone files, if each has that file at one path."""
     homes = findings.homes
     inner_paths = {file.path.removeprefix(home.path) for file, home in homes.items()}

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from avgtasks.discovery import doubts, witnesses
-from avgtasks.discovery.doubts import About, Doubt
+from avgtasks.discovery import ambiguity, order_checks
+from avgtasks.discovery.ambiguity import About, Ambiguity
+from avgtasks.discovery.exclusions import set_aside_strangers
 from avgtasks.discovery.names import SAVED_AGAIN, Label, parse
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import Spot, StepFormat, format_for, steps_at
-from avgtasks.discovery.steps import Place, Reading, may_be_from_a_shell, read_paths
-from avgtasks.discovery.strangers import set_aside_strangers
+from avgtasks.discovery.steps import Position, StepOrder, may_be_from_a_shell, read_paths
 from avgtasks.errors import listing
 from avgtasks.formats import filenames
 from avgtasks.formats.sections import per_rank
@@ -59,14 +59,16 @@ def skip_earlier_saves(series: Series) -> None:
         return
     again, highest = latest[slot(earlier[-1])].known_time(), newest.known_time()
     # A resumed run goes on to the highest step, which takes longer than copying a file does.
-    if again is None or highest is None or highest - again < witnesses.SAME_TIME:
+    if again is None or highest is None or highest - again < order_checks.SAME_TIME:
         series.notices.append(
             f"The step of {earlier[-1].uri} was saved again, and that of {newest.uri} was not. "
             "If training started anew and stopped sooner, the highest steps are the old run's."
         )
 
 
-def _place_by_names(series: Series, members: list[Listed], paths: list[str]) -> dict[Listed, Place]:
+def _place_by_names(
+    series: Series, members: list[Listed], paths: list[str]
+) -> dict[Listed, Position]:
     own_paths = [listed.path for listed in members]
     reading = read_paths(own_paths, named=all(listed.named for listed in members))
     if reading.doubt and (settled := _settled_by_headers(members, reading)):
@@ -78,55 +80,55 @@ def _place_by_names(series: Series, members: list[Listed], paths: list[str]) -> 
     series.basis = _BASIS[reading.unit[0]] if reading.unit else None
     if reading.doubt:
         examples = listing((listed.uri for listed in members if listed.place), 4)
-        formats = doubts.offers(format_for(spots, paths) for spots in reading.candidates)
+        formats = ambiguity.offers(format_for(spots, paths) for spots in reading.candidates)
         problem = f"The order of {examples} is unclear: {reading.doubt}."
-        series.doubts.append(Doubt(About.STEPS, problem, formats))
+        series.doubts.append(Ambiguity(About.STEPS, problem, formats))
     return {listed: place for listed, place in zip(members, reading.places, strict=True) if place}
 
 
-def _settled_by_headers(members: list[Listed], reading: Reading) -> dict[Listed, Place]:
+def _settled_by_headers(members: list[Listed], reading: StepOrder) -> dict[Listed, Position]:
     """The places by the one candidate for the step that the headers repeat, if there is one."""
     by_path = {listed.path: listed for listed in members}
     confirmed = []
     for spots in reading.candidates:
         listed = [by_path[spot.path] for spot in spots]
-        if witnesses.repeat(listed, steps_at(spots)):
+        if order_checks.repeat(listed, steps_at(spots)):
             confirmed.append((listed, spots))
     return _place_at(*confirmed[0]) if len(confirmed) == 1 else {}
 
 
-def _place_at(members: Sequence[Listed], spots: Sequence[Spot]) -> dict[Listed, Place]:
+def _place_at(members: Sequence[Listed], spots: Sequence[Spot]) -> dict[Listed, Position]:
     places = {}
     for listed, spot, step in zip(members, spots, steps_at(spots), strict=True):
         listed.set_step(step)
         listed.spot = spot
         folder, _, start = spot.before.rpartition("/")
         rest = parse(f"{start}0{spot.after}".replace("/", " ")).shape
-        places[listed] = Place((step,), step, spot, (Label.NONE, 1), folder, rest)
+        places[listed] = Position((step,), step, spot, (Label.NONE, 1), folder, rest)
     return places
 
 
-def _compare_series(series: Series, places: dict[Listed, Place], paths: list[str]) -> None:
+def _compare_series(series: Series, places: dict[Listed, Position], paths: list[str]) -> None:
     """Note a doubt if the places are those of several series, or a notice if they join up."""
     keys = [place.key for place in places.values()]
     named = all(listed.named for listed in places)
-    groups = doubts.without_side_saves(doubts.separate_series(list(places.values())))
+    groups = ambiguity.without_side_saves(ambiguity.separate_series(list(places.values())))
     if len(groups) < 2:
         for listed in series.unplaced():
             if listed in places:
                 listed.oddity = "it is numbered in another way than the longest series"
         chosen_by_user = series.settled or (named and not may_be_from_a_shell(paths))
         if groups and not chosen_by_user:
-            series.doubts += doubts.about_the_newest(groups[0], list(places.values()), paths)
+            series.doubts += ambiguity.about_the_newest(groups[0], list(places.values()), paths)
         return
     typed_in_order = named and keys == sorted(keys)
     is_soup = all(len(group) == 1 for group in groups)
     if typed_in_order and is_soup and len({place.unit for place in places.values()}) == 1:
         return
     vouched = series.settled or typed_in_order
-    if not doubts.continue_each_other(groups, vouched=vouched):
-        series.doubts.append(doubts.rivalry(groups, paths))
+    if not ambiguity.continue_each_other(groups, vouched=vouched):
+        series.doubts.append(ambiguity.rivalry(groups, paths))
     elif not series.settled and not (is_soup and len({group[0].folder for group in groups}) == 1):
         starts = listing((group[0].spot.path for group in groups), 4)
         problem = f"These are read as one training, since their steps follow on: {starts}."
-        series.doubts.append(Doubt(About.JOINED, problem))
+        series.doubts.append(Ambiguity(About.JOINED, problem))

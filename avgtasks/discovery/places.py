@@ -7,11 +7,15 @@ from collections.abc import Sequence
 
 from avgtasks import storage
 from avgtasks.discovery import globs
-from avgtasks.discovery.finding import Findings, find_checkpoints
+from avgtasks.discovery.finding import (
+    FoundCheckpoints,
+    find_checkpoints,
+    narrowed,
+    normalised_pattern,
+)
 from avgtasks.discovery.inputs import list_found
 from avgtasks.discovery.names import MOMENTS, parse
-from avgtasks.discovery.opened import OpenCheckpoints
-from avgtasks.discovery.patterns import narrowed, normalised_pattern
+from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.roots import roots_of
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
@@ -54,7 +58,7 @@ def list_places(
     ]
 
 
-def _take_folders_like_the_rest(findings: Findings) -> None:
+def _take_folders_like_the_rest(findings: FoundCheckpoints) -> None:
     """Where one of a series of folders holds only its weights so far, take that folder too."""
     shapes = {parse(found.name).shape for found in findings.checkpoints if found.folder}
     for at, found in enumerate(findings.checkpoints):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from avgtasks.discovery.doubts import About
+from avgtasks.discovery.ambiguity import About
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.errors import InputError, listing
 

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Protocol
 
-from avgtasks.merging import PLAIN, Merge
-from avgtasks.options import Weighting, parse_steps
-from avgtasks.records import Mode, Ref, Skipped
+from avgtasks.records import Ref, Skipped
+from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.merge import PLAIN, Merge
+from avgtasks.settings.options import Weighting, parse_steps
 
 
 class Rules(Protocol):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from avgtasks.discovery.doubts import Doubt
-from avgtasks.discovery.finding import Findings
+from avgtasks.discovery.ambiguity import Ambiguity
+from avgtasks.discovery.finding import FoundCheckpoints
 from avgtasks.discovery.names import parse
 from avgtasks.discovery.step_format import Spot
 from avgtasks.discovery.walking import Node, may_hold_weights
@@ -117,13 +117,13 @@ class Series:
     # What was seen beside them and holds no weights.
     other_files: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    doubts: list[Doubt] = field(default_factory=list)
+    doubts: list[Ambiguity] = field(default_factory=list)
     # What gave the order, as the end of the sentence "The order is that of ...".
     basis: str | None = None
     # Whether a `step_format` gave it, so that no witness can overrule it.
     settled: bool = False
 
-    def take_over(self, findings: Findings) -> None:
+    def take_over(self, findings: FoundCheckpoints) -> None:
         """Note what a search has left out, and its doubts."""
         self.skipped += findings.skipped
         self.other_files += findings.other_files

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from avgtasks.discovery.names import ANY_STEP, Label, Style, parse
-from avgtasks.options import check_step_format
+from avgtasks.settings.options import check_step_format
 
 _PIECE = re.compile(r"\{\w*(?::[^{}]*)?\}|.", re.S)
 _NUMBER = r"\d+(?:\.\d+)?"

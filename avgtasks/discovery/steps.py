@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from avgtasks.discovery.counters import Column, Counter, counter_of, unit_of
 from avgtasks.discovery.names import (
     COUNTS_TRAINING,
     LABELS,
@@ -19,6 +18,7 @@ from avgtasks.discovery.names import (
     words_in,
 )
 from avgtasks.discovery.step_format import Spot
+from avgtasks.discovery.step_inference import Column, Counter, counter_of, unit_of
 
 _THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}((?:_\d{3})+)(?![\d.]\d|\d)")
 # These differ between the callbacks that save one series.
@@ -27,7 +27,7 @@ _Path = list[Name]
 
 
 @dataclass(frozen=True)
-class Place:
+class Position:
     """One path's place in training."""
 
     # It sorts by this, among the paths of its unit.
@@ -44,10 +44,10 @@ class Place:
 
 
 @dataclass
-class Reading:
+class StepOrder:
     """A place for each path that has one, and what is uncertain about them."""
 
-    places: list[Place | None]
+    places: list[Position | None]
     # The unit of the longest series. Steps in another cannot be compared with its steps.
     unit: tuple[Label, int] | None = None
     doubt: str | None = None
@@ -109,9 +109,9 @@ def families_of(paths: Sequence[str]) -> list[list[int]]:
     return _families(_parsed(paths))
 
 
-def read_paths(paths: Sequence[str], *, named: bool = False) -> Reading:
-    """Place each path by its names. With `named`, they are as the user or a shell gave them."""
-    reading, parsed = Reading([None] * len(paths)), _parsed(paths)
+def read_paths(paths: Sequence[str], *, named: bool = False) -> StepOrder:
+    """Position each path by its names. With `named`, they are as the user or a shell gave them."""
+    reading, parsed = StepOrder([None] * len(paths)), _parsed(paths)
     counted: list[tuple[list[int], Counter]] = []
     alone: list[int] = []
     for family in _families(parsed):
@@ -216,7 +216,7 @@ def _spot(path: str, column: Column, row: int) -> Spot:
     return Spot(path, offset + column.numbers[row].start, offset + column.numbers[row].end)
 
 
-def _place(path: str, names: _Path, counter: Counter, row: int) -> Place:
+def _place(path: str, names: _Path, counter: Counter, row: int) -> Position:
     level, key = counter.column.level, counter.key(row)
     whole = not counter.outer and isinstance(key[0], int)
     folders = []
@@ -231,7 +231,7 @@ def _place(path: str, names: _Path, counter: Counter, row: int) -> Place:
     spot = _spot(path, counter.column, row)
     step = int(key[0]) if whole else None
     is_variant = any(column.label is Label.VARIANT for column in counter.splitting)
-    return Place(key, step, spot, counter.unit, "/".join(folders), series, is_variant)
+    return Position(key, step, spot, counter.unit, "/".join(folders), series, is_variant)
 
 
 def _telling_words(text: str) -> list[str]:
@@ -241,7 +241,7 @@ def _telling_words(text: str) -> list[str]:
 
 
 def _fit_to_main(
-    reading: Reading, main: list[int], alone: list[int], named: bool, typed: bool
+    reading: StepOrder, main: list[int], alone: list[int], named: bool, typed: bool
 ) -> None:
     """Let `best_5` join the main series, and take the place from a stranger such as `vgg_16`."""
     leaders = [place for member in main if (place := reading.places[member])]
@@ -254,7 +254,7 @@ def _fit_to_main(
         if MOMENTS.intersection(words_in(place.spot.path.rpartition("/")[2])):
             unlabelled = Label.NONE in (unit_of(place.unit[0]), unit_of(leader.unit[0]))
             joins = same_unit or (unlabelled and place.key in keys)
-            joined = Place(
+            joined = Position(
                 place.key, place.step, place.spot, leader.unit, place.folder, leader.series
             )
             reading.places[member] = joined if joins else None
@@ -265,5 +265,5 @@ def _fit_to_main(
                 reading.places[member] = None
 
 
-def _start(place: Place) -> list[str]:
+def _start(place: Position) -> list[str]:
     return _telling_words(place.spot.before.rpartition("/")[2])

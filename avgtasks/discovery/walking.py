@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from avgtasks import limits
 from avgtasks.errors import InputError, NoWeightsError
 from avgtasks.formats import filenames, layout
 from avgtasks.formats.files import OtherFormatError, looks_like_checkpoint, read_file
 from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.storage.source import Folder, Source
+from avgtasks.utils import limits
 
 NOT_A_CHECKPOINT = "it is not a checkpoint"
 NO_WEIGHTS = "it holds no model weights"

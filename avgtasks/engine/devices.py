@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from avgtasks.errors import InputError
-from avgtasks.lazy import torch
+from avgtasks.utils.lazy import torch
 
 
 def resolve_device(name: str) -> torch.device:

@@ -9,9 +9,9 @@ from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import ByteRange, Checksums
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor, strided
-from avgtasks.lazy import torch
 from avgtasks.storage.atomic import Write
 from avgtasks.storage.source import MemorySource
+from avgtasks.utils.lazy import torch
 
 _LOAD_ELEMENTS = 2**24
 

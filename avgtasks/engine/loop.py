@@ -19,8 +19,8 @@ from avgtasks.engine.worker import Worker
 from avgtasks.formats.boxes import runs
 from avgtasks.formats.placeholders import Region
 from avgtasks.formats.tensors import expect
-from avgtasks.progress import Progress
 from avgtasks.storage.disk import pooled_handle
+from avgtasks.utils.progress import Progress
 
 _CHUNKS_AT_A_TIME = 32  # so that each thread reads runs long enough for read-ahead
 _MOST_THREADS = 8

@@ -15,9 +15,9 @@ from avgtasks.errors import InputError, listing
 from avgtasks.formats import filenames, safetensors_file, torch_write
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.placeholders import Placeholder
-from avgtasks.lazy import torch
 from avgtasks.storage.atomic import Staging, Write, staged
 from avgtasks.storage.scratch import require_space
+from avgtasks.utils.lazy import torch
 
 # A "model folder" is a "folder" without the training state, as a registry wants it. "entries" is
 # a bare torch file with just what a plan has, which need not make a model.

@@ -17,7 +17,7 @@ from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.parts import left_out_notices, require_same_parts
 from avgtasks.formats.sections import is_extra_state, per_rank, quantised
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
 
 __all__ = ["Job", "Plan", "validate"]
 

@@ -15,7 +15,7 @@ from avgtasks.formats.dtypes import BY_NAME
 from avgtasks.formats.inert import Foreign, Global
 from avgtasks.formats.torch_read import stored_tensor
 from avgtasks.formats.trees import as_mapping, is_tensor
-from avgtasks.lazy import torch
+from avgtasks.utils.lazy import torch
 
 
 def _latin1(text: str, encoding: str) -> bytes:

@@ -18,8 +18,8 @@ from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight, parsing
 from avgtasks.formats.placeholders import Placeholder
 from avgtasks.formats.safetensors_file import TIES
 from avgtasks.formats.sections import is_extra_state
-from avgtasks.lazy import torch
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
+from avgtasks.utils.lazy import torch
 
 State = dict[str, Any]
 

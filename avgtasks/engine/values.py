@@ -11,7 +11,7 @@ from avgtasks.engine.digests import Fingerprint
 from avgtasks.formats.boxes import Box, dot, slabs
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.lazy import torch
+from avgtasks.utils.lazy import torch
 
 Floats = npt.NDArray[np.float64]
 _SAMPLE_ELEMENTS = 2**11

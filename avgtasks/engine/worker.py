@@ -6,12 +6,12 @@ import functools
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from avgtasks import lazy
 from avgtasks.engine import integers, kernel
 from avgtasks.engine.chunks import Buffers, Chunk
 from avgtasks.engine.formulas import Formula
 from avgtasks.engine.with_torch.threads import one_torch_thread
-from avgtasks.lazy import torch
+from avgtasks.utils import lazy
+from avgtasks.utils.lazy import torch
 
 if TYPE_CHECKING:
     from avgtasks.engine.with_torch.lane import Lane

@@ -13,13 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from avgtasks import limits
-from avgtasks.command_line import PLACEHOLDER, split_command
 from avgtasks.errors import InputError
 from avgtasks.models.score import Scores, legal_key, read_scores
 from avgtasks.models.user_code import UserCode, blamed, guard_secrets
-from avgtasks.progress import status
 from avgtasks.redaction import masked, redact
+from avgtasks.settings.evaluation import PLACEHOLDER, split_command
+from avgtasks.utils import limits
+from avgtasks.utils.progress import status
 
 _LINES_SHOWN = 12
 _LINE_CHARACTERS = 300

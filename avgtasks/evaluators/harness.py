@@ -15,10 +15,10 @@ from typing import Any
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.evaluators.documents import scores_in
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.lazy import torch
 from avgtasks.models.score import Evaluator
 from avgtasks.models.user_code import UserCode, blamed
 from avgtasks.storage import expand_home
+from avgtasks.utils.lazy import torch
 
 _TASK_FILES = (".yaml", ".yml")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model")

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from avgtasks import limits
 from avgtasks.models.imports import import_closure
 from avgtasks.models.modules import is_library
 from avgtasks.storage import expand_home
+from avgtasks.utils import limits
 
 _SHELL_SUFFIXES = (".sh", ".bash", ".zsh")
 _OTHER_SCRIPTS = (".js", ".mjs", ".ts", ".r", ".jl", ".lua", ".pl", ".rb")

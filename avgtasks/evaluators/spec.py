@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from avgtasks.command_line import USUAL_TIMEOUT_SECONDS
 from avgtasks.evaluators.command import CommandEvaluator, check_command, command_name
 from avgtasks.evaluators.harness import HarnessEvaluator, check_harness, harness_name, task_paths
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.lazy import torch
 from avgtasks.models.score import Evaluator
 from avgtasks.models.user_code import UserCode
+from avgtasks.settings.evaluation import USUAL_TIMEOUT_SECONDS
+from avgtasks.utils.lazy import torch
 
 
 @dataclass(frozen=True)

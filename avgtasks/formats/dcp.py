@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats import dtypes, inert, safetensors_file
 from avgtasks.formats.boxes import Shape
@@ -19,6 +18,7 @@ from avgtasks.formats.torch_read import read_zip_tree
 from avgtasks.formats.trees import COUNTERS, counters_in
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.storage.source import Folder, Slice, Source
+from avgtasks.utils import limits
 
 FORMAT = "torch distributed checkpoint"
 METADATA = ".metadata"

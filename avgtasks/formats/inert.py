@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any, ClassVar
 
-from avgtasks import limits
+from avgtasks.utils import limits
 
 
 class _Callable:

@@ -1,12 +1,12 @@
 """Opening a file or a folder as a checkpoint, whatever its format."""
 
-from avgtasks import limits
 from avgtasks.errors import NoWeightsError
 from avgtasks.formats import dcp, filenames, folders, hub, pt2
 from avgtasks.formats.checkpoint import Checkpoint, Opener, parsing
 from avgtasks.formats.files import read_file
 from avgtasks.formats.tensors import StoredTensor, expanded_bytes
 from avgtasks.storage.source import Folder, Source
+from avgtasks.utils import limits
 
 MLMODEL = "MLmodel"
 # Where each MLflow flavor keeps its weights.

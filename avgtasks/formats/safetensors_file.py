@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats import dtypes
 from avgtasks.formats.byte_ranges import ByteRange
@@ -18,6 +17,7 @@ from avgtasks.formats.sections import SectionFinder, quantised
 from avgtasks.formats.tensors import StoredTensor, strided
 from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.source import Source, parse_json
+from avgtasks.utils import limits
 
 FORMAT = "safetensors"
 _DTYPES = {

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from avgtasks import limits
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import ExtraState, SectionPath, Weight
 from avgtasks.formats.inert import Foreign
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.formats.trees import as_mapping, is_tensor
+from avgtasks.utils import limits
 
 CONTAINERS = {"model", "state_dict", "model_state_dict", "model_state", "module", "net", "network"}
 COPY_WORDS = set("ema swa avg average averaged shadow best last current teacher student".split())

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avgtasks import limits
 from avgtasks.errors import DamagedError, damaged
 from avgtasks.formats.boxes import Box, Shape, dot, is_row_major, row_major, slabs
 from avgtasks.formats.byte_ranges import ByteRange, Checksums
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.storage.source import Source
+from avgtasks.utils import limits
 
 _READ_ELEMENTS = 2**20
 _SMALL_SPAN = 2**14

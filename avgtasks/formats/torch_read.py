@@ -6,7 +6,6 @@ import re
 import struct
 from typing import Any
 
-from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats import dtypes, filenames, inert, tensor_calls
 from avgtasks.formats.boxes import slabs
@@ -18,6 +17,7 @@ from avgtasks.formats.tensors import StoredTensor, strided
 from avgtasks.formats.trees import counters_in, optimizer_step_node
 from avgtasks.formats.ziparchive import FOLDER, ZipReader
 from avgtasks.storage.source import Source, Stream
+from avgtasks.utils import limits
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 STORAGE_DTYPES = {

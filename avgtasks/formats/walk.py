@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from avgtasks import limits
 from avgtasks.storage.disk import LocalFolder
 from avgtasks.storage.source import Folder
+from avgtasks.utils import limits
 
 
 def walk(

@@ -8,12 +8,12 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from avgtasks import limits
 from avgtasks.errors import InputError, damaged
 from avgtasks.formats.byte_ranges import ByteRange, PiecewiseCrc, Window
 from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.crc import crc32
 from avgtasks.storage.source import MemorySource, Source, Stream
+from avgtasks.utils import limits
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _LOCAL_SIZES = struct.Struct("<4s22x2H")  # its signature, and the lengths of what follows it

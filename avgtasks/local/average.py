@@ -22,12 +22,13 @@ from avgtasks.local.output import (
 )
 from avgtasks.local.overwriting import check_spares_inputs, write_output
 from avgtasks.local.stores import any_store
-from avgtasks.merging import Merge, layers_of, numbers_after_ranking
-from avgtasks.options import Dtype, Integers, Keys, Options, lower_case, parse_weights
-from avgtasks.progress import progress_line
-from avgtasks.records import Averaged, AveragedInput, Mode, SearchMethod, Selection, Skipped
+from avgtasks.records import Averaged, AveragedInput, Selection, Skipped
 from avgtasks.reports import plots
-from avgtasks.reports.findings import Findings
+from avgtasks.reports.findings import SearchSummary
+from avgtasks.settings.evaluation import Mode, SearchMethod
+from avgtasks.settings.merge import Merge, layers_of, numbers_after_ranking
+from avgtasks.settings.options import Dtype, Integers, Keys, Options, lower_case, parse_weights
+from avgtasks.utils.progress import progress_line
 
 
 def average(
@@ -228,7 +229,7 @@ def average(
     )
 
 
-def _narrowed(findings: Findings, choice: Choice) -> Selection:
+def _narrowed(findings: SearchSummary, choice: Choice) -> Selection:
     """The inputs that an evaluator has kept. The others go into the account."""
     selection, used = findings.selection, findings.selection.used
     unused = [ref for ref in selection.checkpoints if ref not in used]

@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from avgtasks import limits
+from avgtasks.discovery.ambiguity import About
 from avgtasks.discovery.choosing import Choice, Request, choose, settle
-from avgtasks.discovery.doubts import About
 from avgtasks.discovery.names import MOMENTS, parse
 from avgtasks.discovery.selection import PlainRules
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.errors import InputError, listing
 from avgtasks.records import Ref
+from avgtasks.utils import limits
 
 _REASONS_SHOWN = 5
 

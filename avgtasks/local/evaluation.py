@@ -6,10 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
-from avgtasks.direction import usual_mode
 from avgtasks.errors import InputError, listing
-from avgtasks.options import Weighting
-from avgtasks.records import Mode, SearchMethod
+from avgtasks.settings.evaluation import Mode, SearchMethod, usual_mode
+from avgtasks.settings.options import Weighting
 
 
 @dataclasses.dataclass(frozen=True)

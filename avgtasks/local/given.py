@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from avgtasks import limits, storage
+from avgtasks import storage
 from avgtasks.discovery.inputs import series_at
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.engine.digests import tensors_in
@@ -13,6 +13,7 @@ from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.layout import open_checkpoint
+from avgtasks.utils import limits
 
 StrPath = str | os.PathLike[str]
 Input = StrPath | Mapping[str, Any]

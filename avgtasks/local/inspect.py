@@ -22,7 +22,7 @@ from avgtasks.formats.boxes import slabs
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.local.mixing import from_one_run
 from avgtasks.local.stores import any_store
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
 
 _BOX_ELEMENTS = 2**18
 

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from avgtasks import storage
-from avgtasks.discovery.bases import open_base
+from avgtasks.discovery.exclusions import open_base
 from avgtasks.discovery.series import Listed
 from avgtasks.engine.merge import Statistics, plan_merge
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.local.given import Input, open_input
-from avgtasks.merging import Merge
-from avgtasks.options import Options, Weighting
 from avgtasks.records import Ref, Selection
+from avgtasks.settings.merge import Merge
+from avgtasks.settings.options import Options, Weighting
 
 _SAVED_DURING_A_RUN = re.compile(r"(checkpoint|ckpt|step|epoch|iter)\D?\d+", re.I)
 

@@ -5,26 +5,26 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from avgtasks.command_line import USUAL_TIMEOUT_SECONDS
 from avgtasks.discovery.selection import PlainRules
 from avgtasks.errors import InputError
 from avgtasks.evaluators.command import CommandEvaluator
 from avgtasks.evaluators.scripts import named_files, script_files
-from avgtasks.live_functions import LiveFunction
 from avgtasks.local.evaluation import Evaluation
 from avgtasks.local.mixing import Mixer
 from avgtasks.models import fingerprint
 from avgtasks.models.score import Scores, legal_key, read_scores
 from avgtasks.models.user_code import UserCode, blamed
-from avgtasks.options import Weighting
-from avgtasks.records import USUAL_BUDGET, Mix, Selection, Trial
-from avgtasks.reports.findings import Findings
+from avgtasks.records import Mix, Selection, Trial
+from avgtasks.reports.findings import SearchSummary
 from avgtasks.search import choice
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.kept_scores import KeptScores, can_keep
 from avgtasks.search.merges import Given
-from avgtasks.search.strategies import Settings
+from avgtasks.search.strategies import SearchSettings
 from avgtasks.search.trials import Measure
+from avgtasks.settings.evaluation import USUAL_BUDGET, USUAL_TIMEOUT_SECONDS
+from avgtasks.settings.options import Weighting
+from avgtasks.utils.live_functions import LiveFunction
 
 
 class LocalSearch:
@@ -37,7 +37,7 @@ class LocalSearch:
 
     def run(
         self, selection: Selection, weighting: Weighting, *, names_method: bool, force: bool
-    ) -> Findings:
+    ) -> SearchSummary:
         """Choose. With `force`, earlier scores are used only if one of them comes out again."""
         evaluation, mode = self._evaluation, self._evaluation.direction
         kept, winner = self._kept_scores(selection, force), None
@@ -55,7 +55,9 @@ class LocalSearch:
             found = choice.searched(
                 selection,
                 kept.around(self._scorer(selection), refs, in_batches=False),
-                Settings(evaluation.search, mode, evaluation.budget or USUAL_BUDGET, given=given),
+                SearchSettings(
+                    evaluation.search, mode, evaluation.budget or USUAL_BUDGET, given=given
+                ),
                 one_run=all(ref.step is not None for ref in refs),
                 is_rescored=bool(evaluation.best),
             )
@@ -63,7 +65,7 @@ class LocalSearch:
             if not math.isfinite(winner.score):
                 raise InputError(f"No candidate has a finite {self._metric}. Check the evaluator.")
         selection = selection.with_notices(*kept.notices)
-        return Findings(selection, trials, winner, self._metric, self._metric, mode)
+        return SearchSummary(selection, trials, winner, self._metric, self._metric, mode)
 
     def _scorer(self, selection: Selection) -> Callable[[Sequence[Mix]], list[Measure]]:
         @choice.unless_too_large

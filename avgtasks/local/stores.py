@@ -50,7 +50,7 @@ class _Opener:
             if uris.is_mlflows(uri):
                 raise InputError(f"{uri} is in MLflow. Run `pip install mlflow`.")
             return None
-        from avgtasks.session import Session
+        from avgtasks.pipeline.session import Session
 
         with self._lock:
             if self._open_in_mlflow is None:

@@ -10,10 +10,10 @@ from avgtasks.engine.devices import resolve_device
 from avgtasks.errors import InputError
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.lazy import torch
 from avgtasks.models.user_code import UserCode, blamed
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.scratch import Scratch
+from avgtasks.utils.lazy import torch
 
 if TYPE_CHECKING:
     from avgtasks.models.load import ModelLoader

@@ -6,7 +6,8 @@ import numpy as np
 import numpy.typing as npt
 
 from avgtasks.models.score import Floats
-from avgtasks.records import Interval, Mode
+from avgtasks.records import Interval
+from avgtasks.settings.evaluation import Mode
 
 Counts = npt.NDArray[np.intp]
 

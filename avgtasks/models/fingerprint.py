@@ -16,10 +16,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from avgtasks.errors import InputError
-from avgtasks.lazy import torch
-from avgtasks.live_functions import LiveFunction
 from avgtasks.models.imports import import_closure
 from avgtasks.models.user_code import UserCode, module_of, turn
+from avgtasks.utils.lazy import torch
+from avgtasks.utils.live_functions import LiveFunction
 
 # Signs of code whose imports cannot be followed by reading it.
 _CHANGES_IMPORTS = re.compile(

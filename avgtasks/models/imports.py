@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 
-from avgtasks import limits
-from avgtasks.lazy import torch
 from avgtasks.models.modules import is_library
 from avgtasks.models.user_code import blamed
+from avgtasks.utils import limits
+from avgtasks.utils.lazy import torch
 
 
 def import_closure(

@@ -9,7 +9,7 @@ from avgtasks.engine.names import clean_keys
 from avgtasks.engine.states import State
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats.sections import is_extra_state
-from avgtasks.lazy import torch
+from avgtasks.utils.lazy import torch
 
 
 def match_keys(expected: State, given: State, name: str, origin: str) -> dict[str, str]:

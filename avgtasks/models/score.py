@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from avgtasks import lazy
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.lazy import torch
 from avgtasks.models.user_code import UserCode
-from avgtasks.progress import status
+from avgtasks.utils import lazy
+from avgtasks.utils.lazy import torch
+from avgtasks.utils.progress import status
 
 PER_EXAMPLE = "per_example"
 _MOST_METRICS = 1000

@@ -12,11 +12,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from avgtasks import lazy, redaction
+from avgtasks import redaction
 from avgtasks.errors import AvgtasksError, InputError, suggestion
-from avgtasks.lazy import torch
-from avgtasks.live_functions import LiveFunction
 from avgtasks.models.modules import PrivateModules, is_library
+from avgtasks.utils import lazy
+from avgtasks.utils.lazy import torch
+from avgtasks.utils.live_functions import LiveFunction
 
 # Imports, random generators and torch's tracing belong to the whole process, so runs take turns.
 turn = threading.RLock()

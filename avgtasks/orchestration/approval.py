@@ -13,8 +13,8 @@ from prefect.states import Cancelling
 from avgtasks.errors import InputError
 from avgtasks.orchestration.labels import label_flow_run, version_tag
 from avgtasks.orchestration.server import prefect_server, require_server
-from avgtasks.progress import tell
 from avgtasks.records import Version
+from avgtasks.utils.progress import tell
 
 _SECONDS = 24 * 3600
 # Servers up to this one take a deployed run's slot away when it pauses, which crashes the run.

@@ -15,11 +15,11 @@ from prefect.cache_policies import NO_CACHE
 from avgtasks.errors import InputError, UnavailableError
 from avgtasks.orchestration.sessions import open_session
 from avgtasks.orchestration.stored_code import store_code
-from avgtasks.progress import waiting_for
-from avgtasks.recipe.needs import Making
+from avgtasks.pipeline.session import Session
+from avgtasks.pipeline.shards import Spread, Work
+from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Selection
-from avgtasks.session import Session
-from avgtasks.stages.average.spread import Spread, Work
+from avgtasks.utils.progress import waiting_for
 
 _CONNECT_SECONDS, _LOOK_SECONDS = 15, 5
 # Enough for a cluster that starts its machines when work arrives.
@@ -34,7 +34,7 @@ class _Job:
     connection: str | None
     address: dict[str, str]
     work: Work
-    making: Making
+    config: AverageConfig
     selection: Selection
 
 
@@ -50,7 +50,7 @@ class _Worker:
             if job.id not in self._prepared:
                 self._let_go()
                 session = self._held.enter_context(open_session(job.connection, **job.address))
-                work = job.work(session, job.making, job.selection)
+                work = job.work(session, job.config, job.selection)
                 self._prepared[job.id] = self._held.enter_context(work)
             return self._prepared[job.id](item)
 
@@ -80,14 +80,14 @@ def _end_on_worker(job_id: str) -> None:
 
 
 @contextmanager
-def dask_cluster(session: Session, making: Making, scheduler: str) -> Iterator[Spread]:
+def dask_cluster(session: Session, config: AverageConfig, scheduler: str) -> Iterator[Spread]:
     """Connect to a scheduler, and give the way to hand work to it."""
     if find_spec("prefect_dask") is None:
         raise InputError("--dask needs prefect-dask. Install avgtasks with its `dask` extra.")
     from prefect_dask.task_runners import DaskTaskRunner
 
-    code = store_code(session, making.code, making.register.experiment)
-    travelling = dataclasses.replace(making, code=code)
+    code = store_code(session, config.code, config.register.experiment)
+    travelling = dataclasses.replace(config, code=code)
     address = session.block, session.connection.address.for_other_machines()
     with DaskTaskRunner(address=scheduler, client_kwargs={"timeout": _CONNECT_SECONDS}) as runner:
 

@@ -18,11 +18,11 @@ from avgtasks.orchestration.parameters import check_storable
 from avgtasks.orchestration.server import prefect_server
 from avgtasks.orchestration.sessions import open_session
 from avgtasks.orchestration.stored_code import store_code
+from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Recipe
-from avgtasks.recipe.needs import Code
-from avgtasks.session import Session
+from avgtasks.recipe.stage_config import Code
 from avgtasks.tracking.address import WORKSPACE
-from avgtasks.tracking.fitness import check_can_register
+from avgtasks.tracking.preflight import check_can_register
 from avgtasks.tracking.runs import check_source
 
 

@@ -18,13 +18,13 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Cancelling
 
 from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.lazy import torch
 from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
 from avgtasks.orchestration.parameters import check_storable
-from avgtasks.progress import waiting_for
+from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Recipe
-from avgtasks.session import Session
 from avgtasks.tracking.results import Results
+from avgtasks.utils.lazy import torch
+from avgtasks.utils.progress import waiting_for
 
 _POLL_SECONDS = 1
 _PARENT = "avgtasks-parent:"

@@ -16,8 +16,8 @@ from prefect.runtime import flow_run
 from avgtasks.errors import AvgtasksError, UnavailableError
 from avgtasks.orchestration import outages
 from avgtasks.orchestration.server import prefect_server, server_url
-from avgtasks.progress import waiting_for
 from avgtasks.storage.locks import machine_lock
+from avgtasks.utils.progress import waiting_for
 
 _LEASE_SECONDS = 60  # the shortest that Prefect allows; a killed run's slot is free after it
 

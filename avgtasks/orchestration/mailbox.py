@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Register
 from avgtasks.records import Evaluation, RegisteredAverage, Selection, UploadedAverage
-from avgtasks.session import Session
 from avgtasks.storage.source import read_json
 from avgtasks.tracking import lineage
 from avgtasks.tracking.results import Results

@@ -14,7 +14,7 @@ import httpx
 from prefect import get_client
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
-from avgtasks.progress import waiting_for
+from avgtasks.utils.progress import waiting_for
 
 RESTART_SECONDS = 120
 _LOOK_SECONDS = 3

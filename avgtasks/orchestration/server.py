@@ -11,7 +11,7 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
 from avgtasks.orchestration.embedded import embedded_server, is_embedded
 from avgtasks.orchestration.outages import watched
-from avgtasks.progress import status, waiting_for
+from avgtasks.utils.progress import status, waiting_for
 
 
 def server_url() -> str | None:

@@ -18,11 +18,11 @@ from prefect.runtime import deployment
 
 from avgtasks.blocks import MlflowConnection
 from avgtasks.errors import InputError
-from avgtasks.session import Session
+from avgtasks.pipeline.session import Session
 from avgtasks.storage.scratch import Scratch, cache_root
 from avgtasks.tracking.address import WORKSPACE, Address
-from avgtasks.tracking.patience import shorten_waits
 from avgtasks.tracking.signing import Credentials
+from avgtasks.tracking.timeouts import shorten_waits
 
 # Prefect copies the context into the threads of `.submit` and `.map`.
 _current: ContextVar[Session | None] = ContextVar("avgtasks_session", default=None)

@@ -8,12 +8,12 @@ from pathlib import Path
 from avgtasks.errors import InputError
 from avgtasks.evaluators.command import check_script
 from avgtasks.evaluators.scripts import script_files
-from avgtasks.live_functions import LiveFunction
 from avgtasks.models.imports import bundle
 from avgtasks.models.user_code import module_of
-from avgtasks.recipe.needs import Code
-from avgtasks.session import Session
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import Code
 from avgtasks.tracking.results import Results
+from avgtasks.utils.live_functions import LiveFunction
 
 
 def store_code(session: Session, code: Code, experiment: str) -> Code:

@@ -1,6 +1,5 @@
 """What the user wants: the schema, its YAML, and drafts."""
 
-from avgtasks.direction import usual_mode
 from avgtasks.recipe.judging import Evaluate, Promote
 from avgtasks.recipe.schema import Recipe
 from avgtasks.recipe.sections import (
@@ -9,7 +8,8 @@ from avgtasks.recipe.sections import (
     Register,
     Select,
 )
-from avgtasks.recipe.source import Source
+from avgtasks.recipe.source import SourceSection
+from avgtasks.settings.evaluation import usual_mode
 
 __all__ = [
     "AverageSection",
@@ -19,6 +19,6 @@ __all__ = [
     "Recipe",
     "Register",
     "Select",
-    "Source",
+    "SourceSection",
     "usual_mode",
 ]

@@ -16,7 +16,7 @@ from avgtasks.errors import InputError, listing
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import ROOT, Checkpoint
 from avgtasks.formats.sections import CONTAINERS
-from avgtasks.recipe import AverageSection, Select, Source, usual_mode
+from avgtasks.recipe import AverageSection, Select, SourceSection, usual_mode
 from avgtasks.records import Ref
 
 # Half of a series: a search has a choice, and early checkpoints do not drag a plain mean down.
@@ -48,7 +48,7 @@ register:
 class Training:
     """What a draft needs to know of a run, or of some paths."""
 
-    source: Source
+    source: SourceSection
     title: str
     # Its experiment's name, or its folder's.
     name: str
@@ -59,9 +59,9 @@ class Training:
 
 
 # Gives the checkpoints that some sections select, or raises.
-Discover = Callable[[Source, Select, AverageSection], Sequence[Ref]]
+Discover = Callable[[SourceSection, Select, AverageSection], Sequence[Ref]]
 # Gives the offset that the evidence settled between a source's steps and a metric's, if any.
-FindOffset = Callable[[Source, str], int | None]
+FindOffset = Callable[[SourceSection, str], int | None]
 
 
 def draft(
@@ -88,7 +88,7 @@ def draft(
     )
 
 
-def _source_lines(source: Source, experiment: str) -> list[str]:
+def _source_lines(source: SourceSection, experiment: str) -> list[str]:
     lines = []
     if source.runs:
         lines.append(f"runs: [{json.dumps(source.runs[0])}]")
@@ -107,7 +107,7 @@ def _source_lines(source: Source, experiment: str) -> list[str]:
 def _select(
     discover: Discover,
     find_offset: FindOffset,
-    source: Source,
+    source: SourceSection,
     training: Training,
     section: str | None = None,
 ) -> tuple[list[str], Sequence[Ref]]:

@@ -16,13 +16,19 @@ from pydantic import (
     model_validator,
 )
 
-from avgtasks.command_line import split_command
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.live_functions import LiveFunction
-from avgtasks.options import check_device, check_step_format, lower_case, parse_steps, parse_weights
 from avgtasks.recipe.placeholders import names_in
 from avgtasks.redaction import redact
+from avgtasks.settings.evaluation import split_command
+from avgtasks.settings.options import (
+    check_device,
+    check_step_format,
+    lower_case,
+    parse_steps,
+    parse_weights,
+)
 from avgtasks.storage.uris import refuse_secrets
+from avgtasks.utils.live_functions import LiveFunction
 
 # pydantic puts a label for each side of a union in an error's location, among the real keys.
 _AS_TEXT = "<text>"

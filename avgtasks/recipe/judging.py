@@ -4,7 +4,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from avgtasks.direction import required_mode, usual_mode
 from avgtasks.recipe.fields import (
     ANY_CASE,
     Alias,
@@ -18,7 +17,7 @@ from avgtasks.recipe.fields import (
     Text,
     Texts,
 )
-from avgtasks.records import Mode
+from avgtasks.settings.evaluation import Mode, required_mode, usual_mode
 
 
 class Harness(Section):

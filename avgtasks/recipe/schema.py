@@ -23,7 +23,7 @@ from avgtasks.recipe.sections import (
     Register,
     Select,
 )
-from avgtasks.recipe.source import Source
+from avgtasks.recipe.source import SourceSection
 from avgtasks.redaction import masked
 
 
@@ -53,7 +53,7 @@ class Recipe(Section):
         pydantic.ValidationError: A key is unknown or missing, or a value will not do.
     """
 
-    source: Source
+    source: SourceSection
     select: Select = Select()
     average: AverageSection = AverageSection()
     model: Model = Model()

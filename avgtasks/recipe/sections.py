@@ -7,10 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from avgtasks import storage
-from avgtasks.direction import required_mode
 from avgtasks.errors import InputError
-from avgtasks.merging import Layer, Merge
-from avgtasks.options import Dtype, Integers, Keys, Options, parse_weights
 from avgtasks.recipe.fields import (
     ANY_CASE,
     Arguments,
@@ -24,7 +21,9 @@ from avgtasks.recipe.fields import (
     Uri,
     Weights,
 )
-from avgtasks.records import USUAL_BUDGET, Mode, SearchMethod
+from avgtasks.settings.evaluation import USUAL_BUDGET, Mode, SearchMethod, required_mode
+from avgtasks.settings.merge import Layer, Merge
+from avgtasks.settings.options import Dtype, Integers, Keys, Options, parse_weights
 
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"]
 

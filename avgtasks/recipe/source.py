@@ -14,7 +14,7 @@ from avgtasks.recipe.fields import ModelUris, Paths, RunIds, Section, StepFormat
 from avgtasks.recipe.placeholders import filled, names_in
 
 
-class Source(Section):
+class SourceSection(Section):
     """Where the checkpoints are: at paths, in runs, in an experiment or in registered versions."""
 
     runs: RunIds = ()

@@ -12,8 +12,8 @@ from typing import Any
 import charset_normalizer
 import yaml
 
-from avgtasks import limits
 from avgtasks.errors import InputError
+from avgtasks.utils import limits
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _MOST_VALUES = 100_000  # aliases can multiply a small file without end

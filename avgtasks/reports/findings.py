@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from avgtasks.records import Mode, ScoredCandidate, Selection, Trial
-from avgtasks.tables import number
+from avgtasks.records import ScoredCandidate, Selection, Trial
+from avgtasks.settings.evaluation import Mode
+from avgtasks.utils.tables import number
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchSummary:
     selection: Selection
     trials: Sequence[Trial]
     winner: Trial | None

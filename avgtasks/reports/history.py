@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 from avgtasks.errors import listing
-from avgtasks.tables import number
 from avgtasks.tracking import tags
 from avgtasks.tracking.history import Event, History, Story
+from avgtasks.utils.tables import number
 
 _MOST_SCORES, _MOST_INPUTS = 6, 12
 _NO_RECORD = "It was set in MLflow, or by another tool."

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from avgtasks.records import Ref, Trial, single_scores
 from avgtasks.reports.drawing import ACCENT, CHOSEN, CURVES, OTHER, drawing, legend, shortened
-from avgtasks.reports.findings import Findings
-from avgtasks.tables import number
+from avgtasks.reports.findings import SearchSummary
+from avgtasks.utils.tables import number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 _MOST_LABELS = 12
 
 
-def draw(findings: Findings, path: Path, title: str = "", verdict: str = "") -> None:
+def draw(findings: SearchSummary, path: Path, title: str = "", verdict: str = "") -> None:
     """Draw the panels that have something to show, if any has."""
     selection, trials = findings.selection, findings.trials
     scored = any(ref.metric is not None for ref in selection.checkpoints)
-    panels: list[Callable[[Axes, Findings], None]] = []
+    panels: list[Callable[[Axes, SearchSummary], None]] = []
     if (scored or trials) and len((*selection.checkpoints, *selection.others)) > 1:
         panels.append(_over_training)
     if findings.winner and len(selection.checkpoints) > 1:
@@ -39,7 +39,7 @@ def draw(findings: Findings, path: Path, title: str = "", verdict: str = "") -> 
             panel(axes, findings)
 
 
-def _over_training(axes: "Axes", findings: Findings) -> None:
+def _over_training(axes: "Axes", findings: SearchSummary) -> None:
     selection, metric = findings.selection, findings.ranking_metric
     scores = {ref: ref.metric for ref in (*selection.others, *selection.checkpoints)}
     if all(score is None for score in scores.values()):
@@ -83,7 +83,7 @@ def _over_training(axes: "Axes", findings: Findings) -> None:
     legend(axes, columns=2)
 
 
-def _candidates(axes: "Axes", findings: Findings) -> None:
+def _candidates(axes: "Axes", findings: SearchSummary) -> None:
     trials = [trial for trial in findings.trials if math.isfinite(trial.score)]
     groups = {
         "tried": ([t for t in trials if not t.candidate.refreshed], OTHER, 18),
@@ -102,7 +102,7 @@ def _candidates(axes: "Axes", findings: Findings) -> None:
         legend(axes)
 
 
-def _over_scale(axes: "Axes", findings: Findings) -> None:
+def _over_scale(axes: "Axes", findings: SearchSummary) -> None:
     """The merges of the winner's checkpoints: a line for each method, at its best density."""
     assert findings.winner
     winner, sign = findings.winner, -1 if findings.mode == "max" else 1
@@ -133,7 +133,7 @@ def _over_scale(axes: "Axes", findings: Findings) -> None:
     legend(axes)
 
 
-def _comparison(axes: "Axes", findings: Findings) -> None:
+def _comparison(axes: "Axes", findings: SearchSummary) -> None:
     scores = findings.contenders
     for place, score in enumerate(scores.values()):
         if math.isfinite(score):

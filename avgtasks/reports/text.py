@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from avgtasks.errors import listing
 from avgtasks.models.score import legal_key
-from avgtasks.recipe.needs import Judging
+from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Average, Evaluation, Trial
-from avgtasks.reports.findings import Findings, candidate_rows
-from avgtasks.tables import number, table
+from avgtasks.reports.findings import SearchSummary, candidate_rows
+from avgtasks.utils.tables import number, table
 
 _BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000
 _BRIEF_ROWS = 12
@@ -20,18 +20,18 @@ Row = Sequence[str]
 
 @dataclass(frozen=True)
 class Report:
-    judging: Judging
+    config: GateConfig
     average: Average
     evaluation: Evaluation | None
     verdict: str = "This version has not been judged yet."
 
     @property
     def metric(self) -> str:
-        return legal_key(self.judging.evaluate.metric) if self.judging.evaluate else ""
+        return legal_key(self.config.evaluate.metric) if self.config.evaluate else ""
 
     @property
     def ranking_metric(self) -> str:
-        return self.judging.ranked_by or self.metric or "score"
+        return self.config.ranked_by or self.metric or "score"
 
     @property
     def winner(self) -> Trial | None:
@@ -44,9 +44,9 @@ class Report:
                 return trial
         return None
 
-    def findings(self) -> Findings:
-        evaluate = self.judging.evaluate
-        return Findings(
+    def findings(self) -> SearchSummary:
+        evaluate = self.config.evaluate
+        return SearchSummary(
             self.average.selection,
             self.average.trials,
             self.winner,
@@ -134,12 +134,12 @@ def _score_rows(report: Report) -> list[Row]:
 
 
 def markdown(report: Report, *, brief: bool = False) -> str:
-    judging, selection = report.judging, report.average.selection
+    config, selection = report.config, report.average.selection
     blocks = [f"**{escaped(report.verdict)}**", escaped(_method(report))]
     if selection.notices:
         blocks.append("\n".join(f"- {escaped(notice[:600])}" for notice in selection.notices))
-    if judging.evaluate and (contenders := report.contenders()):
-        function = judging.gate_evaluator.name
+    if config.evaluate and (contenders := report.contenders()):
+        function = config.gate_evaluator.name
         blocks += _section(
             f"Scores from {function}", ["metric", *contenders], _score_rows(report), brief
         )
@@ -159,8 +159,8 @@ def markdown(report: Report, *, brief: bool = False) -> str:
     blocks += _section(
         title, ["checkpoint", "step", report.ranking_metric, "weight"], inputs, brief
     )
-    if report.average.trials and judging.evaluate:
-        title = f"Candidates, scored by {judging.search_evaluator.name}"
+    if report.average.trials and config.evaluate:
+        title = f"Candidates, scored by {config.search_evaluator.name}"
         rows = candidate_rows(report.findings().candidates())
         blocks += _section(title, ["candidate", "checkpoints", report.metric], rows, brief)
     if brief:

@@ -14,11 +14,11 @@ from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Plan
 from avgtasks.engine.states import skeleton, with_tensors
 from avgtasks.errors import InputError
-from avgtasks.lazy import torch
 from avgtasks.models.keys import match_keys
-from avgtasks.progress import progress_line
 from avgtasks.search.input_format import write_like_input
 from avgtasks.storage.scratch import owned_folder
+from avgtasks.utils.lazy import torch
+from avgtasks.utils.progress import progress_line
 
 if TYPE_CHECKING:
     from avgtasks.models.load import ModelLoader

@@ -8,18 +8,19 @@ from avgtasks.discovery.selection import Chooser, Rules, best_first, weighted
 from avgtasks.engine import outputs
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError, NonFiniteError, TooLargeError
-from avgtasks.merging import METHODS, PLAIN
-from avgtasks.options import Weighting
-from avgtasks.records import Mix, Mode, Ref, Selection, Skipped, Trial, single_scores
-from avgtasks.search.strategies import Pool, Settings, search, single
+from avgtasks.records import Mix, Ref, Selection, Skipped, Trial, single_scores
+from avgtasks.search.strategies import Pool, SearchSettings, search, single
 from avgtasks.search.trials import Measure, Scorer
+from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.merge import METHODS, PLAIN
+from avgtasks.settings.options import Weighting
 
 _FEWEST_FOR_A_DOUBT = 3
 Planner = Callable[[Selection], Plan]
 
 
 @dataclasses.dataclass(frozen=True)
-class Found:
+class SearchResult:
     """What a search came to. The selection's weights are the winner's."""
 
     selection: Selection
@@ -130,12 +131,12 @@ def rescored(
 def searched(
     selection: Selection,
     score: Scorer,
-    settings: Settings,
+    settings: SearchSettings,
     *,
     one_run: bool,
     logged_mode: Mode | None = None,
     is_rescored: bool = False,
-) -> Found:
+) -> SearchResult:
     """Search for the best mix.
 
     `logged_mode` is how the refs' logged scores rank, if they have any. After a rescoring,
@@ -157,7 +158,7 @@ def searched(
     finite = {at: value for at, value in single_scores(trials).items() if math.isfinite(value)}
     best = min(finite, key=lambda at: (sign * finite[at], -at), default=-1)
     notices = _if_all_equal([trial.score for trial in trials])
-    return Found(selection.with_notices(*notices), winner, tuple(trials), refs[best])
+    return SearchResult(selection.with_notices(*notices), winner, tuple(trials), refs[best])
 
 
 def _labels(refs: Sequence[Ref]) -> list[str]:

@@ -7,8 +7,8 @@ from avgtasks.engine import loop, outputs
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.formats import safetensors_file
-from avgtasks.progress import progress_line
 from avgtasks.search.copies import copies_of
+from avgtasks.utils.progress import progress_line
 
 
 def write_like_input(plan: Plan, folder: Path) -> Path:

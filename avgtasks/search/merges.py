@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from avgtasks.errors import InputError
-from avgtasks.merging import METHODS, PLAIN, Merge
 from avgtasks.records import Mix
 from avgtasks.search.climbing import Climb
 from avgtasks.search.trials import Trials
+from avgtasks.settings.merge import METHODS, PLAIN, Merge
 
 # How far to go, where 0 is the base and 1 is about the inputs' mean.
 _REACHES = (

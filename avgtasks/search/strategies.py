@@ -4,12 +4,13 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-from avgtasks.merging import METHODS
-from avgtasks.options import normalised, shares
-from avgtasks.records import Mix, Mode, SearchMethod, Trial
+from avgtasks.records import Mix, Trial
 from avgtasks.search.climbing import Climb
 from avgtasks.search.merges import Given, MergeSearch
 from avgtasks.search.trials import Measure, Scorer, Trials
+from avgtasks.settings.evaluation import Mode, SearchMethod
+from avgtasks.settings.merge import METHODS
+from avgtasks.settings.options import normalised, shares
 
 _SHORT_LIST = 3
 # Window sizes grow by about a quarter, so that this many steps double one.
@@ -19,7 +20,7 @@ _GREEDY_PATIENCE = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class SearchSettings:
     method: SearchMethod
     mode: Mode
     budget: int
@@ -47,14 +48,14 @@ def single(position: int, labels: Sequence[str]) -> Mix:
     return Mix(weights, label=labels[position])
 
 
-def search(pool: Pool, settings: Settings, score: Scorer) -> tuple[Trial, list[Trial]]:
+def search(pool: Pool, settings: SearchSettings, score: Scorer) -> tuple[Trial, list[Trial]]:
     """The winner and every trial, in the order tried. docs/methods.md describes the steps."""
     trials = Trials(score, settings.mode, settings.budget)
     return _Search(pool, settings, trials).run(), trials.all()
 
 
 class _Search:
-    def __init__(self, pool: Pool, settings: Settings, trials: Trials) -> None:
+    def __init__(self, pool: Pool, settings: SearchSettings, trials: Trials) -> None:
         self._pool, self._settings, self._trials = pool, settings, trials
         self._count = len(pool.labels)
         # Best first, as far as is known without scoring them.

@@ -12,7 +12,7 @@ from avgtasks.formats.sections import words
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.formats.trees import as_mapping
 from avgtasks.models.keys import wrapper_prefix
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
 
 _PROGRESS_WORDS = {"loss", "losses", "history", "metrics", "loops", "callbacks", "schedulers"}
 _SETTINGS_WORDS = {"args", "arguments", "cfg", "config", "hparams", "opt", "options", "settings"}

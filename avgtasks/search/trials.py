@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from avgtasks.models.score import Scores, legal_key
-from avgtasks.records import Mix, Mode, Trial
+from avgtasks.records import Mix, Trial
+from avgtasks.settings.evaluation import Mode
 
 # Scores that differ by less than this share of their size count as equal.
 _LEAST_NOISE = 1e-3

@@ -7,8 +7,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from avgtasks.errors import AvgtasksError
-from avgtasks.progress import waiting_for
 from avgtasks.storage.scratch import cache_root
+from avgtasks.utils.progress import waiting_for
 
 
 def lock_file(name: str) -> Path:

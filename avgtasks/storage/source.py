@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from avgtasks import limits
 from avgtasks.errors import damaged
+from avgtasks.utils import limits
 
 
 class Source(ABC):

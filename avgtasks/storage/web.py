@@ -8,13 +8,13 @@ from urllib.parse import urljoin
 import requests
 import urllib3
 
-from avgtasks import limits
 from avgtasks.storage.downloads import Downloads
 from avgtasks.storage.failures import Calling
 from avgtasks.storage.http import HttpObject
 from avgtasks.storage.remote import ATTEMPTS, CONNECT_SECONDS, READ_SECONDS
 from avgtasks.storage.source import Folder, Source
 from avgtasks.storage.tree import Entry, listed_folder
+from avgtasks.utils import limits
 
 _CONNECTIONS = 16
 _SIZING_THREADS = 4

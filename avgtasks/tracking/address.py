@@ -93,7 +93,7 @@ def _read_from_mlflow() -> Address:
     )
 
 
-class Loan:
+class MlflowEnvGuard:
     """Shows a run's address to the recipe's code, and takes back what that code changes.
 
     The code sees its own changes again the next time that it runs. Nobody else does.

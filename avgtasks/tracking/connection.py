@@ -18,10 +18,10 @@ from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, root_cause
-from avgtasks.progress import waiting_for
 from avgtasks.tracking import environment
 from avgtasks.tracking.address import Address
 from avgtasks.tracking.signing import signed_in
+from avgtasks.utils.progress import waiting_for
 
 T = TypeVar("T")
 _CHECK_TIMEOUT_SECONDS, _GIVEN_UP_SECONDS = 4, 45

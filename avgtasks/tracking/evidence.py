@@ -5,7 +5,7 @@ import re
 
 from avgtasks.discovery.scores.branches import abandoned_branch
 from avgtasks.discovery.scores.evidence import Evidence
-from avgtasks.discovery.scores.history import History
+from avgtasks.discovery.scores.history import MetricHistory
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.steps import step_in
 from avgtasks.errors import ChangedError, InputError, listing
@@ -41,7 +41,7 @@ def evidence_of(series: RunSeries, metric: str | None) -> Evidence:
     info = series.run.info
     return Evidence(
         [_ListedSave(listed) for listed in series.listed],
-        series.history(metric) if metric else History(()),
+        series.history(metric) if metric else MetricHistory(()),
         finished=info.status == "FINISHED",
         ended_at=info.end_time / 1000 if info.end_time else None,
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from mlflow.entities import Run
 
 from avgtasks import storage
-from avgtasks.recipe import Source
+from avgtasks.recipe import SourceSection
 from avgtasks.recipe.placeholders import escaped
 from avgtasks.tracking.runs import placeholder_values
 
@@ -39,7 +39,7 @@ def logged_folders(run: Run) -> dict[str, str]:
     return dict(sorted(found.items(), key=lambda named: not names_output(named[0])))
 
 
-def likely_sources(run: Run, tracking_uri: str) -> Iterator[Source]:
+def likely_sources(run: Run, tracking_uri: str) -> Iterator[SourceSection]:
     """Sources that may lead to a run's checkpoints, and then to those of later runs."""
     run_id, starts = run.info.run_id, _starts(run)
     # Lightning puts this below `default_root_dir`, or below a tracking folder.
@@ -47,12 +47,14 @@ def likely_sources(run: Run, tracking_uri: str) -> Iterator[Source]:
     for name, value in logged_folders(run).items():
         for start in [None] if storage.is_absolute(value) else starts:
             for below in (f"/{lightning}", "/{run_id}", "/{run_name}", ""):
-                yield Source(runs=(run_id,), paths=(f"{{{name}}}{below}",), relative_to=start)
+                yield SourceSection(
+                    runs=(run_id,), paths=(f"{{{name}}}{below}",), relative_to=start
+                )
     if tracking_uri.startswith("file:"):
         starts.append(tracking_uri)
     for start in starts:
         for path in (lightning, *_near(start, run)):
-            yield Source(runs=(run_id,), paths=(f"{escaped(start).rstrip('/')}/{path}",))
+            yield SourceSection(runs=(run_id,), paths=(f"{escaped(start).rstrip('/')}/{path}",))
 
 
 def _starts(run: Run) -> list[str]:

@@ -17,7 +17,7 @@ from mlflow.utils.rest_utils import http_request
 from avgtasks.errors import ChangedError
 from avgtasks.storage.remote import ATTEMPTS, CONNECT_SECONDS, READ_SECONDS
 from avgtasks.storage.uris import MLFLOW_PROXY as SERVICE
-from avgtasks.tracking.patience import transfer_seconds
+from avgtasks.tracking.timeouts import transfer_seconds
 
 # Expired credentials give 400 on S3 and on Google's store, and an expired signature 403.
 _MAY_HAVE_EXPIRED = (400, 403)

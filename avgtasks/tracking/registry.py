@@ -22,7 +22,7 @@ TAG_CHARACTERS = 5000
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedVersion:
     """A version as the registry lists it."""
 
     version: Version
@@ -94,7 +94,7 @@ class Registry:
                 return False
         return True
 
-    def listing(self) -> list[Listed]:
+    def listing(self) -> list[ListedVersion]:
         """Every version, whoever made it, oldest first."""
         # A filter cannot quote every name, so a wildcard stands for each unusual character.
         pattern = re.sub(r"[^A-Za-z0-9 .-]", "_", self.name)
@@ -249,11 +249,11 @@ def _as_version(found: ModelVersion, created: bool = False) -> Version:
     return Version(found.name, int(found.version), created, found.run_id or None)
 
 
-def _as_listed(found: ModelVersion) -> Listed:
+def _as_listed(found: ModelVersion) -> ListedVersion:
     created = datetime.fromtimestamp(found.creation_timestamp // 1000, UTC)
     stage = None if found.current_stage in ("None", "Archived") else found.current_stage
     source, description = str(found.source), found.description
-    return Listed(_as_version(found), found.tags, created, source, stage, description)
+    return ListedVersion(_as_version(found), found.tags, created, source, stage, description)
 
 
 def _mark_tags(marks: Sequence[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunStatus
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
-from avgtasks.tracking import patience, tags
+from avgtasks.tracking import tags, timeouts
 from avgtasks.tracking.connection import Connection, tidying
 from avgtasks.tracking.deleting import abandoned_models, delete_model
 
@@ -97,7 +97,7 @@ class Results:
 
     def _upload(self, location: str, folder: Path) -> None:
         # The client's own calls keep one store for each id, whichever server it came from.
-        with patience.uploading():
+        with timeouts.uploading():
             self._connection.repository(location).log_artifacts(str(folder))
 
     def new_model(

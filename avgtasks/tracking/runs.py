@@ -9,9 +9,9 @@ from mlflow.entities import LoggedModel
 from mlflow.entities import Run as Run
 from mlflow.exceptions import MlflowException
 
-from avgtasks.discovery.scores.history import History, Point
+from avgtasks.discovery.scores.history import MetricHistory, MetricPoint
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.recipe import Source
+from avgtasks.recipe import SourceSection
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, every_page, is_missing
 
@@ -32,7 +32,7 @@ def get_run(connection: Connection, run_id: str) -> Run:
     )
 
 
-def check_source(connection: Connection, source: Source) -> None:
+def check_source(connection: Connection, source: SourceSection) -> None:
     """Fail now if the address or a run id is wrong."""
     connection.check()
     for run_id in source.runs:
@@ -53,7 +53,7 @@ def title(run: Run) -> str:
     return f"run {run.info.run_id} ({run.info.run_name})"
 
 
-def newest_first(connection: Connection, source: Source, page: int) -> Iterator[Run]:
+def newest_first(connection: Connection, source: SourceSection, page: int) -> Iterator[Run]:
     """The training runs that match in a source's experiment. Raises if there are none."""
     name, doing = source.experiment or "", f"searching experiment {source.experiment!r}"
     with connection.client(doing) as client:
@@ -147,8 +147,10 @@ def declared_steps(connection: Connection, run: Run) -> dict[str, int]:
     return {output.model_id: output.step for output in outputs.model_outputs or ()}
 
 
-def history(connection: Connection, run: Run, metric: str) -> History:
+def history(connection: Connection, run: Run, metric: str) -> MetricHistory:
     run_id = run.info.run_id
     with connection.client(f"reading the metrics of run {run_id}") as client:
         logged = client.get_metric_history(run_id, metric)
-    return History(Point(point.step, point.value, point.timestamp / 1000) for point in logged)
+    return MetricHistory(
+        MetricPoint(point.step, point.value, point.timestamp / 1000) for point in logged
+    )

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from mlflow.entities import LoggedModel, Run
 
-from avgtasks.discovery import witnesses
-from avgtasks.discovery.doubts import About
-from avgtasks.discovery.opened import OpenCheckpoints
+from avgtasks.discovery import order_checks
+from avgtasks.discovery.ambiguity import About
+from avgtasks.discovery.finding import find_matching, matcher, normalised_pattern
+from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.ordering import put_in_order, skip_earlier_saves
-from avgtasks.discovery.patterns import find_matching, matcher, normalised_pattern
-from avgtasks.discovery.scores.history import History, Point
+from avgtasks.discovery.scores.history import MetricHistory, MetricPoint
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import steps_of
@@ -33,7 +33,7 @@ class RunSeries(Series):
     missing: list[str] = field(default_factory=list)
     # The URIs of the saves that have begun, and are not listed yet.
     unfinished: list[str] = field(default_factory=list)
-    _histories: dict[tuple[str, str], History] = field(default_factory=dict)
+    _histories: dict[tuple[str, str], MetricHistory] = field(default_factory=dict)
 
     @property
     def running(self) -> bool:
@@ -48,19 +48,19 @@ class RunSeries(Series):
         """The latest value of each metric."""
         return {name: value for run in self.all_runs for name, value in run.data.metrics.items()}
 
-    def history(self, metric: str) -> History:
+    def history(self, metric: str) -> MetricHistory:
         """A metric's points. A later run's replace an earlier one's, from its first step on."""
         if not self.earlier:
             return self.history_of(self.run, metric)
-        points: list[Point] = []
+        points: list[MetricPoint] = []
         for run in self.all_runs:
             own = self.history_of(run, metric)
             if (start := first_step(own)) is not None:
                 kept = [point for point in points if point.step < start]
                 points = kept + [point for point in own.points if point.step >= start or not kept]
-        return History(points)
+        return MetricHistory(points)
 
-    def history_of(self, run: Run, metric: str) -> History:
+    def history_of(self, run: Run, metric: str) -> MetricHistory:
         if (key := (run.info.run_id, metric)) not in self._histories:
             self._histories[key] = runs.history(self.connection, run, metric)
         return self._histories[key]
@@ -69,7 +69,7 @@ class RunSeries(Series):
         return runs.declared_steps(self.connection, self.run)
 
 
-def first_step(history: History) -> int | None:
+def first_step(history: MetricHistory) -> int | None:
     """Where a run's training began. A value at step 0 far before the rest is a summary."""
     steps = history.steps
     if len(steps) > 1 and steps[0] == 0 and history.zero_is_doubtful:
@@ -128,9 +128,9 @@ def keep_the_numbered(series: RunSeries) -> None:
 def number_the_rest(series: RunSeries) -> None:
     """Scores are logged by step, so a file without one in its name gets that of its header."""
     if not series.placed():
-        witnesses.place_by_headers(series)
+        order_checks.place_by_headers(series)
     elif not any(doubt.about is About.SERIES for doubt in series.doubts):
-        witnesses.place_beside_the_numbered(series)
+        order_checks.place_beside_the_numbered(series)
 
 
 def _logged_models(

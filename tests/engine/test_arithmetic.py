@@ -19,7 +19,7 @@ from support.tensors import (
 
 from avgtasks import InputError
 from avgtasks.engine.loop import Pass
-from avgtasks.options import normalised
+from avgtasks.settings.options import normalised
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -9,7 +9,7 @@ from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.plan import validate
 from avgtasks.formats.layout import open_checkpoint
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
 from avgtasks.storage.disk import open_local
 
 STATE = {"w": torch.arange(700 * 901.0).view(700, 901), "b": torch.tensor([1, 2])}

@@ -19,8 +19,8 @@ from support.merges import (
 from avgtasks.engine import outputs
 from avgtasks.engine.statistics import largest
 from avgtasks.errors import InputError, NonFiniteError
-from avgtasks.merging import METHODS as TABLE
-from avgtasks.merging import Layer
+from avgtasks.settings.merge import METHODS as TABLE
+from avgtasks.settings.merge import Layer
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 

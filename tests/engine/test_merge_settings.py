@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 from avgtasks.errors import InputError
-from avgtasks.merging import Layer, Merge
-from avgtasks.options import parse_weights
+from avgtasks.settings.merge import Layer, Merge
+from avgtasks.settings.options import parse_weights
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from avgtasks.engine.merge import Statistics
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.review import review
 from avgtasks.errors import ChangedError, DamagedError
-from avgtasks.merging import Layer
+from avgtasks.settings.merge import Layer
 from avgtasks.storage.disk import FileSource
 
 SHAPES = {"large.weight": (700, 401), "a.bias": (33,), "b.bias": (33,), "scalar": ()}

@@ -7,7 +7,7 @@ from avgtasks.engine import outputs
 from avgtasks.engine.loop import Pass
 from avgtasks.engine.plan import validate
 from avgtasks.engine.states import as_checkpoint
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
 
 
 def plan_of(states, weights=None):

@@ -10,7 +10,7 @@ import pytest
 from support import servers
 from support.proxy import answer
 
-from avgtasks.session import Session
+from avgtasks.pipeline.session import Session
 from avgtasks.tracking import deleting
 from avgtasks.tracking.results import Results
 

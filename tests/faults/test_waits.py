@@ -10,11 +10,12 @@ from support.proxy import FaultProxy, answer
 from support.servers import Process
 from support.team import GATED
 
-from avgtasks import AvgtasksError, progress
+from avgtasks import AvgtasksError
 from avgtasks.cli import rollback
 from avgtasks.orchestration.locks import limit_name
 from avgtasks.storage.locks import machine_lock
 from avgtasks.tracking import proxy as proxying
+from avgtasks.utils import progress
 
 IMPATIENT = """
 import sys

@@ -16,7 +16,8 @@ from support import project
 from support.tensors import averaged, random_states, save_all
 
 import avgtasks
-from avgtasks import InputError, limits
+from avgtasks import InputError
+from avgtasks.utils import limits
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from avgtasks import InputError
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.plan import validate
 from avgtasks.errors import DamagedError, MismatchError
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
 
 ONNX = b"\x08\x07\x12\x07pytorch" * 20
 

@@ -24,10 +24,10 @@ from avgtasks.models.running import CPU, running
 from avgtasks.models.score import Evaluator
 from avgtasks.models.stored import StoredModel, StoredScorer
 from avgtasks.models.user_code import UserCode
-from avgtasks.options import Options
 from avgtasks.search.candidates import Candidate
-from avgtasks.search.strategies import Pool, Settings, search
+from avgtasks.search.strategies import Pool, SearchSettings, search
 from avgtasks.search.trials import Measure
+from avgtasks.settings.options import Options
 
 GPUS = torch.cuda.device_count()
 needs_a_gpu = pytest.mark.skipif(GPUS < 1, reason="needs a CUDA device")
@@ -88,7 +88,7 @@ def test_a_search_scores_each_mix_on_the_device(device):
         candidates = [Candidate(plan_of(m.weights, device), m.label, loader) for m in mixes]
         return [Measure.of(evaluator(each.model(), each.name), "loss") for each in candidates]
 
-    winner, trials = search(Pool("abcd", one_run=True), Settings("auto", "min", 30), score)
+    winner, trials = search(Pool("abcd", one_run=True), SearchSettings("auto", "min", 30), score)
     expected = [loss_of(trial.candidate.weights) for trial in trials]
     assert len(trials) > 4
     assert [trial.score for trial in trials] == pytest.approx(expected, rel=1e-3)

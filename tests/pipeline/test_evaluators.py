@@ -15,9 +15,9 @@ from support.team import MODEL, loss_of, noisy
 from avgtasks import InputError, Recipe, tasks
 from avgtasks.flows import average_checkpoints
 from avgtasks.orchestration.stored_code import store_code
-from avgtasks.recipe.needs import Code
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import Code
 from avgtasks.search.transplant import may_describe_a_model
-from avgtasks.session import Session
 
 # It reads the torch file without torch, which would take seconds to import each time. The right
 # weights are zero, and a checkpoint's `offset` setting is part of its model.

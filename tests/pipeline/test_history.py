@@ -6,8 +6,8 @@ from pathlib import Path
 from prefect.client.schemas import filters
 from support.team import GATED
 
+from avgtasks.pipeline.session import Session
 from avgtasks.reports.timeline import timeline_of
-from avgtasks.session import Session
 from avgtasks.tracking import history
 from avgtasks.tracking.registry import Registry
 

@@ -9,7 +9,7 @@ from support.tensors import assert_same
 import avgtasks
 from avgtasks.errors import InputError
 from avgtasks.local.stores import any_store
-from avgtasks.session import Session
+from avgtasks.pipeline.session import Session
 
 
 def test_mlflows_uris_open_with_no_run_and_their_names_reopen(mlflow_server):

@@ -13,10 +13,11 @@ from support.team import EVALUATE, MODEL, noisy
 from support.tensors import save_all
 
 import avgtasks
-from avgtasks import InputError, Recipe, identity, tasks
+from avgtasks import InputError, Recipe, tasks
 from avgtasks.discovery.selection import from_one_run
 from avgtasks.errors import ChangedError
-from avgtasks.recipe.needs import Making
+from avgtasks.pipeline import identity
+from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Selection
 
 RANKED = {"metric": "val_loss", "mode": "min"}
@@ -234,7 +235,7 @@ def test_a_large_file_is_known_on_another_mount_but_never_after_an_overwrite(tea
     def marks(folder):
         recipe = Recipe.from_yaml(team.recipe({"paths": str(folder)}))
         refs = tasks.discover.fn(recipe).checkpoints
-        return set(identity.marks_of_files(Making.of(recipe), Selection(tuple(refs)), []))
+        return set(identity.marks_of_files(AverageConfig.of(recipe), Selection(tuple(refs)), []))
 
     for suffix in ("pt", "safetensors"):
         states = [{"w": torch.full((400_000,), step + 1.0)} for step in range(2)]

@@ -10,7 +10,7 @@ import pytest
 from support.team import GATED, MODEL
 
 from avgtasks import Recipe, load_weights, tasks
-from avgtasks.stages import prune
+from avgtasks.pipeline import prune
 
 
 def pruning(cli, team, keep, *flags):

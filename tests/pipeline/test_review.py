@@ -1,10 +1,10 @@
 import torch
 
 from avgtasks import Recipe
-from avgtasks.recipe.needs import Making
-from avgtasks.session import Session
-from avgtasks.stages.discover import discover
-from avgtasks.stages.validate import validate
+from avgtasks.pipeline.discover import discover
+from avgtasks.pipeline.session import Session
+from avgtasks.pipeline.validate import validate
+from avgtasks.recipe.stage_config import AverageConfig
 
 
 def test_a_plan_warns_of_other_starts_and_classes_from_a_small_sample(proxied_team, proxy):
@@ -20,7 +20,7 @@ def test_a_plan_warns_of_other_starts_and_classes_from_a_small_sample(proxied_te
         recipe = Recipe.from_yaml(team.recipe(run_id, select={"last": 2}))
         selection = discover(session, recipe.source, recipe.select, recipe.average)
         requests, downloaded = len(proxy.log), proxy.downloaded()
-        notices = " ".join(validate(session, Making.of(recipe), selection).notices)
+        notices = " ".join(validate(session, AverageConfig.of(recipe), selection).notices)
     assert "epoch_0.pt looks independently initialised" in notices
     assert "id 0 is 'cat' instead of 'dog'" in notices
     assert len(proxy.log) - requests <= 2 * 8

@@ -9,8 +9,8 @@ import pytest
 from support.team import GATED, noisy
 
 from avgtasks import Recipe
-from avgtasks.session import Session
-from avgtasks.stages.idle import outcome_if_idle
+from avgtasks.pipeline.idle import outcome_if_idle
+from avgtasks.pipeline.session import Session
 
 PROGRAM = """
 import json, sys

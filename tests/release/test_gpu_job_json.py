@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from avgtasks.orchestration.mailbox import Mailbox
+from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Register
-from avgtasks.session import Session
 from avgtasks.tracking.results import Results
 
 STORED = sorted(Path(__file__).parent.glob("schema-*/gpu-job/*.json"))

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from avgtasks import InputError, Recipe, load_weights
+from avgtasks.pipeline.session import Session
 from avgtasks.records import Version
-from avgtasks.session import Session
 from avgtasks.tracking import lineage
 
 RELEASES = sorted(Path(__file__).parent.glob("schema-*"))

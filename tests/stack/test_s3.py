@@ -17,7 +17,7 @@ from support.tensors import assert_same, load, reference_mean
 import avgtasks
 from avgtasks.errors import ChangedError, InputError
 from avgtasks.local.stores import any_store
-from avgtasks.session import Session
+from avgtasks.pipeline.session import Session
 from avgtasks.storage.cache import entries_folder
 from avgtasks.tracking.address import Address
 

@@ -6,9 +6,9 @@ from support.stores import AWKWARD_NAMES, OPTIMIZER_BYTES, checkpoint, content, 
 from support.tensors import assert_same
 
 import avgtasks
-from avgtasks.discovery.opened import OpenCheckpoints
+from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.errors import ChangedError, InputError, UnavailableError
-from avgtasks.stages.evaluate.inputs import surviving_input
+from avgtasks.pipeline.evaluate.judge import surviving_input
 
 
 def test_only_the_weights_are_fetched_and_only_once(web):

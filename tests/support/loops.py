@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from avgtasks.discovery.scores.branches import abandoned_branch
 from avgtasks.discovery.scores.evidence import Evidence
-from avgtasks.discovery.scores.history import History, Point
+from avgtasks.discovery.scores.history import MetricHistory, MetricPoint
 from avgtasks.discovery.scores.matching import settle
 from avgtasks.discovery.scores.reading import read_scores, unexplained_restart
 
@@ -72,7 +72,7 @@ class Played:
     ended_at: float | None = None
 
     def evidence(self):
-        return Evidence(self.files, History(self.points), self.finished, self.ended_at)
+        return Evidence(self.files, MetricHistory(self.points), self.finished, self.ended_at)
 
 
 def every_loop():
@@ -140,7 +140,7 @@ class _Trainer:
 
     def log(self, step, loss):
         self.now += 0.01
-        self.points.append(Point(step, loss, round(self.now, 3)))
+        self.points.append(MetricPoint(step, loss, round(self.now, 3)))
 
     def save(self, epoch, loss):
         loop = self.loop

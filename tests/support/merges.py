@@ -13,8 +13,8 @@ from avgtasks.engine.merge import plan_merge
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.formats.layout import open_checkpoint
 from avgtasks.local.overwriting import write_output
-from avgtasks.merging import Merge
-from avgtasks.options import Options
+from avgtasks.settings.merge import Merge
+from avgtasks.settings.options import Options
 from avgtasks.storage.disk import FileSource, LocalFolder
 
 METHODS = ["mean", "task_arithmetic", "ties", "dare_linear", "dare_ties", "slerp", "model_stock"]

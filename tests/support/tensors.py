@@ -75,7 +75,7 @@ def mean_of(states, weights=None, how=None, **options):
     from avgtasks.engine.outputs import in_memory
     from avgtasks.engine.plan import validate
     from avgtasks.engine.states import as_checkpoint
-    from avgtasks.options import Options
+    from avgtasks.settings.options import Options
 
     checkpoints = [as_checkpoint(state, f"input {i}") for i, state in enumerate(states)]
     return in_memory(validate(checkpoints, Options(**options), weights), how)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from avgtasks.gate import decide
 from avgtasks.models.compare import paired_interval
+from avgtasks.pipeline.gate import decide
 from avgtasks.recipe import Evaluate, Promote
 from avgtasks.records import Evaluation, Interval
 from avgtasks.reports.text import escaped

@@ -6,7 +6,7 @@ import pytest
 
 from avgtasks.records import ConsideredRun, Ref, Selection
 from avgtasks.reports import drawing, plots
-from avgtasks.reports.findings import Findings
+from avgtasks.reports.findings import SearchSummary
 
 NAMES = ["a-very-long-name-of-a-run-with-learning-rate-0.001", "_模型 مدل मॉडल 🚀 $x^$", "Модель"]
 
@@ -19,7 +19,7 @@ def findings(names, steps):
     ]
     selection = Selection(tuple(refs), runs=tuple(ConsideredRun(name, name) for name in names))
     contenders = {"average": 0.1, f"best input ({names[0]})": 0.2}
-    return Findings(selection, (), None, names[1], names[1], "min", contenders)
+    return SearchSummary(selection, (), None, names[1], names[1], "min", contenders)
 
 
 @pytest.mark.parametrize("steps", [1, 4])

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from support.servers import wait_for
 
-from avgtasks import progress
+from avgtasks.utils import progress
 
 IMPORTS = "import sys\nfrom avgtasks.progress import *\n"
 

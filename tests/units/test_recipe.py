@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from avgtasks import InputError, Recipe, limits
+from avgtasks import InputError, Recipe
+from avgtasks.utils import limits
 
 BASE = "source:\n  runs: [abc]\nregister:\n  name: model\n"
 

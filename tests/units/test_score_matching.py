@@ -7,7 +7,7 @@ from support.loops import File, Loop, judge_newest, judge_scores, play, seen_wit
 
 from avgtasks.discovery.scores.branches import abandoned_branch
 from avgtasks.discovery.scores.evidence import Evidence
-from avgtasks.discovery.scores.history import History, Point
+from avgtasks.discovery.scores.history import MetricHistory, MetricPoint
 from avgtasks.discovery.scores.matching import settle
 from avgtasks.discovery.scores.reading import read_scores, unexplained_restart
 
@@ -24,8 +24,10 @@ def untimed(names, steps, values=None, finished=True):
     """A run whose files have no times. Each value is its own position, unless others are given."""
     steps = list(steps)
     pairs = zip(steps, values or range(len(steps)), strict=True)
-    points = [Point(step, value, 60.0 * at) for at, (step, value) in enumerate(pairs)]
-    return Evidence([File(name, False, {}, None) for name in names], History(points), finished)
+    points = [MetricPoint(step, value, 60.0 * at) for at, (step, value) in enumerate(pairs)]
+    return Evidence(
+        [File(name, False, {}, None) for name in names], MetricHistory(points), finished
+    )
 
 
 def scores_of(evidence):
@@ -163,14 +165,14 @@ def test_a_running_loop_with_a_likely_twin_is_refused(names, steps, values):
 
 def test_times_dispute_a_rule_that_the_numbers_barely_allow():
     """The first save is from before training, names count from 1, and steps from 0."""
-    points = [Point(step, step % 3, 60.0 * (step + 1)) for step in range(18)]
+    points = [MetricPoint(step, step % 3, 60.0 * (step + 1)) for step in range(18)]
     files = [File(name, False, {}, 60.0 * name + 1.5) for name in (0, 1, 6, 11, 16)]
-    settled = settle(Evidence(files, History(points), finished=False))
+    settled = settle(Evidence(files, MetricHistory(points), finished=False))
     assert settled is None or settled.rule.offset == -1
 
 
 def test_an_upload_in_the_names_order_before_the_scores_is_no_resume():
     by_name = sorted(range(1, 14), key=str)
     files = [File(name, False, {}, 0.1 + 0.2 * by_name.index(name)) for name in range(1, 14)]
-    history = History(Point(step, step, 5 + 0.2 * step) for step in range(1, 14))
+    history = MetricHistory(MetricPoint(step, step, 5 + 0.2 * step) for step in range(1, 14))
     assert abandoned_branch(Evidence(files, history, True), "loss", True, True) is None

@@ -10,7 +10,7 @@ import statistics
 from dataclasses import dataclass
 
 from avgtasks.discovery.scores.evidence import Evidence, spread
-from avgtasks.discovery.scores.history import Point
+from avgtasks.discovery.scores.history import MetricPoint
 from avgtasks.discovery.scores.rules import Rule
 
 SAMPLE = 8
@@ -32,7 +32,7 @@ def middle(saved_at: float) -> float:
     return saved_at + 0.5 if float(saved_at).is_integer() else saved_at
 
 
-def is_near(saved_at: float, point: Point, period: float) -> bool:
+def is_near(saved_at: float, point: MetricPoint, period: float) -> bool:
     return abs(middle(saved_at) - point.time) + blur(saved_at) <= _NEAR * period
 
 

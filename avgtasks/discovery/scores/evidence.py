@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from avgtasks.discovery.scores.history import History
+from avgtasks.discovery.scores.history import MetricHistory
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Save(Protocol):
 class Evidence:
     # In the order of their steps.
     saves: Sequence[Save]
-    history: History
+    history: MetricHistory
     # Whether it ran to its end. If not, its last score or its last checkpoint may be missing.
     finished: bool
     # When it was last marked as ended, by the trainer's clock.

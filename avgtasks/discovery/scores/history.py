@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
-class Point(NamedTuple):
+class MetricPoint(NamedTuple):
     step: int
     value: float
     # In seconds since 1970, by the trainer's clock.
@@ -40,10 +40,10 @@ def is_even(steps: Sequence[int]) -> bool:
     return list(steps) == list(range(steps[0], steps[-1] + 1, stride(steps)))
 
 
-class History:
+class MetricHistory:
     """Everything that a run logged under one name."""
 
-    def __init__(self, points: Iterable[Point]) -> None:
+    def __init__(self, points: Iterable[MetricPoint]) -> None:
         # A value that is linked to a model is listed once more.
         distinct = {(point.time, point.step, str(point.value)): point for point in points}
         by_time = sorted(distinct.values(), key=lambda point: (point.time, point.step))
@@ -96,12 +96,12 @@ class History:
         last = self.rewinds[-1]
         return last if last.step in self._stretches[-1] else None
 
-    def at(self, step: int) -> list[Point]:
+    def at(self, step: int) -> list[MetricPoint]:
         """A step's last point in each stretch that reached it, oldest first."""
         return self._by_step.get(step, [])
 
     @functools.cached_property
-    def _by_step(self) -> dict[int, list[Point]]:
+    def _by_step(self) -> dict[int, list[MetricPoint]]:
         by_step = defaultdict(list)
         for stretch in self._stretches:
             for step, point in stretch.items():
@@ -126,10 +126,10 @@ class History:
         return self._has_stepless or off_schedule
 
 
-def _without_stepless(points: Sequence[Point]) -> list[Point]:
+def _without_stepless(points: Sequence[MetricPoint]) -> list[MetricPoint]:
     """Drop what was logged without `step=` in mid-run or at the end: it lands on step 0."""
     lowest = min((point.step for point in points if point.step > 0), default=0)
-    kept: list[Point] = []
+    kept: list[MetricPoint] = []
     for _, group in itertools.groupby(enumerate(points), lambda pair: pair[1].step == 0):
         places, stretch = zip(*group, strict=True)
         after = places[-1] + 1
@@ -139,7 +139,7 @@ def _without_stepless(points: Sequence[Point]) -> list[Point]:
     return kept
 
 
-def _rising_stretches(points: Sequence[Point]) -> list[dict[int, Point]]:
+def _rising_stretches(points: Sequence[MetricPoint]) -> list[dict[int, MetricPoint]]:
     """Split the points wherever the step goes back. A stretch keeps its last point at each step."""
     pairs = list(itertools.pairwise(points))
     # Some loops log several values at every step, and step 0 may have a baseline too.

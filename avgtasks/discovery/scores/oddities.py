@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from avgtasks.discovery.scores.evidence import Evidence
-from avgtasks.discovery.scores.history import History, is_even, stride
+from avgtasks.discovery.scores.history import MetricHistory, is_even, stride
 from avgtasks.discovery.scores.rules import Rule
 from avgtasks.discovery.scores.schedules import Fit, fit_from
 
@@ -29,7 +29,7 @@ def _oddities(rule: Rule, evidence: Evidence) -> int:
     return counts_differently + at_start + _awaited(rule.saved, evidence)
 
 
-def _at_start(origin: int, saved: Sequence[int], history: History) -> int:
+def _at_start(origin: int, saved: Sequence[int], history: MetricHistory) -> int:
     """The oddities if training starts at step `origin`: a baseline, and saves out of phase."""
     count = 0
     if history.steps[0] < origin:
@@ -40,7 +40,7 @@ def _at_start(origin: int, saved: Sequence[int], history: History) -> int:
     return count
 
 
-def _starts_with_jump(history: History) -> bool:
+def _starts_with_jump(history: MetricHistory) -> bool:
     """Whether the first score may be an untrained model's. Too few scores cannot rule it out."""
     values = [history.values[step] for step in history.steps]
     moves = [abs(later - earlier) for earlier, later in itertools.pairwise(values)]

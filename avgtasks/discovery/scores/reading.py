@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from avgtasks.discovery.scores.clocks import is_near
 from avgtasks.discovery.scores.evidence import Evidence, Save, spread
-from avgtasks.discovery.scores.history import History, Point, Rewind, stride
+from avgtasks.discovery.scores.history import MetricHistory, MetricPoint, Rewind, stride
 
 _INFINITE = 1.79e308  # MLflow stores an infinity as the largest float
 _RESTART_SAMPLE = 4
@@ -73,7 +73,7 @@ def read_scores(steps: Sequence[int | str], evidence: Evidence, metric: str) -> 
     ]
 
 
-def _corrected(points: Sequence[Point], history: History) -> Point:
+def _corrected(points: Sequence[MetricPoint], history: MetricHistory) -> MetricPoint:
     """A step's latest point, unless a trainer reloaded its best model and scored that here."""
     latest = points[-1]
     if len(points) > 1 and latest is history.points[-1]:
@@ -94,7 +94,7 @@ def _resumes(evidence: Evidence) -> list[Rewind]:
     ]
 
 
-def _point_by_time(save: Save, step: int, evidence: Evidence) -> Point | None:
+def _point_by_time(save: Save, step: int, evidence: Evidence) -> MetricPoint | None:
     """The one among a step's points that was logged when the save was made."""
     if not evidence.saved_in_training or (saved_at := save.saved_at) is None:
         return None

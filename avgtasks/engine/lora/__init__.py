@@ -8,7 +8,7 @@ from avgtasks.engine.lora.adapter import Adapter, counterparts
 from avgtasks.engine.plan import Plan, validate
 from avgtasks.errors import InputError, listing
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.options import Options
+from avgtasks.settings.options import Options
 
 
 def plan_average(

@@ -18,8 +18,8 @@ from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.parts import with_parts
 from avgtasks.formats.tensors import StoredTensor, expect
-from avgtasks.lazy import torch
-from avgtasks.options import normalised
+from avgtasks.settings.options import normalised
+from avgtasks.utils.lazy import torch
 
 # kohya's hashes of the newest's tensors, by which other tools would take the result for that file.
 _STALE_METADATA = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")

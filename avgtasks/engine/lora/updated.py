@@ -15,8 +15,8 @@ from avgtasks.formats.boxes import Box
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.lazy import torch
 from avgtasks.storage.source import Source
+from avgtasks.utils.lazy import torch
 
 _EXACT_BITS = 53
 

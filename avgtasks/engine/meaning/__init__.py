@@ -4,12 +4,12 @@ import posixpath
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from avgtasks import limits
 from avgtasks.engine.meaning import settings, vocabularies
 from avgtasks.engine.meaning.settings import Description
 from avgtasks.engine.meaning.vocabularies import Rows
 from avgtasks.errors import listing
 from avgtasks.formats.checkpoint import Checkpoint, Opener
+from avgtasks.utils import limits
 
 _ROWS_SHOWN = 3
 _UNPARSED = (AttributeError, LookupError, RecursionError, RuntimeError, TypeError, ValueError)

@@ -17,8 +17,8 @@ from avgtasks.engine.plan import Plan, refuse_encoded, validate
 from avgtasks.engine.statistics import Statistics
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.merging import METHODS, Layer, Merge
-from avgtasks.options import Options, parse_weights
+from avgtasks.settings.merge import METHODS, Layer, Merge
+from avgtasks.settings.options import Options, parse_weights
 
 __all__ = ["Statistics", "plan_merge"]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from avgtasks.errors import InputError, listing
-from avgtasks.merging import Layer
+from avgtasks.settings.merge import Layer
 
 
 def assign(

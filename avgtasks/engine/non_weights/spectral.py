@@ -8,7 +8,7 @@ from avgtasks.engine import live
 from avgtasks.engine.jobs import Job
 from avgtasks.engine.non_weights.places import Place
 from avgtasks.engine.values import are_identical
-from avgtasks.lazy import torch
+from avgtasks.utils.lazy import torch
 
 _MOST_ITERATIONS = 50
 _SETTLED_GAIN = 1e-5

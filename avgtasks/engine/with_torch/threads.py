@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from avgtasks.lazy import torch
+from avgtasks.utils.lazy import torch
 
 
 class _ThreadCount:

@@ -1,0 +1,1 @@
+"""Select, search and write: an average from start to end, without MLflow or Prefect."""

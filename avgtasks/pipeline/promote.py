@@ -1,0 +1,280 @@
+"""Promote: the verdict, the alias and the report. Call this under the model's lock."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from avgtasks.errors import AvgtasksError, InputError
+from avgtasks.pipeline import aliases, gate, identity
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import GateConfig
+from avgtasks.records import Evaluation, Outcome, Verdict, Version
+from avgtasks.reports import plots, text
+from avgtasks.storage.copies import link
+from avgtasks.tracking import lineage, pruned, tags, verdicts
+from avgtasks.tracking.labels import label_run, outcome_label
+from avgtasks.tracking.registry import Registry
+from avgtasks.tracking.results import Results
+from avgtasks.utils.progress import status
+
+
+@dataclasses.dataclass(frozen=True)
+class PromoteOptions:
+    """The say that a person has in a verdict."""
+
+    approved: bool = False
+    # Judge again, whatever was decided before.
+    force: bool = False
+    # The same, and also after a rollback. It counts as approval.
+    by_hand: bool = False
+    # Why the version gets the alias even if it loses.
+    override: str | None = None
+
+
+def promote(
+    session: Session,
+    config: GateConfig,
+    version: Version,
+    evaluation: Evaluation | None,
+    say: PromoteOptions,
+) -> Verdict:
+    """Judge a version, put that on record, and move the alias if it wins."""
+    if verdict := _if_pruned(session, version):
+        if say.by_hand:
+            raise InputError(
+                f"Version {version.version} of {version.name} has been pruned, so no alias moved. "
+                "`avgtasks run --force` registers its average again."
+            )
+        return verdict
+    return _Promotion(session, config, version, say).run(evaluation)
+
+
+def _if_pruned(session: Session, version: Version) -> Verdict | None:
+    if not pruned.record_of(Registry(session.connection, version.name), version.version):
+        return None
+    reason = (
+        f"Nothing new: this average was version {version.version} of {version.name}, which was "
+        "pruned. `avgtasks run --force` registers it again."
+    )
+    return Verdict(False, reason, repeated=True)
+
+
+def verdict_on_record(
+    session: Session, config: GateConfig, version: Version, evaluation: Evaluation | None = None
+) -> Verdict | None:
+    """A version's verdict, if it needs no new one. This writes nothing, and so needs no lock."""
+    registry = Registry(session.connection, version.name)
+    holder = registry.holder(config.alias) if config.alias else None
+    promotion = _Promotion(session, config, version, PromoteOptions(), may_write=False)
+    return _if_pruned(session, version) or promotion.earlier_verdict(evaluation, holder)
+
+
+def ask_gate(
+    session: Session, config: GateConfig, evaluation: Evaluation, weights: Sequence[str | None]
+) -> gate.Decision:
+    """Whether a result wins. `weights` has the hashes by which a rollback may hold it back."""
+    assert config.promote
+    registry, alias = Registry(session.connection, config.register.name), config.promote.alias
+    if weights and (twin := aliases.rolled_back_as(registry, session.artifacts, weights, alias)):
+        grounds = f"the same weights were rolled back from {alias}, as version {twin}"
+        return gate.Decision(False, grounds)
+    searched = config.average.search != "none"
+    decision = gate.decide(evaluation, config.required_evaluate, config.promote, searched)
+    caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
+    return dataclasses.replace(decision, grounds=decision.grounds + caveat)
+
+
+def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
+    registry = Registry(session.connection, version.name)
+    record = pruned.record_of(registry, version.version)
+    return Outcome(
+        version.name,
+        version.version,
+        version.created,
+        verdict.promoted,
+        verdict.reason,
+        version.run_id,
+        record.scores if record else verdicts.stored_scores(registry, version.version),
+        verdict.summary,
+    )
+
+
+class _Promotion:
+    def __init__(
+        self,
+        session: Session,
+        config: GateConfig,
+        version: Version,
+        say: PromoteOptions,
+        may_write: bool = True,
+    ) -> None:
+        self._may_write = may_write
+        self._session, self._config, self._version, self._say = session, config, version, say
+        self._registry = Registry(session.connection, version.name)
+        self._alias, self._number = config.alias, version.version
+        self._settings = identity.verdict_settings(config)
+        self._subject = f"Version {version.version} of {version.name}"
+        self._nothing_new = (
+            f"Nothing new: version {version.version} of {version.name} is this average"
+        )
+
+    def run(self, evaluation: Evaluation | None) -> Verdict:
+        registry, alias, number = self._registry, self._alias, self._number
+        holder = registry.holder(alias) if alias else None
+        if not self._is_current(evaluation, holder):
+            evaluation = None
+        if earlier := self.earlier_verdict(evaluation, holder):
+            return earlier
+        if self._config.evaluate and not (evaluation or self._say.override):
+            return Verdict(False, f"Version {number} needs fresh scores.", needs="scores")
+
+        average = lineage.read(self._session.artifacts, self._version)
+        verdict = self._decide(evaluation, holder)
+        report = text.Report(self._config, average, evaluation, verdict.reason)
+        if verdict.needs:
+            return dataclasses.replace(verdict, report=text.markdown(report))
+        if verdict.promoted and alias and holder != number:
+            aliases.move(registry, self._session.artifacts, self._version, alias, holder)
+        # Why a holder won stays its standing verdict, however often it is judged again.
+        stands = verdict.promoted or holder != number
+        summary = text.summary(report)
+        # Another tool's version keeps its own description and run.
+        if average.key and (warning := self._publish(report, stands)):
+            summary += f"\nWarning: {warning}"
+        if average.key and stands:
+            label_run(self._session.connection, self._version, outcome_label(verdict, alias))
+        # Last, so that a run that was killed before this point is completed by the next.
+        entry = self._entry(verdict, evaluation, holds=verdict.promoted or holder == number)
+        verdicts.record(registry, number, entry, evaluation, stands)
+        return dataclasses.replace(verdict, report=text.markdown(report), summary=summary)
+
+    def _is_current(self, evaluation: Evaluation | None, holder: int | None) -> bool:
+        """Whether the scores are this version's, and against the alias's present holder."""
+        if evaluation is None or holder not in (evaluation.holder_version, self._number):
+            return False
+        build = self._registry.tags_of(self._number).get(tags.BUILD)
+        return evaluation.subject in (None, self._version.uri, build)
+
+    def earlier_verdict(self, evaluation: Evaluation | None, holder: int | None) -> Verdict | None:
+        """The verdict on record, if nothing has happened that could change it."""
+        registry, alias, number, same = self._registry, self._alias, self._number, self._nothing_new
+        if self._say.by_hand:
+            return None
+        if alias and holder != number and tags.rolled_back(alias) in registry.tags_of(number):
+            return Verdict(False, f"{same}, and it was rolled back from {alias}.", repeated=True)
+        latest = verdicts.latest_verdict(registry, number, alias)
+        if self._say.force or not (latest and latest.final and latest.settings == self._settings):
+            return None
+        if latest.code != (code := self._code(evaluation)):
+            if not (evaluation and self._repeats_the_record(evaluation, latest)):
+                return None
+            # The code has changed and the scores have not. Later runs need not find that again.
+            if self._may_write:
+                confirmed = dataclasses.replace(latest, event="confirmed", code=code)
+                verdicts.record(registry, number, confirmed, None, stands=False)
+        if not alias:
+            return Verdict(False, f"{same}.", repeated=True)
+        if latest.promoted:
+            reason, holder_then = f"{same}, and it was promoted to {alias} before.", number
+        else:
+            reason, holder_then = f"{same}. {latest.reason}", latest.holder or 0
+        if holder is None and holder_then:
+            reason += f" No version has {alias} now; `avgtasks promote` judges this one again."
+        elif holder and holder != holder_then:
+            reason += f" Since then, version {holder} has become {alias}."
+        return Verdict(False, reason, repeated=True)
+
+    def _repeats_the_record(self, evaluation: Evaluation, latest: verdicts.Entry) -> bool:
+        if evaluation.holder_version != latest.holder:
+            evaluation = dataclasses.replace(evaluation, holder=None)
+        if evaluation.problem and evaluation.holder_version == latest.holder:
+            return False
+        recorded = verdicts.stored_scores(self._registry, self._number)
+        has_new_metrics = evaluation.average.keys() - recorded.keys()
+        return not has_new_metrics and gate.same_scores(evaluation.metrics, recorded)
+
+    def _code(self, evaluation: Evaluation | None) -> str | None:
+        if evaluation and evaluation.code:
+            return evaluation.code
+        return self._session.code_hash(self._config.code, self._config.scoring_parts)
+
+    def _decide(self, evaluation: Evaluation | None, holder: int | None) -> Verdict:
+        config, alias, subject, say = self._config, self._alias, self._subject, self._say
+        if not (config.promote and alias):
+            return Verdict(False, f"{subject} is registered; the recipe has no promote section.")
+        if holder == self._number:
+            standing = verdicts.standing_verdict(self._registry, self._number, alias)
+            unfinished = not say.by_hand and not (standing and standing.promoted)
+            return Verdict(unfinished, f"{subject} already is {alias}.", repeated=not unfinished)
+        decision = self._gate(evaluation)
+        grounds = f"{decision.grounds}."
+        if say.override:
+            gates = "agreed" if decision.wins else "said no"
+            overruled = f"by override ({say.override}). The gate {gates}"
+            return Verdict(True, f"{subject} is now {alias} {overruled}: {grounds}")
+        if not decision.wins:
+            return Verdict(
+                False, f"{subject} is not promoted to {alias}: {grounds}", decision.final
+            )
+        if config.promote.approval and not (say.approved or say.by_hand):
+            return Verdict(
+                False, f"{subject} is ready to become {alias}: {grounds}", needs="approval"
+            )
+        return Verdict(True, f"{subject} is now {alias}: {grounds}")
+
+    def _gate(self, evaluation: Evaluation | None) -> gate.Decision:
+        if evaluation is None:
+            return gate.Decision(False, "it has no current scores")
+        weights: list[str | None] = []
+        if not self._say.by_hand:
+            weights = aliases.weight_hashes(self._registry, self._session.artifacts, self._version)
+        return ask_gate(self._session, self._config, evaluation, weights)
+
+    def _entry(
+        self, verdict: Verdict, evaluation: Evaluation | None, holds: bool
+    ) -> verdicts.Entry:
+        config = self._config
+        entry = verdicts.Entry(
+            event="override" if self._say.override and verdict.promoted else "verdict",
+            alias=self._alias,
+            promoted=holds,
+            reason=verdict.reason,
+            final=verdict.final,
+            settings=self._settings,
+            code=self._code(evaluation),
+        )
+        if evaluation is None:
+            return entry
+        return dataclasses.replace(
+            entry,
+            holder=evaluation.holder_version,
+            scores=gate.main_scores(evaluation, config.required_evaluate),
+            device=evaluation.device,
+            model=identity.of_model_section(identity.model_section(config.model)),
+            model_code=self._session.code_hash(config.code, config.model_parts),
+        )
+
+    @status("Writing the report")
+    def _publish(self, report: text.Report, stands: bool) -> str | None:
+        """Store the report with the version's run. Returns a warning if that fails."""
+        version, brief = self._version, text.markdown(report, brief=True)
+        try:
+            if stands:
+                self._registry.describe(version.version, brief)
+            if not version.run_id:
+                return None
+            root = self._session.scratch.new_folder()
+            place = verdicts.next_place(self._registry, version.version)
+            (folder := root / "verdicts" / f"{place:04}").mkdir(parents=True)
+            title = f"{version.name}, version {version.version}"
+            plots.draw(report.findings(), folder / "report.png", title, report.verdict)
+            (folder / "report.md").write_text(text.markdown(report), encoding="utf-8")
+            if stands:
+                link(folder, root / "report")
+            metrics = report.evaluation.metrics if report.evaluation else None
+            results = Results(self._session.connection, self._config.register.experiment)
+            results.log(
+                version.run_id, metrics=metrics, folder=root, note=brief if stands else None
+            )
+        except (AvgtasksError, OSError) as error:
+            return f"The verdict is on record, but its report could not be stored. {error}"
+        return None

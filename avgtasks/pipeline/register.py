@@ -1,0 +1,43 @@
+"""Register: the one version of a result that has been uploaded."""
+
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import GateConfig
+from avgtasks.records import Evaluation, RegisteredAverage, UploadedAverage, Version
+from avgtasks.reports import text
+from avgtasks.tracking import pruned
+from avgtasks.tracking.connection import tidying
+from avgtasks.tracking.deleting import delete_run
+from avgtasks.tracking.registry import Registry
+
+
+def register(
+    session: Session,
+    config: GateConfig,
+    average: UploadedAverage | RegisteredAverage,
+    evaluation: Evaluation | None,
+) -> Version:
+    """The one version of a result. Call this under the model's lock."""
+    registry = Registry(session.connection, config.register.name)
+    if isinstance(average, RegisteredAverage):
+        version = average.version
+        if record := pruned.record_of(registry, version.version):
+            pruned.remember(registry, record, average.marks)
+            return version
+    elif found := registry.version_of(average):
+        version = found
+    else:
+        evaluation = scores_of(average.build.id, evaluation)
+        description = text.markdown(text.Report(config, average, evaluation), brief=True)
+        version = registry.create(average, evaluation, description)
+    registry.remove_copies(version)
+    registry.remember(version, average.marks)
+    if isinstance(average, UploadedAverage) and not registry.uses(average):
+        # Another run registered the same result first.
+        with tidying():
+            delete_run(session.connection, average.run_id)
+    return version
+
+
+def scores_of(build: str | None, evaluation: Evaluation | None) -> Evaluation | None:
+    """The scores, unless they are another model's."""
+    return evaluation if evaluation and evaluation.subject in (None, build) else None

@@ -1,0 +1,141 @@
+"""Everything that one run holds: its MLflow client, scratch space, checkpoints, code and models."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from avgtasks.discovery.open_checkpoints import OpenCheckpoints
+from avgtasks.evaluators.scripts import runnable_copy, script_files
+from avgtasks.evaluators.spec import Parts
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.models import fingerprint
+from avgtasks.models.build import ModelSpec, loader_for
+from avgtasks.models.user_code import UserCode
+from avgtasks.recipe.stage_config import Code
+from avgtasks.records import Selection
+from avgtasks.storage import expand_home
+from avgtasks.storage.copies import local_copy
+from avgtasks.storage.disk import pooled_handle
+from avgtasks.storage.downloads import Downloads
+from avgtasks.storage.scratch import Scratch
+from avgtasks.tracking.address import Address, MlflowEnvGuard
+from avgtasks.tracking.artifacts import Artifacts
+from avgtasks.tracking.connection import Connection
+
+if TYPE_CHECKING:
+    from avgtasks.models.load import ModelLoader
+
+
+class Session:
+    """The state of one run. Its stages may use it from several threads.
+
+    It ends with `close`, or when nothing refers to it any more. `results` is where averages go if
+    they have to outlive it. Such a session serves tasks whose end is unknown, so it keeps no
+    model from one task to the next.
+    """
+
+    def __init__(
+        self,
+        address: Address | None = None,
+        *,
+        block: str | None = None,
+        results: Scratch | None = None,
+    ) -> None:
+        self.connection = Connection(address or Address.of_process())
+        # The name of the connection block, for the other machines that this run asks for help.
+        self.block = block
+        # What a command has found before it started its flow, which need not look again.
+        self.selection: Selection | None = None
+        self.scratch = Scratch()
+        self.results = results or self.scratch
+        self._downloads = Downloads(self.scratch)
+        self.artifacts = Artifacts(self.connection, self._downloads, self.scratch)
+        self.checkpoints = OpenCheckpoints(self.artifacts.open, self._downloads.discard)
+        self._lock = threading.Lock()
+        self._code: dict[Code, UserCode] = {}
+        self._code_hashes: dict[object, str] = {}
+        self._keeps_models = results is None
+        self._idle_loaders: dict[object, ModelLoader] = {}
+        self._clean_up = weakref.finalize(self, _clean_up, self._downloads, self.scratch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._idle_loaders:
+            self._idle_loaders.popitem()[1].release()
+        self._code.clear()
+        self.checkpoints.clear()
+        self._clean_up()
+
+    def downloading(self) -> AbstractContextManager[None]:
+        """Surround work that downloads: the cache stays bounded, and keeps nothing damaged."""
+        return self._downloads.tidied()
+
+    def code(self, code: Code) -> UserCode:
+        """A recipe's functions, which this run imports once."""
+        with self._lock:
+            if code not in self._code:
+                loan = MlflowEnvGuard(self.connection.address)
+                self._code[code] = UserCode(self._folder_of(code), code.parts.functions, loan)
+            return self._code[code]
+
+    def check_code(self, code: Code) -> None:
+        """Fail now if something that the recipe names is missing."""
+        code.parts.check(self.code(code))
+
+    def code_hash(self, code: Code, parts: Parts) -> str | None:
+        """The hash of what some of a recipe's code is made of, as this run first saw it."""
+        if not parts:
+            return None
+        if (code, parts) not in self._code_hashes:
+            user_code, found = self.code(code), ""
+            if parts.functions and code.is_stored:  # only a GPU worker may be able to import it
+                found = fingerprint.of_files(user_code.folder, parts.functions)
+            elif parts.functions:
+                found = fingerprint.of_functions(user_code, parts.functions)
+            if parts.commands or parts.task_paths:
+                scripts = script_files(user_code.folder, parts.commands, parts.task_paths)
+                found += fingerprint.of_scripts(scripts)
+            self._code_hashes[code, parts] = found
+        return self._code_hashes[code, parts]
+
+    def _folder_of(self, code: Code) -> Path:
+        if not (code.parts or code.parts.uses_harness):  # then it need not be on this machine
+            return self.scratch.new_folder()
+        if not code.is_stored:
+            return expand_home(code.location or ".").absolute()
+        stored = local_copy(self.artifacts.open_folder(code.location or ""), self.scratch)
+        return runnable_copy(stored, self.scratch.new_folder()) if code.parts.commands else stored
+
+    @contextmanager
+    def loader(
+        self, spec: ModelSpec, code: Code, described_by: Checkpoint | None
+    ) -> Iterator[ModelLoader | None]:
+        """Borrow a loader, which no other thread has meanwhile. None if there is no model."""
+        key = repr(spec), code, None if spec.factory else described_by
+        loader = self._idle_loaders.pop(key, None)
+        loader = loader or loader_for(spec, self.code(code), described_by, self.scratch)
+        is_reusable = False
+        try:
+            yield loader
+            is_reusable = self._keeps_models
+        finally:
+            if loader and is_reusable:
+                self._idle_loaders = {key: loader}
+            elif loader:
+                loader.release()
+
+
+def _clean_up(downloads: Downloads, scratch: Scratch) -> None:
+    downloads.cancel()
+    scratch.close()
+    pooled_handle.cache_clear()  # an open handle would keep a removed file's space

@@ -1,0 +1,137 @@
+"""Uploading a result and reading it back, so that nothing damaged is registered."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from avgtasks.errors import UnavailableError
+from avgtasks.pipeline import identity
+from avgtasks.pipeline.evaluate import export as shipments
+from avgtasks.pipeline.evaluate.export import PreparedExport
+from avgtasks.pipeline.evaluate.judge import Judge
+from avgtasks.pipeline.register import scores_of
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe import yaml_file
+from avgtasks.recipe.stage_config import GateConfig
+from avgtasks.records import (
+    Average,
+    Evaluation,
+    RegisteredAverage,
+    ScratchAverage,
+    Selection,
+    UploadedAverage,
+    Version,
+)
+from avgtasks.storage.copies import link, same_content
+from avgtasks.tracking import lineage, tags
+from avgtasks.tracking.registry import Registry
+from avgtasks.tracking.results import Results
+from avgtasks.utils.progress import status
+
+_OPTIMISTIC = (
+    "The search is judged on the data that it searched, so its score is optimistic. Give "
+    "promote an evaluator on held-out data."
+)
+
+
+def upload(
+    session: Session,
+    config: GateConfig,
+    recipe: dict[str, Any],
+    average: ScratchAverage,
+    evaluation: Evaluation | None,
+) -> UploadedAverage | RegisteredAverage:
+    """Log the export that was scored as a run and a model, unless it has a version already.
+
+    `recipe` is only put on record.
+    """
+    with session.downloading():
+        shipment = shipment_of(session, config, average, evaluation)
+        if isinstance(shipment, PreparedExport):
+            model_code = shipment.model_code
+        else:
+            model_code = session.code_hash(config.code, config.model_parts)
+        # A notebook may have redefined the factory since the marks were made.
+        marks = average.marks if model_code == average.model_code else ()
+        marks += (identity.mark_of_key(average, model_code),)
+        if isinstance(shipment, Version):
+            return dataclasses.replace(lineage.read(session.artifacts, shipment), marks=marks)
+        selection = with_notices_of(shipment, average, config)
+        average = dataclasses.replace(average, selection=selection, marks=marks)
+        evaluation = scores_of(shipment.build.id, evaluation)
+        with status("Uploading the model"):
+            return _upload(session, config, recipe, average, shipment, evaluation)
+
+
+def with_notices_of(shipment: PreparedExport, average: Average, config: GateConfig) -> Selection:
+    """A result's selection, with what its user should know of the export and the score."""
+    selection = average.selection.with_notices(*shipment.notices)
+    is_optimistic = average.trials and not config.is_held_out
+    return selection.with_notices(_OPTIMISTIC) if is_optimistic else selection
+
+
+def shipment_of(
+    session: Session, config: GateConfig, average: ScratchAverage, evaluation: Evaluation | None
+) -> PreparedExport | Version:
+    """What the scores are of; or without any, a new export. A version of either comes first."""
+    registry = Registry(session.connection, config.register.name)
+    shipment: PreparedExport | Version | None = None
+    if evaluation and evaluation.subject:
+        for version in registry.with_tag(tags.KEY, average.key):
+            if version.uri == evaluation.subject:
+                return version
+        shipment = shipments.find(average, evaluation.subject)
+    if shipment is None:
+        template = session.checkpoints.template(average.selection, config.average.section)
+        with session.loader(config.model_spec, config.code, template) as loader:
+            shipment, _ = shipments.prepare(
+                Judge(session, config, loader, template), average, scoring=False
+            )
+    if isinstance(shipment, PreparedExport) and (
+        same := registry.with_tag(tags.BUILD, shipment.build.id)
+    ):
+        return same[0]
+    return shipment
+
+
+def _upload(
+    session: Session,
+    config: GateConfig,
+    recipe: dict[str, Any],
+    average: ScratchAverage,
+    shipment: PreparedExport,
+    evaluation: Evaluation | None,
+) -> UploadedAverage:
+    name, open_uri = config.register.name, session.artifacts.open
+    results = Results(session.connection, config.register.experiment)
+    link(Path(shipment.folder), folder := session.scratch.new_folder() / "model")
+    with results.new_run(f"{name}-average", name) as run_id:
+        uploaded = average.uploaded(results.new_model(name, run_id), run_id, shipment.build)
+        lineage.write(folder, recipe, uploaded, evaluation)
+        results.upload_model(uploaded.model_id, folder)
+        if not same_content(open_uri(str(folder)), open_uri(uploaded.uri)):
+            raise UnavailableError(
+                f"{uploaded.uri} did not come back from the store as it was uploaded, so nothing "
+                "was registered. Check the store, then run again."
+            )
+        results.finalize_model(run_id, uploaded.model_id)
+        of_run = session.scratch.new_folder()
+        link(folder / tags.LINEAGE_FILE, of_run / tags.LINEAGE_FILE)
+        _log_run(results, of_run, recipe, uploaded, evaluation)
+    return uploaded
+
+
+def _log_run(
+    results: Results,
+    folder: Path,
+    recipe: dict[str, Any],
+    average: UploadedAverage,
+    evaluation: Evaluation | None,
+) -> None:
+    (folder / "recipe.yaml").write_text(yaml_file.dump(recipe), encoding="utf-8")
+    params: dict[str, object] = {"inputs": len(average.selection.used)}
+    for section, keys in recipe.items():
+        if isinstance(keys, dict):
+            params |= {f"{section}.{key}": value for key, value in keys.items()}
+    metrics = evaluation.metrics if evaluation else None
+    results.log(average.run_id, metrics=metrics, params=params, folder=folder)

@@ -1,0 +1,139 @@
+"""What the stages need of a recipe. Each gets its own sections, and cannot lean on the others."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from avgtasks.errors import InputError
+from avgtasks.evaluators.spec import EvaluatorSpec, Parts
+from avgtasks.models.build import ModelSpec
+from avgtasks.recipe import AverageSection, Evaluate, Model, Promote, Recipe, Register, Select
+from avgtasks.settings.evaluation import USUAL_TIMEOUT_SECONDS
+
+
+@dataclass(frozen=True)
+class Code:
+    """Where a recipe's modules and scripts are, and which of them it names."""
+
+    # A folder, or the `runs:/` URI that a deployment stored it under. None is the current folder.
+    location: str | None
+    parts: Parts = Parts()  # noqa: RUF009 (it is frozen)
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        parts = _model_parts(recipe.model, recipe.average)
+        for section in (recipe.evaluate, recipe.promote):
+            if section and section.has_evaluator:
+                parts += _spec(section, "").parts
+        return cls(recipe.code, parts)
+
+    @property
+    def runs_models(self) -> bool:
+        """Whether any of it is given a model. A command is given only files."""
+        return bool(self.parts.functions or self.parts.uses_harness)
+
+    @property
+    def is_stored(self) -> bool:
+        return (self.location or "").startswith("runs:/")
+
+
+def _model_parts(model: Model, average: AverageSection) -> Parts:
+    return Parts.of_functions(model.factory, model.example, average.refresh_batchnorm)
+
+
+def _spec(section: Evaluate | Promote, metric: str) -> EvaluatorSpec:
+    timeout = section.timeout or USUAL_TIMEOUT_SECONDS
+    harness = section.lm_eval.model_dump() if section.lm_eval else None
+    return EvaluatorSpec(metric, section.function, section.args, section.command, timeout, harness)
+
+
+@dataclass(frozen=True)
+class _ModelSections:
+    average: AverageSection
+    model: Model
+    evaluate: Evaluate | None
+    register: Register
+    code: Code
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        model = self.model
+        return ModelSpec(
+            model.factory, dict(model.args), model.example, self.average.device, model.device_map
+        )
+
+    @property
+    def model_parts(self) -> Parts:
+        """The functions that shape the exported model."""
+        return _model_parts(self.model, self.average)
+
+    @property
+    def search_evaluator(self) -> EvaluatorSpec:
+        return _spec(self.required_evaluate, self.required_evaluate.metric)
+
+    @property
+    def required_evaluate(self) -> Evaluate:
+        if self.evaluate is None:
+            raise InputError("The recipe has no evaluate section. Add one.")
+        return self.evaluate
+
+
+@dataclass(frozen=True)
+class AverageConfig(_ModelSections):
+    """The sections that decide a result's weights."""
+
+    select: Select
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        shared = recipe.average, recipe.model, recipe.evaluate, recipe.registry, Code.of(recipe)
+        return cls(*shared, recipe.select)
+
+    @property
+    def searches(self) -> bool:
+        return self.average.search != "none"
+
+    @property
+    def chooses(self) -> bool:
+        """Whether the evaluator has a say in which checkpoints are mixed."""
+        return self.searches or self.select.rescore
+
+    @property
+    def choosing_parts(self) -> Parts:
+        """The evaluator, if it chooses."""
+        return self.search_evaluator.parts if self.chooses else Parts()
+
+
+@dataclass(frozen=True)
+class GateConfig(_ModelSections):
+    """The sections that decide a result's scores and its verdict."""
+
+    promote: Promote | None
+    # The logged metric that the inputs were ranked by, for the report.
+    ranked_by: str | None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        shared = recipe.average, recipe.model, recipe.evaluate, recipe.registry, Code.of(recipe)
+        return cls(*shared, recipe.promote, recipe.select.metric)
+
+    @property
+    def alias(self) -> str | None:
+        return self.promote.alias if self.promote else None
+
+    @property
+    def scoring_parts(self) -> Parts:
+        """The code that the gate's scores depend on."""
+        if self.evaluate is None:
+            return Parts()
+        return self.gate_evaluator.parts + Parts.of_functions(self.model.factory)
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the gate has an evaluator of its own."""
+        return bool(self.promote and self.promote.has_evaluator)
+
+    @property
+    def gate_evaluator(self) -> EvaluatorSpec:
+        if self.promote and self.is_held_out:
+            return _spec(self.promote, self.required_evaluate.metric)
+        return self.search_evaluator

@@ -1,0 +1,1 @@
+"""What flags, keywords and recipes all become, checked once."""

@@ -1,0 +1,66 @@
+"""Whether a metric should be low or high."""
+
+import re
+import shlex
+from typing import Literal
+
+from avgtasks.errors import InputError
+
+Mode = Literal["min", "max"]
+SearchMethod = Literal["none", "window", "greedy", "auto"]
+USUAL_BUDGET = 100
+_LOWER_IS_BETTER = set(
+    "loss error err perplexity ppl wer cer mse mae rmse nll fid ece latency".split()
+)
+_HIGHER_IS_BETTER = set(
+    "acc accuracy f1 auc auroc bleu rouge iou miou dice precision recall".split()
+)
+_REVERSING = {"neg", "negative", "minus", "inv", "inverse"}
+
+
+def usual_mode(metric: str) -> Mode | None:
+    """Return the direction that a metric's name shows, or None if the name leaves a doubt."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric).lower()  # valLoss is two words
+    words = set(re.findall(r"f1|[a-z]+", name))
+    if words & _REVERSING:
+        return None
+    if name.endswith("loss"):  # a dice loss is a loss
+        return "min"
+    lower = bool(words & _LOWER_IS_BETTER)
+    higher = bool(words & _HIGHER_IS_BETTER)
+    if lower == higher:
+        return None
+    return "min" if lower else "max"
+
+
+def required_mode(metric: str, mode: Mode | None) -> Mode:
+    """Return the given mode, or else the usual one. Raise ValueError if there is neither."""
+    if found := mode or usual_mode(metric):
+        return found
+    raise ValueError(f"say whether {metric!r} should be low or high, with mode: min or mode: max.")
+
+
+PLACEHOLDER = "{path}"
+USUAL_TIMEOUT_SECONDS = 6 * 3600.0
+_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1", "&>", "2>/dev/null"}
+
+
+def split_command(command: str) -> list[str]:
+    """The program and its arguments, split as a shell would split them."""
+    joined = command.replace("\\\n", "")
+    try:
+        words = shlex.split(joined)
+    except ValueError as error:
+        raise InputError(f"The command cannot be split: {error}. Check its quotes.") from None
+    unquoted = _OPERATORS.intersection(joined.split())
+    if operator := next((word for word in words if word in unquoted), None):
+        raise InputError(
+            f"The command has {operator}, but it runs without a shell. Put it in a script, or "
+            f"""write: sh -c 'python eval.py "$1" {operator} ...' sh {PLACEHOLDER}"""
+        )
+    if not any(PLACEHOLDER in word for word in words[1:]):
+        raise InputError(
+            f"The command has no {PLACEHOLDER}, so it would never see a candidate. Put that where "
+            f"the checkpoint goes, as in: python eval.py --checkpoint {PLACEHOLDER}"
+        )
+    return words
