@@ -8,7 +8,7 @@ from avgtasks.errors import AvgtasksError, InputError
 if TYPE_CHECKING:
     from avgtasks.loading import load_weights
     from avgtasks.local.average import average
-    from avgtasks.orchestration.triggers import trigger
+    from avgtasks.orchestration.events import trigger
     from avgtasks.recipe import Recipe
 
 __all__ = ["AvgtasksError", "InputError", "Recipe", "average", "load_weights", "trigger"]
@@ -18,7 +18,7 @@ _HOMES = {
     "Recipe": "recipe",
     "average": "local.average",
     "load_weights": "loading",
-    "trigger": "orchestration.triggers",
+    "trigger": "orchestration.events",
 }
 
 

@@ -13,7 +13,6 @@ from avgtasks.cli import Printed
 from avgtasks.cli.libraries import importing, prepare_libraries
 from avgtasks.cli.run import printed, run_flow
 from avgtasks.errors import InputError
-from avgtasks.orchestration.embedded import embedded_server
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome, Version
 from avgtasks.utils.progress import plain_lines
@@ -36,8 +35,10 @@ def command(arguments: Namespace) -> Printed:
     prepare_libraries()
 
     print("Training a small network on scikit-learn's digits...", flush=True)
-    embedded_server()
-    with importing():
+    with importing():  # only now, as Prefect reads the environment when it is imported
+        from avgtasks.orchestration.server import embedded_server
+
+        embedded_server()
         from avgtasks.demo import digits
 
     digits.train_in(uri, folder / "artifacts")

@@ -65,8 +65,7 @@ def run_flow(
             return outcome
         check_can_register(session.connection)
         with status("Importing Prefect"), importing():
-            from avgtasks.orchestration.embedded import embedded_server
-            from avgtasks.orchestration.server import prefect_for_flows, server_url
+            from avgtasks.orchestration.server import embedded_server, prefect_for_flows, server_url
 
             if not server_url():
                 embedded_server()

@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from avgtasks.cli import Printed
-from avgtasks.orchestration import triggers
+from avgtasks.orchestration import events
 
 
 def command(arguments: Namespace) -> Printed:
-    triggers.trigger(arguments.name, arguments.run_id)
+    events.trigger(arguments.name, arguments.run_id)
     return f"Asked the deployment of {arguments.name} to average run {arguments.run_id}.", None

@@ -13,8 +13,8 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from avgtasks.errors import InputError, UnavailableError
+from avgtasks.orchestration.deployments import store_code
 from avgtasks.orchestration.sessions import open_session
-from avgtasks.orchestration.stored_code import store_code
 from avgtasks.pipeline.session import Session
 from avgtasks.pipeline.shards import Spread, Work
 from avgtasks.recipe.stage_config import AverageConfig

@@ -1,7 +1,11 @@
 """A recipe as Prefect deployments, which need nothing but the installed package."""
 
+import hashlib
 import logging
+import os
 import re
+import shutil
+from pathlib import Path
 from typing import Any
 
 import prefect
@@ -12,18 +16,23 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from avgtasks.errors import InputError, listing
-from avgtasks.orchestration import triggers
+from avgtasks.evaluators.command import check_script
+from avgtasks.evaluators.scripts import script_files
+from avgtasks.models.imports import bundle
+from avgtasks.models.user_code import module_of
+from avgtasks.orchestration import events
 from avgtasks.orchestration.approval import check_server_can_pause
 from avgtasks.orchestration.parameters import check_storable
 from avgtasks.orchestration.server import prefect_server
 from avgtasks.orchestration.sessions import open_session
-from avgtasks.orchestration.stored_code import store_code
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import Code
 from avgtasks.tracking.address import WORKSPACE
 from avgtasks.tracking.preflight import check_can_register
+from avgtasks.tracking.results import Results
 from avgtasks.tracking.runs import check_source
+from avgtasks.utils.live_functions import LiveFunction
 
 
 def for_recipe(
@@ -75,9 +84,9 @@ def for_recipe(
         parameters["gpu_deployment"] = f"{gpu_flow.name}/{name}"
         if gpu_timeout:
             parameters["gpu_timeout"] = gpu_timeout
-    resource = triggers.resource_id(recipe.registry.name)
+    resource = events.resource_id(recipe.registry.name)
     after_training = DeploymentEventTrigger(
-        expect={triggers.EVENT},
+        expect={events.EVENT},
         match={"prefect.resource.id": resource},
         parameters={
             "run_id": {"__prefect_kind": "jinja", "template": "{{ event.payload.run_id }}"}
@@ -122,3 +131,35 @@ def _deployment(flow: Any, name: str, pool: str | None, **options: Any) -> Runne
         raise InputError(
             f"The deployment is not valid: {problem}. Check --cron and --name."
         ) from None
+
+
+def store_code(session: Session, code: Code, experiment: str) -> Code:
+    """The same code, from a copy in MLflow that is known to import. None needs no copy."""
+    if code.is_stored:
+        return code
+    parts, folder = code.parts, session.code(code).folder
+    for function in parts.functions:
+        if isinstance(function, LiveFunction) and not function.is_importable:
+            raise InputError(
+                f"Other machines cannot import {function}. Define it at the top level of a module "
+                "in the recipe's code folder."
+            )
+    copy = session.scratch.new_folder() / "code"
+    bundle(folder, map(module_of, parts.functions), copy)
+    for script in script_files(folder, parts.commands, parts.task_paths):
+        if (inside := Path(os.path.normpath(script))).is_relative_to(folder):
+            (target := copy / inside.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(script, target)
+    session.code(Code(str(copy), parts)).check()
+    for command in parts.commands:
+        check_script(copy, command, "below the recipe's code folder, which workers get")
+    if not (files := sorted(file for file in copy.rglob("*") if _is_source(file))):
+        return Code(None, parts)
+    contents = [(str(file.relative_to(copy)), file.read_bytes()) for file in files]
+    digest = hashlib.sha256(repr(contents).encode()).hexdigest()
+    run_id = Results(session.connection, experiment).stored_code(digest, copy.parent)
+    return Code(f"runs:/{run_id}/code", parts)
+
+
+def _is_source(file: Path) -> bool:
+    return file.is_file() and file.suffix != ".pyc"

@@ -8,8 +8,8 @@ from prefect import get_client
 from prefect.artifacts import create_link_artifact
 from prefect.runtime import flow_run
 
+from avgtasks.orchestration.events import resource_id
 from avgtasks.orchestration.server import server_url
-from avgtasks.orchestration.triggers import resource_id
 from avgtasks.records import Version
 from avgtasks.tracking import tags
 from avgtasks.tracking.connection import Connection, tidying

@@ -19,7 +19,7 @@ from avgtasks.utils import progress
 
 IMPATIENT = """
 import sys
-from avgtasks import progress
+from avgtasks.utils import progress
 from avgtasks.cli import libraries, main
 
 libraries.prepare_libraries()

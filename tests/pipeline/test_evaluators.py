@@ -14,7 +14,7 @@ from support.team import MODEL, loss_of, noisy
 
 from avgtasks import InputError, Recipe, tasks
 from avgtasks.flows import average_checkpoints
-from avgtasks.orchestration.stored_code import store_code
+from avgtasks.orchestration.deployments import store_code
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import Code
 from avgtasks.search.transplant import may_describe_a_model

@@ -12,7 +12,7 @@ from support.servers import wait_for
 
 from avgtasks.utils import progress
 
-IMPORTS = "import sys\nfrom avgtasks.progress import *\n"
+IMPORTS = "import sys\nfrom avgtasks.utils.progress import *\n"
 
 
 def command(script):
