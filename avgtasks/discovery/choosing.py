@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from avgtasks.discovery import ambiguity, order_checks
+from avgtasks.discovery import ambiguity, ordering
 from avgtasks.discovery.ambiguity import About, Ambiguity
-from avgtasks.discovery.dedupe import FileScreen
-from avgtasks.discovery.exclusions import set_aside_base
+from avgtasks.discovery.exclusions import FileScreen, set_aside_base
 from avgtasks.discovery.selection import Chooser, Rules
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
@@ -135,7 +134,7 @@ def _place_without_names(series: Series, request: Request) -> None:
     if given and not may_be_from_a_shell(paths):
         series.basis, series.settled = "the inputs as they were given", True
         return
-    order_checks.place_by_headers(series)
+    ordering.place_by_headers(series)
     count = request.rules.last or request.rules.per_run or 0
     takes_all = count >= len(paths) and set(request.weightings) == {"uniform"}
     if series.placed():
@@ -209,7 +208,7 @@ def _check_order(
         ordered = [listed for listed in ordered if listed in used]
     if len(ordered) < 2:
         return
-    testimony = order_checks.check_order(ordered, chosen)
+    testimony = ordering.check_order(ordered, chosen)
     choice.evidence += testimony.evidence
     if not (problem := testimony.objection or testimony.remark):
         return

@@ -11,8 +11,8 @@ from avgtasks.formats.checkpoint import ROOT, Checkpoint, Opener
 from avgtasks.formats.contents import Role, examine
 from avgtasks.formats.parts import with_parts
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.formats.walk import walk
 from avgtasks.storage.source import Folder
+from avgtasks.storage.walk import walk
 
 
 def read(root: Folder) -> Checkpoint:

@@ -16,9 +16,9 @@ from avgtasks.engine import loop, outputs
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
 from avgtasks.formats import filenames, layout
-from avgtasks.formats.walk import walk
 from avgtasks.storage.atomic import files_below, staged
 from avgtasks.storage.disk import FileSource, LocalFolder
+from avgtasks.storage.walk import walk
 
 # Hidden, so that it is not copied along when the result is an input.
 MANIFEST = Path(".avgtasks-output.json")

@@ -7,8 +7,8 @@ from typing import Any
 from mlflow.entities import LoggedModel, Run
 
 from avgtasks.errors import DamagedError
-from avgtasks.formats.walk import walk
 from avgtasks.storage.source import Folder, read_json
+from avgtasks.storage.walk import walk
 from avgtasks.tracking import tags
 from avgtasks.tracking.artifacts import Artifacts
 

@@ -3,9 +3,8 @@
 import functools
 import re
 
-from avgtasks.discovery.scores.branches import abandoned_branch
-from avgtasks.discovery.scores.evidence import Evidence
-from avgtasks.discovery.scores.history import MetricHistory
+from avgtasks.discovery.scores.evidence import Evidence, MetricHistory
+from avgtasks.discovery.scores.stale_after_resume import abandoned_branch
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.steps import step_in
 from avgtasks.errors import ChangedError, InputError, listing

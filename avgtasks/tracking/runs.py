@@ -9,7 +9,7 @@ from mlflow.entities import LoggedModel
 from mlflow.entities import Run as Run
 from mlflow.exceptions import MlflowException
 
-from avgtasks.discovery.scores.history import MetricHistory, MetricPoint
+from avgtasks.discovery.scores.evidence import MetricHistory, MetricPoint
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.recipe import SourceSection
 from avgtasks.tracking import tags

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from avgtasks.discovery.scores.evidence import Evidence
+from avgtasks.discovery.scores.lookup import finite, read_scores, unexplained_restart
 from avgtasks.discovery.scores.matching import settle
-from avgtasks.discovery.scores.reading import finite, read_scores, unexplained_restart
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.steps import epoch_in, step_in
 from avgtasks.errors import InputError, listing, suggestion

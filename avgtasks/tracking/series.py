@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from mlflow.entities import LoggedModel, Run
 
-from avgtasks.discovery import order_checks
+from avgtasks.discovery import ordering
 from avgtasks.discovery.ambiguity import About
 from avgtasks.discovery.finding import find_matching, matcher, normalised_pattern
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.ordering import put_in_order, skip_earlier_saves
-from avgtasks.discovery.scores.history import MetricHistory, MetricPoint
+from avgtasks.discovery.scores.evidence import MetricHistory, MetricPoint
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import steps_of
@@ -128,9 +128,9 @@ def keep_the_numbered(series: RunSeries) -> None:
 def number_the_rest(series: RunSeries) -> None:
     """Scores are logged by step, so a file without one in its name gets that of its header."""
     if not series.placed():
-        order_checks.place_by_headers(series)
+        ordering.place_by_headers(series)
     elif not any(doubt.about is About.SERIES for doubt in series.doubts):
-        order_checks.place_beside_the_numbered(series)
+        ordering.place_beside_the_numbered(series)
 
 
 def _logged_models(

@@ -8,11 +8,10 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 
-from avgtasks.discovery.scores.branches import abandoned_branch
-from avgtasks.discovery.scores.evidence import Evidence
-from avgtasks.discovery.scores.history import MetricHistory, MetricPoint
+from avgtasks.discovery.scores.evidence import Evidence, MetricHistory, MetricPoint
+from avgtasks.discovery.scores.lookup import read_scores, unexplained_restart
 from avgtasks.discovery.scores.matching import settle
-from avgtasks.discovery.scores.reading import read_scores, unexplained_restart
+from avgtasks.discovery.scores.stale_after_resume import abandoned_branch
 
 START = 1_800_000_000.0
 CHOICES = {

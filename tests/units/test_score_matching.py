@@ -5,11 +5,10 @@ import pytest
 from support import loops
 from support.loops import File, Loop, judge_newest, judge_scores, play, seen_with
 
-from avgtasks.discovery.scores.branches import abandoned_branch
-from avgtasks.discovery.scores.evidence import Evidence
-from avgtasks.discovery.scores.history import MetricHistory, MetricPoint
+from avgtasks.discovery.scores.evidence import Evidence, MetricHistory, MetricPoint
+from avgtasks.discovery.scores.lookup import read_scores, unexplained_restart
 from avgtasks.discovery.scores.matching import settle
-from avgtasks.discovery.scores.reading import read_scores, unexplained_restart
+from avgtasks.discovery.scores.stale_after_resume import abandoned_branch
 
 UNBROKEN = ("finished", "running", "killed")
 

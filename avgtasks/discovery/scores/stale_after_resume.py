@@ -5,9 +5,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from avgtasks.discovery.scores.clocks import SAMPLE
-from avgtasks.discovery.scores.evidence import Evidence, Save, spread
-from avgtasks.discovery.scores.history import Rewind
+from avgtasks.discovery.scores.evidence import Evidence, Rewind, Save, spread
+from avgtasks.discovery.scores.matching import SAMPLE
 
 # How many of the highest checkpoints are asked for their time, at most.
 _SEARCHED = 64

@@ -2,9 +2,16 @@
 
 from collections.abc import Sequence
 
-from avgtasks.discovery.scores.clocks import is_near
-from avgtasks.discovery.scores.evidence import Evidence, Save, spread
-from avgtasks.discovery.scores.history import MetricHistory, MetricPoint, Rewind, stride
+from avgtasks.discovery.scores.evidence import (
+    Evidence,
+    MetricHistory,
+    MetricPoint,
+    Rewind,
+    Save,
+    spread,
+    stride,
+)
+from avgtasks.discovery.scores.matching import is_near
 
 _INFINITE = 1.79e308  # MLflow stores an infinity as the largest float
 _RESTART_SAMPLE = 4
