@@ -19,9 +19,9 @@ from typing import Any
 from avgtasks.cli import exit_status
 from avgtasks.discovery.steps import natural_order
 from avgtasks.engine import loop, non_weights, outputs
-from avgtasks.engine.non_weights.table import PLACEHOLDERS
+from avgtasks.engine.live import Reviver
+from avgtasks.engine.non_weights import PLACEHOLDERS
 from avgtasks.engine.plan import Plan, validate
-from avgtasks.engine.revive import Reviver
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats import filenames

@@ -16,8 +16,8 @@ from avgtasks.discovery.step_format import format_for
 from avgtasks.discovery.steps import families_of, own_names
 from avgtasks.discovery.unfinished import BEING_WRITTEN, is_recent, require_filled
 from avgtasks.discovery.walking import NO_WEIGHTS, NOT_A_CHECKPOINT
+from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.digests import Fingerprint, tensors_in
-from avgtasks.engine.lineup import base_weights
 from avgtasks.engine.names import weights_of
 from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError, listing
 from avgtasks.formats.checkpoint import Checkpoint

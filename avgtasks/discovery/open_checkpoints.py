@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from avgtasks.discovery.selection import from_one_run
 from avgtasks.discovery.series import OPENING_THREADS
-from avgtasks.engine.lineup import base_weights
+from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.lora.applied import full_models
 from avgtasks.engine.merge import Statistics, plan_merge
 from avgtasks.engine.names import weights_of

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from avgtasks.engine.digests import Digests
-from avgtasks.engine.formulas import Formula
-from avgtasks.engine.jobs import Job
+from avgtasks.engine.jobs import Formula, Job
 from avgtasks.formats.boxes import Box, is_row_major, slabs, tiles
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.dtypes import Dtype
@@ -35,7 +34,7 @@ class Buffers:
         return buffer[:size]
 
 
-class Reading:
+class ReadContext:
     """What the chunks of one pass share. `base` and `inputs` are names, for messages."""
 
     def __init__(self, inputs: list[str], base: str | None, digests: Digests | None) -> None:
@@ -49,7 +48,7 @@ class Chunk:
     It is a box of a large tensor, or small ones end to end.
     """
 
-    def __init__(self, pieces: list[Piece], reading: Reading) -> None:
+    def __init__(self, pieces: list[Piece], reading: ReadContext) -> None:
         self.pieces, self._reading = pieces, reading
         self.job, first = pieces[0]
         self.elements = sum(box.elements for _, box in pieces)

@@ -1,12 +1,65 @@
-"""How one weight of the result is computed."""
+"""What a merge does to each element of one weight, as plain numbers that a kernel can take.
 
-from collections.abc import Callable
+An element's index is its row-major position. A complex number counts as two elements.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from avgtasks.engine.formulas import Formula
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor
+
+
+class Cutoff(NamedTuple):
+    """Keeps a difference above this magnitude, and one equal to it at an index below `end`."""
+
+    magnitude: float
+    end: int
+
+
+class Draw(NamedTuple):
+    """Keeps a difference at random. In 32-bit arithmetic that wraps, with logical shifts:
+
+    h = index * STEP + key; h = (h ^ h >> 16) * MIXERS[0]; h = (h ^ h >> 15) * MIXERS[1]
+
+    It is kept if h, as a signed number, is below `bound`.
+    """
+
+    key: int
+    bound: int
+
+    @classmethod
+    def of(cls, stream: str, density: float) -> "Draw":
+        """The draws that a text stands for, each of which keeps with this probability."""
+        digest = hashlib.sha256(stream.encode(errors="backslashreplace")).digest()
+        return cls(int.from_bytes(digest[:4], "little"), int(density * 2**32) - 2**31)
+
+
+STEP = 0x9E3779B9
+MIXERS = (0x7FEB352D, 0x846CA68B)
+
+
+@dataclass(frozen=True, slots=True)
+class Formula:
+    """`base_factor * base + scale * M`, where v_i is `weights[i]` times input i less the base.
+
+    M is the sum of the v_i, in the inputs' order. Each operation is rounded on its own.
+    """
+
+    weights: tuple[float, ...]
+    scale: float
+    # Whether it is computed in fp64, rather than in fp32.
+    wide: bool
+    # For each input, which of its v_i count; the others are 0. Empty if all do.
+    thinning: tuple[Cutoff, ...] | tuple[Draw, ...] = ()
+    # Whether M has only the v_i with the sign of their sum, which is + for 0.
+    elects: bool = False
+    # Whether M is then divided by the sum of those inputs' weights.
+    divides: bool = False
+    base_factor: float = 1.0
+
 
 if TYPE_CHECKING:  # statistics use the kernel, which takes jobs
     from avgtasks.engine.statistics import Statistics
@@ -70,3 +123,47 @@ class Job:
         return replace(
             self, rule=rule, tensors=(tensor,), coefficients=ALONE, settle=None, merging=None
         )
+
+
+@dataclass(frozen=True)
+class PlanEntry:
+    """A name among all the jobs of a plan."""
+
+    name: str
+    jobs: Mapping[str, Job]
+
+    @property
+    def job(self) -> Job:
+        return self.jobs[self.name]
+
+    @property
+    def tensor(self) -> StoredTensor:
+        return self.job.tensors[-1]
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def sibling(self, *leaves: str) -> Job | None:
+        """The job of the first of these names that the same module has."""
+        prefix = self.name.removesuffix(self.leaf)
+        return next(
+            (self.jobs[prefix + leaf] for leaf in leaves if prefix + leaf in self.jobs), None
+        )
+
+    @property
+    def in_parametrisation(self) -> bool:
+        """Whether the name is like `fc.parametrizations.weight.0.mask`."""
+        parts = self.name.split(".")
+        return len(parts) > 3 and parts[-4] == "parametrizations" and parts[-2].isdigit()
+
+    @property
+    def original(self) -> Job | None:
+        """The job of the tensor that this parametrisation is applied to."""
+        if not self.in_parametrisation:
+            return None
+        return self.jobs.get(f"{self.module.rpartition('.')[0]}.original")

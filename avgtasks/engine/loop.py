@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from avgtasks.engine import kernel
-from avgtasks.engine.chunks import Chunk, Piece, Reading, grouped_pieces
+from avgtasks.engine.chunks import Chunk, Piece, ReadContext, grouped_pieces
 from avgtasks.engine.devices import gpu_for_arithmetic
 from avgtasks.engine.digests import Digests
-from avgtasks.engine.formulas import Formula
+from avgtasks.engine.jobs import Formula
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.engine.worker import Worker
 from avgtasks.formats.boxes import runs
@@ -56,7 +56,7 @@ class _Work:
         self, plan: Plan, regions: Mapping[Job, Region], formulas: Mapping[Job, Formula], how: Pass
     ) -> None:
         names = [checkpoint.name for checkpoint in plan.checkpoints]
-        self.reading = Reading(names, plan.base.name if plan.base else None, how.digests)
+        self.reading = ReadContext(names, plan.base.name if plan.base else None, how.digests)
         self.stop, self.bytes_taken = threading.Event(), 0
         self._regions, self._formulas, self._how = regions, formulas, how
         self._gpu = gpu_for_arithmetic(plan.options.device)

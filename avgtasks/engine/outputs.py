@@ -1,23 +1,137 @@
-"""Giving each job a place, in a file, a folder or memory, and having the loop fill it."""
+"""Laying out a folder like the newest input's tree: its parts averaged, and the rest copied."""
 
 from __future__ import annotations
 
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from avgtasks.engine import loop, mirror, parts
-from avgtasks.engine.live import bytes_of, to_torch
+from avgtasks.engine import loop, names, parts
+from avgtasks.engine.live import Reviver, bytes_of, to_torch
 from avgtasks.engine.placement import Placement
 from avgtasks.engine.plan import Job, Plan
-from avgtasks.engine.resuming import file_with_master_weights
-from avgtasks.engine.revive import Reviver
 from avgtasks.errors import InputError, listing
-from avgtasks.formats import filenames, safetensors_file, torch_write
-from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats import dcp_write, filenames, hub, safetensors_file, torch_write
+from avgtasks.formats.byte_ranges import ByteRange, copy_range
+from avgtasks.formats.checkpoint import ROOT, Checkpoint, ExtraState, Opener, Weight, parsing
+from avgtasks.formats.files import read_file
+from avgtasks.formats.optimizers import has_master_weights
 from avgtasks.formats.placeholders import Placeholder
+from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.atomic import Staging, Write, staged
+from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.scratch import require_space
 from avgtasks.utils.lazy import torch
+
+Finish = Callable[[], None]
+Placeholders = Mapping[StoredTensor, Placeholder]
+
+
+def can_mirror(part: Checkpoint) -> bool:
+    """Whether a part can be written in its own format."""
+    is_safetensors = part.format == safetensors_file.FORMAT
+    return is_safetensors or bool(part.pickled or part.shards or part.distributed)
+
+
+def training_state_of(tree: Checkpoint) -> Mapping[str, Opener]:
+    """The optimizer's files and the like that a mirror gets. A Hugging Face model gets none."""
+    top = tree.parts.get(ROOT) if tree.parts else tree
+    return {} if top and top.shards else tree.training_state
+
+
+def lay_out_folder(staging: Staging, placement: Placement, *, model_only: bool) -> list[Finish]:
+    """Lay out a folder like the newest input, and copy its other files.
+
+    `model_only` leaves out the training state, and any folders around a lone model.
+    """
+    tree, placeholders = placement.plan.newest, placement.by_tensor()
+    if placement.plan.options.section is not None and not tree.pickled:
+        raise InputError(
+            "A folder needs all of its weights. To average one section, write a .pt or "
+            ".safetensors file."
+        )
+    parts, copied = tree.parts or {ROOT: tree}, dict(tree.sidecars)
+    if not model_only:
+        copied |= training_state_of(tree)
+    elif len(parts) == 1 and tree.shards:
+        ((path, part),) = parts.items()
+        parts, copied = {ROOT: part}, _below(_prefix(path), copied)
+
+    finishes = []
+    for path, part in parts.items():
+        if part.shards:
+            own = names.named_weights(part.sections, part.name)
+            weights = _replaced(own, placeholders) if len(parts) > 1 else placement.weights
+            for config in hub.write(staging, _prefix(path), part, placeholders, weights):
+                copied.pop(config, None)
+        else:
+            finishes += _lay_out_part(staging, path, part, placeholders)
+    for path, open_file in copied.items():
+        source = open_file()
+        with staging.create_briefly(path) as file:
+            copy_range(ByteRange(source, 0, source.size), file.write)
+        source.check_unchanged()
+    return finishes
+
+
+def _lay_out_part(
+    staging: Staging, path: str, part: Checkpoint, placeholders: Placeholders
+) -> list[Finish]:
+    if not can_mirror(part):
+        raise InputError(
+            f"{part.name} is of a kind ({part.format}) that cannot be written into a folder. "
+            "Write a .pt or .safetensors file."
+        )
+    if part.distributed:
+        return [dcp_write.rewrite(staging, _prefix(path), part.distributed, placeholders)]
+    if part.pickled:
+        return [torch_write.rewrite(staging.create(path), part.pickled, placeholders)]
+    weights = _replaced(part.sections[()], placeholders)
+    safetensors_file.write(staging.create(path), weights, part.metadata)
+    return []
+
+
+def _replaced(
+    weights: Mapping[str, Weight], placeholders: Placeholders
+) -> dict[str, Placeholder | ExtraState]:
+    return {k: placeholders[w] if isinstance(w, StoredTensor) else w for k, w in weights.items()}
+
+
+def _prefix(path: str) -> str:
+    return "" if path == ROOT else f"{path}/"
+
+
+def _below(prefix: str, files: Mapping[str, Opener]) -> dict[str, Opener]:
+    return {path[len(prefix) :]: file for path, file in files.items() if path.startswith(prefix)}
+
+
+def file_with_master_weights(newest: Checkpoint) -> str | None:
+    """The name of a file which shows that the optimizer has its own copy of the weights."""
+    return next((file.name for file in _files(newest) if has_master_weights(file)), None)
+
+
+def _files(newest: Checkpoint) -> Iterator[Checkpoint]:
+    """A checkpoint's weight files, then one of each kind of its optimizer's files."""
+    yield from newest.parts.values() or [newest]
+    state = training_state_of(newest) if newest.parts else _optimizers_beside(newest)
+    kinds = {re.sub(r"\d", "", path): path for path in state if filenames.has_weight_suffix(path)}
+    for path in kinds.values():
+        with suppress(InputError):  # it is not averaged, so it may be in any format
+            yield read_file(state[path]())
+
+
+def _optimizers_beside(file: Checkpoint) -> Mapping[str, Opener]:
+    """The files next to a torch file on this machine that are named as an optimizer's."""
+    if not (file.pickled and isinstance(source := file.sources[0], FileSource)):
+        return {}
+    folder = LocalFolder(Path(source.path).parent, str(Path(source.name).parent))
+    with suppress(OSError):  # a folder may let a file be read, and not be listed
+        return {n: functools.partial(folder.file, n) for n in folder.files if "optim" in n.lower()}
+    return {}
+
 
 # A "model folder" is a "folder" without the training state, as a registry wants it. "entries" is
 # a bare torch file with just what a plan has, which need not make a model.
@@ -39,7 +153,7 @@ def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
     could_be_folder = bool(newest.parts or newest.shards)
     if len(newest.parts) == 1 and not newest.shards:  # one file has room for all of its weights
         is_named_as_file = any(suffix[1:].isalpha() for suffix in output.suffixes)
-        could_be_folder = mirror.can_mirror(newest) and not (weights_only or is_named_as_file)
+        could_be_folder = can_mirror(newest) and not (weights_only or is_named_as_file)
     if could_be_folder and not filenames.has_weight_suffix(output.name):
         return "folder"
     return "torch" if newest.pickled and not weights_only else "bare torch"
@@ -94,7 +208,7 @@ def write_into(staging: Staging, plan: Plan, kind: Kind, how: loop.Pass) -> None
         plan.checkpoints[plan.template].check_unchanged()
 
 
-def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[mirror.Finish]:
+def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[Finish]:
     """Create the output's files and give each region its writers. Returns what is left to do."""
     newest = placement.plan.newest
     with parsing(newest.name):
@@ -107,7 +221,7 @@ def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[mirror.
             template = placement.plan.checkpoints[placement.plan.template]
             assert template.pickled
             return [torch_write.rewrite(staging.create(), template.pickled, placement.by_tensor())]
-        return mirror.lay_out_folder(staging, placement, model_only=kind == "model folder")
+        return lay_out_folder(staging, placement, model_only=kind == "model folder")
 
 
 def in_memory(plan: Plan, how: loop.Pass | None = None) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from avgtasks.engine import names, non_weights, ties
+from avgtasks.engine import names, non_weights, tied_weights
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.jobs import ALONE, Job, Rule
 from avgtasks.engine.methods import mean
-from avgtasks.engine.non_weights.table import PLACEHOLDERS
+from avgtasks.engine.non_weights import PLACEHOLDERS
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import dtypes
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
@@ -102,7 +102,7 @@ def validate(
         refuse_encoded(checkpoint.name, by_name)
     plan = Plan(list(checkpoints), options, sections, named)
 
-    implied = ties.implied(checkpoints, named) if imply_ties else {}
+    implied = tied_weights.implied(checkpoints, named) if imply_ties else {}
     named = [_like_newest(by_name, named[-1], implied) for by_name in named]
     problems, unmatched = _mismatches(checkpoints, named)
     if problems and options.keys == "strict":
@@ -149,7 +149,7 @@ def _keep_ties(plan: Plan, unmatched: set[str]) -> dict[str, str]:
     """
     if not unmatched:
         return {}
-    twins = ties.Twins(plan.newest, plan.named[-1], plan.entries.keys() - unmatched)
+    twins = tied_weights.Twins(plan.newest, plan.named[-1], plan.entries.keys() - unmatched)
     followed = {}
     for name in sorted(unmatched):
         if (found := twins.of(name)) and isinstance(job := plan.entries[found[0]], Job):

@@ -3,7 +3,7 @@
 This reads small files and a few values, so it is done once for a job, not for each candidate.
 """
 
-from avgtasks.engine import factors, kinship, meaning, non_weights
+from avgtasks.engine import config_diff, lora_keys, non_weights, same_init
 from avgtasks.engine.jobs import Job
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import listing
@@ -28,13 +28,13 @@ def differences(plan: Plan) -> list[str]:
     """Notices about what differs between the inputs, and is not averaged."""
     if len(plan.checkpoints) == 1:
         return []
-    return [*meaning.differences(plan.checkpoints), *non_weights.notices(plan.suspects)]
+    return [*config_diff.differences(plan.checkpoints), *non_weights.notices(plan.suspects)]
 
 
 def learned_jobs(plan: Plan) -> list[Job]:
     """The jobs whose values tell where training started. Tied weights count once."""
     # LoRA's B starts from zero, so even one run's point anywhere at first.
-    ups = {pair.up for pair in factors.pairs_in(plan.entries)}
+    ups = {pair.up for pair in lora_keys.pairs_in(plan.entries)}
     jobs = {
         job.tensors[-1].identity(): job
         for name, job in plan.entries.items()
@@ -54,7 +54,7 @@ def _unrelated_base(plan: Plan) -> list[str]:
     if plan.base is None:
         return []
     jobs = [job for job in _telling_jobs(plan) if job.name in plan.in_base]
-    found = kinship.strangers([(plan.in_base[job.name], job.tensors[-1]) for job in jobs])
+    found = same_init.strangers([(plan.in_base[job.name], job.tensors[-1]) for job in jobs])
     return [
         f"The base, {plan.base.name}, looks unrelated to the inputs (cosine {cosine:.2f} to the "
         "newest). Check that they were fine-tuned from it."
@@ -65,8 +65,8 @@ def _unrelated_base(plan: Plan) -> list[str]:
 def _unrelated(plan: Plan) -> list[str]:
     if len(plan.checkpoints) == 1:
         return []
-    found = kinship.strangers([job.tensors for job in _telling_jobs(plan)])
+    found = same_init.strangers([job.tensors for job in _telling_jobs(plan)])
     if not found:
         return []
     names = listing((plan.checkpoints[position].name for position in found), 4)
-    return [kinship.warning(names, max(found.values()), plural=len(found) > 1)]
+    return [same_init.warning(names, max(found.values()), plural=len(found) > 1)]

@@ -11,7 +11,7 @@ from avgtasks.discovery.choosing import Request, settle
 from avgtasks.discovery.inputs import series_at
 from avgtasks.discovery.selection import PlainRules
 from avgtasks.discovery.series import Series
-from avgtasks.engine import kinship, names, review
+from avgtasks.engine import names, review, same_init
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.outputs import dry_run
@@ -54,8 +54,8 @@ def _report(series: Series, section: str | None) -> dict[str, Any]:
         return report | {"can_average": False, "problem": str(error)}
     for description, (distance, cosine) in zip(described, distances(plan), strict=False):
         description |= {"distance": distance, "cosine": cosine}
-        if cosine is not None and cosine < kinship.UNRELATED_COSINE:
-            plan.notices.append(kinship.warning(str(description["path"]), cosine))
+        if cosine is not None and cosine < same_init.UNRELATED_COSINE:
+            plan.notices.append(same_init.warning(str(description["path"]), cosine))
     return report | {"notices": [*series.notices, *plan.notices]}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from avgtasks.engine import names
 from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.lineup.roles import is_running_statistic
+from avgtasks.engine.names import is_running_statistic
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint, SectionPath
 from avgtasks.formats.sections import COPY_WORDS, words

@@ -14,9 +14,8 @@ from support import merges
 from support.tensors import any_finite, load, mean_of, random_states, save_all
 
 from avgtasks import InputError
-from avgtasks.engine import kernel
+from avgtasks.engine import kernel, with_torch
 from avgtasks.engine.loop import Pass
-from avgtasks.engine.with_torch import mean, merge
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 VARIANTS = sorted({kernel.VARIANT or "portable", "portable"})
@@ -108,8 +107,8 @@ def test_every_16_bit_value_and_every_midpoint_rounds_as_in_torch(dtype):
 @pytest.mark.parametrize("method", merges.METHODS)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_kernel_declines_no_ordinary_input(method, dtype, monkeypatch):
-    monkeypatch.delattr(mean, "mean")
-    monkeypatch.delattr(merge, "merged")
+    monkeypatch.delattr(with_torch, "mean")
+    monkeypatch.delattr(with_torch, "merged")
     inputs, base = merges.family({"w": (30, 11)}, dtype, count=10)
     inputs = merges.for_method(method, inputs)
     result = merges.merged(inputs, base, method)["w"]

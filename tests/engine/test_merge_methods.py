@@ -16,8 +16,7 @@ from support.merges import (
     reference,
 )
 
-from avgtasks.engine import outputs
-from avgtasks.engine.statistics import largest
+from avgtasks.engine import outputs, statistics
 from avgtasks.errors import InputError, NonFiniteError
 from avgtasks.settings.merge import METHODS as TABLE
 from avgtasks.settings.merge import Layer
@@ -77,8 +76,8 @@ def test_each_method_matches_the_reference(method, data):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("kind", ["noise", "few values", "mostly frozen", "all equal"])
 def test_the_threshold_is_exact_when_it_takes_several_passes(dtype, kind, monkeypatch):
-    monkeypatch.setattr(largest, "MOST_HELD", 3)
-    monkeypatch.setattr(largest, "_READ_ELEMENTS", 700)
+    monkeypatch.setattr(statistics, "MOST_HELD", 3)
+    monkeypatch.setattr(statistics, "_READ_ELEMENTS", 700)
     (state,), _ = family({"w": (3000,)}, count=1)
     values = {
         "noise": state["w"],

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import avgtasks
-from avgtasks.engine.non_weights.table import TABLE
+from avgtasks.engine.non_weights import TABLE
 
 
 def average(states, name="epoch_{}.pt", **options):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any, Literal, NamedTuple
 
 from avgtasks.engine.chunks import Buffers, Chunk
-from avgtasks.engine.formulas import Cutoff, Draw, Formula
+from avgtasks.engine.jobs import Cutoff, Draw, Formula
 from avgtasks.formats import dtypes
 from avgtasks.formats.dtypes import Dtype
 

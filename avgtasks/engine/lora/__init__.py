@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from avgtasks.engine import factors
+from avgtasks.engine import lora_keys
 from avgtasks.engine.lora import join, origin
 from avgtasks.engine.lora.adapter import Adapter, counterparts
 from avgtasks.engine.plan import Plan, validate
@@ -50,7 +50,7 @@ def plan_average(
                     "within one run, and wrong across runs."
                 )
     plan = validate(inputs, options, weights, imply_ties=True, adapt=adapt)
-    if others := factors.other_factors(plan.entries):
+    if others := lora_keys.other_factors(plan.entries):
         notices.append(
             f"The factors of an adapter that is no known form of LoRA ({listing(others, 2)}) were "
             "averaged one by one. That is close to the mean update within one run, and wrong "

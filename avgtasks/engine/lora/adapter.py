@@ -1,19 +1,97 @@
-"""The LoRA factors in one file or PEFT folder, and how they are scaled."""
+"""Each module's rank and scale, as a PEFT config gives them."""
 
 import json
-from collections.abc import Iterator, Sequence
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from avgtasks.engine import factors, names
+from avgtasks.engine import lora_keys, names
 from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.factors import Pair
-from avgtasks.engine.lora import scaling
-from avgtasks.engine.lora.scaling import Scaling
+from avgtasks.engine.lora_keys import Pair
 from avgtasks.engine.values import only_value
+from avgtasks.errors import InputError
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.tensors import StoredTensor, expect
+
+Config = Mapping[str, Any]
+KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+
+
+class Scaling(NamedTuple):
+    """A pair of factors' update is `scale * up @ down`, for each expert if there are several."""
+
+    rank: int
+    scale: float
+    # What a config's patterns call the pair. Several names, if it is one of some alike parameters.
+    names: frozenset[str] = frozenset()
+
+
+def of_modules(config: Config, rows: Mapping[str, int]) -> dict[str, Scaling]:
+    """Each module's scaling. `rows` has the length of its A factor, by its name in the model."""
+    found = {}
+    wrappers: dict[str, list[str]] = {}
+    for module, length in rows.items():
+        # PEFT wraps a module once for each of its targeted parameters.
+        owner = module.replace(".base_layer", "")
+        if _parameters(config, owner):
+            wrappers.setdefault(owner, []).append(module)
+        else:
+            found[module] = _scaling(config, [module], length)
+    for owner, modules in wrappers.items():
+        ranks = {name: _setting(config, "r", name) for name in _parameters(config, owner)}
+        # Keys do not say which parameter a wrapper is for, but its length is rank times experts.
+        experts = sum(rows[module] for module in modules) / sum(ranks.values())
+        by_length = len(modules) == len(ranks) and len(set(ranks.values())) > 1
+        for module in modules:
+            names = [n for n, r in ranks.items() if not by_length or r * experts == rows[module]]
+            options = {_scaling(config, [name], ranks[name])[:2] for name in names}
+            if len(options) != 1 or rows[module] % ranks[names[0]]:
+                raise InputError(
+                    f"The LoRA config gives the parameters of {owner!r} different ranks or alphas, "
+                    "and the keys do not say which is which. Merge each adapter into its base, and "
+                    "average the merged models."
+                )
+            found[module] = _scaling(config, names, ranks[names[0]])
+    return found
+
+
+def _parameters(config: Config, module: str) -> list[str]:
+    """The full names of the `target_parameters` that a module may have, unless it is a target."""
+    targets = config.get("target_modules") or ()
+    if isinstance(targets, str):
+        if re.fullmatch(targets, module):
+            return []
+    elif any(f".{module}".endswith(f".{target}") for target in targets):
+        return []
+    wanted = config.get("target_parameters") or ()
+    names = {target: f"{module}.{target.rpartition('.')[2]}" for target in wanted}
+    return sorted({name for target, name in names.items() if f".{name}".endswith(f".{target}")})
+
+
+def _setting(config: Config, key: str, name: str) -> Any:
+    """A module's `r` or `lora_alpha`: that of the first pattern that matches, or the adapter's."""
+    patterns = config.get("rank_pattern" if key == "r" else "alpha_pattern") or {}
+    for pattern, value in patterns.items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", name):
+            return value
+    return config[key]
+
+
+def _scaling(config: Config, names: Sequence[str], rank: int) -> Scaling:
+    divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+    return Scaling(rank, _setting(config, "lora_alpha", names[0]) / divisor, frozenset(names))
+
+
+def unscaled(ranks: Mapping[str, int]) -> dict[str, Any]:
+    """The keys of a config that give each name its rank, and a scale of 1."""
+    usual = max(ranks.values())
+    # Unanchored, `fc` would also set the rank of `block.fc`.
+    others = {f"^{re.escape(name)}": rank for name, rank in ranks.items() if rank != usual}
+    return dict(zip(KEYS, (usual, usual, False, others, others), strict=True))
+
 
 # diffusers keeps a PEFT config for each component here, with the component before each key.
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
@@ -44,7 +122,7 @@ class Adapter:
         return has_peft_keys and not self.configs()
 
     def configured_scaling(self) -> list[Any]:
-        return [(self.part.adapter_config or {}).get(key) for key in scaling.KEYS]
+        return [(self.part.adapter_config or {}).get(key) for key in KEYS]
 
     def configs(self) -> dict[str, dict[str, Any]]:
         """Each PEFT config, by the prefix of the keys that it is for."""
@@ -69,7 +147,7 @@ class Adapter:
                 if pair.down.startswith(prefix)
             }
             rows = {module: self._rows(pair) for pair, module in modules.items()}
-            configured = scaling.of_modules(config, rows)
+            configured = of_modules(config, rows)
             found |= {pair.down: configured[module] for pair, module in modules.items()}
         return found
 
@@ -79,7 +157,7 @@ class Adapter:
     def alpha_of(self, pair: Pair) -> StoredTensor | None:
         """A pair's fixed scale. Beside a base weight, an `alpha` may be learned."""
         alpha = self.tensors.get(pair.alpha)
-        if alpha is None or alpha.elements != 1 or factors.has_base(pair.key(""), self.tensors):
+        if alpha is None or alpha.elements != 1 or lora_keys.has_base(pair.key(""), self.tensors):
             return None
         return alpha
 
@@ -114,21 +192,21 @@ class Adapter:
             return False
         return all(
             pair.down.endswith(("A.weight", "down.weight"))
-            and not factors.has_base(pair.key(""), self.tensors)
+            and not lora_keys.has_base(pair.key(""), self.tensors)
             for pair in self.pairs
         )
 
 
 def counterparts(checkpoints: Sequence[Checkpoint], section: str | None) -> Iterator[list[Adapter]]:
     """Each adapter among the newest input's parts, with that of each other input, oldest first."""
-    if not factors.pairs_in(names.weights_of(checkpoints[-1], section)):
+    if not lora_keys.pairs_in(names.weights_of(checkpoints[-1], section)):
         return
     chosen = [set(names.weights_of(checkpoint, section).values()) for checkpoint in checkpoints]
     for parts in _same_parts(checkpoints):
         adapters = []
         for whole, part, wanted in zip(checkpoints, parts, chosen, strict=True):
             tensors = tensors_in(names.weights_of(part, None))
-            pairs = [pair for pair in factors.pairs_in(tensors) if tensors[pair.down] in wanted]
+            pairs = [pair for pair in lora_keys.pairs_in(tensors) if tensors[pair.down] in wanted]
             adapters.append(Adapter(whole.name, part, tensors, pairs))
         if adapters[-1].pairs:
             yield adapters

@@ -7,11 +7,9 @@ import json
 from collections.abc import Mapping, Sequence
 
 from avgtasks.engine import live
-from avgtasks.engine.factors import Pair
-from avgtasks.engine.lora import scaling
-from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG, Adapter
-from avgtasks.engine.lora.scaling import Scaling
+from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG, Adapter, Scaling, unscaled
 from avgtasks.engine.lora.substitution import substituted
+from avgtasks.engine.lora_keys import Pair
 from avgtasks.engine.values import are_identical
 from avgtasks.errors import InputError, MismatchError, NonFiniteError, listing
 from avgtasks.formats.byte_ranges import Checksums
@@ -137,7 +135,7 @@ def _described(part: Checkpoint, adapter: Adapter, results: Mapping[str, Scaling
     for prefix in adapter.configs():
         own = [result for down, result in results.items() if down.startswith(prefix)]
         if ranks := {name: result.rank for result in own for name in sorted(result.names)}:
-            settings |= {prefix + key: value for key, value in scaling.unscaled(ranks).items()}
+            settings |= {prefix + key: value for key, value in unscaled(ranks).items()}
     if part.adapter_config is not None:
         return dataclasses.replace(part, adapter_config=part.adapter_config | settings)
     metadata = {key: value for key, value in part.metadata.items() if key not in _STALE_METADATA}

@@ -1,12 +1,26 @@
 """A checkpoint with other tensors in the places of some of its own."""
 
-import dataclasses
-from collections.abc import Mapping
+from __future__ import annotations
 
+import dataclasses
+import itertools
+import threading
+from collections.abc import Iterator, Mapping
+
+from avgtasks.engine import live
+from avgtasks.engine.lora.adapter import Adapter
+from avgtasks.engine.lora.join import load_factor
+from avgtasks.engine.lora_keys import Pair
 from avgtasks.errors import InputError, listing
+from avgtasks.formats import dtypes
+from avgtasks.formats.boxes import Box
+from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.parts import with_parts
 from avgtasks.formats.tensors import StoredTensor
+from avgtasks.storage.source import Source
+from avgtasks.utils.lazy import torch
 
 
 def substituted(checkpoint: Checkpoint, new: Mapping[StoredTensor, StoredTensor]) -> Checkpoint:
@@ -49,3 +63,76 @@ def with_added(model: Checkpoint, added: Mapping[str, StoredTensor], origin: str
     return dataclasses.replace(
         model, sections={path: weights}, shards=shards, pickled=None, distributed=None
     )
+
+
+_EXACT_BITS = 53
+
+
+class Factors:
+    """An adapter's factors, of which each thread holds the pair that it used last."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter, self._last = adapter, threading.local()
+
+    def of(self, pair: Pair, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two factors whose product, along the rank, is the update before scaling."""
+        if getattr(self._last, "pair", None) != pair:
+            down, up = (load_factor(self.adapter, key).double() for key in (pair.down, pair.up))
+            left, right = _exactly_multipliable(up.flatten(1), down.flatten(1))
+            both = (right.T, left.T) if transposed else (left, right.view(down.shape))
+            self._last.pair, self._last.factors = pair, both
+        found: tuple[torch.Tensor, torch.Tensor] = self._last.factors
+        return found
+
+
+def _exactly_multipliable(
+    left: torch.Tensor, right: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Round two matrices to about fp32's precision, so that their product is exact in fp64.
+
+    An exact sum is the same in any order, so neither the box nor the BLAS library changes a bit.
+    """
+    shift = (_exponents(left, 0) - _exponents(right, 1).T) // 2  # evens out each rank's two sides
+    left, right = left * _powers(-shift), right * _powers(shift.T)
+    bits = (_EXACT_BITS - (len(right) - 1).bit_length()) // 2
+    rows, columns = _powers(_exponents(left, 1) - bits), _powers(_exponents(right, 0) - bits)
+    return left.div_(rows).round_().mul_(rows), right.div_(columns).round_().mul_(columns)
+
+
+def _exponents(values: torch.Tensor, axis: int) -> torch.Tensor:
+    """The least powers of two that exceed every magnitude along an axis."""
+    return torch.frexp(values.abs().amax(axis, keepdim=True)).exponent.long()
+
+
+def _powers(exponents: torch.Tensor) -> torch.Tensor:
+    """Exact powers of two in fp64, made from their bits."""
+    return ((exponents.clamp(-1022, 1023) + 1023) << 52).view(torch.float64)
+
+
+class Updated(StoredTensor):
+    """`weight + scale * up @ down`. It reads as fp64, so that a merge rounds only once."""
+
+    def __init__(
+        self, weight: StoredTensor, factors: Factors, pair: Pair, scale: float, transposed: bool
+    ) -> None:
+        super().__init__(dtypes.FLOAT64, weight.shape, ())
+        self._weight, self._factors, self._pair = weight, factors, pair
+        self._scale, self._transposed = scale, transposed
+
+    @property
+    def saved_dtype(self) -> Dtype:
+        return self._weight.dtype
+
+    def extents(self) -> Iterator[tuple[Source, tuple[int, int]]]:
+        down, up = (self._factors.adapter.tensors[k] for k in (self._pair.down, self._pair.up))
+        return itertools.chain(self._weight.extents(), down.extents(), up.extents())
+
+    def fill(self, box: Box, buffer: memoryview, checksums: Checksums | None = None) -> None:
+        weight = torch.empty(box.elements, dtype=live.to_torch(self._weight.dtype), device="cpu")
+        self._weight.fill(box, live.bytes_of(weight), checksums)
+        left, right = self._factors.of(self._pair, self._transposed)
+        rows, *others = (slice(at, at + n) for at, n in zip(box.corner, box.shape, strict=True))
+        values = torch.frombuffer(buffer, dtype=torch.float64)
+        torch.mm(left[rows], right[:, *others].flatten(1), out=values.view(box.shape[0], -1))
+        # Taking +0 from a weight keeps even a -0.
+        torch.sub(weight.double(), values.mul_(-self._scale).add_(0.0), out=values)

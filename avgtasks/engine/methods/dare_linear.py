@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from avgtasks.engine.formulas import Draw, Formula
-from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.jobs import Draw, Formula, Job, Merging
 from avgtasks.engine.methods import task_arithmetic
 
 

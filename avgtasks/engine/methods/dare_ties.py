@@ -1,7 +1,6 @@
 """DARE with TIES's election: of the differences kept at random, add those with the elected sign."""
 
-from avgtasks.engine.formulas import Formula
-from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.jobs import Formula, Job, Merging
 from avgtasks.engine.methods import dare_linear, ties
 
 

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from avgtasks.engine.formulas import Formula
-from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.jobs import Formula, Job, Merging
 
 
 def coefficients(weights: Sequence[float]) -> tuple[float, ...]:

@@ -2,8 +2,7 @@
 
 import math
 
-from avgtasks.engine.formulas import Formula
-from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.jobs import Formula, Job, Merging
 
 
 def formula(job: Job, merging: Merging) -> Formula:

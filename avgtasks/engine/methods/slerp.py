@@ -2,8 +2,7 @@
 
 import math
 
-from avgtasks.engine.formulas import Formula
-from avgtasks.engine.jobs import ALONE, Job, Merging
+from avgtasks.engine.jobs import ALONE, Formula, Job, Merging
 
 _PARALLEL_COSINE = 0.9995
 

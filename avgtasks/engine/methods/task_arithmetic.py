@@ -1,7 +1,6 @@
 """Task arithmetic: base + scale * sum(weight * (input - base))."""
 
-from avgtasks.engine.formulas import Formula
-from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.jobs import Formula, Job, Merging
 
 
 def formula(job: Job, merging: Merging) -> Formula:

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from avgtasks.engine.formulas import Formula
-from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.jobs import Formula, Job, Merging
 from avgtasks.engine.methods import task_arithmetic
 
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from avgtasks.engine.jobs import Job
-from avgtasks.engine.non_weights.places import Place
+from avgtasks.engine.jobs import Job, PlanEntry
 from avgtasks.engine.values import are_identical, as_floats, is_binary, is_constant
 from avgtasks.formats.boxes import Box, Shape
 from avgtasks.formats.byte_ranges import Checksums
@@ -20,50 +19,50 @@ from avgtasks.storage.source import Source
 _MASK_WORDS = {"mask", "masks"}
 
 
-def is_mask(place: Place) -> bool:
+def is_mask(entry: PlanEntry) -> bool:
     """Whether it is called a mask, or is among masks. Integers and bools need their weight."""
-    if "mask" not in place.name.lower():
+    if "mask" not in entry.name.lower():
         return False
     # What lies in `pruning_masks` may be one, unlike the layers of a `mask_head`.
-    holders = {_last_word(part) for part in place.module.split(".")}
-    if not (words(place.leaf) | holders) & _MASK_WORDS:
+    holders = {_last_word(part) for part in entry.module.split(".")}
+    if not (words(entry.leaf) | holders) & _MASK_WORDS:
         return False
-    return place.tensor.dtype.is_floating_point or masked_by(place) is not None
+    return entry.tensor.dtype.is_floating_point or masked_by(entry) is not None
 
 
-def is_confirmed(place: Place) -> bool:
+def is_confirmed(entry: PlanEntry) -> bool:
     """Whether every input holds only zeros and ones; a learned or a soft mask does not."""
-    tensors = place.job.tensors
+    tensors = entry.job.tensors
     if not all(map(is_binary, reversed(tensors))):
         return False
     # A `mask_token` or a bias may start as a constant.
-    return _last_word(place.name) in _MASK_WORDS or not all(map(is_constant, tensors))
+    return _last_word(entry.name) in _MASK_WORDS or not all(map(is_constant, tensors))
 
 
 def _last_word(name: str) -> str:
     return name.rstrip("0123456789._").replace(".", "_").rpartition("_")[2].lower()
 
 
-def masked_by(place: Place) -> Job | None:
+def masked_by(entry: PlanEntry) -> Job | None:
     """The job of the weight that a mask multiplies, element by element or row by row."""
-    stem = place.leaf.removesuffix("mask").removesuffix("_") or "weight"
-    weight = place.original or place.sibling(f"{stem}_orig", stem) or _sparsified(place)
-    if weight is None or weight.name == place.name or weight.rule != "mean":
+    stem = entry.leaf.removesuffix("mask").removesuffix("_") or "weight"
+    weight = entry.original or entry.sibling(f"{stem}_orig", stem) or _sparsified(entry)
+    if weight is None or weight.name == entry.name or weight.rule != "mean":
         return None
     shape = weight.tensors[-1].shape
-    by_row = place.in_parametrisation and place.tensor.shape == shape[:1]
-    return weight if by_row or place.tensor.shape == shape else None
+    by_row = entry.in_parametrisation and entry.tensor.shape == shape[:1]
+    return weight if by_row or entry.tensor.shape == shape else None
 
 
-def _sparsified(place: Place) -> Job | None:
+def _sparsified(entry: PlanEntry) -> Job | None:
     """The weight of a mask in a torch.ao sparsifier's own state, like `state.fc.weight.mask`."""
-    _, found, target = f".{place.module}".partition(".state.")
+    _, found, target = f".{entry.module}".partition(".state.")
     if not found:
         return None
     module, dot, parameter = target.rpartition(".")
     ending = f".{module}{dot}parametrizations.{parameter}.original"
-    names = [name for name in place.jobs if f".{name}".endswith(ending)]
-    return place.jobs[min(names, key=len)] if names else None
+    names = [name for name in entry.jobs if f".{name}".endswith(ending)]
+    return entry.jobs[min(names, key=len)] if names else None
 
 
 def with_pruned_as_zero(weight: Job, mask: Job, is_mask: Callable[[], bool]) -> Job:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from avgtasks.engine import live
-from avgtasks.engine.jobs import Job
-from avgtasks.engine.non_weights.places import Place
+from avgtasks.engine.jobs import Job, PlanEntry
 from avgtasks.engine.values import are_identical
 from avgtasks.utils.lazy import torch
 
@@ -15,56 +14,56 @@ _SETTLED_GAIN = 1e-5
 _UNIT_TOLERANCE = 0.005  # bf16 has two or three digits
 
 
-def is_torch_vector(place: Place) -> bool:
+def is_torch_vector(entry: PlanEntry) -> bool:
     """Whether this is `u` or `v` of torch's hook, of its parametrisation, or of SAGAN's wrapper."""
-    if not place.leaf.endswith(("_u", "_v")) or len(place.tensor.shape) != 1:
+    if not entry.leaf.endswith(("_u", "_v")) or len(entry.tensor.shape) != 1:
         return False
-    stem = place.leaf[:-2]
+    stem = entry.leaf[:-2]
     if not stem:
-        return place.in_parametrisation
+        return entry.in_parametrisation
     # weight_norm has a `weight_v` too, but no `weight_u`.
-    weight = place.sibling(f"{stem}_orig", f"{stem}_bar", f"{stem}_orig_orig")
-    return weight is not None and place.sibling(f"{stem}_u") is not None
+    weight = entry.sibling(f"{stem}_orig", f"{stem}_bar", f"{stem}_orig_orig")
+    return weight is not None and entry.sibling(f"{stem}_u") is not None
 
 
-def is_other_vector(place: Place) -> bool:
+def is_other_vector(entry: PlanEntry) -> bool:
     """Whether this is named and shaped as a singular vector or value of its module's weight."""
-    prefix, bar, kind = place.leaf.rstrip("0123456789_").rpartition("_")
-    size = place.tensor.elements
-    if kind not in ("u", "v", "sv") or size != max(place.tensor.shape, default=1):
+    prefix, bar, kind = entry.leaf.rstrip("0123456789_").rpartition("_")
+    size = entry.tensor.elements
+    if kind not in ("u", "v", "sv") or size != max(entry.tensor.shape, default=1):
         return False
     if kind == "sv":
-        return size == 1 and _has_biggan_pair(place)
+        return size == 1 and _has_biggan_pair(entry)
     # A wrapper keeps both vectors, and may keep the weight under any name.
-    if place.sibling(f"{prefix}{bar}u") and place.sibling(f"{prefix}{bar}v"):
+    if entry.sibling(f"{prefix}{bar}u") and entry.sibling(f"{prefix}{bar}v"):
         return True
-    weight = place.sibling("weight", "module.weight")
+    weight = entry.sibling("weight", "module.weight")
     shape = weight.tensors[-1].shape if weight else ()
     sides = shape[:2] if len(shape) > 1 else ()
     return any(size == side or size * side == math.prod(shape) for side in sides)
 
 
-def _has_biggan_pair(place: Place) -> bool:
-    number = place.leaf.lstrip("usv")
-    return bool(place.sibling(f"u{number}") and place.sibling(f"sv{number}"))
+def _has_biggan_pair(entry: PlanEntry) -> bool:
+    number = entry.leaf.lstrip("usv")
+    return bool(entry.sibling(f"u{number}") and entry.sibling(f"sv{number}"))
 
 
-def is_confirmed(place: Place) -> bool:
+def is_confirmed(entry: PlanEntry) -> bool:
     """Whether a vector is no learned one: it has BigGAN's partner, or length 1."""
-    if _has_biggan_pair(place):
+    if _has_biggan_pair(entry):
         return True
     # One length may be 1 by chance, and the oldest input may be from before the first iteration.
-    lengths = (float(live.load(tensor).double().norm()) for tensor in place.job.tensors[-2:])
+    lengths = (float(live.load(tensor).double().norm()) for tensor in entry.job.tensors[-2:])
     return all(abs(length - 1) < _UNIT_TOLERANCE for length in lengths)
 
 
-def refitted(place: Place, job: Job) -> Job:
+def refitted(entry: PlanEntry, job: Job) -> Job:
     """The job that gives this singular vector of the averaged weight."""
-    stem, newest = place.leaf[:-2], job.copying(job.tensors[job.newest_used])
-    left, right = place.sibling(f"{stem}_u"), place.sibling(f"{stem}_v")
-    weight = place.sibling(f"{stem}_orig", f"{stem}_bar")
-    if not stem and place.module.endswith(".0"):  # a later one sees the weight transformed
-        weight = place.original
+    stem, newest = entry.leaf[:-2], job.copying(job.tensors[job.newest_used])
+    left, right = entry.sibling(f"{stem}_u"), entry.sibling(f"{stem}_v")
+    weight = entry.sibling(f"{stem}_orig", f"{stem}_bar")
+    if not stem and entry.module.endswith(".0"):  # a later one sees the weight transformed
+        weight = entry.original
     if not (left and right and weight) or not job.dtype.is_floating_point:
         return newest
     is_one_input = sum(map(bool, weight.coefficients)) == 1 and not weight.merging
@@ -73,7 +72,7 @@ def refitted(place: Place, job: Job) -> Job:
     vectors = _fit(weight, _load(left, left.newest_used), _load(right, right.newest_used))
     if vectors is None:
         return newest
-    return job.copying(live.InMemory(job.name)(vectors[place.leaf.endswith("_v")]))
+    return job.copying(live.InMemory(job.name)(vectors[entry.leaf.endswith("_v")]))
 
 
 def _load(job: Job, index: int) -> torch.Tensor:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.devices import resolve_device
 from avgtasks.engine.digests import Digests
-from avgtasks.engine.lineup import base_weights
 from avgtasks.engine.lora.applied import full_models, is_adapter
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.states import plan_one

@@ -1,21 +1,22 @@
 """Planning a merge: the plan of a plain mean, with a base and a method for each weight."""
 
 import dataclasses
+import fnmatch
 import functools
 import importlib
+import re
 from collections.abc import Mapping, Sequence
 
-from avgtasks.engine import lineup, meaning, names
+from avgtasks.engine import base_alignment, config_diff, names, tied_weights
+from avgtasks.engine.base_alignment import Side
 from avgtasks.engine.jobs import Job, Merging
-from avgtasks.engine.lineup import Side, roles, tied
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.lora.applied import full_models
-from avgtasks.engine.merge import layers
 from avgtasks.engine.methods import mean
 from avgtasks.engine.outputs import in_memory
 from avgtasks.engine.plan import Plan, refuse_encoded, validate
 from avgtasks.engine.statistics import Statistics
-from avgtasks.errors import MismatchError, listing
+from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.settings.merge import METHODS, Layer, Merge
 from avgtasks.settings.options import Options, parse_weights
@@ -54,7 +55,7 @@ def plan_merge(
             checkpoints, weights, options, one_run, planner if merge.layers else None
         )
 
-    refuse_encoded(base.name, lineup.base_weights(base, options.section))
+    refuse_encoded(base.name, base_alignment.base_weights(base, options.section))
     for checkpoint in checkpoints:
         planner.require_same_tokens(base, checkpoint, options.section)
     models, notices = full_models(checkpoints, base, options.section, planner.statistics)
@@ -82,10 +83,10 @@ class _Planner:
 
     def __call__(self, plan: Plan) -> None:
         jobs = {name: job for name, job in plan.entries.items() if isinstance(job, Job)}
-        groups = tied.groups(
+        groups = tied_weights.groups(
             {n: job.tensors for n, job in jobs.items()}, plan.newest, self.statistics
         )
-        layer_of, notices = layers.assign(self.merge.layers, groups, plan.newest.name)
+        layer_of, notices = assign(self.merge.layers, groups, plan.newest.name)
         plan.notices += notices
         # Those that `keys="common"` takes from the newest have only its tensor.
         shared = {name: job for name, job in jobs.items() if len(job.tensors) == len(self.weights)}
@@ -126,7 +127,7 @@ class _Planner:
         ends_at_the_mean = self.merge.method in ("mean", "slerp")
         base = plan.in_base[job.name].identity()
         return (
-            roles.is_running_statistic(job.name)  # differences could make a variance negative
+            names.is_running_statistic(job.name)  # differences could make a variance negative
             or (ends_at_the_mean and self._value("scale", layer) == 1)
             or all(tensor.identity() == base for tensor in job.tensors)
         )
@@ -139,12 +140,14 @@ class _Planner:
         groups: Mapping[str, Sequence[str]],
     ) -> None:
         """Record each weight's counterpart in the base, and name what only one side has."""
-        ours = lineup.floats_in({name: job.tensors[-1] for name, job in jobs.items()})
-        theirs = lineup.floats_in(lineup.base_weights(base, self.base_section))
+        ours = base_alignment.floats_in({name: job.tensors[-1] for name, job in jobs.items()})
+        theirs = base_alignment.floats_in(base_alignment.base_weights(base, self.base_section))
         strict = plan.options.keys == "strict"
-        pairs = lineup.line_up(Side(plan.newest, ours), Side(base, theirs), groups, strict=strict)
+        pairs = base_alignment.line_up(
+            Side(plan.newest, ours), Side(base, theirs), groups, strict=strict
+        )
         plan.base, plan.in_base = base, {name: theirs[other] for name, other in pairs.items()}
-        if new := [n for n in ours if n not in pairs and not roles.is_running_statistic(n)]:
+        if new := [n for n in ours if n not in pairs and not names.is_running_statistic(n)]:
             plan.notices.append(
                 "The base lacks these, or has them in another shape, so they are the inputs' "
                 f"plain mean: {listing(new, _NAMES_SHOWN)}."
@@ -156,10 +159,10 @@ class _Planner:
 
     def require_same_tokens(self, base: Checkpoint, model: Checkpoint, section: str | None) -> None:
         """Raise if the tokenizer that is saved with a model is not the base's."""
-        find = functools.partial(meaning.token_difference, model, base)
+        find = functools.partial(config_diff.token_difference, model, base)
         if found := self.statistics.remember(("tokens", model, base), find):
             file, difference = found
-            tables = filter(roles.is_embedding, lineup.base_weights(base, section))
+            tables = filter(names.is_embedding, base_alignment.base_weights(base, section))
             raise MismatchError(
                 f"The vocabularies differ: in {file} of {model.name}, {difference} as in the base, "
                 f"{base.name}. The rows of {next(map(repr, tables), 'the embeddings')} would be "
@@ -169,3 +172,35 @@ class _Planner:
 
 def _evaluate(plan: Plan, job: Job) -> object:
     return in_memory(dataclasses.replace(plan, entries={job.name: job}))[job.name]
+
+
+def assign(
+    layers: Sequence[Layer], tied: Mapping[str, Sequence[str]], model: str
+) -> tuple[dict[str, Layer], list[str]]:
+    """The first layer that matches any name of each weight, and a notice for each layer.
+
+    `tied` has, for each name, all the names of that weight. Raises if a pattern matches none.
+    """
+    chosen: dict[str, Layer] = {}
+    notices = []
+    for layer in layers:
+        pattern = re.compile(fnmatch.translate(layer.match))
+        matched = [name for name, twins in tied.items() if any(map(pattern.match, twins))]
+        if not matched:
+            wider = f"*{layer.match.strip('*')}*"
+            hint = f" Did you mean {wider!r}?" if fnmatch.filter(tied, wider) else ""
+            raise InputError(
+                f"The layer {layer.match!r} matches no weight of {model}. A pattern must fit a "
+                f"whole name, such as {listing(tied, 3)}; * stands for any text.{hint}"
+            )
+        if all(name in chosen for name in matched):
+            notices.append(
+                f"The layer {layer.match!r} has no effect: earlier ones match all that it does."
+            )
+        else:
+            own = [name for name in matched if name not in chosen]
+            notices.append(
+                f"The layer {layer.match!r} sets {layer.describe()} for {listing(own, 3)}."
+            )
+        chosen = dict.fromkeys(matched, layer) | chosen
+    return chosen, notices

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from avgtasks.engine import names
-from avgtasks.engine.lineup import roles
-from avgtasks.engine.lineup.prefixes import pair_names
+from avgtasks.engine.key_prefixes import pair_names
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.sections import is_extra_state
@@ -70,13 +69,13 @@ def stored_once(name: str, shape: tuple[int, ...], base: Side, unused: set[str])
         return None
 
     def is_twin(other: str) -> bool:
-        embedding, head = (name, other) if roles.is_embedding(name) else (other, name)
+        embedding, head = (name, other) if names.is_embedding(name) else (other, name)
         if not (
-            roles.is_embedding(embedding) and (roles.is_token_head(head) or roles.is_head(head))
+            names.is_embedding(embedding) and (names.is_token_head(head) or names.is_head(head))
         ):
             return False
         # Without a config, the only sign of a tie is that each side has one of the two names.
-        return other in unused or (config is not None and roles.is_token_head(name))
+        return other in unused or (config is not None and names.is_token_head(name))
 
     twins = [other for other, t in base.tensors.items() if t.shape == shape and is_twin(other)]
     return twins[0] if len({base.tensors[other].identity() for other in twins}) == 1 else None
@@ -113,8 +112,8 @@ def line_up(
     ]
     tokens = (base.checkpoint.config or {}).get("vocab_size")
     for name in resized:
-        is_table = base.tensors[pairs[name]].shape[:1] == (tokens,) and not roles.is_head(name)
-        if is_table or roles.has_token_rows(name):
+        is_table = base.tensors[pairs[name]].shape[:1] == (tokens,) and not names.is_head(name)
+        if is_table or names.has_token_rows(name):
             raise MismatchError(
                 f"The vocabularies differ: {described(name)}. No row is cut or made up, even for "
                 "padding. Resize the embeddings to one vocabulary first."
@@ -142,7 +141,7 @@ def _heads_among(resized: Sequence[str], tensors: Tensors) -> set[str]:
     modules = {name.rpartition(".")[0] for name in resized}
     if len(modules) == 1 and f"{min(modules)}.bias".lstrip(".") in tensors:
         return set(resized)
-    return set(filter(roles.is_head, resized))
+    return set(filter(names.is_head, resized))
 
 
 def _require_enough(pairs: Mapping[str, str], model: Side, base: Side) -> None:
