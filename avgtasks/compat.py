@@ -26,8 +26,8 @@ from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.formats.layout import open_checkpoint
-from avgtasks.formats.trees import as_mapping
+from avgtasks.formats.opening import open_checkpoint
+from avgtasks.formats.sections import as_mapping
 from avgtasks.local.overwriting import check_replaceable, check_spares_inputs, write_output
 from avgtasks.settings.options import Options
 from avgtasks.storage.disk import open_local

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from avgtasks.engine.states import load_state
-from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.opening import open_checkpoint
 from avgtasks.local.stores import any_store
 
 

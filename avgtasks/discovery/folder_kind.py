@@ -16,7 +16,7 @@ from avgtasks.discovery.walking import Node
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.names import weights_of
 from avgtasks.errors import InputError
-from avgtasks.formats import filenames, layout
+from avgtasks.formats import filenames, opening
 
 _TRAININGS = (Label.RUN, Label.VARIANT)
 _MODELS = frozenset("model net network weights state dict params e".split())
@@ -42,10 +42,10 @@ def saves_beside_model(node: Node) -> set[str]:
     """The entries of a model's folder that are checkpoints of its training, as in a Trainer's."""
     folder = node.folder
     assert folder
-    if layout.MLMODEL in folder.entries:
+    if opening.MLMODEL in folder.entries:
         return set()
     subfolders = {name for name in folder.folders if _is_numbered_save(name)}
-    files = {name for name in layout.weight_files(folder) if _is_numbered_save(name)}
+    files = {name for name in opening.weight_files(folder) if _is_numbered_save(name)}
     # DeepSpeed keeps its state of this very checkpoint in one folder, `global_stepN`.
     if len(subfolders) == 1 and min(subfolders).startswith("global_step"):
         subfolders = set()
@@ -230,7 +230,7 @@ def _differ(nodes: Sequence[Node]) -> bool:
     layouts = []
     for node in nodes[:4]:
         try:
-            checkpoint = layout.open_checkpoint(next(node.leaves()).locate())
+            checkpoint = opening.open_checkpoint(next(node.leaves()).locate())
             tensors = tensors_in(weights_of(checkpoint, None))
         except InputError:  # reported if the checkpoint is chosen
             continue

@@ -14,7 +14,7 @@ from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.walking import Node
 from avgtasks.errors import InputError, listing
-from avgtasks.formats import layout
+from avgtasks.formats import opening
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Skipped
 from avgtasks.utils import limits
@@ -99,7 +99,7 @@ def order_inputs(series: Series, step_format: StepFormat | None) -> None:
 
 
 def _open(node: Node) -> Checkpoint:
-    return layout.open_checkpoint(node.locate())
+    return opening.open_checkpoint(node.locate())
 
 
 def _check_found(

@@ -15,12 +15,12 @@ from avgtasks.engine.names import weights_of
 from avgtasks.engine.parts import one_model
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import ChangedError, InputError, NoWeightsError
-from avgtasks.formats import layout
+from avgtasks.formats import opening
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.records import Ref, Selection
 from avgtasks.settings.options import Options
-from avgtasks.storage import cache
+from avgtasks.storage import downloads
 from avgtasks.storage.disk import FileSource
 from avgtasks.storage.source import Folder, Source
 
@@ -41,7 +41,7 @@ class OpenCheckpoints:
         """Index a checkpoint as it is now. `locate` saves looking up a URI that was just listed."""
         item = locate() if locate else self._open_uri(uri)
         try:
-            checkpoint = layout.open_checkpoint(item)
+            checkpoint = opening.open_checkpoint(item)
         except InputError as error:
             if not isinstance(error, NoWeightsError):  # a bad download can look like any format
                 self._discard(item.name)
@@ -140,7 +140,7 @@ def _describe(file: FileSource) -> object:
 def _was_touched(checkpoint: Checkpoint, signature: str) -> bool:
     """Whether this machine has seen it change in place, though its checksums say otherwise."""
     key = hashlib.sha256(repr((checkpoint.name, signature)).encode()).hexdigest()
-    memo = cache.entries_folder() / f"{key}.stamp"
+    memo = downloads.entries_folder() / f"{key}.stamp"
     with suppress(OSError):
         return memo.read_text() != checkpoint.stamp
     with suppress(OSError):

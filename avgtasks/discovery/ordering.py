@@ -14,7 +14,7 @@ from avgtasks.discovery.step_format import Spot, StepFormat, format_for, steps_a
 from avgtasks.discovery.steps import Position, StepOrder, may_be_from_a_shell, read_paths
 from avgtasks.errors import listing
 from avgtasks.formats import filenames
-from avgtasks.formats.sections import per_rank
+from avgtasks.formats.sections import per_rank_error
 
 _BASIS = {
     Label.STEP: "the steps in the names",
@@ -29,7 +29,7 @@ def put_in_order(series: Series, step_format: StepFormat | None) -> None:
     if not series.listed:
         return
     if ranks := filenames.rank_siblings([listed.path for listed in series.listed]):
-        raise per_rank(ranks[0], listing(ranks, 2))
+        raise per_rank_error(ranks[0], listing(ranks, 2))
     paths = [listed.path for listed in series.listed]
     if step_format:
         members = series.listed

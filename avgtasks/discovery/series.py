@@ -9,7 +9,7 @@ from avgtasks.discovery.names import parse
 from avgtasks.discovery.step_format import Spot
 from avgtasks.discovery.walking import Node, may_hold_weights
 from avgtasks.errors import ChangedError, InputError
-from avgtasks.formats import filenames, layout
+from avgtasks.formats import filenames, opening
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Skipped
 from avgtasks.storage.source import Folder
@@ -94,7 +94,7 @@ class Listed:
         item = first.locate()
         if not isinstance(item, Folder):
             return item.saved_at
-        files = layout.weight_files(item) or item.files
+        files = opening.weight_files(item) or item.files
         return item.file(files[0]).saved_at if files else None
 
     def set_step(self, step: int | None) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from avgtasks.errors import InputError, NoWeightsError
-from avgtasks.formats import filenames, layout
-from avgtasks.formats.files import OtherFormatError, looks_like_checkpoint, read_file
+from avgtasks.formats import filenames, opening
+from avgtasks.formats.file_types import OtherFormatError, looks_like_checkpoint, read_file
 from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.storage.source import Folder, Source
@@ -63,13 +63,13 @@ class Node:
     @functools.cached_property
     def describes_itself(self) -> bool:
         """Whether it is a folder whose files say that it holds one model."""
-        return self.folder is not None and layout.describes_itself(self.folder)
+        return self.folder is not None and opening.describes_itself(self.folder)
 
     def local_time(self) -> float | None:
         """When its first weights were written, if they are on this machine."""
         first = next(self.leaves(), self)
         if isinstance(first.folder, LocalFolder):
-            files = layout.weight_files(first.folder) or first.folder.files
+            files = opening.weight_files(first.folder) or first.folder.files
             return first.folder.file(files[0]).saved_at if files else None
         source = first.locate() if first.is_local else None
         return source.saved_at if isinstance(source, Source) else None

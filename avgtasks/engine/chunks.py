@@ -12,7 +12,7 @@ from avgtasks.engine.jobs import Formula, Job
 from avgtasks.formats.boxes import Box, is_row_major, slabs, tiles
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.dtypes import Dtype
-from avgtasks.formats.neighbours import fill_together
+from avgtasks.formats.tensors import fill_together
 
 Piece = tuple[Job, Box]
 _CACHE_LINE = 64

@@ -11,8 +11,8 @@ from avgtasks.engine import vocabularies
 from avgtasks.engine.vocabularies import Rows, names_rows, rows_of
 from avgtasks.errors import InputError, listing
 from avgtasks.formats.checkpoint import Checkpoint, Opener
-from avgtasks.formats.inert import Foreign
-from avgtasks.formats.trees import as_mapping, is_tensor
+from avgtasks.formats.pickles import PickledCall
+from avgtasks.formats.sections import as_mapping, is_tensor
 from avgtasks.storage.source import read_json
 from avgtasks.utils import limits
 
@@ -73,7 +73,7 @@ class Description:
 
 def _unwrapped(node: Any) -> Any:
     """What an OmegaConf node stands for."""
-    if isinstance(node, Foreign) and node.kind.startswith("omegaconf."):
+    if isinstance(node, PickledCall) and node.kind.startswith("omegaconf."):
         state = as_mapping(node) or {}
         return state.get("_content", state.get("_val"))
     return node

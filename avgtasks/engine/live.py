@@ -12,12 +12,12 @@ from typing import Any
 from avgtasks.formats import dtypes
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import ByteRange, Checksums
-from avgtasks.formats.checkpoint import Pickled
+from avgtasks.formats.checkpoint import TorchPickle
 from avgtasks.formats.dtypes import BY_NAME, Dtype
-from avgtasks.formats.inert import Foreign, Global
+from avgtasks.formats.pickles import Global, PickledCall
+from avgtasks.formats.sections import as_mapping, is_tensor
 from avgtasks.formats.tensors import StoredTensor, strided
 from avgtasks.formats.torch_read import stored_tensor
-from avgtasks.formats.trees import as_mapping, is_tensor
 from avgtasks.storage.atomic import Write
 from avgtasks.storage.source import MemorySource
 from avgtasks.utils.lazy import torch
@@ -131,7 +131,7 @@ class Reviver:
     def __call__(self, node: Any) -> Any:
         if id(node) in self._revived:
             return self._revived[id(node)]
-        if isinstance(node, Foreign):
+        if isinstance(node, PickledCall):
             return self._foreign(node)
         if isinstance(node, Global) and node.module == "torch":
             return to_torch(BY_NAME[node.name]) if node.name in BY_NAME else node
@@ -148,10 +148,10 @@ class Reviver:
         new.update({self(key): self(value) for key, value in entries.items()})
         return new
 
-    def _foreign(self, node: Foreign) -> Any:
+    def _foreign(self, node: PickledCall) -> Any:
         new: Any
         if is_tensor(node):
-            stored = stored_tensor(Pickled(node, 2), self._name, node, "a tensor")
+            stored = stored_tensor(TorchPickle(node, 2), self._name, node, "a tensor")
             new = load(stored, self.checksums)
         elif node.kind == "collections.OrderedDict":
             new = self._fill(node, collections.OrderedDict(), as_mapping(node) or {})
@@ -164,7 +164,7 @@ class Reviver:
         elif node.kind in _PLAIN_DATA:
             new = _PLAIN_DATA[node.kind](*self(node.args))
         else:
-            new = self._revived[id(node)] = Foreign(node.maker, ())
+            new = self._revived[id(node)] = PickledCall(node.maker, ())
             new.args, new.kwargs, new.state = map(self, (node.args, node.kwargs, node.state))
             new.entries, new.appended = self(node.entries), self(node.appended)
         self._revived[id(node)] = new

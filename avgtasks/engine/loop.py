@@ -17,8 +17,7 @@ from avgtasks.engine.jobs import Formula
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.engine.worker import Worker
 from avgtasks.formats.boxes import runs
-from avgtasks.formats.placeholders import Region
-from avgtasks.formats.tensors import expect
+from avgtasks.formats.tensors import Region, expect
 from avgtasks.storage.disk import pooled_handle
 from avgtasks.utils.progress import Progress
 

@@ -14,13 +14,12 @@ from avgtasks.engine.live import Reviver, bytes_of, to_torch
 from avgtasks.engine.placement import Placement
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.errors import InputError, listing
-from avgtasks.formats import dcp_write, filenames, hub, safetensors_file, torch_write
+from avgtasks.formats import dcp_write, filenames, huggingface, safetensors_file, torch_write
 from avgtasks.formats.byte_ranges import ByteRange, copy_range
 from avgtasks.formats.checkpoint import ROOT, Checkpoint, ExtraState, Opener, Weight, parsing
-from avgtasks.formats.files import read_file
-from avgtasks.formats.optimizers import has_master_weights
-from avgtasks.formats.placeholders import Placeholder
-from avgtasks.formats.tensors import StoredTensor
+from avgtasks.formats.file_types import read_file
+from avgtasks.formats.tensors import Placeholder, StoredTensor
+from avgtasks.formats.training_state import has_master_weights
 from avgtasks.storage.atomic import Staging, Write, staged
 from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.scratch import require_space
@@ -65,7 +64,7 @@ def lay_out_folder(staging: Staging, placement: Placement, *, model_only: bool) 
         if part.shards:
             own = names.named_weights(part.sections, part.name)
             weights = _replaced(own, placeholders) if len(parts) > 1 else placement.weights
-            for config in hub.write(staging, _prefix(path), part, placeholders, weights):
+            for config in huggingface.write(staging, _prefix(path), part, placeholders, weights):
                 copied.pop(config, None)
         else:
             finishes += _lay_out_part(staging, path, part, placeholders)

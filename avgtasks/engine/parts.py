@@ -6,7 +6,7 @@ from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import ROOT
-from avgtasks.formats.parts import section_paths
+from avgtasks.formats.folders import section_paths
 
 
 def beside_root(plan: Plan) -> list[str]:

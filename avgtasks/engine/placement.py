@@ -7,8 +7,7 @@ from avgtasks.engine.plan import Job, Plan
 from avgtasks.errors import InputError
 from avgtasks.formats.boxes import Shape, row_major
 from avgtasks.formats.checkpoint import ExtraState
-from avgtasks.formats.placeholders import Placeholder, Region
-from avgtasks.formats.tensors import StoredTensor
+from avgtasks.formats.tensors import Placeholder, Region, StoredTensor
 
 
 class Placement:

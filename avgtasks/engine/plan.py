@@ -14,8 +14,8 @@ from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import dtypes
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
 from avgtasks.formats.dtypes import Dtype
-from avgtasks.formats.parts import left_out_notices, require_same_parts
-from avgtasks.formats.sections import is_extra_state, per_rank, quantised
+from avgtasks.formats.folders import left_out_notices, require_same_parts
+from avgtasks.formats.sections import is_extra_state, per_rank_error, quantised_error
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.settings.options import Options
 
@@ -164,16 +164,16 @@ def refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
     may_be_quantised = any(part in every_key for part in _QUANTISED_PARTS)
     for key, weight in weights.items():
         if "_flat_param" in key:
-            raise per_rank(name, repr(key))
+            raise per_rank_error(name, repr(key))
         if may_be_quantised and not _QUANTISED_PARTS.isdisjoint(key.split(".")):
-            raise quantised(name, key)
+            raise quantised_error(name, key)
         if isinstance(weight, StoredTensor) and weight.dtype.itemsize == 1:
             kind = weight.dtype.name
             is_code = kind.startswith("float") or (kind != "bool" and key.endswith("weight"))
             if kind.startswith(("float4", "float8_e8")) or (
                 scaled and is_code and not is_extra_state(key)
             ):
-                raise quantised(name, key)
+                raise quantised_error(name, key)
 
 
 def _difference(weight: Weight, newest: Weight) -> str | None:

@@ -15,9 +15,9 @@ from avgtasks.engine.placement import Placement, same_result
 from avgtasks.engine.plan import Job, Plan, validate
 from avgtasks.errors import InputError, MismatchError
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight, parsing
-from avgtasks.formats.placeholders import Placeholder
 from avgtasks.formats.safetensors_file import TIES
 from avgtasks.formats.sections import is_extra_state
+from avgtasks.formats.tensors import Placeholder
 from avgtasks.settings.options import Options
 from avgtasks.utils.lazy import torch
 

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 
 from avgtasks.errors import damaged
-from avgtasks.storage.crc import crc32
 from avgtasks.storage.source import Source
+from avgtasks.utils.hashing import crc32
 
 COPY_BYTES = 2**20
 
 
-class Window:
+class BufferedRange:
     """The bytes of a source from `start` to `end`, read at once for many small ranges in them."""
 
     def __init__(self, source: Source, start: int, end: int) -> None:
@@ -35,7 +35,7 @@ class ByteRange:
         source.require(position, size)
         self.source, self.position, self.size, self.crc = source, position, size, crc
 
-    def start(self, window: Window | None = None) -> int:
+    def start(self, window: BufferedRange | None = None) -> int:
         """Where in the source the first byte is. A window may save a read to find that out."""
         return self.position
 

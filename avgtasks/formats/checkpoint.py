@@ -24,7 +24,7 @@ ROOT = ""
 
 
 @dataclass(eq=False)
-class Pickled:
+class TorchPickle:
     """The tree of a torch file, from which the file can be written again."""
 
     root: Any
@@ -36,7 +36,7 @@ class Pickled:
 
 
 @dataclass(eq=False)
-class Distributed:
+class DcpMetadata:
     """The metadata of a distributed checkpoint, from which the folder can be written again."""
 
     metadata: Any
@@ -75,8 +75,8 @@ class Checkpoint:
     # Tensors and files that are not taken for weights, though they might be some.
     passed_over: list[str] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
-    pickled: Pickled | None = None
-    distributed: Distributed | None = None
+    pickled: TorchPickle | None = None
+    distributed: DcpMetadata | None = None
     # A tree of files: each weight file, Hugging Face folder and distributed checkpoint, by path.
     # Empty where the folder is one such part and no more.
     parts: dict[str, "Checkpoint"] = field(default_factory=dict)

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from avgtasks.formats import inert, torch_write
+from avgtasks.formats import pickles, torch_write
 from avgtasks.formats.byte_ranges import ByteRange, copy_range
-from avgtasks.formats.checkpoint import Distributed
+from avgtasks.formats.checkpoint import DcpMetadata
 from avgtasks.formats.dcp import MARK, METADATA
-from avgtasks.formats.inert import Foreign, Global
-from avgtasks.formats.placeholders import Placeholder
-from avgtasks.formats.tensors import StoredTensor
+from avgtasks.formats.pickles import Global, PickledCall
+from avgtasks.formats.tensors import Placeholder, StoredTensor
 from avgtasks.storage.atomic import OutputFile, Staging
 
 _DATA = "__0_0.distcp"
@@ -40,7 +39,7 @@ class _Window(OutputFile):
 def rewrite(
     staging: Staging,
     prefix: str,
-    original: Distributed,
+    original: DcpMetadata,
     placeholders: Mapping[StoredTensor, Placeholder],
 ) -> Callable[[], None]:
     """Lay out the same checkpoint with some tensors replaced. Call the result once they are filled.
@@ -50,7 +49,7 @@ def rewrite(
     file, end = staging.create(prefix + _DATA), 0
     entries = dict(original.metadata.state["state_dict_metadata"])
     replaced = {key: placeholders[t] for key, t in original.tensors.items() if t in placeholders}
-    windows: dict[Foreign, _Window] = {}
+    windows: dict[PickledCall, _Window] = {}
     finishes = []
     for key, placeholder in replaced.items():
         corner = _SIZE((0,) * len(placeholder.shape))
@@ -76,13 +75,13 @@ def rewrite(
         places = {where: _place(window) for where, window in windows.items()}
         changes = {"state_dict_metadata": entries, "storage_data": places, MARK: True}
         metadata = _changed(original.metadata, original.metadata.state | changes)
-        pickle = inert.dumps(metadata, 4, {}, lambda reference: reference.identifier)
+        pickle = pickles.dumps(metadata, 4, {}, lambda reference: reference.identifier)
         staging.create(prefix + METADATA).write(0, memoryview(pickle))
 
     return finish
 
 
-def _in_one_piece(entry: Foreign, corner: Foreign, placeholder: Placeholder) -> Foreign:
+def _in_one_piece(entry: PickledCall, corner: PickledCall, placeholder: Placeholder) -> PickledCall:
     """A tensor's entry in the metadata, with the result's dtype and one chunk."""
     properties = entry.state["properties"]
     dtype = Global("torch", placeholder.region.dtype.name)
@@ -91,18 +90,18 @@ def _in_one_piece(entry: Foreign, corner: Foreign, placeholder: Placeholder) -> 
     return _changed(entry, entry.state | changes | {"chunks": [chunk]})
 
 
-def _place(window: _Window) -> Foreign:
+def _place(window: _Window) -> PickledCall:
     span = {"offset": window.start, "length": window.length}
     return _instance("filesystem", "_StorageInfo", relative_path=_DATA, **span)
 
 
-def _instance(module: str, name: str, /, **attributes: Any) -> Foreign:
+def _instance(module: str, name: str, /, **attributes: Any) -> PickledCall:
     """The stand-in for an object of one of torch's classes."""
-    return _changed(Foreign(Global(f"{_PACKAGE}.{module}", name), (), {}), attributes)
+    return _changed(PickledCall(Global(f"{_PACKAGE}.{module}", name), (), {}), attributes)
 
 
-def _changed(node: Foreign, state: Any) -> Foreign:
+def _changed(node: PickledCall, state: Any) -> PickledCall:
     """A stand-in of the same class with another state."""
-    copy = Foreign(node.maker, node.args, node.kwargs)
+    copy = PickledCall(node.maker, node.args, node.kwargs)
     copy.state = state
     return copy

@@ -12,9 +12,8 @@ from avgtasks.formats import dtypes
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, one_large_parse
 from avgtasks.formats.dtypes import Dtype
-from avgtasks.formats.placeholders import Placeholder, Region
-from avgtasks.formats.sections import SectionFinder, quantised
-from avgtasks.formats.tensors import StoredTensor, strided
+from avgtasks.formats.sections import SectionFinder, quantised_error
+from avgtasks.formats.tensors import Placeholder, Region, StoredTensor, strided
 from avgtasks.storage.atomic import OutputFile
 from avgtasks.storage.source import Source, parse_json
 from avgtasks.utils import limits
@@ -77,7 +76,7 @@ def _parsed(source: Source, raw_header: bytes) -> Header:
     for key in list(header):
         entry = header.pop(key)  # its memory then serves the tensors
         if entry["dtype"] in _MICROSCALED:
-            raise quantised(source.name, key)
+            raise quantised_error(source.name, key)
         dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
         start, end = map(operator.index, entry["data_offsets"])
         tensor = strided(ByteRange(source, 8 + length + start, end - start), dtype, shape)

@@ -8,9 +8,8 @@ from typing import Any
 
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import ExtraState, SectionPath, Weight
-from avgtasks.formats.inert import Foreign
+from avgtasks.formats.pickles import PickledCall
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.formats.trees import as_mapping, is_tensor
 from avgtasks.utils import limits
 
 CONTAINERS = {"model", "state_dict", "model_state_dict", "model_state", "module", "net", "network"}
@@ -50,6 +49,28 @@ def is_extra_state(key: str) -> bool:
     return key.endswith("._extra_state") or key == "_extra_state"
 
 
+def is_tensor(node: Any) -> bool:
+    """Whether a node is a tensor, or the call that would rebuild one."""
+    if not isinstance(node, PickledCall):
+        return isinstance(node, StoredTensor)
+    kind = node.kind
+    return (kind.startswith("torch.") and "._rebuild_" in kind) or kind.endswith(".ShardedTensor")
+
+
+def as_mapping(node: Any) -> Mapping[Any, Any] | None:
+    """A node's items, or an object's attributes; None if it has neither."""
+    if isinstance(node, Mapping):
+        return node
+    if not isinstance(node, PickledCall) or is_tensor(node):
+        return None
+    if node.kind == "collections.OrderedDict":  # Python 2 passed the items as an argument
+        pairs = node.args[0] if node.args else ()
+        return {key: value for key, value in pairs if isinstance(key, str)} | (node.entries or {})
+    if node.entries:
+        return node.entries
+    return node.state if isinstance(node.state, dict) else None
+
+
 class SectionFinder:
     """Walks a saved tree, and collects its `sections` and the tensors that it `passed_over`.
 
@@ -81,7 +102,7 @@ class SectionFinder:
         for key, child in children.items():
             if is_tensor(child) or is_extra_state(key):
                 leaves[key] = child
-            elif isinstance(child, Mapping | Foreign | list | tuple):
+            elif isinstance(child, Mapping | PickledCall | list | tuple):
                 self.walk(child, (*path, key))
         beside_model = len(self.sections) > before and any(
             key in CONTAINERS and key not in leaves for key in children
@@ -103,7 +124,7 @@ class SectionFinder:
             if keys := [key for key, child in children.items() if is_tensor(child)]:
                 found |= dict.fromkeys(_copies_among({k: children[k] for k in keys}, path, top))
             for key, child in children.items():
-                is_nested = isinstance(child, Mapping | Foreign | list | tuple)
+                is_nested = isinstance(child, Mapping | PickledCall | list | tuple)
                 if is_nested and id(child) not in seen and len(path) < limits.NESTING:
                     seen.add(id(child))
                     pending.append(((*path, key), self._children(child)))
@@ -144,7 +165,7 @@ class SectionFinder:
     def _children(self, node: Any) -> dict[str, Any]:
         """What a list, a mapping or a pickled module holds, by name."""
         if isinstance(node, list | tuple):
-            nested = Mapping, Foreign, list, tuple, StoredTensor
+            nested = Mapping, PickledCall, list, tuple, StoredTensor
             return {str(i): item for i, item in enumerate(node) if isinstance(item, nested)}
         mapping = as_mapping(node) or {}
         if "_parameters" in mapping and "_modules" in mapping:
@@ -157,9 +178,9 @@ class SectionFinder:
         """What `state_dict()` would give for a pickled module."""
         limits.check(self._name, "the depth of nesting", depth, limits.NESTING)
         if "_packed_params" in module:
-            raise quantised(self._name, f"{prefix}_packed_params")
+            raise quantised_error(self._name, f"{prefix}_packed_params")
         transient = module.get("_non_persistent_buffers_set") or ()
-        if isinstance(transient, Foreign):  # a set, before pickle protocol 4
+        if isinstance(transient, PickledCall):  # a set, before pickle protocol 4
             transient = transient.args[0]
         state = {
             prefix + key: node
@@ -254,7 +275,7 @@ def _looks_like_weights(path: SectionPath, weights: Mapping[str, Weight]) -> boo
     )
 
 
-def quantised(name: str, key: str) -> InputError:
+def quantised_error(name: str, key: str) -> InputError:
     """The error for a checkpoint with quantised weights."""
     return InputError(
         f"{name} holds quantised weights ({key!r}), and the mean of their codes is not the mean "
@@ -262,7 +283,7 @@ def quantised(name: str, key: str) -> InputError:
     )
 
 
-def per_rank(name: str, evidence: str) -> InputError:
+def per_rank_error(name: str, evidence: str) -> InputError:
     """The error for a checkpoint that holds one rank's part of a model."""
     return InputError(
         f"{name} holds per-rank shards of a model ({evidence}), not a whole one. Consolidate "

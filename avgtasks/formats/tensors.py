@@ -4,14 +4,16 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from avgtasks.errors import DamagedError, damaged
 from avgtasks.formats.boxes import Box, Shape, dot, is_row_major, row_major, slabs
-from avgtasks.formats.byte_ranges import ByteRange, Checksums
+from avgtasks.formats.byte_ranges import BufferedRange, ByteRange, Checksums
 from avgtasks.formats.dtypes import Dtype
+from avgtasks.storage.atomic import Write
 from avgtasks.storage.source import Source
 from avgtasks.utils import limits
 
@@ -232,3 +234,64 @@ def strided(
         extra = tensor.nbytes - byte_range.size
         limits.check(name, "the size of a broadcast tensor", extra, limits.EXPANDED_BYTES)
     return tensor
+
+
+_FEWEST_TENSORS = 16
+# A read of its own costs about as much as copying this many bytes that are not needed.
+_WASTE_FOR_EACH = 4096
+_MOST_WASTE = 2**22
+
+
+def fill_together(
+    tensors: Sequence[StoredTensor], buffer: memoryview, checksums: Checksums | None
+) -> bool:
+    """Read whole tensors end to end into the buffer. Returns False, undone, if they lie apart."""
+    views = list(filter(None, map(plain_view, tensors)))
+    if len(views) < max(len(tensors), _FEWEST_TENSORS):
+        return False
+    ranges = [view.byte_range for view in views]
+    source, positions = ranges[0].source, [each.position for each in ranges]
+    start, end = min(positions), ranges[positions.index(max(positions))].extent()[1]
+    is_close = end - start <= len(buffer) + min(_WASTE_FOR_EACH * len(views), _MOST_WASTE)
+    # A remote store would download the gaps too.
+    if source.fetches_ahead or not is_close or any(each.source is not source for each in ranges):
+        return False
+    window, filled = BufferedRange(source, start, end), 0
+    itemsize = tensors[0].dtype.itemsize
+    for tensor, view, byte_range in zip(tensors, views, ranges, strict=True):
+        offset, size = view.offset * itemsize, tensor.elements * itemsize
+        position, data = byte_range.start(window) + offset, buffer[filled : filled + size]
+        if window.has(position, size):
+            data[:] = window.read(position, size)
+        else:
+            byte_range.fill(offset, data)
+        if checksums and byte_range.crc is not None:
+            checksums.add(byte_range, offset, data)
+        filled += size
+    return True
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """The bytes of one result, shared by every tensor that is tied to it."""
+
+    dtype: Dtype
+    elements: int
+    writers: list[Write] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Placeholder:
+    """A result tensor whose values are still to come. The region's writers will receive them."""
+
+    region: Region
+    shape: Shape
+    strides: Shape
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)

@@ -7,16 +7,16 @@ import struct
 from typing import Any
 
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats import dtypes, filenames, inert, tensor_calls
+from avgtasks.formats import dtypes, filenames, pickles
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import ByteRange
-from avgtasks.formats.checkpoint import Checkpoint, Pickled, parsing
-from avgtasks.formats.inert import Foreign, Global, Persistent
-from avgtasks.formats.sections import SectionFinder, per_rank, quantised
+from avgtasks.formats.checkpoint import Checkpoint, TorchPickle, parsing
+from avgtasks.formats.pickles import Global, PersistentRef, PickledCall
+from avgtasks.formats.sections import SectionFinder, per_rank_error, quantised_error
 from avgtasks.formats.tensors import StoredTensor, strided
-from avgtasks.formats.trees import counters_in, optimizer_step_node
+from avgtasks.formats.training_state import counters_in, optimizer_step_node
 from avgtasks.formats.ziparchive import FOLDER, ZipReader
-from avgtasks.storage.source import Source, Stream
+from avgtasks.storage.source import Source, SourceFile
 from avgtasks.utils import limits
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -43,7 +43,7 @@ _COUNT_CODES = {dtypes.FLOAT32: "<f", dtypes.FLOAT64: "<d", dtypes.INT64: "<q", 
 _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 
 
-def read_zip_tree(archive: ZipReader) -> Pickled:
+def read_zip_tree(archive: ZipReader) -> TorchPickle:
     """Parse a torch zip's pickle into stand-ins."""
     if "byteorder" in archive.records and archive.read("byteorder") != b"little":
         raise _big_endian(archive.source.name)
@@ -52,7 +52,9 @@ def read_zip_tree(archive: ZipReader) -> Pickled:
         return archive.byte_range(f"data/{key}")
 
     data = archive.read("data.pkl")
-    return Pickled(*tensor_calls.load(data, lambda identifier: Persistent(identifier, lookup)))
+    return TorchPickle(
+        *pickles.load_torch_pickle(data, lambda identifier: PersistentRef(identifier, lookup))
+    )
 
 
 def read_zip(archive: ZipReader) -> Checkpoint:
@@ -73,7 +75,7 @@ class _Header(io.BufferedReader):
     """The pickles at the head of a pre-zip file, whose length is not stored."""
 
     def __init__(self, source: Source) -> None:
-        super().__init__(Stream(source))
+        super().__init__(SourceFile(source))
         self._source = source
 
     def read(self, size: int | None = -1, /) -> bytes:
@@ -93,26 +95,26 @@ class _Header(io.BufferedReader):
 def read_legacy(source: Source) -> Checkpoint:
     """Index a file from before torch 1.6: five pickles, then each storage after its length."""
     header = _Header(source)
-    _magic, _version, system = (inert.load(header)[0] for _ in range(3))
+    _magic, _version, system = (pickles.load(header)[0] for _ in range(3))
     if not system["little_endian"]:
         raise _big_endian(source.name)
     described: dict[str, tuple[Global, int]] = {}
     storages: dict[str, ByteRange] = {}
 
-    def refer(identifier: Any) -> Persistent:
+    def refer(identifier: Any) -> PersistentRef:
         _, kind, key, _, count, view = identifier
         if view is not None:
             raise InputError(f"{source.name} is from before torch 0.4. Load and save it again.")
         described[_text(key)] = kind, count
-        return Persistent(identifier, storages.__getitem__)
+        return PersistentRef(identifier, storages.__getitem__)
 
-    pickled = Pickled(*inert.load(header, refer))
-    keys, _ = inert.load(header)
+    pickled = TorchPickle(*pickles.load(header, refer))
+    keys, _ = pickles.load(header)
     position = header.tell()
     for key in keys:
         kind, count = described[_text(key)]
         if kind.name.startswith("Q"):
-            raise quantised(source.name, kind.name)
+            raise quantised_error(source.name, kind.name)
         itemsize = STORAGE_DTYPES.get(kind.name, dtypes.UINT8).itemsize
         if type(count) is not int or struct.unpack("<q", source.read(position, 8)) != (count,):
             raise damaged(source.name, f"no tensor starts at byte {position:,}")
@@ -121,7 +123,7 @@ def read_legacy(source: Source) -> Checkpoint:
     return _index(pickled, source, "torch pre-zip")
 
 
-def storage_of(reference: Persistent) -> ByteRange:
+def storage_of(reference: PersistentRef) -> ByteRange:
     """The bytes of the torch storage that a pickle refers to."""
     storage: ByteRange = reference.lookup(_text(reference.identifier[2]))
     return storage
@@ -133,7 +135,7 @@ def _text(key: Any) -> str:
     return key
 
 
-def _index(pickled: Pickled, source: Source, format: str) -> Checkpoint:
+def _index(pickled: TorchPickle, source: Source, format: str) -> Checkpoint:
     convert = functools.partial(stored_tensor, pickled, source.name)
     finder = SectionFinder(source.name, convert, pickled.protocol)
     finder.walk(pickled.root)
@@ -149,14 +151,14 @@ def _index(pickled: Pickled, source: Source, format: str) -> Checkpoint:
     )
 
 
-def _optimizer_step(pickled: Pickled, name: str) -> int | None:
+def _optimizer_step(pickled: TorchPickle, name: str) -> int | None:
     """The optimizer's count of its steps, which torch keeps in a tensor of one element."""
     node = optimizer_step_node(pickled.root)
-    if not isinstance(node, Foreign):
+    if not isinstance(node, PickledCall):
         return node if isinstance(node, int) else None
     with parsing(name):
         # A tree of its own, as this tensor is none of the weights.
-        tensor = stored_tensor(Pickled(None, pickled.protocol), name, node, "step")
+        tensor = stored_tensor(TorchPickle(None, pickled.protocol), name, node, "step")
         if tensor.elements != 1 or tensor.dtype not in _COUNT_CODES:
             return None
         data = memoryview(bytearray(tensor.nbytes))
@@ -164,7 +166,7 @@ def _optimizer_step(pickled: Pickled, name: str) -> int | None:
         return int(struct.unpack(_COUNT_CODES[tensor.dtype], data)[0])
 
 
-def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> StoredTensor:
+def stored_tensor(pickled: TorchPickle, name: str, node: PickledCall, key: str) -> StoredTensor:
     """The tensor that a node would rebuild, which is also noted in `pickled.tensors`.
 
     `name` and `key` say, in a message, which file and which tensor it is.
@@ -178,7 +180,7 @@ def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> Store
         elif call.startswith("torch._tensor._rebuild_from_type"):
             if str(node.args[1]) not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
                 raise _unsupported(name, key, str(node.args[1]))
-            node = Foreign(node.args[0], node.args[2])
+            node = PickledCall(node.args[0], node.args[2])
         else:
             break
     if id(outer) not in pickled.tensors:
@@ -196,9 +198,9 @@ def stored_tensor(pickled: Pickled, name: str, node: Foreign, key: str) -> Store
 def _unsupported(name: str, key: str, kind: str) -> InputError:
     """The error for a tensor that is not plain and dense."""
     if any(sign in kind for sign in ("DTensor", "ShardedTensor")):
-        return per_rank(name, f"{key!r} is a {kind.rpartition('.')[2]}")
+        return per_rank_error(name, f"{key!r} is a {kind.rpartition('.')[2]}")
     if any(sign in kind.lower() for sign in ("qtensor", "quant", "torchao", "bitsandbytes")):
-        return quantised(name, key)
+        return quantised_error(name, key)
     return InputError(
         f"{name}: {key!r} is not a plain dense tensor ({kind}). "
         "Convert it to one and save the checkpoint again."

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from avgtasks.formats import inert
+from avgtasks.formats import pickles
 from avgtasks.formats.byte_ranges import ByteRange, copy_range
-from avgtasks.formats.checkpoint import ExtraState, Pickled
-from avgtasks.formats.inert import Foreign, Global, Persistent
-from avgtasks.formats.placeholders import Placeholder, Region
-from avgtasks.formats.tensors import StoredTensor
+from avgtasks.formats.checkpoint import ExtraState, TorchPickle
+from avgtasks.formats.pickles import Global, PersistentRef, PickledCall
+from avgtasks.formats.tensors import Placeholder, Region, StoredTensor
 from avgtasks.formats.torch_read import MARK, STORAGE_DTYPES, storage_of
 from avgtasks.formats.ziparchive import FOLDER, ZipWriter
 from avgtasks.storage.atomic import OutputFile
@@ -24,7 +23,7 @@ _REBUILD_WITH_DTYPE = Global("torch._utils", "_rebuild_tensor_v3")
 
 
 def rewrite(
-    file: OutputFile, pickled: Pickled, placeholders: Mapping[StoredTensor, Placeholder]
+    file: OutputFile, pickled: TorchPickle, placeholders: Mapping[StoredTensor, Placeholder]
 ) -> Callable[[], None]:
     """Lay out the same tree with some tensors replaced. Call the result once they are filled."""
     replacements = {
@@ -45,12 +44,12 @@ def write_bare(
     }
     extras = [weight for weight in weights.values() if isinstance(weight, ExtraState)]
     protocol = max((extra.protocol for extra in extras), default=2)
-    return _lay_out(file, Pickled(root, protocol), {})
+    return _lay_out(file, TorchPickle(root, protocol), {})
 
 
 def write_tensor(file: OutputFile, placeholder: Placeholder) -> Callable[[], None]:
     """Lay out one tensor as torch.save would. Call the result once it is filled."""
-    return _lay_out(file, Pickled(_tensor_node(placeholder), 2), {})
+    return _lay_out(file, TorchPickle(_tensor_node(placeholder), 2), {})
 
 
 def add_mark(path: Path) -> None:
@@ -60,30 +59,30 @@ def add_mark(path: Path) -> None:
         archive.writestr(zipfile.ZipInfo(f"{folder}/{MARK}"), _MARK_CONTENT)
 
 
-def _tensor_node(placeholder: Placeholder) -> Foreign:
+def _tensor_node(placeholder: Placeholder) -> PickledCall:
     """The call that torch.save would write for a tensor."""
     region = placeholder.region
     layout = 0, placeholder.shape, placeholder.strides, False, _ORDERED_DICT()
     if kind := _STORAGE_CLASSES.get(region.dtype):
-        return _REBUILD(Persistent(("storage", kind, region, "cpu", region.elements)), *layout)
-    reference = Persistent(("storage", _UNTYPED, region, "cpu", region.nbytes))
+        return _REBUILD(PersistentRef(("storage", kind, region, "cpu", region.elements)), *layout)
+    reference = PersistentRef(("storage", _UNTYPED, region, "cpu", region.nbytes))
     return _REBUILD_WITH_DTYPE(reference, *layout, Global("torch", region.dtype.name))
 
 
 def _lay_out(
-    file: OutputFile, pickled: Pickled, replacements: Mapping[int, Any]
+    file: OutputFile, pickled: TorchPickle, replacements: Mapping[int, Any]
 ) -> Callable[[], None]:
     """Write the pickle, and reserve a record for each storage that it refers to."""
     keys: dict[Region | ByteRange, str] = {}
 
-    def identify(reference: Persistent) -> tuple[Any, ...]:
+    def identify(reference: PersistentRef) -> tuple[Any, ...]:
         _, kind, data, _, count, *_ = reference.identifier
         if not isinstance(data, Region):
             data = storage_of(reference)
         return "storage", kind, keys.setdefault(data, str(len(keys))), "cpu", count
 
     archive = ZipWriter(file)
-    pickle = inert.dumps(pickled.root, pickled.protocol, replacements, identify)
+    pickle = pickles.dumps(pickled.root, pickled.protocol, replacements, identify)
     archive.add(f"{FOLDER}data.pkl", pickle)
     archive.add(f"{FOLDER}byteorder", b"little")
     archive.add(f"{FOLDER}version", b"3\n")

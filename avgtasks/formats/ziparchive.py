@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from avgtasks.errors import InputError, damaged
-from avgtasks.formats.byte_ranges import ByteRange, PiecewiseCrc, Window
+from avgtasks.formats.byte_ranges import BufferedRange, ByteRange, PiecewiseCrc
 from avgtasks.storage.atomic import OutputFile
-from avgtasks.storage.crc import crc32
-from avgtasks.storage.source import MemorySource, Source, Stream
+from avgtasks.storage.source import MemorySource, Source, SourceFile
 from avgtasks.utils import limits
+from avgtasks.utils.hashing import crc32
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _LOCAL_SIZES = struct.Struct("<4s22x2H")  # its signature, and the lengths of what follows it
@@ -35,7 +35,7 @@ class _Record(ByteRange):
         super().__init__(source, position, size, crc)
         self._header_size = 0
 
-    def start(self, window: Window | None = None) -> int:
+    def start(self, window: BufferedRange | None = None) -> int:
         if not self._header_size:
             reader = window if window and window.has(self.position, _LOCAL.size) else self.source
             magic, name_size, extra_size = _LOCAL_SIZES.unpack(
@@ -58,7 +58,7 @@ class ZipReader:
     def __init__(self, source: Source) -> None:
         self.source = source
         try:
-            archive = zipfile.ZipFile(Stream(source))
+            archive = zipfile.ZipFile(SourceFile(source))
         except zipfile.BadZipFile:
             raise damaged(source.name, "its zip directory is cut off or corrupt") from None
         infos = archive.infolist()

@@ -12,7 +12,7 @@ from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.opening import open_checkpoint
 from avgtasks.utils import limits
 
 StrPath = str | os.PathLike[str]

@@ -15,7 +15,7 @@ from pathlib import Path
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
-from avgtasks.formats import filenames, layout
+from avgtasks.formats import filenames, opening
 from avgtasks.storage.atomic import files_below, staged
 from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.walk import walk
@@ -142,7 +142,7 @@ def _is_average(path: Path) -> bool:
     """Whether a file has the mark that avgtasks puts on the weights that it writes."""
     with suppress(InputError):
         if _is_plain_file(path):
-            return layout.open_checkpoint(FileSource(path, str(path))).is_average
+            return opening.open_checkpoint(FileSource(path, str(path))).is_average
     return False
 
 

@@ -8,9 +8,8 @@ from avgtasks.engine.plan import Plan, validate
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.sections import words
+from avgtasks.formats.sections import as_mapping, words
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.formats.trees import as_mapping
 from avgtasks.models.keys import wrapper_prefix
 from avgtasks.settings.options import Options
 

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, root_cause
 
 # Surrounds a call to a store, given what the call is for: it signs in and explains failures.
-Calling = Callable[[str], AbstractContextManager[None]]
+CallContext = Callable[[str], AbstractContextManager[None]]
 # Surrounds whatever reads a store's settings from the environment.
-Settings = Callable[[], AbstractContextManager[None]]
+SettingsContext = Callable[[], AbstractContextManager[None]]
 
 _AWS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, for an account that may."
 _GOOGLE = "Set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`."
@@ -58,11 +58,11 @@ class NoDriverError(NoAccessError):
     """Nothing that is installed reads this scheme."""
 
 
-class CutShort(Exception):
+class TruncatedReplyError(Exception):
     """A reply ended early. MLflow retries a request that fails, but not a body that does."""
 
 
-def calling_store(scheme: str, settings: Settings) -> Calling:
+def calling_store(scheme: str, settings: SettingsContext) -> CallContext:
     """How to call a store of this scheme: with its settings in place, and failures explained."""
 
     @contextmanager
@@ -78,7 +78,7 @@ def explained(scheme: str, doing: str) -> Iterator[None]:
     """Give a failure its cause and its remedy. It came while `doing` this."""
     try:
         yield
-    except (AvgtasksError, CutShort):
+    except (AvgtasksError, TruncatedReplyError):
         raise
     except ImportError as error:
         message = f"A package is missing for {doing}: {str(error).rstrip('.')}."

@@ -14,22 +14,28 @@ from typing import Any
 import fsspec
 
 from avgtasks import storage
-from avgtasks.errors import ChangedError, root_cause, suggestion
+from avgtasks.errors import ChangedError, InputError, root_cause, suggestion
 from avgtasks.storage import uris
-from avgtasks.storage.cache import BLOCK
-from avgtasks.storage.downloads import Downloads
+from avgtasks.storage.disk import FileSource
+from avgtasks.storage.downloads import BLOCK, Downloads
 from avgtasks.storage.failures import (
-    Calling,
-    CutShort,
+    CallContext,
     NoDriverError,
-    Settings,
+    SettingsContext,
+    TruncatedReplyError,
     calling_store,
     explained,
     status_of,
 )
-from avgtasks.storage.remote import CONNECT_SECONDS, Remote
-from avgtasks.storage.source import Folder, Source
-from avgtasks.storage.tree import Entry, RemoteFolder
+from avgtasks.storage.remote import (
+    CONNECT_SECONDS,
+    Entry,
+    RemoteFolder,
+    RemoteObject,
+    missing_error,
+    open_in,
+)
+from avgtasks.storage.source import Folder, Source, SourceFile
 
 # What drivers call the marks that change with a file's content, and the time of its last write.
 _MARKS = "etag generation version versionid version_id md5 md5hash sha sha256 checksum".split()
@@ -54,7 +60,7 @@ def driver_of(scheme: str, name: str) -> Any:
 class Filesystems:
     """Keeps one connection to each store. fsspec's own would be shared with other runs."""
 
-    def __init__(self, downloads: Downloads, settings: Settings) -> None:
+    def __init__(self, downloads: Downloads, settings: SettingsContext) -> None:
         self._downloads, self._settings = downloads, settings
         self._lock = threading.Lock()
         self._connected: dict[object, _Filesystem] = {}
@@ -76,7 +82,7 @@ class Filesystems:
             return RemoteFolder(store, path, name if name.endswith("://") else name.rstrip("/"))
         return store.file(path, name, None)
 
-    def _connect(self, scheme: str, uri: str, calling: Calling) -> "_Filesystem":
+    def _connect(self, scheme: str, uri: str, calling: CallContext) -> "_Filesystem":
         options = fsspec.get_filesystem_class(scheme)._get_kwargs_from_urls(uri)
         key = scheme, repr(options)
         with self._lock:
@@ -88,7 +94,7 @@ class Filesystems:
 
 
 class _Filesystem:
-    def __init__(self, driver: Any, downloads: Downloads, calling: Calling) -> None:
+    def __init__(self, driver: Any, downloads: Downloads, calling: CallContext) -> None:
         self._driver, self._downloads, self.calling = driver, downloads, calling
         self._lock = threading.Lock()
 
@@ -131,7 +137,7 @@ class _Filesystem:
                 return bytes(cat_file(path, start=start, end=end, **options))
             except OSError as error:
                 if status_of(error) >= 500:
-                    raise CutShort(root_cause(error)) from None
+                    raise TruncatedReplyError(root_cause(error)) from None
                 raise
 
     @contextmanager
@@ -142,7 +148,7 @@ class _Filesystem:
             yield
 
 
-class _File(Remote):
+class _File(RemoteObject):
     """Where the store tells no version, its size and samples of what was read are compared."""
 
     def __init__(self, store: _Filesystem, path: str, name: str) -> None:
@@ -199,3 +205,78 @@ def _may_change_unseen(info: Mapping[str, Any]) -> bool:
     if saved_at is None or any(info.get(key) for key in _MARKS):
         return False
     return saved_at.is_integer() and abs(time.time() - saved_at) < _COARSE_SECONDS
+
+
+ARCHIVE_SCHEMES = ("zip", "tar")
+
+
+def open_member(
+    scheme: str, path: str, archive: Source | Folder, downloads: Downloads
+) -> Source | Folder:
+    """The file or folder at a path in an archive."""
+    if not isinstance(archive, Source):
+        raise InputError(f"{archive.name} is a folder, not an archive. Leave out {scheme}://.")
+    tree = _Archive(scheme, archive, downloads)
+    path = path.strip("/")
+    return open_in(tree, path, uris.chain_name(scheme, path, tree.location))
+
+
+class _Archive:
+    def __init__(self, scheme: str, source: Source, downloads: Downloads) -> None:
+        self.source, self._downloads = source, downloads
+        self.location = source.path if isinstance(source, FileSource) else source.name
+        self.calling = calling_store(scheme, nullcontext)
+        # Its members share one position in the archive.
+        self.lock = threading.Lock()
+        with self.calling(f"opening {source.name} as a {scheme} archive"):
+            self.driver = fsspec.filesystem(scheme, fo=SourceFile(source), skip_instance_cache=True)
+            found = self.driver.find("", withdirs=True, detail=True)
+        self._members = {path.removeprefix("./"): info for path, info in found.items()}
+
+    def list(self, path: str, name: str) -> list[Entry]:
+        entries: list[Entry] = [
+            (inner.rpartition("/")[2], info["size"] if info["type"] == "file" else None)
+            for inner, info in self._members.items()
+            if inner.rpartition("/")[0] == path
+        ]
+        if path and not entries and self._members.get(path, {}).get("type") != "directory":
+            raise missing_error(name)
+        return entries
+
+    def file(self, path: str, name: str, size: int | None) -> Source:
+        if (info := self._members.get(path)) is None or info["type"] != "file":
+            raise missing_error(name)
+        return self._downloads.open(_Member(self, info["name"], name, info["size"]), name)
+
+
+class _Member(RemoteObject):
+    # It may be compressed, and the archive's checksum is of all of it.
+    ranges = False
+
+    def __init__(self, archive: _Archive, path: str, name: str, size: int) -> None:
+        super().__init__(name, size, archive.calling)
+        self._archive, self._path = archive, path
+        version = archive.source.version
+        self._version = version and f"{version}/{path}"
+
+    def current_version(self) -> str | None:
+        self._archive.source.check_unchanged()
+        return self._version
+
+    def _get(self, start: int, end: int) -> tuple[str | None, Any]:
+        return self._version, _MemberStream(self._archive, self._path)
+
+
+class _MemberStream(io.RawIOBase):
+    def __init__(self, archive: _Archive, path: str) -> None:
+        self._archive = archive
+        with archive.lock:
+            self._file = archive.driver.open(path, "rb")
+
+    def read(self, size: int = -1, /) -> bytes:
+        with self._archive.lock:
+            data: bytes = self._file.read(size)
+        # A remote archive's reads are pinned. This one's must not reach the cache if it changed.
+        if isinstance(self._archive.source, FileSource):
+            self._archive.source.check_unchanged()
+        return data

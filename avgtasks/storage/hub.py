@@ -15,12 +15,10 @@ from avgtasks.errors import InputError
 from avgtasks.storage import expand_home
 from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.downloads import Downloads
-from avgtasks.storage.failures import Calling, DeniedError, MissingError
-from avgtasks.storage.http import HttpObject
-from avgtasks.storage.remote import READ_SECONDS
+from avgtasks.storage.failures import CallContext, DeniedError, MissingError
+from avgtasks.storage.http import HttpObject, WebClient
+from avgtasks.storage.remote import READ_SECONDS, Entry, open_in
 from avgtasks.storage.source import Folder, Slice, Source
-from avgtasks.storage.tree import Entry, open_in
-from avgtasks.storage.web import WebClient
 
 _URI = re.compile(
     r"(?i:hf)://(?:(?P<kind>model|dataset|space)s/)?+(?P<id>[\w.-]+/[\w.-]+)"
@@ -42,7 +40,7 @@ class _Repository:
 class Hub:
     """Opens `hf://ORG/REPO[@REV][/PATH]`. What it opens is named by its commit."""
 
-    def __init__(self, downloads: Downloads, calling: Calling) -> None:
+    def __init__(self, downloads: Downloads, calling: CallContext) -> None:
         self.downloads, self.calling, self.client = downloads, calling, WebClient()
         self._lock = threading.Lock()
         self._commits: dict[tuple[_Repository, str], str] = {}

@@ -1,15 +1,16 @@
 """One object in a remote store, read by ranges and pinned to one version."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from typing import Any, Protocol, TypeVar
 
 import tenacity
 import urllib3
 
 from avgtasks.errors import ChangedError, UnavailableError, root_cause
-from avgtasks.storage.failures import Calling, CutShort
+from avgtasks.storage.failures import CallContext, DeniedError, MissingError, TruncatedReplyError
+from avgtasks.storage.source import Folder, Source
 
 T = TypeVar("T")
 PIECE_BYTES = 2**20
@@ -19,13 +20,13 @@ _PAUSES = (0.2, 1.0, 3.0)
 _BROKEN_BODY = ("IncompleteReadError", "ResponseStreamingError", "ReadTimeoutError")
 
 
-class Remote(ABC):
+class RemoteObject(ABC):
     # Whether the store answers for a part of the object.
     ranges = True
     # When it was last written, by the store's clock; None where the store does not say.
     saved_at: float | None = None
 
-    def __init__(self, name: str, size: int, calling: Calling) -> None:
+    def __init__(self, name: str, size: int, calling: CallContext) -> None:
         self.name, self.size, self._calling = name, size, calling
 
     @abstractmethod
@@ -45,7 +46,9 @@ class Remote(ABC):
             while start < end:
                 wanted = min(PIECE_BYTES, end - start)
                 if len(piece := read_up_to(stream, wanted)) < wanted:
-                    raise CutShort(f"the reply ended at byte {start + len(piece):,} of {end:,}")
+                    raise TruncatedReplyError(
+                        f"the reply ended at byte {start + len(piece):,} of {end:,}"
+                    )
                 start += wanted
                 yield piece
             if read_up_to(stream, 1):
@@ -54,7 +57,7 @@ class Remote(ABC):
     def retrying(self, transfer: Callable[[], T], doing: str = "downloading") -> T:
         """Call `transfer`, and again if its reply is cut short."""
         retry = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(CutShort),
+            retry=tenacity.retry_if_exception_type(TruncatedReplyError),
             wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES)),
             stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
             reraise=True,
@@ -62,7 +65,7 @@ class Remote(ABC):
         try:
             with self._calling(f"{doing} {self.name}"):
                 return retry(transfer)
-        except CutShort as error:
+        except TruncatedReplyError as error:
             raise UnavailableError(
                 f"The download of {self.name} keeps being cut short: {error}. "
                 "Check the network and the store, then run again."
@@ -78,6 +81,90 @@ def read_up_to(stream: Any, count: int) -> bytes:
     except Exception as error:
         lost = isinstance(error, urllib3.exceptions.HTTPError | ConnectionError | TimeoutError)
         if lost or type(error).__name__ in _BROKEN_BODY:
-            raise CutShort(root_cause(error)) from None
+            raise TruncatedReplyError(root_cause(error)) from None
         raise
     return data
+
+
+# A name, and its file's size or None for a folder.
+Entry = tuple[str, int | None]
+
+
+class FileTree(Protocol):
+    """`path` is the store's own, and `name` is the URI that users know."""
+
+    def list(self, path: str, name: str) -> Iterable[Entry]:
+        """What is in a folder. Raises MissingError if there is no such folder."""
+
+    def file(self, path: str, name: str, size: int | None) -> Source:
+        """A file, with its size if that was listed. Raises MissingError if there is none."""
+
+
+class RemoteFolder(Folder):
+    """A folder that is listed once, when that is first needed."""
+
+    def __init__(self, tree: FileTree, path: str, name: str) -> None:
+        self._tree, self._path, self.name = tree, path, name
+        self._entries: dict[str, int | None] | None = None
+        self._folders: dict[str, Folder] = {}
+
+    @property
+    def entries(self) -> dict[str, int | None]:
+        # Not a cached_property: before Python 3.12 that takes one lock for every folder.
+        if self._entries is None:
+            self._entries = _without_markers(self._tree.list(self._path, self.name))
+        return self._entries
+
+    def _open(self, name: str) -> Source | Folder:
+        path = f"{self._path.removesuffix('/')}/{name}" if self._path else name
+        uri = f"{self.name.removesuffix('/')}/{name}"
+        if (size := self.entries[name]) is None:
+            return self._folders.setdefault(name, RemoteFolder(self._tree, path, uri))
+        try:
+            return self._tree.file(path, uri, size)
+        except MissingError:
+            raise ChangedError.of(uri) from None
+
+
+def _without_markers(listed: Iterable[Entry]) -> dict[str, int | None]:
+    """The entries by name, less the empty objects by which tools mark a folder."""
+    entries: dict[str, int | None] = {}
+    for name, size in listed:
+        if name in ("", ".", "..") or name.endswith("_$folder$"):
+            continue
+        if name not in entries or size or entries[name] == 0:
+            entries[name] = size
+    return dict(sorted(entries.items()))
+
+
+def listed_folder(tree: FileTree, path: str, name: str) -> Folder:
+    """A folder that is known to exist."""
+    folder = RemoteFolder(tree, path, name)
+    folder.entries  # noqa: B018 (it lists the folder)
+    return folder
+
+
+def open_in(tree: FileTree, path: str, name: str) -> Source | Folder:
+    """The file or the folder at a path, found without listing its parent, which may be closed."""
+    if not path or path.endswith("/"):
+        return listed_folder(tree, path.rstrip("/"), name.rstrip("/"))
+    try:
+        file = tree.file(path, name, None)
+    except MissingError as missing:
+        try:
+            return listed_folder(tree, path, name)
+        except DeniedError:
+            raise missing from None
+    except DeniedError as denied:  # which is also how S3 says "no such file" to some accounts
+        try:
+            return listed_folder(tree, path, name)
+        except MissingError:
+            raise denied from None
+    if not file.size:  # it may only mark a folder
+        with suppress(MissingError, DeniedError):
+            return listed_folder(tree, path, name)
+    return file
+
+
+def missing_error(name: str) -> MissingError:
+    return MissingError(f"{name} does not exist. Check the URI.")

@@ -110,7 +110,7 @@ class Slice(Source):
         self.parent.expect((self.start + low, self.start + high) for low, high in ranges)
 
 
-class Stream(io.RawIOBase):
+class SourceFile(io.RawIOBase):
     """A source as a file object, for parsers of metadata."""
 
     def __init__(self, source: Source) -> None:

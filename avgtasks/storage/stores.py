@@ -10,9 +10,9 @@ from typing import Protocol
 from avgtasks import storage
 from avgtasks.storage import uris
 from avgtasks.storage.downloads import Downloads
-from avgtasks.storage.failures import NoDriverError, Settings, calling_store, explained
+from avgtasks.storage.failures import NoDriverError, SettingsContext, calling_store, explained
+from avgtasks.storage.http import Web, readable
 from avgtasks.storage.source import Folder, Source
-from avgtasks.storage.web import Web, readable
 
 
 class Store(Protocol):
@@ -31,7 +31,7 @@ class Stores:
         self,
         downloads: Downloads,
         through_mlflow: uris.MaybeOpen,
-        settings: Settings = nullcontext,
+        settings: SettingsContext = nullcontext,
     ) -> None:
         self._downloads, self._through_mlflow, self._settings = downloads, through_mlflow, settings
         self._lock = threading.Lock()
@@ -67,12 +67,12 @@ class Stores:
         return self._stores[make].open(uri, name)
 
     def _open_other(self, uri: str) -> Source | Folder:
-        from avgtasks.storage import archives
+        from avgtasks.storage import filesystems
 
         chain = uris.split_chain(uri)
-        if chain and chain[0] in archives.SCHEMES:
+        if chain and chain[0] in filesystems.ARCHIVE_SCHEMES:
             scheme, path, target = chain
-            return archives.open_member(scheme, path, self.open(target), self._downloads)
+            return filesystems.open_member(scheme, path, self.open(target), self._downloads)
         try:
             return self._open_in(self._filesystems, uris.with_path_last(uri))
         except NoDriverError:
@@ -102,7 +102,7 @@ class Stores:
         return uri
 
     def _s3(self) -> Store:
-        from avgtasks.storage.s3 import S3
+        from avgtasks.storage.object_stores import S3
 
         return S3(self._downloads, calling_store("s3", self._settings))
 

@@ -13,10 +13,10 @@ from avgtasks.storage import uris
 from avgtasks.storage.disk import LocalFolder
 from avgtasks.storage.downloads import Downloads
 from avgtasks.storage.failures import MissingError, explained
+from avgtasks.storage.remote import RemoteFolder
 from avgtasks.storage.scratch import Scratch
 from avgtasks.storage.source import Folder, Source
 from avgtasks.storage.stores import Stores
-from avgtasks.storage.tree import RemoteFolder
 from avgtasks.tracking import environment, runs
 from avgtasks.tracking.connection import Connection
 from avgtasks.tracking.proxy import Abilities

@@ -16,23 +16,21 @@ from mlflow.store.artifact.s3_artifact_repo import S3ArtifactRepository
 from avgtasks import storage
 from avgtasks.errors import UnavailableError
 from avgtasks.storage import uris
-from avgtasks.storage.clouds import AzureObject, GcsObject
 from avgtasks.storage.disk import FileSource
 from avgtasks.storage.downloads import Downloads
-from avgtasks.storage.failures import Calling, explained
+from avgtasks.storage.failures import CallContext, explained
 from avgtasks.storage.http import HttpObject, UnversionedObject
-from avgtasks.storage.remote import Remote
-from avgtasks.storage.s3 import S3Object
+from avgtasks.storage.object_stores import AzureObject, GcsObject, S3Object
+from avgtasks.storage.remote import Entry, RemoteObject, missing_error
 from avgtasks.storage.scratch import Scratch, require_space
 from avgtasks.storage.source import Source
-from avgtasks.storage.tree import Entry, missing
 from avgtasks.tracking import proxy
 from avgtasks.tracking.connection import Connection
 
 _BUCKETS = ("s3", "r2", "b2", "gs", "wasbs", "abfss")
 
 
-def calling_location(connection: Connection, location: str) -> Calling:
+def calling_location(connection: Connection, location: str) -> CallContext:
     """How to call the store at a location. A bucket's failure is not the tracking server's."""
     scheme = storage.scheme_of(location)
 
@@ -54,7 +52,7 @@ class Repository:
     def __init__(
         self,
         client: Any,
-        calling: Calling,
+        calling: CallContext,
         downloads: Downloads,
         scratch: Scratch,
         proxies: dict[str, proxy.Abilities],
@@ -81,7 +79,7 @@ class Repository:
             folder, _, last = path.rpartition("/")
             size = dict(self.list(folder, name.rpartition("/")[0])).get(last)
         if size is None:
-            raise missing(name)
+            raise missing_error(name)
         if isinstance(self.client, HttpArtifactRepository) and uris.MLFLOW_PROXY in root:
             proxied = proxy.ProxiedFile(root, path, name, size, self._proxies)
             with self.calling(f"opening {name}"):
@@ -90,7 +88,7 @@ class Repository:
             return self._downloads.open(remote, f"{root}/{path}")
         return _WholeDownload(self, path, name, size)
 
-    def _in_bucket(self, path: str, name: str) -> Remote | None:
+    def _in_bucket(self, path: str, name: str) -> RemoteObject | None:
         """The object, if MLflow's client of this store holds one that reads ranges."""
         mlflows, calling = self.client, self.calling
         if type(mlflows) is S3ArtifactRepository:

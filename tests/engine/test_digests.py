@@ -8,7 +8,7 @@ from avgtasks.engine import loop, outputs
 from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.plan import validate
-from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.opening import open_checkpoint
 from avgtasks.settings.options import Options
 from avgtasks.storage.disk import open_local
 

@@ -16,7 +16,7 @@ from support.layouts import files_in, layer, write_tree
 import avgtasks
 from avgtasks import InputError, compat
 from avgtasks.search.kept_scores import KeptScores
-from avgtasks.storage import cache
+from avgtasks.storage import downloads
 from avgtasks.storage.scratch import Scratch
 
 MANIFEST = ".avgtasks-output.json"
@@ -241,7 +241,7 @@ def test_the_clean_up_of_the_cache_spares_what_is_not_ours(monkeypatch):
     write_tree("cache", {f"scratch/avgtasks-run-{'a' * 32}/a": "", f"downloads-1/{'a' * 64}": "x"})
     monkeypatch.setenv("AVGTASKS_CACHE_GB", "0")
     Scratch().close()
-    cache.trim()
+    downloads.trim()
     KeptScores("a context")
     assert files_in("cache") == set(names)
 

@@ -35,7 +35,7 @@ def test_filling_a_tensor_takes_no_copy_of_it(target):
     done = python(
         "import pathlib, torch\n"
         "from avgtasks.engine import loop, states\n"
-        "from avgtasks.formats.layout import open_checkpoint\n"
+        "from avgtasks.formats.opening import open_checkpoint\n"
         "from avgtasks.storage.disk import open_local\n"
         f"target = {target}\n"
         f"{PEAK}\n"

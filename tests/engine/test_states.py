@@ -14,7 +14,7 @@ from avgtasks.engine.outputs import in_memory
 from avgtasks.engine.plan import validate
 from avgtasks.engine.states import as_checkpoint, fill_into, plan_one, skeleton, with_tensors
 from avgtasks.errors import DamagedError, InputError, MismatchError
-from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.opening import open_checkpoint
 from avgtasks.settings.options import Options
 from avgtasks.storage.disk import open_local
 

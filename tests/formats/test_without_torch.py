@@ -11,14 +11,14 @@ from support.tensors import save_all
 
 from avgtasks.engine.live import from_torch, to_torch
 from avgtasks.formats import dtypes
-from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.opening import open_checkpoint
 from avgtasks.storage.disk import open_local
 
 TORCH_DTYPES = {name: d for name, d in vars(torch).items() if isinstance(d, torch.dtype)}
 READ_EVERYTHING = """
 import importlib, json, pathlib, pkgutil, sys
 from avgtasks import formats
-from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.opening import open_checkpoint
 from avgtasks.storage.disk import open_local
 
 for module in pkgutil.iter_modules(formats.__path__):

@@ -21,7 +21,7 @@ from support.tensors import assert_same, load, reference_mean
 import avgtasks
 from avgtasks.errors import ChangedError, InputError
 from avgtasks.local.stores import any_store
-from avgtasks.storage.cache import entries_folder
+from avgtasks.storage.downloads import entries_folder
 
 AZURE_KEY = base64.b64encode(b"dummy").decode()
 

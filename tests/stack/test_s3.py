@@ -18,7 +18,7 @@ import avgtasks
 from avgtasks.errors import ChangedError, InputError
 from avgtasks.local.stores import any_store
 from avgtasks.pipeline.session import Session
-from avgtasks.storage.cache import entries_folder
+from avgtasks.storage.downloads import entries_folder
 from avgtasks.tracking.address import Address
 
 ACCOUNTS = {"admin": ["Admin", "Read", "Write", "List"], "reader": ["Read"]}

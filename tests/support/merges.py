@@ -11,7 +11,7 @@ import torch
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.merge import plan_merge
 from avgtasks.engine.states import as_checkpoint
-from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.opening import open_checkpoint
 from avgtasks.local.overwriting import write_output
 from avgtasks.settings.merge import Merge
 from avgtasks.settings.options import Options

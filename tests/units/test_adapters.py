@@ -10,7 +10,7 @@ from support import language
 
 from avgtasks import InputError, storage
 from avgtasks.engine.states import plan_one
-from avgtasks.formats.layout import open_checkpoint
+from avgtasks.formats.opening import open_checkpoint
 from avgtasks.models import load
 from avgtasks.models.build import ModelSpec, loader_for
 from avgtasks.models.load import BuiltModelLoader

@@ -14,7 +14,7 @@ from avgtasks.engine.values import are_identical
 from avgtasks.errors import InputError, MismatchError, NonFiniteError, listing
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.parts import with_parts
+from avgtasks.formats.folders import with_parts
 from avgtasks.formats.tensors import StoredTensor, expect
 from avgtasks.settings.options import normalised
 from avgtasks.utils.lazy import torch

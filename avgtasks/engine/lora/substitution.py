@@ -17,7 +17,7 @@ from avgtasks.formats.boxes import Box
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.dtypes import Dtype
-from avgtasks.formats.parts import with_parts
+from avgtasks.formats.folders import with_parts
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.source import Source
 from avgtasks.utils.lazy import torch

@@ -12,7 +12,7 @@ from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError
 from avgtasks.evaluators.spec import EvaluatorSpec
 from avgtasks.formats.checkpoint import Checkpoint, Weight
-from avgtasks.formats.layout import MLMODEL
+from avgtasks.formats.opening import MLMODEL
 from avgtasks.models.build import no_model
 from avgtasks.models.calls import Recording
 from avgtasks.models.load import ModelLoader

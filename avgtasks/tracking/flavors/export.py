@@ -14,7 +14,7 @@ from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.layout import MLMODEL, open_checkpoint
+from avgtasks.formats.opening import MLMODEL, open_checkpoint
 from avgtasks.formats.torch_write import add_mark
 from avgtasks.models import huggingface
 from avgtasks.models.answers import AS_EXPORTED, answers_of, compare, first_line

@@ -10,7 +10,7 @@ from torch import nn
 from avgtasks import storage
 from avgtasks.engine.plan import Plan
 from avgtasks.engine.states import plan_one
-from avgtasks.formats.layout import MLMODEL, open_checkpoint
+from avgtasks.formats.opening import MLMODEL, open_checkpoint
 from avgtasks.models.calls import Call
 from avgtasks.models.exported import as_evaluated, load_exported
 from avgtasks.models.load import ModelLoader

@@ -1,5 +1,7 @@
 """S3 buckets, through boto3. An object's version is its ETag."""
 
+import importlib
+import io
 import json
 import os
 import re
@@ -9,10 +11,17 @@ from typing import Any
 
 from avgtasks.errors import InputError
 from avgtasks.storage.downloads import Downloads
-from avgtasks.storage.failures import Calling
-from avgtasks.storage.remote import ATTEMPTS, CONNECT_SECONDS, READ_SECONDS, Remote
+from avgtasks.storage.failures import CallContext
+from avgtasks.storage.remote import (
+    ATTEMPTS,
+    CONNECT_SECONDS,
+    READ_SECONDS,
+    Entry,
+    RemoteObject,
+    missing_error,
+    open_in,
+)
 from avgtasks.storage.source import Folder, Source
-from avgtasks.storage.tree import Entry, missing, open_in
 
 _URI = re.compile(r"(?i)s3[an]?://(?P<bucket>[\w.-]+)(?:/(?P<key>.*))?", re.S)
 _CONNECTIONS = 16
@@ -24,7 +33,7 @@ _FOR_READS = (*_FOR_LISTS, "SSECustomerAlgorithm", "SSECustomerKey", "SSECustome
 class S3:
     """Opens `s3://BUCKET/KEY`. A key is literal, as it is for the AWS command line."""
 
-    def __init__(self, downloads: Downloads, calling: Calling) -> None:
+    def __init__(self, downloads: Downloads, calling: CallContext) -> None:
         self.downloads, self.calling = downloads, calling
         self._lock = threading.Lock()
         self._client: Any = None
@@ -96,7 +105,7 @@ class _Bucket:
                 for file in page.get("Contents", ()):
                     entries.append((file["Key"].removeprefix(prefix), file["Size"]))
         if path and not entries:
-            raise missing(name)
+            raise missing_error(name)
         return entries
 
     def file(self, path: str, name: str, size: int | None) -> Source:
@@ -107,14 +116,14 @@ class _Bucket:
         return store.downloads.open(remote, f"{endpoint}/{self._bucket}/{path}")
 
 
-class S3Object(Remote):
+class S3Object(RemoteObject):
     """`client` gives a boto3 client. It is asked each time, as credentials expire."""
 
     def __init__(
         self,
         name: str,
         size: int,
-        calling: Calling,
+        calling: CallContext,
         client: Callable[[], Any],
         bucket: str,
         key: str,
@@ -135,3 +144,60 @@ class S3Object(Remote):
     def _get(self, start: int, end: int) -> tuple[str | None, Any]:
         reply = self._client().get_object(**self._arguments(), Range=f"bytes={start}-{end - 1}")
         return f"{self.size}-{reply['ETag']}", reply["Body"]
+
+
+class GcsObject(RemoteObject):
+    """Its version is its generation. `bucket` is from google-cloud-storage."""
+
+    def __init__(self, name: str, calling: CallContext, bucket: Any, key: str) -> None:
+        super().__init__(name, 0, calling)
+        self._bucket, self._key = bucket, key
+        self._generation: int | None = None
+
+    def current_version(self) -> str | None:
+        blob = self._bucket.blob(self._key)
+        blob.reload()
+        if self._generation is None:
+            self._generation, self.size = blob.generation, blob.size
+            self.saved_at = blob.updated.timestamp() if blob.updated else None
+        return str(blob.generation)
+
+    def _get(self, start: int, end: int) -> tuple[str | None, Any]:
+        blob = self._bucket.blob(self._key)
+        # The stored checksum is of the whole object, so it cannot be compared with a range's.
+        data = blob.download_as_bytes(
+            start=start,
+            end=end - 1,
+            if_generation_match=self._generation,
+            raw_download=True,
+            checksum=None,
+        )
+        # A server that does not name the generation may have ignored the condition too.
+        return str(blob.generation or self.current_version()), io.BytesIO(data)
+
+
+class AzureObject(RemoteObject):
+    """Its version is its ETag. The two functions are a blob's client's, or a Data Lake file's."""
+
+    def __init__(
+        self,
+        name: str,
+        calling: CallContext,
+        properties: Callable[[], Any],
+        download: Callable[..., Any],
+    ) -> None:
+        super().__init__(name, 0, calling)
+        self._properties, self._download = properties, download
+        self._etag: str | None = None
+
+    def current_version(self) -> str | None:
+        found = self._properties()
+        if self._etag is None:
+            self._etag, self.size = found.etag, found.size
+            self.saved_at = found.last_modified.timestamp()
+        return str(found.etag)
+
+    def _get(self, start: int, end: int) -> tuple[str | None, Any]:
+        unchanged = importlib.import_module("azure.core").MatchConditions.IfNotModified
+        reply = self._download(start, end - start, etag=self._etag, match_condition=unchanged)
+        return self._etag, io.BytesIO(reply.readall())

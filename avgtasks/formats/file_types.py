@@ -1,13 +1,15 @@
 """Telling what a single file is, by its content."""
 
 import codecs
+import enum
 
 from avgtasks.errors import InputError, NoWeightsError, damaged
-from avgtasks.formats import pt2, safetensors_file, torch_read
+from avgtasks.formats import filenames, pt2, safetensors_file, torch_read
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.formats.optimizers import refuse_placeholders
+from avgtasks.formats.sections import is_tensor
+from avgtasks.formats.training_state import is_optimizer_state, refuse_placeholders
 from avgtasks.formats.ziparchive import ZipReader
-from avgtasks.storage.source import Source
+from avgtasks.storage.source import Folder, Source
 
 _SAVE_STATE_DICT = "Load it with the tool that wrote it and save a PyTorch state dict."
 _UNPACK = "Unpack it, and give the checkpoint inside."
@@ -121,3 +123,86 @@ def _read_zip(archive: ZipReader) -> Checkpoint:
     if all(record.endswith(".npy") for record in archive.records):
         raise NoWeightsError(f"{name} is a NumPy archive. {_SAVE_STATE_DICT}")
     raise NoWeightsError(f"{name} is a zip archive that torch.save did not write. {_UNPACK}")
+
+
+_SMALLEST_WEIGHT_FILE = 64
+_PICKLE_SAMPLE = 2**16
+_ZIP_TAIL = 128
+
+
+class FileRole(enum.Enum):
+    """What becomes of a file that is not averaged."""
+
+    # A config, a tokenizer or the like: copied.
+    SIDECAR = enum.auto()
+    # Needed only to resume training.
+    TRAINING_STATE = enum.auto()
+    # Data that might be weights: copied, and named in a notice.
+    ARRAYS = enum.auto()
+    # Weights that cannot be averaged, and that a loader could take for the average: left out.
+    STALE = enum.auto()
+
+
+def examine(folder: Folder, name: str) -> Checkpoint | FileRole:
+    """Index a file that holds weights, or say what else it is. Raises if weights are damaged.
+
+    Where the name settles it, the file is not opened.
+    """
+    if filenames.is_for_resuming(name):
+        return FileRole.TRAINING_STATE
+    if filenames.is_plain_data(name):
+        return FileRole.SIDECAR
+    if filenames.is_leftover(name):
+        return FileRole.STALE
+    named_as_weights = filenames.has_weight_suffix(name)
+    if not named_as_weights and (folder.entries[name] or 0) < _SMALLEST_WEIGHT_FILE:
+        return FileRole.STALE if filenames.is_other_framework(name) else FileRole.SIDECAR
+    source = folder.file(name)
+    if looks_like_checkpoint(source):
+        return _examine_container(source, name)
+    if not name.endswith(".safetensors") and (role := _role_by_content(source, name)):
+        return role
+    if named_as_weights:
+        return read_file(source)  # raises, and says what is wrong with it
+    return FileRole.SIDECAR if filenames.may_be_tokenizer(name) else FileRole.ARRAYS
+
+
+def _examine_container(source: Source, name: str) -> Checkpoint | FileRole:
+    """Examine a file that starts as a zip, a torch file or a safetensors file does."""
+    try:
+        found = read_file(source)
+    except OtherFormatError:
+        return FileRole.STALE
+    except NoWeightsError:  # a zip of something else
+        return FileRole.STALE if filenames.is_other_framework(name) else FileRole.ARRAYS
+    if found.sections:
+        return found
+    if found.passed_over or (found.pickled and is_tensor(found.pickled.root)):
+        return FileRole.ARRAYS
+    is_state = found.pickled is not None and is_optimizer_state(found.pickled.root)
+    return FileRole.TRAINING_STATE if is_state else FileRole.SIDECAR
+
+
+def _role_by_content(source: Source, name: str) -> FileRole | None:
+    """The role of a file that is sound, though not a checkpoint. None if it may be a broken one."""
+    head = head_of(source)
+    if filenames.is_other_framework(name):
+        return FileRole.STALE
+    if is_text(head):
+        return FileRole.SIDECAR
+    if head.startswith(b"\x80") and source.read(source.size - 1, 1) == b".":  # a whole pickle
+        sample = source.read(0, min(source.size, _PICKLE_SAMPLE))
+        return FileRole.ARRAYS if b"torch" in sample or b"numpy" in sample else FileRole.SIDECAR
+    if head.startswith(OTHER_FRAMEWORKS):
+        return FileRole.STALE
+    if name.endswith(".bin") and not _is_broken_bin(source, head):  # any program's own data
+        return FileRole.STALE
+    return None
+
+
+def _is_broken_bin(source: Source, head: bytes) -> bool:
+    """Whether a `.bin` of no known format is a stub, all zeros, or a zip with a broken start."""
+    if len(head) < _SMALLEST_WEIGHT_FILE or is_broken(head):
+        return True
+    tail = source.read(max(0, source.size - _ZIP_TAIL), min(source.size, _ZIP_TAIL))
+    return b"PK\5\6" in tail or not any(head + tail)

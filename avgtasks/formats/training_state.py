@@ -1,5 +1,6 @@
-"""What optimizers do to a checkpoint: master copies of the weights, and ZeRO-3's placeholders."""
+"""Telling what the nodes of a saved tree are, whether plain data or inert stand-ins."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -7,9 +8,38 @@ from typing import Any
 
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.inert import Foreign
+from avgtasks.formats.pickles import PickledCall
+from avgtasks.formats.sections import as_mapping, is_tensor
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.formats.trees import as_mapping, is_tensor
+
+COUNTERS = ("epoch", "step", "global_step", "iteration", "iter")
+_ENTRIES_BESIDE_OPTIMIZER = 40
+
+
+def counters_in(root: Any) -> dict[str, int]:
+    """The trainer's counters, from the top level and from Lightning's loop state."""
+    top = as_mapping(root) or {}
+    found = {name: top.get(name) for name in COUNTERS}
+    loops = as_mapping(top.get("loops")) or {}
+    loop = as_mapping(loops.get("fit_loop")) or {}
+    found |= as_mapping(loop.get("epoch_loop.state_dict")) or {}
+    found |= as_mapping(loop.get("epoch_loop.batch_progress")) or {}
+    return {name: int(value) for name, value in found.items() if isinstance(value, int)}
+
+
+def optimizer_step_node(root: Any, depth: int = 3) -> Any:
+    """The node with the step of the first optimizer in a tree: a number, a tensor or None."""
+    mapping = as_mapping(root) or {}
+    if "param_groups" in mapping:
+        states = (as_mapping(mapping.get("state")) or {}).values()
+        steps = ((as_mapping(state) or {}).get("step") for state in states)
+        return next((step for step in steps if step is not None), None)
+    children = root if isinstance(root, list | tuple) else mapping.values()
+    for child in itertools.islice(children, _ENTRIES_BESIDE_OPTIMIZER if depth else 0):
+        if (step := optimizer_step_node(child, depth - 1)) is not None:
+            return step
+    return None
+
 
 _MASTER_WORDS = {"fp32", "float32", "master"}
 _MASTER_NAMES = ("param", "main_param", "main_params")
@@ -20,7 +50,7 @@ def _mappings_below(root: Any) -> Iterator[Mapping[Any, Any]]:
     pending, seen = [root], set()
     while pending:
         node = pending.pop()
-        if id(node) in seen or not isinstance(node, Mapping | Foreign | list | tuple):
+        if id(node) in seen or not isinstance(node, Mapping | PickledCall | list | tuple):
             continue
         seen.add(id(node))
         if isinstance(node, list | tuple):
@@ -95,5 +125,5 @@ def _true_sizes(file: Checkpoint) -> dict[str, int]:
         key: math.prod(shape.args[0])
         for group in _mappings_below((top or {}).get("param_shapes"))
         for key, shape in group.items()
-        if isinstance(shape, Foreign) and shape.kind == "torch.Size"
+        if isinstance(shape, PickledCall) and shape.kind == "torch.Size"
     }

@@ -1,9 +1,9 @@
 """Opening a file or a folder as a checkpoint, whatever its format."""
 
 from avgtasks.errors import NoWeightsError
-from avgtasks.formats import dcp, filenames, folders, hub, pt2
+from avgtasks.formats import dcp, filenames, folders, huggingface, pt2
 from avgtasks.formats.checkpoint import Checkpoint, Opener, parsing
-from avgtasks.formats.files import read_file
+from avgtasks.formats.file_types import read_file
 from avgtasks.formats.tensors import StoredTensor, expanded_bytes
 from avgtasks.storage.source import Folder, Source
 from avgtasks.utils import limits
@@ -24,7 +24,7 @@ _IN_MLFLOW_MODEL = (
 def describes_itself(folder: Folder) -> bool:
     """Whether a folder's files mark it as one checkpoint: distributed, MLflow or Hugging Face."""
     has_manifest = MLMODEL in folder.entries or "model_index.json" in folder.entries
-    return has_manifest or bool(dcp.own_files(folder)) or hub.is_hub(folder)
+    return has_manifest or bool(dcp.own_files(folder)) or huggingface.is_hub(folder)
 
 
 def weight_files(folder: Folder) -> list[str]:

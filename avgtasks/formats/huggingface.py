@@ -9,10 +9,9 @@ from typing import Any
 from avgtasks.errors import damaged, listing
 from avgtasks.formats import filenames, safetensors_file
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
-from avgtasks.formats.files import read_file
-from avgtasks.formats.placeholders import Placeholder
-from avgtasks.formats.sections import quantised
-from avgtasks.formats.tensors import StoredTensor
+from avgtasks.formats.file_types import read_file
+from avgtasks.formats.sections import quantised_error
+from avgtasks.formats.tensors import Placeholder, StoredTensor
 from avgtasks.storage.atomic import Staging
 from avgtasks.storage.source import Folder, read_json
 
@@ -121,7 +120,7 @@ def read(folder: Folder) -> Checkpoint:
         sources.append(folder.file(description))
         config = read_json(sources[-1])
         if config.get("quantization_config"):
-            raise quantised(folder.name, "quantization_config")
+            raise quantised_error(folder.name, "quantization_config")
         if description == CONFIG:
             found.config = config
         else:
