@@ -1,36 +1,30 @@
 """The flow that joins the tasks."""
 
-import dataclasses
-from collections.abc import Callable
-
 from prefect import flow, get_run_logger
 
 from avgtasks import tasks
-from avgtasks.errors import AvgtasksError
 from avgtasks.orchestration.approval import already_asked, check_can_pause, wait_for_approval
-from avgtasks.orchestration.gpu_job import delegate, warned_without_gpu
+from avgtasks.orchestration.gpu_job import GpuJob, Mailbox, Order, warn_without_gpu
 from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
-from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
 from avgtasks.orchestration.parameters import masking_flow
 from avgtasks.orchestration.sessions import flow_session
-from avgtasks.pipeline.average import file_marks, recall
-from avgtasks.pipeline.promote import outcome_of
+from avgtasks.pipeline import driver
+from avgtasks.pipeline.driver import Built, Result, Stages
 from avgtasks.pipeline.session import Session
+from avgtasks.pipeline.shards import Spread
 from avgtasks.recipe import Recipe
-from avgtasks.recipe.stage_config import AverageConfig, Code
 from avgtasks.records import (
     Evaluation,
     Outcome,
     RegisteredAverage,
     ScratchAverage,
+    Selection,
     Verdict,
     Version,
 )
 from avgtasks.tracking.labels import outcome_label
 
 __all__ = ["average_checkpoints"]
-
-_MOST_ROUNDS = 10
 
 
 @masking_flow("average-checkpoints")
@@ -65,55 +59,24 @@ def average_checkpoints(
         The version that is the result, whether this run made and promoted it, and why.
     """
     recipe = recipe._for_run(run_id)
-    config = AverageConfig.of(recipe)
-    where = {"connection": connection, "tracking_uri": tracking_uri}
-    # Only if they are set, as a GPU worker with the first release does not know them.
-    later = {"registry_uri": registry_uri, "workspace": workspace}
-    where |= {name: value for name, value in later.items() if value}
-    shared = where | {"dask": dask}
-    with flow_session(**where) as session:
-
-        def heavy_stages(order: Order) -> Delivery:
-            if gpu_deployment:
-                return delegate(session, recipe, order, gpu_deployment, gpu_timeout, shared)
-            return _heavy_stages(session, recipe, order, dask)
-
+    address = {
+        "connection": connection,
+        "tracking_uri": tracking_uri,
+        "registry_uri": registry_uri,
+        "workspace": workspace,
+    }
+    with flow_session(**address) as session:
         label_flow_run(recipe.registry.name, None, "started")
         if recipe.promote and recipe.promote.approval:
             check_can_pause()
-        selection = tasks.discover(recipe)
-        if selection.waiting:
+        job = None
+        if gpu_deployment:
+            job = GpuJob(session, recipe, gpu_deployment, gpu_timeout, address | {"dask": dask})
+        outcome = driver.run(_TaskStages(session, recipe, force, dask, job))
+        if outcome.version is None:
             label_flow_run(recipe.registry.name, None, "nothing yet")
-            return _logged(Outcome(recipe.registry.name, None, False, False, selection.waiting))
-        marks = file_marks(session, config, selection)
-        if not force and (known := recall(session, config, marks)):
-            built = Delivery(known, None)
-        else:
-            built = heavy_stages(BuildOrder(tasks.validate(recipe, selection), force))
-        # A GPU worker of another release knows the result by other marks.
-        average = dataclasses.replace(built.average, marks=(*built.average.marks, *marks))
-        version = tasks.register(recipe, average, built.evaluation)
-        link_to_mlflow(session.connection, version)
-        registered = built.average.registered(version)
-        verdict = _judge(
-            recipe, version, built.evaluation, force, lambda: heavy_stages(registered).evaluation
-        )
-        alias = recipe.promote.alias if recipe.promote else None
-        label_flow_run(version.name, version.version, outcome_label(verdict, alias))
-        return _logged(outcome_of(session, version, verdict))
-
-
-def _heavy_stages(session: Session, recipe: Recipe, order: Order, dask: str | None) -> Delivery:
-    """Fetch, average, evaluate and upload; or only evaluate, if the order is for a version."""
-    session.check_code(Code.of(recipe))
-    if isinstance(order, RegisteredAverage):
-        return Delivery(order, tasks.evaluate(recipe, order))
-    # A cluster's workers fetch their own shards.
-    selection = order.selection if dask else tasks.fetch(recipe, order.selection, wait=False)
-    result = tasks.average(recipe, selection, dask=dask, force=order.force)
-    is_new = isinstance(result, ScratchAverage)
-    scores = tasks.evaluate(recipe, result) if recipe.evaluate and is_new else None
-    return Delivery(tasks.upload(recipe, result, scores), scores)
+    get_run_logger().info("%s", f"{outcome.summary}\n{outcome.reason}".strip())
+    return outcome
 
 
 @flow(name="average-checkpoints-gpu-job", persist_result=False)
@@ -134,34 +97,74 @@ def gpu_job(
         workspace=workspace,
     ) as session:
         box = Mailbox(session, recipe.registry, mailbox)
-        order = warned_without_gpu(box.collect_order(), recipe.average.device)
-        box.post_delivery(_heavy_stages(session, recipe, order, dask))
+        order = warn_without_gpu(box.read_order(), recipe.average.device)
+        stages = _TaskStages(session, recipe, order.force, dask)
+        if isinstance(order.subject, Selection):
+            box.write_reply(stages.build(order.subject))
+        else:
+            box.write_reply(Built(order.subject, stages.score(order.subject)))
 
 
-def _judge(
-    recipe: Recipe,
-    version: Version,
-    scores: Evaluation | None,
-    force: bool,
-    score_again: Callable[[], Evaluation | None],
-) -> Verdict:
-    """Ask for the verdict, and get it the fresh scores or the approval that it needs."""
-    approved = False
-    for attempt in range(_MOST_ROUNDS):
-        verdict = tasks.promote(recipe, version, scores, approved=approved, force=force)
-        if verdict.needs is None:
-            return verdict
-        if verdict.needs == "scores":
-            scores, approved = score_again(), False
-        elif other := already_asked(version):
+class _TaskStages(Stages):
+    """The stages as Prefect tasks. With a GPU job, the heavy ones run there."""
+
+    def __init__(
+        self,
+        session: Session,
+        recipe: Recipe,
+        force: bool,
+        dask: str | None,
+        job: GpuJob | None = None,
+    ) -> None:
+        super().__init__(session, recipe, force=force)
+        self._dask, self._job = dask, job
+
+    def discover(self) -> Selection:
+        return tasks.discover(self.recipe)
+
+    def validate(self, selection: Selection) -> Selection:
+        return tasks.validate(self.recipe, selection)
+
+    def fetch(self, selection: Selection, *, wait: bool = False) -> Selection:
+        if self._dask:  # a cluster's workers fetch their own shards
+            return selection
+        return tasks.fetch(self.recipe, selection, wait=wait)
+
+    def average(
+        self, selection: Selection, cluster: Spread | None = None
+    ) -> ScratchAverage | RegisteredAverage:
+        return tasks.average(self.recipe, selection, dask=self._dask, force=self.force)
+
+    def evaluate(self, result: ScratchAverage | RegisteredAverage) -> Evaluation:
+        return tasks.evaluate(self.recipe, result)
+
+    def upload(self, result: Result, scores: Evaluation | None) -> Result:
+        return tasks.upload(self.recipe, result, scores)
+
+    def register(self, result: Result, scores: Evaluation | None) -> Version:
+        version = tasks.register(self.recipe, result, scores)
+        link_to_mlflow(self.session.connection, version)
+        return version
+
+    def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
+        return tasks.promote(self.recipe, version, scores, approved=approved, force=self.force)
+
+    def build(self, selection: Selection) -> Built:
+        if self._job:
+            return self._job.run(Order(selection, self.force))
+        return super().build(selection)
+
+    def score(self, version: RegisteredAverage) -> Evaluation | None:
+        return self._job.run(Order(version)).scores if self._job else super().score(version)
+
+    def wait_for_approval(self, version: Version, verdict: Verdict, round: int) -> Verdict | None:
+        if other := already_asked(version):
             reason = f"Nothing new: version {version.version} waits for approval in run {other!r}."
             return Verdict(False, reason, repeated=True)
-        else:
-            wait_for_approval(version, verdict.reason, attempt)
-            approved = True
-    raise AvgtasksError(f"The alias of {version.name} keeps moving. Run again when it is quiet.")
+        wait_for_approval(version, verdict.reason, round)
+        return None
 
-
-def _logged(outcome: Outcome) -> Outcome:
-    get_run_logger().info("%s", f"{outcome.summary}\n{outcome.reason}".strip())
-    return outcome
+    def outcome(self, version: Version, verdict: Verdict) -> Outcome:
+        label = outcome_label(verdict, self.gate_config.alias)
+        label_flow_run(version.name, version.version, label)
+        return super().outcome(version, verdict)

@@ -313,8 +313,8 @@ class Evaluation:
     # Why the holder has no scores.
     problem: str | None = None
     interval: Interval | None = None
-    # What `average` is the scores of: a build's id or a version's URI. The first release had none.
-    subject: str | None = None
+    # What `average` is the scores of: a build's id or a version's URI.
+    subject: str = ""
     # How each of "average", "best_input" and "holder" was scored.
     basis: dict[str, str] = field(default_factory=dict)
     # Why the average must not be promoted, whatever its scores.

@@ -18,25 +18,17 @@ from avgtasks.orchestration.events import announce, announce_verdict
 from avgtasks.orchestration.labels import links_to_prefect
 from avgtasks.orchestration.locks import model_lock
 from avgtasks.orchestration.sessions import task_session
-from avgtasks.pipeline import average as average_stage
-from avgtasks.pipeline import discover as discover_stage
-from avgtasks.pipeline import fetch as fetch_stage
-from avgtasks.pipeline import promote as promote_stage
-from avgtasks.pipeline import register as register_stage
-from avgtasks.pipeline import validate as validate_stage
+from avgtasks.pipeline.driver import Result, Stages
 from avgtasks.recipe import Recipe
-from avgtasks.recipe.stage_config import AverageConfig, GateConfig
 from avgtasks.records import (
     Evaluation,
     RegisteredAverage,
     ScratchAverage,
     Selection,
-    UploadedAverage,
     Verdict,
     Version,
 )
 from avgtasks.tracking.labels import label_run
-from avgtasks.tracking.preflight import check_can_register
 
 __all__ = ["average", "discover", "evaluate", "fetch", "promote", "register", "validate"]
 
@@ -59,9 +51,7 @@ def discover(recipe: Recipe) -> Selection:
         InputError: There are too few for good, or the files can be read in two ways.
     """
     with task_session() as session:
-        return session.selection or discover_stage.discover(
-            session, recipe.source, recipe.select, recipe.average
-        )
+        return Stages(session, recipe).discover()
 
 
 @_step
@@ -81,8 +71,7 @@ def validate(recipe: Recipe, selection: Selection) -> Selection:
         InputError: The checkpoints do not fit each other, or the server is not suitable.
     """
     with task_session() as session:
-        check_can_register(session.connection)
-        return validate_stage.validate(session, AverageConfig.of(recipe), selection)
+        return Stages(session, recipe).validate(selection)
 
 
 @_step
@@ -101,7 +90,7 @@ def fetch(recipe: Recipe, selection: Selection, *, wait: bool = True) -> Selecti
         AvgtasksError: A file is damaged or has changed, or its store does not answer.
     """
     with task_session() as session:
-        return fetch_stage.fetch(session, recipe.average.section, selection, wait)
+        return Stages(session, recipe).fetch(selection, wait=wait)
 
 
 @_step
@@ -124,12 +113,12 @@ def average(
     Raises:
         InputError: A weight is not finite, or the recipe's code failed.
     """
-    config = AverageConfig.of(recipe)
     with task_session() as session:
+        stages = Stages(session, recipe, force=force)
         if dask is None:
-            return average_stage.average(session, config, selection, force=force)
-        with dask_cluster(session, config, dask) as cluster:
-            return average_stage.average(session, config, selection, cluster, force)
+            return stages.average(selection)
+        with dask_cluster(session, stages.average_config, dask) as cluster:
+            return stages.average(selection, cluster)
 
 
 @_step
@@ -147,34 +136,19 @@ def evaluate(recipe: Recipe, result: ScratchAverage | RegisteredAverage) -> Eval
     Raises:
         InputError: The model cannot be built or exported, or the evaluator failed.
     """
-    from avgtasks.pipeline import evaluate as evaluate_stage  # late: an idle run needs no torch
-
     with task_session() as session:
-        return evaluate_stage.evaluate(session, GateConfig.of(recipe), result)
+        return Stages(session, recipe).evaluate(result)
 
 
 @_step
-def upload(
-    recipe: Recipe,
-    result: ScratchAverage | UploadedAverage | RegisteredAverage,
-    scores: Evaluation | None,
-) -> UploadedAverage | RegisteredAverage:
+def upload(recipe: Recipe, result: Result, scores: Evaluation | None) -> Result:
     """Put the result in MLflow, unless it is there. A GPU job does this half of `register`."""
-    if not isinstance(result, ScratchAverage):
-        return result
-    from avgtasks.pipeline import upload as upload_stage  # late, as in `evaluate`
-
-    document = recipe.model_dump(mode="json", exclude_defaults=True)
     with task_session() as session:
-        return upload_stage.upload(session, GateConfig.of(recipe), document, result, scores)
+        return Stages(session, recipe).upload(result, scores)
 
 
 @_step
-def register(
-    recipe: Recipe,
-    result: ScratchAverage | UploadedAverage | RegisteredAverage,
-    scores: Evaluation | None = None,
-) -> Version:
+def register(recipe: Recipe, result: Result, scores: Evaluation | None = None) -> Version:
     """Upload the result, load it back and register it, once for each distinct result.
 
     Args:
@@ -188,11 +162,13 @@ def register(
     Raises:
         AvgtasksError: The upload came back changed, or MLflow or the model's lock is not to be had.
     """
-    uploaded = upload.fn(recipe, result, scores)
-    with task_session() as session, model_lock(recipe.registry.name):
-        version = register_stage.register(session, GateConfig.of(recipe), uploaded, scores)
-        if version.created:
-            label_run(session.connection, version, "registered", links_to_prefect())
+    with task_session() as session:
+        stages = Stages(session, recipe)
+        uploaded = stages.upload(result, scores)
+        with model_lock(recipe.registry.name):
+            version = stages.register(uploaded, scores)
+            if version.created:
+                label_run(session.connection, version, "registered", links_to_prefect())
     if version.created:
         announce("registered", version)
     return version
@@ -224,14 +200,7 @@ def promote(
     Raises:
         AvgtasksError: MLflow or the model's lock is not to be had.
     """
-    config = GateConfig.of(recipe)
     with task_session() as session, model_lock(version.name):
-        verdict = promote_stage.promote(
-            session,
-            config,
-            version,
-            scores,
-            promote_stage.PromoteOptions(approved=approved, force=force),
-        )
-    announce_verdict(version, verdict, config.alias)
+        verdict = Stages(session, recipe, force=force).promote(version, scores, approved)
+    announce_verdict(version, verdict, recipe.promote.alias if recipe.promote else None)
     return verdict

@@ -44,7 +44,7 @@ def _select(recipe: Recipe) -> Selection:
     config = AverageConfig.of(recipe)
     with Session() as session:
         session.check_code(config.code)
-        selection = discover(session, recipe.source, recipe.select, recipe.average)
+        selection = discover(session, config)
         if selection.waiting:
             return selection
         selection = validate(session, config, selection)

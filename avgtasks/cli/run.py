@@ -31,7 +31,8 @@ def _dry_run(recipe: Recipe, arguments: Namespace) -> Printed:
         )
     quiet_libraries()
     with status("Importing MLflow and torch"), importing():
-        from avgtasks.pipeline.dry_run import rehearse
+        from avgtasks.pipeline import driver
+        from avgtasks.pipeline.dry_run import DryRunStages
         from avgtasks.pipeline.session import Session
         from avgtasks.recipe.stage_config import Code
         from avgtasks.tracking.runs import check_source
@@ -40,9 +41,9 @@ def _dry_run(recipe: Recipe, arguments: Namespace) -> Printed:
         with status("Checking the recipe"):
             check_source(session.connection, recipe.source)
             session.check_code(Code.of(recipe))
-        rehearsal = rehearse(session, recipe, arguments.force)
-    text, document = printed(rehearsal.outcome)
-    would = {"would_register": rehearsal.would_register, "would_promote": rehearsal.would_promote}
+        stages = DryRunStages(session, recipe, force=arguments.force)
+        text, document = printed(driver.run(stages))
+    would = {"would_register": stages.would_register, "would_promote": stages.would_promote}
     return f"{text}\nThis was a dry run, so nothing was written to MLflow.", document | would
 
 
@@ -51,7 +52,7 @@ def run_flow(
 ) -> Outcome:
     prepare_libraries(verbose)
     with status("Importing MLflow"), importing():
-        from avgtasks.pipeline.idle import outcome_if_idle
+        from avgtasks.pipeline.driver import outcome_if_idle
         from avgtasks.pipeline.session import Session
         from avgtasks.recipe.stage_config import Code
         from avgtasks.tracking.preflight import check_can_register

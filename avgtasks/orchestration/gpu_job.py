@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.metadata
+import json
 import time
 from contextlib import suppress
 from typing import Any
@@ -16,58 +18,135 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import deployment as this_deployment
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Cancelling
+from pydantic import TypeAdapter
 
 from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.orchestration.mailbox import BuildOrder, Delivery, Mailbox, Order
 from avgtasks.orchestration.parameters import check_storable
+from avgtasks.pipeline.driver import Built
 from avgtasks.pipeline.session import Session
-from avgtasks.recipe import Recipe
+from avgtasks.recipe import Recipe, Register
+from avgtasks.records import (
+    Evaluation,
+    RegisteredAverage,
+    ScratchAverage,
+    Selection,
+)
+from avgtasks.storage.source import read_json
+from avgtasks.tracking import lineage
 from avgtasks.tracking.results import Results
 from avgtasks.utils.lazy import torch
 from avgtasks.utils.progress import waiting_for
 
 _POLL_SECONDS = 1
 _PARENT = "avgtasks-parent:"
+_ORDER_FILE, _REPLY_FILE = "Order.json", "Delivery.json"
 
 
-def delegate(
-    session: Session,
-    recipe: Recipe,
-    order: Order,
-    deployment: str,
-    timeout: float,
-    parameters: dict[str, Any],
-) -> Delivery:
-    """Start the deployment of `gpu_job` with an order, and wait for its delivery."""
-    parameters = {"recipe": _as_parameter(recipe), **parameters}
-    if not this_deployment.id:  # one from before 0.2.0 may hold a secret, and has stored it already
-        check_storable(parameters, "A GPU job")
-    results = Results(session.connection, recipe.registry.experiment)
-    with results.mailbox() as model_id, get_client(sync_client=True) as client:
-        mailbox = Mailbox(session, recipe.registry, model_id)
-        mailbox.post_order(order)
-        _cancel_orphans(client, deployment)
-        start: Any = run_deployment
-        child: FlowRun = start(
-            deployment,
-            parameters={"mailbox": model_id, **parameters},
-            timeout=0,
-            idempotency_key=model_id,
-            tags=[f"{_PARENT}{flow_run.id}"],
-            _sync=True,
-        )
-        with waiting_for(f"the GPU job {child.name}"):
-            _wait(client, child, timeout)
-        delivery = mailbox.collect_delivery()
-    scores = delivery.evaluation
-    if scores and scores.device == "cpu" and recipe.average.device != "cpu":
-        get_run_logger().warning(
-            "The GPU job %s found no usable GPU, and used the CPU.", child.name
-        )
-    return delivery
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What a GPU job is to do: build the result of a selection, or only score a version."""
+
+    subject: Selection | RegisteredAverage
+    force: bool = False
 
 
-def warned_without_gpu(order: Order, device: str) -> Order:
+@dataclasses.dataclass(frozen=True)
+class GpuJob:
+    """The deployment of `flows.gpu_job`, as its parent flow starts it."""
+
+    session: Session
+    recipe: Recipe
+    deployment: str
+    timeout: float
+    # The job's other parameters, such as MLflow's address.
+    parameters: dict[str, Any]
+
+    def run(self, order: Order) -> Built:
+        """Start a job with this order, and wait for its reply."""
+        parameters = {"recipe": self.recipe.model_dump(exclude_defaults=True), **self.parameters}
+        # A deployment from before 0.2.0 may hold a secret, and has stored it already.
+        if not this_deployment.id:
+            check_storable(parameters, "A GPU job")
+        results = Results(self.session.connection, self.recipe.registry.experiment)
+        with results.mailbox() as model_id, get_client(sync_client=True) as client:
+            mailbox = Mailbox(self.session, self.recipe.registry, model_id)
+            mailbox.write_order(order)
+            _cancel_orphans(client, self.deployment)
+            start: Any = run_deployment
+            child: FlowRun = start(
+                self.deployment,
+                parameters={"mailbox": model_id, **parameters},
+                timeout=0,
+                idempotency_key=model_id,
+                tags=[f"{_PARENT}{flow_run.id}"],
+                _sync=True,
+            )
+            with waiting_for(f"the GPU job {child.name}"):
+                _wait(client, child, self.timeout)
+            built = mailbox.read_reply()
+        if built.scores and built.scores.device == "cpu" and self.recipe.average.device != "cpu":
+            get_run_logger().warning(
+                "The GPU job %s found no usable GPU, and used the CPU.", child.name
+            )
+        return built
+
+
+class Mailbox:
+    """The JSON files that a flow and its job exchange, in the temporary logged model `model_id`."""
+
+    def __init__(self, session: Session, register: Register, model_id: str) -> None:
+        self._session, self._register, self._model_id = session, register, model_id
+
+    def write_order(self, order: Order) -> None:
+        if isinstance(order.subject, Selection):
+            document = {"selection": dataclasses.asdict(order.subject), "average": None}
+        else:
+            document = {"selection": None, "average": lineage.to_document(order.subject)}
+        self._write(_ORDER_FILE, document | {"force": order.force})
+
+    def read_order(self) -> Order:
+        document = self._read(_ORDER_FILE)
+        if document["selection"]:
+            selection = TypeAdapter(Selection).validate_python(document["selection"])
+            return Order(selection, document["force"])
+        version = lineage.from_document(document["average"], self._register.name)
+        assert isinstance(version, RegisteredAverage)
+        return Order(version)
+
+    def write_reply(self, built: Built) -> None:
+        assert not isinstance(built.result, ScratchAverage)
+        scores = built.scores and dataclasses.asdict(built.scores)
+        self._write(_REPLY_FILE, {"average": lineage.to_document(built.result), "scores": scores})
+
+    def read_reply(self) -> Built:
+        document = self._read(_REPLY_FILE)
+        result = lineage.from_document(document["average"], self._register.name)
+        scores = document["scores"] and TypeAdapter(Evaluation).validate_python(document["scores"])
+        return Built(result, scores)
+
+    def _write(self, name: str, document: dict[str, Any]) -> None:
+        folder = self._session.scratch.new_folder()
+        (folder / name).write_text(json.dumps(document | {"avgtasks": _own_version()}))
+        results = Results(self._session.connection, self._register.experiment)
+        results.upload_model(self._model_id, folder)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        folder = self._session.artifacts.open_folder(f"models:/{self._model_id}")
+        document = read_json(folder.file(name))
+        # Before 0.2.0, these files named no version.
+        if (theirs := document.get("avgtasks", "0.1.0")) != _own_version():
+            raise InputError(
+                f"A flow and its GPU job need the same version of avgtasks. This worker has "
+                f"{_own_version()}, and the other has {theirs}. Install one on both pools."
+            )
+        return document
+
+
+def _own_version() -> str:
+    return importlib.metadata.version("avgtasks")
+
+
+def warn_without_gpu(order: Order, device: str) -> Order:
     """Say in the job's log, and in the result's report, if the job is about to use the CPU."""
     if device != "auto" or torch.cuda.is_available():
         return order
@@ -77,14 +156,9 @@ def warned_without_gpu(order: Order, device: str) -> Order:
         "With average.device: cuda, such a job fails instead."
     )
     get_run_logger().warning("%s", warning)
-    if isinstance(order, BuildOrder):
-        return dataclasses.replace(order, selection=order.selection.with_notices(warning))
+    if isinstance(order.subject, Selection):
+        return dataclasses.replace(order, subject=order.subject.with_notices(warning))
     return order
-
-
-def _as_parameter(recipe: Recipe) -> dict[str, Any]:
-    """The recipe without its defaults, whose keys a worker with an earlier release may not know."""
-    return recipe.model_dump(exclude_defaults=True)
 
 
 def _wait(client: SyncPrefectClient, child: FlowRun, timeout: float) -> None:

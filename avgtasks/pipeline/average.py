@@ -32,7 +32,7 @@ def file_marks(session: Session, config: AverageConfig, selection: Selection) ->
     return identity.marks_of_files(config, selection, _code_hashes(session, config))
 
 
-def recall(
+def find_version(
     session: Session, config: AverageConfig, marks: tuple[str, ...], key: str | None = None
 ) -> RegisteredAverage | None:
     """The version that is known to be the result for one of these marks, even a pruned one."""
@@ -59,7 +59,7 @@ def average(
             selection = fetch(session, config.average.section, selection, wait=True)
             code = _code_hashes(session, config)
             marks += identity.marks_of_weights(config, selection, code)
-            if not force and (found := recall(session, config, marks)):
+            if not force and (found := find_version(session, config, marks)):
                 return found
             scoring = Scoring(session, config, selection, cluster, force)
             if config.select.rescore:
@@ -71,7 +71,7 @@ def average(
             result = _as_given(session, config, selection, cluster)
     model_code = session.code_hash(config.code, config.model_parts)
     key_mark = identity.mark_of_key(result, model_code)
-    if not force and (found := recall(session, config, (key_mark,), result.key)):
+    if not force and (found := find_version(session, config, (key_mark,), result.key)):
         shutil.rmtree(Path(result.path).parent)
         return dataclasses.replace(found, marks=(*marks, key_mark))
     where = "a Dask cluster" if cluster else describe_device(device)

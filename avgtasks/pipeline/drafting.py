@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from avgtasks import storage
 from avgtasks.discovery import globs
 from avgtasks.errors import InputError, listing
-from avgtasks.pipeline.discover import discover
+from avgtasks.pipeline.discover import discover_in as discover
 from avgtasks.pipeline.discover.paths import series_without_a_run
 from avgtasks.pipeline.discover.runs import RunFinder
 from avgtasks.pipeline.session import Session

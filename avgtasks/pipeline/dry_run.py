@@ -1,94 +1,100 @@
-"""A dry run: all that a run does up to its verdict, with nothing written to MLflow."""
+"""A dry run: the stages of a real one, but those that would write to MLflow only look."""
 
 import dataclasses
 
-from avgtasks.pipeline import aliases, identity
-from avgtasks.pipeline.average import average, file_marks, recall
-from avgtasks.pipeline.discover import discover
-from avgtasks.pipeline.evaluate import evaluate
+from avgtasks.pipeline import aliases, identity, promote
+from avgtasks.pipeline.driver import Result, Stages
 from avgtasks.pipeline.evaluate.export import PreparedExport
-from avgtasks.pipeline.fetch import fetch
-from avgtasks.pipeline.promote import ask_gate, outcome_of, verdict_on_record
-from avgtasks.pipeline.session import Session
 from avgtasks.pipeline.upload import shipment_of, with_notices_of
-from avgtasks.pipeline.validate import validate
-from avgtasks.recipe import Recipe
-from avgtasks.recipe.stage_config import AverageConfig, GateConfig
-from avgtasks.records import Evaluation, Outcome, RegisteredAverage, ScratchAverage, Version
+from avgtasks.records import (
+    Evaluation,
+    Outcome,
+    RegisteredAverage,
+    ScratchAverage,
+    Verdict,
+    Version,
+)
 from avgtasks.reports import text
-from avgtasks.tracking.preflight import check_can_register
+from avgtasks.tracking import lineage
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results
 
-
-@dataclasses.dataclass(frozen=True)
-class Rehearsal:
-    """What a run would do. The outcome's `created` and `promoted` are false, as nothing is done."""
-
-    outcome: Outcome
-    would_register: bool = False
-    would_promote: bool = False
+# MLflow counts versions from 1.
+_NOT_REGISTERED = 0
 
 
-def rehearse(session: Session, recipe: Recipe, force: bool) -> Rehearsal:
-    making, config, name = AverageConfig.of(recipe), GateConfig.of(recipe), recipe.registry.name
-    selection = discover(session, recipe.source, recipe.select, recipe.average)
-    if selection.waiting:
-        return Rehearsal(Outcome(name, None, False, False, selection.waiting))
-    result: ScratchAverage | RegisteredAverage | None
-    result = None if force else recall(session, making, file_marks(session, making, selection))
-    if result is None:
-        check_can_register(session.connection)
-        selection = validate(session, making, selection)
-        selection = fetch(session, making.average.section, selection, wait=False)
-        result = average(session, making, selection, force=force)
+class DryRunStages(Stages):
+    """Stages that record nothing. After `driver.run`, these two say what a real run would do."""
 
-    def settled(version: Version, scores: Evaluation | None) -> Rehearsal | None:
-        verdict = None if force else verdict_on_record(session, config, version, scores)
-        return Rehearsal(outcome_of(session, version, verdict)) if verdict else None
+    would_register = False
+    would_promote = False
 
-    if isinstance(result, RegisteredAverage) and (known := settled(result.version, None)):
-        return known
-    scores = evaluate(session, config, result) if recipe.evaluate else None
-    ships_as: PreparedExport | Version
-    if isinstance(result, RegisteredAverage):
-        ships_as = result.version
-    else:
+    _result: Result
+    _scores: Evaluation | None = None
+    # The new export, if the result has no version yet.
+    _export: PreparedExport | None = None
+
+    def upload(self, result: Result, scores: Evaluation | None) -> Result:
+        if not isinstance(result, ScratchAverage):
+            return result
+        session, config = self.session, self.gate_config
         with session.downloading():
-            ships_as = shipment_of(session, config, result, scores)
-    if isinstance(ships_as, Version) and (known := settled(ships_as, scores)):
-        return known
-    return _judged(session, config, result, ships_as, scores)
-
-
-def _judged(
-    session: Session,
-    config: GateConfig,
-    result: ScratchAverage | RegisteredAverage,
-    ships_as: PreparedExport | Version,
-    scores: Evaluation | None,
-) -> Rehearsal:
-    registry, alias = Registry(session.connection, config.register.name), config.alias
-    if isinstance(ships_as, Version):
-        number, run_id = ships_as.version, ships_as.run_id
-        reason, subject = f"Version {number} of {registry.name} is this average.", "It"
-        weights = aliases.weight_hashes(registry, session.artifacts, ships_as)
-    else:
+            found = shipment_of(session, config, result, scores)
+        if isinstance(found, Version):
+            return lineage.read(session.artifacts, found)
         Results(session.connection, config.register.experiment).find_experiment()  # or raise
-        number, run_id = None, None
-        reason, subject = f"A run would register a new version of {registry.name}.", "That"
-        weights = [ships_as.build.weights, identity.of_mix(result)]
-        result = dataclasses.replace(result, selection=with_notices_of(ships_as, result, config))
+        self._export = found
+        return dataclasses.replace(result, selection=with_notices_of(found, result, config))
 
-    wins = False
-    if alias and scores and number and scores.holder_version == number:
-        reason += f" It already is {alias}."
-    elif config.promote and scores:
-        decision = ask_gate(session, config, scores, weights)
-        wins, once = decision.wins, " once approved" if config.promote.approval else ""
-        fate = f"become {alias}{once}" if wins else f"not be promoted to {alias}"
-        reason += f" {subject} would {fate}: {decision.grounds}."
-    summary = text.summary(text.Report(config, result, scores))
-    metrics = scores.metrics if scores else {}
-    outcome = Outcome(registry.name, number, False, False, reason, run_id, metrics, summary)
-    return Rehearsal(outcome, would_register=number is None, would_promote=wins)
+    def register(self, result: Result, scores: Evaluation | None) -> Version:
+        self._result = result
+        if isinstance(result, RegisteredAverage):
+            return result.version
+        self.would_register = True
+        return Version(self.recipe.registry.name, _NOT_REGISTERED, False, None)
+
+    def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
+        session, config = self.session, self.gate_config
+        may_stand = not (self.would_register or self.force)
+        if may_stand and (verdict := promote.verdict_on_record(session, config, version, scores)):
+            return verdict
+        if config.evaluate and scores is None:
+            return Verdict(False, "", needs="scores")
+        self._scores = scores
+        if self.would_register:
+            reason, subject = f"A run would register a new version of {version.name}.", "That"
+        else:
+            reason, subject = f"Version {version.version} of {version.name} is this average.", "It"
+        if scores and config.alias:
+            reason += f" {self._alias_verdict(subject, version, scores)}"
+        return Verdict(
+            False, reason, summary=text.summary(text.Report(config, self._result, scores))
+        )
+
+    def _alias_verdict(self, subject: str, version: Version, scores: Evaluation) -> str:
+        """Return the sentence that says what would become of the alias."""
+        session, config = self.session, self.gate_config
+        if scores.holder_version == version.version:
+            return f"{subject} already is {config.alias}."
+        if self._export:
+            hashes = [self._export.build.weights, identity.of_mix(self._result)]
+        else:
+            registry = Registry(session.connection, version.name)
+            hashes = aliases.weight_hashes(registry, session.artifacts, version)
+        decision = promote.ask_gate(session, config, scores, hashes)
+        self.would_promote = decision.wins
+        return promote.verdict_of(decision, subject, config, is_dry_run=True).reason
+
+    def outcome(self, version: Version, verdict: Verdict) -> Outcome:
+        if verdict.repeated:
+            return super().outcome(version, verdict)
+        return Outcome(
+            version.name,
+            None if self.would_register else version.version,
+            created=False,
+            promoted=False,
+            reason=verdict.reason,
+            run_id=version.run_id,
+            metrics=self._scores.metrics if self._scores else {},
+            summary=verdict.summary,
+        )

@@ -19,7 +19,7 @@ from avgtasks.utils.progress import status
 
 @dataclasses.dataclass(frozen=True)
 class PromoteOptions:
-    """The say that a person has in a verdict."""
+    """What a person has asked for, beyond the recipe."""
 
     approved: bool = False
     # Judge again, whatever was decided before.
@@ -35,17 +35,17 @@ def promote(
     config: GateConfig,
     version: Version,
     evaluation: Evaluation | None,
-    say: PromoteOptions,
+    options: PromoteOptions,
 ) -> Verdict:
     """Judge a version, put that on record, and move the alias if it wins."""
     if verdict := _if_pruned(session, version):
-        if say.by_hand:
+        if options.by_hand:
             raise InputError(
                 f"Version {version.version} of {version.name} has been pruned, so no alias moved. "
                 "`avgtasks run --force` registers its average again."
             )
         return verdict
-    return _Promotion(session, config, version, say).run(evaluation)
+    return _Promotion(session, config, version, options).run(evaluation)
 
 
 def _if_pruned(session: Session, version: Version) -> Verdict | None:
@@ -83,6 +83,29 @@ def ask_gate(
     return dataclasses.replace(decision, grounds=decision.grounds + caveat)
 
 
+def verdict_of(
+    decision: gate.Decision,
+    subject: str,
+    config: GateConfig,
+    *,
+    is_approved: bool = False,
+    is_dry_run: bool = False,
+) -> Verdict:
+    """Turn the gate's decision into a verdict, whose reason starts with `subject`."""
+    assert config.promote
+    alias, grounds = config.promote.alias, decision.grounds
+    if not decision.wins:
+        verb = "would not be" if is_dry_run else "is not"
+        return Verdict(False, f"{subject} {verb} promoted to {alias}: {grounds}.", decision.final)
+    if config.promote.approval and not is_approved:
+        fate = (
+            f"would become {alias} once approved" if is_dry_run else f"is ready to become {alias}"
+        )
+        return Verdict(False, f"{subject} {fate}: {grounds}.", needs="approval")
+    verb = "would become" if is_dry_run else "is now"
+    return Verdict(True, f"{subject} {verb} {alias}: {grounds}.")
+
+
 def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
     registry = Registry(session.connection, version.name)
     record = pruned.record_of(registry, version.version)
@@ -104,11 +127,16 @@ class _Promotion:
         session: Session,
         config: GateConfig,
         version: Version,
-        say: PromoteOptions,
+        options: PromoteOptions,
         may_write: bool = True,
     ) -> None:
         self._may_write = may_write
-        self._session, self._config, self._version, self._say = session, config, version, say
+        self._session, self._config, self._version, self._options = (
+            session,
+            config,
+            version,
+            options,
+        )
         self._registry = Registry(session.connection, version.name)
         self._alias, self._number = config.alias, version.version
         self._settings = identity.verdict_settings(config)
@@ -124,7 +152,7 @@ class _Promotion:
             evaluation = None
         if earlier := self.earlier_verdict(evaluation, holder):
             return earlier
-        if self._config.evaluate and not (evaluation or self._say.override):
+        if self._config.evaluate and not (evaluation or self._options.override):
             return Verdict(False, f"Version {number} needs fresh scores.", needs="scores")
 
         average = lineage.read(self._session.artifacts, self._version)
@@ -152,17 +180,19 @@ class _Promotion:
         if evaluation is None or holder not in (evaluation.holder_version, self._number):
             return False
         build = self._registry.tags_of(self._number).get(tags.BUILD)
-        return evaluation.subject in (None, self._version.uri, build)
+        return evaluation.subject in (self._version.uri, build)
 
     def earlier_verdict(self, evaluation: Evaluation | None, holder: int | None) -> Verdict | None:
         """The verdict on record, if nothing has happened that could change it."""
         registry, alias, number, same = self._registry, self._alias, self._number, self._nothing_new
-        if self._say.by_hand:
+        if self._options.by_hand:
             return None
         if alias and holder != number and tags.rolled_back(alias) in registry.tags_of(number):
             return Verdict(False, f"{same}, and it was rolled back from {alias}.", repeated=True)
         latest = verdicts.latest_verdict(registry, number, alias)
-        if self._say.force or not (latest and latest.final and latest.settings == self._settings):
+        if self._options.force or not (
+            latest and latest.final and latest.settings == self._settings
+        ):
             return None
         if latest.code != (code := self._code(evaluation)):
             if not (evaluation and self._repeats_the_record(evaluation, latest)):
@@ -198,34 +228,29 @@ class _Promotion:
         return self._session.code_hash(self._config.code, self._config.scoring_parts)
 
     def _decide(self, evaluation: Evaluation | None, holder: int | None) -> Verdict:
-        config, alias, subject, say = self._config, self._alias, self._subject, self._say
+        config, alias, subject, options = self._config, self._alias, self._subject, self._options
         if not (config.promote and alias):
             return Verdict(False, f"{subject} is registered; the recipe has no promote section.")
         if holder == self._number:
             standing = verdicts.standing_verdict(self._registry, self._number, alias)
-            unfinished = not say.by_hand and not (standing and standing.promoted)
+            unfinished = not options.by_hand and not (standing and standing.promoted)
             return Verdict(unfinished, f"{subject} already is {alias}.", repeated=not unfinished)
         decision = self._gate(evaluation)
-        grounds = f"{decision.grounds}."
-        if say.override:
-            gates = "agreed" if decision.wins else "said no"
-            overruled = f"by override ({say.override}). The gate {gates}"
-            return Verdict(True, f"{subject} is now {alias} {overruled}: {grounds}")
-        if not decision.wins:
+        if options.override:
+            answer = "agreed" if decision.wins else "said no"
             return Verdict(
-                False, f"{subject} is not promoted to {alias}: {grounds}", decision.final
+                True,
+                f"{subject} is now {alias} by override ({options.override}). The gate {answer}: "
+                f"{decision.grounds}.",
             )
-        if config.promote.approval and not (say.approved or say.by_hand):
-            return Verdict(
-                False, f"{subject} is ready to become {alias}: {grounds}", needs="approval"
-            )
-        return Verdict(True, f"{subject} is now {alias}: {grounds}")
+        is_approved = options.approved or options.by_hand
+        return verdict_of(decision, subject, config, is_approved=is_approved)
 
     def _gate(self, evaluation: Evaluation | None) -> gate.Decision:
         if evaluation is None:
             return gate.Decision(False, "it has no current scores")
         weights: list[str | None] = []
-        if not self._say.by_hand:
+        if not self._options.by_hand:
             weights = aliases.weight_hashes(self._registry, self._session.artifacts, self._version)
         return ask_gate(self._session, self._config, evaluation, weights)
 
@@ -234,7 +259,7 @@ class _Promotion:
     ) -> verdicts.Entry:
         config = self._config
         entry = verdicts.Entry(
-            event="override" if self._say.override and verdict.promoted else "verdict",
+            event="override" if self._options.override and verdict.promoted else "verdict",
             alias=self._alias,
             promoted=holds,
             reason=verdict.reason,

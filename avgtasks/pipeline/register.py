@@ -40,4 +40,4 @@ def register(
 
 def scores_of(build: str | None, evaluation: Evaluation | None) -> Evaluation | None:
     """The scores, unless they are another model's."""
-    return evaluation if evaluation and evaluation.subject in (None, build) else None
+    return evaluation if evaluation and evaluation.subject == build else None

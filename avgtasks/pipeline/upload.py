@@ -76,7 +76,7 @@ def shipment_of(
     """What the scores are of; or without any, a new export. A version of either comes first."""
     registry = Registry(session.connection, config.register.name)
     shipment: PreparedExport | Version | None = None
-    if evaluation and evaluation.subject:
+    if evaluation:
         for version in registry.with_tag(tags.KEY, average.key):
             if version.uri == evaluation.subject:
                 return version

@@ -6,7 +6,16 @@ from typing import Self
 from avgtasks.errors import InputError
 from avgtasks.evaluators.spec import EvaluatorSpec, Parts
 from avgtasks.models.build import ModelSpec
-from avgtasks.recipe import AverageSection, Evaluate, Model, Promote, Recipe, Register, Select
+from avgtasks.recipe import (
+    AverageSection,
+    Evaluate,
+    Model,
+    Promote,
+    Recipe,
+    Register,
+    Select,
+    SourceSection,
+)
 from avgtasks.settings.evaluation import USUAL_TIMEOUT_SECONDS
 
 
@@ -81,12 +90,13 @@ class _ModelSections:
 class AverageConfig(_ModelSections):
     """The sections that decide a result's weights."""
 
+    source: SourceSection
     select: Select
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         shared = recipe.average, recipe.model, recipe.evaluate, recipe.registry, Code.of(recipe)
-        return cls(*shared, recipe.select)
+        return cls(*shared, recipe.source, recipe.select)
 
     @property
     def searches(self) -> bool:

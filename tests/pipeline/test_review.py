@@ -18,7 +18,7 @@ def test_a_plan_warns_of_other_starts_and_classes_from_a_small_sample(proxied_te
     proxy.log.clear()
     with Session() as session:
         recipe = Recipe.from_yaml(team.recipe(run_id, select={"last": 2}))
-        selection = discover(session, recipe.source, recipe.select, recipe.average)
+        selection = discover(session, AverageConfig.of(recipe))
         requests, downloaded = len(proxy.log), proxy.downloaded()
         notices = " ".join(validate(session, AverageConfig.of(recipe), selection).notices)
     assert "epoch_0.pt looks independently initialised" in notices

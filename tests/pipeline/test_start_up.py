@@ -9,7 +9,7 @@ import pytest
 from support.team import GATED, noisy
 
 from avgtasks import Recipe
-from avgtasks.pipeline.idle import outcome_if_idle
+from avgtasks.pipeline.driver import outcome_if_idle
 from avgtasks.pipeline.session import Session
 
 PROGRAM = """

@@ -20,6 +20,7 @@ from avgtasks.pipeline.discover.runs import why_empty
 from avgtasks.pipeline.discover.shortage import shortage
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import AverageSection, Select, SourceSection
+from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import ConsideredRun, Ref, Selection, Skipped
 from avgtasks.settings.merge import METHODS, numbers_after_ranking
 from avgtasks.settings.options import Weighting, parse_weights
@@ -31,7 +32,11 @@ _LISTINGS = 3
 _SCALING_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 
 
-def discover(
+def discover(session: Session, config: AverageConfig) -> Selection:
+    return discover_in(session, config.source, config.select, config.average)
+
+
+def discover_in(
     session: Session, source: SourceSection, select: Select, average: AverageSection
 ) -> Selection:
     """Choose the checkpoints. While training has too few, the selection's `waiting` says so."""

@@ -1,0 +1,177 @@
+"""The order of a run's stages. The flow, a dry run and the idle check all go through `run`.
+
+    discover -> validate -> fetch -> average -> evaluate -> upload -> register -> promote
+
+They differ only in the `Stages` that they pass.
+"""
+
+from dataclasses import dataclass
+
+from avgtasks.errors import AvgtasksError, InputError
+from avgtasks.pipeline import average, fetch, promote, register
+from avgtasks.pipeline.discover import discover
+from avgtasks.pipeline.session import Session
+from avgtasks.pipeline.shards import Spread
+from avgtasks.pipeline.validate import validate
+from avgtasks.recipe import Recipe
+from avgtasks.recipe.stage_config import AverageConfig, GateConfig
+from avgtasks.records import (
+    Evaluation,
+    Outcome,
+    RegisteredAverage,
+    ScratchAverage,
+    Selection,
+    UploadedAverage,
+    Verdict,
+    Version,
+)
+from avgtasks.tracking import pruned
+from avgtasks.tracking.preflight import check_can_register
+from avgtasks.tracking.registry import Registry
+
+Result = ScratchAverage | UploadedAverage | RegisteredAverage
+# Each further round means that someone else moved the alias during the scoring.
+_MOST_ROUNDS = 10
+
+
+@dataclass(frozen=True)
+class Built:
+    """A result that is ready to be registered, with its scores if it has just been scored."""
+
+    result: Result
+    scores: Evaluation | None
+
+
+class Stages:
+    """One recipe's stages, run in this process. `avgtasks.tasks` documents each of them.
+
+    Call `register` and `promote` under the model's lock.
+    """
+
+    def __init__(self, session: Session, recipe: Recipe, *, force: bool = False) -> None:
+        self.session, self.recipe, self.force = session, recipe, force
+        self.average_config, self.gate_config = AverageConfig.of(recipe), GateConfig.of(recipe)
+
+    def discover(self) -> Selection:
+        return self.session.selection or discover(self.session, self.average_config)
+
+    def validate(self, selection: Selection) -> Selection:
+        check_can_register(self.session.connection)
+        return validate(self.session, self.average_config, selection)
+
+    def fetch(self, selection: Selection, *, wait: bool = False) -> Selection:
+        return fetch.fetch(self.session, self.recipe.average.section, selection, wait)
+
+    def average(
+        self, selection: Selection, cluster: Spread | None = None
+    ) -> ScratchAverage | RegisteredAverage:
+        return average.average(self.session, self.average_config, selection, cluster, self.force)
+
+    def evaluate(self, result: ScratchAverage | RegisteredAverage) -> Evaluation:
+        from avgtasks.pipeline.evaluate import evaluate  # late: an idle run needs no torch
+
+        return evaluate(self.session, self.gate_config, result)
+
+    def upload(self, result: Result, scores: Evaluation | None) -> Result:
+        if not isinstance(result, ScratchAverage):
+            return result
+        from avgtasks.pipeline.upload import upload  # late, as in `evaluate`
+
+        document = self.recipe.model_dump(mode="json", exclude_defaults=True)
+        return upload(self.session, self.gate_config, document, result, scores)
+
+    def register(self, result: Result, scores: Evaluation | None) -> Version:
+        assert not isinstance(result, ScratchAverage)
+        return register.register(self.session, self.gate_config, result, scores)
+
+    def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
+        options = promote.PromoteOptions(approved=approved, force=self.force)
+        return promote.promote(self.session, self.gate_config, version, scores, options)
+
+    def build(self, selection: Selection) -> Built:
+        """Fetch, average, evaluate and upload. A GPU job does these in the flow's place."""
+        self.session.check_code(self.average_config.code)
+        result = self.average(self.fetch(selection))
+        needs_scores = self.recipe.evaluate and isinstance(result, ScratchAverage)
+        scores = self.evaluate(result) if needs_scores else None
+        return Built(self.upload(result, scores), scores)
+
+    def score(self, version: RegisteredAverage) -> Evaluation | None:
+        """Score a version again. A GPU job does this in the flow's place."""
+        self.session.check_code(self.average_config.code)
+        return self.evaluate(version)
+
+    def wait_for_approval(self, version: Version, verdict: Verdict, round: int) -> Verdict | None:
+        """Return None once a person has approved, or else the verdict that ends the run."""
+        raise InputError("promote.approval needs a Prefect flow to pause. Use `avgtasks run`.")
+
+    def outcome(self, version: Version, verdict: Verdict) -> Outcome:
+        return promote.outcome_of(self.session, version, verdict)
+
+
+def run(stages: Stages) -> Outcome:
+    """Take a recipe from its checkpoints to a verdict, and skip what is on record already."""
+    selection = stages.discover()
+    if selection.waiting:
+        return Outcome(stages.recipe.registry.name, None, False, False, selection.waiting)
+
+    session, config = stages.session, stages.average_config
+    marks = average.file_marks(session, config, selection)
+    known = None if stages.force else average.find_version(session, config, marks)
+    built = Built(known, None) if known else stages.build(stages.validate(selection))
+    version, scores = stages.register(built.result, built.scores), built.scores
+
+    approved = False
+    for round in range(_MOST_ROUNDS):
+        verdict = stages.promote(version, scores, approved)
+        if verdict.needs == "scores":
+            scores, approved = stages.score(built.result.registered(version)), False
+        elif verdict.needs == "approval":
+            if ending := stages.wait_for_approval(version, verdict, round):
+                return stages.outcome(version, ending)
+            approved = True
+        else:
+            return stages.outcome(version, verdict)
+    raise AvgtasksError(f"The alias of {version.name} keeps moving. Run again when it is quiet.")
+
+
+def outcome_if_idle(session: Session, recipe: Recipe) -> Outcome | None:
+    """Return a run's outcome if it has nothing to do. This imports neither Prefect nor torch.
+
+    Otherwise the session keeps the selection, so that the flow need not look again.
+    """
+    try:
+        return run(_IdleStages(session, recipe))
+    except _WorkNeeded:
+        return None
+
+
+class _WorkNeeded(Exception):
+    pass
+
+
+class _IdleStages(Stages):
+    """Stages that give up as soon as one would have to read weights or to write."""
+
+    def discover(self) -> Selection:
+        selection = self.session.selection = super().discover()
+        if selection.waiting:  # a typo should not wait for the end of training
+            self.session.check_code(self.average_config.code)
+        return selection
+
+    def validate(self, selection: Selection) -> Selection:
+        raise _WorkNeeded
+
+    def register(self, result: Result, scores: Evaluation | None) -> Version:
+        assert isinstance(result, RegisteredAverage)
+        version = result.version
+        registry = Registry(self.session.connection, version.name)
+        is_pruned = pruned.record_of(registry, version.version)
+        if not (is_pruned or registry.is_settled(version, result.marks)):
+            raise _WorkNeeded
+        return version
+
+    def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
+        if verdict := promote.verdict_on_record(self.session, self.gate_config, version):
+            return verdict
+        raise _WorkNeeded
