@@ -22,7 +22,7 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
-from avgtasks.tracking.labels import outcome_label
+from avgtasks.tracking.results import outcome_label
 
 __all__ = ["average_checkpoints"]
 

@@ -28,7 +28,7 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
-from avgtasks.tracking.labels import label_run
+from avgtasks.tracking.results import label_run
 
 __all__ = ["average", "discover", "evaluate", "fetch", "promote", "register", "validate"]
 

@@ -7,7 +7,7 @@ from argparse import Namespace
 from avgtasks.cli import Printed, options_of
 from avgtasks.cli.accounting import accounting
 from avgtasks.local.average import average
-from avgtasks.reports.findings import candidate_rows
+from avgtasks.reports.search_summary import candidate_rows
 from avgtasks.utils.tables import table
 
 

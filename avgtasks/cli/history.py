@@ -13,7 +13,6 @@ def command(arguments: Namespace) -> Printed:
     with importing():
         from avgtasks.pipeline.session import Session
         from avgtasks.reports import history as report
-        from avgtasks.reports import timeline
         from avgtasks.tracking import history
         from avgtasks.tracking.registry import Registry
 
@@ -21,6 +20,6 @@ def command(arguments: Namespace) -> Printed:
         found = history.read(Registry(session.connection, arguments.name), session.artifacts)
     text = report.describe(found)
     if picture:
-        timeline.draw(found, picture)
+        report.draw(found, picture)
         text += f"\n\nDrew {picture}."
     return text, report.document(found)

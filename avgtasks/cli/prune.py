@@ -40,7 +40,7 @@ def command(arguments: Namespace) -> Printed:
 
 
 def _describe(name: str, pruning: "Pruning", is_done: bool) -> str:
-    from avgtasks.tracking.leftovers import UPLOAD_HOURS
+    from avgtasks.tracking.cleanup import UPLOAD_HOURS
 
     left, verb = pruning.leftovers, "deleted" if is_done else "to delete"
     rows = [(number, "kept", why) for number, why in pruning.kept.items()]

@@ -14,8 +14,8 @@ def command(arguments: Namespace) -> Printed:
     from avgtasks.orchestration.locks import model_lock
     from avgtasks.pipeline.aliases import roll_back
     from avgtasks.pipeline.session import Session
-    from avgtasks.tracking.labels import label_run
     from avgtasks.tracking.registry import Registry
+    from avgtasks.tracking.results import label_run
 
     with Session() as session, model_lock(arguments.name, _LOCK_SECONDS):
         registry = Registry(session.connection, arguments.name)

@@ -55,7 +55,7 @@ def run_flow(
         from avgtasks.pipeline.driver import outcome_if_idle
         from avgtasks.pipeline.session import Session
         from avgtasks.recipe.stage_config import Code
-        from avgtasks.tracking.preflight import check_can_register
+        from avgtasks.tracking.connection import check_can_register
         from avgtasks.tracking.runs import check_source
 
     with Session() as session:

@@ -24,7 +24,7 @@ from avgtasks.local.overwriting import check_spares_inputs, write_output
 from avgtasks.local.stores import any_store
 from avgtasks.records import Averaged, AveragedInput, Selection, Skipped
 from avgtasks.reports import plots
-from avgtasks.reports.findings import SearchSummary
+from avgtasks.reports.search_summary import SearchSummary
 from avgtasks.settings.evaluation import Mode, SearchMethod
 from avgtasks.settings.merge import Merge, layers_of, numbers_after_ranking
 from avgtasks.settings.options import Dtype, Integers, Keys, Options, lower_case, parse_weights

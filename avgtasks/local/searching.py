@@ -15,7 +15,7 @@ from avgtasks.models import fingerprint
 from avgtasks.models.score import Scores, legal_key, read_scores
 from avgtasks.models.user_code import UserCode, blamed
 from avgtasks.records import Mix, Selection, Trial
-from avgtasks.reports.findings import SearchSummary
+from avgtasks.reports.search_summary import SearchSummary
 from avgtasks.search import choice
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.kept_scores import KeptScores, can_keep

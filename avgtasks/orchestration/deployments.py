@@ -29,7 +29,7 @@ from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import Code
 from avgtasks.tracking.address import WORKSPACE
-from avgtasks.tracking.preflight import check_can_register
+from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.results import Results
 from avgtasks.tracking.runs import check_source
 from avgtasks.utils.live_functions import LiveFunction

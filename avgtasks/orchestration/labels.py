@@ -12,8 +12,8 @@ from avgtasks.orchestration.events import resource_id
 from avgtasks.orchestration.server import server_url
 from avgtasks.records import Version
 from avgtasks.tracking import tags
-from avgtasks.tracking.connection import Connection, tidying
-from avgtasks.tracking.labels import run_name, run_url
+from avgtasks.tracking.connection import Connection, best_effort
+from avgtasks.tracking.results import run_name, run_url
 
 _VERSION, _OUTCOME = "avgtasks.version.", "avgtasks.outcome."
 
@@ -36,7 +36,7 @@ def label_flow_run(model: str, number: int | None, outcome: str) -> None:
 
 def link_to_mlflow(connection: Connection, version: Version) -> None:
     """Give the current flow run a link to a version's run."""
-    with tidying(), suppress(httpx.HTTPError):
+    with best_effort(), suppress(httpx.HTTPError):
         if version.run_id and (url := run_url(connection, version.run_id)):
             text = f"Version {version.version} in MLflow"
             create_link_artifact(url, text, description="The result's run")

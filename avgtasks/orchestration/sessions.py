@@ -21,7 +21,7 @@ from avgtasks.errors import InputError
 from avgtasks.pipeline.session import Session
 from avgtasks.storage.scratch import Scratch, cache_root
 from avgtasks.tracking.address import WORKSPACE, Address
-from avgtasks.tracking.signing import Credentials
+from avgtasks.tracking.credentials import Credentials
 from avgtasks.tracking.timeouts import shorten_waits
 
 # Prefect copies the context into the threads of `.submit` and `.map`.

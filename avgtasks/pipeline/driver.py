@@ -26,7 +26,7 @@ from avgtasks.records import (
     Version,
 )
 from avgtasks.tracking import pruned
-from avgtasks.tracking.preflight import check_can_register
+from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.registry import Registry
 
 Result = ScratchAverage | UploadedAverage | RegisteredAverage

@@ -11,9 +11,8 @@ from avgtasks.records import Evaluation, Outcome, Verdict, Version
 from avgtasks.reports import plots, text
 from avgtasks.storage.copies import link
 from avgtasks.tracking import lineage, pruned, tags, verdicts
-from avgtasks.tracking.labels import label_run, outcome_label
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import Results
+from avgtasks.tracking.results import Results, label_run, outcome_label
 from avgtasks.utils.progress import status
 
 

@@ -8,10 +8,9 @@ from datetime import UTC, datetime, timedelta
 from avgtasks.errors import AvgtasksError, listing
 from avgtasks.pipeline import aliases
 from avgtasks.pipeline.session import Session
-from avgtasks.tracking import history, leftovers, pruned, tags, verdicts
-from avgtasks.tracking.deleting import delete_model, delete_run
-from avgtasks.tracking.registry import ListedVersion, Registry
-from avgtasks.tracking.usage import Usage
+from avgtasks.tracking import cleanup, history, pruned, tags, verdicts
+from avgtasks.tracking.cleanup import Usage, delete_model, delete_run
+from avgtasks.tracking.registry import Registry, VersionRecord
 from avgtasks.utils.progress import status
 
 # An approval may take a day, and the next run completes one that was killed.
@@ -21,10 +20,10 @@ _NOT_OURS = "was not registered by avgtasks"
 
 @dataclass(frozen=True)
 class Pruning:
-    doomed: tuple[ListedVersion, ...]
+    doomed: tuple[VersionRecord, ...]
     # Why each of the other versions stays, by its number.
     kept: dict[int, str]
-    leftovers: leftovers.Leftovers
+    leftovers: cleanup.Leftovers
 
 
 @status("Looking at the versions")
@@ -41,14 +40,14 @@ def plan(session: Session, name: str, keep: int) -> Pruning:
     losers = [listed for listed in reversed(versions) if listed.number not in kept]
     newest = "is the newest" if keep == 1 else f"is among the {keep} newest"
     kept |= {listed.number: f"{newest} that lost" for listed in losers[:keep]}
-    left = leftovers.find(session.connection, usage, name, pruned.records(registry))
+    left = cleanup.find(session.connection, usage, name, pruned.records(registry))
     if not (versions or left.runs or left.recent_runs or left.added_to):
         registry.check_exists()
     doomed = tuple(listed for listed in versions if listed.number not in kept)
     return Pruning(doomed, dict(sorted(kept.items())), left)
 
 
-def _within_reach(registry: Registry, versions: Sequence[ListedVersion]) -> dict[int, str]:
+def _within_reach(registry: Registry, versions: Sequence[VersionRecord]) -> dict[int, str]:
     """The holders of aliases, and the versions that one rollback after another would reach."""
     holders = registry.holders()
     reasons: dict[int, str] = {}
@@ -60,7 +59,7 @@ def _within_reach(registry: Registry, versions: Sequence[ListedVersion]) -> dict
     return {each.number: reasons[each.number] for each in versions if each.number in reasons}
 
 
-def _why_it_has_not_lost(listed: ListedVersion) -> str | None:
+def _why_it_has_not_lost(listed: VersionRecord) -> str | None:
     if not listed.is_ours:
         return _NOT_OURS
     if listed.stage:
@@ -73,7 +72,7 @@ def _why_it_has_not_lost(listed: ListedVersion) -> str | None:
     return None
 
 
-def _why_its_files_stay(usage: Usage, listed: ListedVersion) -> str | None:
+def _why_its_files_stay(usage: Usage, listed: VersionRecord) -> str | None:
     """Anyone can copy a version's tags, so its run has to show that the files are ours alone."""
     run_id, scores = listed.version.run_id, json.loads(listed.tags.get(tags.SCORES, "{}"))
     if not run_id or (use := usage.of_run(run_id, scores, listed.description)).is_foreign:

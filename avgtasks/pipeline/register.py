@@ -5,8 +5,8 @@ from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Evaluation, RegisteredAverage, UploadedAverage, Version
 from avgtasks.reports import text
 from avgtasks.tracking import pruned
-from avgtasks.tracking.connection import tidying
-from avgtasks.tracking.deleting import delete_run
+from avgtasks.tracking.cleanup import delete_run
+from avgtasks.tracking.connection import best_effort
 from avgtasks.tracking.registry import Registry
 
 
@@ -33,7 +33,7 @@ def register(
     registry.remember(version, average.marks)
     if isinstance(average, UploadedAverage) and not registry.uses(average):
         # Another run registered the same result first.
-        with tidying():
+        with best_effort():
             delete_run(session.connection, average.run_id)
     return version
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from avgtasks.records import Ref, Trial, single_scores
 from avgtasks.reports.drawing import ACCENT, CHOSEN, CURVES, OTHER, drawing, legend, shortened
-from avgtasks.reports.findings import SearchSummary
+from avgtasks.reports.search_summary import SearchSummary
 from avgtasks.utils.tables import number
 
 if TYPE_CHECKING:

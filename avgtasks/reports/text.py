@@ -9,7 +9,7 @@ from avgtasks.errors import listing
 from avgtasks.models.score import legal_key
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Average, Evaluation, Trial
-from avgtasks.reports.findings import SearchSummary, candidate_rows
+from avgtasks.reports.search_summary import SearchSummary, candidate_rows
 from avgtasks.utils.tables import number, table
 
 _BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000

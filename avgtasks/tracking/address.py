@@ -10,8 +10,14 @@ from pathlib import Path
 
 import mlflow
 
-from avgtasks.tracking import environment
-from avgtasks.tracking.signing import AUTH_VARIABLE, Credentials, signed_in
+from avgtasks.tracking.credentials import (
+    AUTH_VARIABLE,
+    Credentials,
+    block_variables,
+    original_variables,
+    signed_in,
+    variables_lock,
+)
 
 _TRACKING, _REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
 WORKSPACE = "MLFLOW_WORKSPACE"
@@ -32,7 +38,7 @@ class Address:
     @classmethod
     def of_process(cls) -> "Address":
         """The address that MLflow's own client would use, had no recipe's code changed it."""
-        with environment.steady():
+        with variables_lock():
             return _lent.get() or _hidden.address or _read_from_mlflow()
 
     def with_tracking_uri(self, uri: str) -> "Address":
@@ -44,8 +50,8 @@ class Address:
 
     @property
     def workspace(self) -> str | None:
-        with environment.steady():
-            own = environment.originals().get(WORKSPACE, os.environ.get(WORKSPACE))
+        with variables_lock():
+            own = original_variables().get(WORKSPACE, os.environ.get(WORKSPACE))
         return self.variables.get(WORKSPACE) or own or None
 
     def for_other_machines(self) -> dict[str, str]:
@@ -84,7 +90,7 @@ def _absolute(uri: str) -> str:
 def _read_from_mlflow() -> Address:
     tracking, registry = mlflow.get_tracking_uri(), mlflow.get_registry_uri()
     # A connection block's variables may be in the environment just now, for another run.
-    if _REGISTRY in (originals := environment.originals()):
+    if _REGISTRY in (originals := original_variables()):
         registry = originals[_REGISTRY] or tracking
     return Address(
         _absolute(tracking),
@@ -107,10 +113,10 @@ class MlflowEnvGuard:
     def __call__(self) -> Iterator[None]:
         address = self._address
         with (
-            environment.applied(address.variables),
+            block_variables(address.variables),
             signed_in(address.credentials, only_at=address.tracking_uri),
         ):
-            with environment.steady():
+            with variables_lock():
                 outer = _hidden.address
                 _hidden.address = outer or _read_from_mlflow()
                 uris = mlflow.get_tracking_uri(), mlflow.get_registry_uri()
@@ -123,7 +129,7 @@ class MlflowEnvGuard:
                 yield
             finally:
                 _lent.reset(token)
-                with environment.steady():
+                with variables_lock():
                     self._changes |= dict(_settings().items() - before.items())
                     _restore(before, *uris)
                     _hidden.address = outer

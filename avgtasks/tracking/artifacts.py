@@ -17,10 +17,10 @@ from avgtasks.storage.remote import RemoteFolder
 from avgtasks.storage.scratch import Scratch
 from avgtasks.storage.source import Folder, Source
 from avgtasks.storage.stores import Stores
-from avgtasks.tracking import environment, runs
+from avgtasks.tracking import runs
 from avgtasks.tracking.connection import Connection
-from avgtasks.tracking.proxy import Abilities
-from avgtasks.tracking.repositories import Repository, calling_location
+from avgtasks.tracking.credentials import block_variables
+from avgtasks.tracking.repositories import Abilities, Repository, calling_location
 
 _RUN = re.compile(r"runs:/+([^/]+)(?:/(.*))?")
 _LOGGED_MODEL = re.compile(r"models:/(m-[0-9a-f]+)(?:/(.*))?")
@@ -34,7 +34,7 @@ class Artifacts:
     def __init__(self, connection: Connection, downloads: Downloads, scratch: Scratch) -> None:
         self.connection, self.scratch, self._downloads = connection, scratch, downloads
         self._proxies: dict[str, Abilities] = {}
-        settings = functools.partial(environment.applied, connection.address.variables)
+        settings = functools.partial(block_variables, connection.address.variables)
         self._stores = Stores(downloads, self.open_if_known, settings)
 
     def open(self, uri: str) -> Source | Folder:

@@ -18,9 +18,11 @@ from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, root_cause
-from avgtasks.tracking import environment
 from avgtasks.tracking.address import Address
-from avgtasks.tracking.signing import signed_in
+from avgtasks.tracking.credentials import (
+    block_variables,
+    signed_in,
+)
 from avgtasks.utils.progress import waiting_for
 
 T = TypeVar("T")
@@ -60,7 +62,7 @@ class Connection:
         try:
             with (
                 waiting_for(f"MLflow, {doing}"),
-                environment.applied(self.address.variables),
+                block_variables(self.address.variables),
                 signed_in(self.address.credentials),
             ):
                 yield
@@ -149,7 +151,7 @@ def _ping(uri: str) -> None:
 
 
 @contextmanager
-def tidying() -> Iterator[None]:
+def best_effort() -> Iterator[None]:
     """Surround what a run can do without, such as a deletion that its account may not make."""
     try:
         yield
@@ -201,3 +203,36 @@ def _refused(doing: str, status: int, detail: str) -> AvgtasksError:
     if status >= 500 or status in (408, 429):
         return UnavailableError(f"{message} Check the server and its store, then run again.")
     return InputError(f"{message} Correct that, then run again.")
+
+
+_NO_MODEL = "m-" + "0" * 32
+
+
+def check_can_register(connection: Connection) -> None:
+    with connection.client("asking for logged models") as client:
+        try:
+            client.get_logged_model(_NO_MODEL)
+        except MlflowException as error:
+            if error.error_code == "ENDPOINT_NOT_FOUND" or error.get_http_status_code() >= 500:
+                raise
+    registry = connection.address.registry_uri
+    if registry and is_server(registry) and not _shares_database(connection, registry):
+        raise InputError(
+            f"The registry at {registry} is a server with a database of its own. It registers "
+            f"only models that were logged there, not at {connection.address.tracking_uri}. "
+            "Unset MLFLOW_REGISTRY_URI, or set it to the registry's database."
+        )
+
+
+def _shares_database(connection: Connection, registry: str) -> bool:
+    """Whether the registry's server knows the tracking server's newest experiment."""
+    with connection.client("comparing the registry with the tracking server") as client:
+        for ours in client.search_experiments(max_results=1):
+            try:
+                theirs = MlflowClient(registry, registry).get_experiment(ours.experiment_id)
+            except MlflowException as error:
+                if not is_missing(error):
+                    raise
+                return False
+            return bool(theirs.creation_time == ours.creation_time)
+    return True

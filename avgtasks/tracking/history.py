@@ -9,7 +9,7 @@ from typing import Any
 from avgtasks.errors import InputError
 from avgtasks.tracking import lineage, pruned, tags, verdicts
 from avgtasks.tracking.artifacts import Artifacts
-from avgtasks.tracking.registry import ListedVersion, Registry
+from avgtasks.tracking.registry import Registry, VersionRecord
 from avgtasks.tracking.verdicts import Entry
 
 
@@ -27,7 +27,7 @@ class Event:
 class Story:
     """One version. `inputs` is None if they cannot be read."""
 
-    listed: ListedVersion
+    listed: VersionRecord
     inputs: list[dict[str, Any]] | None
     base: dict[str, Any] | None
     scores: dict[str, float]
@@ -65,7 +65,7 @@ def read(registry: Registry, artifacts: Artifacts) -> History:
 
 
 def rollback_order(
-    registry: Registry, versions: Sequence[ListedVersion], alias: str, holder: int
+    registry: Registry, versions: Sequence[VersionRecord], alias: str, holder: int
 ) -> Iterator[int]:
     """Yield the versions that one rollback after another would give the alias to.
 
@@ -87,7 +87,7 @@ def rollback_order(
         yield holder
 
 
-def _predecessor(listed: ListedVersion, alias: str) -> int | None:
+def _predecessor(listed: VersionRecord, alias: str) -> int | None:
     """Return the version that this one replaced when it last won the alias."""
     previous = listed.tags.get(tags.previous(alias), "")
     # A copy brings along the original's predecessor, whose number may be another model's.
@@ -115,7 +115,7 @@ def _in_order(records: Iterable[list[Event]], alias: str) -> list[Event]:
     return sorted(found, key=lambda event: (event.time, event.version))
 
 
-def _of_pruned(registry: Registry, versions: Sequence[ListedVersion]) -> dict[int, list[Event]]:
+def _of_pruned(registry: Registry, versions: Sequence[VersionRecord]) -> dict[int, list[Event]]:
     present = {listed.number for listed in versions}
     return {
         record.version: _events(
@@ -126,18 +126,18 @@ def _of_pruned(registry: Registry, versions: Sequence[ListedVersion]) -> dict[in
     }
 
 
-def _events_of(listed: ListedVersion) -> list[Event]:
+def _events_of(listed: VersionRecord) -> list[Event]:
     return _events(listed.number, listed.created, verdicts.own_events(listed))
 
 
-def _story(artifacts: Artifacts, listed: ListedVersion) -> Story:
+def _story(artifacts: Artifacts, listed: VersionRecord) -> Story:
     found = listed.tags
     base = json.loads(found[tags.BASE]) if tags.BASE in found else None
     scores = json.loads(found.get(tags.SCORES, "{}"))
     return Story(listed, _inputs(artifacts, listed), base, scores, _events_of(listed))
 
 
-def _inputs(artifacts: Artifacts, listed: ListedVersion) -> list[dict[str, Any]] | None:
+def _inputs(artifacts: Artifacts, listed: VersionRecord) -> list[dict[str, Any]] | None:
     text = listed.tags.get(tags.INPUTS, "[]")
     if text.startswith("["):
         return list(json.loads(text))

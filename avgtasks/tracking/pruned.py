@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from avgtasks.records import Evaluation, RegisteredAverage, Selection, Version
 from avgtasks.tracking import tags, verdicts
-from avgtasks.tracking.registry import TAG_CHARACTERS, ListedVersion, Registry
+from avgtasks.tracking.registry import TAG_CHARACTERS, Registry, VersionRecord
 from avgtasks.tracking.verdicts import Entry
 
 _MOST_MARKS, _MOST_MOVES, _REASON_CHARACTERS = 60, 6, 300
@@ -67,7 +67,7 @@ def find(registry: Registry, marks: Sequence[str], key: str | None) -> Pruned | 
     return None
 
 
-def write(registry: Registry, listed: ListedVersion) -> None:
+def write(registry: Registry, listed: VersionRecord) -> None:
     stored = json.loads(listed.tags.get(tags.SCORES, "{}"))
     scores = {
         n: score for n, score in stored.items() if not n.startswith(("best_input/", "holder/"))

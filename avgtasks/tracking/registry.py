@@ -15,14 +15,14 @@ from mlflow.exceptions import MlflowException
 from avgtasks.errors import InputError, suggestion
 from avgtasks.records import Evaluation, UploadedAverage, Version
 from avgtasks.tracking import tags
-from avgtasks.tracking.connection import Connection, every_page, is_missing, tidying
+from avgtasks.tracking.connection import Connection, best_effort, every_page, is_missing
 from avgtasks.tracking.runs import find_run
 
 TAG_CHARACTERS = 5000
 
 
 @dataclass(frozen=True)
-class ListedVersion:
+class VersionRecord:
     """A version as the registry lists it."""
 
     version: Version
@@ -94,7 +94,7 @@ class Registry:
                 return False
         return True
 
-    def listing(self) -> list[ListedVersion]:
+    def listing(self) -> list[VersionRecord]:
         """Every version, whoever made it, oldest first."""
         # A filter cannot quote every name, so a wildcard stands for each unusual character.
         pattern = re.sub(r"[^A-Za-z0-9 .-]", "_", self.name)
@@ -201,7 +201,7 @@ class Registry:
         """Delete what a retried request or a race registered again, unless it has an alias."""
         copies = self._copies_of(version)
         doing = f"removing a repeated version of {self.name}"
-        with tidying(), self.connection.client(doing) as client:
+        with best_effort(), self.connection.client(doing) as client:
             for copy in copies:
                 try:
                     if not client.get_model_version(self.name, copy.version).aliases:
@@ -249,11 +249,11 @@ def _as_version(found: ModelVersion, created: bool = False) -> Version:
     return Version(found.name, int(found.version), created, found.run_id or None)
 
 
-def _as_listed(found: ModelVersion) -> ListedVersion:
+def _as_listed(found: ModelVersion) -> VersionRecord:
     created = datetime.fromtimestamp(found.creation_timestamp // 1000, UTC)
     stage = None if found.current_stage in ("None", "Archived") else found.current_stage
     source, description = str(found.source), found.description
-    return ListedVersion(_as_version(found), found.tags, created, source, stage, description)
+    return VersionRecord(_as_version(found), found.tags, created, source, stage, description)
 
 
 def _mark_tags(marks: Sequence[str]) -> dict[str, str]:

@@ -6,13 +6,15 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlencode
 
-from mlflow.entities import LoggedModelOutput, Metric, Param, RunStatus
+from mlflow.entities import LoggedModelOutput, Metric, Param, RunStatus, RunTag
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
+from avgtasks.records import Verdict, Version
 from avgtasks.tracking import tags, timeouts
-from avgtasks.tracking.connection import Connection, tidying
-from avgtasks.tracking.deleting import abandoned_models, delete_model
+from avgtasks.tracking.cleanup import abandoned_models, delete_model
+from avgtasks.tracking.connection import Connection, best_effort, is_server
 
 _PARAM_CHARACTERS = 6000
 
@@ -126,14 +128,14 @@ class Results:
     def mailbox(self) -> Iterator[str]:
         """A logged model where machines that share no disk leave files for each other."""
         experiment = self._experiment_id()
-        with tidying():
+        with best_effort():
             for abandoned in abandoned_models(self._connection, experiment):
                 delete_model(self._connection, abandoned)
         model_id = self.new_model("avgtasks-temporary", marks={tags.TEMPORARY: "true"})
         try:
             yield model_id
         finally:
-            with tidying():  # a later run tries again
+            with best_effort():  # a later run tries again
                 delete_model(self._connection, model_id)
 
     def stored_code(self, digest: str, folder: Path) -> str:
@@ -147,3 +149,49 @@ class Results:
         with self._connection.client("tagging the recipe's code") as client:
             client.set_tag(run_id, tags.CODE, digest, synchronous=True)
         return run_id
+
+
+def outcome_label(verdict: Verdict, alias: str | None) -> str:
+    """A verdict in a few words."""
+    if verdict.needs:
+        return f"waiting for {verdict.needs}"
+    if verdict.repeated:
+        return "nothing new"
+    if alias is None:
+        return "registered"
+    return f"promoted to {alias}" if verdict.promoted else f"not promoted to {alias}"
+
+
+def run_name(model: str, number: int | None, outcome: str) -> str:
+    return f"{model} v{number}: {outcome}" if number else f"{model}: {outcome}"
+
+
+def label_run(
+    connection: Connection, version: Version, outcome: str, links: dict[str, str] | None = None
+) -> None:
+    """Say on a version's run what became of it. A name that a person has given it stays."""
+    if not version.run_id:
+        return
+    with best_effort(), connection.client(f"labelling run {version.run_id}") as client:
+        run = client.get_run(version.run_id)
+        found = run.data.tags
+        if tags.SCHEMA not in found:  # another tool's
+            return
+        labels = {tags.MODEL: version.name, tags.VERSION: str(version.version)}
+        labels |= {tags.OUTCOME: outcome, **(links or {})}
+        earlier = run_name(version.name, version.version, found.get(tags.OUTCOME, ""))
+        if run.info.run_name in (f"{version.name}-average", earlier):
+            labels["mlflow.runName"] = run_name(version.name, version.version, outcome)[:250]
+        batch = [RunTag(tag, value) for tag, value in labels.items()]
+        client.log_batch(version.run_id, tags=batch, synchronous=True)
+
+
+def run_url(connection: Connection, run_id: str) -> str | None:
+    """A run's page in MLflow's UI. None where MLflow is a database."""
+    address = connection.address
+    if not (address.public_uri and is_server(address.public_uri)):
+        return None
+    with connection.client(f"reading run {run_id}") as client:
+        experiment = client.get_run(run_id).info.experiment_id
+    query = f"?{urlencode({'workspace': address.workspace})}" if address.workspace else ""
+    return f"{address.public_uri.rstrip('/')}/#/experiments/{experiment}/runs/{run_id}{query}"

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from avgtasks.records import Evaluation, Version
 from avgtasks.tracking import tags
-from avgtasks.tracking.registry import ListedVersion, Registry, scores_tag
+from avgtasks.tracking.registry import Registry, VersionRecord, scores_tag
 
 _REASON_CHARACTERS = 2500
 
@@ -53,7 +53,7 @@ def events_in(marks: Mapping[str, str]) -> list[Entry]:
     return [*_appended(marks), *_unappended(marks)]
 
 
-def own_events(listed: ListedVersion) -> list[Entry]:
+def own_events(listed: VersionRecord) -> list[Entry]:
     """All that has happened to a version, and nothing that came with copied tags."""
     entries = events_in(listed.tags)
     if listed.is_copy:
@@ -66,14 +66,14 @@ def own_events(listed: ListedVersion) -> list[Entry]:
     return entries
 
 
-def _came_after_the_copy(entry: Entry, listed: ListedVersion) -> bool:
+def _came_after_the_copy(entry: Entry, listed: VersionRecord) -> bool:
     if entry.time and (time := datetime.fromisoformat(entry.time)) != listed.created:
         return time > listed.created
     # Times are in whole seconds, and the first release kept none.
     return entry.reason.startswith(f"Version {listed.number} of {listed.version.name} ")
 
 
-def is_judged(listed: ListedVersion) -> bool:
+def is_judged(listed: VersionRecord) -> bool:
     return any(entry.final for entry in own_events(listed))
 
 

@@ -11,7 +11,7 @@ from support import servers
 from support.proxy import answer
 
 from avgtasks.pipeline.session import Session
-from avgtasks.tracking import deleting
+from avgtasks.tracking import cleanup
 from avgtasks.tracking.results import Results
 
 
@@ -56,7 +56,7 @@ def test_a_separate_registry(proxied_team, proxy, cli, tmp_path):
 def test_a_mailbox_needs_no_right_to_delete(proxied_team, proxy, monkeypatch, caplog, refused):
     denial = json.dumps({"error_code": "PERMISSION_DENIED", "message": "Permission denied"})
     proxy.spoil(refused, answer(403, denial.encode()), times=-1, before=True)
-    monkeypatch.setattr(deleting, "_MAILBOX_SECONDS", -5)
+    monkeypatch.setattr(cleanup, "_MAILBOX_SECONDS", -5)
     Path("mail").mkdir()
     Path("mail/order").write_text("order")
     with Session() as session:

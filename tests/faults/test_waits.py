@@ -14,7 +14,7 @@ from avgtasks import AvgtasksError
 from avgtasks.cli import rollback
 from avgtasks.orchestration.locks import limit_name
 from avgtasks.storage.locks import machine_lock
-from avgtasks.tracking import proxy as proxying
+from avgtasks.tracking import repositories
 from avgtasks.utils import progress
 
 IMPATIENT = """
@@ -74,8 +74,8 @@ def test_commands_shorten_mlflows_waits_but_for_the_users_own_settings(team, cli
 def test_a_presigned_read_that_goes_silent(
     proxied_team, proxy, mlflow_server, silence, monkeypatch
 ):
-    monkeypatch.setattr(proxying, "READ_SECONDS", 1)
-    monkeypatch.setattr(proxying, "ATTEMPTS", 0)
+    monkeypatch.setattr(repositories, "READ_SECONDS", 1)
+    monkeypatch.setattr(repositories, "ATTEMPTS", 0)
     run_id = proxied_team.train()
     with FaultProxy(mlflow_server.port) as bucket:
         sign_urls(proxy, bucket)

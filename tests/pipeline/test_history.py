@@ -7,7 +7,7 @@ from prefect.client.schemas import filters
 from support.team import GATED
 
 from avgtasks.pipeline.session import Session
-from avgtasks.reports.timeline import timeline_of
+from avgtasks.reports.history import timeline_of
 from avgtasks.tracking import history
 from avgtasks.tracking.registry import Registry
 

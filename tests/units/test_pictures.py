@@ -6,7 +6,7 @@ import pytest
 
 from avgtasks.records import ConsideredRun, Ref, Selection
 from avgtasks.reports import drawing, plots
-from avgtasks.reports.findings import SearchSummary
+from avgtasks.reports.search_summary import SearchSummary
 
 NAMES = ["a-very-long-name-of-a-run-with-learning-rate-0.001", "_模型 مدل मॉडल 🚀 $x^$", "Модель"]
 

@@ -1,0 +1,257 @@
+"""Deleting results with their files, which MLflow would keep until `mlflow gc`."""
+
+import logging
+import re
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mlflow.entities import LoggedModel, Run
+
+from avgtasks.errors import DamagedError
+from avgtasks.redaction import redact
+from avgtasks.storage.source import Folder, read_json
+from avgtasks.storage.walk import walk
+from avgtasks.tracking import tags
+from avgtasks.tracking.artifacts import Artifacts
+from avgtasks.tracking.connection import Connection, every_page
+from avgtasks.tracking.pruned import Pruned
+from avgtasks.tracking.repositories import calling_location
+from avgtasks.tracking.runs import find_run, logged_models
+
+# A temporary model that is older belongs to a run that was killed.
+_MAILBOX_SECONDS = 7 * 24 * 3600
+
+
+def abandoned_models(connection: Connection, experiment_id: str) -> list[str]:
+    """The ids of the temporary models that killed runs left in an experiment."""
+    long_ago = int((time.time() - _MAILBOX_SECONDS) * 1000)
+    abandoned = f"tags.`{tags.TEMPORARY}` = 'true' AND creation_time < {long_ago}"
+    with connection.client("looking for abandoned temporary models") as client:
+        found = every_page(client.search_logged_models, [experiment_id], abandoned)
+        return [model.model_id for model in found]
+
+
+def delete_model(connection: Connection, model_id: str) -> None:
+    """Delete a logged model. Its record goes last, so that a failure can be tried again."""
+    with connection.client("deleting a logged model") as client:
+        _delete_files(connection, client.get_logged_model(model_id).artifact_location)
+        client.delete_logged_model(model_id)
+
+
+def delete_run(connection: Connection, run_id: str) -> None:
+    """Delete a result's run and the models that it logged."""
+    if (run := find_run(connection, run_id)) is None:
+        return
+    with connection.client("deleting a run") as client:
+        for model in logged_models(connection, run):
+            delete_model(connection, model.model_id)
+        _delete_files(connection, run.info.artifact_uri)
+        if run.info.lifecycle_stage == "active":
+            client.delete_run(run_id)
+
+
+def _delete_files(connection: Connection, location: str) -> None:
+    try:
+        with calling_location(connection, location)(f"deleting the files in {location}"):
+            repository = connection.repository(location)
+            if repository.list_artifacts():
+                repository.delete_artifacts()
+    except NotImplementedError:  # as on abfss://
+        warning = f"Warning: MLflow cannot delete files in this store, so {location} stays."
+        logging.getLogger("avgtasks").warning("%s", redact(warning))
+
+
+# A younger upload that has not failed may belong to a run that is still going.
+UPLOAD_HOURS = 24
+_EXPERIMENTS_IN_A_SEARCH = 100
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    runs: tuple[str, ...]
+    temporary_models: tuple[str, ...]
+    # The runs that are too young to tell.
+    recent_runs: tuple[str, ...]
+    # The runs that stay because others have added to them, with what they added.
+    added_to: dict[str, tuple[str, ...]]
+
+
+def find(connection: Connection, usage: "Usage", model: str, pruned: Sequence[Pruned]) -> Leftovers:
+    """What a model's killed and failed runs left, and what an interrupted prune did."""
+    scores_of_pruned = {record.run_id: record.scores for record in pruned}
+    added_to = {}
+    runs: list[str] = []
+    recent: list[str] = []
+    experiments = set()
+    for run in _result_runs(connection, model):
+        info, found = run.info, run.data.tags
+        experiments.add(info.experiment_id)
+        is_of_pruned = info.run_id in scores_of_pruned
+        # If its version is gone all the same, a person deleted that, and may want the files.
+        was_registered = tags.VERSION in found or "mlflow.note.content" in found
+        if was_registered and not is_of_pruned:
+            continue
+        use = usage.of_run(info.run_id, scores_of_pruned.get(info.run_id, ()), None)
+        if use.versions:
+            continue
+        if use.additions:
+            added_to[info.run_id] = use.additions
+            continue
+        is_over = is_of_pruned or info.status in ("FAILED", "KILLED")
+        is_old = time.time() - info.start_time / 1000 > UPLOAD_HOURS * 3600
+        (runs if is_over or is_old else recent).append(info.run_id)
+    temporary = [each for id in sorted(experiments) for each in abandoned_models(connection, id)]
+    return Leftovers(tuple(runs), tuple(temporary), tuple(recent), added_to)
+
+
+def _result_runs(connection: Connection, model: str) -> Iterator[Any]:
+    """The model's runs in every experiment, as there is no recipe to name the one."""
+    with connection.client("looking for what killed runs left") as client:
+        ids = [each.experiment_id for each in every_page(client.search_experiments)]
+        runs = [
+            run
+            for start in range(0, len(ids), _EXPERIMENTS_IN_A_SEARCH)
+            for run in every_page(
+                client.search_runs,
+                ids[start : start + _EXPERIMENTS_IN_A_SEARCH],
+                f"tags.`{tags.SCHEMA}` LIKE '%'",
+            )
+        ]
+    for run in runs:
+        # The first release named the model only in the run's name.
+        if run.data.tags.get(tags.MODEL) == model or run.info.run_name == f"{model}-average":
+            yield run
+
+
+# The ids of runs and logged models are part of their files' location, however that is spelt.
+_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
+
+
+@dataclass(frozen=True)
+class Use:
+    # The URIs of the versions that come from the run or have its files.
+    versions: frozenset[str]
+    # Whether avgtasks did not start the run.
+    is_foreign: bool = False
+    # What others have put in the run, such as an ONNX export.
+    additions: tuple[str, ...] = ()
+
+
+class Usage:
+    def __init__(self, artifacts: Artifacts) -> None:
+        self._artifacts, self._connection = artifacts, artifacts.connection
+
+    def of_run(self, run_id: str, scores: Collection[str], description: str | None) -> Use:
+        """Look at a run. `additions` explains `scores` and `description`."""
+        if (run := find_run(self._connection, run_id)) is None:
+            return Use(frozenset(self._versions_by_id[run_id]))
+        models = logged_models(self._connection, run)
+        ids = [run_id, *(model.model_id.removeprefix("m-") for model in models)]
+        versions = frozenset(uri for id in ids for uri in self._versions_by_id[id])
+        if tags.SCHEMA not in run.data.tags:
+            return Use(versions, is_foreign=True)
+        added = additions(self._artifacts, run, models, scores, description)
+        return Use(versions, additions=tuple(added))
+
+    @cached_property
+    def _versions_by_id(self) -> defaultdict[str, set[str]]:
+        found: defaultdict[str, set[str]] = defaultdict(set)
+        with self._connection.client("searching the versions of all models") as client:
+            for version in every_page(client.search_model_versions):
+                name, number, location = version.name, version.version, str(version.source)
+                if location.startswith("models:/"):  # only the registry knows where that led
+                    location += f" {client.get_model_version_download_uri(name, number)}"
+                for id in _ID.findall(f"{version.run_id} {location}"):
+                    found[id].add(f"models:/{name}/{number}")
+        return found
+
+
+_OUR_RUN_FILES = re.compile(r"recipe\.yaml|avgtasks\.json|(report|verdicts/\d+)/report\.(md|png)")
+_OUR_TAGS = ("avgtasks.", "mlflow.")
+# What a model from before 0.2.0 may hold. The lineage of later ones lists their files.
+_UNLISTED_MODEL_FILES = re.compile(
+    r"MLmodel|avgtasks\.json|conda\.yaml|python_env\.yaml|requirements\.txt"
+    r"|(serving_)?input_example\.json|weights\.(safetensors|pt)"
+    r"|data/(model\.pt[2h]|pickle_module_info\.txt|inputs\.json)"
+    r"|(model|adapter|components|code|serving)/.+"
+)
+# Loading a model in place, from a local store, leaves these.
+_LEFT_BY_LOADING = re.compile(r"registered_model_meta|(.+/)?__pycache__/.+")
+
+
+def additions(
+    artifacts: Artifacts,
+    run: Run,
+    models: list[LoggedModel],
+    scores: Collection[str],
+    description: str | None,
+) -> list[str]:
+    """Describe each model, file, metric, param and tag in a run that avgtasks did not put there.
+
+    `models` are the run's, oldest first. `scores` are the names of its version's latest scores, and
+    `description` is that version's, which avgtasks gives to the run as well.
+    """
+    folder = artifacts.root_folder(run.info.artifact_uri, f"runs:/{run.info.run_id}")
+    try:
+        has_lineage = tags.LINEAGE_FILE in folder.files
+        lineage = read_json(folder.file(tags.LINEAGE_FILE)) if has_lineage else {}
+    except DamagedError:
+        return [f"a changed {tags.LINEAGE_FILE}"]
+    return [
+        *_added_models(artifacts, models, lineage),
+        *(f"the file {path}" for path in _files_in(folder) if not _OUR_RUN_FILES.fullmatch(path)),
+        *(f"the tag {name}" for name in run.data.tags if not name.startswith(_OUR_TAGS)),
+        # Only the lineage tells which are ours. It is gone where a prune was interrupted.
+        *(_added_values(run, lineage, scores, description) if lineage else ()),
+    ]
+
+
+def _added_values(
+    run: Run, lineage: dict[str, Any], scores: Collection[str], description: str | None
+) -> Iterator[str]:
+    """Describe the metrics, the params and the description that are not ours."""
+    first_scores = (lineage.get("evaluation") or {}).get("average") or ()
+    prefixes = "", "best_input/", "holder/"
+    our_metrics = {prefix + name for name in (*scores, *first_scores) for prefix in prefixes}
+    yield from (f"the metric {name}" for name in run.data.metrics if name not in our_metrics)
+
+    our_params = {"inputs"}
+    for section, keys in lineage.get("recipe", {}).items():
+        if isinstance(keys, dict):
+            our_params.update(f"{section}.{key}" for key in keys)
+    yield from (f"the param {name}" for name in run.data.params if name not in our_params)
+
+    note = run.data.tags.get("mlflow.note.content")
+    if note and description and note != description:
+        yield "an edited description"
+
+
+def _added_models(
+    artifacts: Artifacts, models: list[LoggedModel], lineage: dict[str, Any]
+) -> Iterator[str]:
+    """Describe the models that were logged after ours, and the files that were added to ours."""
+    if not lineage:
+        # The upload did not finish. Its model was created along with the run, so it is the first.
+        yield from (f"the model {model.name}" for model in models[1:])
+        return
+    uris = [f"models:/{model.model_id}" for model in models]
+    our_uri = lineage.get("average", {}).get("uri")
+    # Any before ours are empty twins, from a request that was repeated.
+    count = uris.index(our_uri) + 1 if our_uri in uris else 0
+    yield from (f"the model {model.name}" for model in models[count:])
+    if count:
+        folder = artifacts.root_folder(models[count - 1].artifact_location, our_uri)
+        listed = lineage.get("files")
+        for path in _files_in(folder):
+            is_ours = path in listed if listed else _UNLISTED_MODEL_FILES.fullmatch(path)
+            if not (is_ours or _LEFT_BY_LOADING.fullmatch(path)):
+                yield f"the model's file {path}"
+
+
+def _files_in(root: Folder) -> Iterator[str]:
+    for prefix, folder in walk(root, lambda _, below: below.folders):
+        yield from (prefix + name for name in folder.files)
