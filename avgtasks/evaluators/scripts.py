@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from avgtasks.models.imports import import_closure
-from avgtasks.models.modules import is_library
+from avgtasks.models.import_closure import import_closure
+from avgtasks.models.isolated_imports import is_library
 from avgtasks.storage import expand_home
 from avgtasks.utils import limits
 

@@ -19,7 +19,7 @@ from avgtasks.reports.search_summary import SearchSummary
 from avgtasks.search import choice
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.kept_scores import KeptScores, can_keep
-from avgtasks.search.merges import Given
+from avgtasks.search.merges import FixedMerge
 from avgtasks.search.strategies import SearchSettings
 from avgtasks.search.trials import Measure
 from avgtasks.settings.evaluation import USUAL_BUDGET, USUAL_TIMEOUT_SECONDS
@@ -51,7 +51,7 @@ class LocalSearch:
             trials: Sequence[Trial] = choice.single_trials(scored, score)
         if evaluation.search != "none":
             refs = selection.checkpoints
-            given = Given(selection.merge, names_method) if selection.base else None
+            given = FixedMerge(selection.merge, names_method) if selection.base else None
             found = choice.searched(
                 selection,
                 kept.around(self._scorer(selection), refs, in_batches=False),

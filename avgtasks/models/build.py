@@ -60,8 +60,8 @@ def loader_for(
 ) -> ModelLoader | None:
     """A loader of the factory's model, or else of the checkpoint's own. Nothing is built yet."""
     from avgtasks.models import huggingface
-    from avgtasks.models.exported import load_exported
     from avgtasks.models.load import BuiltModelLoader, TransformersLoader
+    from avgtasks.models.pt2_programs import load_exported
 
     device = resolve_device(spec.device)
     if factory := spec.factory:

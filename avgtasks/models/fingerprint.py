@@ -16,8 +16,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from avgtasks.errors import InputError
-from avgtasks.models.imports import import_closure
-from avgtasks.models.user_code import UserCode, module_of, turn
+from avgtasks.models.import_closure import import_closure
+from avgtasks.models.user_code import UserCode, module_of, user_code_lock
 from avgtasks.utils.lazy import torch
 from avgtasks.utils.live_functions import LiveFunction
 
@@ -53,7 +53,7 @@ def _sources_that_say_it_all(folder: Path, functions: Collection[str]) -> list[o
     """The local code, if importing it, which takes seconds, could not show anything more."""
     if any(isinstance(function, LiveFunction) for function in functions):
         return None
-    with turn:  # so that no other run's modules are in place
+    with user_code_lock:  # so that no other run's modules are in place
         files, others = import_closure(folder, map(module_of, functions), lambda package: True)
         packages = {name.parts[0].removesuffix(".py") for name in files}
         is_live = not packages.isdisjoint(sys.modules) or "__main__" in map(module_of, functions)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from avgtasks.models.calls import SCALARS
-from avgtasks.models.modules import is_library, location_of
+from avgtasks.models.isolated_imports import is_library, location_of
 from avgtasks.models.snapshot import hash_of_tensor
 
 # A larger collection is data, not a setting.

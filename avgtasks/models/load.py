@@ -15,20 +15,19 @@ from avgtasks.engine.states import State, fill_into, skeleton
 from avgtasks.errors import listing
 from avgtasks.formats.sections import is_extra_state
 from avgtasks.models import huggingface
-from avgtasks.models.held_tensors import move_tensors
+from avgtasks.models.accelerate_private import is_offloaded, onloaded
 from avgtasks.models.keys import match_keys, misfit, tied_groups
-from avgtasks.models.memory import free_memory, takes_room
-from avgtasks.models.offload import is_offloaded, onloaded
 from avgtasks.models.placement import (
     DeviceMap,
     cpu_copy,
     device_map_of,
     gather,
     map_for,
+    move_tensors,
     place,
     require_values,
 )
-from avgtasks.models.running import running
+from avgtasks.models.running import free_memory, is_bulky, running
 from avgtasks.models.snapshot import snapshot
 from avgtasks.models.user_code import UserCode
 
@@ -74,11 +73,11 @@ class ModelLoader(ABC):
 
     def _is_single_use_in_the_way(self) -> bool:
         model = self._single_use()
-        return model is not None and takes_room(model)
+        return model is not None and is_bulky(model)
 
     def _empty_single_use(self) -> None:
         """Take the weights from the last model, to which its user or a cycle may still refer."""
-        if (model := self._single_use()) is not None and takes_room(model):
+        if (model := self._single_use()) is not None and is_bulky(model):
             move_tensors(model, lambda _: torch.device("meta"))
 
     def _placed(self, model: nn.Module, on_cpu: bool) -> nn.Module:
@@ -130,13 +129,13 @@ class BuiltModelLoader(ModelLoader):
     def release(self) -> None:
         super().release()
         if self._model is not None:
-            is_bulky = takes_room(self._model)
+            was_bulky = is_bulky(self._model)
             self._model = self._as_handed_out = None
-            if is_bulky:
+            if was_bulky:
                 free_memory()
 
     def make_room(self) -> None:
-        if self._model is None or takes_room(self._model):
+        if self._model is None or is_bulky(self._model):
             self.release()
 
     def _load(self, plan: Plan, name: str, on_cpu: bool) -> nn.Module:

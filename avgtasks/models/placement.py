@@ -1,18 +1,19 @@
 """Where a model's tensors are: on one device, or spread as its factory has chosen."""
 
 import copy
+import logging
+from collections import deque
 from collections.abc import Callable
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from avgtasks.errors import InputError, listing
-from avgtasks.models import offload
-from avgtasks.models.held_tensors import held_tensors, joined, move_tensors
+from avgtasks.models import accelerate_private
 from avgtasks.models.huggingface import library
-from avgtasks.models.memory import free_memory
-from avgtasks.models.running import CPU
+from avgtasks.models.running import CPU, free_memory
 
 # The device of each layer, by its name, as in Hugging Face's `device_map`. For a model that moves
 # its own activations between devices, the names are those of its tensors instead.
@@ -65,7 +66,7 @@ def map_for(model: nn.Module, device: torch.device, strategy: str | None) -> Dev
 
 def gather(model: nn.Module) -> nn.Module:
     """Bring every tensor of a model to the CPU, so that it can be exported."""
-    offload.remove_hooks(model)
+    accelerate_private.remove_hooks(model)
     require_values(model)
     for layer in model.modules():
         vars(layer).pop("hf_device_map", None)
@@ -83,11 +84,11 @@ def cpu_copy(model: nn.Module) -> nn.Module:
             copies[id(tensor)] = (
                 nn.Parameter(value, tensor.requires_grad) if is_parameter else value
             )
-    for _, _, hook in offload.hooks_of(model):
+    for _, _, hook in accelerate_private.hooks_of(model):
         for store in (getattr(hook, name, None) for name in ("weights_map", "tied_params_map")):
             copies[id(store)] = store
     twin = copy.deepcopy(model, copies)
-    offload.remove_hooks(twin, copy=True)
+    accelerate_private.remove_hooks(twin, copy=True)
     return twin
 
 
@@ -112,8 +113,10 @@ def _declared_map(model: nn.Module) -> DeviceMap:
 
 def _map_of_hooks(model: nn.Module) -> DeviceMap:
     """The map of a model that has hooks and declares none, as after `accelerate.cpu_offload`."""
-    hooks = [(name, hook) for name, _, hook in offload.hooks_of(model)]
-    offloaded: DeviceMap = {name: "disk" for name, hook in hooks if offload.offloads(hook)}
+    hooks = [(name, hook) for name, _, hook in accelerate_private.hooks_of(model)]
+    offloaded: DeviceMap = {
+        name: "disk" for name, hook in hooks if accelerate_private.offloads(hook)
+    }
     devices = {name: getattr(hook, "execution_device", None) for name, hook in hooks}
     return offloaded or {name: str(_as_device(d)) for name, d in devices.items() if d is not None}
 
@@ -164,3 +167,78 @@ def _as_device(where: int | str | torch.device) -> torch.device:
     if isinstance(where, int):
         return torch.device("cuda", where)
     return CPU if where == "disk" else torch.device(where)
+
+
+# These are pickled by name, and lead to the whole process.
+_NOT_THE_MODELS = (type, FunctionType, MethodType, ModuleType, logging.Logger)
+
+
+def held_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Each tensor once, under its first name, such as `encoder.weight` or `masks.0`."""
+    found: dict[str, torch.Tensor] = {}
+    _Walk(found.setdefault).visit(model, "")
+    return found
+
+
+def move_tensors(model: nn.Module, device_of: Callable[[str], torch.device]) -> None:
+    """Move each tensor, with its gradient, to the device for its name. Shared ones stay shared."""
+    _Walk(lambda name, tensor: _moved(tensor, device_of(name))).visit(model, "")
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()
+
+
+def joined(prefix: str, name: object) -> str:
+    return ".".join(part for part in (prefix, str(name)) if part)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.device == device:
+        return tensor
+    moved = tensor.detach().to(device)
+    if isinstance(tensor, nn.Parameter):
+        moved = nn.Parameter(moved, tensor.requires_grad)
+    if tensor.is_leaf and tensor.grad is not None:
+        moved.grad = tensor.grad.to(device)
+    return moved
+
+
+class _Walk:
+    """Replaces the tensors in layers, containers and plain objects by what `change` returns."""
+
+    def __init__(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> None:
+        self._change = change
+        # What became of each object. Keeping the object keeps its id from being reused.
+        self._visited: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, value: Any, name: str) -> Any:
+        if value is None or isinstance(value, (str, int, float, *_NOT_THE_MODELS)):
+            return value
+        if id(value) not in self._visited:
+            self._visited[id(value)] = value, value
+            self._visited[id(value)] = value, self._replacement(value, name)
+        return self._visited[id(value)][1]
+
+    def _replacement(self, value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._change(name, value)
+        if isinstance(value, tuple | set | frozenset):
+            items = [self.visit(item, joined(name, index)) for index, item in enumerate(value)]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            return getattr(value, "_make", type(value))(items)
+        if isinstance(value, nn.Module):
+            # These come first, so that a weight gets the name that it has in the state dict.
+            for registered in (value._parameters, value._buffers, value._modules):
+                self.visit(registered, name)
+        if isinstance(value, dict | list | deque):
+            self._visit_items(value, name)
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            self._visit_items(attributes, name)
+        return value
+
+    def _visit_items(self, container: Any, name: str) -> None:
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        for key, old in list(items):
+            if (new := self.visit(old, joined(name, key))) is not old:
+                container[key] = new

@@ -1,11 +1,14 @@
 """The conditions under which a recipe's code and its models run."""
 
+import ctypes
+import gc
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+from torch import nn
 
 from avgtasks.errors import OutOfMemoryError
 from avgtasks.models.user_code import UserCode, blamed
@@ -56,3 +59,23 @@ def same_random_numbers(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+# Below this, building a model again costs more than keeping it beside another.
+_SMALL_BYTES = 32 * 2**20
+
+
+def is_bulky(model: nn.Module) -> bool:
+    """Whether a model is large, or on a GPU."""
+    tensors = [*model.parameters(), *model.buffers()]
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    return size > _SMALL_BYTES or any(tensor.is_cuda for tensor in tensors)
+
+
+def free_memory() -> None:
+    """Free the models that nothing refers to. Their cycles would otherwise keep them for long."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    # glibc keeps freed blocks of up to 32 MiB, which is most of a model's tensors.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -14,13 +14,13 @@ from typing import Any
 
 from avgtasks import redaction
 from avgtasks.errors import AvgtasksError, InputError, suggestion
-from avgtasks.models.modules import PrivateModules, is_library
+from avgtasks.models.isolated_imports import PrivateModules, is_library
 from avgtasks.utils import lazy
 from avgtasks.utils.lazy import torch
 from avgtasks.utils.live_functions import LiveFunction
 
 # Imports, random generators and torch's tracing belong to the whole process, so runs take turns.
-turn = threading.RLock()
+user_code_lock = threading.RLock()
 
 
 class UserCode:
@@ -48,7 +48,7 @@ class UserCode:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Wait for this run's turn, and put its modules in place. Any call into them needs this."""
-        with turn:
+        with user_code_lock:
             if self._is_active:
                 yield
                 return

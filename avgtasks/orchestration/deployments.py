@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from avgtasks.errors import InputError, listing
 from avgtasks.evaluators.command import check_script
 from avgtasks.evaluators.scripts import script_files
-from avgtasks.models.imports import bundle
+from avgtasks.models.import_closure import bundle
 from avgtasks.models.user_code import module_of
 from avgtasks.orchestration import events
 from avgtasks.orchestration.approval import check_server_can_pause

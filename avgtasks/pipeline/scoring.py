@@ -16,7 +16,7 @@ from avgtasks.records import Mix, Selection
 from avgtasks.search import choice
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.kept_scores import KeptScores, can_keep
-from avgtasks.search.merges import Given
+from avgtasks.search.merges import FixedMerge
 from avgtasks.search.strategies import SearchSettings
 from avgtasks.search.trials import Measure, Scorer
 from avgtasks.settings.options import parse_weights
@@ -93,7 +93,7 @@ class Scoring:
     def search(self) -> choice.SearchResult:
         config, average = self._config, self._config.average
         mode, refresh = config.required_evaluate.direction, average.refresh_batchnorm is not None
-        given = Given(average.merge, average.method is not None) if average.base else None
+        given = FixedMerge(average.merge, average.method is not None) if average.base else None
         with self._scorer() as score:
             found = choice.searched(
                 self._selection,

@@ -7,8 +7,8 @@ from typing import Any
 from avgtasks.errors import UnavailableError
 from avgtasks.pipeline import identity
 from avgtasks.pipeline.evaluate import export as shipments
+from avgtasks.pipeline.evaluate.context import EvaluationContext
 from avgtasks.pipeline.evaluate.export import PreparedExport
-from avgtasks.pipeline.evaluate.judge import Judge
 from avgtasks.pipeline.register import scores_of
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import yaml_file
@@ -84,9 +84,8 @@ def shipment_of(
     if shipment is None:
         template = session.checkpoints.template(average.selection, config.average.section)
         with session.loader(config.model_spec, config.code, template) as loader:
-            shipment, _ = shipments.prepare(
-                Judge(session, config, loader, template), average, scoring=False
-            )
+            context = EvaluationContext(session, config, loader, template)
+            shipment, _ = shipments.prepare(context, average)
     if isinstance(shipment, PreparedExport) and (
         same := registry.with_tag(tags.BUILD, shipment.build.id)
     ):

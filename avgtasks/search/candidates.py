@@ -62,7 +62,7 @@ class Candidate:
 
     def _load(self) -> tuple[torch.nn.Module, set[str]]:
         """The model, and the keys that a refresh has changed."""
-        from avgtasks.models.refresh import refresh
+        from avgtasks.models.batchnorm import refresh
 
         assert self.loader
         if self.batches and self.plan.newest.adapter_config:

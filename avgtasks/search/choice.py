@@ -9,7 +9,7 @@ from avgtasks.engine import outputs
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError, NonFiniteError, TooLargeError
 from avgtasks.records import Mix, Ref, Selection, Skipped, Trial, single_scores
-from avgtasks.search.strategies import Pool, SearchSettings, search, single
+from avgtasks.search.strategies import SearchSettings, SearchSpace, search, single
 from avgtasks.search.trials import Measure, Scorer
 from avgtasks.settings.evaluation import Mode
 from avgtasks.settings.merge import METHODS, PLAIN
@@ -149,7 +149,7 @@ def searched(
     known = {}
     if is_rescored:
         known = dict(enumerate(score([single(at, labels) for at in range(len(refs))])))
-    pool = Pool(labels, one_run, _by_logged_score(refs, logged_mode), known)
+    pool = SearchSpace(labels, one_run, _by_logged_score(refs, logged_mode), known)
     winner, trials = search(pool, settings, score)
     selection = _as_mixed(selection, winner.candidate)
     refs = selection.checkpoints

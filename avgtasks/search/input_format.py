@@ -1,13 +1,21 @@
 """Writing a candidate as its newest input was written, for a program that reads such files."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 
 from avgtasks.engine import loop, outputs
-from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.plan import Job, Plan
-from avgtasks.formats import safetensors_file
+from avgtasks.engine.digests import Fingerprint, tensors_in
+from avgtasks.engine.parts import root_model
+from avgtasks.engine.plan import Job, Plan, validate
+from avgtasks.errors import MismatchError, listing
+from avgtasks.formats import filenames, safetensors_file
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.sections import as_mapping, words
+from avgtasks.formats.tensors import StoredTensor
+from avgtasks.models.keys import wrapper_prefix
 from avgtasks.search.copies import copies_of
+from avgtasks.settings.options import Options
 from avgtasks.utils.progress import progress_line
 
 
@@ -44,3 +52,82 @@ def _in_every_copy(plan: Plan) -> Plan:
             if isinstance(job := plan.entries.get(key), Job):
                 entries[f"copy {number}: {key}"], named[f"copy {number}: {key}"] = job, weight
     return dataclasses.replace(plan, entries=entries, named=[*plan.named[:-1], named])
+
+
+_PROGRESS_WORDS = {"loss", "losses", "history", "metrics", "loops", "callbacks", "schedulers"}
+_SETTINGS_WORDS = {"args", "arguments", "cfg", "config", "hparams", "opt", "options", "settings"}
+
+
+def plan_with_weights(stored: Plan, template: Checkpoint, section: str | None, name: str) -> Plan:
+    """The plan for `template` with the stored weights in the place of its own.
+
+    Raises unless each of its weights is replaced, and each stored one has a place.
+    """
+    plan = validate([template], Options(section=section, device="cpu"))
+    weights = tensors_in(stored.named[-1])
+    theirs = {key: weights[key] for key in stored.entries if key in weights}
+    slots = tensors_in({key: plan.named[-1][key] for key in root_model(plan).entries})
+    prefix = wrapper_prefix(slots.keys(), theirs.keys())
+    theirs = {prefix + key: tensor for key, tensor in theirs.items()}
+
+    # Of tied names, either side may store just one.
+    by_slot: dict[object, StoredTensor] = {}
+    for key, slot in slots.items():
+        if key in theirs and theirs[key].shape == slot.shape:
+            by_slot.setdefault(slot.identity(), theirs[key])
+    results = {
+        key: by_slot[at] for key, slot in slots.items() if (at := slot.identity()) in by_slot
+    }
+    problems = [f"{key!r} is missing, or has another shape" for key in slots if key not in results]
+    for key, tensor in theirs.items():
+        places = [results[key]] if key in results else results.values()
+        if not any(_are_equal(tensor, placed) for placed in places):
+            problems.append(f"{key!r} has no place")
+    if problems:
+        raise MismatchError(
+            f"{name} cannot be written in the format of {template.name}, which the command "
+            f"reads: {listing(problems, 4)}."
+        )
+    return plan.with_results(results)
+
+
+def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    is_same = one.identity() == other.identity()
+    return is_same or Fingerprint({"": one}).matches(Fingerprint({"": other}))
+
+
+def may_describe_a_model(checkpoint: Checkpoint) -> bool:
+    """Whether it holds anything but weights and a record of progress, such as hyper-parameters."""
+    if checkpoint.sidecars or checkpoint.metadata.keys() - {"format"}:
+        return True
+    if checkpoint.parts:
+        return any(map(may_describe_a_model, checkpoint.parts.values()))
+    if checkpoint.pickled is None:
+        return False
+    root = checkpoint.pickled.root
+    if not _is_plain_mapping(root):  # a whole module has its classes in the file
+        return True
+    known = {*checkpoint.sections.get((), ()), *checkpoint.counters}
+    return any(
+        not (_is_progress(str(key)) or _is_only_weights(value, checkpoint.sections.get((key,))))
+        for key, value in (as_mapping(root) or {}).items()
+        if key not in known
+    )
+
+
+def _is_plain_mapping(node: object) -> bool:
+    return isinstance(node, Mapping) or getattr(node, "kind", "") == "collections.OrderedDict"
+
+
+def _is_only_weights(node: object, section: Mapping[str, object] | None) -> bool:
+    if section is None or not _is_plain_mapping(node):
+        return False
+    return (as_mapping(node) or {}).keys() <= section.keys()
+
+
+def _is_progress(key: str) -> bool:
+    if words(key) & _SETTINGS_WORDS:
+        return False
+    return filenames.is_training_state(f"{key}.pt") or bool(words(key) & _PROGRESS_WORDS)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from avgtasks.errors import InputError
 from avgtasks.records import Mix
-from avgtasks.search.climbing import Climb
-from avgtasks.search.trials import Trials
+from avgtasks.search.trials import LineSearch, Trials
 from avgtasks.settings.merge import METHODS, PLAIN, Merge
 
 # How far to go, where 0 is the base and 1 is about the inputs' mean.
@@ -20,7 +19,7 @@ _KEPT_FOR_REFINING = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Given:
+class FixedMerge:
     """The user's settings. Whatever they name is the same in every candidate that can win."""
 
     merge: Merge = PLAIN
@@ -52,7 +51,7 @@ def _scale(method: str, reach: float, count: int) -> float:
 class MergeSearch:
     """Tries other merges of the same checkpoints. docs/merging.md describes the steps."""
 
-    def __init__(self, trials: Trials, given: Given) -> None:
+    def __init__(self, trials: Trials, given: FixedMerge) -> None:
         self._trials, self._given = trials, given
 
     def run(self, starts: Sequence[Mix]) -> None:
@@ -128,7 +127,7 @@ class MergeSearch:
             return dataclasses.replace(mix, merge=mix.merge.with_value(parameter, value))
 
         values = sorted({*values, now})
-        climb = Climb(self._trials, values, with_value, start := values.index(now), stride)
+        climb = LineSearch(self._trials, values, with_value, start := values.index(now), stride)
         if not climb.is_bracketed:
             climb.coarse()
             if parameter == "scale" and mix.merge.method == "mean":

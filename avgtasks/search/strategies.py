@@ -5,9 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from avgtasks.records import Mix, Trial
-from avgtasks.search.climbing import Climb
-from avgtasks.search.merges import Given, MergeSearch
-from avgtasks.search.trials import Measure, Scorer, Trials
+from avgtasks.search.merges import FixedMerge, MergeSearch
+from avgtasks.search.trials import LineSearch, Measure, Scorer, Trials
 from avgtasks.settings.evaluation import Mode, SearchMethod
 from avgtasks.settings.merge import METHODS
 from avgtasks.settings.options import normalised, shares
@@ -27,11 +26,11 @@ class SearchSettings:
     # Whether BatchNorm can be refreshed.
     refresh: bool = False
     # What the user has said of the merge, if there is a base.
-    given: Given | None = None
+    given: FixedMerge | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Pool:
+class SearchSpace:
     """The checkpoints to choose from, oldest first. Each is known by its position."""
 
     labels: Sequence[str]
@@ -48,20 +47,20 @@ def single(position: int, labels: Sequence[str]) -> Mix:
     return Mix(weights, label=labels[position])
 
 
-def search(pool: Pool, settings: SearchSettings, score: Scorer) -> tuple[Trial, list[Trial]]:
+def search(pool: SearchSpace, settings: SearchSettings, score: Scorer) -> tuple[Trial, list[Trial]]:
     """The winner and every trial, in the order tried. docs/methods.md describes the steps."""
     trials = Trials(score, settings.mode, settings.budget)
     return _Search(pool, settings, trials).run(), trials.all()
 
 
 class _Search:
-    def __init__(self, pool: Pool, settings: SearchSettings, trials: Trials) -> None:
+    def __init__(self, pool: SearchSpace, settings: SearchSettings, trials: Trials) -> None:
         self._pool, self._settings, self._trials = pool, settings, trials
         self._count = len(pool.labels)
         # Best first, as far as is known without scoring them.
         self._likeliest = list(pool.by_logged_score or reversed(range(self._count)))
         self._refreshing = False
-        self._given = settings.given or Given()
+        self._given = settings.given or FixedMerge()
         self._method = METHODS[self._given.merge.method]
         self._searches_merges = settings.given is not None and settings.method == "auto"
         for position, measure in pool.known.items():
@@ -159,7 +158,7 @@ class _Search:
         families = self._families()
         if not families or len(self._usable()) < 2:
             return
-        climbs: list[Climb] = []
+        climbs: list[LineSearch] = []
         for name, order in families.items():
             if climbs and self._trials.is_flat():
                 return
@@ -185,7 +184,7 @@ class _Search:
             families["best"] = self._ranked()
         return families
 
-    def _climb(self, name: str, order: list[int], is_first: bool) -> Climb:
+    def _climb(self, name: str, order: list[int], is_first: bool) -> LineSearch:
         sizes = _sizes_up_to(len(order))
         # Along a run, about the last third is best. Fine-tunes of one base mostly all help.
         likeliest = len(order) / 3 if self._pool.one_run else len(order)
@@ -199,7 +198,7 @@ class _Search:
             plain = window(sizes[start])
             self._trials.run([plain, refreshed := dataclasses.replace(plain, refreshed=True)])
             self._refreshing = self._trials.merit(refreshed) > self._trials.merit(plain)
-        return Climb(self._trials, sizes, window, start, _STEPS_TO_DOUBLE)
+        return LineSearch(self._trials, sizes, window, start, _STEPS_TO_DOUBLE)
 
     def _reweight(self, window: Mix) -> None:
         """Try favouring the newer checkpoints, and one more scheme if that makes a difference."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from avgtasks.evaluators.documents import scores_in
+from avgtasks.evaluators.harness import scores_in
 
 RANDOM = np.random.default_rng(0)
 LENGTHS = RANDOM.integers(20, 200, 400)

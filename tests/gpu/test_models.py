@@ -15,17 +15,16 @@ from support import project
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import OutOfMemoryError
-from avgtasks.models.calls import Call, Recording
-from avgtasks.models.example import example_call, try_out
-from avgtasks.models.export import save_program
-from avgtasks.models.exported import load_exported
+from avgtasks.models.calls import Call, CallRecorder
+from avgtasks.models.dynamic_shapes import example_call, probe_shapes
 from avgtasks.models.load import BuiltModelLoader
+from avgtasks.models.pt2_programs import load_exported, save_program
 from avgtasks.models.running import CPU, running
 from avgtasks.models.score import Evaluator
-from avgtasks.models.stored import StoredModel, StoredScorer
+from avgtasks.models.stored_scoring import StoredModel, StoredScorer
 from avgtasks.models.user_code import UserCode
 from avgtasks.search.candidates import Candidate
-from avgtasks.search.strategies import Pool, SearchSettings, search
+from avgtasks.search.strategies import SearchSettings, SearchSpace, search
 from avgtasks.search.trials import Measure
 from avgtasks.settings.options import Options
 
@@ -88,7 +87,9 @@ def test_a_search_scores_each_mix_on_the_device(device):
         candidates = [Candidate(plan_of(m.weights, device), m.label, loader) for m in mixes]
         return [Measure.of(evaluator(each.model(), each.name), "loss") for each in candidates]
 
-    winner, trials = search(Pool("abcd", one_run=True), SearchSettings("auto", "min", 30), score)
+    winner, trials = search(
+        SearchSpace("abcd", one_run=True), SearchSettings("auto", "min", 30), score
+    )
     expected = [loss_of(trial.candidate.weights) for trial in trials]
     assert len(trials) > 4
     assert [trial.score for trial in trials] == pytest.approx(expected, rel=1e-3)
@@ -110,14 +111,14 @@ def test_an_export_is_made_on_the_cpu_and_scored_on_the_device(device, by_factor
     evaluator(loader.load(plan, "mean"), "mean")
     model = loader.load(plan, "mean", on_cpu=True)
     example = example_call(loader.code, "support.project:example", model)
-    save_program(model, try_out(loader.code, model, example), file)
+    save_program(model, probe_shapes(loader.code, model, example), file)
 
     def load():
         program, example = load_exported(file, device)
         return program, [Call(*example)]
 
     stored = StoredModel("the export", "pt2", True, load, lambda: plan)
-    judged = StoredScorer(evaluator, loader, by_factory).score_new(stored, Recording())
+    judged = StoredScorer(evaluator, loader, by_factory).score_new(stored, CallRecorder())
     assert judged.scores.metrics["loss"] == pytest.approx(loss_of([1] * 4), rel=1e-3)
     assert "its stored model (pt2)" in judged.basis
 
@@ -137,7 +138,7 @@ def test_a_pickle_and_a_program_from_the_gpu_open_with_the_gpu_hidden():
     torch.save(loader.load(plan, "mean", on_cpu=True), "model.pth")
     in_child(
         "import pathlib, torch; from support.project import inputs\n"
-        "from avgtasks.models.exported import load_exported\n"
+        "from avgtasks.models.pt2_programs import load_exported\n"
         "graph, _ = load_exported(pathlib.Path('model.pt2'), torch.device('cpu'))\n"
         "pickled = torch.load('model.pth', weights_only=False)\n"
         "torch.testing.assert_close(graph(inputs()), pickled(inputs()))",

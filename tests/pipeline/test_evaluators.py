@@ -17,7 +17,7 @@ from avgtasks.flows import average_checkpoints
 from avgtasks.orchestration.deployments import store_code
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import Code
-from avgtasks.search.transplant import may_describe_a_model
+from avgtasks.search.input_format import may_describe_a_model
 
 # It reads the torch file without torch, which would take seconds to import each time. The right
 # weights are zero, and a checkpoint's `offset` setting is part of its model.

@@ -8,7 +8,7 @@ from support.tensors import assert_same
 import avgtasks
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.errors import ChangedError, InputError, UnavailableError
-from avgtasks.pipeline.evaluate.judge import surviving_input
+from avgtasks.pipeline.evaluate.context import surviving_input
 
 
 def test_only_the_weights_are_fetched_and_only_once(web):

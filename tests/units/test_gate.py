@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from avgtasks.models.compare import paired_interval
+from avgtasks.models.bootstrap import paired_interval
 from avgtasks.pipeline.gate import decide
 from avgtasks.recipe import Evaluate, Promote
 from avgtasks.records import Evaluation, Interval

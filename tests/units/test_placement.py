@@ -12,10 +12,17 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from avgtasks import InputError
 from avgtasks.engine.states import as_checkpoint, plan_one
-from avgtasks.models import memory
-from avgtasks.models.held_tensors import held_tensors, move_tensors
+from avgtasks.models import running
 from avgtasks.models.load import BuiltModelLoader, TransformersLoader
-from avgtasks.models.placement import cpu_copy, device_map_of, gather, map_for, place
+from avgtasks.models.placement import (
+    cpu_copy,
+    device_map_of,
+    gather,
+    held_tensors,
+    map_for,
+    move_tensors,
+    place,
+)
 from avgtasks.models.user_code import UserCode
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -162,7 +169,7 @@ def test_an_unknown_strategy_is_refused():
 
 
 def test_a_large_model_gives_up_its_weights_for_the_next(monkeypatch):
-    monkeypatch.setattr(memory, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(running, "_SMALL_BYTES", 0)
     config = llama(0).config.to_dict() | {"architectures": ["LlamaForCausalLM"]}
     loader = TransformersLoader(config, UserCode(Path.cwd()), CPU, "auto")
     first, second = (loader.load(plan_of(llama(seed)), "weights") for seed in (1, 2))

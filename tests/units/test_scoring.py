@@ -8,7 +8,7 @@ from support import project
 from torch.optim.swa_utils import update_bn
 
 from avgtasks import InputError
-from avgtasks.models.refresh import refresh
+from avgtasks.models.batchnorm import refresh
 from avgtasks.models.score import Evaluator, legal_key
 from avgtasks.models.user_code import UserCode
 

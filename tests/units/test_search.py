@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from avgtasks.models.score import Scores
-from avgtasks.search.strategies import Pool, SearchSettings, search
+from avgtasks.search.strategies import SearchSettings, SearchSpace, search
 from avgtasks.search.trials import Measure
 
 
@@ -20,7 +20,7 @@ def searched(count, measure, method="auto", budget=100, refresh=False, one_run=T
             for c in candidates
         ]
 
-    pool = Pool(list(map(str, range(count))), one_run, logged)
+    pool = SearchSpace(list(map(str, range(count))), one_run, logged)
     return search(pool, SearchSettings(method, "min", budget, refresh), score)[0], asked
 
 

@@ -7,18 +7,17 @@ import pytest
 import torch
 
 from avgtasks.engine.states import as_checkpoint, plan_one
-from avgtasks.models.bridge import bridge
-from avgtasks.models.calls import Call, Recording
-from avgtasks.models.example import try_larger, try_out
-from avgtasks.models.export import save_program, size_check
-from avgtasks.models.exported import load_exported
+from avgtasks.models.calls import Call, CallRecorder
+from avgtasks.models.dynamic_shapes import probe_larger_sizes, probe_shapes
+from avgtasks.models.isolated_imports import BundledModules
 from avgtasks.models.load import BuiltModelLoader
-from avgtasks.models.modules import BundledModules
+from avgtasks.models.pickle_class_alias import alias_classes
+from avgtasks.models.pt2_programs import load_exported, save_program, size_check
 from avgtasks.models.running import CPU
 from avgtasks.models.score import Evaluator
-from avgtasks.models.stored import StoredModel, StoredScorer
+from avgtasks.models.shadow_run import NotEquivalentError
+from avgtasks.models.stored_scoring import StoredModel, StoredScorer
 from avgtasks.models.user_code import UserCode
-from avgtasks.models.witness import NotFollowedError
 
 MODULE = """
 import copy, dataclasses, enum, io, torch
@@ -109,7 +108,7 @@ class Project:
         return self.loader.load(self.plan, "the model")
 
     def as_pt2(self):
-        tryout = try_out(self.code, self.model(), Call((torch.ones(2, 6),), {}))
+        tryout = probe_shapes(self.code, self.model(), Call((torch.ones(2, 6),), {}))
         save_program(self.model(), tryout, Path("model.pt2"))
 
         def load():
@@ -129,7 +128,7 @@ class Project:
             with self.code.active():
                 with bundled.in_place():
                     model = torch.load("model.pth", weights_only=False)
-                bridge(model, bundled.imported)
+                alias_classes(model, bundled.imported)
             return model, []
 
         return StoredModel("the export", "pickle", False, load, lambda: self.plan)
@@ -142,17 +141,17 @@ def test_a_graph_as_a_holder_and_as_a_new_export(evaluator):
     stored = project.as_pt2()
     assert project.scorer.score(stored).scores.metrics == project.expected
     if FOLLOWED[evaluator]:
-        assert project.scorer.score_new(stored, Recording()).scores.metrics == project.expected
+        assert project.scorer.score_new(stored, CallRecorder()).scores.metrics == project.expected
     else:
-        with pytest.raises(NotFollowedError):
-            project.scorer.score_new(stored, Recording())
+        with pytest.raises(NotEquivalentError):
+            project.scorer.score_new(stored, CallRecorder())
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("evaluator", [*FOLLOWED, "own_types"])
 def test_a_pickle_with_classes_of_its_own(evaluator):
     project = Project(evaluator, "Tasked" if evaluator == "own_types" else "Net")
-    judged = project.scorer.score_new(project.as_pickle(), Recording())
+    judged = project.scorer.score_new(project.as_pickle(), CallRecorder())
     assert judged.scores.metrics == project.expected
 
 
@@ -169,9 +168,11 @@ def test_a_pickle_with_classes_of_its_own(evaluator):
 def test_sizes_that_only_the_graph_rejects_are_found(forward, shape):
     model = type("Net", (torch.nn.Module,), {"forward": lambda self, x: forward(x)})()
     code = UserCode(Path.cwd())
-    tryout = try_out(code, model, Call((torch.ones(2, 3, 16),), {}))
+    tryout = probe_shapes(code, model, Call((torch.ones(2, 3, 16),), {}))
     known = len(tryout.calls)
-    try_larger(code, model, tryout, size_check(save_program(model, tryout, Path("model.pt2"))))
+    probe_larger_sizes(
+        code, model, tryout, size_check(save_program(model, tryout, Path("model.pt2")))
+    )
     assert [call.args[0].shape for call in tryout.calls[known:]] == ([shape] if shape else [])
 
 

@@ -1,106 +1,132 @@
-"""Telling whether a version with a result's key is the very model that today's code exports."""
+"""Telling whether a registered version is the very model that today's code would export.
+
+Only versions with the result's key are compared, so their inputs and settings are the same.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from avgtasks.errors import InputError
 from avgtasks.models import fingerprint
-from avgtasks.models.answers import AS_BEFORE, AS_EXPORTED, Answer, answers_of, compare
 from avgtasks.models.calls import Call
+from avgtasks.models.output_diff import (
+    EXPORT_TOLERANCE,
+    SAME_FLAVOR_TOLERANCE,
+    CallResult,
+    diff_outputs,
+    run_calls,
+)
 from avgtasks.models.running import running
-from avgtasks.models.stored import Judged, StoredModel, loaded
+from avgtasks.models.stored_scoring import ScoreResult, StoredModel, load_temporarily
 from avgtasks.pipeline import gate, identity
-from avgtasks.pipeline.evaluate.judge import Judge
+from avgtasks.pipeline.evaluate.context import EvaluationContext
+from avgtasks.pipeline.evaluate.scorers import GateScorer
 from avgtasks.records import Version
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.tracking import tags
 from avgtasks.tracking.flavors import transformers
 from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS
-from avgtasks.tracking.flavors.export import NAME, Export
-from avgtasks.tracking.flavors.stored import serving_of
+from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export
+from avgtasks.tracking.flavors.loading import serving_of
 
 
-class TwinSearch:
-    """Holds versions to an export: to its answers on the example and on the evaluator's `calls`,
-    to its scores if it was `judged`, and to the requests that it serves."""
+class VersionMatcher:
+    """Compares registered versions with a new export.
+
+    A version matches if it serves the same requests, gives the same outputs on the example and on
+    the evaluator's `calls`, and gets the same scores. `scorer` and `export_result` are None if
+    the export was not scored.
+    """
 
     def __init__(
         self,
-        judge: Judge,
+        context: EvaluationContext,
+        scorer: GateScorer | None,
         export: Export,
-        judged: Judged | None,
+        export_result: ScoreResult | None,
         calls: Sequence[Call],
         forced: bool,
     ) -> None:
-        self._judge, self._export, self._judged, self._forced = judge, export, judged, forced
+        self._context, self._scorer, self._forced = context, scorer, forced
+        self._export, self._export_result = export, export_result
         self._calls = [*export.probes, *calls]
-        self._ours = judge.stored(export.folder, NAME)
-        self._our_answers: list[Answer] | None = None
+        self._export_model = context.model_in(export.folder, AVERAGE_NAME)
+        self._export_outputs: list[CallResult] | None = None
 
-    def compare(self, version: Version) -> tuple[bool, Judged | None]:
-        """Whether a version is the export's twin; and if so, its own scores if any are wanted."""
-        judge = self._judge
+    def compare(self, version: Version) -> tuple[bool, ScoreResult | None]:
+        """Return whether a version matches the export, and its own scores if it was scored."""
         # The first release's exports took fewer kinds of input. That alone makes no new version.
-        strict = self._forced or tags.BUILD in judge.registry.tags_of(version.version)
+        strict = self._forced or tags.BUILD in self._context.registry.tags_of(version.version)
         try:
             if not self._behaves_alike(version, strict):
                 return False, None
-            if self._judged is None:
+            if self._scorer is None or self._export_result is None:
                 return True, None
-            theirs = judge.score_version(version, is_holder=False)
-            if gate.same_scores(self._judged.scores.metrics, theirs.scores.metrics):
-                return not (strict and theirs.flaw), theirs
-            # An evaluator that cannot repeat its own scores shows no difference either.
-            again = judge.score_version(version, is_holder=False)
-            return not gate.same_scores(theirs.scores.metrics, again.scores.metrics), theirs
+            result = self._scorer.score_version(version, is_holder=False)
+            if gate.same_scores(self._export_result.scores.metrics, result.scores.metrics):
+                return not (strict and result.flaw), result
+            # Different scores prove nothing if the evaluator cannot repeat its own.
+            again = self._scorer.score_version(version, is_holder=False)
+            is_repeatable = gate.same_scores(result.scores.metrics, again.scores.metrics)
+            return not is_repeatable, result
         except NoAccessError:
             raise
         except InputError:  # it does not load any more, or fails where the export does not
             return False, None
 
     def _behaves_alike(self, version: Version, strict: bool) -> bool:
-        export, folder = self._export, self._judge.folder_of(version)
+        """Whether a version is the same as the export, as far as shows without scoring it."""
+        folder = self._context.folder_of(version)
         if folder is None or (strict and not self._serves_alike(folder)):
             return False
-        theirs = self._judge.stored(folder, version.uri)
-        if not (self._ours and theirs and {export.flavor, theirs.flavor} <= {PT2, PICKLE}):
-            return self._weights_in(export.folder) == self._weights_in(folder)
+        ours, theirs = self._export_model, self._context.model_in(folder, version.uri)
+        # Only the pytorch flavor stores code or a graph, which can differ under the same weights.
+        if not (ours and theirs and {ours.flavor, theirs.flavor} <= {PT2, PICKLE}):
+            return self._has_same_weights(folder)
         if not self._calls:
-            same_weights = self._weights_in(export.folder) == self._weights_in(folder)
-            is_scored = self._judged is not None and not strict
-            return same_weights and (
-                is_scored or self._make_of(self._ours) == self._make_of(theirs)
+            scores_will_decide = self._export_result is not None and not strict
+            return self._has_same_weights(folder) and (
+                scores_will_decide or self._have_same_code(ours, theirs)
             )
-        # Nothing may have called the method that was edited.
-        are_pickles = export.flavor == theirs.flavor == PICKLE
-        if self._forced and are_pickles and self._make_of(self._ours) != self._make_of(theirs):
+        # With --force, an edit counts even in a method that none of the calls reaches.
+        are_pickles = ours.flavor == theirs.flavor == PICKLE
+        if self._forced and are_pickles and not self._have_same_code(ours, theirs):
             return False
-        if self._our_answers is None:
-            self._our_answers = self._answers(self._ours)
-        tolerance = AS_BEFORE if export.flavor == theirs.flavor else AS_EXPORTED
-        found = compare(self._our_answers, self._answers(theirs), tolerance)
-        return bool(found.agreed) and not found.differed and not (strict and found.rejections)
+        if self._export_outputs is None:
+            self._export_outputs = self._outputs_of(ours)
+        tolerance = SAME_FLAVOR_TOLERANCE if ours.flavor == theirs.flavor else EXPORT_TOLERANCE
+        diff = diff_outputs(self._export_outputs, self._outputs_of(theirs), tolerance)
+        if strict and diff.failures:
+            return False
+        return diff.matched > 0 and not diff.differed
 
     def _serves_alike(self, folder: Path) -> bool:
-        ours = self._export
+        """Whether a server takes the same requests for this folder as for the export."""
         loader, signature = serving_of(folder)
-        if (loader, signature) != serving_of(ours.folder):
+        if (loader, signature) != serving_of(self._export.folder):
             return False
-        with self._judge.code.active():
-            return not (loader and ours.flavor == TRANSFORMERS) or transformers.is_servable(folder)
+        has_pipeline = bool(loader) and self._export.flavor == TRANSFORMERS
+        with self._context.code.active():
+            return not has_pipeline or transformers.is_servable(folder)
 
-    def _weights_in(self, folder: Path) -> str:
-        return identity.of_tensors(self._judge.session.checkpoints.open(str(folder)))
+    def _has_same_weights(self, folder: Path) -> bool:
+        return self._weights_hash(self._export.folder) == self._weights_hash(folder)
 
-    def _answers(self, stored: StoredModel) -> list[Answer]:
-        judge = self._judge
+    def _weights_hash(self, folder: Path) -> str:
+        return identity.of_tensors(self._context.session.checkpoints.open(str(folder)))
+
+    def _have_same_code(self, one: StoredModel, other: StoredModel) -> bool:
+        """Whether two models have the same classes, settings and unsaved tensors."""
+        return self._code_hash(one) == self._code_hash(other)
+
+    def _code_hash(self, stored: StoredModel) -> str:
+        with load_temporarily(stored, self._context.loader) as loaded, self._context.code.active():
+            return fingerprint.of_model(loaded.model)
+
+    def _outputs_of(self, stored: StoredModel) -> list[CallResult]:
+        context = self._context
         with (
-            loaded(stored, judge.loader) as held,
-            running(judge.code, judge.device, f"Comparing {stored.name}"),
+            load_temporarily(stored, context.loader) as loaded,
+            running(context.code, context.device, f"Comparing {stored.name}"),
         ):
-            return answers_of(held.model, self._calls, judge.device)
-
-    def _make_of(self, stored: StoredModel) -> str:
-        """What a model that nothing calls is made of."""
-        with loaded(stored, self._judge.loader) as held, self._judge.code.active():
-            return fingerprint.of_model(held.model)
+            return run_calls(loaded.model, self._calls, context.device)

@@ -1,4 +1,4 @@
-"""What a result ships as: a new export, or a version that already behaves as that would."""
+"""Exporting a result for registration, unless a registered version is already the same model."""
 
 import dataclasses
 import json
@@ -10,12 +10,13 @@ from pydantic import TypeAdapter
 from avgtasks.engine.parts import beside_root
 from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError, listing
-from avgtasks.models.calls import Recording
-from avgtasks.models.stored import Judged
-from avgtasks.models.witness import NotFollowedError
+from avgtasks.models.calls import CallRecorder
+from avgtasks.models.shadow_run import NotEquivalentError
+from avgtasks.models.stored_scoring import ScoreResult
 from avgtasks.pipeline import identity
-from avgtasks.pipeline.evaluate.existing_version import TwinSearch
-from avgtasks.pipeline.evaluate.judge import Judge
+from avgtasks.pipeline.evaluate.context import EvaluationContext
+from avgtasks.pipeline.evaluate.existing_version import VersionMatcher
+from avgtasks.pipeline.evaluate.scorers import GateScorer
 from avgtasks.records import Build, ScratchAverage, Version
 from avgtasks.tracking import tags
 from avgtasks.tracking.flavors.common import PICKLE, PT2
@@ -34,38 +35,43 @@ class PreparedExport:
 
 
 def find(average: ScratchAverage, build_id: str) -> PreparedExport | None:
-    """The export that `prepare` has made of this result under that id."""
-    file = _file(average, build_id)
+    """Return the export that `prepare` has made of this result under that id, if there is one."""
+    file = _record_path(average, build_id)
     return TypeAdapter(PreparedExport).validate_json(file.read_bytes()) if file.is_file() else None
 
 
-def _file(average: ScratchAverage, build_id: str) -> Path:
+def _record_path(average: ScratchAverage, build_id: str) -> Path:
     return Path(average.path).with_name(f"{Path(build_id).name}.json")
 
 
 def prepare(
-    judge: Judge, average: ScratchAverage, *, scoring: bool
-) -> tuple[PreparedExport | Version, Judged | None]:
-    """Export a result, unless a version of it is known or proves the same. Score it if asked."""
-    session, config = judge.session, judge.config
+    context: EvaluationContext, average: ScratchAverage, scorer: GateScorer | None = None
+) -> tuple[PreparedExport | Version, ScoreResult | None]:
+    """Return a new export of a result, or the registered version that is the same model.
+
+    Its scores are returned with it if there is a `scorer`.
+    """
+    session, config, registry = context.session, context.config, context.registry
     model_code = session.code_hash(config.code, config.model_parts)
-    known = judge.registry.with_mark([identity.mark_of_key(average, model_code)])
+    known = registry.with_mark([identity.mark_of_key(average, model_code)])
     if known and not average.forced:
-        return known, judge.score_version(known, is_holder=False) if scoring else None
+        return known, scorer.score_version(known, is_holder=False) if scorer else None
 
     template = session.checkpoints.template(average.selection, config.average.section)
+    path = Path(average.path)
     exporter = Exporter(
-        Path(average.path), template, config.model_spec, judge.loader, judge.code, session.scratch
+        path, template, config.model_spec, context.loader, context.code, session.scratch
     )
-    earlier = judge.registry.with_tag(tags.KEY, average.key)
-    recording = Recording()
-    export, judged = _best_export(judge, exporter, recording if scoring else None)
-    twins = TwinSearch(judge, export, judged, recording.calls, average.forced)
+    earlier = registry.with_tag(tags.KEY, average.key)
+    attempts = _ExportAttempts(exporter, scorer, has_example=bool(config.model.example))
+    export, result = attempts.best_export()
+    calls = attempts.recorder.calls
+    matcher = VersionMatcher(context, scorer, export, result, calls, average.forced)
     for version in reversed(earlier):
-        is_twin, its_scores = twins.compare(version)
-        if is_twin:
+        is_same, versions_result = matcher.compare(version)
+        if is_same:
             shutil.rmtree(export.folder.parent)
-            return version, its_scores
+            return version, versions_result
 
     weights = identity.of_tensors(exporter.weights)
     newest = max((version.version for version in earlier), default=0)
@@ -82,62 +88,70 @@ def prepare(
             f"{kept}, and play no part in its scores."
         )
     build = Build(export.flavor, build_id, weights)
-    shipment = PreparedExport(str(export.folder), build, tuple(export.notices), model_code)
+    prepared = PreparedExport(str(export.folder), build, tuple(export.notices), model_code)
+    # The upload may be another task, which finds the export by this file.
     unfinished = export.folder.with_suffix(".json")
-    unfinished.write_text(json.dumps(dataclasses.asdict(shipment)))
-    unfinished.replace(_file(average, build_id))
-    return shipment, judged
+    unfinished.write_text(json.dumps(dataclasses.asdict(prepared)))
+    unfinished.replace(_record_path(average, build_id))
+    return prepared, result
 
 
-def _best_export(
-    judge: Judge, exporter: Exporter, recording: Recording | None
-) -> tuple[Export, Judged | None]:
-    """The first kind of export that does what the model does, and what the evaluator asks."""
-    first, *fallbacks = exporter.ways()
-    unfollowed: Export | None = None
-    try:
-        with status("Exporting the model"):
-            unfollowed = first()
-        if unfollowed.limit:
-            raise NotFollowedError(unfollowed.limit)
-        return _scored(judge, exporter, unfollowed, recording, strict=True)
-    except NotFollowedError as error:
-        obstacle, exporter.sent = str(error), error.call
+class _ExportAttempts:
+    """Tries the best flavor for a result, and falls back on a pickle."""
 
-    try:
-        if not fallbacks:
-            raise InputError(
-                f"The average cannot be exported: {obstacle}. Add model.factory, which returns "
-                "the nn.Module."
+    def __init__(self, exporter: Exporter, scorer: GateScorer | None, has_example: bool) -> None:
+        self._exporter, self._scorer, self._has_example = exporter, scorer, has_example
+        # The calls that the evaluator made on the export that was scored last.
+        self.recorder = CallRecorder()
+
+    def best_export(self) -> tuple[Export, ScoreResult | None]:
+        """Return the first export that does all that the model does and the evaluator asks.
+
+        If no pickle can be made either, a limited first export is kept, with a notice.
+        """
+        preferred, *fallbacks = self._exporter.ways()
+        first: Export | None = None
+        try:
+            with status("Exporting the model"):
+                first = preferred()
+            if first.limit:
+                raise NotEquivalentError(first.limit)
+            return self._scored(first, strict=True)
+        except NotEquivalentError as error:
+            obstacle, self._exporter.evaluator_call = str(error), error.call
+
+        try:
+            if not fallbacks:
+                raise InputError(
+                    f"The average cannot be exported: {obstacle}. Add model.factory, which returns "
+                    "the nn.Module."
+                )
+            with status("Exporting the model as a pickle"):
+                export = fallbacks[0]()
+        except InputError as error:
+            if first is None:
+                raise
+            why = f" A pickle would not have that limit, but failed: {error}" if fallbacks else ""
+            first.notices.append(f"This version falls short of the model: {obstacle}.{why}")
+            return self._scored(first, strict=False)
+        if first:
+            shutil.rmtree(first.folder.parent)
+        return self._scored(export, strict=True, obstacle=obstacle)
+
+    def _scored(
+        self, export: Export, strict: bool, obstacle: str = "the recipe has no model.example"
+    ) -> tuple[Export, ScoreResult | None]:
+        """Return an export with its scores. For a pickle, `obstacle` says why it is no pt2."""
+        is_pickle = export.flavor == PICKLE
+        if is_pickle:
+            export.notices.insert(
+                0,
+                f"The model was not exported as pt2 ({obstacle}), so it is a pickle with its code.",
             )
-        with status("Exporting the model as a pickle"):
-            export = fallbacks[0]()
-    except InputError as error:
-        if unfollowed is None:
-            raise
-        why = f" A pickle would not have that limit, but failed: {error}" if fallbacks else ""
-        unfollowed.notices.append(f"This version falls short of the model: {obstacle}.{why}")
-        return _scored(judge, exporter, unfollowed, recording, strict=False)
-    if unfollowed:
-        shutil.rmtree(unfollowed.folder.parent)
-    return _scored(judge, exporter, export, recording, strict=True, obstacle=obstacle)
-
-
-def _scored(
-    judge: Judge,
-    exporter: Exporter,
-    export: Export,
-    recording: Recording | None,
-    strict: bool,
-    obstacle: str = "the recipe has no model.example",
-) -> tuple[Export, Judged | None]:
-    if export.flavor == PICKLE:
-        notice = f"The model was not exported as pt2 ({obstacle}), so it is a pickle with its code."
-        export.notices.insert(0, notice)
-    if recording is None:
-        return export, None
-    recording.clear()
-    judged = judge.score_export(export, recording, strict)
-    if export.flavor == PICKLE and not judge.config.model.example and recording.calls:
-        exporter.serve_as_called(export, recording.calls[0])
-    return export, judged
+        if self._scorer is None:
+            return export, None
+        self.recorder.clear()
+        result = self._scorer.score_export(export, self.recorder, strict)
+        if is_pickle and not self._has_example and self.recorder.calls:
+            self._exporter.serve_as_called(export, self.recorder.calls[0])
+        return export, result

@@ -17,26 +17,30 @@ from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.opening import MLMODEL, open_checkpoint
 from avgtasks.formats.torch_write import add_mark
 from avgtasks.models import huggingface
-from avgtasks.models.answers import AS_EXPORTED, answers_of, compare, first_line
 from avgtasks.models.build import ModelSpec
 from avgtasks.models.calls import Call
-from avgtasks.models.example import Tryout, example_call, try_larger, try_out
-from avgtasks.models.export import needs_only_torch, save_program, size_check
-from avgtasks.models.exported import load_exported
-from avgtasks.models.imports import bundle, modules_of
+from avgtasks.models.dynamic_shapes import (
+    ShapeProbe,
+    example_call,
+    probe_larger_sizes,
+    probe_shapes,
+)
+from avgtasks.models.import_closure import bundle, modules_of
 from avgtasks.models.load import ModelLoader
+from avgtasks.models.output_diff import EXPORT_TOLERANCE, diff_outputs, run_calls, short_error
+from avgtasks.models.pt2_programs import load_exported, needs_only_torch, save_program, size_check
 from avgtasks.models.running import CPU, running
-from avgtasks.models.stored import loaded
+from avgtasks.models.shadow_run import NotEquivalentError
+from avgtasks.models.stored_scoring import load_temporarily
 from avgtasks.models.user_code import UserCode
-from avgtasks.models.witness import NotFollowedError
 from avgtasks.storage.copies import link, local_copy
 from avgtasks.storage.scratch import Scratch
 from avgtasks.tracking.flavors import pytorch, transformers
 from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS, WEIGHTS_ONLY, quiet
-from avgtasks.tracking.flavors.interface import Interface, UnservableError, interface_of
-from avgtasks.tracking.flavors.stored import stored_model
+from avgtasks.tracking.flavors.loading import stored_model
+from avgtasks.tracking.flavors.pytorch import ServingInterface, UnservableError, interface_of
 
-NAME = "the average"
+AVERAGE_NAME = "the average"
 
 
 @dataclasses.dataclass
@@ -69,7 +73,7 @@ class Exporter:
         self._path, self._template, self._spec = path, template, spec
         self._loader, self._code, self._scratch = loader, code, scratch
         # A call that the evaluator made, which may show more of the model than the example does.
-        self.sent: Call | None = None
+        self.evaluator_call: Call | None = None
 
     @property
     def weights(self) -> Checkpoint:
@@ -106,7 +110,7 @@ class Exporter:
     def _merged_adapter(self) -> Export:
         folder, model = self._new_folder(), self._model()
         if not hasattr(model, "save_pretrained"):
-            raise NotFollowedError("the adapter's base is not a transformers model")
+            raise NotEquivalentError("the adapter's base is not a transformers model")
         with (
             running(self._code, CPU, "Saving the merged model"),
             huggingface.without_progress_bars(),
@@ -122,7 +126,7 @@ class Exporter:
     def _as_transformers(self, folder: Path, architecture: str) -> Export:
         if self._loader:
             self._loader.release()
-        with running(self._code, CPU, f"Loading {NAME} with mlflow.transformers"):
+        with running(self._code, CPU, f"Loading {AVERAGE_NAME} with mlflow.transformers"):
             return Export(
                 folder, TRANSFORMERS, transformers.describe(folder, architecture, self._path)
             )
@@ -133,18 +137,18 @@ class Exporter:
         tryout, interface, notices = self._try_out(self._example)
         assert self._loader
         if self._loader.device_map:
-            raise NotFollowedError("the factory spreads the model over devices")
+            raise NotEquivalentError("the factory spreads the model over devices")
         if not tryout.takes_any_batch:
-            raise NotFollowedError("the model takes only its example's batch size")
+            raise NotEquivalentError("the model takes only its example's batch size")
         model = self._model()
-        with running(self._code, CPU, f"Exporting {NAME}"), quiet():
+        with running(self._code, CPU, f"Exporting {AVERAGE_NAME}"), quiet():
             try:
                 program = save_program(model, tryout, folder / pytorch.PROGRAM)
             except (MemoryError, OSError):
                 raise
             except Exception as error:
-                raise NotFollowedError(first_line(error)) from None
-            try_larger(self._code, model, tryout, size_check(program))
+                raise NotEquivalentError(short_error(error)) from None
+            probe_larger_sizes(self._code, model, tryout, size_check(program))
         is_self_contained = needs_only_torch(program)
         del model, program
         add_mark(folder / pytorch.PROGRAM)
@@ -156,19 +160,22 @@ class Exporter:
             try:
                 pytorch.check_loads_elsewhere(folder, self._code.folder)
             except InputError:
-                raise NotFollowedError("its program does not load without your code") from None
+                raise NotEquivalentError("its program does not load without your code") from None
         return Export(folder, PT2, notices, tryout.calls, limit)
 
-    def _check_program(self, folder: Path, tryout: Tryout) -> str | None:
+    def _check_program(self, folder: Path, tryout: ShapeProbe) -> str | None:
         """Raise if its outputs differ. Returns a clause if it takes fewer sizes than the model."""
-        stored = stored_model(folder, NAME, self._code, CPU, None, None)
+        stored = stored_model(folder, AVERAGE_NAME, self._code, CPU, None, None)
         assert stored
-        with loaded(stored, self._loader) as held, running(self._code, CPU, "Checking the export"):
-            answers = answers_of(held.model, tryout.calls, CPU)
-        comparison = compare(tryout.answers, answers, AS_EXPORTED)
-        if comparison.differed or not comparison.agreed:
-            raise NotFollowedError("its outputs are not those of the model")
-        errors = (rejection.error for rejection in comparison.rejections)
+        with (
+            load_temporarily(stored, self._loader) as held,
+            running(self._code, CPU, "Checking the export"),
+        ):
+            answers = run_calls(held.model, tryout.calls, CPU)
+        diff = diff_outputs(tryout.answers, answers, EXPORT_TOLERANCE)
+        if diff.differed or not diff.matched:
+            raise NotEquivalentError("its outputs are not those of the model")
+        errors = (failure.error for failure in diff.failures)
         return next((f"it rejects a size that the model takes: {error}" for error in errors), None)
 
     def pickle(self) -> Export:
@@ -189,7 +196,9 @@ class Exporter:
         return export
 
     def _on_missing_inputs(self, example: Call) -> list[str]:
-        if not (self.sent and len(self.sent.tensors()) > len(example.tensors())):
+        if not (
+            self.evaluator_call and len(self.evaluator_call.tensors()) > len(example.tensors())
+        ):
             return []
         return [
             "The evaluator gives the model more inputs than model.example has. A server takes "
@@ -216,9 +225,9 @@ class Exporter:
 
     def _try_out(
         self, example_for: Callable[[Any], Call]
-    ) -> tuple[Tryout, Interface | None, list[str]]:
+    ) -> tuple[ShapeProbe, ServingInterface | None, list[str]]:
         model = self._model()
-        tryout = try_out(self._code, model, example_for(model))
+        tryout = probe_shapes(self._code, model, example_for(model))
         try:
             return tryout, interface_of(model, tryout), []
         except UnservableError as error:
@@ -227,14 +236,14 @@ class Exporter:
 
     def _example(self, model: Any) -> Call:
         if self._spec.example:
-            return example_call(self._code, self._spec.example, model, self.sent)
+            return example_call(self._code, self._spec.example, model, self.evaluator_call)
         with running(self._code, CPU, f"Loading the exported program in {self._template.name}"):
             _, example = load_exported(local_copy(self._template.sources[0], self._scratch), CPU)
         if not example:
             raise InputError(f"{self._template.name} has no example inputs. Add model.example.")
         return Call(*example).copied_to(CPU)
 
-    def _with_templates_signature(self, interface: Interface) -> Interface:
+    def _with_templates_signature(self, interface: ServingInterface) -> ServingInterface:
         """The interface with the signature that a logged model had, which its clients know."""
         wrapper = self._template.wrapper
         if self._spec.factory or interface.layout or not wrapper:
@@ -244,7 +253,7 @@ class Exporter:
 
     def _model(self) -> Any:
         assert self._loader
-        return self._loader.load(plan_one(self.weights), NAME, on_cpu=True)
+        return self._loader.load(plan_one(self.weights), AVERAGE_NAME, on_cpu=True)
 
     def _new_folder(self) -> Path:
         """A place beside the result, as a later task may upload it."""

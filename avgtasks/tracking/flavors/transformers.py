@@ -18,14 +18,18 @@ from avgtasks.models import huggingface
 from avgtasks.models.placement import map_for, place
 from avgtasks.models.running import CPU
 from avgtasks.models.user_code import blamed
-from avgtasks.tracking.flavors import pipeline_parts
+from avgtasks.tracking.flavors import transformers_pipelines
 from avgtasks.tracking.flavors.common import (
     ENVIRONMENT_FILES,
     TRANSFORMERS,
     quiet,
     write_environment,
 )
-from avgtasks.tracking.flavors.pipeline_probe import loading_on_cpu, serving_problem, summary
+from avgtasks.tracking.flavors.transformers_pipelines import (
+    loading_on_cpu,
+    serving_problem,
+    summary,
+)
 
 # A served model ignores the parameters that its signature does not name.
 _TOP_K = ParamSchema([ParamSpec("top_k", "long", None)])
@@ -51,11 +55,11 @@ def describe(folder: Path, architecture: str, source: Path) -> list[str]:
     It gets the pyfunc flavor only if its pipeline loads and answers.
     """
     huggingface.library("transformers")
-    task = pipeline_parts.task_of(architecture)
+    task = transformers_pipelines.task_of(architecture)
     components, unloadable = _components(source, task)
     with blamed("Loading the average's config.json"):
         if task in _TRUNCATED and (tokenizer := components.get("tokenizer")) is not None:
-            longest = pipeline_parts.longest_input(folder / "model", architecture)
+            longest = transformers_pipelines.longest_input(folder / "model", architecture)
             tokenizer.model_max_length = min(tokenizer.model_max_length, longest or float("inf"))
     for name, component in components.items():
         component.save_pretrained(folder / "components" / name)
@@ -103,10 +107,10 @@ def _components(source: Path, task: str | None) -> tuple[dict[str, Any], dict[st
     """The tokenizer and processors that load, and the error of each one that does not."""
     components, unloadable = {}, {}
     with blamed("Reading the checkpoint's processor config"):
-        names = pipeline_parts.saved_in(source, task)
+        names = transformers_pipelines.saved_in(source, task)
     for name in names:
         try:
-            components[name] = pipeline_parts.load_component(name, source)
+            components[name] = transformers_pipelines.load_component(name, source)
         except Exception as error:
             unloadable[name] = summary(error)
     return components, unloadable
@@ -117,11 +121,13 @@ def _obstacle(
 ) -> str | None:
     """Why there is no pipeline to try."""
     for name, why in unloadable.items():
-        if task is None or name in pipeline_parts.needed_by(task):
+        if task is None or name in transformers_pipelines.needed_by(task):
             return f"the checkpoint's {name} does not load ({why})"
     if task is None:
         return f"MLflow has no task for {architecture}"
-    if missing := [name for name in pipeline_parts.needed_by(task) if name not in components]:
+    if missing := [
+        name for name in transformers_pipelines.needed_by(task) if name not in components
+    ]:
         lacking = " and no ".join(name.replace("_", " ") for name in missing)
         return f"the checkpoint has no {lacking} (give the Trainer a processing_class)"
     return None

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from avgtasks.errors import InputError
-from avgtasks.models.answers import sampled
-from avgtasks.models.batches import first_accepted, readings, to_device
-from avgtasks.models.calls import Call
+from avgtasks.models.calls import Call, first_accepted, possible_calls, to_device
+from avgtasks.models.output_diff import sample_output
 from avgtasks.models.running import CPU, reseeded, running
 from avgtasks.models.user_code import UserCode
 
@@ -27,7 +26,7 @@ Dimension = tuple[int, int]
 
 
 @dataclass
-class Tryout:
+class ShapeProbe:
     """What a model did with an example, and with the same at other sizes."""
 
     example: Call
@@ -64,7 +63,9 @@ def example_call(code: UserCode, function: str, model: nn.Module, sent: Call | N
         batch = code.resolve(function)()
     batch = pytree.tree_map_only(np.ndarray, torch.as_tensor, to_device(batch, CPU))
     is_empty = isinstance(batch, tuple | list) and not batch
-    candidates = [] if is_empty else [c.map(Tensor.detach) for c in readings(model, batch, CPU)]
+    candidates = (
+        [] if is_empty else [c.map(Tensor.detach) for c in possible_calls(model, batch, CPU)]
+    )
     if not (candidates and candidates[0].tensors()):
         raise InputError(
             f"{function} returned no batch. Return a tensor, or a tuple or dict of them."
@@ -93,10 +94,10 @@ def _with_optional_inputs(
 
 
 def _shapes(output: Any) -> dict[str, Any]:
-    return {path: getattr(part, "shape", None) for path, part in sampled(output).items()}
+    return {path: getattr(part, "shape", None) for path, part in sample_output(output).items()}
 
 
-def try_out(code: UserCode, model: nn.Module, example: Call) -> Tryout:
+def probe_shapes(code: UserCode, model: nn.Module, example: Call) -> ShapeProbe:
     """Call a model on the CPU with the example, and with it at other batch sizes and lengths."""
     calls, answers = [], []
 
@@ -104,7 +105,7 @@ def try_out(code: UserCode, model: nn.Module, example: Call) -> Tryout:
         accepted, output = _try(model, call)
         if accepted and call.is_plain():
             calls.append(call)
-            answers.append(sampled(output))
+            answers.append(sample_output(output))
         return accepted
 
     with running(code, CPU, "The model, given its example,"):
@@ -133,11 +134,13 @@ def try_out(code: UserCode, model: nn.Module, example: Call) -> Tryout:
                 variable |= group
                 groups.append(group)
                 for_export = _resized(for_export, group, max(size, 2))
-    return Tryout(example, output, calls, answers, takes_any_batch, variable, for_export, groups)
+    return ShapeProbe(
+        example, output, calls, answers, takes_any_batch, variable, for_export, groups
+    )
 
 
-def try_larger(
-    code: UserCode, model: nn.Module, tryout: Tryout, is_allowed: Callable[[Call], bool]
+def probe_larger_sizes(
+    code: UserCode, model: nn.Module, tryout: ShapeProbe, is_allowed: Callable[[Call], bool]
 ) -> None:
     """For each dimension, add the first larger size that is not allowed, if the model takes it.
 
@@ -160,7 +163,7 @@ def try_larger(
                     accepted, output = _try(model, call)
                 if accepted:
                     tryout.calls.append(call)
-                    tryout.answers.append(sampled(output))
+                    tryout.answers.append(sample_output(output))
                     return
                 if size > usual + 3:  # the model has that limit too
                     break

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from avgtasks.models.compare import paired_interval
+from avgtasks.models.bootstrap import paired_interval
 
 COUNT = 12_000
 

@@ -12,11 +12,11 @@ from avgtasks.engine.plan import Plan
 from avgtasks.engine.states import plan_one
 from avgtasks.formats.opening import MLMODEL, open_checkpoint
 from avgtasks.models.calls import Call
-from avgtasks.models.exported import as_evaluated, load_exported
 from avgtasks.models.load import ModelLoader
 from avgtasks.models.placement import place
+from avgtasks.models.pt2_programs import as_evaluated, load_exported
 from avgtasks.models.running import running
-from avgtasks.models.stored import StoredModel
+from avgtasks.models.stored_scoring import StoredModel
 from avgtasks.models.user_code import UserCode
 from avgtasks.tracking.flavors import pytorch, transformers
 from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS, WEIGHTS_ONLY, quiet

@@ -13,17 +13,17 @@ from avgtasks.models.running import CPU, reseeded
 
 # How far two outputs may differ, relative to their size. A graph may use other kernels than its
 # model does, while two exports of one behaviour use the same.
-AS_EXPORTED, AS_BEFORE = 1e-4, 1e-5
+EXPORT_TOLERANCE, SAME_FLAVOR_TOLERANCE = 1e-4, 1e-5
 _OUTPUT_ELEMENTS = 2**14
 
 
-class Rejection(NamedTuple):
+class FailedCall(NamedTuple):
     """A model's failure on a call, in a few words."""
 
     error: str
 
 
-Answer = dict[str, Any] | Rejection
+CallResult = dict[str, Any] | FailedCall
 
 
 class _Sample(NamedTuple):
@@ -32,7 +32,7 @@ class _Sample(NamedTuple):
     values: Tensor
 
 
-def sampled(output: Any) -> dict[str, Any]:
+def sample_output(output: Any) -> dict[str, Any]:
     """A model's output by the path to each part, with at most a sample of each tensor."""
     parts: dict[str, Any] = {}
     for path, leaf in pytree.tree_flatten_with_path(output)[0]:
@@ -49,14 +49,18 @@ def _sampled_leaf(leaf: Any) -> Any:
         return leaf
     # An object of the model's own, such as a dataclass: its tensors stand for it.
     attributes = getattr(leaf, "__dict__", {})
-    return sampled({name: part for name, part in attributes.items() if isinstance(part, Tensor)})
+    return sample_output(
+        {name: part for name, part in attributes.items() if isinstance(part, Tensor)}
+    )
 
 
-def agree(expected: Any, actual: Any, tolerance: float) -> bool:
+def outputs_match(expected: Any, actual: Any, tolerance: float) -> bool:
     """Whether two sampled outputs are the same, up to rounding."""
     if isinstance(expected, dict) and isinstance(actual, dict):
         same_parts = expected.keys() == actual.keys()
-        return same_parts and all(agree(expected[p], actual[p], tolerance) for p in expected)
+        return same_parts and all(
+            outputs_match(expected[p], actual[p], tolerance) for p in expected
+        )
     if not (isinstance(expected, _Sample) and isinstance(actual, _Sample)):
         return type(expected) is type(actual) and expected == actual
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
@@ -72,50 +76,52 @@ def agree(expected: Any, actual: Any, tolerance: float) -> bool:
     return torch.allclose(theirs, ours, rtol=tolerance, atol=tolerance * usual, equal_nan=True)
 
 
-def answer_of(model: nn.Module, call: Call, device: torch.device | None) -> Answer:
+def run_call(model: nn.Module, call: Call, device: torch.device | None) -> CallResult:
     """Make a call on a copy of its tensors, which go to `device` if one is given."""
     try:
         with torch.no_grad():
-            return sampled(call.copied_to(device).on(model))
+            return sample_output(call.copied_to(device).on(model))
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
-        return Rejection(first_line(error))
+        return FailedCall(short_error(error))
 
 
-def answers_of(model: nn.Module, calls: Sequence[Call], device: torch.device) -> list[Answer]:
+def run_calls(model: nn.Module, calls: Sequence[Call], device: torch.device) -> list[CallResult]:
     """Make each call, with the same random numbers. Call this while the recipe's code runs."""
     answers = []
     for call in calls:
         with reseeded(device):
-            answers.append(answer_of(model, call, device))
+            answers.append(run_call(model, call, device))
     return answers
 
 
 @dataclass
-class Comparison:
+class OutputDiff:
     """How a model did on the calls that another one answered."""
 
-    agreed: int
+    matched: int
     differed: int
-    rejections: list[Rejection]
+    failures: list[FailedCall]
 
 
-def compare(expected: Sequence[Answer], actual: Sequence[Answer], tolerance: float) -> Comparison:
-    comparison = Comparison(0, 0, [])
+def diff_outputs(
+    expected: Sequence[CallResult], actual: Sequence[CallResult], tolerance: float
+) -> OutputDiff:
+    diff = OutputDiff(0, 0, [])
     for ours, theirs in zip(expected, actual, strict=True):
-        if isinstance(ours, Rejection):
+        if isinstance(ours, FailedCall):
             continue
-        if isinstance(theirs, Rejection):
-            comparison.rejections.append(theirs)
-        elif agree(ours, theirs, tolerance):
-            comparison.agreed += 1
+        if isinstance(theirs, FailedCall):
+            diff.failures.append(theirs)
+        elif outputs_match(ours, theirs, tolerance):
+            diff.matched += 1
         else:
-            comparison.differed += 1
-    return comparison
+            diff.differed += 1
+    return diff
 
 
-def first_line(error: BaseException) -> str:
+def short_error(error: BaseException) -> str:
     """An error in a few words, for a notice."""
     lines = str(error).strip().splitlines() or ["no message"]
     return f"{type(error).__name__}: {lines[0][:160].rstrip('.: ')}"

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 import torch
 
-from avgtasks.models.answers import AS_EXPORTED, agree, sampled
-from avgtasks.models.calls import Recording
+from avgtasks.models.calls import CallRecorder
+from avgtasks.models.output_diff import EXPORT_TOLERANCE, outputs_match, sample_output
 
 X = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0))
 MASKED = X.masked_fill(X > 1, -1e9)
@@ -34,11 +34,11 @@ class Output:
     ],
 )
 def test_outputs_agree_only_up_to_rounding(ours, theirs, same):
-    assert agree(sampled(ours), sampled(theirs), AS_EXPORTED) == same
+    assert outputs_match(sample_output(ours), sample_output(theirs), EXPORT_TOLERANCE) == same
 
 
 def test_a_recording_is_bounded_and_has_a_shape_that_comes_late():
-    recording, model = Recording(), torch.nn.ReLU(inplace=True)
+    recording, model = CallRecorder(), torch.nn.ReLU(inplace=True)
     with recording.watching(model):
         for rows in [8] * 2000 + [3]:
             model(-torch.ones(rows))

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 
-def bridge(model: nn.Module, bundled: Mapping[str, ModuleType]) -> None:
+def alias_classes(model: nn.Module, bundled: Mapping[str, ModuleType]) -> None:
     """Change a loaded model in place. Call this while today's modules are imported."""
 
     @functools.cache

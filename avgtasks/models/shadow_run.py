@@ -14,28 +14,34 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from avgtasks.errors import InputError
-from avgtasks.models.answers import AS_EXPORTED, Rejection, agree, answer_of, sampled
 from avgtasks.models.calls import Call, intercepted
+from avgtasks.models.output_diff import (
+    EXPORT_TOLERANCE,
+    FailedCall,
+    outputs_match,
+    run_call,
+    sample_output,
+)
 from avgtasks.models.running import reseeded, same_random_numbers
 
 _FIRST_CALLS = 16
 
 
-class NotFollowedError(InputError):
+class NotEquivalentError(InputError):
     """A stored model cannot stand for today's in an evaluation. The message is a clause."""
 
     # The evaluator's call that showed it, if one did.
     call: Call | None = None
 
 
-class Follower(ABC):
+class ForwardInterceptor(ABC):
     """Gets the calls of a model's `forward`, and learns of its layers being run from elsewhere."""
 
     def __init__(self, model: nn.Module, stored: nn.Module) -> None:
         self._model, self._stored = model, stored
         self._layers = {id(layer) for layer in model.modules() if layer is not model}
         self._is_inside = False
-        self._failure: NotFollowedError | None = None
+        self._failure: NotEquivalentError | None = None
 
     @contextmanager
     def in_effect(self) -> Iterator[None]:
@@ -78,14 +84,14 @@ class Follower(ABC):
     def _is_in_train_mode(self) -> bool:
         return any(layer.training for layer in self._model.modules())
 
-    def _fail(self, clause: str, call: Call | None = None) -> NotFollowedError:
+    def _fail(self, clause: str, call: Call | None = None) -> NotEquivalentError:
         if self._failure is None:
-            self._failure = NotFollowedError(clause)
+            self._failure = NotEquivalentError(clause)
             self._failure.call = call
         return self._failure
 
 
-class Witness(Follower):
+class ShadowRun(ForwardInterceptor):
     """Today's model answers, and the stored one is held to that.
 
     A new export must be able to do all that the evaluator asks. Being made from this very code, it
@@ -108,10 +114,10 @@ class Witness(Follower):
         self._model.eval()
         for call in (*self._for_later, *examples):
             with reseeded(self._device):
-                theirs = answer_of(self._stored, call, self._device)
-            if not isinstance(theirs, Rejection):
+                theirs = run_call(self._stored, call, self._device)
+            if not isinstance(theirs, FailedCall):
                 with reseeded(self._device):
-                    self._hold_to(answer_of(self._model, call, self._device), theirs, call)
+                    self._hold_to(run_call(self._model, call, self._device), theirs, call)
 
     def _answer(self, forward: Any, call: Call) -> Any:
         if self._is_in_train_mode():
@@ -125,10 +131,10 @@ class Witness(Follower):
     def _compared(self, forward: Any, call: Call) -> Any:
         self._kinds.add(call.kind())
         with same_random_numbers(self._device):
-            theirs = answer_of(self._stored, call, None)
+            theirs = run_call(self._stored, call, None)
         output = call.on(forward)  # a call that is simply wrong fails here
-        if not isinstance(theirs, Rejection):
-            self._hold_to(sampled(output), theirs, call)
+        if not isinstance(theirs, FailedCall):
+            self._hold_to(sample_output(output), theirs, call)
         elif self._is_new:
             raise self._fail(f"it rejects a call of the evaluator's, with {theirs.error}", call)
         else:
@@ -147,12 +153,12 @@ class Witness(Follower):
             self._for_later.append(call.copied_to())
 
     def _hold_to(self, ours: Any, theirs: Any, call: Call) -> None:
-        if not agree(ours, theirs, AS_EXPORTED):
+        if not outputs_match(ours, theirs, EXPORT_TOLERANCE):
             raise self._fail("its outputs are not those of the factory's model", call)
         self.agreed += 1
 
 
-class Shell(Follower):
+class ForwardRedirect(ForwardInterceptor):
     """The stored model answers. Today's differs, so it lends its methods and computes nothing."""
 
     answered = 0

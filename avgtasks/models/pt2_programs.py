@@ -1,19 +1,101 @@
-"""Showing torch a pt2 archive as if it had been exported on the CPU.
-
-`torch.export.load` has no `map_location`. So the few records that name a device are written anew,
-in memory, behind the file's own bytes, and a new zip directory points to them.
-"""
+"""Writing a model as a pt2 program."""
 
 import copy
 import io
 import json
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export.passes import move_to_device_pass
+
+from avgtasks.models.calls import Call
+from avgtasks.models.dynamic_shapes import ShapeProbe
+from avgtasks.models.keys import tied_groups
+
+_TORCHS_OWN_OPERATORS = ("aten", "prims", "higher_order")
+
+
+def save_program(model: nn.Module, tryout: ShapeProbe, file: Path) -> ExportedProgram:
+    """Export a model that is on the CPU, with each dimension dynamic that it takes in any size."""
+    call = tryout.for_export.copied_to()
+    shapes = ShapesCollection()
+    for at, tensor in enumerate(call.tensors()):
+        axes = [axis for axis in range(tensor.dim()) if (at, axis) in tryout.variable]
+        shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
+    dynamic = shapes.dynamic_shapes(model, call.args, call.kwargs)
+    program = torch.export.export(model, call.args, call.kwargs, dynamic_shapes=dynamic)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    torch.export.save(program, file)
+    return program
+
+
+def size_check(program: ExportedProgram) -> Callable[[Call], bool]:
+    """A test of whether a call's sizes meet the conditions that tracing has put on them."""
+    guards = getattr(program.module(), "_guards_fn", lambda *inputs: None)
+
+    def is_allowed(call: Call) -> bool:
+        try:
+            guards(*call.leaves())
+        except AssertionError:
+            return False
+        return True
+
+    return is_allowed
+
+
+def needs_only_torch(program: ExportedProgram) -> bool:
+    """Whether the program names no operator, and no class of input or output, from elsewhere."""
+    for node in program.graph.nodes:
+        if node.op == "call_function":
+            namespace = getattr(node.target, "namespace", None)
+            if namespace is not None and namespace not in _TORCHS_OWN_OPERATORS:
+                return False
+    pending = [program.call_spec.in_spec, program.call_spec.out_spec]
+    while pending:
+        spec = pending.pop()
+        if spec.type not in (None, tuple, list, dict):
+            return False
+        pending += spec.children() if hasattr(spec, "children") else spec.children_specs
+    return True
+
+
+def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, Any]:
+    """A pt2 program as a module on the device, and its example inputs. This trusts the file.
+
+    The device on which it was exported need not exist here, and is not touched.
+    """
+    with opened_on_cpu(path) as file:
+        program = torch.export.load(cast(IO[bytes], file))
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        _move_weights(program.state_dict, device)
+        program = move_to_device_pass(program, device)
+        return as_evaluated(program.module()), program.example_inputs
+
+
+def _move_weights(state: dict[str, Any], device: torch.device) -> None:
+    """Move tied weights once. torch's own pass would copy them for each of their names."""
+    for names in tied_groups(state):
+        moved = state[names[0]].detach().to(device)
+        for name in names:
+            old = state[name]
+            is_parameter = isinstance(old, nn.Parameter)
+            state[name] = nn.Parameter(moved, old.requires_grad) if is_parameter else moved
+
+
+def as_evaluated(model: nn.Module) -> nn.Module:
+    """The model in eval mode. A graph has its mode built in, and would raise on `eval()`."""
+    if isinstance(model, torch.fx.GraphModule):
+        for module in model.modules():
+            module.training = False
+        vars(model)["eval"] = lambda: model
+    return model.eval()
+
 
 _GRAPH_AND_CONFIGS = ("models/*.json", "data/*/*_config.json", "serialized_exported_program.json")
 _TORCH_FILES = ("data/*/*.pt", "serialized_*.pt")

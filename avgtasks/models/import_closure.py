@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 
-from avgtasks.models.modules import is_library
+from avgtasks.models.isolated_imports import is_library
 from avgtasks.models.user_code import blamed
 from avgtasks.utils import limits
 from avgtasks.utils.lazy import torch

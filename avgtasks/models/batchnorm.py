@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from avgtasks.errors import InputError
-from avgtasks.models.batches import first_accepted, readings
+from avgtasks.models.calls import first_accepted, possible_calls
 from avgtasks.models.running import running
 from avgtasks.models.user_code import UserCode
 
@@ -35,7 +35,7 @@ def refresh(model: nn.Module, code: UserCode, batches: str, device: torch.device
     try:
         with running(code, device, f"Refreshing BatchNorm from {batches}"), torch.no_grad():
             for batch in code.resolve(batches)():
-                first_accepted(readings(model, batch, device), lambda call: call.on(model))
+                first_accepted(possible_calls(model, batch, device), lambda call: call.on(model))
     finally:
         for hook, (layer, momentum) in zip(hooks, momentums.items(), strict=True):
             hook.remove()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from avgtasks.models.exported import load_exported
+from avgtasks.models.pt2_programs import load_exported
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 

@@ -1,0 +1,101 @@
+"""What exporting and scoring share: the recipe's model, the registry, and a result's old inputs."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from avgtasks.engine.base_alignment import base_weights
+from avgtasks.engine.devices import resolve_device
+from avgtasks.engine.digests import Digests
+from avgtasks.engine.lora.applied import full_models, is_adapter
+from avgtasks.engine.names import weights_of
+from avgtasks.errors import InputError
+from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.formats.opening import MLMODEL
+from avgtasks.models.load import ModelLoader
+from avgtasks.models.stored_scoring import StoredModel
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import GateConfig
+from avgtasks.records import Average, Ref, Version
+from avgtasks.storage.copies import local_copy
+from avgtasks.storage.failures import NoAccessError
+from avgtasks.storage.source import Folder
+from avgtasks.tracking.flavors.loading import stored_model
+from avgtasks.tracking.registry import Registry
+
+
+class EvaluationContext:
+    """The recipe's code, model and device, and the registered versions as local folders.
+
+    `loader` makes the recipe's model, and is None if nothing describes one. `template` is one of
+    the result's inputs, normally the newest: its config, tokenizer and file format are reused.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        config: GateConfig,
+        loader: ModelLoader | None,
+        template: Checkpoint | None,
+    ) -> None:
+        self.session, self.config, self.loader, self.template = session, config, loader, template
+        self.code, self.device = session.code(config.code), resolve_device(config.average.device)
+        self.registry = Registry(session.connection, config.register.name)
+        self._folders: dict[str, Path | None] = {}
+
+    def folder_of(self, version: Version) -> Path | None:
+        """Return a local copy of a version's MLflow model folder, or None if it has none."""
+        if version.uri not in self._folders:
+            item = self.session.artifacts.open(version.uri)
+            is_model = isinstance(item, Folder) and MLMODEL in item.files
+            self._folders[version.uri] = (
+                local_copy(item, self.session.scratch) if is_model else None
+            )
+        return self._folders[version.uri]
+
+    def model_in(self, folder: Path | None, name: str) -> StoredModel | None:
+        """Return the model that is stored in a folder, or None if there are only weights."""
+        if folder is None:
+            return None
+        strategy = self.config.model.device_map
+        return stored_model(folder, name, self.code, self.device, self.loader, strategy)
+
+
+def surviving_input(
+    session: Session, average: Average, ref: Ref, section: str | None
+) -> Checkpoint | None:
+    """Return one of a result's inputs, or None if it was deleted or overwritten since.
+
+    An adapter that was merged with a base is returned applied to that base, which must still be
+    there too.
+    """
+    checkpoint = _open_if_unchanged(session, ref, lambda found: weights_of(found, section))
+    base_ref = average.selection.base
+    if not (checkpoint and base_ref and is_adapter(checkpoint, section)):
+        return checkpoint
+    base = _open_if_unchanged(session, base_ref, lambda found: base_weights(found, section))
+    return base and full_models([checkpoint], base, section)[0][0]
+
+
+def any_surviving_input(
+    session: Session, average: Average, section: str | None
+) -> Checkpoint | None:
+    """Return the newest of a result's inputs that is still there, if any is."""
+    for ref in reversed(average.selection.used):
+        if checkpoint := surviving_input(session, average, ref, section):
+            return checkpoint
+    return None
+
+
+def _open_if_unchanged(
+    session: Session, ref: Ref, weights_in: Callable[[Checkpoint], dict[str, Weight]]
+) -> Checkpoint | None:
+    """Open a checkpoint, or return None unless it is still there with the same weights."""
+    try:
+        checkpoint = session.checkpoints.open(ref.uri)
+        if ref.stamp and checkpoint.stamp == ref.stamp:
+            return checkpoint
+        return checkpoint if Digests().of(weights_in(checkpoint)) == ref.digest else None
+    except NoAccessError:
+        raise
+    except InputError:
+        return None
