@@ -1,30 +1,38 @@
-"""Saying what is going on: on one line of a terminal, or in plain lines for a log.
+"""Show what is going on: with a tqdm bar on a terminal, or in plain lines for a log.
 
-Nested blocks and threads share the line, and the newest block has it. A display of several lines
-would move the cursor up, over whatever user code has printed since.
+Only the newest block has its bar on show. A display of several lines would move the cursor up,
+over whatever the user's code has printed since.
 """
 
+import functools
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from avgtasks.redaction import redact
 
-_STATUS_FORMAT = "{desc}...{bar:0}"  # older tqdm cuts a line to fit only if it has a bar
-_BAR_FORMAT = (
-    "{desc} {percentage:3.0f}% |{bar:20}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
-)
-_USUAL_COLUMNS = 80
-# When a log first hears of something slow, and how often after that.
-_FIRST_REMINDER_SECONDS, _REMINDER_SECONDS = 15.0, 30.0
-
 # Takes the bytes that are done, and how many there are in all.
 Progress = Callable[[int, int], None]
+
+_STATUS_FORMAT = "{desc}...{bar:0}"  # older tqdm cuts a line to fit only if it has a bar
+_BYTES_FORMAT = (
+    "{desc} {percentage:3.0f}% |{bar:20}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
+)
+# A container's terminal may give its size as 0 by 0, and tqdm would draw nothing on it.
+_USUAL_COLUMNS = 80
+_USUAL_ROWS = 24
+# When a log first hears of something slow, and how often after that.
+_FIRST_REMINDER_SECONDS = 15.0
+_REMINDER_SECONDS = 30.0
+
+# The open bars of all threads, oldest first, and the lock for them and for the terminal.
+_bars: list[Any] = []
+_lock = threading.RLock()
 
 
 class _Log:
@@ -36,7 +44,7 @@ class _Log:
 
 @contextmanager
 def plain_lines(stream: TextIO, *, every_stage: bool) -> Iterator[None]:
-    """Without a terminal, report the stages to this stream. Only commands do so."""
+    """Report the stages to `stream` if there is no terminal. Only commands call this."""
     outer = _Log.stream, _Log.has_every_stage
     _Log.stream, _Log.has_every_stage = stream, every_stage
     try:
@@ -52,81 +60,111 @@ def status(text: str) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def progress_line(label: str) -> Iterator[Progress]:
-    """Show `label` while a block runs, and yield the callback for its progress."""
+def progress_line(label: str) -> AbstractContextManager[Progress]:
+    """Return a context that shows `label`, and yields the callback for its block's progress."""
     # A line break or an escape code in a file's name would move the cursor.
-    activity = _Activity("".join(char if char.isprintable() else " " for char in redact(label)))
-
-    def report(done: int, total: int) -> None:
-        activity.done, activity.total = min(done, total), total
-        _line.refresh(activity)
-
-    if tqdm := _tqdm_for(sys.stderr):
-        try:
-            _line.add(activity, tqdm, sys.stderr)
-            yield report
-        finally:
-            _line.remove(activity)
-    elif stream := _Log.stream:
-        if _Log.has_every_stage:
-            _line.say(f"{activity.label}...", stream)
-        with _reminders(activity, stream):
-            yield report
-    else:
-        yield report
+    label = "".join(char if char.isprintable() else " " for char in redact(label))
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    if is_terminal and _bar_class():
+        return _on_terminal(label)
+    if _Log.stream:
+        return _in_log(label, _Log.stream)
+    return nullcontext(lambda done, total: None)
 
 
 def tell(text: str) -> None:
-    """Give a command's user a line that stays. Flows in other programs have their log for it."""
+    """Print a line that stays, if this is a command. Other programs have the flow's log for it."""
     if _Log.stream:
-        _line.say(text, _Log.stream)
+        _print_line(text, _Log.stream)
 
 
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
-    """Say on standard error what a block waits for, if it takes long. Flows do so too."""
-    with _reminders(_Activity(f"Waiting for {what}"), sys.stderr):
+    """Say on standard error what a block waits for, if it takes long, in any program."""
+    with _reminders(_Stage(f"Waiting for {what}"), sys.stderr):
         yield
+
+
+@functools.cache
+def _bar_class() -> Any:
+    """Import tqdm, and return our kind of bar. Return None without tqdm, as on a bare GPU box."""
+    try:
+        from tqdm import tqdm  # type: ignore[import-untyped]
+    except ImportError:
+        return None
+
+    class Bar(tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # tqdm's monitor is a thread that never ends
+
+    # tqdm's own lock would fix multiprocessing's start method, which the user's code may set.
+    Bar.set_lock(_lock)
+    return Bar
 
 
 @contextmanager
-def _reminders(activity: "_Activity", stream: TextIO) -> Iterator[None]:
-    ended = threading.Event()
+def _on_terminal(label: str) -> Iterator[Progress]:
+    """Show a bar in place of the one before it, and bring that one back afterwards."""
+    columns, rows = _terminal_size()
+    with _lock:
+        if _bars:
+            _bars[-1].clear()
+        else:
+            # tqdm would draw over an unended print. A row of spaces wraps only after such a print.
+            sys.stderr.write(" " * columns)
+        bar = _bar_class()(
+            desc=label,
+            bar_format=_STATUS_FORMAT,
+            unit="B",
+            unit_scale=True,
+            smoothing=0,  # the rate is the mean since the start
+            mininterval=0,  # the averaging loop reports only ten times a second
+            miniters=0,
+            ascii=True,
+            ncols=columns - 1,  # a full row would wrap
+            nrows=rows,
+            position=0,
+            leave=False,
+        )
+        _bars.append(bar)
 
-    def remind() -> None:
-        pause = _FIRST_REMINDER_SECONDS
-        while not ended.wait(pause):
-            _line.say(activity.in_words(), stream)
-            pause = _REMINDER_SECONDS
+    def report(done: int, total: int) -> None:
+        with _lock:
+            if total and bar is _bars[-1]:
+                bar.total, bar.bar_format = total, _BYTES_FORMAT
+                bar.update(min(done, total) - bar.n)
 
-    threading.Thread(target=remind, daemon=True).start()
     try:
-        yield
+        yield report
     finally:
-        ended.set()
+        with _lock:
+            # Not `remove`: tqdm takes bars at the same position for equal.
+            _bars[:] = [other for other in _bars if other is not bar]
+            bar.close()
+            if _bars:
+                _bars[-1].refresh()
 
 
-def _tqdm_for(stream: TextIO | None) -> Any:
-    """Import tqdm if the stream is a terminal. Return None if it is not, or tqdm is missing."""
-    if stream is None or not stream.isatty():
-        return None
+def _terminal_size() -> tuple[int, int]:
     try:
-        from tqdm import tqdm  # type: ignore[import-untyped]
-    except ImportError:  # a bare GPU box
-        return None
-    return tqdm
+        columns, rows = os.get_terminal_size(sys.stderr.fileno())
+    except OSError:
+        columns, rows = 0, 0
+    return columns or _USUAL_COLUMNS, rows or _USUAL_ROWS
 
 
-@dataclass(eq=False)
-class _Activity:
+@dataclass
+class _Stage:
+    """Work that a log is reminded of. `done` and `total` count bytes, and are 0 if unknown."""
+
     label: str
-    # In bytes. The total is None for work that cannot be measured.
     done: int = 0
-    total: int | None = None
+    total: int = 0
     started: float = field(default_factory=time.monotonic)
 
-    def in_words(self) -> str:
+    def report(self, done: int, total: int) -> None:
+        self.done, self.total = min(done, total), total
+
+    def reminder(self) -> str:
         seconds = time.monotonic() - self.started
         if not (self.done and self.total):
             return f"{self.label} ({seconds:.0f} s so far)..."
@@ -137,89 +175,39 @@ class _Activity:
         )
 
 
-class _Painter:
-    """Draws on a terminal's current line.
-
-    It calls tqdm's static methods only. A tqdm object starts a thread for good, and fixes
-    multiprocessing's start method, which user code may want to set.
-    """
-
-    def __init__(self, tqdm: Any, terminal: TextIO) -> None:
-        self._terminal = terminal
-        self._format = tqdm.format_meter
-        self._overwrite = tqdm.status_printer(terminal)
-        # A full row of spaces wraps only if the cursor is mid-line, which saves an unended print.
-        terminal.write(" " * self._columns())
-
-    def draw(self, activity: _Activity) -> None:
-        text = self._format(
-            n=activity.done,
-            total=activity.total or 1,
-            unit="B",
-            unit_scale=True,
-            elapsed=time.monotonic() - activity.started,
-            ncols=(self._columns() or _USUAL_COLUMNS) - 1,
-            prefix=activity.label,
-            ascii=True,
-            bar_format=_BAR_FORMAT if activity.total else _STATUS_FORMAT,
-        )
-        self._overwrite(text)
-
-    def erase(self) -> None:
-        self._overwrite("")
-        print(end="\r", file=self._terminal, flush=True)
-
-    def _columns(self) -> int:
-        """Return the terminal's width, or 0 if it does not say."""
-        try:
-            return os.get_terminal_size(self._terminal.fileno()).columns
-        except OSError:
-            return 0
+@contextmanager
+def _in_log(label: str, stream: TextIO) -> Iterator[Progress]:
+    if _Log.has_every_stage:
+        _print_line(f"{label}...", stream)
+    stage = _Stage(label)
+    with _reminders(stage, stream):
+        yield stage.report
 
 
-class _SharedLine:
-    """The activities under way in this process, of which the newest is on show."""
+@contextmanager
+def _reminders(stage: _Stage, stream: TextIO) -> Iterator[None]:
+    """Print a line about `stage` now and then, from a thread that ends with the block."""
+    ended = threading.Event()
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._activities: list[_Activity] = []
-        self._painter: _Painter | None = None
+    def remind() -> None:
+        pause = _FIRST_REMINDER_SECONDS
+        while not ended.wait(pause):
+            _print_line(stage.reminder(), stream)
+            pause = _REMINDER_SECONDS
 
-    def add(self, activity: _Activity, tqdm: Any, terminal: TextIO) -> None:
-        with self._drawing():
-            self._activities.append(activity)
-            if self._painter is None:
-                self._painter = _Painter(tqdm, terminal)
-            self._painter.draw(activity)
-
-    def refresh(self, activity: _Activity) -> None:
-        with self._drawing():
-            if self._painter and activity is self._activities[-1]:
-                self._painter.draw(activity)
-
-    def say(self, text: str, stream: TextIO) -> None:
-        """Write a line that stays."""
-        with self._drawing():
-            if self._painter:
-                self._painter.erase()
-            print(redact(text), file=stream, flush=True)
-            if self._painter:
-                self._painter.draw(self._activities[-1])
-
-    def remove(self, activity: _Activity) -> None:
-        with self._drawing():
-            self._activities.remove(activity)
-            if self._activities:
-                self.refresh(self._activities[-1])
-            elif painter := self._painter:
-                self._painter = None
-                painter.erase()
-
-    @contextmanager
-    def _drawing(self) -> Iterator[None]:
-        """Hold the line for one thread. A terminal that has gone must not stop the work."""
-        with self._lock, suppress(OSError, ValueError):
-            yield
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
-_line = _SharedLine()
+def _print_line(text: str, stream: TextIO) -> None:
+    """Print a line above the bar, without secrets. A closed stream must not stop the work."""
+    # `tqdm.write` would draw every open bar again, and so the hidden ones too.
+    with _lock, suppress(OSError, ValueError):
+        if _bars:
+            _bars[-1].clear()
+        print(redact(text), file=stream, flush=True)
+        if _bars:
+            _bars[-1].refresh()

@@ -22,7 +22,7 @@ def command(script):
 def on_terminal(script, columns=80):
     """Return all that a script writes to a real terminal."""
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, columns))
+    termios.tcsetwinsize(theirs, (24 if columns else 0, columns))
     with subprocess.Popen(command(script), stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         output = b""
@@ -138,6 +138,21 @@ def test_the_process_is_left_as_it_was():
         assert threading.active_count() == 1
         multiprocessing.set_start_method("spawn")
     """)
+
+
+def test_a_line_that_stays_is_masked_and_brings_back_only_the_newest_bar():
+    output = on_terminal("""
+        with plain_lines(sys.stderr, every_stage=False), status("Outer"), status("Inner"):
+            tell("See https://me:hunter2@host")
+    """)
+    after = output.partition("\n")[2]
+    assert "hunter2" not in output
+    assert frames(after) == ["Inner...", "Outer..."]
+    assert screen(output)[0].startswith("See https://")
+
+
+def test_a_terminal_that_gives_no_size_gets_a_bar():
+    assert frames(on_terminal('with status("Working"): ...', columns=0)) == ["Working..."]
 
 
 def test_work_goes_on_without_tqdm():
