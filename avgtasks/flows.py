@@ -6,7 +6,7 @@ from avgtasks import tasks
 from avgtasks.orchestration.approval import already_asked, check_can_pause, wait_for_approval
 from avgtasks.orchestration.gpu_job import GpuJob, Mailbox, Order, warn_without_gpu
 from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
-from avgtasks.orchestration.parameters import masking_flow
+from avgtasks.orchestration.prefect_private import masking_flow
 from avgtasks.orchestration.sessions import flow_session
 from avgtasks.pipeline import driver
 from avgtasks.pipeline.driver import Built, Result, Stages

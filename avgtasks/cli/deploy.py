@@ -17,10 +17,10 @@ def prepare(arguments: Namespace) -> tuple[list[Any], str]:
 
     require_server(f"avgtasks {arguments.command}")  # before the slow imports
     from avgtasks import flows
-    from avgtasks.orchestration.deployments import for_recipe
+    from avgtasks.orchestration.deployments import build_deployments
 
     options = options_of(arguments, without="recipe")
-    deployments = for_recipe(recipe, flows.average_checkpoints, flows.gpu_job, **options)
+    deployments = build_deployments(recipe, flows.average_checkpoints, flows.gpu_job, **options)
     name = f"{deployments[-1].flow_name}/{deployments[-1].name}"
     schedule = f"on the schedule {arguments.cron!r} (UTC), " if arguments.cron else ""
     how = (

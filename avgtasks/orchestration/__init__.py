@@ -1,1 +1,1 @@
-"""The rest of Prefect: deployments, triggers, locks, the GPU job, Dask, and finding a session."""
+"""What the flows and tasks need of Prefect: its server, deployments, events, locks and workers."""

@@ -1,10 +1,15 @@
-"""A recipe as Prefect deployments, which need nothing but the installed package."""
+"""Turn a recipe into Prefect deployments, whose workers need only the installed package.
+
+The recipe is stored in the deployment's parameters, so it may hold no secret. Its code is stored
+in MLflow.
+"""
 
 import hashlib
 import logging
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +25,25 @@ from avgtasks.evaluators.command import check_script
 from avgtasks.evaluators.scripts import script_files
 from avgtasks.models.import_closure import bundle
 from avgtasks.models.user_code import module_of
-from avgtasks.orchestration import events
 from avgtasks.orchestration.approval import check_server_can_pause
-from avgtasks.orchestration.parameters import check_storable
-from avgtasks.orchestration.server import prefect_server
+from avgtasks.orchestration.events import TRAINING_FINISHED, resource_id
+from avgtasks.orchestration.server import server_client
 from avgtasks.orchestration.sessions import open_session
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import Code
+from avgtasks.redaction import secrets_in
 from avgtasks.tracking.address import WORKSPACE
 from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.results import Results
 from avgtasks.tracking.runs import check_source
 from avgtasks.utils.live_functions import LiveFunction
 
+# Prefect refuses these in a deployment's name.
+_FORBIDDEN_IN_NAMES = re.compile(r"[%&<>/]")
 
-def for_recipe(
+
+def build_deployments(
     recipe: Recipe,
     main_flow: prefect.Flow[..., Any],
     gpu_flow: prefect.Flow[..., Any],
@@ -48,32 +56,23 @@ def for_recipe(
     gpu_pool: str | None = None,
     gpu_timeout: float | None = None,
 ) -> list[RunnerDeployment]:
-    """Check the recipe and its imports, and store its modules. The main deployment is last."""
+    """Check the recipe and the servers, store the recipe's code, and return its deployments.
+
+    The main deployment is last. With `gpu_pool`, that of the GPU job comes before it.
+    """
     check_storable({"recipe": recipe.model_dump(), "dask": dask}, "A deployment")
-    name = name or re.sub(r"[%&<>/]", "-", recipe.registry.name)
+    name = name or _FORBIDDEN_IN_NAMES.sub("-", recipe.registry.name)
     needs_approval = bool(recipe.promote and recipe.promote.approval)
-    with prefect_server("A deployment") as client:
-        client.hello()
-        if needs_approval:
-            check_server_can_pause(client)
-        for wanted in filter(None, (pool, gpu_pool)):
-            try:
-                client.read_work_pool(wanted)
-            except ObjectNotFound:
-                raise InputError(
-                    f"There is no work pool {wanted!r}, only: "
-                    f"{listing(found.name for found in client.read_work_pools())}. "
-                    "Create it with `prefect work-pool create`."
-                ) from None
+    _check_server([wanted for wanted in (pool, gpu_pool) if wanted], needs_approval)
     with open_session(connection) as session:
         check_source(session.connection, recipe.source)
         check_can_register(session.connection)
-        address = _travelling_address(session)
+        address = _address_parameters(session)
         code = store_code(session, Code.of(recipe), recipe.registry.experiment)
-    travelling = recipe.model_copy(update={"code": code.location})
+    stored_recipe = recipe.model_copy(update={"code": code.location})
 
     parameters: dict[str, Any] = {
-        "recipe": travelling.model_dump(mode="json", exclude_defaults=True),
+        "recipe": stored_recipe.model_dump(mode="json", exclude_defaults=True),
         "connection": connection,
         "dask": dask,
         **address,
@@ -84,44 +83,87 @@ def for_recipe(
         parameters["gpu_deployment"] = f"{gpu_flow.name}/{name}"
         if gpu_timeout:
             parameters["gpu_timeout"] = gpu_timeout
-    resource = events.resource_id(recipe.registry.name)
-    after_training = DeploymentEventTrigger(
-        expect={events.EVENT},
-        match={"prefect.resource.id": resource},
-        parameters={
-            "run_id": {"__prefect_kind": "jinja", "template": "{{ event.payload.run_id }}"}
-        },
-    )
-    options = {"parameters": parameters, "triggers": [after_training], "tags": [resource]}
+    resource = resource_id(recipe.registry.name)
     # A slow run delays the next tick instead of racing it. A paused one keeps a slot of its own.
     slots = 2 if needs_approval else 1
-    main = _deployment(main_flow, name, pool, cron=cron, concurrency_limit=slots, **options)
+    main = _deployment(
+        main_flow,
+        name,
+        pool,
+        cron=cron,
+        concurrency_limit=slots,
+        parameters=parameters,
+        triggers=[_after_training(resource)],
+        tags=[resource],
+    )
     return [*deployments, main]
 
 
-def _travelling_address(session: Session) -> dict[str, str | None]:
-    """The flow's parameters that name MLflow. What a block says is left to the block."""
+def serve(deployments: list[RunnerDeployment]) -> None:
+    """Run the deployments on this machine until Ctrl-C."""
+    prefect.serve(*deployments, print_starting_message=False)
+
+
+def check_storable(parameters: dict[str, Any], needed_by: str) -> None:
+    """Raise if there is a secret in parameters that Prefect must store unmasked, for a worker."""
+    keys = dict.fromkeys(key.removeprefix("recipe.") for key, _ in secrets_in(parameters))
+    if keys:
+        raise InputError(
+            f"{needed_by} stores its recipe in Prefect, and there is a password or a token in "
+            f"{listing(keys)}. Put it in the `environment` of an MLflow Connection block, name "
+            "that with --connection, and have your code read the variable. A command can pass it "
+            """on as in: sh -c 'python eval.py "$1" --api-key "$API_KEY"' sh {path}\n"""
+            "If it is no secret, give its flag or key another name."
+        )
+
+
+def _check_server(pools: list[str], needs_approval: bool) -> None:
+    """Raise unless Prefect answers, has these work pools, and can pause a run if it must."""
+    with server_client("A deployment") as client:
+        client.hello()
+        if needs_approval:
+            check_server_can_pause(client)
+        for pool in pools:
+            try:
+                client.read_work_pool(pool)
+            except ObjectNotFound:
+                raise InputError(
+                    f"There is no work pool {pool!r}, only: "
+                    f"{listing(found.name for found in client.read_work_pools())}. "
+                    "Create it with `prefect work-pool create`."
+                ) from None
+
+
+def _address_parameters(session: Session) -> dict[str, str | None]:
+    """Return the flow's parameters that say where MLflow is, except what a block says."""
     address = session.connection.address
-    named: dict[str, str | None] = {"tracking_uri": None, **address.for_other_machines()}
+    parameters: dict[str, str | None] = {"tracking_uri": None, **address.for_other_machines()}
     if session.block:
-        named["tracking_uri"] = None
+        parameters["tracking_uri"] = None
     if "MLFLOW_REGISTRY_URI" in address.variables:
-        named.pop("registry_uri", None)
-    elif address.registry_uri and "registry_uri" not in named:
+        parameters.pop("registry_uri", None)
+    elif address.registry_uri and "registry_uri" not in parameters:
         logging.getLogger("avgtasks").warning(
             "MLFLOW_REGISTRY_URI has a secret, so the deployment does not store it. Set it on the "
             "workers, or in a connection block's environment."
         )
     if WORKSPACE in address.variables:
-        named.pop("workspace", None)
-    return named
+        parameters.pop("workspace", None)
+    return parameters
 
 
-def serve(deployments: list[RunnerDeployment]) -> None:
-    prefect.serve(*deployments, print_starting_message=False)
+def _after_training(resource: str) -> DeploymentEventTrigger:
+    """Return the trigger that starts a flow run for the event that `avgtasks trigger` sends."""
+    run_id = {"__prefect_kind": "jinja", "template": "{{ event.payload.run_id }}"}
+    return DeploymentEventTrigger(
+        expect={TRAINING_FINISHED},
+        match={"prefect.resource.id": resource},
+        parameters={"run_id": run_id},
+    )
 
 
 def _deployment(flow: Any, name: str, pool: str | None, **options: Any) -> RunnerDeployment:
+    """Return a deployment whose workers import the flow from the installed package."""
     try:
         return RunnerDeployment.from_flow(
             flow, name, work_pool_name=pool, entrypoint_type=EntrypointType.MODULE_PATH, **options
@@ -134,7 +176,11 @@ def _deployment(flow: Any, name: str, pool: str | None, **options: Any) -> Runne
 
 
 def store_code(session: Session, code: Code, experiment: str) -> Code:
-    """The same code, from a copy in MLflow that is known to import. None needs no copy."""
+    """Copy a recipe's modules and scripts to MLflow, and return the code that other machines use.
+
+    The copy is imported first, to show that it is complete. If the recipe has no files of its own,
+    nothing is stored.
+    """
     if code.is_stored:
         return code
     parts, folder = code.parts, session.code(code).folder
@@ -146,14 +192,13 @@ def store_code(session: Session, code: Code, experiment: str) -> Code:
             )
     copy = session.scratch.new_folder() / "code"
     bundle(folder, map(module_of, parts.functions), copy)
-    for script in script_files(folder, parts.commands, parts.task_paths):
-        if (inside := Path(os.path.normpath(script))).is_relative_to(folder):
-            (target := copy / inside.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(script, target)
+    _copy_scripts(script_files(folder, parts.commands, parts.task_paths), folder, copy)
     session.code(Code(str(copy), parts)).check()
     for command in parts.commands:
         check_script(copy, command, "below the recipe's code folder, which workers get")
-    if not (files := sorted(file for file in copy.rglob("*") if _is_source(file))):
+
+    files = sorted(file for file in copy.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    if not files:
         return Code(None, parts)
     contents = [(str(file.relative_to(copy)), file.read_bytes()) for file in files]
     digest = hashlib.sha256(repr(contents).encode()).hexdigest()
@@ -161,5 +206,11 @@ def store_code(session: Session, code: Code, experiment: str) -> Code:
     return Code(f"runs:/{run_id}/code", parts)
 
 
-def _is_source(file: Path) -> bool:
-    return file.is_file() and file.suffix != ".pyc"
+def _copy_scripts(scripts: Iterable[Path], folder: Path, copy: Path) -> None:
+    """Copy the scripts that lie below `folder` to the same places below `copy`."""
+    for script in scripts:
+        path = Path(os.path.normpath(script))
+        if path.is_relative_to(folder):
+            target = copy / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(script, target)

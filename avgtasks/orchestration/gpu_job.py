@@ -21,7 +21,8 @@ from prefect.states import Cancelled, Cancelling
 from pydantic import TypeAdapter
 
 from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.orchestration.parameters import check_storable
+from avgtasks.orchestration.deployments import check_storable
+from avgtasks.orchestration.prefect_private import call_sync
 from avgtasks.pipeline.driver import Built
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Recipe, Register
@@ -72,14 +73,13 @@ class GpuJob:
             mailbox = Mailbox(self.session, self.recipe.registry, model_id)
             mailbox.write_order(order)
             _cancel_orphans(client, self.deployment)
-            start: Any = run_deployment
-            child: FlowRun = start(
+            child: FlowRun = call_sync(
+                run_deployment,
                 self.deployment,
                 parameters={"mailbox": model_id, **parameters},
                 timeout=0,
                 idempotency_key=model_id,
                 tags=[f"{_PARENT}{flow_run.id}"],
-                _sync=True,
             )
             with waiting_for(f"the GPU job {child.name}"):
                 _wait(client, child, self.timeout)

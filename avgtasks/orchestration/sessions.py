@@ -1,4 +1,8 @@
-"""Opening a run's session, and how a task finds it."""
+"""Open a run's `Session`, and find the one that a task should use.
+
+In our flow, a task uses the flow's session. In a user's flow, the tasks of one flow run share a
+session. Anywhere else, each call has its own.
+"""
 
 import atexit
 import dataclasses
@@ -13,11 +17,11 @@ from uuid import UUID
 
 from prefect import Flow
 from prefect.client.schemas.objects import FlowRun, State
-from prefect.context import FlowRunContext
 from prefect.runtime import deployment
 
 from avgtasks.blocks import MlflowConnection
 from avgtasks.errors import InputError
+from avgtasks.orchestration.prefect_private import add_end_hook, call_sync, local_flow_run
 from avgtasks.pipeline.session import Session
 from avgtasks.storage.scratch import Scratch, cache_root
 from avgtasks.tracking.address import WORKSPACE, Address
@@ -25,10 +29,10 @@ from avgtasks.tracking.credentials import Credentials
 from avgtasks.tracking.timeouts import shorten_waits
 
 # Prefect copies the context into the threads of `.submit` and `.map`.
-_current: ContextVar[Session | None] = ContextVar("avgtasks_session", default=None)
+_current_session: ContextVar[Session | None] = ContextVar("avgtasks_session", default=None)
 # The sessions of users' own flows that are running, by flow run.
-_of_flow_runs: dict[UUID, Session] = {}
-_lock = threading.Lock()
+_user_flow_sessions: dict[UUID, Session] = {}
+_user_flow_lock = threading.Lock()
 
 
 def open_session(
@@ -37,14 +41,16 @@ def open_session(
     registry_uri: str | None = None,
     workspace: str | None = None,
 ) -> Session:
-    """A new session. Each address is the block's, else this process's, else the one given.
+    """Return a new session. `connection` names an MLflow Connection block.
 
-    A workspace is called the same on every machine, so the one given comes before the process's.
+    Each address is taken from the block, else from this process's environment, else from the
+    arguments. A workspace has the same name on every machine, so there the argument comes before
+    the environment.
     """
     address = Address.of_process()
     address = dataclasses.replace(address, registry_uri=address.registry_uri or registry_uri)
     if connection:
-        address = _from_block(connection, address)
+        address = _address_from_block(connection, address)
     elif tracking_uri and address.is_default:
         address = address.with_tracking_uri(tracking_uri)
     if workspace and workspace != address.workspace:
@@ -56,20 +62,23 @@ def open_session(
 @contextmanager
 def used_by_tasks(session: Session) -> Iterator[Session]:
     """Have the tasks and the flow that are called inside use this session."""
-    token = _current.set(session)
+    token = _current_session.set(session)
     try:
         yield session
     finally:
-        _current.reset(token)
+        _current_session.reset(token)
 
 
 @contextmanager
 def flow_session(**where: str | None) -> Iterator[Session]:
-    """The session of one of our flows: the command's that started it, or else its own."""
-    if (session := _current.get()) and not any(where.values()):
+    """Yield the session for one of our flows: that of the command that started it, or a new one.
+
+    `where` holds the arguments of `open_session`. If any is set, the session is always new.
+    """
+    if (session := _current_session.get()) and not any(where.values()):
         yield session
         return
-    if deployment.id:  # then the process is ours
+    if deployment.id:  # a deployed run has the process to itself, so it may change the environment
         shorten_waits()
     with open_session(**where) as session, used_by_tasks(session):
         yield session
@@ -77,44 +86,45 @@ def flow_session(**where: str | None) -> Iterator[Session]:
 
 @contextmanager
 def task_session() -> Iterator[Session]:
-    """The session of the flow run that a task is in. Away from any, one for this call alone."""
-    context = FlowRunContext.get()
-    if session := _current.get():
+    """Yield the session of the flow run that a task is in, or else one for this call alone."""
+    if session := _current_session.get():
         yield session
-    elif context and context.flow and context.flow_run and not context.detached:
-        yield _session_of(context.flow, context.flow_run)
+    elif running := local_flow_run():
+        yield _user_flow_session(*running)
     else:
         with Session(results=_results_until_exit(cache_root())) as session:
             yield session
 
 
-def _session_of(flow: Flow[..., Any], flow_run: FlowRun) -> Session:
-    with _lock:
-        if flow_run.id not in _of_flow_runs:
-            _of_flow_runs[flow_run.id] = Session(results=_results_until_exit(cache_root()))
-        if end_avgtasks_session not in flow.on_completion_hooks:
-            for add in (flow.on_completion, flow.on_failure, flow.on_cancellation, flow.on_crashed):
-                add(end_avgtasks_session)
-        return _of_flow_runs[flow_run.id]
+def _user_flow_session(flow: Flow[..., Any], flow_run: FlowRun) -> Session:
+    """Return the session of a user's flow run. The first call opens it."""
+    with _user_flow_lock:
+        if flow_run.id not in _user_flow_sessions:
+            _user_flow_sessions[flow_run.id] = Session(results=_results_until_exit(cache_root()))
+        add_end_hook(flow, end_avgtasks_session)
+        return _user_flow_sessions[flow_run.id]
 
 
 def end_avgtasks_session(flow: Flow[..., Any], flow_run: FlowRun, state: State) -> None:
-    """Let go of a flow run's session. It closes once no task that is still running has it."""
-    _of_flow_runs.pop(flow_run.id, None)
+    """Forget a flow run's session. It closes once no running task refers to it."""
+    _user_flow_sessions.pop(flow_run.id, None)
 
 
 @functools.cache
 def _results_until_exit(root: Path) -> Scratch:
-    """Where `average` leaves a result for its caller, who may use it at any later time."""
+    """Return the scratch space where `average` leaves results that its caller may use at any time.
+
+    `root` only serves as the cache's key, so that each cache folder gets its own.
+    """
     results = Scratch()
     atexit.register(results.close)
     return results
 
 
-def _from_block(name: str, process: Address) -> Address:
-    load: Any = MlflowConnection.load
+def _address_from_block(name: str, process: Address) -> Address:
+    """Return the process's address, with what the block called `name` sets in its place."""
     try:
-        block: MlflowConnection = load(name, _sync=True)
+        block: MlflowConnection = call_sync(MlflowConnection.load, name)
     except ValueError:
         raise InputError(
             f"Prefect has no MLflow Connection block called {name!r}. Save one with "

@@ -19,13 +19,10 @@ from avgtasks.utils import progress
 
 IMPATIENT = """
 import sys
+from avgtasks.cli import main
 from avgtasks.utils import progress
-from avgtasks.cli import libraries, main
 
-libraries.prepare_libraries()
-from avgtasks.orchestration import outages
-
-outages.RESTART_SECONDS, outages._LOOK_SECONDS, progress._FIRST_REMINDER_SECONDS = 3, 0.5, 1
+progress._FIRST_REMINDER_SECONDS = 0.5
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -114,7 +111,8 @@ def test_a_prefect_that_goes_for_good(proxied_team, proxy, prefect_server, tmp_p
             front.spoil("", lambda exchange: setattr(exchange, "drop", True), times=-1, before=True)
 
         proxy.spoil(moment, die)
-        with Process(command, tmp_path / "run", PREFECT_API_URL=f"{front.url}/api") as run:
+        settings = {"PREFECT_API_URL": f"{front.url}/api", "PREFECT_CLIENT_MAX_RETRIES": "1"}
+        with Process(command, tmp_path / "run", **settings) as run:
             assert run.child.wait(100) == 1
     log = run.log.read_text()
     assert f"Waiting for Prefect to answer at {front.url}" in log
