@@ -1,11 +1,7 @@
-"""MLflow's URIs as the files and folders that the readers take."""
+"""Opening `runs:/` and `models:/` URIs, and those of MLflow's stores, as files and folders."""
 
 import functools
 import re
-from pathlib import Path
-
-from mlflow.store.artifact.artifact_repository_registry import get_registered_artifact_repositories
-from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from avgtasks import storage
 from avgtasks.errors import InputError
@@ -17,11 +13,12 @@ from avgtasks.storage.remote import RemoteFolder
 from avgtasks.storage.scratch import Scratch
 from avgtasks.storage.source import Folder, Source
 from avgtasks.storage.stores import Stores
-from avgtasks.tracking import runs
+from avgtasks.tracking import mlflow_private, runs
 from avgtasks.tracking.connection import Connection
 from avgtasks.tracking.credentials import block_variables
-from avgtasks.tracking.repositories import Abilities, Repository, calling_location
+from avgtasks.tracking.repositories import ProxyFeatures, Repository, calling_location
 
+# runs:/RUN_ID/PATH, models:/MODEL_ID/PATH, a version by its number or alias, and a path in that.
 _RUN = re.compile(r"runs:/+([^/]+)(?:/(.*))?")
 _LOGGED_MODEL = re.compile(r"models:/(m-[0-9a-f]+)(?:/(.*))?")
 _REGISTERED = re.compile(r"models:/([^/@]+)(?:/(\d+|latest)|@([\w-]+))/?")
@@ -29,22 +26,22 @@ _IN_REGISTERED = re.compile(r"(models:/[^/@]+(?:/\d+|/latest|@[\w-]+))/(.+)")
 
 
 class Artifacts:
-    """One run's way into MLflow's artifact stores, and into every other store."""
+    """One run's access to MLflow's artifact stores, and to every other store."""
 
     def __init__(self, connection: Connection, downloads: Downloads, scratch: Scratch) -> None:
         self.connection, self.scratch, self._downloads = connection, scratch, downloads
-        self._proxies: dict[str, Abilities] = {}
+        self._proxies: dict[str, ProxyFeatures] = {}
         settings = functools.partial(block_variables, connection.address.variables)
         self._stores = Stores(downloads, self.open_if_known, settings)
 
     def open(self, uri: str) -> Source | Folder:
-        """The file or folder at a path or at any URI. Its name opens it again, on any worker."""
+        """Return the file or folder at a path or a URI. Its name opens it again, on any worker."""
         uris.refuse_secrets(uri)
         return self._stores.open(uri)
 
     def open_if_known(self, uri: str) -> Source | Folder | None:
-        """What MLflow's client finds at a URI; None if it has no client for the scheme."""
-        is_known = storage.scheme_of(uri) in get_registered_artifact_repositories()
+        """Open a URI with MLflow's client. Return None if MLflow does not know the scheme."""
+        is_known = mlflow_private.has_repository_for(storage.scheme_of(uri))
         return self._open_with_mlflow(uri) if is_known else None
 
     def open_folder(self, uri: str) -> Folder:
@@ -53,15 +50,14 @@ class Artifacts:
         return folder
 
     def root_folder(self, location: str, name: str) -> Folder:
-        """The folder at a store's own address, called by the URI that users know."""
+        """Return the folder at a location in a store. `name` is its URI as users know it."""
         repository = self._repository(location, name)
-        if isinstance(repository.client, LocalArtifactRepository):
-            path = Path(repository.client.artifact_dir)
+        if path := mlflow_private.local_folder_of(repository.client):
             return LocalFolder(path, name) if path.is_dir() else _EmptyFolder(name)
         return RemoteFolder(repository, "", name)
 
     def pinned(self, uri: str) -> str:
-        """The same model by its version number, which an alias's move cannot change."""
+        """Replace an alias or `latest` in a URI by the version that it stands for now."""
         if not (match := _REGISTERED.fullmatch(uri)):
             return uri
         name, version, alias = match.groups()
@@ -75,7 +71,7 @@ class Artifacts:
 
     def _repository(self, location: str, name: str) -> Repository:
         calling, doing = calling_location(self.connection, location), f"opening {name}"
-        # The outer one explains a missing package, whatever the store.
+        # `explained` reports a missing package, whatever the store.
         with explained(storage.scheme_of(location), doing), calling(doing):
             client = self.connection.repository(location)
         return Repository(client, calling, self._downloads, self.scratch, self._proxies)
@@ -97,8 +93,8 @@ class Artifacts:
         first, _, rest = (match[2] or "").partition("/")
         # As in MLflow, the path may start with the name of a model that the run logged.
         if first and first not in root.entries:
-            logged = runs.logged_models(self.connection, run)
-            if models := [m for m in logged if m.name == first and str(m.status) == "READY"]:
+            named = [m for m in runs.logged_models(self.connection, run) if m.name == first]
+            if models := [model for model in named if str(model.status) == "READY"]:
                 folder = self.root_folder(models[-1].artifact_location, f"{root.name}/{first}")
                 return _below(folder, rest)
         return _below(root, match[2])
@@ -128,12 +124,13 @@ class Artifacts:
         if (folder := self.root_folder(uri, name)).entries:
             return folder
         parent, _, last = uri.rpartition("/")
-        if parent.endswith((":", ":/")):
+        if parent.endswith((":", ":/")):  # the URI is a whole bucket
             return folder
         return self._repository(parent, name).file(last, name, None)
 
 
 def _below(folder: Folder, path: str | None) -> Source | Folder:
+    """Return what a relative path leads to."""
     item: Source | Folder = folder
     for name in filter(None, (path or "").split("/")):
         if not (isinstance(item, Folder) and name in item.entries):
@@ -143,7 +140,7 @@ def _below(folder: Folder, path: str | None) -> Source | Folder:
 
 
 class _EmptyFolder(Folder):
-    """A local store has no folder for a run that logged nothing."""
+    """The artifacts of a run that logged none, for which a local store has no folder."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""One run's client of MLflow: a quick check of the address, and plain errors."""
+"""One run's client of MLflow: quick checks of the server, retries, and plain errors."""
 
 import logging
 import re
@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,20 +14,21 @@ import requests
 import tenacity
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.utils.credentials import get_default_host_creds
-from mlflow.utils.rest_utils import http_request
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, root_cause
+from avgtasks.tracking import mlflow_private
 from avgtasks.tracking.address import Address
-from avgtasks.tracking.credentials import (
-    block_variables,
-    signed_in,
-)
+from avgtasks.tracking.credentials import block_variables, signed_in
 from avgtasks.utils.progress import waiting_for
 
 T = TypeVar("T")
-_CHECK_TIMEOUT_SECONDS, _GIVEN_UP_SECONDS = 4, 45
+_PING_SECONDS = 4
+# A call that fails after this long has used up MLflow's retries, so the server is probably down.
+_SLOW_FAILURE_SECONDS = 45
+# An error page from a gateway can be very long.
+_DETAIL_CHARACTERS = 400
+_ID_OF_NO_MODEL = "m-" + "0" * 32
+# The errors of these libraries come through MLflow's client unchanged.
 _STORE_LIBRARIES = ("botocore", "boto3", "sqlalchemy", "urllib3")
 _SET_URI = "Set MLFLOW_TRACKING_URI to the server or database that holds your runs."
 _CREDENTIALS = (
@@ -35,7 +37,7 @@ _CREDENTIALS = (
 
 
 class Connection:
-    """Nothing is opened before the first call."""
+    """A client of MLflow at one address. It is opened on first use."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -44,14 +46,14 @@ class Connection:
 
     @contextmanager
     def client(self, doing: str) -> Iterator[MlflowClient]:
-        """The client, signed in. A failure inside says that it came while `doing` this."""
+        """Yield the client, signed in. An error inside says that it came while `doing` this."""
         with self.calling(doing):
             with self._lock:
                 client = self._client = self._client or _open(self.address)
             yield client
 
     def check(self) -> None:
-        """Fail now if the address is wrong."""
+        """Raise if the address is wrong."""
         with self.client("opening the store"):
             return
 
@@ -68,21 +70,24 @@ class Connection:
                 yield
         except MlflowException as error:
             if error.error_code == "ENDPOINT_NOT_FOUND":
-                raise _lacks_endpoint(self.address.tracking_uri, str(error.message)) from None
-            if time.monotonic() - started > _GIVEN_UP_SECONDS:
-                self._client = None  # so later calls ask for its health, and do not wait as long
-            raise _refused(doing, error.get_http_status_code(), _detail(error)) from None
+                raise _missing_endpoint_error(
+                    self.address.tracking_uri, str(error.message)
+                ) from None
+            if time.monotonic() - started > _SLOW_FAILURE_SECONDS:
+                self._client = None  # so that the next call starts with a ping, which fails sooner
+            raise _error_for_status(doing, error.get_http_status_code(), _detail(error)) from None
         except requests.RequestException as error:
-            status = 503 if error.response is None else error.response.status_code
-            raise _refused(doing, status, str(error)) from None
+            reply = error.response
+            status = HTTPStatus.SERVICE_UNAVAILABLE if reply is None else reply.status_code
+            raise _error_for_status(doing, status, str(error)) from None
         except Exception as error:
             if type(error).__module__.partition(".")[0] not in _STORE_LIBRARIES:
                 raise
-            raise _refused(doing, 503, str(error)) from None
+            raise _error_for_status(doing, HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
 
     def repository(self, location: str) -> Any:
-        """MLflow's client of the artifact store at a location. Use it inside `calling`."""
-        return get_artifact_repository(location, tracking_uri=self.address.tracking_uri)
+        """Return MLflow's client of the artifact store at a location. Use it inside `calling`."""
+        return mlflow_private.repository_at(location, self.address.tracking_uri)
 
     def create(
         self,
@@ -92,8 +97,8 @@ class Connection:
     ) -> T:
         """Make a call that creates something, and retry it, which MLflow's client does not.
 
-        Such a call may have worked and lost its reply. `existing` finds what it made; without
-        that, a retry can leave an empty twin.
+        A failed call may have worked and only lost its reply. `existing` finds what it made.
+        Without that, a retry can leave an empty duplicate.
         """
         attempts = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(UnavailableError),
@@ -103,7 +108,8 @@ class Connection:
         )
         try:
             for attempt in attempts:
-                if attempt.retry_state.attempt_number > 1 and (found := existing()) is not None:
+                is_retry = attempt.retry_state.attempt_number > 1
+                if is_retry and (found := existing()) is not None:
                     return found
                 with attempt, self.client(doing) as client:
                     created = call(client)
@@ -115,19 +121,22 @@ class Connection:
 
 
 def _open(address: Address) -> MlflowClient:
+    """Return a client, or raise at once if the address cannot work."""
     uri, registry_uri = address.tracking_uri, address.registry_uri or address.tracking_uri
     if registry_uri.startswith(("databricks-uc", "uc:")):
         raise InputError(
             "Unity Catalog cannot search versions by tag, so a rerun could not find its version. "
             "Set MLFLOW_REGISTRY_URI to another MLflow registry."
         )
-    if re.fullmatch(r"[\w.-]+:\d+(/.*)?", uri):
+    is_host_and_port = re.fullmatch(r"[\w.-]+:\d+(/.*)?", uri)
+    if is_host_and_port:
         raise InputError(f"MLFLOW_TRACKING_URI is {uri}. Put http:// or https:// in front.")
     # MLflow would create an empty store, and then report that the run does not exist.
     path = uri.removeprefix("sqlite:///").partition("?")[0]
-    if ":" not in path and not uri.startswith("databricks") and not Path(path).exists():
+    is_on_disk = ":" not in path and not uri.startswith("databricks")
+    if is_on_disk and not Path(path).exists():
         raise InputError(f"There is no MLflow store at {path}. {_SET_URI}")
-    # Where the two are the same, the later name stays.
+    # One server for both is pinged once, and the message names MLFLOW_TRACKING_URI.
     for server, name in {registry_uri: "MLFLOW_REGISTRY_URI", uri: "MLFLOW_TRACKING_URI"}.items():
         try:
             if is_server(server):
@@ -146,13 +155,14 @@ def _open(address: Address) -> MlflowClient:
 )
 def _ping(uri: str) -> None:
     """Ask for the server's health. MLflow's own retries would take four minutes to give up."""
-    credentials, timeout = get_default_host_creds(uri), _CHECK_TIMEOUT_SECONDS
-    http_request(credentials, "/health", "GET", max_retries=0, retry_codes=(), timeout=timeout)
+    mlflow_private.get_from_server(
+        uri, "/health", max_retries=0, retry_codes=(), timeout=_PING_SECONDS
+    )
 
 
 @contextmanager
 def best_effort() -> Iterator[None]:
-    """Surround what a run can do without, such as a deletion that its account may not make."""
+    """Turn an error into a warning, for steps that a run can do without, such as a deletion."""
     try:
         yield
     except AvgtasksError as error:
@@ -168,7 +178,7 @@ def is_missing(error: MlflowException) -> bool:
 
 
 def every_page(search: Callable[..., Any], *args: Any, **options: Any) -> Iterator[Any]:
-    """Every result of one of MLflow's paged searches."""
+    """Yield every result of one of MLflow's paged searches."""
     token = None
     while True:
         page = search(*args, **options, page_token=token)
@@ -177,7 +187,7 @@ def every_page(search: Callable[..., Any], *args: Any, **options: Any) -> Iterat
             return
 
 
-def _lacks_endpoint(uri: str, detail: str) -> InputError:
+def _missing_endpoint_error(uri: str, detail: str) -> InputError:
     if "logged-models" not in detail:
         return InputError(f"{uri} is not an MLflow server. {_SET_URI}")
     return InputError(
@@ -188,32 +198,34 @@ def _lacks_endpoint(uri: str, detail: str) -> InputError:
 
 
 def _detail(error: MlflowException) -> str:
-    """Where no reply came, MLflow's message buries the reason under the URL and its retries."""
+    """Return why a call failed."""
+    # If no reply came, MLflow's message buries the reason under the URL and its retries.
     if isinstance(error.__context__, requests.ConnectionError | requests.Timeout):
         return f"it does not answer ({root_cause(error)})"
     return str(error.message)
 
 
-def _refused(doing: str, status: int, detail: str) -> AvgtasksError:
-    message = f"MLflow failed while {doing}: {detail[:400].rstrip('.')}."
-    if status == 401:
+def _error_for_status(doing: str, status: int, detail: str) -> AvgtasksError:
+    """Return the error for an HTTP status, with advice on what to do."""
+    message = f"MLflow failed while {doing}: {detail[:_DETAIL_CHARACTERS].rstrip('.')}."
+    if status == HTTPStatus.UNAUTHORIZED:
         return AvgtasksError(f"{message} {_CREDENTIALS}")
-    if status == 403:
+    if status == HTTPStatus.FORBIDDEN:
         return AvgtasksError(f"{message} {_CREDENTIALS} Check that account's permissions too.")
-    if status >= 500 or status in (408, 429):
+    is_busy = status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+    if is_busy or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return UnavailableError(f"{message} Check the server and its store, then run again.")
     return InputError(f"{message} Correct that, then run again.")
 
 
-_NO_MODEL = "m-" + "0" * 32
-
-
 def check_can_register(connection: Connection) -> None:
+    """Raise if MLflow could not register a result. This writes nothing, and precedes the work."""
     with connection.client("asking for logged models") as client:
         try:
-            client.get_logged_model(_NO_MODEL)
+            client.get_logged_model(_ID_OF_NO_MODEL)
         except MlflowException as error:
-            if error.error_code == "ENDPOINT_NOT_FOUND" or error.get_http_status_code() >= 500:
+            is_down = error.get_http_status_code() >= HTTPStatus.INTERNAL_SERVER_ERROR
+            if is_down or error.error_code == "ENDPOINT_NOT_FOUND":
                 raise
     registry = connection.address.registry_uri
     if registry and is_server(registry) and not _shares_database(connection, registry):

@@ -1,4 +1,4 @@
-"""The MLflow runs and logged models that hold results."""
+"""Creating the MLflow runs and logged models that hold results, and labelling those runs."""
 
 import math
 import re
@@ -8,29 +8,31 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
-from mlflow.entities import LoggedModelOutput, Metric, Param, RunStatus, RunTag
+from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
 from avgtasks.records import Verdict, Version
-from avgtasks.tracking import tags, timeouts
+from avgtasks.tracking import mlflow_private, tags, timeouts
 from avgtasks.tracking.cleanup import abandoned_models, delete_model
 from avgtasks.tracking.connection import Connection, best_effort, is_server
 
+# The most that MLflow stores of a param's value, and of a run's name.
 _PARAM_CHARACTERS = 6000
+_RUN_NAME_CHARACTERS = 250
 
 
-def _now() -> int:
+def _now_in_milliseconds() -> int:
     return int(time.time() * 1000)
 
 
 class Results:
-    """What avgtasks keeps in one experiment, which is created on first use."""
+    """The runs and logged models that avgtasks keeps in one experiment, created on first use."""
 
     def __init__(self, connection: Connection, experiment: str) -> None:
         self._connection, self._experiment = connection, experiment
 
     def find_experiment(self) -> str | None:
-        """The experiment's id, if it exists. Raises if it has been deleted."""
+        """Return the experiment's id, or None if there is none yet. Raise if it is deleted."""
         name = self._experiment
         with self._connection.client(f"opening experiment {name!r}") as client:
             experiment = client.get_experiment_by_name(name)
@@ -49,14 +51,14 @@ class Results:
 
     @contextmanager
     def new_run(self, name: str, model: str | None = None) -> Iterator[str]:
-        """Start a run and give its id. It ends as finished or, after an error, as failed."""
+        """Start a run and yield its id. It ends as finished or, after an error, as failed."""
         experiment = self._experiment_id()
-        marks = {tags.SCHEMA: str(tags.CURRENT_SCHEMA), "mlflow.source.name": "avgtasks"}
+        run_tags = {tags.SCHEMA: str(tags.CURRENT_SCHEMA), "mlflow.source.name": "avgtasks"}
         if model:
-            marks[tags.MODEL] = model
+            run_tags[tags.MODEL] = model
         run = self._connection.create(
             "starting a run",
-            lambda client: client.create_run(experiment, tags=marks, run_name=name),
+            lambda client: client.create_run(experiment, tags=run_tags, run_name=name),
         )
         try:
             yield run.info.run_id
@@ -70,9 +72,7 @@ class Results:
 
     def _end_run(self, run_id: str, status: str) -> None:
         with self._connection.client("ending a run") as client:
-            # set_terminated would print the run's address on standard output.
-            store = client._tracking_client.store
-            store.update_run_info(run_id, RunStatus.from_string(status), _now(), None)
+            mlflow_private.end_run(client, run_id, status, _now_in_milliseconds())
 
     def log(
         self,
@@ -83,12 +83,13 @@ class Results:
         folder: Path | None = None,
         note: str | None = None,
     ) -> None:
+        """Add metrics, params, a folder's files and a description (`note`) to a run."""
         finite = {name: value for name, value in (metrics or {}).items() if not math.isinf(value)}
         texts = {name: str(value)[:_PARAM_CHARACTERS] for name, value in (params or {}).items()}
         with self._connection.client(f"logging to run {run_id}") as client:
             client.log_batch(
                 run_id,
-                [Metric(name, value, _now(), 0) for name, value in finite.items()],
+                [Metric(name, value, _now_in_milliseconds(), 0) for name, value in finite.items()],
                 [Param(name, text) for name, text in texts.items()],
                 synchronous=True,
             )
@@ -98,17 +99,19 @@ class Results:
                 self._upload(client.get_run(run_id).info.artifact_uri, folder)
 
     def _upload(self, location: str, folder: Path) -> None:
-        # The client's own calls keep one store for each id, whichever server it came from.
+        # `client.log_artifacts` caches a store for each id, and would mix up two servers' runs.
         with timeouts.uploading():
             self._connection.repository(location).log_artifacts(str(folder))
 
     def new_model(
-        self, name: str, run_id: str | None = None, marks: dict[str, str] | None = None
+        self, name: str, run_id: str | None = None, model_tags: dict[str, str] | None = None
     ) -> str:
-        experiment, legal = self._experiment_id(), re.sub(r"""[/:.%"']""", "_", name)
+        """Create an empty logged model, and return its id."""
+        experiment = self._experiment_id()
+        legal_name = re.sub(r"""[/:.%"']""", "_", name)  # MLflow refuses these characters
         model = self._connection.create(
             "creating a logged model",
-            lambda client: client.create_logged_model(experiment, legal, run_id, marks),
+            lambda client: client.create_logged_model(experiment, legal_name, run_id, model_tags),
         )
         return str(model.model_id)
 
@@ -117,6 +120,7 @@ class Results:
             self._upload(client.get_logged_model(model_id).artifact_location, folder)
 
     def finalize_model(self, run_id: str, model_id: str) -> None:
+        """Mark a logged model as ready, and as an output of its run."""
         with self._connection.client("finalizing the model") as client:
             client.finalize_logged_model(model_id, "READY")
         outputs = [LoggedModelOutput(model_id, 0)]
@@ -126,12 +130,12 @@ class Results:
 
     @contextmanager
     def mailbox(self) -> Iterator[str]:
-        """A logged model where machines that share no disk leave files for each other."""
+        """Yield the id of a temporary logged model, through which two machines exchange files."""
         experiment = self._experiment_id()
         with best_effort():
             for abandoned in abandoned_models(self._connection, experiment):
                 delete_model(self._connection, abandoned)
-        model_id = self.new_model("avgtasks-temporary", marks={tags.TEMPORARY: "true"})
+        model_id = self.new_model("avgtasks-temporary", model_tags={tags.TEMPORARY: "true"})
         try:
             yield model_id
         finally:
@@ -139,7 +143,7 @@ class Results:
                 delete_model(self._connection, model_id)
 
     def stored_code(self, digest: str, folder: Path) -> str:
-        """The id of a run that holds this folder. The same code is stored once."""
+        """Return the id of a run that holds this folder of code. The same code is stored once."""
         with self._connection.client("looking for the recipe's code") as client:
             same = f"tags.`{tags.CODE}` = '{digest}'"
             if found := client.search_runs([self._experiment_id()], same, max_results=1):
@@ -152,7 +156,7 @@ class Results:
 
 
 def outcome_label(verdict: Verdict, alias: str | None) -> str:
-    """A verdict in a few words."""
+    """Return a verdict in a few words."""
     if verdict.needs:
         return f"waiting for {verdict.needs}"
     if verdict.repeated:
@@ -169,25 +173,26 @@ def run_name(model: str, number: int | None, outcome: str) -> str:
 def label_run(
     connection: Connection, version: Version, outcome: str, links: dict[str, str] | None = None
 ) -> None:
-    """Say on a version's run what became of it. A name that a person has given it stays."""
+    """Tag and rename a version's run after its outcome. A name that a person gave it stays."""
     if not version.run_id:
         return
     with best_effort(), connection.client(f"labelling run {version.run_id}") as client:
         run = client.get_run(version.run_id)
         found = run.data.tags
-        if tags.SCHEMA not in found:  # another tool's
+        if tags.SCHEMA not in found:  # another tool's run
             return
         labels = {tags.MODEL: version.name, tags.VERSION: str(version.version)}
         labels |= {tags.OUTCOME: outcome, **(links or {})}
-        earlier = run_name(version.name, version.version, found.get(tags.OUTCOME, ""))
-        if run.info.run_name in (f"{version.name}-average", earlier):
-            labels["mlflow.runName"] = run_name(version.name, version.version, outcome)[:250]
+        earlier_name = run_name(version.name, version.version, found.get(tags.OUTCOME, ""))
+        if run.info.run_name in (f"{version.name}-average", earlier_name):
+            new_name = run_name(version.name, version.version, outcome)
+            labels["mlflow.runName"] = new_name[:_RUN_NAME_CHARACTERS]
         batch = [RunTag(tag, value) for tag, value in labels.items()]
         client.log_batch(version.run_id, tags=batch, synchronous=True)
 
 
 def run_url(connection: Connection, run_id: str) -> str | None:
-    """A run's page in MLflow's UI. None where MLflow is a database."""
+    """Return the URL of a run's page in MLflow's UI, or None if there is no server."""
     address = connection.address
     if not (address.public_uri and is_server(address.public_uri)):
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mlflow.utils.environment import _mlflow_conda_env, _PythonEnv
+from avgtasks.tracking.mlflow_private import write_environment_files
 
 # The values of the tag `avgtasks.flavor`.
 WEIGHTS_ONLY, PT2, PICKLE, TRANSFORMERS = "weights-only", "pt2", "pickle", "transformers"
@@ -40,5 +40,4 @@ def write_environment(folder: Path, packages: Iterable[str]) -> None:
     """Write the files from which a server builds the model's environment."""
     pinned = requirements(packages)
     (folder / "requirements.txt").write_text("\n".join(pinned))
-    _mlflow_conda_env(folder / "conda.yaml", additional_pip_deps=pinned, install_mlflow=False)
-    _PythonEnv.current().to_yaml(folder / "python_env.yaml")
+    write_environment_files(folder, pinned)

@@ -15,7 +15,6 @@ from typing import Any
 import mlflow.pyfunc
 import torch
 from mlflow.models import Model, ModelSignature
-from mlflow.models.utils import _save_example
 from mlflow.types import Schema, TensorSpec
 from torch import nn
 
@@ -33,6 +32,7 @@ from avgtasks.tracking.flavors.common import (
     write_environment,
 )
 from avgtasks.tracking.flavors.pyfunc_loader import named_outputs, to_numpy
+from avgtasks.tracking.mlflow_private import save_input_example
 
 PROGRAM = "data/model.pt2"
 # A process keeps the first module of a name, so a changed loader needs a new one.
@@ -152,7 +152,7 @@ def add_interface(folder: Path, interface: ServingInterface) -> None:
     model = Model.load(folder)
     model.signature = interface.signature
     with quiet():
-        _save_example(model, interface.example, str(folder))
+        save_input_example(model, interface.example, folder)
     if interface.layout:
         (folder / pyfunc_loader.LAYOUT).write_text(json.dumps(interface.layout))
         (folder / _LOADER_FOLDER).mkdir()

@@ -5,7 +5,6 @@ import shutil
 from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import mlflow.pyfunc
@@ -30,6 +29,7 @@ from avgtasks.tracking.flavors.transformers_pipelines import (
     serving_problem,
     summary,
 )
+from avgtasks.tracking.mlflow_private import default_pipeline_signature
 
 # A served model ignores the parameters that its signature does not name.
 _TOP_K = ParamSchema([ParamSpec("top_k", "long", None)])
@@ -161,10 +161,8 @@ def _flavor(task: str | None, architecture: str, components: dict[str, Any]) -> 
 
 
 def _with_pyfunc(model: Model, folder: Path, task: str) -> Model:
-    from mlflow.transformers.signature import infer_or_get_default_signature
-
     with quiet():
-        usual = infer_or_get_default_signature(SimpleNamespace(task=task))
+        usual = default_pipeline_signature(task)
     model.signature = usual
     if task in _PARAMS:
         model.signature = ModelSignature(usual.inputs, usual.outputs, _PARAMS[task])
