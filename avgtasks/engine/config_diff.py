@@ -1,26 +1,31 @@
-"""The configuration and the class names that are saved with some weights, as flat tables."""
+"""Comparing the configs, class names and vocabularies that are saved with the inputs' weights.
+
+Weights with equal shapes can always be averaged, but the result is useless if their rows stand for
+different tokens or classes, or if the models were configured differently.
+"""
 
 import posixpath
 import reprlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from avgtasks.engine import vocabularies
-from avgtasks.engine.vocabularies import Rows, names_rows, rows_of
+from avgtasks.engine.vocabularies import Rows, Vocabularies, is_name_table, row_difference, rows_of
 from avgtasks.errors import InputError, listing
-from avgtasks.formats.checkpoint import Checkpoint, Opener
+from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.pickles import PickledCall
 from avgtasks.formats.sections import as_mapping, is_tensor
 from avgtasks.storage.source import read_json
-from avgtasks.utils import limits
 
+# The entries of a torch file that hold settings.
 _SETTINGS_ENTRIES = set(
     "hyper_parameters hyperparameters hyperparams hparams config cfg args model_args model_config "
     "model_cfg model_kwargs train_args opt arch architecture".split()
 )
-_CONFIG_NAMES = ("config", "params.", "args.")
+_CONFIG_FILE_WORDS = ("config", "params.", "args.")
+# The keys of safetensors metadata in which kohya names an adapter's base.
 _METADATA_SETTINGS = ("ss_base_model_version", "ss_sd_model_name", "modelspec.architecture")
 # A key is bookkeeping if it ends in one of these: where, when and with what it was written.
 _BOOKKEEPING = tuple(
@@ -29,34 +34,41 @@ _BOOKKEEPING = tuple(
     "distributed_rank world_size run_name run_id exp_name experiment_name job_id use_cache "
     "inference_mode init_method so_far".split()
 )
-_PLACES = tuple(
+# So is a key that ends in one of these, unless its value is a number, as that of `drop_path` is.
+_LOCATIONS = tuple(
     "dir directory folder path file root url uri output out name project load save".split()
 )
-_PROGRESS = ("_consumed_", "_skipped_", "_best_", "_current_")
-_KEPT = ("base_model_name_or_path", "model_name")
+_PROGRESS_PREFIXES = ("_consumed_", "_skipped_", "_best_", "_current_")
+_NEVER_BOOKKEEPING = ("base_model_name_or_path", "model_name")
+# PEFT writes these sets as lists, in any order.
 _UNORDERED = ("target_modules", "target_parameters", "modules_to_save", "exclude_modules")
-# Of a pickled module, an OmegaConf node or an optimizer called `opt`. They hold no settings.
+# These belong to a pickled module, an OmegaConf node or an optimizer, and hold no settings.
 _INTERNALS = {"_modules", "_parameters", "_buffers", "_parent", "_metadata", "param_groups"}
-_MOST_NODES, _DEEPEST = 50_000, 8
+# A pickle may hold any amount of data, or a cycle. Real configs stay far below these bounds.
+_MOST_NODES = 50_000
+_DEEPEST = 8
+_SETTINGS_SHOWN = 12
 
 
 @dataclass
-class Description:
-    """Settings and tables of names, each by a dotted key."""
+class FlatConfig:
+    """The settings and the tables of names in one file, each under a dotted key."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     names: dict[str, Rows] = field(default_factory=dict)
-    # Of the libraries that wrote the settings. A newer one adds keys that mean no change.
+    # The versions of the libraries that wrote the settings.
     versions: dict[str, Any] = field(default_factory=dict)
     _nodes: int = 0
 
     def add(self, node: Any, path: tuple[str, ...], *, is_settings: bool) -> None:
-        """Take in a tree. Outside of settings, only tables of names and settings are looked for."""
+        """Record what a tree holds. Its plain values count only if they lie within settings."""
         self._nodes += 1
         if self._nodes > _MOST_NODES or len(path) > _DEEPEST or is_tensor(node):
             return
-        node, key, label = _unwrapped(node), path[-1].lower() if path else "", ".".join(path)
-        rows = rows_of(_plain(node)) if names_rows(key) else {}
+        node = _unwrapped(node)
+        key = path[-1].lower() if path else ""
+        label = ".".join(path)
+        rows = rows_of(_plain(node)) if is_name_table(key) else {}
         if rows and min(rows) <= len(rows):  # ids start low, unlike counts of tokens
             self.names[label] = rows
         elif key.rstrip("_").endswith("version"):
@@ -72,7 +84,7 @@ class Description:
 
 
 def _unwrapped(node: Any) -> Any:
-    """What an OmegaConf node stands for."""
+    """Return the value of an OmegaConf node, or any other node as it is."""
     if isinstance(node, PickledCall) and node.kind.startswith("omegaconf."):
         state = as_mapping(node) or {}
         return state.get("_content", state.get("_val"))
@@ -80,10 +92,11 @@ def _unwrapped(node: Any) -> Any:
 
 
 def _plain(node: Any, depth: int = 2) -> Any:
-    """Data as JSON would hold it, with None for other objects and for what lies deeper."""
+    """Return data as JSON would hold it, with None for other objects and for what lies deeper."""
     node = _unwrapped(node)
     if isinstance(node, str | int | float):
-        return node if node == node else "NaN"
+        is_nan = node != node  # as a number, it would differ from itself in every comparison
+        return "NaN" if is_nan else node
     if depth and isinstance(node, list | tuple):
         return [_plain(item, depth - 1) for item in node]
     if depth and (mapping := as_mapping(node)):
@@ -93,88 +106,75 @@ def _plain(node: Any, depth: int = 2) -> Any:
 
 
 def _is_bookkeeping(path: tuple[str, ...], value: Any) -> bool:
-    key = f"_{path[-1].lower()}"
-    if key[1:] in _KEPT:
+    """Whether a setting only records where, when or with what a checkpoint was written."""
+    key = path[-1].lower()
+    if key in _NEVER_BOOKKEEPING:
         return False
-    if key.startswith(_PROGRESS):
-        return True
-    is_place = not isinstance(value, int | float)  # `drop_path` is a number
-    endings = _BOOKKEEPING + _PLACES if is_place else _BOOKKEEPING
-    if key == "_name" and len(path) > 2:  # as in `cfg.model.name`; at the top, it is the run's
-        endings = ()
+    is_progress = f"_{key}".startswith(_PROGRESS_PREFIXES)
     is_logging = any(part.startswith(("wandb", "logg", "mlflow")) for part in path)
-    is_private = key.startswith("__") and key not in ("__target_", "__class_name")
-    is_rank = key == "_rank" and path[0] == "args" and len(path) == 2
-    return is_logging or is_private or is_rank or key.endswith(tuple(f"_{e}" for e in endings))
+    # Hydra and diffusers name the model's class with these two.
+    is_private = key.startswith("_") and key not in ("_target_", "_class_name")
+    is_process_rank = key == "rank" and path[:-1] == ("args",)
+    if is_progress or is_logging or is_private or is_process_rank:
+        return True
+    if key == "name" and len(path) > 2:  # as in `cfg.model.name`; nearer the top, it is the run's
+        return False
+    endings = _BOOKKEEPING if isinstance(value, int | float) else _BOOKKEEPING + _LOCATIONS
+    return any(f"_{key}".endswith(f"_{ending}") for ending in endings)
 
 
-def describe(checkpoint: Checkpoint) -> dict[str, Description]:
-    """What each of a checkpoint's parts and config files says, by its path."""
-    found: dict[str, Description] = {}
+def _configs_of(checkpoint: Checkpoint) -> dict[str, FlatConfig]:
+    """Return what each of a checkpoint's parts and config files holds, by its path."""
+    found: dict[str, FlatConfig] = {}
+    read_already = set()
     for path, part in (checkpoint.parts or {"": checkpoint}).items():
-        own = found[path if len(checkpoint.parts) > 1 else ""] = Description()
+        config = FlatConfig()
+        found[path if len(checkpoint.parts) > 1 else ""] = config
         metadata = {key: part.metadata[key] for key in _METADATA_SETTINGS if key in part.metadata}
         for document in (part.config, part.adapter_config, metadata):
-            own.add(document or {}, (), is_settings=True)
+            config.add(document or {}, (), is_settings=True)
         if part.pickled:
-            own.add(part.pickled.root, (), is_settings=False)
-    read_already = {
-        posixpath.join(path, "config.json" if part.config is not None else "adapter_config.json")
-        for path, part in (checkpoint.parts or {"": checkpoint}).items()
-        if part.shards
-    }
+            config.add(part.pickled.root, (), is_settings=False)
+        if part.shards:  # a Hugging Face folder
+            name = "config.json" if part.config is not None else "adapter_config.json"
+            read_already.add(posixpath.join(path, name))
+
     for path, open_file in checkpoint.sidecars.items():
         name = posixpath.basename(path)
-        is_config = name.endswith(".json") and any(word in name for word in _CONFIG_NAMES)
+        is_config = name.endswith(".json") and any(word in name for word in _CONFIG_FILE_WORDS)
         if is_config and path not in read_already and name != "tokenizer_config.json":
-            with suppress(InputError):  # it is only copied, so it need not be an object
+            with suppress(InputError):  # the file is only copied, so it may hold anything
                 document = read_json(open_file())
-                found.setdefault(path, Description()).add(document, (), is_settings=True)
+                found.setdefault(path, FlatConfig()).add(document, (), is_settings=True)
     return found
 
 
-_ROWS_SHOWN = 3
-_UNPARSED = (AttributeError, LookupError, RecursionError, RuntimeError, TypeError, ValueError)
-
-
 def differences(checkpoints: Sequence[Checkpoint]) -> list[str]:
-    """Notices about tokens, class names and settings that are not those of the newest input."""
+    """Return notices about tokens, class names and settings that differ from the newest input's."""
     *older, newest = checkpoints
-    ours, tokenizers = describe(newest), _Tokenizers(newest.sidecars)
-    # By subject: the inputs that differ from the newest, each with what it has instead.
-    rows: dict[str, dict[str, str]] = {}
-    values: dict[str, str] = {}
+    ours, vocabularies = _configs_of(newest), Vocabularies(newest.sidecars)
+    # For each table of names, how each input's differs from the newest's.
+    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    # For each setting, its values in the first input that differs and in the newest.
+    settings: dict[str, str] = {}
     for other in older:
-        theirs = describe(other)
-        found = {
-            f"tokens or labels ({path})": difference
-            for path, difference in tokenizers.differences(other.sidecars)
-        }
+        theirs = _configs_of(other)
+        for path, difference in vocabularies.differences(other.sidecars):
+            rows[f"tokens or labels ({path})"][other.name] = difference
         for path in [path for path in ours if path in theirs]:
             place = f"{path}: " if path else ""
             for key, difference in _name_differences(theirs[path], ours[path]):
-                found[f"class or token names ({place}{key})"] = difference
-            for key, own, newest_value in _setting_differences(theirs[path], ours[path]):
-                values.setdefault(
-                    place + key, f"{own} in {other.name}, {newest_value} in the newest"
-                )
-        for subject, difference in found.items():
-            rows.setdefault(subject, {})[other.name] = difference
+                rows[f"class or token names ({place}{key})"][other.name] = difference
+            for key, their_value, our_value in _setting_differences(theirs[path], ours[path]):
+                both = f"{their_value} in {other.name}, {our_value} in the newest"
+                settings.setdefault(place + key, both)
     notices = [_rows_notice(subject, by_input) for subject, by_input in rows.items()]
-    if values:
-        shown = listing((f"{key} ({both})" for key, both in sorted(values.items())), 12)
-        notices.append(f"The configs differ in {shown}; the newest's is kept.")
+    if settings:
+        shown = (f"{key} ({both})" for key, both in sorted(settings.items()))
+        notices.append(
+            f"The configs differ in {listing(shown, _SETTINGS_SHOWN)}; the newest's is kept."
+        )
     return notices
-
-
-def token_difference(model: Checkpoint, base: Checkpoint) -> tuple[str, str] | None:
-    """A tokenizer's file in which a model differs from its base, and how. Labels may differ."""
-
-    def tokenizer_files(checkpoint: Checkpoint) -> dict[str, Opener]:
-        files = checkpoint.sidecars.items()
-        return {path: file for path, file in files if not vocabularies.names_labels(path)}
-
-    return next(_Tokenizers(tokenizer_files(base)).differences(tokenizer_files(model)), None)
 
 
 def _rows_notice(subject: str, by_input: Mapping[str, str]) -> str:
@@ -187,91 +187,22 @@ def _rows_notice(subject: str, by_input: Mapping[str, str]) -> str:
     )
 
 
-def _row_difference(theirs: Rows, ours: Rows, *, shared_only: bool = False) -> str | None:
-    """The first few rows that have other names, or None if there are none."""
-    rows = theirs.keys() & ours.keys() if shared_only else theirs.keys() | ours.keys()
-    differing = sorted(row for row in rows if theirs.get(row) != ours.get(row))
-
-    def name(table: Rows, row: int) -> str:
-        return reprlib.repr(table[row]) if row in table else "unused"
-
-    shown = (f"id {row} is {name(theirs, row)} instead of {name(ours, row)}" for row in differing)
-    return listing(shown, _ROWS_SHOWN) if differing else None
-
-
-def _name_differences(theirs: Description, ours: Description) -> Iterator[tuple[str, str]]:
+def _name_differences(theirs: FlatConfig, ours: FlatConfig) -> Iterator[tuple[str, str]]:
+    """Yield the key of each table of names that differs, and how it does."""
     said = set()  # `id2label` and `label2id` say the same
     for key in [key for key in ours.names if key in theirs.names]:
-        difference = _row_difference(theirs.names[key], ours.names[key])
+        difference = row_difference(theirs.names[key], ours.names[key])
         if difference and difference not in said:
             said.add(difference)
             yield key, difference
 
 
-def _setting_differences(theirs: Description, ours: Description) -> Iterator[tuple[str, str, str]]:
-    """Each key whose values differ, with both as text. A missing key counts as None."""
+def _setting_differences(theirs: FlatConfig, ours: FlatConfig) -> Iterator[tuple[str, str, str]]:
+    """Yield each key whose values differ, with both as text. A missing key counts as None."""
     keys = theirs.settings.keys() & ours.settings.keys()
+    # A newer library adds keys that mean no change, so a missing key counts only within a version.
     if keys and theirs.versions == ours.versions:
         keys = theirs.settings.keys() | ours.settings.keys()
     for key in keys:
         if (own := theirs.settings.get(key)) != (newest := ours.settings.get(key)):
             yield key, reprlib.repr(own), reprlib.repr(newest)
-
-
-class _Tokenizers:
-    """The newest input's vocabularies. A file is parsed only if another input's bytes differ."""
-
-    def __init__(self, newest: Mapping[str, Opener]) -> None:
-        self._folders = vocabularies.files_by_folder(newest)
-        self._bytes: dict[Opener, bytes] = {}
-
-    def differences(self, other: Mapping[str, Opener]) -> Iterator[tuple[str, str]]:
-        """For each folder whose vocabulary is not the newest's, a file and the difference."""
-        for folder, files in vocabularies.files_by_folder(other).items():
-            if folder in self._folders and (found := self._compare(files, self._folders[folder])):
-                name, difference = found
-                yield posixpath.join(folder, name), difference
-
-    def _compare(
-        self, theirs: Mapping[str, Opener], ours: Mapping[str, Opener]
-    ) -> tuple[str, str] | None:
-        """The first file that shows a difference, and that difference."""
-        own = {name: _read(opener) for name, opener in theirs.items()}
-        for opener in set(ours.values()) - self._bytes.keys():
-            self._bytes[opener] = _read(opener)
-        newest = {name: self._bytes[opener] for name, opener in ours.items()}
-        if own == newest:
-            return None
-        tables = [{name: _parse(name, data) for name, data in f.items()} for f in (own, newest)]
-        a, b = ({name: rows for name, rows in found.items() if rows} for found in tables)
-        for name in [name for name in b if name in a]:
-            # Versions of transformers differ in which tokens of the vocabulary they also list here.
-            is_partial = name in ("tokenizer_config.json", "added_tokens.json")
-            if difference := _row_difference(a[name], b[name], shared_only=is_partial):
-                return name, difference
-        # One tokenizer may be saved in different files.
-        difference = _row_difference(_merged(a), _merged(b), shared_only=True)
-        return (listing(b), difference) if difference else None
-
-
-def _read(opener: Opener) -> bytes:
-    source = opener()
-    return source.read(0, source.size) if source.size <= limits.METADATA_BYTES else b""
-
-
-def _parse(name: str, data: bytes) -> Rows:
-    """A file's rows; none if it only has the name of such a file."""
-    reader = vocabularies.reader_for(name)
-    try:
-        return reader(data) if reader else {}
-    except (StopIteration, *_UNPARSED):
-        return {}
-
-
-def _merged(tables: Mapping[str, Rows]) -> Rows:
-    """One tokenizer's rows. Some tokenizers shift sentencepiece's ids, so those do not count."""
-    merged: Rows = {}
-    for name in sorted(tables, key=lambda name: (name == "tokenizer.json", "added" in name)):
-        if not name.endswith((".model", ".spm", ".tiktoken")) and not name.startswith("dict"):
-            merged |= tables[name]
-    return merged

@@ -1,8 +1,8 @@
-"""What identifies a set of weights, whatever file they are in.
+"""Hashing and comparing sets of weights, whatever file they are in.
 
-Registered versions store these digests, so their definition never changes: a tensor's hash is the
-SHA-256 of the SHA-256s of its blocks of 65,536 elements in row-major order, and a digest is the
-SHA-256 of the JSON list of [name, dtype, shape, hash], sorted by name.
+Registered versions store these digests, so their definition never changes. A tensor's hash is the
+SHA-256 of the SHA-256s of its blocks of 65,536 elements in row-major order. A digest is the SHA-256
+of the JSON list of [name, dtype, shape, hash], sorted by name.
 """
 
 import functools
@@ -17,20 +17,22 @@ from avgtasks.formats.tensors import StoredTensor, expect
 
 _BLOCK_ELEMENTS = 2**16
 _HASH_BYTES = 32
+# Different checkpoints nearly always differ in the first few elements of a few tensors.
 _SAMPLE_ELEMENTS = 64
-_FIRST_SAMPLES = 6
+_TENSORS_SAMPLED_FIRST = 6
 
 
 def tensors_in(weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
-    """The weights without any extra state that is not a tensor."""
+    """Return the weights that are tensors, without any other extra state."""
     return {name: w for name, w in weights.items() if isinstance(w, StoredTensor)}
 
 
 class Digests:
-    """Hashes the blocks that a pass reads anyway, and reads only what it missed."""
+    """A collector of tensor hashes. It hashes what a pass reads anyway, and reads only the rest."""
 
     def __init__(self, wanted: Iterable[StoredTensor] = ()) -> None:
         self._wanted = {tensor.identity() for tensor in wanted}
+        # For each tensor, the hashes of runs of blocks, by the element that a run starts at.
         self._blocks: dict[object, dict[int, bytes]] = {}
 
     def add(self, tensor: StoredTensor, start: int, data: memoryview) -> None:
@@ -38,7 +40,8 @@ class Digests:
         size, identity = tensor.dtype.itemsize, tensor.identity()
         end = start + len(data) // size
         ends_a_block = end == tensor.elements or end % _BLOCK_ELEMENTS == 0
-        if start % _BLOCK_ELEMENTS == 0 and ends_a_block and identity in self._wanted:
+        starts_a_block = start % _BLOCK_ELEMENTS == 0
+        if starts_a_block and ends_a_block and identity in self._wanted:
             step = _BLOCK_ELEMENTS * size
             hashes = (
                 hashlib.sha256(data[i : i + step]).digest() for i in range(0, len(data), step)
@@ -46,16 +49,17 @@ class Digests:
             self._blocks.setdefault(identity, {})[start] = b"".join(hashes)
 
     def of_tensor(self, tensor: StoredTensor, checksums: Checksums) -> str:
-        """One tensor's hash. The caller verifies `checksums` afterwards."""
+        """Return one tensor's hash. The caller verifies `checksums` afterwards."""
         by_start = self._blocks.setdefault(tensor.identity(), {})
         blocks = (tensor.elements + _BLOCK_ELEMENTS - 1) // _BLOCK_ELEMENTS
-        if sum(map(len, by_start.values())) != blocks * _HASH_BYTES:
+        has_every_block = sum(map(len, by_start.values())) == blocks * _HASH_BYTES
+        if not has_every_block:
             by_start.clear()
             by_start[0] = b"".join(_block_hashes(tensor, checksums))
         return hashlib.sha256(b"".join(by_start[start] for start in sorted(by_start))).hexdigest()
 
     def of_tensors(self, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
-        """Each tensor's hash, by name."""
+        """Return each tensor's hash, by name."""
         checksums = Checksums()
         expect(tensors.values())
         hashes = {name: self.of_tensor(tensor, checksums) for name, tensor in tensors.items()}
@@ -63,12 +67,12 @@ class Digests:
         return hashes
 
     def of(self, weights: Mapping[str, Weight]) -> str:
-        """The digest of a set of weights."""
+        """Return the digest of a set of weights."""
         return combine(weights, self.of_tensors(tensors_in(weights)))
 
 
 def combine(weights: Mapping[str, Weight], hashes: Mapping[str, str]) -> str:
-    """The digest of a set of weights, from its tensors' hashes."""
+    """Return the digest of a set of weights, given its tensors' hashes."""
     rows = [
         [name, tensor.dtype.name, tensor.shape, hashes[name]]
         for name, tensor in sorted(tensors_in(weights).items())
@@ -77,7 +81,7 @@ def combine(weights: Mapping[str, Weight], hashes: Mapping[str, str]) -> str:
 
 
 def _block_hashes(tensor: StoredTensor, checksums: Checksums) -> Iterator[bytes]:
-    """Read a tensor, and hash each of its blocks."""
+    """Read a tensor, and yield the hash of each of its blocks."""
     step = _BLOCK_ELEMENTS * tensor.dtype.itemsize
     block, room = hashlib.sha256(), step
     for piece in tensor.pieces(checksums):
@@ -93,7 +97,7 @@ def _block_hashes(tensor: StoredTensor, checksums: Checksums) -> Iterator[bytes]
 
 
 class Fingerprint:
-    """Tells whether two sets of weights are identical, reading as little as it can."""
+    """A set of weights that can be compared with another while reading as little as possible."""
 
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         tensors = tensors_in(weights)
@@ -114,24 +118,25 @@ class Fingerprint:
 
     @functools.cached_property
     def _layout(self) -> int:
+        """The names, dtypes and shapes as one number, since every pair of inputs is compared."""
         tensors = self._tensors.values()
         return hash((*self._tensors, *(t.dtype for t in tensors), *(t.shape for t in tensors)))
 
     @functools.cached_property
-    def _crcs(self) -> int | None:
-        """The stored CRCs, if each one covers exactly one tensor."""
+    def _crcs(self) -> list[int] | None:
+        """The CRCs that the file stores, or None unless each one covers exactly one tensor."""
         crcs = []
         for tensor in self._tensors.values():
             view = tensor.unbroken
             if not view or view.byte_range.crc is None or view.byte_range.size != tensor.nbytes:
                 return None
             crcs.append(view.byte_range.crc)
-        return hash(tuple(crcs))
+        return crcs
 
     @functools.cached_property
     def _few_samples(self) -> bytes:
         floats = [t for t in self._tensors.values() if t.dtype.is_floating_point]
-        return first_values(floats[:: 1 + len(floats) // _FIRST_SAMPLES])
+        return first_values(floats[:: 1 + len(floats) // _TENSORS_SAMPLED_FIRST])
 
     @functools.cached_property
     def _all_samples(self) -> bytes:
@@ -143,13 +148,13 @@ class Fingerprint:
 
 
 def first_values(tensors: Iterable[StoredTensor]) -> bytes:
-    """A hash of the first few elements of each tensor."""
-    total = hashlib.sha256()
+    """Return the bytes of the first few elements of each tensor."""
+    samples = []
     for tensor in tensors:
         # The first row alone, so that the sample does not depend on the layout.
         row = (*(min(size, 1) for size in tensor.shape[:-1]), *tensor.shape[-1:])
         if box := next(slabs(row, _SAMPLE_ELEMENTS), None):
             data = memoryview(bytearray(box.elements * tensor.dtype.itemsize))
             tensor.fill(box, data)
-            total.update(data)
-    return total.digest()
+            samples.append(data)
+    return b"".join(samples)

@@ -1,4 +1,4 @@
-"""The adapter between live torch tensors and the torch-free descriptions of formats/."""
+"""Converting between live torch objects and the torch-free descriptions that formats/ makes."""
 
 from __future__ import annotations
 
@@ -22,23 +22,24 @@ from avgtasks.storage.atomic import Write
 from avgtasks.storage.source import MemorySource
 from avgtasks.utils.lazy import torch
 
-_LOAD_ELEMENTS = 2**24
+PICKLE_PROTOCOL = 2  # the one that torch.save uses
+_LOAD_ELEMENTS = 2**24  # bounds the temporary memory that reading a strided tensor needs
 
 
 def to_torch(dtype: Dtype) -> torch.dtype:
-    """torch's own object for one of our dtypes."""
+    """Return the torch dtype for one of ours."""
     found: torch.dtype = getattr(torch, dtype.name)
     return found
 
 
 @functools.cache
 def from_torch(dtype: torch.dtype) -> Dtype:
-    """Our dtype for one of torch's."""
+    """Return our dtype for one of torch's."""
     return dtypes.named(str(dtype).removeprefix("torch."))
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The whole storage behind a CPU tensor, without a copy."""
+    """Return the whole storage behind a CPU tensor, without a copy."""
     raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
     return raw.numpy().data
 
@@ -54,11 +55,11 @@ def load(stored: StoredTensor, checksums: Checksums | None = None) -> torch.Tens
 
 
 def writer_into(target: torch.Tensor, dtype: Dtype) -> Write:
-    """A writer that copies row-major bytes of `dtype` into a tensor of any dtype and strides."""
+    """Return a writer that copies row-major bytes of `dtype` into a tensor of any layout."""
     target, source_dtype = target.detach(), to_torch(dtype)
 
     def write(offset: int, data: memoryview) -> None:
-        # The caller's mode does not reach this thread, and its tensors may need that one.
+        # The target may be an inference tensor, and the caller's mode does not reach this thread.
         with torch.inference_mode():
             values = torch.frombuffer(data, dtype=source_dtype)
             _copy_run(target, offset // dtype.itemsize, values)
@@ -88,7 +89,10 @@ def _copy_run(target: torch.Tensor, start: int, values: torch.Tensor) -> None:
 
 
 class InMemory:
-    """Presents live tensors as stored ones, keeping their ties. `name` appears in messages."""
+    """A callable that wraps live tensors as stored ones, and keeps shared storage shared.
+
+    `name` is what messages call their source.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -118,8 +122,9 @@ _PLAIN_DATA: dict[str, Any] = {
 
 
 class Reviver:
-    """Rebuilds tensors, containers and Namespaces, and leaves every other object inert.
+    """A callable that turns a parsed pickle into live objects, without running the file's code.
 
+    It rebuilds tensors, containers and Namespaces, and leaves every other object inert.
     `replacements` stand in for some nodes, by `id`. Verify `checksums` after the last call.
     """
 
@@ -132,29 +137,30 @@ class Reviver:
         if id(node) in self._revived:
             return self._revived[id(node)]
         if isinstance(node, PickledCall):
-            return self._foreign(node)
+            return self._revive_object(node)
         if isinstance(node, Global) and node.module == "torch":
             return to_torch(BY_NAME[node.name]) if node.name in BY_NAME else node
         if isinstance(node, dict):
-            return self._fill(node, {}, node)
+            return self._revive_mapping(node, {}, node)
         if isinstance(node, list):
             items = self._revived[id(node)] = []
             items += map(self, node)
             return items
         return tuple(map(self, node)) if isinstance(node, tuple) else node
 
-    def _fill(self, node: Any, new: dict[Any, Any], entries: Mapping[Any, Any]) -> Any:
+    def _revive_mapping(self, node: Any, new: dict[Any, Any], entries: Mapping[Any, Any]) -> Any:
+        """Fill `new` with revived entries, which may refer back to it."""
         self._revived[id(node)] = new
         new.update({self(key): self(value) for key, value in entries.items()})
         return new
 
-    def _foreign(self, node: PickledCall) -> Any:
+    def _revive_object(self, node: PickledCall) -> Any:
         new: Any
         if is_tensor(node):
-            stored = stored_tensor(TorchPickle(node, 2), self._name, node, "a tensor")
+            stored = stored_tensor(TorchPickle(node, PICKLE_PROTOCOL), self._name, node, "a tensor")
             new = load(stored, self.checksums)
         elif node.kind == "collections.OrderedDict":
-            new = self._fill(node, collections.OrderedDict(), as_mapping(node) or {})
+            new = self._revive_mapping(node, collections.OrderedDict(), as_mapping(node) or {})
             vars(new).update(self(node.state or {}))
         elif node.kind == "argparse.Namespace":
             new = self._revived[id(node)] = argparse.Namespace()

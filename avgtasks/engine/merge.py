@@ -7,7 +7,7 @@ import importlib
 import re
 from collections.abc import Mapping, Sequence
 
-from avgtasks.engine import base_alignment, config_diff, names, tied_weights
+from avgtasks.engine import base_alignment, names, tied_weights, vocabularies
 from avgtasks.engine.base_alignment import Side
 from avgtasks.engine.jobs import Job, Merging
 from avgtasks.engine.lora import plan_average
@@ -82,8 +82,8 @@ class _Planner:
     base_section: str | None = None
 
     def __call__(self, plan: Plan) -> None:
-        jobs = {name: job for name, job in plan.entries.items() if isinstance(job, Job)}
-        groups = tied_weights.groups(
+        jobs = plan.jobs
+        groups = tied_weights.group_across_inputs(
             {n: job.tensors for n, job in jobs.items()}, plan.newest, self.statistics
         )
         layer_of, notices = assign(self.merge.layers, groups, plan.newest.name)
@@ -159,7 +159,7 @@ class _Planner:
 
     def require_same_tokens(self, base: Checkpoint, model: Checkpoint, section: str | None) -> None:
         """Raise if the tokenizer that is saved with a model is not the base's."""
-        find = functools.partial(config_diff.token_difference, model, base)
+        find = functools.partial(vocabularies.token_difference, model, base)
         if found := self.statistics.remember(("tokens", model, base), find):
             file, difference = found
             tables = filter(names.is_embedding, base_alignment.base_weights(base, section))

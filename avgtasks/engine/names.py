@@ -94,7 +94,7 @@ def weights_of(checkpoint: Checkpoint, section: str | None) -> dict[str, Weight]
 def require_one_model(sections: Sections, name: str) -> None:
     """Raise if two sections are copies of one model, since a bare output has room for one."""
     for a, b in itertools.combinations(sections, 2):
-        if are_rivals(a, b, sections):
+        if are_copies(a, b, sections):
             first, second = (".".join(path) or "(top level)" for path in (a, b))
             raise InputError(
                 f"{name} holds two copies of one model, {first!r} and {second!r}. "
@@ -102,7 +102,7 @@ def require_one_model(sections: Sections, name: str) -> None:
             )
 
 
-def are_rivals(a: SectionPath, b: SectionPath, sections: Sections) -> bool:
+def are_copies(a: SectionPath, b: SectionPath, sections: Sections) -> bool:
     """Whether two sections are copies of one model, rather than parts of it."""
     shared = len(os.path.commonprefix([a, b]))
     marks = [words(" ".join(path[shared:])) & COPY_WORDS for path in (a, b)]

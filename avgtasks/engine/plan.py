@@ -52,6 +52,11 @@ class Plan:
     def newest(self) -> Checkpoint:
         return self.checkpoints[-1]
 
+    @property
+    def jobs(self) -> dict[str, Job]:
+        """The entries that are tensors, by name."""
+        return {name: entry for name, entry in self.entries.items() if isinstance(entry, Job)}
+
     def only(self, wanted: Collection[str]) -> "Plan":
         """The same plan with only these entries, in this order."""
         return replace(self, entries={name: self.entries[name] for name in wanted})
@@ -102,7 +107,7 @@ def validate(
         refuse_encoded(checkpoint.name, by_name)
     plan = Plan(list(checkpoints), options, sections, named)
 
-    implied = tied_weights.implied(checkpoints, named) if imply_ties else {}
+    implied = tied_weights.implied_ties(checkpoints, named) if imply_ties else {}
     named = [_like_newest(by_name, named[-1], implied) for by_name in named]
     problems, unmatched = _mismatches(checkpoints, named)
     if problems and options.keys == "strict":
@@ -123,8 +128,7 @@ def validate(
     followed = _keep_ties(plan, unmatched)
     if adapt:
         adapt(plan)
-    jobs = {name: job for name, job in plan.entries.items() if isinstance(job, Job)}
-    plan.suspects = non_weights.find(jobs, with_integers=options.integers is None)
+    plan.suspects = non_weights.find(plan.jobs, with_integers=options.integers is None)
     plan.entries |= non_weights.corrected_jobs(
         item for item in plan.suspects if not plain_mean or item.kind is PLACEHOLDERS
     )
@@ -149,11 +153,14 @@ def _keep_ties(plan: Plan, unmatched: set[str]) -> dict[str, str]:
     """
     if not unmatched:
         return {}
-    twins = tied_weights.Twins(plan.newest, plan.named[-1], plan.entries.keys() - unmatched)
+    finder = tied_weights.TieFinder(plan.newest, plan.named[-1], plan.entries.keys() - unmatched)
     followed = {}
     for name in sorted(unmatched):
-        if (found := twins.of(name)) and isinstance(job := plan.entries[found[0]], Job):
-            plan.entries[name], followed[name] = replace(job, name=name), job.name
+        twins = finder.tied_to(name)
+        job = plan.entries[twins[0]] if twins else None
+        if isinstance(job, Job):
+            plan.entries[name] = replace(job, name=name)
+            followed[name] = job.name
     return followed
 
 

@@ -1,21 +1,23 @@
-"""What to tell the user about a plan's inputs, beyond their keys and shapes.
+"""Notices about a plan's inputs that go beyond their keys and shapes.
 
-This reads small files and a few values, so it is done once for a job, not for each candidate.
+They need small files and a few values to be read. So they are made once for an average, and not for
+each candidate of a search.
 """
 
 from avgtasks.engine import config_diff, lora_keys, non_weights, same_init
 from avgtasks.engine.jobs import Job
 from avgtasks.engine.plan import Plan
+from avgtasks.engine.tied_weights import group_by_storage
 from avgtasks.errors import listing
 
 
 def review(plan: Plan) -> list[str]:
-    """Notices about different meanings, tensors that are not averaged, and unrelated inputs."""
-    return [*differences(plan), *_unrelated(plan), *_unrelated_base(plan)]
+    """Return notices about differing configs, tensors that are not averaged, and unrelated runs."""
+    return [*differences(plan), *_unrelated_inputs(plan), *_unrelated_base(plan)]
 
 
 def idle_base(plan: Plan) -> list[str]:
-    """The notice, if needed, that the settings give the base no part in the result."""
+    """Return a notice if the settings give the base no part in the result."""
     if not plan.base_is_idle:
         return []
     return [
@@ -25,36 +27,42 @@ def idle_base(plan: Plan) -> list[str]:
 
 
 def differences(plan: Plan) -> list[str]:
-    """Notices about what differs between the inputs, and is not averaged."""
+    """Return notices about what differs between the inputs and is not averaged."""
     if len(plan.checkpoints) == 1:
         return []
     return [*config_diff.differences(plan.checkpoints), *non_weights.notices(plan.suspects)]
 
 
 def learned_jobs(plan: Plan) -> list[Job]:
-    """The jobs whose values tell where training started. Tied weights count once."""
-    # LoRA's B starts from zero, so even one run's point anywhere at first.
-    ups = {pair.up for pair in lora_keys.pairs_in(plan.entries)}
-    jobs = {
-        job.tensors[-1].identity(): job
-        for name, job in plan.entries.items()
-        if isinstance(job, Job) and job.dtype.is_floating_point and name not in ups
-        if len(job.tensors) == len(plan.checkpoints) and job.settle is None
-    }
-    return list(jobs.values())
+    """Return the jobs whose values show where training started. Tied weights count once."""
+    # LoRA's B starts from zero, so even within one run it may point anywhere at first.
+    up_factors = {pair.up for pair in lora_keys.pairs_in(plan.entries)}
+
+    def is_learned(name: str, job: Job) -> bool:
+        is_in_every_input = len(job.tensors) == len(plan.checkpoints)
+        is_weight = job.dtype.is_floating_point and job.settle is None
+        return is_in_every_input and is_weight and name not in up_factors
+
+    jobs = {name: job for name, job in plan.jobs.items() if is_learned(name, job)}
+    groups = group_by_storage({name: job.tensors[-1] for name, job in jobs.items()})
+    return [jobs[group[-1]] for group in groups]
 
 
-def _telling_jobs(plan: Plan) -> list[Job]:
-    # Norm layers look alike after any start, and so may buffers, which have other names.
-    matrices = [job for job in learned_jobs(plan) if sum(n > 1 for n in job.tensors[-1].shape) > 1]
+def _weight_matrices(plan: Plan) -> list[Job]:
+    """Return the jobs that tell initialisations apart. Norm layers and buffers do not."""
+
+    def is_matrix(job: Job) -> bool:
+        return sum(size > 1 for size in job.tensors[-1].shape) >= 2
+
+    matrices = list(filter(is_matrix, learned_jobs(plan)))
     return [job for job in matrices if "weight" in job.name] or matrices
 
 
 def _unrelated_base(plan: Plan) -> list[str]:
     if plan.base is None:
         return []
-    jobs = [job for job in _telling_jobs(plan) if job.name in plan.in_base]
-    found = same_init.strangers([(plan.in_base[job.name], job.tensors[-1]) for job in jobs])
+    jobs = [job for job in _weight_matrices(plan) if job.name in plan.in_base]
+    found = same_init.unrelated_inputs([(plan.in_base[job.name], job.tensors[-1]) for job in jobs])
     return [
         f"The base, {plan.base.name}, looks unrelated to the inputs (cosine {cosine:.2f} to the "
         "newest). Check that they were fine-tuned from it."
@@ -62,10 +70,10 @@ def _unrelated_base(plan: Plan) -> list[str]:
     ]
 
 
-def _unrelated(plan: Plan) -> list[str]:
+def _unrelated_inputs(plan: Plan) -> list[str]:
     if len(plan.checkpoints) == 1:
         return []
-    found = same_init.strangers([job.tensors for job in _telling_jobs(plan)])
+    found = same_init.unrelated_inputs([job.tensors for job in _weight_matrices(plan)])
     if not found:
         return []
     names = listing((plan.checkpoints[position].name for position in found), 4)

@@ -1,4 +1,4 @@
-"""Small questions about the values of stored tensors, answered without torch where possible."""
+"""Reading and comparing the values of stored tensors, without torch where possible."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +15,14 @@ from avgtasks.utils.lazy import torch
 
 Floats = npt.NDArray[np.float64]
 _SAMPLE_ELEMENTS = 2**11
-_WIDEST_SAMPLE = 2**16  # in elements of the storage, from the first that is read to the last
+# A strided sample is skipped if it spans more stored elements than this, as it would be slow.
+_WIDEST_SAMPLE = 2**16
+# Larger values are an attention mask's stand-ins for infinity, and would drown all the others.
+_LARGEST_USEFUL_VALUE = 1e30
 
 
 def convert(data: memoryview, dtype: Dtype, target: npt.NDArray[Any]) -> None:
-    """Put stored elements into an fp32 or fp64 array. A complex number takes two places."""
+    """Convert stored elements into an fp32 or fp64 array. A complex number takes two places."""
     if kernel.VARIANT and kernel.takes(dtype):
         kernel.widen(data, dtype, target.data)
     elif dtype.is_floating_point or dtype.is_complex:
@@ -30,7 +33,7 @@ def convert(data: memoryview, dtype: Dtype, target: npt.NDArray[Any]) -> None:
 
 
 def as_floats(data: memoryview, dtype: Dtype) -> Floats:
-    """Stored elements as a new array of fp64."""
+    """Return stored elements as a new array of fp64."""
     values = np.empty(len(data) // dtype.real_size)
     if len(values):
         convert(data, dtype, values)
@@ -38,22 +41,22 @@ def as_floats(data: memoryview, dtype: Dtype) -> Floats:
 
 
 def read_box(tensor: StoredTensor, box: Box) -> Floats:
-    """Read a box as flat fp64 values, with zeros for those that would drown all the others."""
+    """Read a box as flat fp64 values, with zeros in place of huge values and NaNs."""
     data = np.empty(box.elements * tensor.dtype.itemsize, np.uint8).data
     tensor.fill(box, data)
     values = as_floats(data, tensor.dtype)
-    if not -1e30 < values.min() <= values.max() < 1e30:
-        values[~(np.abs(values) < 1e30)] = 0
+    if not -_LARGEST_USEFUL_VALUE < values.min() <= values.max() < _LARGEST_USEFUL_VALUE:
+        values[~(np.abs(values) < _LARGEST_USEFUL_VALUE)] = 0
     return values
 
 
 def only_value(tensor: StoredTensor) -> float:
-    """The value of a tensor that has one element."""
+    """Return the value of a tensor that has one element."""
     return float(as_floats(next(tensor.pieces()), tensor.dtype)[0])
 
 
 def sample(tensor: StoredTensor) -> Floats | None:
-    """The first few thousand values; None if there are none, or if they lie far apart."""
+    """Return the first few thousand values, or None if there are none or they lie far apart."""
     box = next(slabs(tensor.shape, _SAMPLE_ELEMENTS), None)
     if box is None or not box.elements:
         return None
@@ -63,11 +66,14 @@ def sample(tensor: StoredTensor) -> Floats | None:
     return read_box(tensor, box) if reach <= _WIDEST_SAMPLE else None
 
 
-def are_identical(tensors: Sequence[StoredTensor]) -> bool:
-    """Whether the tensors have the same dtype, shape and bytes. Stored CRCs save reading them."""
+def are_identical(tensors: Sequence[StoredTensor], *, trust_crcs: bool = True) -> bool:
+    """Whether the tensors have the same dtype, shape and bytes.
+
+    With `trust_crcs`, equal CRCs in their files are proof enough, and nothing is read.
+    """
     distinct = {tensor.identity(): tensor for tensor in tensors}.values()
     first, *others = (Fingerprint({"": tensor}) for tensor in distinct)
-    return all(first.matches(other, trust_crcs=True) for other in others)
+    return all(first.matches(other, trust_crcs=trust_crcs) for other in others)
 
 
 def is_constant(tensor: StoredTensor) -> bool:

@@ -1,15 +1,21 @@
-"""The token that each row stands for, from the files that tokenizers keep it in."""
+"""Reading and comparing vocabularies: the token or class that each row of a matrix stands for."""
 
 import json
 import posixpath
+import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from avgtasks.formats.checkpoint import Opener
+from avgtasks.errors import listing
+from avgtasks.formats.checkpoint import Checkpoint, Opener
 from avgtasks.formats.sections import words
+from avgtasks.utils import limits
 
+# The token or class name that each row of an embedding or a head stands for, by its id.
 Rows = dict[int, str]
+# A table of names is called by at least one of these words, and otherwise only by _TABLE_WORDS.
 _ROW_WORDS = set(
     "names class classes classnames category categories label labels vocab vocabulary token "
     "tokens word words char chars alphabet tag itos stoi".split()
@@ -18,39 +24,66 @@ _LABEL_WORDS = set("names class classes classnames category categories label lab
 _TABLE_WORDS = set(
     "to id ids idx index indices map mapping list dict src tgt source target".split()
 )
-_LENGTH_DELIMITED, _VARINT = 2, 0
-_FIXED_BYTES = {1: 8, 5: 4}
+_TABLE_STEMS = tuple(
+    "vocab tokens units labels classes class_names label_encoder id2label label2id".split()
+)
+_SENTENCEPIECE_SUFFIXES = (".model", ".spm")
+# A sentencepiece file is a protobuf message whose field 1 repeats for each piece. A piece is a
+# message whose own field 1 is the text. So the file starts with the tag of field 1, which is 0x0a.
+_PIECE_FIELD = 1
+_SENTENCEPIECE_START = b"\x0a"
+# Versions of transformers differ in which tokens of the vocabulary they also list in these files.
+_PARTIAL_LISTS = ("tokenizer_config.json", "added_tokens.json")
+# What a parser raises for a file that has the name of a vocabulary but another content.
+_PARSE_ERRORS = (AttributeError, LookupError, RecursionError, RuntimeError, TypeError, ValueError)
+_ROWS_SHOWN = 3
 
 
-def names_rows(name: str) -> bool:
-    """Whether an entry or a file is called a table of names, like `classes` or `word2idx`."""
+def is_name_table(name: str) -> bool:
+    """Whether an entry or a file is named as a table of names, like `classes` or `word2idx`."""
     found = words(name)
     return bool(found & _ROW_WORDS) and found <= _ROW_WORDS | _TABLE_WORDS
 
 
-def names_labels(path: str) -> bool:
-    """Whether a file is called a table of a task's classes, rather than of tokens."""
+def is_label_file(path: str) -> bool:
+    """Whether a file is named as a table of a task's classes, rather than of tokens."""
     return bool(words(posixpath.basename(path)) & _LABEL_WORDS)
 
 
 def rows_of(table: Any) -> Rows:
-    """The name of each row, from a list of names, or a mapping in either direction."""
+    """Return the name of each row, from a list of names or a mapping in either direction."""
     if isinstance(table, list | tuple):
         return {row: name for row, name in enumerate(table) if isinstance(name, str)}
     if not isinstance(table, Mapping):
         return {}
-    # An id may be written as text. Where the keys are such too, they are the ids.
-    has_text_ids = all(str(row).isdecimal() for row in table.values()) and not all(
-        str(name).isdecimal() for name in table
-    )
-    if has_text_ids or all(type(row) is int for row in table.values()):
+    # An id may be written as text. If both sides look like ids, the one with real integers wins,
+    # and otherwise the keys do.
+    values_are_integers = all(type(value) is int for value in table.values())
+    values_look_like_ids = all(str(value).isdecimal() for value in table.values())
+    keys_look_like_ids = all(str(key).isdecimal() for key in table)
+    if values_are_integers or (values_look_like_ids and not keys_look_like_ids):
         return {int(row): str(name) for name, row in table.items()}
     return {
         int(row): name for row, name in table.items() if str(row).isdecimal() and type(name) is str
     }
 
 
-def _tokenizer(data: bytes) -> Rows:
+def row_difference(theirs: Rows, ours: Rows, *, shared_only: bool = False) -> str | None:
+    """Describe the first few rows whose names differ, or return None if there are none.
+
+    With `shared_only`, a row that only one side has is no difference.
+    """
+    rows = theirs.keys() & ours.keys() if shared_only else theirs.keys() | ours.keys()
+    differing = sorted(row for row in rows if theirs.get(row) != ours.get(row))
+
+    def name(table: Rows, row: int) -> str:
+        return reprlib.repr(table[row]) if row in table else "unused"
+
+    shown = (f"id {row} is {name(theirs, row)} instead of {name(ours, row)}" for row in differing)
+    return listing(shown, _ROWS_SHOWN) if differing else None
+
+
+def _parse_tokenizer_json(data: bytes) -> Rows:
     document = json.loads(data)
     vocabulary = (document.get("model") or {}).get("vocab")
     if isinstance(vocabulary, list):  # Unigram has a score beside each token
@@ -59,75 +92,166 @@ def _tokenizer(data: bytes) -> Rows:
     return rows_of(vocabulary) | {int(token["id"]): token["content"] for token in added}
 
 
-def _tokenizer_config(data: bytes) -> Rows:
+def _parse_tokenizer_config(data: bytes) -> Rows:
     added = json.loads(data).get("added_tokens_decoder") or {}
     return {int(row): token["content"] for row, token in added.items()}
 
 
-def _table(data: bytes) -> Rows:
+def _parse_json_table(data: bytes) -> Rows:
     return rows_of(json.loads(data))
 
 
-def _lines(data: bytes) -> Rows:
+def _parse_lines(data: bytes) -> Rows:
     return dict(enumerate(line.decode(errors="replace") for line in data.rstrip().splitlines()))
 
 
-def _first_column(data: bytes) -> Rows:
-    """Lines that have a count or a score after the token."""
-    return {row: line.rsplit(None, 1)[0] for row, line in _lines(data).items() if line.strip()}
+def _parse_first_column(data: bytes) -> Rows:
+    """Parse lines that have a count or a score after the token."""
+    return {
+        row: line.rsplit(None, 1)[0] for row, line in _parse_lines(data).items() if line.strip()
+    }
 
 
-def _sentencepiece(data: bytes) -> Rows:
-    """A protobuf whose first field repeats for each piece, and has the text as its own first."""
-    return dict(enumerate(next(_first_fields(piece)).decode() for piece in _first_fields(data)))
+def _parse_sentencepiece(data: bytes) -> Rows:
+    """Return the pieces, or none if the file is damaged or protobuf is not installed."""
+    if not data.startswith(_SENTENCEPIECE_START):
+        return {}
+    try:  # protobuf comes with MLflow, which a bare GPU box lacks
+        from google.protobuf.empty_pb2 import Empty
+        from google.protobuf.message import DecodeError
+        from google.protobuf.unknown_fields import UnknownFieldSet
+    except ImportError:
+        return {}
+
+    def piece_fields(message: bytes) -> list[bytes]:
+        # Parsed as Empty, every field is an unknown one. So sentencepiece's schema is not needed.
+        fields = UnknownFieldSet(Empty.FromString(message))
+        return [field.data for field in fields if field.field_number == _PIECE_FIELD]
+
+    try:
+        return {
+            row: piece_fields(piece)[0].decode() for row, piece in enumerate(piece_fields(data))
+        }
+    except DecodeError:
+        return {}
 
 
-def _first_fields(message: bytes) -> Iterator[bytes]:
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        value = 0
-        for shift in range(0, 70, 7):
-            byte, position = message[position], position + 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise ValueError("a number does not end")
-
-    while position < len(message):
-        field, kind = divmod(varint(), 8)
-        if kind == _VARINT:
-            varint()
-            continue
-        length = varint() if kind == _LENGTH_DELIMITED else _FIXED_BYTES[kind]
-        if field == 1:
-            yield message[position : position + length]
-        position += length
-
-
-def reader_for(name: str) -> Callable[[bytes], Rows] | None:
-    """What parses a file of this name, if it may hold tokens or class names."""
+def _parser_for(name: str) -> Callable[[bytes], Rows] | None:
+    """Return the parser for a file of this name, or None if it holds no tokens or class names."""
     stem, suffix = posixpath.splitext(name)
     if name == "tokenizer.json":
-        return _tokenizer
+        return _parse_tokenizer_json
     if name == "tokenizer_config.json":
-        return _tokenizer_config
-    if suffix in (".model", ".spm", ".tiktoken"):
-        return _first_column if suffix == ".tiktoken" else _sentencepiece
-    if suffix == ".txt" and stem.startswith("dict"):
-        return _first_column
-    lists = ("vocab", "tokens", "units", "labels", "classes", "class_names", "label_encoder")
-    if stem.endswith((*lists, "id2label", "label2id")) or names_rows(stem):
-        return {".json": _table, ".txt": _lines}.get(suffix)
+        return _parse_tokenizer_config
+    if suffix in _SENTENCEPIECE_SUFFIXES:
+        return _parse_sentencepiece
+    is_fairseq_dictionary = suffix == ".txt" and stem.startswith("dict")
+    if suffix == ".tiktoken" or is_fairseq_dictionary:
+        return _parse_first_column
+    if stem.endswith(_TABLE_STEMS) or is_name_table(stem):
+        return {".json": _parse_json_table, ".txt": _parse_lines}.get(suffix)
     return None
 
 
-def files_by_folder(sidecars: Mapping[str, Opener]) -> dict[str, dict[str, Opener]]:
-    """The files that may name rows. Those in one folder describe one tokenizer together."""
+def _parse_all(files: Mapping[str, bytes]) -> dict[str, Rows]:
+    """Return the rows of each file that turns out to have some."""
+    tables = {}
+    for name, data in files.items():
+        parse = _parser_for(name)
+        with suppress(*_PARSE_ERRORS):
+            if parse and (rows := parse(data)):
+                tables[name] = rows
+    return tables
+
+
+def _files_by_folder(files: Mapping[str, Opener]) -> dict[str, dict[str, Opener]]:
+    """Return the files that may name rows. Those in one folder describe one tokenizer together."""
     found: dict[str, dict[str, Opener]] = defaultdict(dict)
-    for path in sorted(sidecars):
+    for path in sorted(files):
         folder, name = posixpath.split(path)
-        if reader_for(name):
-            found[folder][name] = sidecars[path]
+        if _parser_for(name):
+            found[folder][name] = files[path]
     return found
+
+
+def _read_files(files: Mapping[str, Opener]) -> dict[str, bytes]:
+    """Read the files. One that is too large to be a vocabulary counts as empty."""
+    contents = {}
+    for name, open_file in files.items():
+        source = open_file()
+        is_small = source.size <= limits.METADATA_BYTES
+        contents[name] = source.read(0, source.size) if is_small else b""
+    return contents
+
+
+class Vocabularies:
+    """The vocabularies among one checkpoint's files, which those of others are compared with."""
+
+    def __init__(self, files: Mapping[str, Opener]) -> None:
+        self._folders = _files_by_folder(files)
+        self._contents: dict[str, dict[str, bytes]] = {}
+
+    def differences(self, other_files: Mapping[str, Opener]) -> Iterator[tuple[str, str]]:
+        """Yield a file's path and how it differs, for each folder with another vocabulary."""
+        for folder, theirs in _files_by_folder(other_files).items():
+            if folder not in self._folders:
+                continue
+            if folder not in self._contents:
+                self._contents[folder] = _read_files(self._folders[folder])
+            if found := _first_difference(_read_files(theirs), self._contents[folder]):
+                name, difference = found
+                yield posixpath.join(folder, name), difference
+
+
+def token_difference(model: Checkpoint, base: Checkpoint) -> tuple[str, str] | None:
+    """Return a tokenizer file in which a model differs from its base, and how; or None.
+
+    Class labels are not compared, since a fine-tune may have its own.
+    """
+
+    def tokenizer_files(checkpoint: Checkpoint) -> dict[str, Opener]:
+        return {path: file for path, file in checkpoint.sidecars.items() if not is_label_file(path)}
+
+    return next(Vocabularies(tokenizer_files(base)).differences(tokenizer_files(model)), None)
+
+
+def _first_difference(
+    theirs: Mapping[str, bytes], ours: Mapping[str, bytes]
+) -> tuple[str, str] | None:
+    """Return the first file in which two tokenizers differ, and how; or None."""
+    if theirs == ours:  # the usual case, which needs no parsing
+        return None
+    their_tables, our_tables = _parse_all(theirs), _parse_all(ours)
+    compared = [name for name in our_tables if name in their_tables]
+    for name in compared:
+        is_partial = name in _PARTIAL_LISTS
+        if found := row_difference(their_tables[name], our_tables[name], shared_only=is_partial):
+            return name, found
+
+    # One tokenizer may be saved in different files on the two sides.
+    if found := row_difference(_combined(their_tables), _combined(our_tables), shared_only=True):
+        return listing(our_tables), found
+
+    # Sentencepiece files whose pieces could not be read are equal only if their bytes are.
+    for name in ours:
+        if name in compared or name not in theirs or theirs[name] == ours[name]:
+            continue
+        if _is_sentencepiece(name, theirs[name]) or _is_sentencepiece(name, ours[name]):
+            reason = "compared because protobuf is not installed, or a file is damaged"
+            return name, f"the bytes ({reason}) are not the same"
+    return None
+
+
+def _is_sentencepiece(name: str, data: bytes) -> bool:
+    return name.endswith(_SENTENCEPIECE_SUFFIXES) and data.startswith(_SENTENCEPIECE_START)
+
+
+def _combined(tables: Mapping[str, Rows]) -> Rows:
+    """Return one tokenizer's rows from all its files. Added tokens and tokenizer.json prevail."""
+    combined: Rows = {}
+    for name in sorted(tables, key=lambda name: (name == "tokenizer.json", "added" in name)):
+        # A tokenizer may put its special tokens before these files' rows, which shifts their ids.
+        may_be_shifted = name.endswith((*_SENTENCEPIECE_SUFFIXES, ".tiktoken"))
+        if not may_be_shifted and not name.startswith("dict"):
+            combined |= tables[name]
+    return combined

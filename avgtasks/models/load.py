@@ -12,11 +12,12 @@ from avgtasks.engine.outputs import in_memory
 from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Plan
 from avgtasks.engine.states import State, fill_into, skeleton
+from avgtasks.engine.tied_weights import group_by_memory
 from avgtasks.errors import listing
 from avgtasks.formats.sections import is_extra_state
 from avgtasks.models import huggingface
 from avgtasks.models.accelerate_private import is_offloaded, onloaded
-from avgtasks.models.keys import match_keys, misfit, tied_groups
+from avgtasks.models.keys import match_keys, misfit
 from avgtasks.models.placement import (
     DeviceMap,
     cpu_copy,
@@ -209,7 +210,7 @@ def _fill(model: nn.Module, plan: Plan, name: str, origin: str) -> State:
     names = match_keys(state, planned, name, origin)
     extra = {key: planned[names[key]] for key in state if is_extra_state(key)}
     targets = []
-    for first, *others in tied_groups({key: state[key] for key in state if key not in extra}):
+    for first, *others in group_by_memory({key: state[key] for key in state if key not in extra}):
         targets.append((names[first], state[first]))
         untied = {names[key] for key in others if planned[names[key]] is not planned[names[first]]}
         if untied and not _are_equal(plan, [names[first], *untied]):

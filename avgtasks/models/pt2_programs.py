@@ -14,9 +14,9 @@ from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.passes import move_to_device_pass
 
+from avgtasks.engine.tied_weights import group_by_memory
 from avgtasks.models.calls import Call
 from avgtasks.models.dynamic_shapes import ShapeProbe
-from avgtasks.models.keys import tied_groups
 
 _TORCHS_OWN_OPERATORS = ("aten", "prims", "higher_order")
 
@@ -80,7 +80,7 @@ def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, Any]:
 
 def _move_weights(state: dict[str, Any], device: torch.device) -> None:
     """Move tied weights once. torch's own pass would copy them for each of their names."""
-    for names in tied_groups(state):
+    for names in group_by_memory(state):
         moved = state[names[0]].detach().to(device)
         for name in names:
             old = state[name]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.digests import Fingerprint, tensors_in
+from avgtasks.engine.key_prefixes import wrapper_prefix
 from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Job, Plan, validate
 from avgtasks.errors import MismatchError, listing
@@ -13,7 +14,6 @@ from avgtasks.formats import filenames, safetensors_file
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.sections import as_mapping, words
 from avgtasks.formats.tensors import StoredTensor
-from avgtasks.models.keys import wrapper_prefix
 from avgtasks.search.copies import copies_of
 from avgtasks.settings.options import Options
 from avgtasks.utils.progress import progress_line

@@ -1,5 +1,7 @@
 """Each module's rank and scale, as a PEFT config gives them."""
 
+from __future__ import annotations
+
 import json
 import math
 import re
@@ -7,14 +9,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from avgtasks.engine import lora_keys, names
+from avgtasks.engine import live, lora_keys, names
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora_keys import Pair
 from avgtasks.engine.values import only_value
-from avgtasks.errors import InputError
+from avgtasks.errors import InputError, NonFiniteError
 from avgtasks.formats import filenames
+from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.tensors import StoredTensor, expect
+from avgtasks.utils.lazy import torch
 
 Config = Mapping[str, Any]
 KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
@@ -160,6 +164,15 @@ class Adapter:
         if alpha is None or alpha.elements != 1 or lora_keys.has_base(pair.key(""), self.tensors):
             return None
         return alpha
+
+    def load_factor(self, key: str) -> torch.Tensor:
+        """Read a factor. Raises if its checksum is wrong, or if it is not finite."""
+        checksums = Checksums()
+        values = live.load(self.tensors[key], checksums)
+        checksums.verify()
+        if not values.isfinite().all():
+            raise NonFiniteError.of(self.name, key, "NaN or an infinity")
+        return values
 
     def obstacle(self) -> str | None:
         """Why an adapter of a higher rank cannot stand in for this one, or None if it can."""

@@ -68,7 +68,7 @@ def _side(checkpoint: Checkpoint, section: str | None) -> Side:
 
 
 def _groups(side: Side, statistics: Statistics) -> dict[str, list[str]]:
-    return tied_weights.groups(
+    return tied_weights.group_across_inputs(
         {n: [t] for n, t in side.tensors.items()}, side.checkpoint, statistics
     )
 

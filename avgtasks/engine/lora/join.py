@@ -11,8 +11,7 @@ from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG, Adapter, Scaling, uns
 from avgtasks.engine.lora.substitution import substituted
 from avgtasks.engine.lora_keys import Pair
 from avgtasks.engine.values import are_identical
-from avgtasks.errors import InputError, MismatchError, NonFiniteError, listing
-from avgtasks.formats.byte_ranges import Checksums
+from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.folders import with_parts
 from avgtasks.formats.tensors import StoredTensor, expect
@@ -93,8 +92,8 @@ def _factors(
     downs, ups = [], []
     for adapter, own, share in zip(adapters, scalings, shares, strict=True):
         # With experts, A's rows go expert by expert, and B's columns rank by rank.
-        downs.append(load_factor(adapter, pair.down).float().unflatten(0, (-1, own.rank)))
-        ups.append((load_factor(adapter, pair.up).double() * (share * own.scale)).float())
+        downs.append(adapter.load_factor(pair.down).float().unflatten(0, (-1, own.rank)))
+        ups.append((adapter.load_factor(pair.up).double() * (share * own.scale)).float())
     try:
         return torch.cat(downs, dim=1).flatten(0, 1), torch.cat(ups, dim=1)
     except RuntimeError:
@@ -103,16 +102,6 @@ def _factors(
             f"The factors of {pair.module!r} have shapes {listing(shapes)}. "
             "Average adapters of one base model."
         ) from None
-
-
-def load_factor(adapter: Adapter, key: str) -> torch.Tensor:
-    """Read a factor, and check its checksum and that it is finite."""
-    checksums = Checksums()
-    values = live.load(adapter.tensors[key], checksums)
-    checksums.verify()
-    if not values.isfinite().all():
-        raise NonFiniteError.of(adapter.name, key, "NaN or an infinity")
-    return values
 
 
 def _with_tensors(adapter: Adapter, tensors: Mapping[str, StoredTensor]) -> Checkpoint:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 
 from avgtasks.engine import live
 from avgtasks.engine.lora.adapter import Adapter
-from avgtasks.engine.lora.join import load_factor
 from avgtasks.engine.lora_keys import Pair
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import dtypes
@@ -77,7 +76,7 @@ class Factors:
     def of(self, pair: Pair, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Two factors whose product, along the rank, is the update before scaling."""
         if getattr(self._last, "pair", None) != pair:
-            down, up = (load_factor(self.adapter, key).double() for key in (pair.down, pair.up))
+            down, up = (self.adapter.load_factor(key).double() for key in (pair.down, pair.up))
             left, right = _exactly_multipliable(up.flatten(1), down.flatten(1))
             both = (right.T, left.T) if transposed else (left, right.view(down.shape))
             self._last.pair, self._last.factors = pair, both

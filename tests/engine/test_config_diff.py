@@ -1,5 +1,6 @@
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,26 @@ def test_rows_with_other_meanings_are_named(path, content):
     notices = notices_for_folders({path: content("xab")}, {path: content("xba")})
     assert "id 1 is 'a' instead of 'b', id 2 is 'b' instead of 'a'" in notices
     assert "in_0" in notices
+
+
+def test_sentencepiece_files_may_differ_outside_their_pieces():
+    retrained = sentencepiece("xab") + "\x12\x02\x18\x02"
+    assert not notices_for_folders({"a.spm": sentencepiece("xab")}, {"a.spm": retrained})
+
+
+def test_a_damaged_sentencepiece_file_is_compared_by_its_bytes():
+    whole = sentencepiece("xab")
+    assert "the bytes" in notices_for_folders({"a.spm": whole[:15]}, {"a.spm": whole})
+
+
+@pytest.mark.parametrize(("tokens", "is_noticed"), [("xab", False), ("xba", True)])
+def test_without_protobuf_sentencepiece_files_are_compared_by_their_bytes(
+    tokens, is_noticed, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "google.protobuf.empty_pb2", None)
+    older = {"spiece.model": sentencepiece("xab"), "other.model": "a", "vocab.txt": "a\r\n"}
+    newest = {"spiece.model": sentencepiece(tokens), "other.model": "b", "vocab.txt": "a\n"}
+    assert ("protobuf is not installed" in notices_for_folders(older, newest)) == is_noticed
 
 
 def test_one_vocabulary_in_different_files():
