@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from avgtasks.errors import AvgtasksError, InputError
 
 if TYPE_CHECKING:
-    from avgtasks.loading import load_weights
-    from avgtasks.local.average import average
+    from avgtasks.api.average import average
+    from avgtasks.api.stores import load_weights
     from avgtasks.orchestration.events import trigger
     from avgtasks.recipe import Recipe
 
@@ -16,8 +16,8 @@ __all__ = ["AvgtasksError", "InputError", "Recipe", "average", "load_weights", "
 # Imported on first use, so that importing the package costs neither torch nor a server's client.
 _HOMES = {
     "Recipe": "recipe",
-    "average": "local.average",
-    "load_weights": "loading",
+    "average": "api.average",
+    "load_weights": "api.stores",
     "trigger": "orchestration.events",
 }
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from avgtasks.cli import exit_status
+from avgtasks.core.overwriting import check_replaceable, check_spares_inputs, write_output
 from avgtasks.discovery.steps import natural_order
 from avgtasks.engine import loop, non_weights, outputs
 from avgtasks.engine.live import Reviver
@@ -28,7 +29,6 @@ from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.opening import open_checkpoint
 from avgtasks.formats.sections import as_mapping
-from avgtasks.local.overwriting import check_replaceable, check_spares_inputs, write_output
 from avgtasks.settings.options import Options
 from avgtasks.storage.disk import open_local
 

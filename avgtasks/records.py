@@ -1,7 +1,7 @@
 """Small frozen records that pass between stages: URIs, digests and numbers, never tensors."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
@@ -98,6 +98,11 @@ class Ref:
         return self.training or self.run_id
 
 
+def from_one_training(refs: Sequence[Ref]) -> bool:
+    """Whether a lister has found that these checkpoints all come from one training."""
+    return len({ref.origin for ref in refs}) == 1 and refs[0].origin is not None
+
+
 @dataclass(frozen=True)
 class ConsideredRun:
     """A run that a source led to."""
@@ -150,6 +155,19 @@ class Selection:
 
     def with_checkpoints(self, checkpoints: Iterable[Ref]) -> Self:
         return replace(self, checkpoints=tuple(checkpoints))
+
+    def only_used(self) -> Self:
+        return self.with_checkpoints(self.used)
+
+    def as_mix(self, mix: "Mix") -> Self:
+        """Return the selection with a mix's weights and merge."""
+        pairs = zip(self.checkpoints, mix.amounts, strict=True)
+        refs = tuple(replace(ref, weight=weight) for ref, weight in pairs)
+        return replace(self, checkpoints=refs, merge=mix.merge)
+
+    def as_plain_mean(self) -> Self:
+        """Return the selection with equal weights, whatever its merge's settings."""
+        return self.as_mix(Mix(PLAIN.amounts("uniform", len(self.checkpoints))))
 
     def with_notices(self, *notices: str) -> Self:
         return replace(self, notices=tuple(dict.fromkeys((*self.notices, *map(redact, notices)))))

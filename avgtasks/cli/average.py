@@ -4,9 +4,9 @@ import dataclasses
 import sys
 from argparse import Namespace
 
+from avgtasks.api.average import average
 from avgtasks.cli import Printed, options_of
 from avgtasks.cli.accounting import accounting
-from avgtasks.local.average import average
 from avgtasks.reports.search_summary import candidate_rows
 from avgtasks.utils.tables import table
 

@@ -64,8 +64,8 @@ def command(arguments: Namespace) -> Printed:
 def _held_out(outcome: Outcome) -> str:
     import torch
 
+    from avgtasks.api.stores import load_weights
     from avgtasks.demo import digits
-    from avgtasks.loading import load_weights
     from avgtasks.pipeline.session import Session
     from avgtasks.tracking import lineage
 

@@ -20,16 +20,11 @@ def command(arguments: Namespace) -> Printed:
     quiet_libraries()
     from avgtasks.pipeline.drafting import draft_for_paths, draft_for_run
     from avgtasks.pipeline.session import Session
-    from avgtasks.tracking.runs import get_run
 
     with Session() as session:
         if not run_ids:
             return draft_for_paths(session, paths), None
-        try:
-            run = get_run(session.connection, run_ids[0])
-        except InputError as error:
-            raise InputError(f"{error} Nor is {run_ids[0]} a file or a folder here.") from None
-        return draft_for_run(session, run, paths), None
+        return draft_for_run(session, run_ids[0], paths), None
 
 
 def _is_run_id(text: str) -> bool:

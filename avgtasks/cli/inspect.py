@@ -3,9 +3,9 @@
 from argparse import Namespace
 from typing import Any
 
+from avgtasks.api.inspect import inspect
 from avgtasks.cli import Printed
 from avgtasks.errors import listing
-from avgtasks.local.inspect import inspect
 from avgtasks.utils.tables import table
 
 

@@ -18,7 +18,11 @@ _FIELDS = ("uri", "run_id", "step", "metric", "weight")
 def command(arguments: Namespace) -> Printed:
     recipe = Recipe.from_yaml(arguments.recipe)
     quiet_libraries()
-    selection = _select(recipe)
+    from avgtasks.pipeline.driver import plan
+    from avgtasks.pipeline.session import Session
+
+    with Session() as session:
+        selection = plan(session, recipe)
     document = {
         "checkpoints": [
             {key: getattr(ref, key) for key in _FIELDS} for ref in selection.checkpoints
@@ -32,28 +36,6 @@ def command(arguments: Namespace) -> Printed:
     if arguments.json:
         print(*filter(None, (selection.waiting, *selection.notices)), sep="\n", file=sys.stderr)
     return text, document
-
-
-def _select(recipe: Recipe) -> Selection:
-    from avgtasks.pipeline.discover import discover
-    from avgtasks.pipeline.scoring import Scoring
-    from avgtasks.pipeline.session import Session
-    from avgtasks.pipeline.validate import validate
-    from avgtasks.recipe.stage_config import AverageConfig
-
-    config = AverageConfig.of(recipe)
-    with Session() as session:
-        session.check_code(config.code)
-        selection = discover(session, config)
-        if selection.waiting:
-            return selection
-        selection = validate(session, config, selection)
-        if not recipe.select.rescore:
-            return selection
-        with session.downloading():
-            scoring = Scoring(session, config, selection)
-            scoring.rescore()
-            return scoring.selection
 
 
 def _describe(recipe: Recipe, selection: Selection) -> str:

@@ -8,66 +8,27 @@ from dataclasses import dataclass, field
 from avgtasks.discovery import ambiguity, ordering
 from avgtasks.discovery.ambiguity import About, Ambiguity
 from avgtasks.discovery.exclusions import FileScreen, set_aside_base
-from avgtasks.discovery.selection import Chooser, Rules
+from avgtasks.discovery.selection import Chooser
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
 from avgtasks.discovery.steps import may_be_from_a_shell, natural_order
 from avgtasks.errors import listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Ref, Skipped
-from avgtasks.settings.evaluation import Mode
-from avgtasks.settings.merge import PLAIN, Merge
-from avgtasks.settings.options import Weighting
+from avgtasks.settings.job import Settings
 
 
 @dataclass(frozen=True)
 class Request:
     """What is asked of the checkpoints."""
 
-    rules: Rules
-    weighting: Weighting = "uniform"
-    section: str | None = None
-    # Which way the refs' scores rank; None if they have none.
-    mode: Mode | None = None
-    # An evaluator will narrow them later, so `per_run`, `best` and `last` wait.
-    rescore: bool = False
-    # A search will try the newest together.
-    windows: bool = False
-    # Whether two series in one place are refused even where every checkpoint is wanted.
-    one_series: bool = False
-    # The runs whose newest files may be incomplete.
-    running: Collection[str] = ()
-    # What a user can do about a doubt, besides setting `step_format`.
-    remedy: str = "Name only the files that you mean"
-    merge: Merge = PLAIN
+    settings: Settings
     # The merge's base, which may lie among the checkpoints.
     base: Checkpoint | None = None
-
-    @property
-    def weightings(self) -> list[Weighting]:
-        return [self.weighting, *(layer.weights for layer in self.merge.layers if layer.weights)]
-
-    @property
-    def has_numbers(self) -> bool:
-        """Whether each checkpoint is given a weight of its own."""
-        return any(isinstance(weighting, tuple) for weighting in self.weightings)
-
-    @property
-    def weighs_by_age(self) -> bool:
-        return any(isinstance(each, str) and each != "uniform" for each in self.weightings)
-
-    @property
-    def takes_the_newest(self) -> bool:
-        unranked = self.mode is None and not self.rescore
-        return bool(self.rules.last or self.rules.every or (self.rules.per_run and unranked))
-
-    @property
-    def needs_order(self) -> bool:
-        return self.takes_the_newest or self.weighs_by_age or self.windows
-
-    @property
-    def needs_steps(self) -> bool:
-        return self.needs_order or self.rules.steps is not None or self.mode is not None
+    # Whether two series in one place are refused even where every checkpoint is wanted.
+    one_series: bool = False
+    # What a user can do about an ambiguity, besides setting `step_format`.
+    remedy: str = "Name only the files that you mean"
 
 
 @dataclass
@@ -89,13 +50,15 @@ def settle(series: Series, request: Request) -> None:
     for doubt in series.doubts:
         if _matters(doubt, request):
             raise doubt.refusal(request.remedy)
-        if doubt.about is About.JOINED and request.needs_order:
+        if doubt.about is About.JOINED and request.settings.needs_order:
             series.notices.append(doubt.problem)
         elif doubt.mixes_series:
             series.notices.append(f"{doubt.problem} They are averaged together.")
-    if not series.placed() and (request.needs_order or request.rules.steps is not None):
+    if not series.placed() and (
+        request.settings.needs_order or request.settings.rules.steps is not None
+    ):
         _place_without_names(series, request)
-    by_step = request.takes_the_newest or request.rules.steps is not None
+    by_step = request.settings.takes_the_newest or request.settings.rules.steps is not None
     if by_step and series.placed() and (unplaced := series.unplaced()):
         for reason, odd in _by_oddity(unplaced).items():
             series.skip(odd, reason or "it has no step among the others")
@@ -117,12 +80,12 @@ def _by_oddity(some: Sequence[Listed]) -> dict[str | None, list[Listed]]:
 
 def _matters(doubt: Ambiguity, request: Request) -> bool:
     if doubt.about is About.RUNS:
-        return request.needs_order
+        return request.settings.needs_order
     if doubt.about is About.JOINED:
         return False
     if doubt.about is About.SERIES and request.one_series:
         return True
-    return doubt.about is About.LEVEL or request.needs_steps
+    return doubt.about is About.LEVEL or request.settings.needs_steps
 
 
 def _place_without_names(series: Series, request: Request) -> None:
@@ -135,15 +98,15 @@ def _place_without_names(series: Series, request: Request) -> None:
         series.basis, series.settled = "the inputs as they were given", True
         return
     ordering.place_by_headers(series)
-    count = request.rules.last or request.rules.per_run or 0
-    takes_all = count >= len(paths) and set(request.weightings) == {"uniform"}
+    count = request.settings.rules.last or request.settings.rules.per_run or 0
+    takes_all = count >= len(paths) and set(request.settings.weightings) == {"uniform"}
     if series.placed():
         if given and paths != [listed.path for listed in series.listed]:
             series.notices.append(f"The inputs are in the order of {series.basis}, not as given.")
     elif given and not _has_ten_before_nine(paths):
         series.basis = "the inputs as they were given"
         series.notices.append("Nothing shows these inputs' order, so the last given is the newest.")
-    elif request.needs_order and not takes_all:
+    elif request.settings.needs_order and not takes_all:
         problem = (
             f"The newest of {listing(listed.uri for listed in series.listed)} is unknown: they "
             "have no step in their names or their headers, and save times do not survive a copy."
@@ -158,21 +121,30 @@ def _has_ten_before_nine(paths: Sequence[str]) -> bool:
     return are_alike and list(paths) != sorted(paths, key=natural_order)
 
 
-def choose(all_series: Sequence[Series], refs: Mapping[Listed, Ref], request: Request) -> Choice:
-    """Apply a request to series that are settled, and check their order against the witnesses."""
+def choose(
+    all_series: Sequence[Series],
+    refs: Mapping[Listed, Ref],
+    request: Request,
+    running: Collection[str],
+) -> Choice:
+    """Apply a request to series that are settled, and check their order.
+
+    `running` has the ids of the runs whose newest files may be incomplete.
+    """
+    settings = request.settings
     listed_of = {ref: listed for listed, ref in refs.items()}
     screen = FileScreen(
         listed_of,
-        request.section,
-        running=request.running,
-        keep_copies=request.has_numbers,
-        keep_named_copies=request.merge.method != "mean",
-        by_age=request.takes_the_newest,
+        settings.options.section,
+        running=running,
+        keep_copies=settings.has_numbers,
+        keep_named_copies=settings.merge.method != "mean",
+        by_age=settings.takes_the_newest,
         base=request.base,
     )
-    chooser = Chooser(request.rules, request.mode, screen)
+    chooser = Chooser(settings.rules, settings.rules.direction, screen)
     runs = [chooser.in_range([refs[listed] for listed in series.listed]) for series in all_series]
-    if request.rescore:
+    if settings.rules.rescore:
         chosen = chooser.take([ref for run in runs for ref in run], None, ranked=False)
     else:
         chosen = chooser.choose(runs)
@@ -203,7 +175,7 @@ def _check_order(
         choice.evidence += [f"{problem} The choice does not depend on it." for problem in unclear]
         return
     ordered = [listed for listed in in_range if listed.place] or in_range
-    if not request.needs_order:  # then no other header is worth a request
+    if not request.settings.needs_order:  # then no other header is worth a request
         used = set(chosen)
         ordered = [listed for listed in ordered if listed in used]
     if len(ordered) < 2:
@@ -213,9 +185,9 @@ def _check_order(
     if not (problem := testimony.objection or testimony.remark):
         return
     choice.evidence.append(problem)
-    if request.needs_order and testimony.objection and not series.settled:
+    if request.settings.needs_order and testimony.objection and not series.settled:
         spots = [listed.spot for listed in series.listed if listed.spot]
         formats = [format_for(spots, [listed.path for listed in series.listed])] if spots else []
         raise Ambiguity(About.STEPS, problem, ambiguity.offers(formats)).refusal(request.remedy)
-    if request.needs_order:
+    if request.settings.needs_order:
         choice.notices.append(f"{problem} The order is still that of {series.basis}.")

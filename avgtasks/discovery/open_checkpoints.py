@@ -2,57 +2,75 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from avgtasks.discovery.selection import from_one_run
+from avgtasks import storage
 from avgtasks.discovery.series import OPENING_THREADS
-from avgtasks.engine.base_alignment import base_weights
-from avgtasks.engine.lora.applied import full_models
-from avgtasks.engine.merge import Statistics, plan_merge
-from avgtasks.engine.names import weights_of
-from avgtasks.engine.parts import one_model
-from avgtasks.engine.plan import Plan
+from avgtasks.engine.digests import tensors_in
+from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import ChangedError, InputError, NoWeightsError
 from avgtasks.formats import opening
-from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.ziparchive import ZipReader
-from avgtasks.records import Ref, Selection
-from avgtasks.settings.options import Options
+from avgtasks.records import Ref
 from avgtasks.storage import downloads
 from avgtasks.storage.disk import FileSource
 from avgtasks.storage.source import Folder, Source
 
 
 class OpenCheckpoints:
-    """`open_uri` finds a URI's files, and `discard` drops the downloads of a file or folder."""
+    """The checkpoints that one job has indexed.
+
+    `open_uri` finds a URI's files, and `discard` drops the downloads of a file or a folder.
+    """
 
     def __init__(
-        self, open_uri: Callable[[str], Source | Folder], discard: Callable[[str], None]
+        self, open_uri: storage.OpenUri, discard: Callable[[str], None] | None = None
     ) -> None:
-        self._open_uri, self._discard = open_uri, discard
+        self.open_uri, self._discard = open_uri, discard
         self._by_uri: dict[str, Checkpoint] = {}
         # The stamp here of each checkpoint that was chosen on another mount of its disk.
         self._local_stamps: dict[str | None, str | None] = {}
-        self._statistics = Statistics()
 
     def open(self, uri: str, locate: Callable[[], Source | Folder] | None = None) -> Checkpoint:
         """Index a checkpoint as it is now. `locate` saves looking up a URI that was just listed."""
-        item = locate() if locate else self._open_uri(uri)
+        item = locate() if locate else self.open_uri(uri)
         try:
             checkpoint = opening.open_checkpoint(item)
         except InputError as error:
-            if not isinstance(error, NoWeightsError):  # a bad download can look like any format
+            # A bad download can look like any format.
+            if self._discard and not isinstance(error, NoWeightsError):
                 self._discard(item.name)
             raise
         self._by_uri[uri] = checkpoint
         return checkpoint
 
+    def add(self, item: object, name: str = "") -> Checkpoint:
+        """Open a path, a URI or a state dict as one checkpoint. `name` is for a state dict."""
+        if isinstance(item, str | os.PathLike):
+            known = self._by_uri.get(uri := os.fspath(item))
+            checkpoint = known if known and not known.sources else self.open(uri)
+        elif isinstance(item, Mapping):
+            checkpoint = as_checkpoint(item, name)
+            if not tensors_in(checkpoint.sections[()]):
+                raise InputError(f"{name} holds no tensors. Pass a model's state_dict().")
+        else:
+            remedy = (
+                "Pass its state_dict()." if hasattr(item, "state_dict") else "Pass one of those."
+            )
+            raise InputError(
+                f"A {type(item).__name__} is neither a path nor a state dict. {remedy}"
+            )
+        self._by_uri[checkpoint.name] = checkpoint
+        return checkpoint
+
     def is_open(self, ref: Ref) -> bool:
         """Whether the checkpoint is open, sound and unchanged since it was chosen."""
         checkpoint = self._by_uri.get(ref.uri)
-        if checkpoint is None or checkpoint.stamp != self._local_stamps.get(ref.stamp, ref.stamp):
+        expected = self._local_stamps.get(ref.stamp, ref.stamp)
+        if checkpoint is None or stamp_of(checkpoint) != expected:
             return False
         return not any(source.spoiled for source in checkpoint.sources)
 
@@ -67,50 +85,23 @@ class OpenCheckpoints:
         return checkpoint
 
     def all_chosen(self, refs: Sequence[Ref]) -> list[Checkpoint]:
+        if all(map(self.is_open, refs)):
+            return [self._by_uri[ref.uri] for ref in refs]
         with ThreadPoolExecutor(OPENING_THREADS) as pool:
             return list(pool.map(self.chosen, refs))
 
-    def weights(self, selection: Selection, section: str | None) -> list[dict[str, Weight]]:
-        """What a digest covers, for each of the selection's checkpoints and then for its base."""
-        found = [weights_of(each, section) for each in self.all_chosen(selection.checkpoints)]
-        if selection.base:
-            found.append(base_weights(self.chosen(selection.base), section))
-        return found
-
-    def model(self, selection: Selection, ref: Ref, section: str | None) -> Checkpoint:
-        """A chosen checkpoint; or with a base, the full model that an adapter stands for."""
-        if selection.base is None:
-            return self.chosen(ref)
-        inputs, base = self.all_chosen((*selection.checkpoints, ref)), self.chosen(selection.base)
-        return full_models(inputs, base, section, self._statistics)[0][-1]
-
-    def template(self, selection: Selection, section: str | None) -> Checkpoint:
-        """The checkpoint that gives the result its layout, config and tokenizer."""
-        return self.model(selection, selection.checkpoints[-1], section)
-
-    def plan(self, selection: Selection, options: Options) -> Plan:
-        """The checked plan for merging a selection's checkpoints by their weights."""
-        refs = selection.checkpoints
-        plan = plan_merge(
-            self.all_chosen(refs),
-            [ref.weight for ref in refs],
-            options,
-            from_one_run(refs),
-            selection.merge,
-            self.chosen(selection.base) if selection.base else None,
-            self._statistics,
-        )
-        one_model(plan)  # raises for shards, and for two copies of a model
-        return plan
-
     def clear(self) -> None:
         self._by_uri.clear()
-        self._statistics = Statistics()
 
 
 # Configs and indexes are smaller than this.
 _SMALL_BYTES = 2**20
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+def stamp_of(checkpoint: Checkpoint) -> str | None:
+    """Return what changes when a checkpoint's files do. A state dict has no files."""
+    return checkpoint.stamp if checkpoint.sources else None
 
 
 def signature_of(checkpoint: Checkpoint) -> str | None:

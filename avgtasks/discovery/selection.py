@@ -6,34 +6,9 @@ from typing import Protocol
 
 from avgtasks.records import Ref, Skipped
 from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.job import Rules
 from avgtasks.settings.merge import PLAIN, Merge
 from avgtasks.settings.options import Weighting, parse_steps
-
-
-class Rules(Protocol):
-    """The keys of a recipe's `select` section that narrow a list."""
-
-    @property
-    def steps(self) -> str | None: ...
-    @property
-    def every(self) -> int | None: ...
-    @property
-    def per_run(self) -> int | None: ...
-    @property
-    def best(self) -> int | None: ...
-    @property
-    def last(self) -> int | None: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class PlainRules:
-    """The same rules, where there is no recipe."""
-
-    steps: str | None = None
-    every: int | None = None
-    per_run: int | None = None
-    best: int | None = None
-    last: int | None = None
 
 
 class Screen(Protocol):
@@ -55,10 +30,6 @@ def weighted(refs: Sequence[Ref], weighting: Weighting, merge: Merge = PLAIN) ->
     """The checkpoints with their weights in a mean, or in another merge."""
     weights = merge.amounts(weighting, len(refs))
     return [dataclasses.replace(r, weight=w) for r, w in zip(refs, weights, strict=True)]
-
-
-def from_one_run(refs: Sequence[Ref]) -> bool:
-    return len({ref.origin for ref in refs}) == 1 and refs[0].origin is not None
 
 
 def at_one_step(one: Ref, other: Ref) -> bool:

@@ -29,8 +29,8 @@ class Listed:
     node: Node | None = None
     # Whether the user gave this very file or folder.
     named: bool = False
-    # If a recipe does, its place among the paths as they are typed.
-    typed_at: int | None = None
+    # The position of the path or glob that led to it, among those that were typed.
+    typed_at: int = 0
     # What it sorts by, if anything: its step, or such as its epoch and then its batch.
     place: tuple[float, ...] | None = None
     # Where its path has that number.

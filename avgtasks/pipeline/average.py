@@ -1,30 +1,39 @@
 """Average: from chosen checkpoints to one result in scratch space."""
 
 import dataclasses
+import functools
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from avgtasks.core.scoring import Scorer, kept_scores, score_mix
+from avgtasks.core.search import SearchResult, search
 from avgtasks.discovery.selection import best_first
 from avgtasks.engine.devices import describe_device, gpu_for_arithmetic
 from avgtasks.engine.digests import Digests, tensors_in
+from avgtasks.engine.parts import one_model
 from avgtasks.engine.plan import Plan
+from avgtasks.evaluators.scripts import named_files
 from avgtasks.models.build import no_model
 from avgtasks.pipeline import identity, shards
 from avgtasks.pipeline.fetch import fetch, with_digests
-from avgtasks.pipeline.scoring import Scoring
 from avgtasks.pipeline.session import Session
 from avgtasks.pipeline.shards import Spread
 from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import (
+    Mix,
     Ref,
     RegisteredAverage,
     ScratchAverage,
     Selection,
 )
 from avgtasks.search.candidates import Candidate
-from avgtasks.search.choice import SearchResult
+from avgtasks.search.kept_scores import KeptScores
+from avgtasks.search.trials import Measure
 from avgtasks.tracking import lineage, pruned
 from avgtasks.tracking.registry import Registry
+from avgtasks.utils.live_functions import LiveFunction
 
 
 def file_marks(session: Session, config: AverageConfig, selection: Selection) -> tuple[str, ...]:
@@ -55,18 +64,16 @@ def average(
     selection = selection.map_refs(lambda ref: _trusted(session, ref))
     marks = file_marks(session, config, selection)
     with session.downloading():
-        if config.chooses:
+        if config.settings.uses_evaluator:
             selection = fetch(session, config.average.section, selection, wait=True)
-            code = _code_hashes(session, config)
-            marks += identity.marks_of_weights(config, selection, code)
+            marks += identity.marks_of_weights(config, selection, _code_hashes(session, config))
             if not force and (found := find_version(session, config, marks)):
                 return found
-            scoring = Scoring(session, config, selection, cluster, force)
-            if config.select.rescore:
-                scoring.rescore()
-            selection = scoring.selection
-        if config.searches:
-            result = _best_mix(session, config, scoring.search())
+            searched = search_with_recipe(session, config, selection, cluster, force)
+            if searched.winner:
+                result = _best_mix(session, config, searched)
+            else:
+                result = _as_given(session, config, searched.selection, cluster)
         else:
             result = _as_given(session, config, selection, cluster)
     model_code = session.code_hash(config.code, config.model_parts)
@@ -78,6 +85,64 @@ def average(
     return dataclasses.replace(
         result, marks=marks, device=where, model_code=model_code, forced=force
     )
+
+
+def search_with_recipe(
+    session: Session,
+    config: AverageConfig,
+    selection: Selection,
+    cluster: Spread | None = None,
+    force: bool = False,
+) -> SearchResult:
+    """Rescore and search with the recipe's evaluator. `force` drops the scores of earlier runs."""
+    settings, spec = config.settings, config.search_evaluator
+    kept = _kept_scores(session, config, selection)
+    if force:
+        kept.forget()
+    if settings.rules.rescore:
+        selection = selection.with_notices(f"Each checkpoint's {spec.metric} is from {spec.name}.")
+    on_cluster = cluster and functools.partial(cluster, score_candidate)
+    with _scorer(session, config, selection) as scorer:
+        return search(session.checkpoints, selection, settings, scorer, kept, on_cluster)
+
+
+@contextmanager
+def score_candidate(
+    session: Session, config: AverageConfig, selection: Selection
+) -> Iterator[Callable[[Mix], Measure]]:
+    """Prepare a cluster's worker, and give the function that scores one mix there."""
+    with _scorer(session, config, selection) as scorer:
+        yield functools.partial(score_mix, session.checkpoints, selection, config.settings, scorer)
+
+
+@contextmanager
+def _scorer(session: Session, config: AverageConfig, selection: Selection) -> Iterator[Scorer]:
+    spec, code = config.search_evaluator, session.code(config.code)
+    newest = session.checkpoints.template(selection, config.average.section)
+    with session.loader(config.model_spec, config.code, newest) as loader:
+        if spec.command:
+            yield Scorer(
+                evaluate=spec.for_files(code), folder=session.scratch.path(), loader=loader
+            )
+        elif loader:
+            yield Scorer(evaluate=spec.for_models(code, loader.device, newest), loader=loader)
+        else:
+            raise no_model(newest.name)
+
+
+def _kept_scores(session: Session, config: AverageConfig, selection: Selection) -> KeptScores:
+    spec, folder = config.search_evaluator, session.code(config.code).folder
+    evaluator = [
+        identity.of_evaluator(config),
+        [session.code_hash(config.code, parts) for parts in (config.model_parts, spec.parts)],
+        # The same code may read other data in another project.
+        config.code.location or str(folder),
+    ]
+    files = list(named_files(folder, spec.command)) if spec.command else []
+    # A hash cannot tell two closures apart by the data that they hold.
+    is_live = any(isinstance(name, LiveFunction) for name in config.code.parts.functions)
+    workspace, settings = session.checkpoints, config.settings
+    return kept_scores(workspace, selection, settings, evaluator, files, recheck=is_live)
 
 
 def _code_hashes(session: Session, config: AverageConfig) -> list[str | None]:
@@ -109,7 +174,8 @@ def _as_given(
         path = _write(session, config, plan, refreshed, digests)
         selection = with_digests(session, section, selection, digests)
     refs = selection.checkpoints
-    mode = config.required_evaluate.direction if config.select.rescore else config.select.direction
+    settings = config.settings
+    mode = settings.direction if settings.rules.rescore else settings.rules.direction
     ranked = best_first(refs, mode) if mode else []
     return ScratchAverage(
         path=path,
@@ -121,7 +187,8 @@ def _as_given(
 
 
 def _best_mix(session: Session, config: AverageConfig, found: SearchResult) -> ScratchAverage:
-    used = found.selection.with_checkpoints(found.selection.used)
+    assert found.winner
+    used = found.selection.only_used()
     refreshed = found.winner.candidate.refreshed
     plan = session.checkpoints.plan(used, config.average.options)
     return ScratchAverage(
@@ -141,6 +208,7 @@ def _write(
     refreshed: bool,
     digests: Digests | None = None,
 ) -> str:
+    one_model(plan)  # raises for shards, and for two copies of a model
     folder = session.results.new_folder()
     if not refreshed:
         return str(Candidate(plan, "the average").save(folder, digests))

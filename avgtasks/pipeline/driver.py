@@ -5,14 +5,13 @@
 They differ only in the `Stages` that they pass.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.pipeline import average, fetch, promote, register
-from avgtasks.pipeline.discover import discover
+from avgtasks.pipeline.discover import discover, validate
 from avgtasks.pipeline.session import Session
 from avgtasks.pipeline.shards import Spread
-from avgtasks.pipeline.validate import validate
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import AverageConfig, GateConfig
 from avgtasks.records import (
@@ -53,7 +52,8 @@ class Stages:
         self.average_config, self.gate_config = AverageConfig.of(recipe), GateConfig.of(recipe)
 
     def discover(self) -> Selection:
-        return self.session.selection or discover(self.session, self.average_config)
+        source, settings = self.recipe.source.settings, self.average_config.settings
+        return self.session.selection or discover(self.session, source, settings)
 
     def validate(self, selection: Selection) -> Selection:
         check_can_register(self.session.connection)
@@ -133,6 +133,22 @@ def run(stages: Stages) -> Outcome:
         else:
             return stages.outcome(version, verdict)
     raise AvgtasksError(f"The alias of {version.name} keeps moving. Run again when it is quiet.")
+
+
+def plan(session: Session, recipe: Recipe) -> Selection:
+    """Return the checkpoints that a run would average, or search among. This writes nothing."""
+    stages = Stages(session, recipe)
+    config = stages.average_config
+    session.check_code(config.code)
+    selection = stages.discover()
+    if selection.waiting:
+        return selection
+    selection = validate(session, config, selection)  # whether or not MLflow could register it
+    if not recipe.select.rescore:
+        return selection
+    only_rescoring = replace(config, settings=replace(config.settings, search="none"))
+    with session.downloading():
+        return average.search_with_recipe(session, only_rescoring, selection).selection
 
 
 def outcome_if_idle(session: Session, recipe: Recipe) -> Outcome | None:

@@ -60,10 +60,10 @@ def _merging(selection: Selection) -> list[object]:
     return [selection.base and selection.base.digest, dataclasses.asdict(merge)]
 
 
-def of_scoring(config: AverageConfig) -> str:
-    """The hash of the settings that decide a candidate's score in a search."""
-    average = _given(config.average, "device", "weights", "budget", "search", *_MERGE_KEYS)
-    return _hash(average, model_section(config.model), _given(config.evaluate, "mode", "timeout"))
+def of_evaluator(config: AverageConfig) -> str:
+    """Return the hash of the sections that decide how a search's candidates are scored."""
+    evaluate = _given(config.evaluate, "mode", "timeout")
+    return _hash(config.average.refresh_batchnorm, model_section(config.model), evaluate)
 
 
 def result_key(config: AverageConfig, selection: Selection, refreshed: bool) -> str:
@@ -82,7 +82,7 @@ def _mark(
     evaluation = _evaluation(config.evaluate)
     choosing = [
         parse_weights(config.average.weights),
-        [config.average.budget, evaluation] if config.searches else None,
+        [config.average.budget, evaluation] if config.settings.searches else None,
         [_given(config.select), evaluation] if config.select.rescore else None,
     ]
     if selection.base or selection.merge.layers:

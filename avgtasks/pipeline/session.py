@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from avgtasks.discovery.open_checkpoints import OpenCheckpoints
+from avgtasks.core.workspace import Workspace
 from avgtasks.evaluators.scripts import runnable_copy, script_files
 from avgtasks.evaluators.spec import Parts
 from avgtasks.formats.checkpoint import Checkpoint
@@ -55,7 +55,7 @@ class Session:
         self.results = results or self.scratch
         self._downloads = Downloads(self.scratch)
         self.artifacts = Artifacts(self.connection, self._downloads, self.scratch)
-        self.checkpoints = OpenCheckpoints(self.artifacts.open, self._downloads.discard)
+        self.checkpoints = Workspace(self.artifacts.open, self._downloads.discard)
         self._lock = threading.Lock()
         self._code: dict[Code, UserCode] = {}
         self._code_hashes: dict[object, str] = {}

@@ -1,4 +1,4 @@
-"""How the average stage hands out work, to this process or to a cluster."""
+"""Handing work to a cluster, and computing one average there in shards, without a shared disk."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,17 +20,6 @@ from avgtasks.tracking.results import Results
 Work = Callable[[Session, AverageConfig, Selection], AbstractContextManager[Callable[[Any], Any]]]
 # Gives the function that does a batch of items, somewhere, and returns their results in order.
 Spread = Callable[[Work, Selection], AbstractContextManager[Callable[[Sequence[Any]], list[Any]]]]
-
-
-def in_this_process(session: Session, config: AverageConfig) -> Spread:
-    @contextmanager
-    def spread(work: Work, selection: Selection) -> Iterator[Callable[[Sequence[Any]], list[Any]]]:
-        with work(session, config, selection) as do:
-            yield lambda items: [do(item) for item in items]
-
-    return spread
-
-
 # The hash of each of a shard's tensors, in each input and then in the base.
 Hashes = list[dict[str, str]]
 _FEWEST_SHARDS = 16

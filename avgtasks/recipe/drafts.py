@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -16,8 +16,11 @@ from avgtasks.errors import InputError, listing
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import ROOT, Checkpoint
 from avgtasks.formats.sections import CONTAINERS
-from avgtasks.recipe import AverageSection, Select, SourceSection, usual_mode
 from avgtasks.records import Ref
+from avgtasks.settings.evaluation import usual_mode
+from avgtasks.settings.job import Rules, Settings
+from avgtasks.settings.options import Options
+from avgtasks.settings.sources import SourceSettings
 
 # Half of a series: a search has a choice, and early checkpoints do not drag a plain mean down.
 _FEWEST, _USUAL, _MOST = 3, 4, 12
@@ -48,7 +51,7 @@ register:
 class Training:
     """What a draft needs to know of a run, or of some paths."""
 
-    source: SourceSection
+    source: SourceSettings
     title: str
     # Its experiment's name, or its folder's.
     name: str
@@ -58,10 +61,10 @@ class Training:
     is_sweep: bool = False
 
 
-# Gives the checkpoints that some sections select, or raises.
-Discover = Callable[[SourceSection, Select, AverageSection], Sequence[Ref]]
+# Gives the checkpoints that some settings select, or raises.
+Discover = Callable[[SourceSettings, Settings], Sequence[Ref]]
 # Gives the offset that the evidence settled between a source's steps and a metric's, if any.
-FindOffset = Callable[[SourceSection, str], int | None]
+FindOffset = Callable[[SourceSettings, str], int | None]
 
 
 def draft(
@@ -71,7 +74,7 @@ def draft(
     find_offset: FindOffset,
 ) -> str:
     """The text of a recipe that runs as it is."""
-    source = training.source.model_copy(update={"pattern": _main_series(training.paths)})
+    source = replace(training.source, pattern=_main_series(training.paths))
     select, refs = _select(discover, find_offset, source, training)
     newest = open_ref(refs[-1])
     if section := _section(newest):  # checkpoints that differ may be the same in this section
@@ -88,7 +91,7 @@ def draft(
     )
 
 
-def _source_lines(source: SourceSection, experiment: str) -> list[str]:
+def _source_lines(source: SourceSettings, experiment: str) -> list[str]:
     lines = []
     if source.runs:
         lines.append(f"runs: [{json.dumps(source.runs[0])}]")
@@ -107,7 +110,7 @@ def _source_lines(source: SourceSection, experiment: str) -> list[str]:
 def _select(
     discover: Discover,
     find_offset: FindOffset,
-    source: SourceSection,
+    source: SourceSettings,
     training: Training,
     section: str | None = None,
 ) -> tuple[list[str], Sequence[Ref]]:
@@ -125,15 +128,18 @@ def _select(
         {**best, "metric": name, "mode": usual_mode(name)} for name in held_out[:3]
     ]
     failures: list[InputError] = []
-    average = AverageSection(section=section)
+
+    def selected(keys: dict[str, Any]) -> Sequence[Ref]:
+        return discover(source, Settings(rules=Rules(**keys), options=Options(section=section)))
+
     for select in [*ranked, last, {}]:
         try:
-            refs = discover(source, Select(**select), average)
+            refs = selected(select)
         except InputError as error:
             failures.append(error)
             continue
         if refs:
-            widened = _widened(select, training, lambda wider: discover(source, wider, average))
+            widened = _widened(select, training, selected)
             lines = [f"{key}: {_scalar(str(value))}" for key, value in widened.items()]
             if select in ranked and (offset := find_offset(source, select["metric"])) is not None:
                 lines.append(f"step_offset: {offset}    # a score's step, less its checkpoint's")
@@ -146,7 +152,7 @@ def _select(
 
 
 def _widened(
-    select: dict[str, Any], training: Training, discover: Callable[[Select], Sequence[Ref]]
+    select: dict[str, Any], training: Training, discover: Callable[[dict[str, Any]], Sequence[Ref]]
 ) -> dict[str, Any]:
     """A selection that works, with as many checkpoints as suit the series and can be had."""
     longest = max(_families(training.paths).values(), default=0)
@@ -154,7 +160,7 @@ def _widened(
         for count in range(min(max(longest // 2, _USUAL), _MOST), _FEWEST, -1):
             wider: dict[str, Any] = select | {key: count}
             with suppress(InputError):
-                if discover(Select(**wider)):
+                if discover(wider):
                     return wider
     return select
 

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import pydantic
@@ -17,7 +18,6 @@ from pydantic import (
 )
 
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.recipe.placeholders import names_in
 from avgtasks.redaction import redact
 from avgtasks.settings.evaluation import split_command
 from avgtasks.settings.options import (
@@ -27,6 +27,7 @@ from avgtasks.settings.options import (
     parse_steps,
     parse_weights,
 )
+from avgtasks.settings.sources import names_in
 from avgtasks.storage.uris import refuse_secrets
 from avgtasks.utils.live_functions import LiveFunction
 
@@ -36,14 +37,21 @@ _AS_NUMBERS = "<numbers>"
 UNION_LABELS = (_AS_TEXT, _AS_NUMBERS)
 
 
+@contextmanager
+def as_validation() -> Iterator[None]:
+    """Let pydantic report a failed check of settings/, with the key or the section at fault."""
+    try:
+        yield
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
 def _checked_by(check: Callable[[Any], object]) -> AfterValidator:
     """Make a validator of a check that the command line uses too."""
 
     def validate(value: Any) -> Any:
-        try:
+        with as_validation():
             check(value)
-        except InputError as error:
-            raise ValueError(str(error)) from None
         return value
 
     return AfterValidator(validate)

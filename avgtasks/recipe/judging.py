@@ -16,6 +16,7 @@ from avgtasks.recipe.fields import (
     Section,
     Text,
     Texts,
+    as_validation,
 )
 from avgtasks.settings.evaluation import Mode, required_mode, usual_mode
 
@@ -67,7 +68,8 @@ class Evaluate(NamesEvaluator):
     def _is_complete(self) -> Self:
         if not self.has_evaluator:
             raise ValueError("one of function, command and lm_eval is required; add it.")
-        required_mode(self.metric, self.mode)
+        with as_validation():
+            required_mode(self.metric, self.mode)
         return self
 
     @property

@@ -1,5 +1,6 @@
 """The recipe: what the user wants, checked before anything runs."""
 
+import dataclasses
 import os
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from avgtasks import storage
 from avgtasks.errors import InputError
 from avgtasks.recipe import yaml_file
 from avgtasks.recipe.explanations import explain
-from avgtasks.recipe.fields import Section, Text
+from avgtasks.recipe.fields import Section, Text, as_validation
 from avgtasks.recipe.judging import Evaluate, Promote
 from avgtasks.recipe.sections import (
     AverageSection,
@@ -25,6 +26,7 @@ from avgtasks.recipe.sections import (
 )
 from avgtasks.recipe.source import SourceSection
 from avgtasks.redaction import masked
+from avgtasks.settings.job import Settings
 
 
 class Recipe(Section):
@@ -76,15 +78,18 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        needs = {
-            "promote": self.promote,
-            "average.search": self.average.search != "none",
-            "select.rescore": self.select.rescore,
-        }
-        for key, wanted in needs.items():
-            if wanted and not self.evaluate:
-                raise ValueError(f"{key} needs an evaluate section; add one.")
+        if self.promote and not self.evaluate:
+            raise ValueError("promote needs an evaluate section; add one.")
+        with as_validation():
+            self._settings().check_evaluator(self.evaluate is not None)
         return self
+
+    def _settings(self) -> Settings:
+        """Return what the sections say together, as the flags of `avgtasks average` would."""
+        settings = dataclasses.replace(self.average.settings(), rules=self.select.rules())
+        if self.evaluate is None:
+            return settings
+        return dataclasses.replace(settings, metric=self.evaluate.metric, mode=self.evaluate.mode)
 
     @model_serializer(mode="wrap", when_used="json")
     def _without_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:

@@ -1,5 +1,6 @@
 """The sections of a recipe, each with the rules among its own keys."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -7,7 +8,6 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from avgtasks import storage
-from avgtasks.errors import InputError
 from avgtasks.recipe.fields import (
     ANY_CASE,
     Arguments,
@@ -20,10 +20,12 @@ from avgtasks.recipe.fields import (
     Text,
     Uri,
     Weights,
+    as_validation,
 )
-from avgtasks.settings.evaluation import USUAL_BUDGET, Mode, SearchMethod, required_mode
-from avgtasks.settings.merge import Layer, Merge
-from avgtasks.settings.options import Dtype, Integers, Keys, Options, parse_weights
+from avgtasks.settings.evaluation import USUAL_BUDGET, Mode, SearchMethod
+from avgtasks.settings.job import Rules, Settings
+from avgtasks.settings.merge import Layer
+from avgtasks.settings.options import Dtype, Integers, Keys, Options
 
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"]
 
@@ -43,22 +45,12 @@ class Select(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.best and self.last:
-            raise ValueError("give best or last, not both.")
-        if self.rescore and (self.metric or self.mode or self.step_offset is not None):
-            raise ValueError(
-                "rescore ranks by evaluate.metric; remove metric, mode and step_offset."
-            )
-        if self.metric:
-            required_mode(self.metric, self.mode)
-        elif not self.rescore and (self.best or self.mode or self.step_offset is not None):
-            raise ValueError("name the logged metric to rank by, or set rescore: true.")
+        with as_validation():
+            self.rules()
         return self
 
-    @property
-    def direction(self) -> Mode | None:
-        """Whether the logged metric should be low or high; None without a metric."""
-        return required_mode(self.metric, self.mode) if self.metric else None
+    def rules(self) -> Rules:
+        return Rules(**self.model_dump())
 
 
 class LayerSection(Section):
@@ -93,25 +85,25 @@ class AverageSection(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.search != "none" and self.weights != "uniform":
-            raise ValueError("a search chooses the weights; remove weights or search.")
-        try:
-            self.merge.check(
-                has_base=self.base is not None,
-                weights=parse_weights(self.weights),
-                searches=self.search != "none",
-            )
-        except InputError as error:
-            raise ValueError(str(error)) from None
+        with as_validation():
+            self.settings()
         return self
 
-    @property
-    def merge(self) -> Merge:
-        """The keys that say how to merge."""
-        layers = tuple(Layer(**layer.model_dump()) for layer in self.layers)
-        return Merge.of(
-            self.method, self.scale, self.density, self.seed, layers, search=self.search
+    def settings(self) -> Settings:
+        """Return the settings that this section gives. The others have their defaults."""
+        settings = Settings.of(
+            weights=self.weights,
+            options=self.options,
+            base=self.base,
+            method=self.method,
+            scale=self.scale,
+            density=self.density,
+            seed=self.seed,
+            layers=tuple(Layer(**layer.model_dump()) for layer in self.layers),
+            search=self.search,
+            budget=self.budget,
         )
+        return dataclasses.replace(settings, refresh_batchnorm=self.refresh_batchnorm)
 
     def anchored(self, folder: Path) -> Self:
         """Return the section with a relative base starting at a recipe's folder."""

@@ -1,17 +1,14 @@
 """The `source` section: where the checkpoints are, and which runs they belong to."""
 
 import os
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
 from pydantic import model_validator
 
 from avgtasks import storage
-from avgtasks.discovery import globs
 from avgtasks.recipe.fields import ModelUris, Paths, RunIds, Section, StepFormat, Text
-from avgtasks.recipe.placeholders import filled, names_in
+from avgtasks.settings.sources import SourceSettings
 
 
 class SourceSection(Section):
@@ -45,21 +42,13 @@ class SourceSection(Section):
             raise ValueError("models goes with neither paths nor resumed; remove one of them.")
         if self.relative_to and not self.paths:
             raise ValueError("relative_to goes with paths; remove it, or give paths.")
-        if self.placeholders and not self.has_runs:
-            raise ValueError(
-                f"{{{self.placeholders[0]}}} in paths needs a run; add runs or experiment."
-            )
+        if (placeholders := self.settings.placeholders) and not self.settings.has_runs:
+            raise ValueError(f"{{{placeholders[0]}}} in paths needs a run; add runs or experiment.")
         return self
 
     @property
-    def has_runs(self) -> bool:
-        """Whether it names runs, or an experiment to find them in."""
-        return bool(self.runs or self.experiment)
-
-    @property
-    def placeholders(self) -> list[str]:
-        """The names of the placeholders in its paths."""
-        return list(dict.fromkeys(name for path in self.paths for name in names_in(path)))
+    def settings(self) -> SourceSettings:
+        return SourceSettings(**self.model_dump())
 
     def for_run(self, run_id: str) -> Self:
         """Return the source for a run that has just finished. A resumed job keeps its others."""
@@ -78,36 +67,3 @@ class SourceSection(Section):
         if not storage.is_absolute(start):
             start = os.path.normpath(folder / start)
         return self.model_copy(update={"relative_to": start})
-
-    def places(self, values: Mapping[str, str]) -> tuple[str, ...]:
-        """Return the paths as absolute globs, with these values as plain text in them."""
-        places = []
-        for path in self.paths:
-            if not storage.is_absolute(path):
-                path = path.replace("\\", "/")  # as it is typed on Windows
-            text = filled(globs.as_path(path), lambda name: _as_text(name, values[name]))
-            place = globs.as_path(text)  # a value may be a whole URI
-            if not (place.startswith("/") or storage.scheme_of(place)):
-                start = globs.as_path(self.relative_to or ".")
-                start = start if storage.scheme_of(start) else os.path.abspath(start)
-                place = f"{globs.quoted(start).rstrip('/')}/{place.removeprefix('./')}"
-            places.append(_tidy(place))
-        return tuple(dict.fromkeys(places))
-
-
-def _as_text(placeholder: str, value: str) -> str:
-    """Return a value as a part of a glob. A param may be a path, but a run's name is not."""
-    is_a_name = placeholder in ("run_name", "tags.mlflow.runName")
-    return globs.quoted(value, quote_tilde=is_a_name)
-
-
-def _tidy(place: str) -> str:
-    """One spelling for a place, so that two runs are seen to share it."""
-    match storage.scheme_of(place):
-        case "":
-            tidy = os.path.normpath(place)
-        case "http" | "https":
-            return place
-        case _:  # a value may end in a slash
-            tidy = re.sub(r"(?<=[^:/])//+", "/", place).rstrip("/")
-    return f"{tidy}/" if place.endswith("/") and globs.is_glob(tidy) else tidy

@@ -14,9 +14,9 @@ from avgtasks.recipe import (
     Recipe,
     Register,
     Select,
-    SourceSection,
 )
 from avgtasks.settings.evaluation import USUAL_TIMEOUT_SECONDS
+from avgtasks.settings.job import Settings
 
 
 @dataclass(frozen=True)
@@ -90,27 +90,18 @@ class _ModelSections:
 class AverageConfig(_ModelSections):
     """The sections that decide a result's weights."""
 
-    source: SourceSection
     select: Select
+    settings: Settings
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         shared = recipe.average, recipe.model, recipe.evaluate, recipe.registry, Code.of(recipe)
-        return cls(*shared, recipe.source, recipe.select)
-
-    @property
-    def searches(self) -> bool:
-        return self.average.search != "none"
-
-    @property
-    def chooses(self) -> bool:
-        """Whether the evaluator has a say in which checkpoints are mixed."""
-        return self.searches or self.select.rescore
+        return cls(*shared, recipe.select, recipe._settings())
 
     @property
     def choosing_parts(self) -> Parts:
         """The evaluator, if it chooses."""
-        return self.search_evaluator.parts if self.chooses else Parts()
+        return self.search_evaluator.parts if self.settings.uses_evaluator else Parts()
 
 
 @dataclass(frozen=True)

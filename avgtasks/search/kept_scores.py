@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from avgtasks.records import Mix, Ref
-from avgtasks.search.trials import Measure, Scorer
+from avgtasks.search.trials import Measure, ScoreMixes
 from avgtasks.storage.scratch import cache_files, cache_root
 
 _KEPT_SECONDS = 90 * 24 * 3600
@@ -20,16 +20,16 @@ class KeptScores:
 
     `context` is all that decides a score, except for the candidate. With None, nothing outlives
     this object. `named_files` are those that a command names: a score holds only while they are
-    as they were, unless the command wrote to them. With `doubted`, the first earlier score to be
+    as they were, unless the command wrote to them. With `recheck`, the first earlier score to be
     used is taken again, and if it differs, none is used.
     """
 
     def __init__(
-        self, context: object, named_files: Sequence[Path] = (), *, doubted: bool = False
+        self, context: object, named_files: Sequence[Path] = (), *, recheck: bool = False
     ) -> None:
         self._file = _file_for(context) if context else None
         self._named_files = named_files
-        self._doubted = self._was_doubted = doubted
+        self._must_recheck = self._was_rechecked = recheck
         self._earlier = self._read()
         self._now: dict[str, Measure] = {}
         self._reused: set[str] = set()
@@ -43,18 +43,20 @@ class KeptScores:
     def notices(self) -> list[str]:
         if not self._reused:
             return []
-        remedy = f"delete {self._file}" if self._was_doubted else "run again with --force"
+        remedy = f"delete {self._file}" if self._was_rechecked else "run again with --force"
         return [
             f"{len(self._reused)} of the scores were kept from an earlier search. If the "
             f"evaluator's data or its installed packages have changed since, {remedy}."
         ]
 
-    def around(self, score: Scorer, refs: Sequence[Ref], *, in_batches: bool) -> Scorer:
+    def around(self, score: ScoreMixes, refs: Sequence[Ref], *, in_batches: bool) -> ScoreMixes:
         """A scorer of mixes of `refs` that keeps each score, and asks `score` only for new ones."""
 
         def keeping(mixes: Sequence[Mix]) -> list[Measure]:
             keys = {mix: _key(mix, refs) for mix in mixes}
-            if self._doubted and (kept := [mix for mix in mixes if keys[mix] in self._earlier]):
+            if self._must_recheck and (
+                kept := [mix for mix in mixes if keys[mix] in self._earlier]
+            ):
                 self._check(score, kept[0], keys[kept[0]])
             new = [m for m in mixes if keys[m] not in self._now and keys[m] not in self._earlier]
             for batch in [new] if in_batches and new else [[mix] for mix in new]:
@@ -64,15 +66,15 @@ class KeptScores:
 
         return keeping
 
-    def _check(self, score: Scorer, mix: Mix, key: str) -> None:
+    def _check(self, score: ScoreMixes, mix: Mix, key: str) -> None:
         before = self._states()
         (fresh,) = score([mix])
-        self._doubted = False
+        self._must_recheck = False
         if not math.isclose(fresh.score, self._earlier[key].score, rel_tol=1e-9):
             self.forget()
         self._keep({key: fresh}, before)
 
-    def _take(self, score: Scorer, mixes: list[Mix], keys: list[str]) -> None:
+    def _take(self, score: ScoreMixes, mixes: list[Mix], keys: list[str]) -> None:
         before = self._states()
         self._keep(dict(zip(keys, score(mixes), strict=True)), before)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from avgtasks.records import Mix, Trial
 from avgtasks.search.merges import FixedMerge, MergeSearch
-from avgtasks.search.trials import LineSearch, Measure, Scorer, Trials
+from avgtasks.search.trials import LineSearch, Measure, ScoreMixes, Trials
 from avgtasks.settings.evaluation import Mode, SearchMethod
 from avgtasks.settings.merge import METHODS
 from avgtasks.settings.options import normalised, shares
@@ -47,7 +47,9 @@ def single(position: int, labels: Sequence[str]) -> Mix:
     return Mix(weights, label=labels[position])
 
 
-def search(pool: SearchSpace, settings: SearchSettings, score: Scorer) -> tuple[Trial, list[Trial]]:
+def search(
+    pool: SearchSpace, settings: SearchSettings, score: ScoreMixes
+) -> tuple[Trial, list[Trial]]:
     """The winner and every trial, in the order tried. docs/methods.md describes the steps."""
     trials = Trials(score, settings.mode, settings.budget)
     return _Search(pool, settings, trials).run(), trials.all()

@@ -33,11 +33,11 @@ class Measure:
 
 
 # Scores several candidates, so that a cluster can take them at once.
-Scorer = Callable[[Sequence[Mix]], Sequence[Measure]]
+ScoreMixes = Callable[[Sequence[Mix]], Sequence[Measure]]
 
 
 class Trials:
-    def __init__(self, score: Scorer, mode: Mode, budget: int) -> None:
+    def __init__(self, score: ScoreMixes, mode: Mode, budget: int) -> None:
         # How many more candidates may be scored.
         self.room = budget
         self._score, self._sign = score, 1 if mode == "max" else -1

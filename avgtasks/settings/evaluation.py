@@ -1,4 +1,4 @@
-"""Whether a metric should be low or high."""
+"""How an evaluator is named and read: its command line, and which way its score is better."""
 
 import re
 import shlex
@@ -33,11 +33,15 @@ def usual_mode(metric: str) -> Mode | None:
     return "min" if lower else "max"
 
 
-def required_mode(metric: str, mode: Mode | None) -> Mode:
-    """Return the given mode, or else the usual one. Raise ValueError if there is neither."""
-    if found := mode or usual_mode(metric):
+def required_mode(metric: str | None, mode: Mode | None) -> Mode:
+    """Return the given mode, or else the usual one. Raise if there is neither."""
+    if found := mode or usual_mode(metric or ""):
         return found
-    raise ValueError(f"say whether {metric!r} should be low or high, with mode: min or mode: max.")
+    what = repr(metric) if metric else "the score"
+    raise InputError(
+        f"Say whether {what} should be low or high, with mode: min or mode: max (on the command "
+        "line, --mode)."
+    )
 
 
 PLACEHOLDER = "{path}"

@@ -260,14 +260,6 @@ class Merge:
             )
 
 
-def numbers_after_ranking(option: str) -> InputError:
-    """The error for weights that could follow the order as typed, or that of the steps."""
-    return InputError(
-        f"With {option}, weights go to the checkpoints that are kept, oldest first, and the "
-        "inputs are not given in that order. Name them oldest first, with their weights."
-    )
-
-
 def _place(settings: Layer | Merge) -> str:
     """Where a parameter was given, for a message."""
     return f" in the layer {settings.match!r}" if isinstance(settings, Layer) else ""

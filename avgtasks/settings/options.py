@@ -28,6 +28,8 @@ class Options:
     accumulate: Literal["float32"] | None = None
 
     def __post_init__(self) -> None:
+        for name in ("dtype", "integers", "keys", "device"):
+            object.__setattr__(self, name, lower_case(getattr(self, name)))
         choices: dict[str, object] = {"dtype": Dtype, "keys": Keys}
         if self.integers is not None:
             choices["integers"] = Integers

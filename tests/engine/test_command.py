@@ -125,8 +125,11 @@ def test_every_mismatch_is_reported_together_and_common_keys_can_go_on():
         (["-o", "taken.pt"], "--force"),
         (["-o", "epoch_0.pt", "--force"], "would change the input"),
         (["-o", ".", "--force"], "would change the input"),
-        (["-o", "out.pt", "--last", "4"], "only 3 distinct"),
-        (["-o", "out.pt", "--steps", "7:9"], "No input has a step in 7:9"),
+        (["-o", "out.pt", "--last", "4"], "4 checkpoints are needed, and 3 can be used"),
+        (
+            ["-o", "out.pt", "--steps", "7:9"],
+            "other steps than 7:9. The checkpoints have these: 0, 1, 2",
+        ),
         (["-o", "out.pt", "--weights", "1,2"], "2 weights for 3"),
         (["-o", "out.pt", "--weights", "ema:2"], "0 < DECAY <= 1"),
         (["-o", "out.pt", "--section", "ema"], "has no section 'ema'"),

@@ -197,7 +197,7 @@ def test_a_bare_number_is_the_metric_and_equal_scores_are_remarked():
         ({"metric": "quality"}, "low or high"),
         ({"search": "none"}, "needs --search or --best"),
         ({"weights": "linear"}, "chooses the weights"),
-        ({"best": 7}, "only 6"),
+        ({"best": 7}, "7 checkpoints are needed, and 6 can be used"),
         ({"plot": "search.txt"}, "End its name in"),
     ],
 )

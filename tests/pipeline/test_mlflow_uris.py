@@ -7,8 +7,8 @@ from support.stores import checkpoint, content, state
 from support.tensors import assert_same
 
 import avgtasks
+from avgtasks.api.stores import any_store
 from avgtasks.errors import InputError
-from avgtasks.local.stores import any_store
 from avgtasks.pipeline.session import Session
 
 

@@ -14,11 +14,10 @@ from support.tensors import save_all
 
 import avgtasks
 from avgtasks import InputError, Recipe, tasks
-from avgtasks.discovery.selection import from_one_run
 from avgtasks.errors import ChangedError
 from avgtasks.pipeline import identity
 from avgtasks.recipe.stage_config import AverageConfig
-from avgtasks.records import Selection
+from avgtasks.records import Selection, from_one_training
 
 RANKED = {"metric": "val_loss", "mode": "min"}
 LOGGED = "{params.output_dir}"
@@ -47,7 +46,7 @@ def test_a_folder_a_glob_files_and_uris_give_the_same(team, disk, monkeypatch):
             disk / "ck/epoch_9.pt",
             disk / "ck/epoch_10.pt",
         ]
-        assert from_one_run(selection.checkpoints)
+        assert from_one_training(selection.checkpoints)
 
 
 def test_a_relative_path_survives_travel_and_an_odd_folder(tmp_path):
@@ -169,12 +168,12 @@ def test_folders_without_a_run_are_trainings_and_seeds_are_not(team, disk):
     for paths in (str(disk), f"{disk}/seed_*"):
         soup = team.select({"paths": paths}, per_run=1)
         assert steps(soup) == [2, 2]
-        assert not from_one_run(soup.checkpoints)
+        assert not from_one_training(soup.checkpoints)
     save(disk / "flat", range(2), name="seed_{}.pt")
     save(disk / "late", range(2), name="epoch_3_seed_{}.pt")
     save(disk / "hydra", range(2), name="{}/model.pt")
     for folder in ("flat", "late", "hydra"):
-        assert not from_one_run(team.select({"paths": f"{disk}/{folder}"}).checkpoints)
+        assert not from_one_training(team.select({"paths": f"{disk}/{folder}"}).checkpoints)
 
 
 def test_rescoring_ranks_within_each_folder(team, disk, cli):

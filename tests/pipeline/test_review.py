@@ -1,9 +1,8 @@
 import torch
 
 from avgtasks import Recipe
-from avgtasks.pipeline.discover import discover
+from avgtasks.pipeline.discover import discover, validate
 from avgtasks.pipeline.session import Session
-from avgtasks.pipeline.validate import validate
 from avgtasks.recipe.stage_config import AverageConfig
 
 
@@ -18,7 +17,7 @@ def test_a_plan_warns_of_other_starts_and_classes_from_a_small_sample(proxied_te
     proxy.log.clear()
     with Session() as session:
         recipe = Recipe.from_yaml(team.recipe(run_id, select={"last": 2}))
-        selection = discover(session, AverageConfig.of(recipe))
+        selection = discover(session, recipe.source.settings, AverageConfig.of(recipe).settings)
         requests, downloaded = len(proxy.log), proxy.downloaded()
         notices = " ".join(validate(session, AverageConfig.of(recipe), selection).notices)
     assert "epoch_0.pt looks independently initialised" in notices

@@ -7,7 +7,7 @@ import pytest
 from support.disks import age, logged, save, scores, steps, train
 
 from avgtasks import InputError, Recipe
-from avgtasks.discovery.selection import from_one_run
+from avgtasks.records import from_one_training
 
 RANKED = {"metric": "val_loss", "mode": "min"}
 LOGGED = "{params.output_dir}"
@@ -34,7 +34,7 @@ def test_a_later_run_replaces_an_earlier_from_its_first_step(
     for runs in ({"runs": [second, first]}, {"experiment": team.name}):
         selection = team.select(source | runs, **RANKED)
         assert scores(selection) == expected
-        assert from_one_run(selection.checkpoints)
+        assert from_one_training(selection.checkpoints)
     assert steps(team.select(source | runs, every=2, last=3)) == [*range(resumed_until)][-5::2]
     with pytest.raises(InputError, match="Ask for fewer"):
         team.select(source | runs, last=20)

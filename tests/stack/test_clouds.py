@@ -19,8 +19,8 @@ from support.stores import OPTIMIZER_BYTES, checkpoint, content, state
 from support.tensors import assert_same, load, reference_mean
 
 import avgtasks
+from avgtasks.api.stores import any_store
 from avgtasks.errors import ChangedError, InputError
-from avgtasks.local.stores import any_store
 from avgtasks.storage.downloads import entries_folder
 
 AZURE_KEY = base64.b64encode(b"dummy").decode()

@@ -15,8 +15,8 @@ from support.stores import AWKWARD_NAMES, OPTIMIZER_BYTES, checkpoint, content, 
 from support.tensors import assert_same, load, reference_mean
 
 import avgtasks
+from avgtasks.api.stores import any_store
 from avgtasks.errors import ChangedError, InputError
-from avgtasks.local.stores import any_store
 from avgtasks.pipeline.session import Session
 from avgtasks.storage.downloads import entries_folder
 from avgtasks.tracking.address import Address

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 from support.stores import Web
 
-from avgtasks.local.stores import any_store
+from avgtasks.api.stores import any_store
 
 
 @pytest.fixture

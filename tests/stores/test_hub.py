@@ -9,8 +9,8 @@ from support.stores import AWKWARD_NAMES, checkpoint, content, state
 from support.tensors import assert_same, reference_mean
 
 import avgtasks
+from avgtasks.api.stores import any_store
 from avgtasks.errors import InputError, UnavailableError
-from avgtasks.local.stores import any_store
 
 
 @pytest.fixture

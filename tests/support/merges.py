@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from avgtasks.core.overwriting import write_output
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.merge import plan_merge
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.formats.opening import open_checkpoint
-from avgtasks.local.overwriting import write_output
 from avgtasks.settings.merge import Merge
 from avgtasks.settings.options import Options
 from avgtasks.storage.disk import FileSource, LocalFolder

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from avgtasks import InputError, Recipe
+from avgtasks.discovery.paths import places_of
 from avgtasks.utils import limits
 
 BASE = "source:\n  runs: [abc]\nregister:\n  name: model\n"
@@ -55,12 +56,12 @@ def test_values_mean_what_their_author_meant():
         ("select: {lats: 3}", "select: there is no key 'lats'. Did you mean 'last'?"),
         ("select: {last: 3, last: 4}", "line 5: 'last' appears twice"),
         ("select: {last: 0}", "select.last: input should be greater"),
-        ("select: {best: 3}", "name the logged metric"),
+        ("select: {best: 3}", "Name the logged metric"),
         ("select: {best: 3, metric: reward}", "mode: min or mode: max"),
         ("select: {steps: '20:10'}", "lower step first"),
         ("select: 3", "write keys and values here"),
         ("average: {weights: cosine}", "use uniform, linear"),
-        ("average: {search: auto}", "needs an evaluate section"),
+        ("average: {search: auto}", "in a recipe, an evaluate section"),
         ("promote: {alias: latest}", "but not latest or vN"),
         ("model: {factory: models.build}", "write module:name"),
         ("model: !!python/object/apply:os.getcwd []", "is not supported"),
@@ -166,5 +167,5 @@ def test_a_tilde_is_the_home_folder_only_where_a_shell_takes_it_so(monkeypatch):
     text = "source: {paths: [~old, ~/new]}\nregister: {name: m}\naverage: {base: ~base}\ncode: ~/my"
     Path("~recipe.yaml").write_text(text)
     recipe = Recipe.from_yaml("~recipe.yaml")
-    assert recipe.source.places({}) == (f"{here}/~old", "/home/me/new")
+    assert places_of(recipe.source.settings, {}) == (f"{here}/~old", "/home/me/new")
     assert (recipe.average.base, recipe.code) == (f"{here}/~base", "/home/me/my")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from avgtasks.engine import lora_keys
-from avgtasks.engine.lora import join, origin
-from avgtasks.engine.lora.adapter import Adapter, counterparts
+from avgtasks.engine.lora import join
+from avgtasks.engine.lora.adapter import Adapter, counterparts, share_a_start
 from avgtasks.engine.plan import Plan, validate
 from avgtasks.errors import InputError, listing
 from avgtasks.formats.checkpoint import Checkpoint, parsing
@@ -21,7 +21,7 @@ def plan_average(
     """Validate the inputs, oldest first, and plan their weighted mean.
 
     LoRA adapters have their factors joined, unless they come from one run and are scaled alike.
-    `one_run` says that the caller knows them to; single files may also show it themselves.
+    `one_run` says whether they do, which discovery/trainings.py decides.
     `adapt` gives some layers other weights, as in `validate`.
     """
     if len(checkpoints) == 1:
@@ -63,14 +63,12 @@ def plan_average(
 def _needs_joining(adapters: Sequence[Adapter], one_run: bool) -> bool:
     """Whether to join the factors, rather than average them. Raises if neither would be right."""
     are_peft_folders = all(adapter.is_peft_lora for adapter in adapters)
-    if not are_peft_folders:
-        one_run = one_run or origin.show_one_run(adapters)
     if one_run and _scaled_alike(adapters):
         return False
     for adapter in adapters:
         if obstacle := adapter.obstacle():
             # Names like `best` and `last` do not tell, but factors from one start cannot cancel.
-            if not are_peft_folders and origin.share_a_start(adapters) and _scaled_alike(adapters):
+            if not are_peft_folders and share_a_start(adapters) and _scaled_alike(adapters):
                 return False
             raise InputError(
                 f"{adapter.part.name} {obstacle}, so LoRA adapters from different runs cannot be "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
@@ -9,10 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from avgtasks.engine import live, lora_keys, names
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora_keys import Pair
-from avgtasks.engine.values import only_value
+from avgtasks.engine.values import only_value, sample
 from avgtasks.errors import InputError, NonFiniteError
 from avgtasks.formats import filenames
 from avgtasks.formats.byte_ranges import Checksums
@@ -22,6 +25,9 @@ from avgtasks.utils.lazy import torch
 
 Config = Mapping[str, Any]
 KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+_FACTORS_SAMPLED = 4
+# A factors start at random and move slowly, so neighbours in a run stay near 1, and others near 0.
+_ONE_START_COSINE = 0.5
 
 
 class Scaling(NamedTuple):
@@ -235,3 +241,20 @@ def _same_parts(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
         return [list(checkpoints)]
     ordered = [[tree[path] for path in own] for tree, own in zip(trees, paths, strict=True)]
     return [list(parts) for parts in zip(*ordered, strict=True)]
+
+
+def share_a_start(adapters: Sequence[Adapter]) -> bool:
+    """Whether each input's A factors are near the next one's, and nothing says that runs differ."""
+    # A resumed kohya run has a new session, but the same name.
+    if len({adapter.part.metadata.get("ss_output_name") for adapter in adapters} - {None}) > 1:
+        return False
+    keys = [pair.down for pair in adapters[-1].pairs]
+    keys = keys[:: 1 + (len(keys) - 1) // _FACTORS_SAMPLED]
+    rows = []
+    for adapter in adapters:
+        pieces = [sample(adapter.tensors[key]) for key in keys if key in adapter.tensors]
+        rows.append(np.concatenate([np.zeros(0), *(p for p in pieces if p is not None)]))
+    return all(
+        a.shape == b.shape and a @ b > _ONE_START_COSINE * np.sqrt((a @ a) * (b @ b))
+        for a, b in itertools.pairwise(rows)
+    )

@@ -4,25 +4,22 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from mlflow.entities import Run
-
 from avgtasks.discovery.resuming import replaced_by
+from avgtasks.discovery.runs.logged_scores import UnmatchedError, match_scores
+from avgtasks.discovery.runs.series import RunSeries, first_step, telling_metric
+from avgtasks.discovery.runs.shared_folders import precedes, save_times
+from avgtasks.discovery.runs.tracker import Run
 from avgtasks.discovery.series import Listed
-from avgtasks.recipe import Select
-from avgtasks.tracking import runs
-from avgtasks.tracking.evidence import telling_metric
-from avgtasks.tracking.ownership import precedes, save_times
-from avgtasks.tracking.scores import UnmatchedError, match_scores
-from avgtasks.tracking.series import RunSeries, first_step
+from avgtasks.settings.job import Rules
 
 
 class Handover:
     """The owner of each checkpoint in a series, and those that a later run has replaced."""
 
-    def __init__(self, series: RunSeries, later: Sequence[Run], select: Select) -> None:
+    def __init__(self, series: RunSeries, later: Sequence[Run], rules: Rules) -> None:
         self._series, self._runs = series, series.all_runs
-        self._metric = telling_metric(series, select.metric) or ""
-        self._logged_at = self._logged_steps(select) if later or series.earlier else {}
+        self._metric = telling_metric(series, rules.metric) or ""
+        self._logged_at = self._logged_steps(rules) if later or series.earlier else {}
         self.owners: dict[Listed, Run] = dict.fromkeys(series.listed, series.run)
         # The reasons why some are left out, and why some others have no score.
         self.replaced: dict[Listed, str] = {}
@@ -31,13 +28,13 @@ class Handover:
             self._share_the_folder()
         for listed, run in itertools.product(self._logged_at, later):
             if self._is_trained_again(listed, run):
-                self.replaced.setdefault(listed, replaced_by(runs.title(run)))
+                self.replaced.setdefault(listed, replaced_by(run.title))
 
-    def _logged_steps(self, select: Select) -> Mapping[Listed, int]:
+    def _logged_steps(self, rules: Rules) -> Mapping[Listed, int]:
         if not (self._metric and self._series.listed):
             return {}
         try:
-            return match_scores(self._series, self._metric, select.step_offset).logged_at
+            return match_scores(self._series, self._metric, rules.step_offset).logged_at
         except UnmatchedError:  # then only the files' own steps and times tell
             return {}
 
@@ -73,16 +70,16 @@ class Handover:
             saver = by_time.get(listed, scorer)
             self.owners[listed] = self._runs[saver]
             if saver < scorer and self._is_trained_again(listed, self._runs[scorer]):
-                self.replaced[listed] = replaced_by(runs.title(self._runs[scorer]))
+                self.replaced[listed] = replaced_by(self._runs[scorer].title)
             elif saver > scorer:
-                self.unscored[listed] = f"{runs.title(self._runs[saver])} has not scored its step"
+                self.unscored[listed] = f"{self._runs[saver].title} has not scored its step"
             elif listed not in by_time and self._is_left_behind(step, scorer):
-                self.replaced[listed] = replaced_by(runs.title(self._runs[scorer]))
+                self.replaced[listed] = replaced_by(self._runs[scorer].title)
         if by_time:  # in the order of steps, each run's files come after those of the one before
             highest = 0
             for listed in (listed for listed in self._series.placed() if listed in by_time):
                 if by_time[listed] < highest:
-                    self.replaced.setdefault(listed, replaced_by(runs.title(self._runs[highest])))
+                    self.replaced.setdefault(listed, replaced_by(self._runs[highest].title))
                 highest = max(highest, by_time[listed])
 
     def _is_left_behind(self, step: int, scorer: int) -> bool:

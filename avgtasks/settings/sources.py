@@ -1,12 +1,38 @@
-"""The placeholders in `source.paths`, which a run fills in."""
+"""Where the checkpoints are, and the placeholders in their paths that a run fills in."""
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from avgtasks.errors import InputError, suggestion
 
 _BRACES = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}]*)\}")
 _KNOWN = re.compile(r"run_id|run_name|(params|tags)\..+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSettings:
+    """A recipe's `source` section, or a command's inputs. docs/recipe.md explains each field."""
+
+    runs: tuple[str, ...] = ()
+    experiment: str | None = None
+    filter: str | None = None
+    models: tuple[str, ...] = ()
+    pattern: str | None = None
+    step_format: str | None = None
+    paths: tuple[str, ...] = ()
+    relative_to: str | None = None
+    resumed: bool = False
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether it names runs, or an experiment to find them in."""
+        return bool(self.runs or self.experiment)
+
+    @property
+    def placeholders(self) -> list[str]:
+        """The names of the placeholders in a recipe's paths."""
+        return list(dict.fromkeys(name for path in self.paths for name in names_in(path)))
 
 
 def names_in(path: str) -> list[str]:

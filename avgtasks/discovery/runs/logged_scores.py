@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from avgtasks.discovery.runs.series import RunSeries, evidence_of
 from avgtasks.discovery.scores.evidence import Evidence
 from avgtasks.discovery.scores.lookup import finite, read_scores, unexplained_restart
 from avgtasks.discovery.scores.matching import settle
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.steps import epoch_in, step_in
 from avgtasks.errors import InputError, listing, suggestion
-from avgtasks.tracking.evidence import evidence_of
-from avgtasks.tracking.series import RunSeries
 
 _LOGGER_STEP = "_batches_that_stepped"
 _HEADER_THREADS = 4
@@ -44,7 +43,7 @@ Locate = Callable[[Listed], int | str]
 
 def match_scores(series: RunSeries, metric: str, offset: int | None) -> Matched:
     """Give each checkpoint its score or the reason why it has none, or raise `UnmatchedError`."""
-    run_id, known = series.run.info.run_id, series.metrics
+    run_id, known = series.run.id, series.metrics
     if offset is None and (linked := _linked_to_models(series, metric)):
         return linked
     if metric not in known:
@@ -90,7 +89,7 @@ def _check_restart(
     numbers = [step if isinstance(step, int) else None for step in steps]
     if restart := unexplained_restart(numbers, evidence):
         raise UnmatchedError(
-            f"In run {series.run.info.run_id}, the steps of {metric!r} start again at "
+            f"In run {series.run.id}, the steps of {metric!r} start again at "
             f"{restart.step}, and nothing shows that the checkpoints did too, so a step does not "
             "say whose score it is. Set select.rescore: true to rank with the evaluator, and let "
             "a resumed run log on from the step that it resumes at."
@@ -128,14 +127,14 @@ def _known_rule(
     if offset is not None:
         return f"the value at its step {offset:+d} (select.step_offset)", _shifted(offset)
     saved, run = series.listed, series.run
-    is_hugging_face = "save_strategy" in run.data.params
+    is_hugging_face = "save_strategy" in run.params
     if is_hugging_face and all(re.search(r"(^|/)checkpoint-\d+$", each.path) for each in saved):
         return "the value at the step in its name", _shifted(0)
     if series.models:
-        if any(series.declared_steps().values()):
+        if any(series.run.model_steps().values()):
             return "the value at the step that it was logged with", _shifted(0)
     elif lightning := _saved_by_lightning(saved):
-        if "mlflow.latest_checkpoint_artifact" in run.data.tags and "epoch" not in run.data.metrics:
+        if "mlflow.latest_checkpoint_artifact" in run.tags and "epoch" not in run.metrics:
             return "the value that autolog logged for its epoch", _autolog(series, metric, history)
         rule = "the value that Lightning logged at the step where it was saved"
         return rule, _logger(series, lightning, history)
@@ -201,6 +200,6 @@ def _unmatched(series: RunSeries, metric: str, history: dict[int, float]) -> Unm
     shifts = [shift for shift in (0, -1, 1) if all(step + shift in history for step in steps)]
     hint = f" Offsets that fit: {listing(shifts)}." if steps and shifts else ""
     return UnmatchedError(
-        f"The checkpoints of run {series.run.info.run_id} (steps: {listing(steps, 6)}) cannot be "
+        f"The checkpoints of run {series.run.id} (steps: {listing(steps, 6)}) cannot be "
         f"tied with certainty to {metric!r} (steps: {listing(sorted(history), 6)}). {_REMEDY}{hint}"
     )

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from avgtasks.discovery.choosing import Request, settle
-from avgtasks.discovery.inputs import series_at
-from avgtasks.discovery.selection import PlainRules
-from avgtasks.discovery.series import Series
+from avgtasks.api.stores import any_store
+from avgtasks.core.workspace import Workspace
+from avgtasks.discovery.choosing import Request
+from avgtasks.discovery.listers import Listing, PathLister
+from avgtasks.discovery.trainings import with_shared_training
 from avgtasks.engine import names, review, same_init
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora import plan_average
@@ -20,9 +21,10 @@ from avgtasks.engine.values import read_box
 from avgtasks.errors import InputError
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.checkpoint import Checkpoint, Weight
-from avgtasks.local.mixing import from_one_run
-from avgtasks.local.stores import any_store
+from avgtasks.records import from_one_training
+from avgtasks.settings.job import Settings
 from avgtasks.settings.options import Options
+from avgtasks.settings.sources import SourceSettings
 
 _BOX_ELEMENTS = 2**18
 
@@ -31,13 +33,14 @@ def inspect(
     arguments: Sequence[str], section: str | None = None, step_format: str | None = None
 ) -> dict[str, Any]:
     """Describe each checkpoint and try their average. Returns the JSON of `avgtasks inspect`."""
+    lister = PathLister(SourceSettings(paths=tuple(arguments), step_format=step_format))
+    settings = Settings(options=Options(section=section, device="cpu"))
     with any_store() as open_uri:
-        series, _ = series_at(arguments, step_format, open_uri=open_uri)
-        return _report(series, section)
+        return _report(lister.list(Workspace(open_uri), Request(settings)), settings)
 
 
-def _report(series: Series, section: str | None) -> dict[str, Any]:
-    settle(series, Request(PlainRules()))
+def _report(listing: Listing, settings: Settings) -> dict[str, Any]:
+    (series,) = listing.series
     others = [each for each in series.unplaced() if not each.named and each.is_other_data()]
     found = [each for each in series.listed if each not in others] or series.listed
     checkpoints = [given.open() for given in found]
@@ -46,8 +49,8 @@ def _report(series: Series, section: str | None) -> dict[str, Any]:
     report["notices"] = series.notices
     weights = [1.0] * len(found)
     try:
-        options = Options(section=section, device="cpu")
-        plan = plan_average(checkpoints, weights, options, from_one_run(found))
+        refs = with_shared_training([listing.refs[each] for each in found], found, settings)
+        plan = plan_average(checkpoints, weights, settings.options, from_one_training(refs))
         dry_run(plan)
         plan.notices += review.differences(plan)
     except InputError as error:

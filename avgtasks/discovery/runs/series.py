@@ -1,30 +1,30 @@
 """A run's checkpoints, from among its artifacts and its logged models."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-from mlflow.entities import LoggedModel, Run
 
 from avgtasks.discovery import ordering
 from avgtasks.discovery.ambiguity import About
 from avgtasks.discovery.finding import find_matching, matcher, normalised_pattern
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.ordering import put_in_order, skip_earlier_saves
-from avgtasks.discovery.scores.evidence import MetricHistory, MetricPoint
+from avgtasks.discovery.runs.tracker import LoggedModel, Run, Tracker
+from avgtasks.discovery.scores.evidence import Evidence, MetricHistory, MetricPoint
+from avgtasks.discovery.scores.stale_after_resume import abandoned_branch
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
-from avgtasks.discovery.steps import steps_of
+from avgtasks.discovery.steps import step_in, steps_of
+from avgtasks.errors import ChangedError, InputError, listing
 from avgtasks.records import Skipped
-from avgtasks.tracking import runs
-from avgtasks.tracking.artifacts import Artifacts
-from avgtasks.tracking.connection import Connection
+from avgtasks.settings.job import Rules
 
 
 @dataclass(kw_only=True, eq=False)
 class RunSeries(Series):
     run: Run
-    connection: Connection
+    tracker: Tracker
     # Empty where the checkpoints are files.
     models: dict[Listed, LoggedModel] = field(default_factory=dict)
     # The runs that `run` resumed, oldest first, where they all saved to one folder.
@@ -37,7 +37,7 @@ class RunSeries(Series):
 
     @property
     def running(self) -> bool:
-        return runs.is_running(self.run)
+        return self.run.is_running
 
     @property
     def all_runs(self) -> list[Run]:
@@ -46,7 +46,7 @@ class RunSeries(Series):
     @property
     def metrics(self) -> dict[str, float]:
         """The latest value of each metric."""
-        return {name: value for run in self.all_runs for name, value in run.data.metrics.items()}
+        return {name: value for run in self.all_runs for name, value in run.metrics.items()}
 
     def history(self, metric: str) -> MetricHistory:
         """A metric's points. A later run's replace an earlier one's, from its first step on."""
@@ -61,12 +61,9 @@ class RunSeries(Series):
         return MetricHistory(points)
 
     def history_of(self, run: Run, metric: str) -> MetricHistory:
-        if (key := (run.info.run_id, metric)) not in self._histories:
-            self._histories[key] = runs.history(self.connection, run, metric)
+        if (key := (run.id, metric)) not in self._histories:
+            self._histories[key] = self.tracker.history(run, metric)
         return self._histories[key]
-
-    def declared_steps(self) -> dict[str, int]:
-        return runs.declared_steps(self.connection, self.run)
 
 
 def first_step(history: MetricHistory) -> int | None:
@@ -80,7 +77,7 @@ def first_step(history: MetricHistory) -> int | None:
 
 
 def find_series(
-    artifacts: Artifacts,
+    tracker: Tracker,
     opened: OpenCheckpoints,
     run: Run,
     pattern: str | None,
@@ -89,8 +86,8 @@ def find_series(
     """The run's files or its logged models, whichever are more, oldest first."""
     pattern = normalised_pattern(pattern)
     by_format = StepFormat(step_format) if step_format else None
-    series = RunSeries(run=run, connection=artifacts.connection)
-    root = artifacts.root_folder(run.info.artifact_uri, f"runs:/{run.info.run_id}")
+    series = RunSeries(run=run, tracker=tracker)
+    root = tracker.folder(run.artifact_uri, f"runs:/{run.id}")
     findings = find_matching(root, pattern, by_format)
     series.take_over(findings)
     files = [
@@ -99,7 +96,7 @@ def find_series(
         )
         for node in findings.checkpoints
     ]
-    models = _logged_models(artifacts, opened, series, pattern, by_format)
+    models = _logged_models(opened, series, pattern, by_format)
 
     series.listed = [*files, *models]
     if len(files) >= len(models):
@@ -134,35 +131,34 @@ def number_the_rest(series: RunSeries) -> None:
 
 
 def _logged_models(
-    artifacts: Artifacts,
     opened: OpenCheckpoints,
     series: RunSeries,
     pattern: str | None,
     step_format: StepFormat | None,
 ) -> dict[Listed, LoggedModel]:
-    logged = list(runs.logged_models(series.connection, series.run))
+    logged = series.tracker.logged_models(series.run)
     matches, models = matcher(pattern, [model.name for model in logged]), {}
     for model in logged:
-        uri = f"models:/{model.model_id}"
-        if str(model.status) != "READY":
-            series.skipped.append(Skipped(uri, f"its upload is {str(model.status).lower()}"))
+        uri = f"models:/{model.id}"
+        if model.status != "READY":
+            series.skipped.append(Skipped(uri, f"its upload is {model.status.lower()}"))
         elif not matches(model.name):
             series.skipped.append(Skipped(uri, "it does not match source.pattern"))
         elif step_format and not step_format.find(model.name):
             series.skipped.append(Skipped(uri, "it does not match step_format"))
         else:
-            locate = functools.partial(artifacts.root_folder, model.artifact_location, uri)
+            locate = functools.partial(series.tracker.folder, model.location, uri)
             models[Listed(uri, model.name, functools.partial(opened.open, uri, locate))] = model
     return models
 
 
 def _number_models(series: RunSeries) -> None:
-    declared, models = series.declared_steps(), list(series.models.values())
+    declared, models = series.run.model_steps(), list(series.models.values())
     numberings: dict[str, Sequence[int | None]] = {
-        "the steps that the models were logged with": [declared.get(m.model_id) for m in models],
+        "the steps that the models were logged with": [declared.get(m.id) for m in models],
         "the numbers in the models' names": steps_of([model.name for model in models]),
         "the steps of the models' metrics": [
-            max((metric.step for metric in model.metrics or ()), default=None) for model in models
+            max((metric.step for metric in model.metrics), default=None) for model in models
         ],
     }
     series.basis = "the times at which the models were logged"
@@ -174,3 +170,77 @@ def _number_models(series: RunSeries) -> None:
             series.basis = basis
             series.sort()
             return
+
+
+_HELD_OUT = re.compile(r"(?i)val|eval|dev")
+
+
+class _ListedSave:
+    """A listed checkpoint, which is opened only when its header or its time is asked for."""
+
+    def __init__(self, listed: Listed) -> None:
+        self._listed, self.step = listed, listed.step
+
+    @property
+    def counts_batches(self) -> bool:
+        return step_in(self._listed.path) is not None
+
+    @functools.cached_property
+    def counters(self) -> dict[str, int]:
+        return self._listed.counters()
+
+    @functools.cached_property
+    def saved_at(self) -> float | None:
+        try:
+            return self._listed.open().saved_at
+        except (InputError, ChangedError):  # reported if the checkpoint is chosen
+            return None
+
+
+def evidence_of(series: RunSeries, metric: str | None) -> Evidence:
+    return Evidence(
+        [_ListedSave(listed) for listed in series.listed],
+        series.history(metric) if metric else MetricHistory(()),
+        finished=series.run.status == "FINISHED",
+        ended_at=series.run.end_time,
+    )
+
+
+def abandoned(series: RunSeries, rules: Rules, by_age: bool) -> tuple[list[Listed], str]:
+    """The checkpoints beyond the step where a resumed run now is, and the reason to give.
+
+    Raises if there may be some, unless `select.steps` says which to take. `by_age` is whether
+    the newest are wanted: a slight doubt matters only then.
+    """
+    listed = series.listed
+    if len(listed) < 2 or any(saved.step is None for saved in listed):
+        return [], ""
+    metric = telling_metric(series, rules.metric)
+    evidence = evidence_of(series, metric)
+    if not (branch := abandoned_branch(evidence, metric or "", by_age, bool(rules.metric))):
+        return [], ""
+    beyond = listed[branch.start :]
+    if branch.certain:
+        return beyond, f"it is from a branch that the run left: {branch.witness}"
+    if rules.steps is not None:
+        series.settled = True  # so the same save times are no objection to the order either
+        return [], ""
+    first, last = listed[0].step, listed[-1].step
+    head = listed[max(0, branch.start - 1)].step
+    raise InputError(
+        f"Run {series.run.id} may have been resumed from an earlier checkpoint: "
+        f"{branch.witness}. Then {listing([saved.path for saved in beyond], 3)} would be from a "
+        f'branch that it left. Set select.steps: "{first}:{head}" to leave that out, or '
+        f'"{first}:{last}" to keep it.'
+    )
+
+
+def telling_metric(series: RunSeries, ranked_by: str | None) -> str | None:
+    """The metric to look for a rewind in. Any shows it, and a held-out one has few points."""
+    steps = (pair for run in series.all_runs for pair in run.metric_steps().items())
+    return min(
+        # One that is only at step 0 is a summary.
+        (name for name, step in steps if step and not name.startswith("system/")),
+        key=lambda name: (name != ranked_by, not _HELD_OUT.match(name), name),
+        default=None,
+    )

@@ -5,12 +5,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from mlflow.entities import Run
-
 from avgtasks import storage
-from avgtasks.recipe import SourceSection
-from avgtasks.recipe.placeholders import escaped
-from avgtasks.tracking.runs import placeholder_values
+from avgtasks.discovery.runs.tracker import Run
+from avgtasks.settings.sources import SourceSettings, escaped
 
 # Such as `output_dir`, `checkpoint/dirpath`, `trainer.default_root_dir` and `ckptPath`.
 _FOLDER_KEY = re.compile(
@@ -32,47 +29,46 @@ def logged_folders(run: Run) -> dict[str, str]:
     """The params and tags that may name the folder that a run wrote to, the likeliest first."""
     found = {
         name: value
-        for name, value in placeholder_values(run).items()
+        for name, value in run.placeholder_values().items()
         if _FOLDER_KEY.search(name) and not _INPUT_KEY.search(name)
         if value != "None" and not {"{", "}"} & set(name)
     }
     return dict(sorted(found.items(), key=lambda named: not names_output(named[0])))
 
 
-def likely_sources(run: Run, tracking_uri: str) -> Iterator[SourceSection]:
+def likely_sources(run: Run, tracking_uri: str) -> Iterator[SourceSettings]:
     """Sources that may lead to a run's checkpoints, and then to those of later runs."""
-    run_id, starts = run.info.run_id, _starts(run)
+    run_id, starts = run.id, _starts(run)
     # Lightning puts this below `default_root_dir`, or below a tracking folder.
-    lightning = f"{escaped(run.info.experiment_id)}/{{run_id}}/checkpoints"
+    lightning = f"{escaped(run.experiment_id)}/{{run_id}}/checkpoints"
     for name, value in logged_folders(run).items():
         for start in [None] if storage.is_absolute(value) else starts:
             for below in (f"/{lightning}", "/{run_id}", "/{run_name}", ""):
-                yield SourceSection(
+                yield SourceSettings(
                     runs=(run_id,), paths=(f"{{{name}}}{below}",), relative_to=start
                 )
     if tracking_uri.startswith("file:"):
         starts.append(tracking_uri)
     for start in starts:
         for path in (lightning, *_near(start, run)):
-            yield SourceSection(runs=(run_id,), paths=(f"{escaped(start).rstrip('/')}/{path}",))
+            yield SourceSettings(runs=(run_id,), paths=(f"{escaped(start).rstrip('/')}/{path}",))
 
 
 def _starts(run: Run) -> list[str]:
     """Where a relative path may have started: the run does not say."""
-    script = run.data.tags.get("mlflow.source.name", "")
+    script = run.tags.get("mlflow.source.name", "")
     beside_script = [os.path.dirname(script)] if os.path.isabs(script) else []
     return list(dict.fromkeys([os.getcwd(), *filter(os.path.isdir, beside_script)]))
 
 
 def _near(start: str, run: Run) -> Iterator[str]:
     """The folders a few levels down that have the run's id or name, with that as a placeholder."""
-    info = run.info
     for folder in itertools.islice(_folders_below(start), _MOST_FOLDERS):
         above, name = os.path.split(os.path.relpath(folder, start))
-        if name == info.run_id:
+        if name == run.id:
             own = "/checkpoints" if os.path.isdir(f"{folder}/checkpoints") else ""
             yield os.path.join(escaped(above), f"{{run_id}}{own}")
-        elif name == info.run_name:
+        elif name == run.name:
             yield os.path.join(escaped(above), "{run_name}")
 
 

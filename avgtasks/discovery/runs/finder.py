@@ -2,32 +2,32 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from avgtasks.discovery import globs
+from avgtasks.discovery.open_checkpoints import OpenCheckpoints
+from avgtasks.discovery.paths import missing_path_error
+from avgtasks.discovery.runs.series import RunSeries, find_series
+from avgtasks.discovery.runs.shared_folders import RunPaths, is_during, save_times
+from avgtasks.discovery.runs.tracker import Run, Tracker
 from avgtasks.errors import InputError, listing
-from avgtasks.pipeline.discover.paths import RunPaths, missing_path
-from avgtasks.pipeline.session import Session
-from avgtasks.recipe import SourceSection
 from avgtasks.records import ConsideredRun
-from avgtasks.tracking import runs
-from avgtasks.tracking.ownership import is_during, save_times, started_at
-from avgtasks.tracking.runs import Run
-from avgtasks.tracking.series import RunSeries, find_series
+from avgtasks.settings.sources import SourceSettings
 
 _RUN_THREADS = 4
 _OLDER_RUNS_NAMED = 10
-_PAGE = 20
 _NO_TRAINING = "it holds no checkpoints of its own"
 
 
 class RunFinder:
     """Finds the series of a source's runs, and notes the runs that it ignores."""
 
-    def __init__(self, session: Session, source: SourceSection) -> None:
-        self._session, self._source, self._connection = session, source, session.connection
-        self._paths = RunPaths(session, source)
+    def __init__(
+        self, tracker: Tracker, checkpoints: OpenCheckpoints, source: SourceSettings
+    ) -> None:
+        self._tracker, self._checkpoints, self._source = tracker, checkpoints, source
+        self._paths = RunPaths(tracker, checkpoints, source)
         self.ignored: list[ConsideredRun] = []
         self.notices: list[str] = []
         # The runs that stand for their children, by id.
@@ -37,10 +37,10 @@ class RunFinder:
         """The runs that the source names; or its experiment's latest, or all of its runs."""
         source = self._source
         if source.runs:
-            named = [runs.get_run(self._connection, id) for id in dict.fromkeys(source.runs)]
+            named = [self._tracker.run(id) for id in dict.fromkeys(source.runs)]
             found = self._with_children(named)
         elif all_matching or source.resumed:
-            matching = runs.newest_first(self._connection, source, runs.LARGEST_PAGE)
+            matching = self._newest_first(lazily=False)
             found = self._with_children(list(matching)[::-1])
         else:
             found = self._latest()
@@ -50,16 +50,20 @@ class RunFinder:
         return found
 
     def series_of(self, run: Run) -> RunSeries:
-        source, session = self._source, self._session
+        source = self._source
         if source.paths:
             return self._paths.series_of([run])
         return find_series(
-            session.artifacts, session.checkpoints, run, source.pattern, source.step_format
+            self._tracker, self._checkpoints, run, source.pattern, source.step_format
         )
+
+    def _newest_first(self, *, lazily: bool) -> Iterator[Run]:
+        source = self._source
+        return self._tracker.newest_first(source.experiment or "", source.filter, lazily=lazily)
 
     def _latest(self) -> list[RunSeries]:
         """The newest run that is going or holds checkpoints; failing that, every run."""
-        candidates, empty = runs.newest_first(self._connection, self._source, _PAGE), []
+        candidates, empty = self._newest_first(lazily=True), []
         for run in candidates:
             found = self._with_children([run])
             if any(
@@ -72,12 +76,10 @@ class RunFinder:
         for series in empty:
             self._ignore(series.run, _NO_TRAINING if series.listed else why_empty(series))
         if empty:
-            skipped = listing((runs.title(series.run) for series in empty), 3)
-            self.notices.append(
-                f"Took {runs.title(run)}; the later hold no checkpoints: {skipped}."
-            )
-        taken = {series.run.info.run_id for series in found} | set(self.parents)
-        older = (other for other in candidates if other.info.run_id not in taken)
+            skipped = listing((series.run.title for series in empty), 3)
+            self.notices.append(f"Took {run.title}; the later hold no checkpoints: {skipped}.")
+        taken = {series.run.id for series in found} | set(self.parents)
+        older = (other for other in candidates if other.id not in taken)
         for other in itertools.islice(older, _OLDER_RUNS_NAMED):
             self._ignore(other, "it is older; see select.per_run and source.resumed")
         return found
@@ -85,21 +87,21 @@ class RunFinder:
     def _with_children(self, given: Sequence[Run]) -> list[RunSeries]:
         """Each run's series, and in place of a sweep's parent those of its children."""
         known: dict[str, RunSeries] = {}
-        ids = {run.info.run_id for run in given}
+        ids = {run.id for run in given}
         with ThreadPoolExecutor(_RUN_THREADS) as pool:
 
             def expanded(some: Sequence[Run]) -> list[RunSeries]:
-                new = [run for run in some if run.info.run_id not in known]
-                known.update((s.run.info.run_id, s) for s in pool.map(self.series_of, new))
-                own = [known[run.info.run_id] for run in new]
+                new = [run for run in some if run.id not in known]
+                known.update((s.run.id, s) for s in pool.map(self.series_of, new))
+                own = [known[run.id] for run in new]
                 found = []
                 for series, children in zip(own, pool.map(self._children, own), strict=True):
-                    if self._source.experiment and any(c.info.run_id in ids for c in children):
+                    if self._source.experiment and any(c.id in ids for c in children):
                         # The filter has chosen among them.
-                        children = [child for child in children if child.info.run_id in ids]
+                        children = [child for child in children if child.id in ids]
                     below = expanded(children)
-                    if any(self._is_trial(known[c.info.run_id], series) for c in children):
-                        self.parents[series.run.info.run_id] = series.run
+                    if any(self._is_trial(known[c.id], series) for c in children):
+                        self.parents[series.run.id] = series.run
                         self._ignore(
                             series.run, "it is a sweep's parent; its children stand for it"
                         )
@@ -115,16 +117,16 @@ class RunFinder:
         """A run's children, unless it has a series that cannot be theirs."""
         if len(series.listed) > 1 and not self._source.placeholders:
             return []
-        return runs.children(self._connection, series.run)
+        return self._tracker.children(series.run)
 
     def _is_trial(self, child: RunSeries, parent: RunSeries) -> bool:
         """Whether a nested run trains, unlike one that only evaluates its parent's checkpoints."""
         places = self._paths.places(parent.run)
         if parent.listed and places and places == self._paths.places(child.run):
             return False
-        if child.listed or child.run.info.run_id in self.parents:
+        if child.listed or child.run.id in self.parents:
             return True
-        return not parent.listed and (child.running or not parent.run.data.metrics)
+        return not parent.listed and (child.running or not parent.run.metrics)
 
     def _as_one_job(self, found: list[RunSeries]) -> list[RunSeries]:
         """The runs in the order in which they began, with one series for those of one folder."""
@@ -132,12 +134,12 @@ class RunFinder:
         for series in found:
             if series not in trained:
                 self._ignore(series.run, _NO_TRAINING)
-        found = sorted(trained, key=lambda series: started_at(series.run))
+        found = sorted(trained, key=lambda series: series.run.started_at)
         if not self._source.paths:
             return found
         sharing = defaultdict(list)
         for series in found:
-            sharing[self._paths.places(series.run) or series.run.info.run_id].append(series)
+            sharing[self._paths.places(series.run) or series.run.id].append(series)
         return [
             self._paths.series_of([series.run for series in group]) if group[1:] else group[0]
             for group in sharing.values()
@@ -145,24 +147,23 @@ class RunFinder:
 
     def _has_trained(self, series: RunSeries) -> bool:
         """Whether a run has trained, unlike an evaluation or a false start."""
-        is_named = series.run.info.run_id in self._source.runs
+        is_named = series.run.id in self._source.runs
         if series.running or (is_named and series.missing):
             return True
         if not self._source.paths:
             return bool(series.listed)
-        steps = (point.step for point in series.run.data.to_proto().metrics)
-        if any(steps) or (series.listed and self._source.placeholders):
+        if any(series.run.metric_steps().values()) or (series.listed and self._source.placeholders):
             return True
         # A path that is the same for every run says nothing of this one.
         return any(is_during(time, series.run) for time in save_times(series.listed).values())
 
     def _check_missing(self, series: RunSeries) -> None:
         """Raise for a path that leads nowhere, unless the run is going or only came in a search."""
-        info = series.run.info
-        has_crashed = self._source.resumed and info.status != "FINISHED"
-        is_wanted = series.listed or (info.run_id in self._source.runs and not has_crashed)
+        run = series.run
+        has_crashed = self._source.resumed and run.status != "FINISHED"
+        is_wanted = series.listed or (run.id in self._source.runs and not has_crashed)
         if series.missing and is_wanted and not series.running:
-            raise missing_path(f"For {runs.title(series.run)}, {series.missing[0]}", self._source)
+            raise missing_path_error(f"For {series.run.title}, {series.missing[0]}", self._source)
 
     def _check_apart(self, found: Sequence[RunSeries]) -> None:
         """Raise if the paths lead several runs to the same files."""
@@ -173,15 +174,15 @@ class RunFinder:
             for place in (*self._paths.places(series.run), *(each.uri for each in series.listed)):
                 if (other := claims.setdefault(place, series)) is not series:
                     raise InputError(
-                        f"source.paths leads both {runs.title(other.run)} and "
-                        f"{runs.title(series.run)} to {globs.plain(place)}, so whose files they "
+                        f"source.paths leads both {other.run.title} and "
+                        f"{series.run.title} to {globs.plain(place)}, so whose files they "
                         "are is unknown. Put a placeholder that differs, such as {run_id} or "
                         "{params.KEY}, in each path; or give one run; or, if one run resumed the "
                         "other, set source.resumed: true."
                     )
 
     def _ignore(self, run: Run, reason: str) -> None:
-        self.ignored.append(ConsideredRun(run.info.run_id, run.info.run_name or "", reason))
+        self.ignored.append(ConsideredRun(run.id, run.name, reason))
 
 
 def why_empty(series: RunSeries) -> str:

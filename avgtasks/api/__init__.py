@@ -1,0 +1,1 @@
+"""The functions that need no recipe and no server: `average`, `inspect` and `load_weights`."""

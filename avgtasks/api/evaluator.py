@@ -1,0 +1,60 @@
+"""The evaluator of `avgtasks.average`: a command, or a function of a candidate's path."""
+
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from avgtasks.core.scoring import Scorer, kept_scores
+from avgtasks.core.search import SearchResult, search
+from avgtasks.core.workspace import Workspace
+from avgtasks.errors import InputError
+from avgtasks.evaluators.command import CommandEvaluator
+from avgtasks.evaluators.scripts import named_files, script_files
+from avgtasks.models import fingerprint
+from avgtasks.models.score import Scores, legal_key, read_scores
+from avgtasks.models.user_code import UserCode, blamed
+from avgtasks.records import Selection
+from avgtasks.settings.evaluation import USUAL_TIMEOUT_SECONDS
+from avgtasks.settings.job import Settings
+from avgtasks.utils.live_functions import LiveFunction
+
+
+def search_with(
+    evaluate: str | Callable[[Path], Any],
+    workspace: Workspace,
+    selection: Selection,
+    settings: Settings,
+    *,
+    timeout: float | None,
+    folder: Path,
+    recheck: bool,
+) -> SearchResult:
+    """Search with this evaluator. Each candidate is written into `folder`, and then removed."""
+    metric, here = metric_of(settings), Path.cwd()
+    if isinstance(evaluate, str):
+        seconds = timeout or USUAL_TIMEOUT_SECONDS
+        command = CommandEvaluator(UserCode(here), evaluate, metric, seconds)
+        scorer = Scorer(evaluate=command, folder=folder)
+        identity = [evaluate, fingerprint.of_scripts(script_files(here, [evaluate], [])), str(here)]
+        files = list(named_files(here, evaluate))
+        kept = kept_scores(workspace, selection, settings, identity, files, recheck=recheck)
+    else:
+        scorer = Scorer(evaluate=functools.partial(_call, evaluate, metric), folder=folder)
+        kept = kept_scores(workspace, selection, settings, None)
+    result = search(workspace, selection, settings, scorer, kept)
+    # A recipe has its gate to stop such a result.
+    if result.winner and not math.isfinite(result.winner.score):
+        raise InputError(f"No candidate has a finite {metric}. Check the evaluator.")
+    return result
+
+
+def metric_of(settings: Settings) -> str:
+    return legal_key(settings.metric or "score")
+
+
+def _call(function: Callable[[Path], Any], metric: str, path: Path, candidate: str) -> Scores:
+    what = f"The evaluator {LiveFunction(function)}, given {candidate},"
+    with blamed(what):
+        return read_scores(function(path), metric, what)

@@ -1,0 +1,178 @@
+"""Search: letting an evaluator rank the checkpoints, and choose the best mix of them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from avgtasks.core.scoring import Scorer, score_mix
+from avgtasks.core.workspace import Workspace
+from avgtasks.discovery.selection import Chooser, best_first, weighted
+from avgtasks.engine import outputs
+from avgtasks.errors import InputError, NonFiniteError
+from avgtasks.records import Ref, Selection, Skipped, Trial, from_one_training, single_scores
+from avgtasks.search import strategies
+from avgtasks.search.kept_scores import KeptScores
+from avgtasks.search.merges import FixedMerge
+from avgtasks.search.strategies import SearchSettings, SearchSpace, single
+from avgtasks.search.trials import ScoreMixes
+from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.job import Settings
+from avgtasks.settings.merge import METHODS
+
+# Two candidates may well score the same. More suggest that the evaluator ignores its weights.
+_SUSPICIOUS_TIES = 3
+# Hands a selection to other machines, and gives the function that has them score its mixes.
+Cluster = Callable[[Selection], AbstractContextManager[ScoreMixes]]
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchResult:
+    """What an evaluator has chosen. The selection's weights are those of the result."""
+
+    selection: Selection
+    # Every candidate that was scored; after a rescoring alone, the single checkpoints.
+    trials: tuple[Trial, ...]
+    # None after a rescoring alone.
+    winner: Trial | None
+    best_input: Ref
+
+
+def search(
+    workspace: Workspace,
+    selection: Selection,
+    settings: Settings,
+    scorer: Scorer,
+    kept: KeptScores,
+    cluster: Cluster | None = None,
+) -> SearchResult:
+    """Rescore the checkpoints, search their mixes, or both. No candidate is scored twice."""
+
+    @contextmanager
+    def scoring(of: Selection) -> Iterator[ScoreMixes]:
+        if cluster:
+            with cluster(of) as score_there:
+                yield kept.around(score_there, of.checkpoints, in_batches=True)
+        else:
+            score = functools.partial(score_mix, workspace, of, settings, scorer)
+            yield kept.around(lambda mixes: [*map(score, mixes)], of.checkpoints, in_batches=False)
+
+    selection = _without_non_finite(workspace, selection, settings)
+    result = None
+    if settings.rules.rescore:
+        with scoring(selection) as score:
+            result = _rescore(selection, settings, score)
+        selection = result.selection
+    if settings.searches:
+        with scoring(selection) as score:
+            result = _best_mix(selection, settings, score)
+    assert result, "the settings use no evaluator"
+    return dataclasses.replace(result, selection=result.selection.with_notices(*kept.notices))
+
+
+def _without_non_finite(
+    workspace: Workspace, selection: Selection, settings: Settings
+) -> Selection:
+    """Leave out each checkpoint that holds NaN, or an infinity that the others lack."""
+    while True:
+        plain = selection.as_plain_mean()
+        refs = list(plain.checkpoints)
+        try:
+            outputs.dry_run(workspace.plan(plain, settings.options))
+            return selection.with_checkpoints(refs)
+        except NonFiniteError as error:
+            names = [workspace.chosen(ref).name for ref in refs]
+            if len(refs) == 1 or error.checkpoint not in names:
+                raise
+            culprit = refs.pop(names.index(error.checkpoint))
+            skipped = (*selection.skipped, Skipped(culprit.uri, error.problem))
+            selection = dataclasses.replace(selection, checkpoints=tuple(refs), skipped=skipped)
+            selection = selection.with_notices(f"{culprit.label} is left out: it is not finite.")
+
+
+def _rescore(selection: Selection, settings: Settings, score: ScoreMixes) -> SearchResult:
+    """Rank the checkpoints by the evaluator, and keep those that the rules ask for."""
+    refs, rules = selection.checkpoints, settings.rules
+    labels = _distinct_labels(refs)
+    singles = [single(position, labels) for position in range(len(refs))]
+    scores = [measure.score for measure in score(singles)]
+    if not any(map(math.isfinite, scores)):
+        raise InputError("No checkpoint has a finite score. Check the evaluator.")
+
+    runs: dict[str | None, list[Ref]] = {}
+    for ref, value in zip(refs, scores, strict=True):
+        scored = dataclasses.replace(
+            ref, metric=value if math.isfinite(value) else None, weight=0.0
+        )
+        runs.setdefault(ref.origin if rules.per_run else None, []).append(scored)
+    chooser = Chooser(rules, settings.direction)
+    chosen = chooser.choose(list(runs.values()))
+    if len(chosen) < (needed := rules.best or rules.last or 1):
+        raise InputError(
+            f"{needed} checkpoints are needed, and only {len(chosen)} have finite weights and a "
+            "finite score. Ask for fewer."
+        )
+
+    others = [ref for run in runs.values() for ref in run if ref not in chosen]
+    chosen = weighted(chosen, settings.weighting, selection.merge)
+    selection = dataclasses.replace(
+        selection,
+        checkpoints=tuple(chosen),
+        skipped=selection.skipped + tuple(chooser.skipped),
+        others=tuple(ref for ref in others if ref.metric is not None),
+    )
+    ranked = best_first(chosen, settings.direction) or chosen[-1:]
+    trials = tuple(map(Trial, singles, scores))
+    return SearchResult(selection.with_notices(*_tie_notices(scores)), trials, None, ranked[0])
+
+
+def _best_mix(selection: Selection, settings: Settings, score: ScoreMixes) -> SearchResult:
+    refs, mode = selection.checkpoints, settings.direction
+    labels = _distinct_labels(refs)
+    if len(refs) < METHODS[selection.merge.method].fewest_inputs:
+        selection.merge.check_count(len(refs))
+    known = {}
+    if settings.rules.rescore:  # these scores are kept, so they are not charged to the budget
+        known = dict(enumerate(score([single(at, labels) for at in range(len(refs))])))
+    by_logged_score = _by_logged_score(refs, settings.rules.direction)
+    given = FixedMerge(settings.merge, settings.names_method) if selection.base else None
+    can_refresh = settings.refresh_batchnorm is not None
+    winner, trials = strategies.search(
+        SearchSpace(labels, from_one_training(refs), by_logged_score, known),
+        SearchSettings(settings.search, mode, settings.budget, can_refresh, given),
+        score,
+    )
+
+    selection = selection.as_mix(winner.candidate)
+    selection = selection.with_notices(*_tie_notices([trial.score for trial in trials]))
+    # Of two equal scores, the newer checkpoint's wins.
+    sign = 1 if mode == "min" else -1
+    finite = {at: value for at, value in single_scores(trials).items() if math.isfinite(value)}
+    best = min(finite, key=lambda at: (sign * finite[at], -at), default=-1)
+    return SearchResult(selection, tuple(trials), winner, selection.checkpoints[best])
+
+
+def _distinct_labels(refs: Sequence[Ref]) -> list[str]:
+    labels = [ref.label for ref in refs]
+    if len(set(labels)) == len(labels):
+        return labels
+    return [f"{label} #{number}" for number, label in enumerate(labels, 1)]
+
+
+def _by_logged_score(refs: Sequence[Ref], mode: Mode | None) -> list[int]:
+    """Return the positions, best first and the unscored last. Empty if no two scores differ."""
+    if mode is None or len({ref.metric for ref in refs} - {None}) < 2:
+        return []
+    position = {ref: at for at, ref in enumerate(refs)}
+    unscored = [ref for ref in reversed(refs) if ref.metric is None]
+    return [position[ref] for ref in (*best_first(refs, mode), *unscored)]
+
+
+def _tie_notices(scores: Sequence[float]) -> list[str]:
+    if len(scores) < _SUSPICIOUS_TIES or len(set(scores)) > 1:
+        return []
+    return [
+        f"Every candidate got the same score, {scores[0]:g}. Check that the evaluator uses the "
+        "weights that it is given."
+    ]

@@ -1,0 +1,89 @@
+"""A job's open checkpoints, and the plans that are made of them."""
+
+from collections.abc import Callable
+
+from avgtasks import storage
+from avgtasks.discovery.open_checkpoints import OpenCheckpoints
+from avgtasks.discovery.selection import weighted
+from avgtasks.engine.base_alignment import base_weights
+from avgtasks.engine.lora.applied import full_models
+from avgtasks.engine.merge import Statistics, plan_merge
+from avgtasks.engine.names import weights_of
+from avgtasks.engine.plan import Plan
+from avgtasks.engine.review import idle_base, review
+from avgtasks.formats.checkpoint import Checkpoint, Weight
+from avgtasks.records import Ref, Selection, from_one_training
+from avgtasks.settings.job import Settings
+from avgtasks.settings.merge import METHODS
+from avgtasks.settings.options import Options
+
+
+class Workspace(OpenCheckpoints):
+    """What `select`, `search` and `write` share. It turns a selection's records into tensors."""
+
+    def __init__(
+        self, open_uri: storage.OpenUri, discard: Callable[[str], None] | None = None
+    ) -> None:
+        super().__init__(open_uri, discard)
+        # What one candidate's merge has learned of whole tensors serves the next.
+        self._statistics = Statistics()
+
+    def plan(self, selection: Selection, options: Options) -> Plan:
+        """Check a selection's checkpoints, and plan their merge by their weights."""
+        refs = selection.checkpoints
+        return plan_merge(
+            self.all_chosen(refs),
+            [ref.weight for ref in refs],
+            options,
+            from_one_training(refs),
+            selection.merge,
+            self.chosen(selection.base) if selection.base else None,
+            self._statistics,
+        )
+
+    def weights(self, selection: Selection, section: str | None) -> list[dict[str, Weight]]:
+        """Return what a digest covers, for each of the checkpoints and then for the base."""
+        found = [weights_of(each, section) for each in self.all_chosen(selection.checkpoints)]
+        if selection.base:
+            found.append(base_weights(self.chosen(selection.base), section))
+        return found
+
+    def model(self, selection: Selection, ref: Ref, section: str | None) -> Checkpoint:
+        """Return a chosen checkpoint; or with a base, the full model that an adapter stands for."""
+        if selection.base is None:
+            return self.chosen(ref)
+        inputs, base = self.all_chosen((*selection.checkpoints, ref)), self.chosen(selection.base)
+        return full_models(inputs, base, section, self._statistics)[0][-1]
+
+    def template(self, selection: Selection, section: str | None) -> Checkpoint:
+        """Return the checkpoint that gives the result its layout, config and tokenizer."""
+        return self.model(selection, selection.checkpoints[-1], section)
+
+    def clear(self) -> None:
+        super().clear()
+        self._statistics = Statistics()
+
+
+def first_plan(workspace: Workspace, selection: Selection, settings: Settings) -> Plan:
+    """Plan the result; or where an evaluator has yet to choose, a mean of all the checkpoints.
+
+    That shows their faults before it sees any. The merge's own settings are then checked on as
+    many checkpoints as will be kept.
+    """
+    if not settings.uses_evaluator:
+        return workspace.plan(selection, settings.options)
+    plan, merge = workspace.plan(selection.as_plain_mean(), settings.options), selection.merge
+    if not merge.is_plain:
+        count = None if settings.searches else settings.rules.best or settings.rules.last
+        count = count or int(min(len(selection.checkpoints), METHODS[merge.method].most_inputs))
+        some = selection.with_checkpoints(
+            weighted(selection.checkpoints[-count:], "uniform", merge)
+        )
+        notices = workspace.plan(some, settings.options).notices
+        plan.notices = list(dict.fromkeys(plan.notices + notices))
+    return plan
+
+
+def plan_notices(plan: Plan, settings: Settings) -> list[str]:
+    """Return what a user should know of a plan's inputs. This reads a small sample of them."""
+    return [*plan.notices, *review(plan), *([] if settings.uses_evaluator else idle_base(plan))]

@@ -1,0 +1,71 @@
+"""Write: computing a selection into the file or folder that a user named, or into memory."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from avgtasks.core.overwriting import check_replaceable, check_spares_inputs, write_output
+from avgtasks.discovery.series import Listed
+from avgtasks.engine import loop, outputs, parts
+from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG
+from avgtasks.engine.plan import Plan
+from avgtasks.records import Selection
+from avgtasks.utils.progress import progress_line
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a result goes."""
+
+    path: Path
+    # Write a bare state dict, without the newest input's optimizer state and settings.
+    weights_only: bool = False
+    # Replace an earlier result.
+    force: bool = False
+
+    def kind_for(self, plan: Plan) -> outputs.Kind:
+        return outputs.kind_of(self.path, plan.newest, self.weights_only)
+
+
+def write(plan: Plan, target: Target | None) -> dict[str, Any] | None:
+    """Compute a plan into its target. Without one, return the result as a state dict."""
+    with progress_line("Averaging") as progress:
+        how = loop.Pass(progress=progress)
+        if target is None:
+            return outputs.in_memory(parts.one_model(plan), how)
+        write_output(plan, target.path, target.kind_for(plan), how, force=target.force)
+    return None
+
+
+def check_target(target: Target, plan: Plan, selection: Selection, found: Sequence[Listed]) -> None:
+    """Raise if writing would change a user's own file, or a checkpoint that was found."""
+    kind = target.kind_for(plan)
+    if target.path.exists() and not all(each.is_average for each in plan.checkpoints):
+        # Beside trained checkpoints, discovery leaves out an earlier average. Among averages it
+        # is an input like the others.
+        used = {ref.uri for ref in selection.checkpoints}
+        found = [each for each in found if each.uri in used or not _is_result_at(target.path, each)]
+    bases = [selection.base.uri] if selection.base else []
+    check_spares_inputs(target.path, [*(listed.uri for listed in found), *bases])
+    check_replaceable(target.path, kind)
+
+
+def _is_result_at(output: Path, listed: Listed) -> bool:
+    """Whether a checkpoint is the earlier result itself, found in a folder or by a glob."""
+    is_there = Path(os.path.realpath(listed.uri)).is_relative_to(os.path.realpath(output))
+    is_only_found = not (listed.named or os.path.islink(listed.uri))
+    return is_there and is_only_found and listed.is_average()
+
+
+def output_notices(plan: Plan, target: Target) -> list[str]:
+    """Return what the user should know about this kind of output."""
+    kind, notices = target.kind_for(plan), []
+    if kind == "torch" and len(plan.entries) < sum(map(len, plan.newest.sections.values())):
+        notices.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
+    if plan.newest.adapter_config and kind != "folder":
+        notices.append("The adapter's config is not in this file. PEFT needs a folder as output.")
+    if DIFFUSERS_CONFIG in plan.newest.metadata and kind == "bare torch":
+        notices.append("The adapter's scale is not in this file. diffusers needs a .safetensors.")
+    return notices + outputs.notices(plan, kind)

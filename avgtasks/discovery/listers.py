@@ -1,0 +1,255 @@
+"""Listing what a source offers: paths, state dicts or versions. `runs/lister.py` does runs."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from avgtasks.discovery import globs, paths, resuming, unfinished
+from avgtasks.discovery.ambiguity import About
+from avgtasks.discovery.choosing import Request, settle
+from avgtasks.discovery.open_checkpoints import OpenCheckpoints
+from avgtasks.discovery.runs.tracker import Tracker
+from avgtasks.discovery.series import Listed, Series
+from avgtasks.discovery.trainings import by_folder, folder_of, trainings_by_name
+from avgtasks.engine.digests import tensors_in
+from avgtasks.errors import InputError, listing
+from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.records import ConsideredRun, Ref, Skipped
+from avgtasks.settings.sources import SourceSettings
+from avgtasks.utils import limits
+
+HOW_TO_SAVE_MORE = (
+    "To keep more checkpoints: ModelCheckpoint(save_top_k=-1) in Lightning; a higher "
+    "save_total_limit and a lower save_steps for the Hugging Face Trainer; a new name each time "
+    "in a loop of your own."
+)
+
+
+@dataclass(kw_only=True)
+class Listing:
+    """Every checkpoint that a source offers, in order, ready to be chosen from."""
+
+    # What was asked, with what the lister has added to it.
+    request: Request
+    # One for each run or folder that is chosen from by itself.
+    series: list[Series] = field(default_factory=list)
+    refs: dict[Listed, Ref] = field(default_factory=dict)
+    # Every checkpoint in the order typed, where a user may give a weight for each of them.
+    typed: list[Listed] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    # The runs that gave these, each with the reason to give if none of its checkpoints is chosen.
+    runs: list[ConsideredRun] = field(default_factory=list)
+    ignored_runs: list[ConsideredRun] = field(default_factory=list)
+
+    # The rest says what to do if there are too few. Unless the settings ask for more, it takes:
+    fewest: int = 1
+    # The runs that are going, and the URIs of the saves that are.
+    running: set[str] = field(default_factory=set)
+    unfinished: list[str] = field(default_factory=list)
+    # Why each path that leads nowhere does so.
+    missing: list[str] = field(default_factory=list)
+    # Why the logged scores of a run cannot be used.
+    score_errors: list[InputError] = field(default_factory=list)
+    # Lines for the error, and its last sentence where there is no checkpoint, or just one.
+    hints: list[str] = field(default_factory=list)
+    remedy_for_none: str = "Check the paths."
+    remedy_for_one: str = HOW_TO_SAVE_MORE
+
+    @classmethod
+    def for_recipe(cls, request: Request, source: SourceSettings) -> "Listing":
+        """Return an empty listing for a run that nobody watches, and which is therefore strict."""
+        remedy = "Choose one series with source.pattern"
+        if source.paths:
+            remedy += " (or set source.resumed, if one folder resumes another)"
+        keys = {"pattern": source.pattern, "step_format": source.step_format}
+        return cls(
+            request=replace(request, one_series=True, remedy=remedy),
+            fewest=2,
+            hints=[f"Check source.{key} ({value})." for key, value in keys.items() if value],
+        )
+
+
+class Lister(Protocol):
+    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+        """List a source, and raise if it can be read in two ways that the request depends on."""
+
+
+@dataclass
+class PathLister:
+    """The checkpoints at some paths, globs and URIs.
+
+    A recipe's paths (`of_recipe`) may be a trainer's, which is still writing to them.
+    `paths.add_checkpoints_at` explains `whole_folders`.
+    """
+
+    source: SourceSettings
+    of_recipe: bool = False
+    whole_folders: bool = False
+    # After `list`: every checkpoint that was found, chosen or not.
+    found: Sequence[Listed] = ()
+
+    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+        source, rules = self.source, request.settings.rules
+        if rules.metric:
+            raise InputError(
+                f"select.metric ({rules.metric}) is read from a run, and the source has only "
+                "paths. Add source.runs or source.experiment, or replace metric and mode with "
+                "select.rescore: true to rank with the evaluator."
+            )
+        result = Listing.for_recipe(request, source) if self.of_recipe else Listing(request=request)
+        each_folder_apart = source.resumed or bool(rules.per_run)
+        whole = self.unordered(checkpoints, bool(request.base) and not each_folder_apart)
+        result.series = [whole]
+        if each_folder_apart and whole.listed:
+            whole.listed, *others = by_folder(whole.listed).values()
+            result.series += [Series(listed=listed) for listed in others]
+        for series in result.series:
+            self._put_in_order(series, checkpoints, result)
+        self.found = result.typed
+
+        stretches = [
+            resuming.Stretch(folder_of(series.listed[0]), series.listed)
+            for series in result.series
+            if series.listed
+        ]
+        if source.resumed and stretches:
+            result.series = [resuming.join(result.series, stretches)]
+        for series in result.series:
+            trainings = trainings_by_name(series, each_folder_apart or bool(source.step_format))
+            if source.resumed:
+                trainings = dict.fromkeys(series.listed, stretches[0].name) if stretches else {}
+            is_mixed = len(stretches) > 1 or len(by_folder(series.listed)) > 1
+            result.refs |= _refs_of(series.listed, trainings, by_path=is_mixed)
+        if self.of_recipe:
+            places = listing(map(globs.plain, paths.places_of(source, {})), 3)
+            result.remedy_for_none = (
+                f"There are no checkpoints to take in {places}. Check source.paths."
+            )
+        return result
+
+    def unordered(self, checkpoints: OpenCheckpoints, final_models: bool = False) -> Series:
+        """Return the checkpoints as they are typed. Raise if a path leads nowhere."""
+        source, series = self.source, Series()
+        if not source.paths:
+            raise InputError("There are no inputs. Give checkpoint files, folders or globs.")
+        limits.check("The input", "the number of checkpoints", len(source.paths), limits.INPUTS)
+        missing = paths.add_checkpoints_at(
+            series,
+            paths.places_of(source, {}) if self.of_recipe else source.paths,
+            checkpoints,
+            paths.step_format_of(source),
+            pattern=source.pattern,
+            of_recipe=self.of_recipe,
+            whole_folders=self.whole_folders,
+            final_models=final_models,
+        )
+        if missing:
+            raise paths.missing_path_error(f"In source.paths, {missing[0]}", source)
+        return series
+
+    def _put_in_order(self, series: Series, checkpoints: OpenCheckpoints, result: Listing) -> None:
+        by_name, request = list(series.listed), result.request
+        paths.order_inputs(series, paths.step_format_of(self.source))
+        if self.of_recipe:
+            result.unfinished += unfinished.begun(series, checkpoints.open_uri)
+            result.unfinished += unfinished.watch(series, running=False)
+        typed = sorted(series.listed, key=lambda listed: listed.typed_at)
+        result.typed += typed
+        kept = set(typed)
+        if request.settings.has_numbers and typed != [each for each in by_name if each in kept]:
+            series.notices.append(
+                "The weights go to the checkpoints of a folder or a glob oldest first, which is "
+                "not the order of their names."
+            )
+        settle(series, request if self.of_recipe else _without_idle_last(series, request))
+
+
+def _without_idle_last(series: Series, request: Request) -> Request:
+    """Drop `last` if it takes every checkpoint, as the last three of three seeds does.
+
+    Which of them is the newest then makes no difference.
+    """
+    settings = request.settings
+    takes_all = settings.rules.last == len(series.listed) == len(series.placed())
+    if not takes_all or any(doubt.about is About.SERIES for doubt in series.doubts):
+        return request
+    return replace(request, settings=replace(settings, rules=replace(settings.rules, last=None)))
+
+
+def _refs_of(
+    members: Sequence[Listed], trainings: Mapping[Listed, str], *, by_path: bool
+) -> dict[Listed, Ref]:
+    """Return a distinct ref for each checkpoint, even if its file was named twice."""
+    refs, times = {}, Counter[str]()
+    for listed in members:
+        times[listed.uri] += 1
+        label = listed.path if by_path else listed.label()
+        if times[listed.uri] > 1:
+            label += f" (#{times[listed.uri]})"
+        # The current folder has no name.
+        training = (trainings[listed] or ".") if listed in trainings else None
+        refs[listed] = Ref(listed.uri, step=listed.step, label=label, training=training)
+    return refs
+
+
+@dataclass
+class StateDictLister:
+    """State dicts, oldest first. A path or a URI among them is one checkpoint."""
+
+    items: Sequence[Any]
+    found: Sequence[Listed] = ()
+
+    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+        limits.check("The input", "the number of checkpoints", len(self.items), limits.INPUTS)
+        opened = [checkpoints.add(item, f"state dict {at}") for at, item in enumerate(self.items)]
+        _refuse_views_of_one_model(self.items, opened)
+        self.found = members = [
+            Listed(each.name, "", functools.partial(_itself, each), named=True) for each in opened
+        ]
+        series = Series(listed=[*members], basis="the inputs as they were given", settled=True)
+        settle(series, request)
+        refs = _refs_of(series.listed, {}, by_path=False)
+        return Listing(request=request, series=[series], refs=refs, typed=members)
+
+
+def _itself(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint
+
+
+def _refuse_views_of_one_model(items: Sequence[Any], checkpoints: Sequence[Checkpoint]) -> None:
+    """Raise if two state dicts were taken from one model without a copy, and so are the same."""
+    first_with: dict[object, tuple[Any, str]] = {}
+    for item, checkpoint in zip(items, checkpoints, strict=True):
+        if isinstance(item, Mapping):
+            tensors = [item[key] for key in tensors_in(checkpoint.sections[()])]
+            # A conversion such as `.float()` copies the counters, and nothing else.
+            weights = [tensor for tensor in tensors if tensor.dim()]
+            memory = tuple(tensor.data_ptr() for tensor in weights or tensors)
+            other, name = first_with.setdefault(memory, (item, checkpoint.name))
+            if other is not item:
+                raise InputError(
+                    f"{name} and {checkpoint.name} share their memory, so both hold the model's "
+                    "latest weights. Keep copy.deepcopy(model.state_dict()) each time."
+                )
+
+
+@dataclass
+class VersionLister:
+    """The registered versions in `source.models`, in the order given."""
+
+    source: SourceSettings
+    tracker: Tracker
+
+    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+        if request.settings.rules.metric:
+            raise InputError("Registered versions have no logged steps. Use select.rescore: true.")
+        result = Listing.for_recipe(request, self.source)
+        for uri in dict.fromkeys(map(self.tracker.pinned, self.source.models)):
+            listed = Listed(uri, uri, functools.partial(checkpoints.open, uri), named=True)
+            result.refs[listed] = Ref(uri, label=uri.removeprefix("models:/"))
+        result.series = [Series(listed=[*result.refs], basis="source.models", settled=True)]
+        result.remedy_for_none = result.remedy_for_one = "Give more versions."
+        return result

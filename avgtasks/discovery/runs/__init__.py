@@ -1,0 +1,1 @@
+"""The checkpoints of training runs, and their logged scores."""

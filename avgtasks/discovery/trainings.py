@@ -1,0 +1,121 @@
+"""Which checkpoints come from one training. This is the only place that decides it from files.
+
+The answer is each `Ref.training`. A search tries windows only within one training, and LoRA's
+factors are averaged only within one. Checkpoints in a run's artifacts are that run's, and
+otherwise there are two steps:
+
+1. `trainings_by_name`: a lister takes `epoch_3` and `epoch_4` in one folder for one training's.
+2. `with_shared_training`: if the names of the chosen leave it open, their files may still show it.
+"""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from avgtasks.discovery.names import MOMENTS, parse
+from avgtasks.discovery.series import Listed, Series
+from avgtasks.engine.lora.adapter import Adapter, counterparts, share_a_start
+from avgtasks.formats import filenames
+from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.sections import words
+from avgtasks.records import Ref, from_one_training
+from avgtasks.settings.job import Settings
+
+_SAVE = re.compile(r"(checkpoint|ckpt|step|epoch|iter(ation)?)\D?\d+", re.I)
+_ALIAS_WORDS = MOMENTS | {"model", "checkpoint", "ckpt"}
+# A number after one of these counts trainings, not steps.
+_RUN_WORDS = set("run seed version v fold trial exp experiment job sweep lr".split())
+
+
+def trainings_by_name(series: Series, each_folder_is_one: bool) -> dict[Listed, str]:
+    """Return the folder of each checkpoint whose name shows a save, unlike `seed_2.pt`.
+
+    `each_folder_is_one` says that the user has vouched for that, as `step_format` does.
+    """
+    trainings: dict[Listed, str] = {}
+    for folder, members in by_folder(series.listed).items():
+        names = {each: each.uri.removeprefix(f"{folder}/").partition("/")[0] for each in members}
+        aliases = [listed for listed in members if _is_alias(names[listed])]
+        saves = [each for each in members if _is_save(names[each]) and each not in aliases]
+        # `a_epoch_1` and `b_epoch_2` are two trainings' saves, as are `epoch_1_a` and `epoch_1_b`.
+        start_alike = len({_SAVE.split(names[listed])[0] for listed in saves}) == 1
+        differ_in_step = len({listed.place for listed in saves}) == len(saves)
+        if each_folder_is_one:
+            trainings |= dict.fromkeys(members, folder)
+        elif start_alike and differ_in_step:
+            trainings |= dict.fromkeys(saves + aliases, folder)
+    return trainings
+
+
+def with_shared_training(
+    refs: Sequence[Ref], members: Sequence[Listed], settings: Settings
+) -> list[Ref]:
+    """Return the chosen checkpoints, with one training for all if their files show that."""
+    is_decided = len(refs) < 2 or from_one_training(refs) or settings.rules.per_run
+    if is_decided or not _show_one_training(refs, members, settings):
+        return list(refs)
+    training = folder_of(members[0]) or "."
+    return [dataclasses.replace(ref, training=training) for ref in refs]
+
+
+def _show_one_training(refs: Sequence[Ref], members: Sequence[Listed], settings: Settings) -> bool:
+    # With a base, adapters stand for whole models.
+    if not settings.base and (adapters := _adapters([m.open() for m in members], settings)):
+        # Averaging the factors of two trainings is wrong, so a number in a name is not enough.
+        return all(map(_adapters_show_one_training, adapters))
+    steps = {ref.step for ref in refs} - {None}
+    return len(steps) == len(refs) and len(by_folder(members)) == 1
+
+
+def _adapters(checkpoints: Sequence[Checkpoint], settings: Settings) -> list[list[Adapter]]:
+    with parsing(checkpoints[-1].name):
+        return list(counterparts(checkpoints, settings.options.section))
+
+
+def _adapters_show_one_training(adapters: Sequence[Adapter]) -> bool:
+    """Whether kohya gave single files one session, or they are a numbered series from one start."""
+    if all(adapter.is_peft_lora for adapter in adapters):
+        return False  # PEFT starts every adapter from the trainer's seed, so values tell nothing
+    sessions = {adapter.part.metadata.get("ss_session_id") for adapter in adapters}
+    if len(sessions) == 1 and sessions.isdisjoint({None, "None"}):
+        return True
+    return _differ_only_in_step([adapter.name for adapter in adapters]) and share_a_start(adapters)
+
+
+def _differ_only_in_step(paths: Sequence[str]) -> bool:
+    """Whether paths differ only in numbers, and none of those counts runs."""
+    # Text and numbers alternate, so the numbers are at the odd positions.
+    pieces = [re.split(r"(\d+)", path) for path in paths]
+    if len({tuple(own[::2]) for own in pieces}) > 1:
+        return False
+    varying = [at for at in range(1, len(pieces[0]), 2) if len({own[at] for own in pieces}) > 1]
+    labels = [re.split(r"[\W_]", pieces[0][at - 1].rstrip("_-=. "))[-1] for at in varying]
+    return not words(" ".join(labels)) & _RUN_WORDS
+
+
+def folder_of(listed: Listed) -> str:
+    """Return the folder that holds a checkpoint and the other saves of its training."""
+    folder, _, name = listed.uri.rstrip("/").rpartition("/")
+    above, _, own = folder.rpartition("/")
+    # As in `epoch_3/model.pt`, or Lightning's `epoch=3/epoch=3.ckpt`.
+    is_inside_a_save = _SAVE.search(own) and (own == filenames.stem(name) or not _is_save(name))
+    return above if is_inside_a_save else folder
+
+
+def by_folder(members: Sequence[Listed]) -> dict[str, list[Listed]]:
+    groups = defaultdict(list)
+    for listed in members:
+        groups[folder_of(listed)].append(listed)
+    return groups
+
+
+def _is_save(name: str) -> bool:
+    return bool(_SAVE.search(filenames.stem(name)))
+
+
+def _is_alias(name: str) -> bool:
+    """Whether a name is like `last.ckpt` or `best_epoch_3.pt`."""
+    parsed = parse(_SAVE.sub("", filenames.stem(name)))
+    own_words = set(parsed.words)
+    return bool(own_words & MOMENTS) and own_words <= _ALIAS_WORDS and not parsed.numbers

@@ -1,1 +1,0 @@
-"""Averaging and inspecting files, with neither MLflow nor Prefect."""

@@ -1,0 +1,90 @@
+"""Discover and validate: choosing a recipe's checkpoints, and checking them from their metadata."""
+
+import dataclasses
+import json
+import os
+
+import tenacity
+
+from avgtasks import storage
+from avgtasks.core.select import select
+from avgtasks.core.workspace import first_plan, plan_notices
+from avgtasks.discovery.listers import Lister, PathLister, VersionLister
+from avgtasks.discovery.open_checkpoints import signature_of
+from avgtasks.discovery.runs.lister import RunLister
+from avgtasks.engine.parts import one_model
+from avgtasks.errors import ChangedError, InputError
+from avgtasks.models.build import check_buildable
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import AverageConfig
+from avgtasks.records import Ref, Selection
+from avgtasks.settings.job import Settings
+from avgtasks.settings.sources import SourceSettings
+from avgtasks.storage.failures import MissingError
+from avgtasks.tracking.tracker import MlflowTracker
+from avgtasks.utils.progress import status
+
+# A trainer may delete an old checkpoint between our listing it and opening it.
+_MOST_LISTINGS = 3
+# These scale an adapter's update, and no digest covers them.
+_SCALING_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+
+
+def discover(session: Session, source: SourceSettings, settings: Settings) -> Selection:
+    """Select the checkpoints, in records that mean the same on every worker."""
+    if settings.base and not storage.scheme_of(settings.base):
+        base = os.path.abspath(storage.expand_home(settings.base))
+        settings = dataclasses.replace(settings, base=base)
+    attempts = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type((MissingError, FileNotFoundError, ChangedError)),
+        stop=tenacity.stop_after_attempt(_MOST_LISTINGS if source.paths else 1),
+        reraise=True,
+    )
+
+    def select_for_workers() -> Selection:
+        selection = select(session.checkpoints, _lister(session, source), settings)
+        base_is_a_path = not storage.scheme_of(settings.base or "")
+
+        def complete(ref: Ref) -> Ref:
+            is_at_a_path = base_is_a_path if ref is selection.base else bool(source.paths)
+            checkpoint = session.checkpoints.chosen(ref)
+            config = checkpoint.adapter_config or {}
+            scaling = {key: config[key] for key in _SCALING_KEYS if config.get(key)}
+            return dataclasses.replace(
+                ref,
+                signature=signature_of(checkpoint) if is_at_a_path else None,
+                scaling=json.dumps(scaling, sort_keys=True) if scaling else None,
+            )
+
+        return selection.map_refs(complete)
+
+    with status("Finding checkpoints"), session.downloading():
+        return attempts(select_for_workers)
+
+
+def _lister(session: Session, source: SourceSettings) -> Lister:
+    if source.models:
+        return VersionLister(source, MlflowTracker(session.artifacts))
+    if source.has_runs:
+        return RunLister(source, MlflowTracker(session.artifacts))
+    return PathLister(source, of_recipe=True)
+
+
+def validate(session: Session, config: AverageConfig, selection: Selection) -> Selection:
+    """Check keys, shapes and dtypes, and that there will be a model if one is needed."""
+    if not selection.checkpoints:
+        raise InputError(f"There are no checkpoints to average. {selection.waiting or ''}".strip())
+    settings = config.settings
+    with session.downloading():
+        plan = first_plan(session.checkpoints, selection, settings)
+        one_model(plan)  # raises for shards, and for two copies of a model
+        notices = plan_notices(plan, settings)
+        if not config.model.factory:
+            check_buildable(
+                session.checkpoints.template(selection, settings.options.section),
+                runs=config.code.runs_models,
+                refreshes=bool(settings.refresh_batchnorm),
+            )
+    if unverified := sum(not ref.verified for ref in selection.with_base):
+        notices.append(f"{unverified} inputs have no checksums, so their bytes are unverified.")
+    return selection.with_notices(*notices)
