@@ -123,7 +123,7 @@ def _hashing(opcode: bytes, keys: slice) -> Callable[[Any], None]:
     return load
 
 
-class Reader(pickle._Unpickler):
+class InertUnpickler(pickle._Unpickler):
     """Unpickles into stand-ins. Unlike the C one, it sizes no buffer from a number in the file."""
 
     stack: list[Any]
@@ -170,7 +170,7 @@ class Reader(pickle._Unpickler):
 
 def load(file: IO[bytes], refer: Callable[[Any], PersistentRef] = PersistentRef) -> tuple[Any, int]:
     """The next pickle in a file, and its protocol."""
-    reader = Reader(file, refer)
+    reader = InertUnpickler(file, refer)
     return reader.load(), max(2, reader.proto)
 
 
@@ -279,7 +279,7 @@ class _TensorCall(PickledCall):
         return storage, *form.layout, PickledCall(form.hooks_class, ())
 
 
-class _TorchUnpickler(Reader):
+class _TorchUnpickler(InertUnpickler):
     memo: dict[int, Any]
 
     def __init__(self, data: bytes, refer: Callable[[Any], PersistentRef]) -> None:
@@ -311,10 +311,10 @@ class _TorchUnpickler(Reader):
         elements, *layout = load(io.BytesIO(b"(" + numbers + b"t."))[0]
         return _Form(self.refer, tag, storage_class, device, hooks_class, elements, tuple(layout))
 
-    dispatch: ClassVar[dict[int, Any]] = {**Reader.dispatch, pickle.MARK[0]: _mark}
+    dispatch: ClassVar[dict[int, Any]] = {**InertUnpickler.dispatch, pickle.MARK[0]: _mark}
 
 
-_plain_mark = Reader.dispatch[pickle.MARK[0]]
+_plain_mark = InertUnpickler.dispatch[pickle.MARK[0]]
 
 
 def _index(operation: bytes) -> int:

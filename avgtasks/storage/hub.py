@@ -3,12 +3,16 @@
 import os
 import re
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, unquote
+from typing import TypeVar
+from urllib.parse import unquote
 
 import requests
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from avgtasks.errors import InputError
@@ -17,28 +21,36 @@ from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.downloads import Downloads
 from avgtasks.storage.failures import CallContext, DeniedError, MissingError
 from avgtasks.storage.http import HttpObject, WebClient
-from avgtasks.storage.remote import READ_SECONDS, Entry, open_in
+from avgtasks.storage.remote import ATTEMPTS, READ_SECONDS, Entry, open_in
 from avgtasks.storage.source import Folder, Slice, Source
 
+T = TypeVar("T")
 _URI = re.compile(
     r"(?i:hf)://(?:(?P<kind>model|dataset|space)s/)?+(?P<id>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(?P<path>.*))?",
     re.S,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+# What the Hub's documentation counts as true in an environment variable.
+_TRUE_VALUES = ("1", "ON", "YES", "TRUE")
+# A listing may take as long as all the attempts at one read.
+_LISTING_SECONDS = ATTEMPTS * READ_SECONDS
 
 
 @dataclass(frozen=True)
 class _Repository:
+    """A repository on the Hub. Its kind is `model`, `dataset` or `space`."""
+
     kind: str
     id: str
 
     def uri(self, revision: str) -> str:
-        return f"hf://{'' if self.kind == 'model' else f'{self.kind}s/'}{self.id}@{revision}"
+        prefix = "" if self.kind == "model" else f"{self.kind}s/"
+        return f"hf://{prefix}{self.id}@{revision}"
 
 
 class Hub:
-    """Opens `hf://ORG/REPO[@REV][/PATH]`. What it opens is named by its commit."""
+    """The store for `hf://ORG/REPO[@REV][/PATH]`. The name of what it opens has the commit."""
 
     def __init__(self, downloads: Downloads, calling: CallContext) -> None:
         self.downloads, self.calling, self.client = downloads, calling, WebClient()
@@ -48,10 +60,11 @@ class Hub:
         with calling("reading the Hub's settings"):
             self.api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
             self._cache = Path(os.environ.get("HF_HUB_CACHE") or constants.HF_HUB_CACHE)
-            offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES
+            offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in _TRUE_VALUES
             self.is_offline = offline or constants.HF_HUB_OFFLINE
 
     def open(self, uri: str, name: str) -> Source | Folder:
+        """Return the file or folder at a URI. Each revision is resolved only once."""
         if not (match := _URI.fullmatch(uri)):
             raise InputError(f"{name} names no repository. Write hf://ORG/REPO[@REVISION][/PATH].")
         repository = _Repository(match["kind"] or "model", match["id"])
@@ -64,16 +77,17 @@ class Hub:
         return open_in(_Snapshot(self, repository, commit), path, name)
 
     def cache_of(self, repository: _Repository) -> Path:
-        """Where the Hub's own client keeps what it has downloaded from a repository."""
+        """Return the folder in which the Hub's own client keeps a repository's downloads."""
         return expand_home(self._cache) / f"{repository.kind}s--{repository.id.replace('/', '--')}"
 
     def _resolve(self, repository: _Repository, revision: str) -> str:
+        """Return the commit that a branch or a tag points to."""
         name = repository.uri(revision)
         if _COMMIT.fullmatch(revision):
             return revision
         if self.is_offline:
             if not (ref := self.cache_of(repository) / "refs" / revision).is_file():
-                raise _not_cached(name)
+                raise _not_cached_error(name)
             return ref.read_text().strip()
         with self.calling(f"looking up {name}"):
             try:
@@ -95,7 +109,8 @@ class Hub:
                     f"{name} does not exist, or is private. Check the name, or set HF_TOKEN or "
                     "run `hf auth login`."
                 ) from None
-            files = [sibling.rfilename for sibling in getattr(info, "siblings", None) or ()]
+            siblings = getattr(info, "siblings", None) or ()
+            files = [sibling.rfilename for sibling in siblings]
             commit = self._commit_of_files(repository, revision, files) or info.sha
         if not _COMMIT.fullmatch(commit or ""):
             raise InputError(f"The Hub gave no commit for {name}. Check HF_ENDPOINT.")
@@ -104,7 +119,10 @@ class Hub:
     def _commit_of_files(
         self, repository: _Repository, revision: str, files: list[str]
     ) -> str | None:
-        """The commit that the Hub's client would download. A mirror's index may name another."""
+        """Return the commit that the Hub's client would download, or None if it is not told.
+
+        A mirror's index may name another commit, which the mirror cannot list.
+        """
         if not files:
             return None
         url = hf_hub_url(
@@ -120,7 +138,7 @@ class Hub:
             return None
 
 
-def _not_cached(name: str) -> MissingError:
+def _not_cached_error(name: str) -> MissingError:
     return MissingError(
         f"{name} is not in the Hub's local cache, and HF_HUB_OFFLINE is set. Unset it, or fetch "
         "the files first with `hf download`."
@@ -128,7 +146,7 @@ def _not_cached(name: str) -> MissingError:
 
 
 class _Snapshot:
-    """One commit's files. Those that the Hub's client has downloaded are read in place."""
+    """The files of one commit. Those that the Hub's client has downloaded are read in place."""
 
     def __init__(self, hub: Hub, repository: _Repository, commit: str) -> None:
         self._hub, self._repository, self._commit = hub, repository, commit
@@ -137,32 +155,27 @@ class _Snapshot:
     def list(self, path: str, name: str) -> list[Entry]:
         if self._hub.is_offline:
             if not (self._cached / path).is_dir():
-                raise _not_cached(name)
+                raise _not_cached_error(name)
             return list(LocalFolder(self._cached / path, name).entries.items())
-        # HfApi.list_repo_tree would wait without end for a server that has stalled.
-        entries: list[Entry] = []
-        repository = self._repository
-        url: str | None = (
-            f"{self._hub.api.endpoint}/api/{repository.kind}s/{repository.id}/tree/"
-            f"{self._commit}/{quote(path, safe='')}"
-        ).rstrip("/")
         with self._hub.calling(f"listing {name}"):
-            while url:
-                page = self._hub.client.get(url, build_hf_headers())
-                for item in page.json():
-                    size = item["size"] if item["type"] == "file" else None
-                    entries.append((item["path"].rpartition("/")[2], size))
-                url = page.links.get("next", {}).get("url")
-        return entries
+            items = self._hub.api.list_repo_tree(
+                self._repository.id, path, repo_type=self._repository.kind, revision=self._commit
+            )
+            # The library takes no timeout here, and would wait for ever on a stalled server.
+            listed = _call_with_timeout(lambda: list(items), _LISTING_SECONDS)
+        return [
+            (item.path.rpartition("/")[2], item.size if isinstance(item, RepoFile) else None)
+            for item in listed
+        ]
 
     def file(self, path: str, name: str, size: int | None) -> Source:
-        # The same on every machine, whichever way the bytes come.
+        # This version is the same on every machine, whether the file is cached there or not.
         version = f"{self._commit}/{path}"
         cached = self._cached / path
         if cached.is_file() and size in (None, cached.stat().st_size):
             return _CachedFile(FileSource(cached, name), version)
         if self._hub.is_offline:
-            raise _not_cached(name)
+            raise _not_cached_error(name)
         url = hf_hub_url(
             self._repository.id,
             path,
@@ -173,7 +186,26 @@ class _Snapshot:
         return self._hub.downloads.open(_HubFile(self._hub, url, name, version), url)
 
 
+def _call_with_timeout(function: Callable[[], T], seconds: float) -> T:
+    """Return what a function returns, or raise TimeoutError if it takes too long."""
+    outcome: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # Unlike an executor's thread, a daemon that is stuck does not keep the process from exiting.
+    threading.Thread(target=call, daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise TimeoutError(f"no answer in {seconds:g} s")
+    return outcome.result()
+
+
 class _CachedFile(Slice):
+    """A file in the Hub's local cache, with the version that it has on the Hub."""
+
     def __init__(self, file: Source, version: str) -> None:
         super().__init__(file, 0, file.size)
         self.version = version
@@ -183,17 +215,18 @@ class _CachedFile(Slice):
 
 
 class _HubFile(HttpObject):
-    """A file at a commit never changes, whatever the servers that it is redirected to say."""
+    """A file at one commit. It never changes, whatever ETag the servers that hold it report."""
 
     def __init__(self, hub: Hub, url: str, name: str, version: str) -> None:
         super().__init__(name, None, hub.calling, self._send_signed)
         self._client, self._url, self._pinned = hub.client, url, version
-        self._is_known = False
+        self._has_size = False
 
     def current_version(self) -> str | None:
-        if not self._is_known:
+        if not self._has_size:
             super().current_version()
-            self._is_known, self.saved_at = True, None  # an upload's time is not a save's
+            self._has_size = True
+            self.saved_at = None  # the server's date is that of the upload, not of the save
         return self._pinned
 
     def _send_signed(self, headers: dict[str, str]) -> requests.Response:

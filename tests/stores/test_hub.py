@@ -123,6 +123,17 @@ def test_an_unreachable_hub(hub, open_uri):
         open_uri("hf://org/net")
 
 
+def test_a_listing_that_stalls_is_given_up(hub, open_uri, monkeypatch):
+    monkeypatch.setattr("avgtasks.storage.hub._LISTING_SECONDS", 0.2)
+    hub.commit(model(1))
+    hub.may_list.clear()
+    try:
+        with pytest.raises(UnavailableError, match=r"listing hf://org/net.*no answer in 0\.2 s"):
+            open_uri("hf://org/net")
+    finally:
+        hub.may_list.set()
+
+
 def test_revisions_keep_the_order_in_which_they_are_given(hub):
     commits = {seed: hub.commit(model(seed), f"v{seed}") for seed in (1, 2, 3)}
     done = avgtasks.average([f"hf://org/net@v{n}" for n in (2, 3, 1)], "out", weights=[1, 2, 5])

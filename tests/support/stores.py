@@ -43,6 +43,9 @@ class Web:
         self.repositories = {}
         # If set, the Hub's index names this commit, whichever one its files are from.
         self.stale_commit = None
+        # The Hub's listings wait until this is set.
+        self.may_list = threading.Event()
+        self.may_list.set()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.web = self
         self._server.handle_error = lambda *_: None  # clients hang up on bodies they do not need
@@ -125,6 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
             info = {"id": repository, "sha": web.stale_commit or commit}
             info["siblings"] = [{"rfilename": name} for name in files]
             return self.reply(200, json.dumps(info).encode())
+        web.may_list.wait()
         prefix = unquote(path) + "/" if path else ""
         if not (names := web.below(f"/{commit}/{prefix}")):
             return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
