@@ -11,22 +11,27 @@ from pathlib import Path
 from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.storage.scratch import owned_folder
 
+# Writes some bytes at an offset.
 Write = Callable[[int, memoryview], None]
-# Takes the new file or folder. Raises unless it may replace the output, and returns the files in an
-# output folder that make way for it.
+# Takes the new file or folder, and raises unless it may replace the output. If the output is a
+# folder, it returns the files in it that are to be removed.
 FindReplaced = Callable[[Path], list[Path]]
 _FLUSH_EVERY_SECONDS = 0.1
 _SYNC_THREADS = 8
+# This much of the output's name goes into the temporary folder's, which must fit in 255 bytes.
+_NAME_CHARACTERS = 48
 # os.posix_fallocate would write every block on a file system that lacks the call.
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
 
 
 class OutputFile:
+    """A new file that several threads can write at any offset."""
+
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
 
     def allocate(self, size: int) -> None:
-        """Where the system can, so that a flush does not hold up the writers by finding blocks."""
+        """Reserve disk space if the system can, so that a flush does not hold up the writers."""
         if _fallocate:
             _fallocate(self.descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
@@ -35,9 +40,11 @@ class OutputFile:
             offset, data = offset + count, data[count:]
 
     def writer_at(self, start: int) -> Write:
+        """Return a function that writes at offsets counted from `start`."""
         return lambda offset, data: self.write(start + offset, data)
 
     def fill(self, offset: int, buffer: memoryview) -> None:
+        """Read back what was written."""
         os.preadv(self.descriptor, [buffer], offset)
 
     def close(self) -> None:
@@ -45,7 +52,7 @@ class OutputFile:
 
 
 class Staging:
-    """Files under a temporary name, flushed in the background so that the last fsync is short."""
+    """An output under a temporary name. It is flushed as it grows, so the last fsync is short."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -57,7 +64,7 @@ class Staging:
         self._flusher.start()
 
     def create(self, name: str = "") -> OutputFile:
-        """The output itself, or a file in it."""
+        """Create a file in the output folder, or without a name the output file itself."""
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         self._files.append(file := OutputFile(path))
@@ -65,7 +72,7 @@ class Staging:
 
     @contextmanager
     def create_briefly(self, name: str) -> Iterator[OutputFile]:
-        """A file in the output that is written at once, and so need not stay open."""
+        """Create a file in the output folder, and close it on leaving, to save descriptors."""
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(OutputFile(path)) as file:
@@ -88,11 +95,13 @@ class Staging:
         self._flusher.join()
 
     def sync(self) -> None:
+        """Make everything durable. Raise if any write has failed, even in the background."""
         self._stop()
         if self._failure:
             raise self._failure
         self._flush()
-        with ThreadPoolExecutor(_SYNC_THREADS) as pool:  # the system then commits them in groups
+        # The system commits syncs that come together in one go, which is much faster.
+        with ThreadPoolExecutor(_SYNC_THREADS) as pool:
             list(pool.map(_sync_file, self._closed))
         for folder, _, _ in os.walk(self.root):
             _sync_folder(Path(folder))
@@ -110,7 +119,7 @@ def _sync_file(path: Path) -> None:
 
 def _sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
-    with suppress(OSError):  # not every file system can
+    with suppress(OSError):  # some file systems cannot sync a folder
         os.fsync(descriptor)
     os.close(descriptor)
 
@@ -123,6 +132,7 @@ def files_below(folder: Path) -> Iterator[Path]:
 
 
 def check_free(output: Path) -> None:
+    """Raise if anything is at the output's path, even a broken link."""
     if os.path.lexists(output):
         raise InputError(
             f"{output} already exists. Choose another name, or pass --force if it is an earlier "
@@ -132,9 +142,9 @@ def check_free(output: Path) -> None:
 
 @contextmanager
 def staged(output: Path, find_replaced: FindReplaced | None = None) -> Iterator[Staging]:
-    """Make a file or a folder appear whole, or not at all.
+    """Yield a place to write a file or a folder, and move it to `output` if all goes well.
 
-    Without `find_replaced`, nothing may be in its place.
+    Without `find_replaced`, the output must not exist yet.
     """
     if find_replaced is None:
         check_free(output)
@@ -142,7 +152,7 @@ def staged(output: Path, find_replaced: FindReplaced | None = None) -> Iterator[
     with ExitStack() as stack:
         try:
             place.parent.mkdir(parents=True, exist_ok=True)
-            prefix = f".{place.name[:48]}.avgtasks-partial-"
+            prefix = f".{place.name[:_NAME_CHARACTERS]}.avgtasks-partial-"
             scratch = stack.enter_context(owned_folder(place.parent, prefix))
         except OSError as error:
             raise InputError(
@@ -165,6 +175,7 @@ def staged(output: Path, find_replaced: FindReplaced | None = None) -> Iterator[
 
 
 def _create(output: Path, new: Path) -> None:
+    """Move a new file or folder to the output's path, where nothing may be."""
     try:
         os.link(new, output)  # unlike a rename, it never replaces
     except OSError:  # folders, and some file systems, have no links
@@ -179,10 +190,11 @@ def _replace(output: Path, new: Path, replaced: list[Path], trash: Path) -> None
         return
     old_folders = {parent for name in replaced for parent in name.parents}
     old = {*replaced, *old_folders}
-    if all(path.relative_to(output) in old for path in output.rglob("*")):
+    holds_nothing_else = all(path.relative_to(output) in old for path in output.rglob("*"))
+    if holds_nothing_else:
         _rename_all([(output, trash), (new, output)])
         return
-    # The folder holds other files, which never move. All of the old ones leave before any new one
+    # The folder holds other files, which never move. All of the old files leave before any new one
     # comes, so that a kill leaves no mix of two results.
     leaving = sorted(replaced, key=_hidden_then_by_size(output), reverse=True)
     coming = sorted(files_below(new), key=_hidden_then_by_size(new))
@@ -198,9 +210,10 @@ def _replace(output: Path, new: Path, replaced: list[Path], trash: Path) -> None
 
 
 def _hidden_then_by_size(folder: Path) -> Callable[[Path], tuple[bool, int]]:
-    """Return the order in which files come into a folder; they leave in the reverse.
+    """Return the sort key by which files come into a folder. They leave in the reverse order.
 
-    Then the hidden manifest covers whatever a kill leaves, and a part of a result lacks weights.
+    The manifest is hidden and comes first, so it lists whatever a kill leaves. The weights are
+    largest and come last, so an unfinished result cannot be loaded.
     """
     return lambda name: (not str(name).startswith("."), (folder / name).stat().st_size)
 

@@ -12,7 +12,10 @@ _PIECE_BYTES = 2**20
 
 
 def local_copy(item: Source | Folder, scratch: Scratch) -> Path:
-    """A file or a folder on this machine. Never change it: a local store's is the original."""
+    """Return the path of a file or a folder on this machine, downloading it if it is remote.
+
+    Never change what is there: for a local item, it is the original.
+    """
     if isinstance(item, LocalFolder | FileSource):
         return Path(item.path)
     target = scratch.new_folder() / item.name.rpartition("/")[2]
@@ -26,7 +29,8 @@ def _download(item: Source | Folder, target: Path) -> None:
         for name in item.entries:
             _download(item.child(name), target / name)
         return
-    require_space(target.parent, 2 * item.size, "for a download")  # the cache has it too
+    # One copy goes into the download cache, and one to the target.
+    require_space(target.parent, 2 * item.size, "for a download")
     with target.open("xb") as file:
         file.writelines(_pieces(item))
     item.check_unchanged()
@@ -39,7 +43,7 @@ def _pieces(source: Source) -> Iterator[bytes]:
 
 
 def same_content(ours: Source | Folder, stored: Source | Folder) -> bool:
-    """Whether `stored` has every file of ours, byte for byte."""
+    """Whether `stored` has every file that `ours` has, byte for byte. It may have more."""
     if isinstance(ours, Folder):
         return isinstance(stored, Folder) and all(
             name in stored.entries and same_content(ours.child(name), stored.child(name))

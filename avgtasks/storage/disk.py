@@ -10,13 +10,17 @@ from avgtasks.errors import ChangedError, InputError
 from avgtasks.storage.failures import MissingError
 from avgtasks.storage.source import Folder, Source
 
+# Open files take a third of the process's limit, which leaves the rest to outputs and libraries.
+_OPEN_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+_POOL_SIZE = min(512, max(8, _OPEN_FILE_LIMIT // 3))
+
 
 def _version(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
 class _Handle:
-    """Closes with its last reference, so the pool can drop one that a thread is reading."""
+    """An open file that closes with its last reference, so the pool may drop it during a read."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -26,8 +30,9 @@ class _Handle:
         self._close(self.descriptor)
 
 
-@functools.lru_cache(maxsize=min(512, max(8, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)))
+@functools.lru_cache(maxsize=_POOL_SIZE)
 def pooled_handle(path: str, version: str | None, flags: int = os.O_RDONLY) -> _Handle:
+    """Return an open file from the pool. Raise if it has to be opened and has another version."""
     handle = _Handle(os.open(path, flags))
     if version is not None and _version(os.fstat(handle.descriptor)) != version:
         raise ChangedError.of(path)
@@ -35,6 +40,7 @@ def pooled_handle(path: str, version: str | None, flags: int = os.O_RDONLY) -> _
 
 
 def read_exactly(handle: _Handle, offset: int, buffer: memoryview, name: str) -> None:
+    """Fill a buffer from a file. Raise ChangedError if the file has become too short."""
     while (count := os.preadv(handle.descriptor, [buffer], offset)) < len(buffer):
         if not count:
             raise ChangedError.of(name)
@@ -42,6 +48,8 @@ def read_exactly(handle: _Handle, offset: int, buffer: memoryview, name: str) ->
 
 
 class FileSource(Source):
+    """A local file, pinned to the version that it had when this object was made."""
+
     def __init__(self, path: Path, name: str) -> None:
         status = path.stat()
         self.path, self.name = str(path.absolute()), name
@@ -63,6 +71,8 @@ class FileSource(Source):
 
 
 class LocalFolder(Folder):
+    """A local folder, which is listed once. Links are followed, and broken ones are left out."""
+
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
 
@@ -83,6 +93,7 @@ class LocalFolder(Folder):
 
 
 def open_local(path: Path, name: str | None = None) -> Source | Folder:
+    """Return the file or folder at a path. Messages call it `name`, or else by its path."""
     name = name or str(path)
     try:
         mode = path.stat().st_mode

@@ -1,11 +1,11 @@
-"""RemoteObject objects behind a bounded cache on disk, which holds only the blocks that were read.
+"""Downloading the ranges that are read, ahead of their readers, into a bounded cache on disk.
 
-An entry is a sparse copy of one version of one object, followed by a table with a mark and a CRC
-for each block. Runs that share an entry write the same bytes, so they need no lock; and as a
-block from an earlier run is checked before use, neither a kill nor a crash can poison it.
+A cache entry is a sparse copy of one version of one object, followed by a table that says for each
+block whether it is present, and gives its CRC. Runs that share an entry write the same bytes, so
+they need no lock. A block from an earlier run is checked before use, so neither a kill nor a crash
+can poison the cache.
 """
 
-import hashlib
 import heapq
 import itertools
 import os
@@ -26,39 +26,59 @@ from avgtasks.storage.failures import MissingError
 from avgtasks.storage.remote import PIECE_BYTES, RemoteObject
 from avgtasks.storage.scratch import Scratch, cache_files, cache_root
 from avgtasks.storage.source import Slice, Source
-from avgtasks.utils.hashing import crc32
+from avgtasks.utils.hashing import crc32, hash_of
 
 T = TypeVar("T")
+# The start and the end of a range of bytes.
+Extent = tuple[int, int]
+# The unit in which objects are downloaded and checked, in bytes.
 BLOCK = 2**16
+# One request fetches up to 16 MiB ahead, which makes its latency small beside its transfer.
 _REQUEST_BLOCKS = 256
+_THREADS = 4
+# A block's row in an entry's table: whether it is present, and its CRC.
 _ROW = struct.Struct("<II")
+# What this run has done about a block so far.
 _ABSENT, _QUEUED, _LOADING, _READY = range(4)
+# The unit of `st_blocks`, which counts only the parts of a sparse file that were written.
+_STAT_BLOCK_BYTES = 512
 
 
 def entries_folder() -> Path:
+    """Return the folder of the cache's entries. The number in its name is that of their format."""
     return cache_root() / "downloads-1"
 
 
 def trim() -> None:
-    """Drop the least recently used entries. A run that uses one keeps its own link to it."""
+    """Delete the least recently used entries, until the rest fit in AVGTASKS_CACHE_GB.
+
+    A run that uses a deleted entry is not disturbed, since it has its own hard link to it.
+    """
     setting = os.environ.get("AVGTASKS_CACHE_GB", "20")
     if not re.fullmatch(r"\d+(\.\d+)?", setting):
         raise InputError(f"AVGTASKS_CACHE_GB is {setting!r}. Set it to a number, such as 20.")
-    entries, room = [], float(setting) * 1e9
+    entries = []
     for path in cache_files(entries_folder()):
         with suppress(FileNotFoundError):
             status = path.stat()
-            entries.append((status.st_mtime, status.st_blocks * 512, path))
+            entries.append((status.st_mtime, status.st_blocks * _STAT_BLOCK_BYTES, path))
+    room = float(setting) * 1e9
     for _, size, path in sorted(entries, reverse=True):
-        if (room := room - size) < 0:
+        room -= size
+        if room < 0:
             path.unlink(missing_ok=True)
 
 
-class CachedSource(Source):
-    """One version of a remote object, downloaded a block at a time as it is read.
+def _blocks_of(start: int, end: int) -> range:
+    """Return the numbers of the blocks that a range of bytes touches."""
+    return range(start // BLOCK, (end + BLOCK - 1) // BLOCK)
 
-    `address` names the object across runs, and `folder` takes this run's link to its entry.
-    `fetch_later(turn, source, first, end)` has a run of blocks prefetched.
+
+class CachedSource(Source):
+    """One version of a remote object, whose blocks are downloaded when they are needed.
+
+    `address` identifies the object across runs, and `folder` gets this run's hard link to the
+    entry. `fetch_later(turn, source, first, end)` queues blocks for prefetching, low turns first.
     """
 
     fetches_ahead = True
@@ -74,50 +94,52 @@ class CachedSource(Source):
         self.version = remote.retrying(remote.current_version, "opening")
         self.name, self.size, self._remote = remote.name, remote.size, remote
         self.saved_at = remote.saved_at
-        self._states = bytearray(-(-self.size // BLOCK))
-        self._changed = threading.Condition()
-        self._downloaded = False
+        self._states = bytearray(len(_blocks_of(0, self.size)))
+        self._state_changed = threading.Condition()
+        self._has_downloaded = False
         self._failure: AvgtasksError | None = None
         self._path = str(folder / uuid.uuid4().hex)
         self._entry = None
         if self.version is not None:
-            key = hashlib.sha256(f"{address}\n{self.version}".encode()).hexdigest()
-            self._entry = entries_folder() / key
+            self._entry = entries_folder() / hash_of((address, self.version))
             self._entry.parent.mkdir(parents=True, exist_ok=True)
             self._entry.touch()
-            with suppress(OSError):  # trimmed just now, or a disk without links: not cached
+            # If it was trimmed just now, or the disk has no links, this run has a private copy.
+            with suppress(OSError):
                 os.link(self._entry, self._path)
         with open(self._path, "ab") as file:
             file.truncate(self.size + len(self._states) * _ROW.size)
 
     def fill(self, offset: int, buffer: memoryview) -> None:
-        first, end = offset // BLOCK, -(-(offset + len(buffer)) // BLOCK)
-        if self._states.count(_READY, first, end) < end - first:
-            self._load(first, end, wait=True)
+        blocks = _blocks_of(offset, offset + len(buffer))
+        if self._states.count(_READY, blocks.start, blocks.stop) < len(blocks):
+            self._load(blocks.start, blocks.stop, wait=True)
         self._read(offset, buffer)
 
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+    def expect(self, ranges: Iterable[Extent]) -> None:
         wanted = []
-        with self._changed:
+        with self._state_changed:
             for start, end in ranges:
-                for block in range(start // BLOCK, -(-end // BLOCK)):
+                for block in _blocks_of(start, end):
                     if self._states[block] == _ABSENT:
                         self._states[block] = _QUEUED
                         wanted.append(block)
-        for turn, (first, end) in enumerate(_runs(wanted, _REQUEST_BLOCKS)):
+        for turn, (first, end) in enumerate(_consecutive_runs(wanted, _REQUEST_BLOCKS)):
             self._fetch_later(turn, self, first, end)
 
-    def missing_bytes(self, ranges: Iterable[tuple[int, int]]) -> int:
-        blocks = {b for start, end in ranges for b in range(start // BLOCK, -(-end // BLOCK))}
-        table = self._table(0, len(self._states))
-        return sum(BLOCK for block in blocks if not table[block][0])
+    def missing_bytes(self, ranges: Iterable[Extent]) -> int:
+        """Return how many bytes must be downloaded to read these ranges."""
+        blocks = {block for start, end in ranges for block in _blocks_of(start, end)}
+        is_present = [present for present, _ in self._table(0, len(self._states))]
+        return sum(BLOCK for block in blocks if not is_present[block])
 
     def prefetch(self, first: int, end: int) -> None:
+        """Download the blocks from `first` to `end` that no other thread is loading."""
         with suppress(Exception):  # whoever needs these blocks reports the failure
             self._load(first, end, wait=False)
 
     def check_unchanged(self) -> None:
-        if self._downloaded and self._ask(self._remote.current_version) != self.version:
+        if self._has_downloaded and self._call_store(self._remote.current_version) != self.version:
             self.discard()
             raise ChangedError.of(self.name)
 
@@ -127,13 +149,18 @@ class CachedSource(Source):
         if self._entry:
             self._entry.unlink(missing_ok=True)
 
-    def _ask(self, transfer: Callable[[], T]) -> T:
+    def _call_store(self, transfer: Callable[[], T]) -> T:
+        """Call `transfer` with retries. An object that has gone counts as one that has changed."""
         try:
             return self._remote.retrying(transfer)
         except MissingError:  # it was there when it was opened
             raise ChangedError.of(self.name) from None
 
     def _load(self, first: int, end: int, wait: bool) -> None:
+        """Download or verify the blocks from `first` to `end`.
+
+        With `wait`, also wait for those that other threads are loading.
+        """
         if not self._remote.ranges:
             first, end = 0, len(self._states)
         while claimed := self._claim(first, end, wait):
@@ -141,7 +168,7 @@ class CachedSource(Source):
                 missing = [block for block in claimed if not self._is_intact(block)]
                 if missing and not self._remote.ranges:
                     missing = claimed
-                for low, high in _runs(missing):
+                for low, high in _consecutive_runs(missing):
                     self._download(low, high)
                 self._mark(claimed, _READY)
             except BaseException:
@@ -149,26 +176,35 @@ class CachedSource(Source):
                 raise
 
     def _claim(self, first: int, end: int, wait: bool) -> list[int]:
-        """Take the blocks that nobody is loading. With `wait`, none means that all are ready."""
-        with self._changed:
+        """Mark the blocks that nobody is loading as ours to load, and return them.
+
+        With `wait`, an empty list means that all of the blocks are ready.
+        """
+        with self._state_changed:
             while True:
-                # A reader that overtakes the queue takes a whole request's worth.
-                stop = min(max(end, first + _REQUEST_BLOCKS), len(self._states))
-                ahead = itertools.takewhile(lambda b: self._states[b] == _QUEUED, range(end, stop))
-                if claimed := [b for b in range(first, end) if self._states[b] <= _QUEUED]:
-                    claimed += ahead if wait else ()
+                claimed = [b for b in range(first, end) if self._states[b] in (_ABSENT, _QUEUED)]
+                if claimed:
+                    if wait:  # a reader that overtakes the queue takes a whole request's worth
+                        claimed += self._queued_blocks(end, first + _REQUEST_BLOCKS)
                     self._mark(claimed, _LOADING)
-                if claimed or not wait or _LOADING not in self._states[first:end]:
                     return claimed
-                self._changed.wait()
+                if not wait or _LOADING not in self._states[first:end]:
+                    return []
+                self._state_changed.wait()
+
+    def _queued_blocks(self, first: int, end: int) -> Iterator[int]:
+        """Yield the blocks from `first` to at most `end`, for as long as they are queued."""
+        blocks = range(first, min(end, len(self._states)))
+        return itertools.takewhile(lambda block: self._states[block] == _QUEUED, blocks)
 
     def _mark(self, blocks: Iterable[int], state: int) -> None:
-        with self._changed:
+        with self._state_changed:
             for block in blocks:
                 self._states[block] = state
-            self._changed.notify_all()
+            self._state_changed.notify_all()
 
     def _is_intact(self, block: int) -> bool:
+        """Whether the entry already has a block, and the block passes its CRC check."""
         ((present, crc),) = self._table(block, block + 1)
         if not present:
             return False
@@ -177,6 +213,8 @@ class CachedSource(Source):
         return crc32(data, 0) == crc
 
     def _download(self, first: int, end: int) -> None:
+        """Download the blocks from `first` to `end` into the entry, each before its row."""
+
         def transfer() -> None:
             pieces = self._remote.pieces(first * BLOCK, min(end * BLOCK, self.size), self.version)
             for block, piece in zip(itertools.count(first, PIECE_BYTES // BLOCK), pieces):
@@ -186,11 +224,11 @@ class CachedSource(Source):
                 rows = b"".join(_ROW.pack(1, crc) for crc in crcs)
                 self._write(self.size + block * _ROW.size, memoryview(rows))
 
-        if self._failure:  # it has had its retries
+        if self._failure:  # an earlier download has already used up its retries
             raise self._failure
-        self._downloaded = True
+        self._has_downloaded = True
         try:
-            self._ask(transfer)
+            self._call_store(transfer)
         except AvgtasksError as error:
             self._failure, self.spoiled = error, True
             if isinstance(error, ChangedError):
@@ -198,6 +236,7 @@ class CachedSource(Source):
             raise
 
     def _table(self, first: int, end: int) -> list[tuple[int, int]]:
+        """Return for each block from `first` to `end` whether it is present, and its CRC."""
         rows = memoryview(bytearray((end - first) * _ROW.size))
         self._read(self.size + first * _ROW.size, rows)
         return list(_ROW.iter_unpack(rows))
@@ -217,8 +256,9 @@ class CachedSource(Source):
             ) from None
 
 
-def _runs(blocks: list[int], longest: int | None = None) -> Iterator[tuple[int, int]]:
-    """The (first, end) of each run of consecutive blocks."""
+def _consecutive_runs(blocks: list[int], longest: int | None = None) -> Iterator[tuple[int, int]]:
+    """Yield the (first, end) of each run of consecutive blocks, cut to at most `longest`."""
+    # Within a run, a block's number less its index in the list stays the same.
     for _, group in itertools.groupby(enumerate(blocks), lambda pair: pair[1] - pair[0]):
         run = [block for _, block in group]
         step = longest or len(run)
@@ -226,12 +266,12 @@ def _runs(blocks: list[int], longest: int | None = None) -> Iterator[tuple[int, 
             yield run[start], run[start] + min(step, len(run) - start)
 
 
-_THREADS = 4
-Extent = tuple[int, int]
-
-
 class Downloads:
-    """Every input's first range is fetched before any input's second."""
+    """One run's remote files, and the threads that prefetch their ranges.
+
+    The first range of every file is fetched before the second of any, since an average reads all
+    of its inputs side by side.
+    """
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
@@ -239,10 +279,10 @@ class Downloads:
         self._sources: weakref.WeakSet[CachedSource] = weakref.WeakSet()
         self._queue: list[tuple[int, int, CachedSource, int, int]] = []
         self._arrivals = itertools.count()
-        self._threads = 0
+        self._running_threads = 0
 
     def open(self, remote: RemoteObject, address: str) -> Source:
-        """A remote object as a source that downloads what is read, through the cache."""
+        """Return a source that reads a remote object through the cache."""
         source = CachedSource(remote, address, self._scratch.path(), self._enqueue)
         with self._lock:
             self._sources.add(source)
@@ -250,7 +290,7 @@ class Downloads:
 
     @contextmanager
     def tidied(self) -> Iterator[None]:
-        """Surround work that downloads: the cache stays bounded, and keeps nothing damaged."""
+        """Trim the cache before and after some work, and drop any file that proves damaged."""
         trim()
         try:
             yield
@@ -271,29 +311,29 @@ class Downloads:
                 source.discard()
 
     def cancel(self) -> None:
-        """Stop fetching ahead. A reader that still needs a range fetches it itself."""
+        """Stop prefetching. A reader that still needs a range fetches it itself."""
         with self._lock:
             self._queue.clear()
 
     def _enqueue(self, turn: int, source: CachedSource, first: int, end: int) -> None:
         with self._lock:
             heapq.heappush(self._queue, (turn, next(self._arrivals), source, first, end))
-            if self._threads < _THREADS:
-                self._threads += 1
+            if self._running_threads < _THREADS:
+                self._running_threads += 1
                 threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
         while True:
             with self._lock:
                 if not self._queue:
-                    self._threads -= 1
+                    self._running_threads -= 1
                     return
                 *_, source, first, end = heapq.heappop(self._queue)
             source.prefetch(first, end)
 
 
 def missing_bytes(extents: Iterable[tuple[Source, Extent]]) -> int:
-    """How much of these (start, end) ranges has yet to be downloaded."""
+    """Return how many bytes of these (start, end) ranges have yet to be downloaded."""
     by_source: dict[CachedSource, list[Extent]] = defaultdict(list)
     for source, (start, end) in extents:
         while isinstance(source, Slice):

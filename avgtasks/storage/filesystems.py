@@ -1,9 +1,10 @@
-"""Any store that fsspec has a driver for.
+"""The stores that fsspec has a driver for, and the members of zip and tar archives.
 
-No driver promises to pin a version, so each range is followed by a fresh look at the file's.
+No driver promises to pin a version, so the file's version is looked up again after each range.
 """
 
 import io
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -37,16 +38,22 @@ from avgtasks.storage.remote import (
 )
 from avgtasks.storage.source import Folder, Source, SourceFile
 
-# What drivers call the marks that change with a file's content, and the time of its last write.
-_MARKS = "etag generation version versionid version_id md5 md5hash sha sha256 checksum".split()
-_TIMES = "mtime lastmodified last_modified updated modified modify".split()
-_OPTIONS = dict.fromkeys(("sftp", "ssh"), {"timeout": CONNECT_SECONDS})  # noqa: RUF024
+# The keys under which drivers give a file's version, and the time of its last write.
+_VERSION_KEYS = (
+    "etag generation version versionid version_id md5 md5hash sha sha256 checksum".split()
+)
+_TIME_KEYS = "mtime lastmodified last_modified updated modified modify".split()
+_DEFAULT_OPTIONS = dict.fromkeys(("sftp", "ssh"), {"timeout": CONNECT_SECONDS})  # noqa: RUF024
+# Some stores tell the time of a write only to the second, or to two seconds.
 _COARSE_SECONDS = 2
+# Of a file that has no version, this many samples of this size are read again to notice a change.
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
+# FTP gives a time as YYYYMMDDHHMMSS.
+_FTP_TIME = re.compile(r"\d{14}")
 
 
-def driver_of(scheme: str, name: str) -> Any:
-    """fsspec's class for a scheme."""
+def _driver_class(scheme: str, name: str) -> Any:
+    """Return fsspec's class for a scheme. Raise NoDriverError if none is installed."""
     known = {*fsspec.available_protocols(), *fsspec.registry}
     if scheme not in known:
         raise NoDriverError(
@@ -58,7 +65,10 @@ def driver_of(scheme: str, name: str) -> Any:
 
 
 class Filesystems:
-    """Keeps one connection to each store. fsspec's own would be shared with other runs."""
+    """The store for every scheme that fsspec knows.
+
+    It keeps one connection to each server. Those that fsspec keeps would be shared with other runs.
+    """
 
     def __init__(self, downloads: Downloads, settings: SettingsContext) -> None:
         self._downloads, self._settings = downloads, settings
@@ -67,13 +77,13 @@ class Filesystems:
 
     def open(self, uri: str, name: str) -> Source | Folder:
         scheme = storage.scheme_of(uri)
-        driver, calling = driver_of(scheme, name), calling_store(scheme, self._settings)
+        driver, calling = _driver_class(scheme, name), calling_store(scheme, self._settings)
         with calling(f"opening {name}"):
             if chain := uris.split_chain(uri):
                 url = "{}://{}::{}".format(*chain)
                 links = {link.partition(":")[0] for link in url.split("::") if "://" in link}
-                fresh = {link: {"skip_instance_cache": True} for link in links}
-                connected, path = fsspec.core.url_to_fs(url, **fresh)
+                unshared = {link: {"skip_instance_cache": True} for link in links}
+                connected, path = fsspec.core.url_to_fs(url, **unshared)
                 store = _Filesystem(connected, self._downloads, calling)
             else:
                 store, path = self._connect(scheme, uri, calling), driver._strip_protocol(uri)
@@ -83,24 +93,29 @@ class Filesystems:
         return store.file(path, name, None)
 
     def _connect(self, scheme: str, uri: str, calling: CallContext) -> "_Filesystem":
+        """Return the connection to the server and account that a URI names."""
         options = fsspec.get_filesystem_class(scheme)._get_kwargs_from_urls(uri)
         key = scheme, repr(options)
         with self._lock:
             if key not in self._connected:
-                options = _OPTIONS.get(scheme, {}) | fsspec.config.conf.get(scheme, {}) | options
+                options = (
+                    _DEFAULT_OPTIONS.get(scheme, {}) | fsspec.config.conf.get(scheme, {}) | options
+                )
                 connected = fsspec.filesystem(scheme, skip_instance_cache=True, **options)
                 self._connected[key] = _Filesystem(connected, self._downloads, calling)
             return self._connected[key]
 
 
 class _Filesystem:
+    """One connection of an fsspec driver, as a `FileTree`."""
+
     def __init__(self, driver: Any, downloads: Downloads, calling: CallContext) -> None:
         self._driver, self._downloads, self.calling = driver, downloads, calling
         self._lock = threading.Lock()
 
     def list(self, path: str, name: str) -> list[Entry]:
         entries: list[Entry] = []
-        with self.calling(f"listing {name}"), self._afresh():
+        with self.calling(f"listing {name}"), self._uncached():
             for info in self._driver.ls(path, detail=True):
                 if (inner := info["name"].rstrip("/")).strip("/") == path.strip("/"):
                     continue  # the folder's own marker
@@ -115,20 +130,22 @@ class _Filesystem:
     def file(self, path: str, name: str, size: int | None) -> Source:
         # The options say which account or server a name is on.
         address = f"{name}\n{sorted(self._driver.storage_options.items())!r}"
-        return self._downloads.open(_File(self, path, name), address)
+        return self._downloads.open(_FsspecObject(self, path, name), address)
 
     def info(self, path: str) -> dict[str, Any]:
-        """What the store says of a path just now, with keys in lower case."""
-        with self._afresh():
+        """Return what the store says of a path right now, with the keys in lower case."""
+        with self._uncached():
             info = {key.lower(): value for key, value in self._driver.info(path).items()}
-            if info["type"] == "file" and not any(info.get(key) for key in _MARKS + _TIMES):
+            if info["type"] == "file" and not any(
+                info.get(key) for key in _VERSION_KEYS + _TIME_KEYS
+            ):
                 with suppress(NotImplementedError):
                     info["modified"] = self._driver.modified(path)
         return info
 
     def read(self, path: str, start: int, end: int) -> bytes:
         cat_file = self._driver.cat_file
-        # The default opens the file, which would read megabytes ahead.
+        # fsspec's default `cat_file` opens the file, which would read megabytes ahead.
         is_default = getattr(cat_file, "__func__", None) is fsspec.AbstractFileSystem.cat_file
         options = {"block_size": BLOCK} if is_default else {}
         # Only asynchronous drivers are known to serve several threads at once.
@@ -136,20 +153,24 @@ class _Filesystem:
             try:
                 return bytes(cat_file(path, start=start, end=end, **options))
             except OSError as error:
-                if status_of(error) >= 500:
+                if status_of(error) >= 500:  # the connection failed, so it is worth trying again
                     raise TruncatedReplyError(root_cause(error)) from None
                 raise
 
     @contextmanager
-    def _afresh(self) -> Iterator[None]:
+    def _uncached(self) -> Iterator[None]:
+        """Hold the driver's lock, and have it forget the listings that it has cached."""
         with self._lock:
             self._driver.invalidate_cache()
             self._driver.dircache.clear()
             yield
 
 
-class _File(RemoteObject):
-    """Where the store tells no version, its size and samples of what was read are compared."""
+class _FsspecObject(RemoteObject):
+    """A file behind an fsspec driver.
+
+    If the store gives no version, its size and samples of what was read are compared instead.
+    """
 
     def __init__(self, store: _Filesystem, path: str, name: str) -> None:
         super().__init__(name, -1, store.calling)
@@ -158,7 +179,8 @@ class _File(RemoteObject):
 
     def current_version(self) -> str | None:
         info = self._store.info(self._path)
-        if self.size < 0:
+        is_first_look = self.size < 0
+        if is_first_look:
             if _may_change_unseen(info):
                 time.sleep(_COARSE_SECONDS)
                 info = self._store.info(self._path)
@@ -179,19 +201,20 @@ class _File(RemoteObject):
     def _version(self, info: Mapping[str, Any]) -> str | None:
         if int(info["size"]) != self.size:
             raise ChangedError.of(self.name)
-        marks = [info[key] for key in _MARKS if info.get(key)]
+        parts = [info[key] for key in _VERSION_KEYS if info.get(key)]
         if (saved_at := _saved_at(info)) is not None:
-            marks.append(saved_at)
-        return "-".join(map(str, [self.size, *marks])) if marks else None
+            parts.append(saved_at)
+        return "-".join(map(str, [self.size, *parts])) if parts else None
 
 
 def _saved_at(info: Mapping[str, Any]) -> float | None:
-    """The time of the last write, which drivers give as a number, a date or text."""
-    value = next((info[key] for key in _TIMES if info.get(key)), None)
+    """Return the time of the last write, which drivers give as a number, a date or text."""
+    value = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
     if isinstance(value, str):
-        is_ftp = value[:14].isdigit() and len(value) >= 14
+        if _FTP_TIME.match(value):
+            value = f"{value[:8]}T{value[8:]}"
         try:
-            value = datetime.fromisoformat(f"{value[:8]}T{value[8:]}" if is_ftp else value)
+            value = datetime.fromisoformat(value)
         except ValueError:
             return None
     if isinstance(value, datetime):
@@ -200,9 +223,9 @@ def _saved_at(info: Mapping[str, Any]) -> float | None:
 
 
 def _may_change_unseen(info: Mapping[str, Any]) -> bool:
-    """Whether a second write within the same second would keep the version."""
+    """Whether the version is a time so recent that another write could still get the same one."""
     saved_at = _saved_at(info)
-    if saved_at is None or any(info.get(key) for key in _MARKS):
+    if saved_at is None or any(info.get(key) for key in _VERSION_KEYS):
         return False
     return saved_at.is_integer() and abs(time.time() - saved_at) < _COARSE_SECONDS
 
@@ -213,7 +236,7 @@ ARCHIVE_SCHEMES = ("zip", "tar")
 def open_member(
     scheme: str, path: str, archive: Source | Folder, downloads: Downloads
 ) -> Source | Folder:
-    """The file or folder at a path in an archive."""
+    """Return the file or folder at a path in an archive, as in `zip://a.pt::s3://bucket/run.zip`."""
     if not isinstance(archive, Source):
         raise InputError(f"{archive.name} is a folder, not an archive. Leave out {scheme}://.")
     tree = _Archive(scheme, archive, downloads)
@@ -222,11 +245,16 @@ def open_member(
 
 
 class _Archive:
+    """A zip or tar archive, as a `FileTree`.
+
+    fsspec reads it from one of our sources, so it is pinned and fetched by ranges like any file.
+    """
+
     def __init__(self, scheme: str, source: Source, downloads: Downloads) -> None:
         self.source, self._downloads = source, downloads
         self.location = source.path if isinstance(source, FileSource) else source.name
         self.calling = calling_store(scheme, nullcontext)
-        # Its members share one position in the archive.
+        # All members read through one file object, which has one position.
         self.lock = threading.Lock()
         with self.calling(f"opening {source.name} as a {scheme} archive"):
             self.driver = fsspec.filesystem(scheme, fo=SourceFile(source), skip_instance_cache=True)
@@ -250,7 +278,9 @@ class _Archive:
 
 
 class _Member(RemoteObject):
-    # It may be compressed, and the archive's checksum is of all of it.
+    """A file in an archive. It is unpacked into the download cache, as a remote file would be."""
+
+    # A member is read whole, since it may be compressed and its checksum covers all of it.
     ranges = False
 
     def __init__(self, archive: _Archive, path: str, name: str, size: int) -> None:
@@ -268,6 +298,8 @@ class _Member(RemoteObject):
 
 
 class _MemberStream(io.RawIOBase):
+    """The unpacked bytes of a member."""
+
     def __init__(self, archive: _Archive, path: str) -> None:
         self._archive = archive
         with archive.lock:
@@ -276,7 +308,8 @@ class _MemberStream(io.RawIOBase):
     def read(self, size: int = -1, /) -> bytes:
         with self._archive.lock:
             data: bytes = self._file.read(size)
-        # A remote archive's reads are pinned. This one's must not reach the cache if it changed.
+        # Only a remote archive's reads are pinned. If a local one has changed, its bytes must not
+        # reach the cache.
         if isinstance(self._archive.source, FileSource):
             self._archive.source.check_unchanged()
         return data

@@ -1,4 +1,7 @@
-"""An object behind HTTP, whose version is its ETag or its date."""
+"""Files at `http://` and `https://` URLs, and the index pages by which servers show a folder.
+
+A file's version is its ETag, or else its date.
+"""
 
 import re
 import time
@@ -8,6 +11,7 @@ from contextlib import closing
 from datetime import timedelta
 from email.utils import mktime_tz, parsedate_to_datetime, parsedate_tz
 from html.parser import HTMLParser
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urljoin
 
@@ -33,26 +37,34 @@ from avgtasks.utils import limits
 # Sends a streaming GET for the object with these headers.
 Send = Callable[[dict[str, str]], requests.Response]
 _DATE_RESOLUTION = timedelta(seconds=1)
+_BEYOND_THE_END = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+_CONNECTIONS = 16
+# How many of an index page's files are asked for their size at once.
+_SIZING_THREADS = 4
+_FIRST_BYTE = "bytes=0-0"
+# A link to an entry of the same folder, as opposed to one that sorts the page or leads further.
+_ENTRY_LINK = re.compile(r"[^/?#]+/?")
 
 
 class HttpObject(RemoteObject):
-    """`size` is None where no listing has given it."""
+    """A file that is read with HTTP range requests. `size` is None if no listing has given it."""
 
     def __init__(self, name: str, size: int | None, calling: CallContext, send: Send) -> None:
         super().__init__(name, 1 if size is None else size, calling)
         self._send, self._is_listed = send, size is not None
 
     def current_version(self) -> str | None:
+        # The reply for the first byte shows whether ranges work, and gives the whole size.
         response = self._request(0, min(self.size, 1))
-        self.ranges = response.status_code == 206
+        self.ranges = response.status_code == HTTPStatus.PARTIAL_CONTENT
         if total := re.search(r"/(\d+)$", response.headers.get("Content-Range", "")):
             self.size = int(total[1])
-        self.saved_at = _seconds(response.headers.get("Last-Modified"))
+        self.saved_at = _parse_date(response.headers.get("Last-Modified"))
         with closing(_Body(response)) as body:
             if self.ranges:
                 read_up_to(body, 2)  # reading to the end keeps the connection for the next request
             elif not self._is_listed:
-                self.size = _length(response.headers, body)
+                self.size = _body_length(response.headers, body)
         if _may_change_unseen(response.headers):
             time.sleep(_DATE_RESOLUTION.total_seconds())
         version = self._version(response)
@@ -73,14 +85,14 @@ class HttpObject(RemoteObject):
         if self.ranges and end:
             headers["Range"] = f"bytes={start}-{end - 1}"
         response = self._send(headers)
-        if response.status_code in (404, 416):
+        if response.status_code in (HTTPStatus.NOT_FOUND, _BEYOND_THE_END):
             raise ChangedError.of(self.name)
         response.raise_for_status()
         return response
 
     def _version(self, response: requests.Response) -> str | None:
-        mark = response.headers.get("ETag") or response.headers.get("Last-Modified")
-        return mark and f"{self.size}-{mark}"
+        validator = response.headers.get("ETag") or response.headers.get("Last-Modified")
+        return validator and f"{self.size}-{validator}"
 
 
 class UnversionedObject(HttpObject):
@@ -95,21 +107,25 @@ class UnversionedObject(HttpObject):
         return None
 
 
-def _length(headers: Mapping[str, str], body: "_Body") -> int:
-    """The size of a whole reply. Where its headers do not tell, it has to be read."""
-    if "Content-Length" in headers and headers.get("Content-Encoding", "identity") == "identity":
+def _body_length(headers: Mapping[str, str], body: "_Body") -> int:
+    """Return the size of a whole reply. If its headers do not tell, read it to the end."""
+    is_compressed = headers.get("Content-Encoding", "identity") != "identity"
+    if "Content-Length" in headers and not is_compressed:
         return int(headers["Content-Length"])
-    return sum(map(len, iter(lambda: read_up_to(body, PIECE_BYTES), b"")))
+    length = 0
+    while piece := read_up_to(body, PIECE_BYTES):
+        length += len(piece)
+    return length
 
 
-def _seconds(date: str | None) -> float | None:
-    """An HTTP date in seconds since 1970; None if it is missing or malformed."""
+def _parse_date(date: str | None) -> float | None:
+    """Return an HTTP date in seconds since 1970, or None if it is missing or malformed."""
     parsed = parsedate_tz(date)
     return float(mktime_tz(parsed)) if parsed else None
 
 
 def _may_change_unseen(headers: Mapping[str, str]) -> bool:
-    """Whether a second write within the same second would keep the version."""
+    """Whether the version is a date so recent that another write could still get the same one."""
     if "ETag" in headers or not ("Last-Modified" in headers and "Date" in headers):
         return False
     modified, now = (parsedate_to_datetime(headers[key]) for key in ("Last-Modified", "Date"))
@@ -117,6 +133,8 @@ def _may_change_unseen(headers: Mapping[str, str]) -> bool:
 
 
 class _Body:
+    """A reply's body as a stream of decompressed bytes."""
+
     def __init__(self, response: requests.Response) -> None:
         self._raw, self.close = response.raw, response.close
 
@@ -124,12 +142,8 @@ class _Body:
         return self._raw.read(count, decode_content=True)
 
 
-_CONNECTIONS = 16
-_SIZING_THREADS = 4
-
-
 class WebClient:
-    """Sends requests over kept connections, with a few retries and a bound on waiting."""
+    """An HTTP client that reuses its connections, retries a few times, and never waits for ever."""
 
     def __init__(self) -> None:
         retries = urllib3.Retry(
@@ -145,12 +159,13 @@ class WebClient:
         self._session.mount("https://", adapter)
 
     def get(self, url: str, headers: dict[str, str]) -> requests.Response:
-        """A reply whose body is yet to be read. Raises if it is an error."""
+        """Return a reply whose body is yet to be read. Raise if its status is an error."""
         timeout = CONNECT_SECONDS, READ_SECONDS
         # Without an `auth`, requests would replace our Authorization by one from ~/.netrc.
         auth = (lambda request: request) if "authorization" in headers else None
         reply = self._session.get(url, headers=headers, auth=auth, stream=True, timeout=timeout)
-        if reply.status_code == 416 and headers.get("Range") == "bytes=0-0":  # an empty file
+        is_empty_file = reply.status_code == _BEYOND_THE_END and headers.get("Range") == _FIRST_BYTE
+        if is_empty_file:
             reply.close()
             return self.get(url, {key: value for key, value in headers.items() if key != "Range"})
         if not reply.ok:
@@ -160,14 +175,15 @@ class WebClient:
 
 
 class Web:
-    """A URL is a file, unless it leads to a page whose address ends in a slash."""
+    """The store for web servers. A URL is a file, unless it leads to an index page."""
 
     def __init__(self, downloads: Downloads, calling: CallContext) -> None:
         self._downloads, self._calling, self._client = downloads, calling, WebClient()
 
     def open(self, uri: str, name: str) -> Source | Folder:
-        with self._calling(f"opening {name}"), self._client.get(uri, {"Range": "bytes=0-0"}) as got:
-            is_index = got.url.endswith("/") and "html" in got.headers.get("Content-Type", "")
+        headers = {"Range": _FIRST_BYTE}
+        with self._calling(f"opening {name}"), self._client.get(uri, headers) as reply:
+            is_index = reply.url.endswith("/") and "html" in reply.headers.get("Content-Type", "")
         if is_index:
             return listed_folder(self, uri.rstrip("/"), name.rstrip("/"))
         return self.file(uri, name, None)
@@ -176,7 +192,8 @@ class Web:
         return self._downloads.open(self._remote(path, name), path)
 
     def list(self, path: str, name: str) -> list[Entry]:
-        links = _Links()
+        """Return the files and folders that an index page links to."""
+        links = _LinkParser()
         with self._calling(f"listing {name}"), self._client.get(f"{path}/", {}) as page:
             text = page.raw.read(limits.METADATA_BYTES, decode_content=True)
         links.feed(text.decode(errors="replace"))
@@ -185,25 +202,27 @@ class Web:
 
         def entry(link: str) -> Entry:
             if link.endswith("/"):
-                return readable(link[:-1]), None
-            remote = self._remote(f"{path}/{link}", f"{name}/{readable(link)}")
+                return readable_url(link[:-1]), None
+            remote = self._remote(f"{path}/{link}", f"{name}/{readable_url(link)}")
             remote.retrying(remote.current_version)  # a page gives no exact size
-            return readable(link), remote.size
+            return readable_url(link), remote.size
 
         with ThreadPoolExecutor(_SIZING_THREADS) as pool:
-            return list(pool.map(entry, filter(re.compile(r"[^/?#]+/?").fullmatch, below)))
+            return list(pool.map(entry, filter(_ENTRY_LINK.fullmatch, below)))
 
     def _remote(self, url: str, name: str) -> HttpObject:
         return HttpObject(name, None, self._calling, lambda headers: self._client.get(url, headers))
 
 
-def readable(url: str) -> str:
-    """The same URL with `epoch%3D2` as `epoch=2`, so that the escapes are not taken for steps."""
+def readable_url(url: str) -> str:
+    """Return a URL with `epoch%3D2` as `epoch=2`, so that no escape is taken for a step."""
     path, mark, query = url.partition("?")
     return re.sub("%3[Dd]", "=", path).replace("%20", " ") + mark + query
 
 
-class _Links(HTMLParser):
+class _LinkParser(HTMLParser):
+    """A parser that collects the targets of a page's links."""
+
     def __init__(self) -> None:
         super().__init__()
         self.found: list[str] = []

@@ -12,6 +12,7 @@ from avgtasks.utils.progress import waiting_for
 
 
 def lock_file(name: str) -> Path:
+    """Return the path of the lock called `name`, and make its folder."""
     folder = cache_root() / "locks"
     folder.mkdir(parents=True, exist_ok=True)
     return folder / name

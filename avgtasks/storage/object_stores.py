@@ -1,4 +1,8 @@
-"""S3 buckets, through boto3. An object's version is its ETag."""
+"""Objects in S3, Google Cloud Storage and Azure, each read with its vendor's client.
+
+S3 is a store of its own. The other two serve MLflow's artifacts, with the clients that MLflow has
+made; a `gs://` or `az://` URI that a user gives goes through fsspec.
+"""
 
 import importlib
 import io
@@ -23,7 +27,7 @@ from avgtasks.storage.remote import (
 )
 from avgtasks.storage.source import Folder, Source
 
-_URI = re.compile(r"(?i)s3[an]?://(?P<bucket>[\w.-]+)(?:/(?P<key>.*))?", re.S)
+_S3_URI = re.compile(r"(?i)s3[an]?://(?P<bucket>[\w.-]+)(?:/(?P<key>.*))?", re.S)
 _CONNECTIONS = 16
 # Of the arguments that MLflow uploads with, those that a listing and a read need too.
 _FOR_LISTS = ("RequestPayer",)
@@ -31,7 +35,7 @@ _FOR_READS = (*_FOR_LISTS, "SSECustomerAlgorithm", "SSECustomerKey", "SSECustome
 
 
 class S3:
-    """Opens `s3://BUCKET/KEY`. A key is literal, as it is for the AWS command line."""
+    """The store for `s3://BUCKET/KEY`. A key is literal, as it is for the AWS command line."""
 
     def __init__(self, downloads: Downloads, calling: CallContext) -> None:
         self.downloads, self.calling = downloads, calling
@@ -39,22 +43,22 @@ class S3:
         self._client: Any = None
 
     def open(self, uri: str, name: str) -> Source | Folder:
-        if not (match := _URI.fullmatch(uri)):
+        if not (match := _S3_URI.fullmatch(uri)):
             raise InputError(
                 f"{name} names no bucket. Write s3://BUCKET/PATH, with any keys in "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
-        return open_in(_Bucket(self, match["bucket"]), match["key"] or "", name)
+        return open_in(_S3Bucket(self, match["bucket"]), match["key"] or "", name)
 
     def client(self) -> Any:
-        """boto3's client. Ask for it inside `calling`."""
+        """Return boto3's client. Call this inside `calling`, which sets the credentials."""
         with self._lock:
-            self._client = self._client or _new_client()
+            self._client = self._client or _new_s3_client()
             return self._client
 
 
-def _new_client() -> Any:
-    """A client with AWS's own configuration, and with what MLflow adds to that."""
+def _new_s3_client() -> Any:
+    """Return a client with AWS's own configuration, plus what MLflow's settings add to it."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config
@@ -67,7 +71,7 @@ def _new_client() -> Any:
     if signature := os.environ.get("MLFLOW_EXPERIMENTAL_S3_SIGNATURE_VERSION"):
         options["signature_version"] = UNSIGNED if signature.lower() == "unsigned" else signature
     ignores_tls = os.environ.get("MLFLOW_S3_IGNORE_TLS", "").lower() in ("true", "1")
-    # A session of its own, as boto3's default one keeps the first credentials that it finds.
+    # boto3's default session would keep the first credentials that it finds, for every run.
     return boto3.Session().client(
         "s3",
         endpoint_url=os.environ.get("MLFLOW_S3_ENDPOINT_URL") or None,
@@ -76,8 +80,8 @@ def _new_client() -> Any:
     )
 
 
-def _mlflows_arguments(wanted: tuple[str, ...]) -> dict[str, str]:
-    """What MLflow's settings add to a request: who pays, who owns the bucket, and its key."""
+def _arguments_from_mlflow_settings(wanted: tuple[str, ...]) -> dict[str, str]:
+    """Return what MLflow's settings add to a request: the payer, the owner and the SSE-C key."""
     variable = "MLFLOW_S3_UPLOAD_EXTRA_ARGS"
     try:
         given = dict(json.loads(os.environ.get(variable) or "{}"))
@@ -89,7 +93,9 @@ def _mlflows_arguments(wanted: tuple[str, ...]) -> dict[str, str]:
     return arguments
 
 
-class _Bucket:
+class _S3Bucket:
+    """The objects in a bucket, as a tree in which slashes part the folders."""
+
     def __init__(self, store: S3, bucket: str) -> None:
         self._store, self._bucket = store, bucket
 
@@ -99,7 +105,7 @@ class _Bucket:
         with self._store.calling(f"listing {name}"):
             pages = self._store.client().get_paginator("list_objects_v2")
             where = {"Bucket": self._bucket, "Prefix": prefix, "Delimiter": "/"}
-            for page in pages.paginate(**where, **_mlflows_arguments(_FOR_LISTS)):
+            for page in pages.paginate(**where, **_arguments_from_mlflow_settings(_FOR_LISTS)):
                 for folder in page.get("CommonPrefixes", ()):
                     entries.append((folder["Prefix"].removeprefix(prefix)[:-1], None))
                 for file in page.get("Contents", ()):
@@ -117,7 +123,10 @@ class _Bucket:
 
 
 class S3Object(RemoteObject):
-    """`client` gives a boto3 client. It is asked each time, as credentials expire."""
+    """An object in S3, whose version is its ETag.
+
+    `client` returns a boto3 client. It is called for each request, as credentials expire.
+    """
 
     def __init__(
         self,
@@ -133,7 +142,7 @@ class S3Object(RemoteObject):
         self._object = {"Bucket": bucket, "Key": key}
 
     def _arguments(self) -> dict[str, str]:
-        return self._object | _mlflows_arguments(_FOR_READS)
+        return self._object | _arguments_from_mlflow_settings(_FOR_READS)
 
     def current_version(self) -> str | None:
         head = self._client().head_object(**self._arguments())
@@ -147,7 +156,10 @@ class S3Object(RemoteObject):
 
 
 class GcsObject(RemoteObject):
-    """Its version is its generation. `bucket` is from google-cloud-storage."""
+    """An object in Google Cloud Storage, whose version is its generation.
+
+    `bucket` is from google-cloud-storage.
+    """
 
     def __init__(self, name: str, calling: CallContext, bucket: Any, key: str) -> None:
         super().__init__(name, 0, calling)
@@ -177,7 +189,10 @@ class GcsObject(RemoteObject):
 
 
 class AzureObject(RemoteObject):
-    """Its version is its ETag. The two functions are a blob's client's, or a Data Lake file's."""
+    """An object in Azure, whose version is its ETag.
+
+    `properties` and `download` are methods of the client for a blob or for a Data Lake file.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""One object in a remote store, read by ranges and pinned to one version."""
+"""What each remote store implements: `RemoteObject` to read a file, and `FileTree` to find it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -13,15 +13,20 @@ from avgtasks.storage.failures import CallContext, DeniedError, MissingError, Tr
 from avgtasks.storage.source import Folder, Source
 
 T = TypeVar("T")
+# A download is passed on in pieces of this size, so that it needs little memory.
 PIECE_BYTES = 2**20
 # How long a store may take to accept a connection and to send more, and how often it is asked.
 CONNECT_SECONDS, READ_SECONDS, ATTEMPTS = 5, 20, 3
+# The seconds to wait before each new attempt at a reply that was cut short.
 _PAUSES = (0.2, 1.0, 3.0)
+# botocore's errors for such a reply. They are known by name, since it is optional.
 _BROKEN_BODY = ("IncompleteReadError", "ResponseStreamingError", "ReadTimeoutError")
 
 
 class RemoteObject(ABC):
-    # Whether the store answers for a part of the object.
+    """One file in a remote store, read by ranges and pinned to one version."""
+
+    # Whether the store can send a part of the object. If not, it is downloaded whole.
     ranges = True
     # When it was last written, by the store's clock; None where the store does not say.
     saved_at: float | None = None
@@ -31,14 +36,14 @@ class RemoteObject(ABC):
 
     @abstractmethod
     def current_version(self) -> str | None:
-        """Ask the store for the object's version. This also learns the other attributes."""
+        """Ask the store for the object's version. Also set `size`, `saved_at` and `ranges`."""
 
     @abstractmethod
     def _get(self, start: int, end: int) -> tuple[str | None, Any]:
-        """The version that answers, and a stream of the bytes."""
+        """Request a range. Return the version that the reply is from, and a stream of its bytes."""
 
     def pieces(self, start: int, end: int, version: str | None) -> Iterator[bytes]:
-        """The bytes from `start` to `end`, provided that the object still has this version."""
+        """Yield the bytes from `start` to `end`. Raise if the object no longer has this version."""
         answered, stream = self._get(start, end)
         with closing(stream):
             if answered != version:
@@ -51,11 +56,11 @@ class RemoteObject(ABC):
                     )
                 start += wanted
                 yield piece
-            if read_up_to(stream, 1):
+            if read_up_to(stream, 1):  # the reply is too long, so the object has grown
                 raise ChangedError.of(self.name)
 
     def retrying(self, transfer: Callable[[], T], doing: str = "downloading") -> T:
-        """Call `transfer`, and again if its reply is cut short."""
+        """Return what `transfer` returns, calling it again if its reply is cut short."""
         retry = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(TruncatedReplyError),
             wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES)),
@@ -73,7 +78,7 @@ class RemoteObject(ABC):
 
 
 def read_up_to(stream: Any, count: int) -> bytes:
-    """Read `count` bytes, or fewer if the stream ends in good order."""
+    """Read `count` bytes, or fewer if the stream ends. Raise if the connection is lost."""
     data = b""
     try:
         while len(data) < count and (more := stream.read(count - len(data))):
@@ -86,22 +91,25 @@ def read_up_to(stream: Any, count: int) -> bytes:
     return data
 
 
-# A name, and its file's size or None for a folder.
+# One entry of a listing: its name, and its size if it is a file or None if it is a folder.
 Entry = tuple[str, int | None]
 
 
 class FileTree(Protocol):
-    """`path` is the store's own, and `name` is the URI that users know."""
+    """The files and folders in a bucket, a repository, an archive or the like.
+
+    In both methods, `path` is the store's own, and `name` is the URI that users know.
+    """
 
     def list(self, path: str, name: str) -> Iterable[Entry]:
-        """What is in a folder. Raises MissingError if there is no such folder."""
+        """Return the entries of a folder. Raise MissingError if there is no such folder."""
 
     def file(self, path: str, name: str, size: int | None) -> Source:
-        """A file, with its size if that was listed. Raises MissingError if there is none."""
+        """Open a file, given its size if that was listed. Raise MissingError if there is none."""
 
 
 class RemoteFolder(Folder):
-    """A folder that is listed once, when that is first needed."""
+    """A folder in a `FileTree`. It is listed once, when that is first needed."""
 
     def __init__(self, tree: FileTree, path: str, name: str) -> None:
         self._tree, self._path, self.name = tree, path, name
@@ -122,30 +130,32 @@ class RemoteFolder(Folder):
             return self._folders.setdefault(name, RemoteFolder(self._tree, path, uri))
         try:
             return self._tree.file(path, uri, size)
-        except MissingError:
+        except MissingError:  # it was there when the folder was listed
             raise ChangedError.of(uri) from None
 
 
 def _without_markers(listed: Iterable[Entry]) -> dict[str, int | None]:
-    """The entries by name, less the empty objects by which tools mark a folder."""
+    """Return the entries by name, without the empty objects by which tools mark a folder."""
     entries: dict[str, int | None] = {}
     for name, size in listed:
         if name in ("", ".", "..") or name.endswith("_$folder$"):
             continue
+        # A name may be listed twice. A file with content wins over a folder, and a folder over an
+        # empty file.
         if name not in entries or size or entries[name] == 0:
             entries[name] = size
     return dict(sorted(entries.items()))
 
 
 def listed_folder(tree: FileTree, path: str, name: str) -> Folder:
-    """A folder that is known to exist."""
+    """Return a folder after listing it, which raises MissingError if it does not exist."""
     folder = RemoteFolder(tree, path, name)
     folder.entries  # noqa: B018 (it lists the folder)
     return folder
 
 
 def open_in(tree: FileTree, path: str, name: str) -> Source | Folder:
-    """The file or the folder at a path, found without listing its parent, which may be closed."""
+    """Return the file or folder at a path. Its parent is not listed, as that may be forbidden."""
     if not path or path.endswith("/"):
         return listed_folder(tree, path.rstrip("/"), name.rstrip("/"))
     try:

@@ -1,4 +1,4 @@
-"""Temporary folders that are cleaned up even after their owner was killed."""
+"""The cache's folder, and temporary folders that are cleaned up even after a kill."""
 
 import fcntl
 import os
@@ -20,6 +20,7 @@ _RANDOM_PART = "[0-9a-f]{32}"
 
 
 def cache_root() -> Path:
+    """Return the folder that holds the downloads, the locks and the scratch space."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "avgtasks")
     return expand_home(os.environ.get("AVGTASKS_CACHE_DIR") or default).absolute()
 
@@ -30,6 +31,7 @@ def cache_files(folder: Path) -> Iterator[Path]:
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:
+    """Raise if a folder's disk has fewer than `needed` bytes free."""
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise AvgtasksError(
@@ -41,7 +43,7 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
 
 @contextmanager
 def _folder_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold a lock on a folder, which filelock cannot. It goes when this process dies."""
+    """Hold a lock on a folder, which filelock cannot do. The system frees it if we are killed."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -51,7 +53,7 @@ def _folder_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
 
 
 def sweep(parent: Path, prefix: str) -> None:
-    """Remove the folders that dead processes left behind."""
+    """Remove the folders with this prefix that nobody has locked, since their owners are dead."""
     with suppress(FileNotFoundError):
         for path in parent.iterdir():
             if re.fullmatch(re.escape(prefix) + _RANDOM_PART, path.name):
@@ -61,7 +63,7 @@ def sweep(parent: Path, prefix: str) -> None:
 
 @contextmanager
 def owned_folder(parent: Path, prefix: str) -> Iterator[Path]:
-    """A new folder that is removed on leaving, or by a later sweep if this process dies."""
+    """Yield a new folder that is removed on leaving, or by a later sweep if this process dies."""
     sweep(parent, prefix)
     while True:
         folder = parent.absolute() / f"{prefix}{uuid.uuid4().hex}"
@@ -77,7 +79,7 @@ def owned_folder(parent: Path, prefix: str) -> Iterator[Path]:
 
 
 class Scratch:
-    """One owner's temporary space, made on first use."""
+    """The temporary space of one run or command. Its folder is made on first use."""
 
     def __init__(self) -> None:
         self._parent = cache_root() / "scratch"
@@ -94,6 +96,7 @@ class Scratch:
             return self._path
 
     def new_folder(self) -> Path:
+        """Return a new, empty folder that lasts until `close`."""
         return Path(tempfile.mkdtemp(dir=self.path()))
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A file and a folder as the readers see them, whichever store they are in."""
+"""`Source` and `Folder`: a file and a folder as the readers see them, in whichever store."""
 
 import io
 import json
@@ -12,15 +12,17 @@ from avgtasks.utils import limits
 
 
 class Source(ABC):
+    """A file that can be read at any offset, by several threads at once."""
+
     name: str
     size: int
-    # Changes whenever the content does; None where the store cannot tell.
+    # A text that changes whenever the content does; None where the store cannot tell.
     version: str | None = None
     # When it was last written, in seconds since 1970; None where the store cannot tell.
     saved_at: float | None = None
     # Whether a download of it failed or proved damaged, so that it must be opened again.
     spoiled = False
-    # Whether `expect` has any effect.
+    # Whether `expect` starts downloads. It does nothing for a local file.
     fetches_ahead = False
 
     @abstractmethod
@@ -28,7 +30,7 @@ class Source(ABC):
         """Fill the buffer from a range that is known to lie inside the source."""
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Announce (start, end) ranges that will be read."""
+        """Announce (start, end) ranges that will be read, so that they can be prefetched."""
         return
 
     def check_unchanged(self) -> None:
@@ -36,28 +38,33 @@ class Source(ABC):
         return
 
     def require(self, offset: int, length: int) -> None:
+        """Raise if a range does not lie inside the source."""
         if offset < 0 or length < 0 or offset + length > self.size:
             raise damaged(self.name, f"it is cut short, at {self.size:,} bytes")
 
     def read(self, offset: int, length: int) -> bytes:
+        """Return the bytes of a range. Raise if it does not lie inside the source."""
         self.require(offset, length)
         buffer = bytearray(length)
         self.fill(offset, memoryview(buffer))
         return bytes(buffer)
 
     def read_metadata(self, offset: int, length: int) -> bytes:
+        """Read a range whose length the file itself gave, and so may be absurdly large."""
         self.require(offset, length)
         limits.check(self.name, "the size of its metadata", length, limits.METADATA_BYTES)
         return self.read(offset, length)
 
 
 class Folder(ABC):
+    """A folder whose entries can be listed and opened."""
+
     name: str
 
     @property
     @abstractmethod
     def entries(self) -> Mapping[str, int | None]:
-        """Each file's size, and None for each subfolder."""
+        """Return the size of each file by its name, and None for each subfolder."""
 
     @abstractmethod
     def _open(self, name: str) -> "Source | Folder": ...
@@ -71,7 +78,8 @@ class Folder(ABC):
         return [name for name, size in self.entries.items() if size is None]
 
     def child(self, name: str) -> "Source | Folder":
-        # Only listed names open, so an index cannot point outside the checkpoint.
+        """Open a file or a subfolder. Raise DamagedError if there is none of this name."""
+        # Only listed names are opened, so a shard index cannot point outside the checkpoint.
         if name not in self.entries:
             raise damaged(self.name, f"it has no {name!r}")
         return self._open(name)
@@ -88,6 +96,8 @@ class Folder(ABC):
 
 
 class MemorySource(Source):
+    """Bytes that are already in memory."""
+
     def __init__(self, data: memoryview, name: str) -> None:
         self.data, self.name, self.size = data, name, len(data)
 
@@ -111,7 +121,7 @@ class Slice(Source):
 
 
 class SourceFile(io.RawIOBase):
-    """A source as a file object, for parsers of metadata."""
+    """A source as a file object, for the parsers of metadata that need one."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.position = source, 0
@@ -123,7 +133,8 @@ class SourceFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self.position, self.source.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.source.size}
+        position = origins[whence] + offset
         if position < 0:
             # zipfile expects an OSError here, and `parsing` a ValueError; this is both.
             raise io.UnsupportedOperation("seek before the start")
@@ -144,6 +155,7 @@ class SourceFile(io.RawIOBase):
 
 
 def parse_json(data: bytes, name: str) -> dict[str, Any]:
+    """Return the JSON object in some bytes. Report anything else as damage to the file `name`."""
     try:
         parsed = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -154,4 +166,5 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
 
 
 def read_json(source: Source) -> dict[str, Any]:
+    """Return the JSON object that a file holds."""
     return parse_json(source.read_metadata(0, source.size), source.name)

@@ -1,4 +1,4 @@
-"""The table of every scheme. A store's library is imported when a URI first needs it."""
+"""Opening any URI, by the store for its scheme. A store's library is imported on first use."""
 
 import functools
 import re
@@ -11,19 +11,21 @@ from avgtasks import storage
 from avgtasks.storage import uris
 from avgtasks.storage.downloads import Downloads
 from avgtasks.storage.failures import NoDriverError, SettingsContext, calling_store, explained
-from avgtasks.storage.http import Web, readable
+from avgtasks.storage.http import Web, readable_url
 from avgtasks.storage.source import Folder, Source
 
 
 class Store(Protocol):
+    """What opens the URIs of some schemes, such as those of S3 or of the Hub."""
+
     def open(self, uri: str, name: str) -> Source | Folder:
-        """What is at a URI. `name` is the same URI without its secrets."""
+        """Return the file or folder at a URI. `name` is the same URI without its secrets."""
 
 
 class Stores:
-    """One run's way into every store. Whatever it opens has a name that it can open again.
+    """One run's connections to every store. The `name` of whatever it opens can be opened again.
 
-    `through_mlflow` opens MLflow's own URIs, and those for which fsspec has no driver. It gives
+    `through_mlflow` opens MLflow's own URIs, and those for which fsspec has no driver. It returns
     None if MLflow has no client for one either.
     """
 
@@ -50,16 +52,17 @@ class Stores:
         }
 
     def open(self, uri: str) -> Source | Folder:
-        """The file or folder at a path or at any URI."""
+        """Return the file or folder at a path or at any URI."""
         if storage.scheme_of(uri) in storage.SCHEMES:
             return storage.open(uri)
         if uris.is_mlflows(uri) and (item := self._through_mlflow(uri)):
             return item
-        # pathlib leaves one slash of the two.
+        # A URI that went through pathlib has lost one of the two slashes after its scheme.
         uri = re.sub(r"^([\w+-]+):/(?!/)", r"\1://", uris.without_caches(uri))
         return storage.open(self._with_secrets(uri), self._schemes)
 
     def _open_in(self, make: Callable[[], Store], uri: str) -> Source | Folder:
+        """Open a URI in the store that `make` returns. Each store is made only once."""
         name = self._name_of(uri)
         with explained(storage.scheme_of(uri), f"opening {name}"), self._lock:
             if make not in self._stores:
@@ -67,6 +70,7 @@ class Stores:
         return self._stores[make].open(uri, name)
 
     def _open_other(self, uri: str) -> Source | Folder:
+        """Open a URI that has no store of its own: with fsspec, or else with MLflow's client."""
         from avgtasks.storage import filesystems
 
         chain = uris.split_chain(uri)
@@ -81,20 +85,22 @@ class Stores:
             return item
 
     def _name_of(self, uri: str) -> str:
-        """The URI without its secrets, which are kept for when the name is opened again."""
+        """Return a URI without its secrets, and remember them for when that name is opened."""
         public = uris.without_secrets(uri)
-        name = readable(public) if storage.scheme_of(uri) in ("http", "https") else public
+        name = readable_url(public) if storage.scheme_of(uri) in ("http", "https") else public
         if public == uri:
             return name
-        plain, count = name.rstrip("/"), 1
-        name = plain
-        with self._lock:  # two URLs may differ only in their queries
-            while self._secret_uris.setdefault(name, uri.rstrip("/")) != uri.rstrip("/"):
+        secret_uri, plain_name = uri.rstrip("/"), name.rstrip("/")
+        name, count = plain_name, 1
+        with self._lock:
+            # Two URLs may differ only in their queries. The second is then called NAME#2.
+            while self._secret_uris.setdefault(name, secret_uri) != secret_uri:
                 count += 1
-                name = f"{plain}#{count}"
+                name = f"{plain_name}#{count}"
         return name
 
     def _with_secrets(self, uri: str) -> str:
+        """Put the secrets back into a name that `_name_of` made, or into a path below it."""
         with self._lock:
             for name, secret_uri in self._secret_uris.items():
                 if f"{uri}/".startswith(f"{name}/"):
