@@ -1,1 +1,5 @@
-"""On-disk formats: index tensors from metadata, read ranges of them, write them."""
+"""The formats of checkpoints: finding their tensors, reading parts of them, and writing them.
+
+Start at `opening.open_checkpoint`. It returns a `Checkpoint` that says where each tensor's bytes
+are, and reads none of them. Nothing here imports torch.
+"""

@@ -1,4 +1,4 @@
-"""Cutting a tensor into boxes that fit a buffer."""
+"""Shapes and strides, and cutting a tensor into rectangular boxes that fit a buffer."""
 
 import functools
 import itertools
@@ -15,13 +15,13 @@ class Box(NamedTuple):
     corner: Shape
     shape: Shape
     elements: int
-    # Row-major position of the first element, if the box is one unbroken run.
+    # The row-major position of the first element, or None if the box is not contiguous.
     start: int | None
 
 
 @functools.lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
-    """The strides of a contiguous tensor, in elements."""
+    """Return the strides of a contiguous tensor, in elements."""
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)
@@ -31,7 +31,7 @@ def row_major(shape: Shape) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def is_row_major(shape: Shape, strides: Shape) -> bool:
-    """Whether strides are contiguous. That of an axis of size 1 does not matter."""
+    """Whether strides are those of a contiguous tensor. Axes of size 1 do not matter."""
     expected = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size > 1 and stride != expected:
@@ -41,30 +41,32 @@ def is_row_major(shape: Shape, strides: Shape) -> bool:
 
 
 def dot(index: Shape, strides: Shape) -> int:
-    """The offset of an index, in elements."""
+    """Return the offset of an index, in elements."""
     return sum(i * stride for i, stride in zip(index, strides, strict=True))
 
 
 def slabs(shape: Shape, limit: int) -> Iterator[Box]:
-    """Cut a shape into unbroken runs of at most `limit` elements, in row-major order."""
+    """Cut a shape into contiguous boxes of at most `limit` elements, in row-major order."""
     count = math.prod(shape)
     if count <= limit:
         if count:
             yield Box((0,) * len(shape), shape, count, 0)
         return
     strides = row_major(shape)
+    # Cut along the first axis of which a whole row fits. A box is one element thick before that.
     axis = next(axis for axis, stride in enumerate(strides) if stride <= limit)
-    rows, inner = limit // strides[axis], shape[axis + 1 :]
-    for outer in itertools.product(*map(range, shape[:axis])):
+    rows, inner_shape = limit // strides[axis], shape[axis + 1 :]
+    outer_shape, inner_corner = (1,) * axis, (0,) * len(inner_shape)
+    for outer_corner in itertools.product(*map(range, shape[:axis])):
         for row in range(0, shape[axis], rows):
-            corner = (*outer, row, *(0,) * len(inner))
+            corner = (*outer_corner, row, *inner_corner)
             height = min(rows, shape[axis] - row)
-            size = (*(1,) * axis, height, *inner)
+            size = (*outer_shape, height, *inner_shape)
             yield Box(corner, size, height * strides[axis], dot(corner, strides))
 
 
 def tiles(shape: Shape, limit: int) -> Iterator[Box]:
-    """Cut a shape into near-cubic boxes, whose runs are long in any memory layout."""
+    """Cut a shape into nearly cubic boxes, which take few reads in any order of the axes."""
     if math.prod(shape) <= limit:
         yield from slabs(shape, limit)
         return
@@ -79,7 +81,7 @@ def tiles(shape: Shape, limit: int) -> Iterator[Box]:
 
 
 def runs(box: Box, shape: Shape) -> Iterator[tuple[int, int]]:
-    """The (start, length) of each unbroken run of a box in a row-major tensor."""
+    """Yield the (start, length) of each contiguous run of a box in a row-major tensor."""
     if box.start is not None:
         yield box.start, box.elements
         return

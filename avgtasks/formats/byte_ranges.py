@@ -1,4 +1,4 @@
-"""Ranges of a file that hold tensor data, and their CRCs, gathered in the pass that reads them."""
+"""The ranges of a file that hold tensor data, and checking their CRCs while they are read."""
 
 import functools
 from collections.abc import Callable
@@ -8,10 +8,12 @@ from avgtasks.storage.source import Source
 from avgtasks.utils.hashing import crc32
 
 COPY_BYTES = 2**20
+# CRC-32 keeps a polynomial with its bits reversed: the highest bit is the constant term.
+_CRC_POLYNOMIAL = 0xEDB88320
 
 
 class BufferedRange:
-    """The bytes of a source from `start` to `end`, read at once for many small ranges in them."""
+    """A range of a source that is read at once, to serve many small reads inside it."""
 
     def __init__(self, source: Source, start: int, end: int) -> None:
         self._start, self._end = start, end
@@ -27,7 +29,7 @@ class BufferedRange:
 
 
 class ByteRange:
-    """`size` bytes of a source, from `position` on."""
+    """The `size` bytes of a source from `position` on, and their CRC if the file stores one."""
 
     __slots__ = ("crc", "position", "size", "source")
 
@@ -36,11 +38,14 @@ class ByteRange:
         self.source, self.position, self.size, self.crc = source, position, size, crc
 
     def start(self, window: BufferedRange | None = None) -> int:
-        """Where in the source the first byte is. A window may save a read to find that out."""
+        """Return the position of the data's first byte.
+
+        A zip record must read its header to know that, and takes it from `window` if it is there.
+        """
         return self.position
 
     def extent(self) -> tuple[int, int]:
-        """The part of the source that a reader of this range needs."""
+        """Return the (start, end) of the part of the source that reading this range needs."""
         return self.position, self.position + self.size
 
     def fill(self, offset: int, buffer: memoryview) -> None:
@@ -49,18 +54,18 @@ class ByteRange:
 
 
 def _multiply(a: int, b: int) -> int:
-    """The product of two bit-reversed polynomials, modulo the CRC-32 polynomial."""
+    """Return the product of two polynomials, modulo that of CRC-32."""
     product = 0
     for bit in range(31, -1, -1):
-        if a >> bit & 1:
+        if (a >> bit) & 1:
             product ^= b
-        b = b >> 1 ^ (0xEDB88320 if b & 1 else 0)
+        b = (b >> 1) ^ (_CRC_POLYNOMIAL if b & 1 else 0)  # times x
     return product
 
 
 @functools.lru_cache(maxsize=4096)
 def _shift(length: int) -> int:
-    """x to the power of 8 * length: what that many more bytes multiply a CRC by."""
+    """Return x ** (8 * length), by which that many more bytes multiply a CRC."""
     if length <= 1:
         return 1 << (31 - 8 * length)
     half = _shift(length // 2)
@@ -69,11 +74,12 @@ def _shift(length: int) -> int:
 
 
 class PiecewiseCrc:
-    """The CRC of bytes that threads see in pieces, in any order, and maybe not all of."""
+    """The CRC of bytes that threads see in pieces, in any order, and perhaps with gaps."""
 
     __slots__ = ("_by_end",)
 
     def __init__(self) -> None:
+        # The start and the CRC of each piece, by its end.
         self._by_end: dict[int, tuple[int, int]] = {}
 
     def add(self, offset: int, data: memoryview) -> None:
@@ -82,11 +88,11 @@ class PiecewiseCrc:
         self._by_end[offset + len(data)] = start, crc32(data, crc)
 
     def total(self, size: int, fill: Callable[[int, memoryview], None]) -> int:
-        """Join the pieces; `fill` reads what none of them covers."""
+        """Return the CRC of all `size` bytes. `fill` reads those that no piece covers."""
         pieces = sorted((start, end, crc) for end, (start, crc) in self._by_end.items())
         position = total = 0
         for start, end, crc in [*pieces, (size, size, 0)]:
-            if start < position:
+            if start < position:  # it overlaps the piece before
                 continue
             while position < start:
                 gap = memoryview(bytearray(min(COPY_BYTES, start - position)))
@@ -101,7 +107,7 @@ class PiecewiseCrc:
 
 
 class Checksums:
-    """Checks every range that one pass touches against its stored CRC."""
+    """The CRC checks of every range that one pass over some tensors reads from."""
 
     def __init__(self) -> None:
         self._pending: dict[ByteRange, PiecewiseCrc] = {}
@@ -115,7 +121,7 @@ class Checksums:
         if byte_range.crc is None:
             return
         if len(data) == byte_range.size:
-            _compare(byte_range, crc32(data, 0))
+            _check_crc(byte_range, crc32(data, 0))
         else:
             self.touch(byte_range).add(offset, data)
 
@@ -123,10 +129,10 @@ class Checksums:
         """Check the ranges that came in pieces, reading whatever the pass skipped."""
         for byte_range, pieces in self._pending.items():
             if byte_range.crc is not None:
-                _compare(byte_range, pieces.total(byte_range.size, byte_range.fill))
+                _check_crc(byte_range, pieces.total(byte_range.size, byte_range.fill))
 
 
-def _compare(byte_range: ByteRange, crc: int) -> None:
+def _check_crc(byte_range: ByteRange, crc: int) -> None:
     if crc != byte_range.crc:
         byte_range.source.check_unchanged()
         cause = f"the tensor data near byte {byte_range.position:,} fails its CRC check"

@@ -1,7 +1,6 @@
-"""What every reader returns: named sets of weights, with no data read yet."""
+"""`Checkpoint`, which every format's reader returns: named sets of weights, with no data read."""
 
 import functools
-import hashlib
 import pickle
 import struct
 import threading
@@ -16,8 +15,12 @@ from avgtasks.errors import InputError, damaged
 from avgtasks.formats.byte_ranges import ByteRange
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.source import Folder, Source
+from avgtasks.utils.hashing import hash_of
 
+# A section is one state dict in a checkpoint. Its path is the keys that lead to it, such as
+# ("model",) or ("ema", "module"); a bare state dict has the path ().
 SectionPath = tuple[str, ...]
+# Opens a file when it is needed.
 Opener = Callable[[], Source]
 # The path of a part that is the top folder itself, such as a Hugging Face model with more below it.
 ROOT = ""
@@ -25,13 +28,13 @@ ROOT = ""
 
 @dataclass(eq=False)
 class TorchPickle:
-    """The tree of a torch file, from which the file can be written again."""
+    """The unpickled content of a torch file, from which the file can be written again."""
 
     root: Any
     protocol: int
-    # The stored tensor that each node (by `id`) among the weights stands for.
+    # The stored tensor that each weight's node stands for, by the node's `id`.
     tensors: dict[int, StoredTensor] = field(default_factory=dict)
-    # What a trainer added to the zip, by its name in a zip that we write.
+    # The records that a trainer added to the zip, by the names that they get in our output.
     added_records: Mapping[str, Callable[[], ByteRange]] = field(default_factory=dict)
 
 
@@ -40,7 +43,7 @@ class DcpMetadata:
     """The metadata of a distributed checkpoint, from which the folder can be written again."""
 
     metadata: Any
-    # By their keys in the flattened state dict, whether or not they are weights.
+    # Every tensor, whether or not it is a weight, by its key in the flattened state dict.
     tensors: Mapping[str, StoredTensor]
     files: Mapping[str, Source]
 
@@ -58,7 +61,7 @@ Weight = StoredTensor | ExtraState
 
 @dataclass(eq=False)
 class Checkpoint:
-    """An opened checkpoint: its sets of weights by their path in the file, and what is beside."""
+    """An opened checkpoint: its sets of weights, and whatever else was saved with them."""
 
     name: str
     format: str
@@ -68,7 +71,7 @@ class Checkpoint:
     verified: bool = False
     # Counters that the trainer saved beside the weights, such as `epoch`.
     counters: dict[str, int] = field(default_factory=dict)
-    # Gives `optimizer_step`. That may take a read, so it waits until it is asked for.
+    # Computes `optimizer_step`. That may take a read, so it is done only on request.
     find_optimizer_step: Callable[[], int | None] | None = None
     # Whether avgtasks wrote it.
     is_average: bool = False
@@ -77,10 +80,10 @@ class Checkpoint:
     metadata: dict[str, str] = field(default_factory=dict)
     pickled: TorchPickle | None = None
     distributed: DcpMetadata | None = None
-    # A tree of files: each weight file, Hugging Face folder and distributed checkpoint, by path.
-    # Empty where the folder is one such part and no more.
+    # For a folder: each weight file, Hugging Face folder and distributed checkpoint in it, by its
+    # path. It is empty if the folder itself is the only such part.
     parts: dict[str, "Checkpoint"] = field(default_factory=dict)
-    # A Hugging Face folder: the safetensors file that each weight belongs in.
+    # For a Hugging Face folder: the safetensors file that each weight is written to.
     shards: dict[StoredTensor, str] = field(default_factory=dict)
     # Configs, tokenizers and the like, by their path in an output folder.
     sidecars: Mapping[str, Opener] = field(default_factory=dict)
@@ -95,16 +98,16 @@ class Checkpoint:
 
     @functools.cached_property
     def stamp(self) -> str | None:
-        """A hash of the files' versions, found without reading them; None if a store has none."""
+        """A hash of the files' versions, which takes no reading. It is None if a file has none."""
         versions = [source.version for source in self.sources]
-        return None if None in versions else hashlib.sha256(repr(versions).encode()).hexdigest()
+        return None if None in versions else hash_of(versions)
 
     @functools.cached_property
     def optimizer_step(self) -> int | None:
         """How many steps the optimizer that was saved with the weights had made, if it says so."""
         try:
             return self.find_optimizer_step() if self.find_optimizer_step else None
-        except InputError:  # only a witness is lost
+        except InputError:  # the weights can be averaged without it
             return None
 
     @property
@@ -119,6 +122,7 @@ class Checkpoint:
             source.check_unchanged()
 
 
+# What a parser may raise when a file's metadata is not what its format promises.
 _MALFORMED = (
     ArithmeticError,
     AssertionError,
@@ -135,22 +139,26 @@ _MALFORMED = (
 )
 
 
+_DETAIL_CHARACTERS = 200
 _LARGE_METADATA_BYTES = 2**20
 _large_parse = threading.Lock()
 
 
 def one_large_parse(size: int) -> AbstractContextManager[object]:
-    """Take turns at metadata of this size. Threads gain nothing there, and each needs memory."""
+    """Return a lock to hold while parsing metadata of this size, or a no-op if it is small.
+
+    Parsing holds the GIL, so several threads at once would gain nothing and need more memory.
+    """
     return _large_parse if size > _LARGE_METADATA_BYTES else nullcontext()
 
 
 @contextmanager
 def parsing(name: str) -> Iterator[None]:
-    """Report whatever trips a parser as damage to `name`: metadata can be wrong in any place."""
+    """Report any error of a parser as damage to the file `name`, since any field may be wrong."""
     try:
         yield
     except RecursionError:
         raise InputError(f"{name} is nested too deeply. Save a plain state dict.") from None
     except _MALFORMED as error:
-        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        cause = f"{type(error).__name__}: {str(error)[:_DETAIL_CHARACTERS]}"
         raise damaged(name, f"its metadata does not parse ({cause})") from None

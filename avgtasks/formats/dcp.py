@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint folders, whose ranks each save their own pieces of the tensors."""
+"""Reading torch.distributed.checkpoint folders, in which each rank saves pieces of the tensors."""
 
 import io
 import json
@@ -14,10 +14,10 @@ from avgtasks.formats.boxes import Shape
 from avgtasks.formats.checkpoint import Checkpoint, DcpMetadata, parsing
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.sections import SectionFinder, is_extra_state, per_rank_error
-from avgtasks.formats.tensors import StoredTensor, View, sizes
+from avgtasks.formats.tensors import StoredTensor, View, checked_sizes
 from avgtasks.formats.torch_read import read_zip_tree, stored_tensor
 from avgtasks.formats.training_state import COUNTERS, counters_in
-from avgtasks.formats.ziparchive import ZipReader
+from avgtasks.formats.ziparchive import ZIP_MAGIC, ZipReader
 from avgtasks.storage.source import Folder, Slice, Source
 from avgtasks.utils import limits
 
@@ -27,41 +27,45 @@ METADATA = ".metadata"
 MARK = "avgtasks_average"
 # With use_collectives=False each rank writes its own metadata.
 _RANK_FILE = re.compile(r"__(?P<rank>\d+)(\.metadata|_\d+\.distcp)")
-# HuggingFaceStorageWriter(save_distributed=True) writes none: its files say where a piece belongs.
-_HUB_PIECES = re.compile(r"shard-(?P<rank>\d+)-model-\d+-of-\d+\.safetensors")
-_HUB_OFFSETS = "DCP_SHARDING_INFO"
+# HuggingFaceStorageWriter(save_distributed=True) writes no metadata file. Instead, the header of
+# each safetensors file says where its pieces belong.
+_HF_PIECES = re.compile(r"shard-(?P<rank>\d+)-model-\d+-of-\d+\.safetensors")
+_HF_OFFSETS = "DCP_SHARDING_INFO"
+# How much is compared of two ranks' copies of one piece, besides their CRCs.
+_COMPARED_BYTES = 4096
 
 
 def own_files(folder: Folder) -> list[str]:
-    """The files of a distributed checkpoint in a folder; none if it is not one."""
+    """Return the names of a distributed checkpoint's files in a folder, if it has any."""
     return [
         name
         for name in folder.files
         if name == METADATA
         or name.endswith(".distcp")
         or _RANK_FILE.fullmatch(name)
-        or _HUB_PIECES.fullmatch(name)
+        or _HF_PIECES.fullmatch(name)
     ]
 
 
 def read(folder: Folder) -> Checkpoint:
-    """Index a folder from its metadata."""
-    if hub_pieces := [match for match in map(_HUB_PIECES.fullmatch, folder.files) if match]:
-        return _read_hub_pieces(folder, hub_pieces)
-    index = _Index(folder)
+    """Return the checkpoint that a folder's metadata describes."""
+    if hf_pieces := [match for match in map(_HF_PIECES.fullmatch, folder.files) if match]:
+        return _read_hf_pieces(folder, hf_pieces)
+    index = _MetadataIndex(folder)
     for name in _metadata_files(folder):
         index.add(name)
     tree: dict[str, Any] = {}
     tensors: dict[str, StoredTensor] = {}
     for key, entry in index.entries.items():
         *path, leaf = index.paths.get(key) or (key,)
+        is_counter = leaf in COUNTERS and not path
         value: Any = None
         if entry.kind.endswith("TensorStorageMetadata"):
             shape = _shape(entry.state["size"], folder.name)
             pieces = index.pieces[key]
             value = tensors[key] = ShardedTensor(folder.name, key, _dtype(entry), shape, pieces)
-        elif (leaf in COUNTERS and not path) or any(is_extra_state(f"{n}") for n in (*path, leaf)):
-            value = read_zip_tree(ZipReader(index.places[key, None])).root
+        elif is_counter or any(is_extra_state(str(part)) for part in (*path, leaf)):
+            value = read_zip_tree(ZipReader(index.locations[key, None])).root
         _insert(tree, path, leaf, value, folder.name)
 
     found = _from_tree(folder, tree, [index.sources[name] for name in sorted(index.sources)])
@@ -73,6 +77,7 @@ def read(folder: Folder) -> Checkpoint:
 
 
 def _from_tree(folder: Folder, tree: dict[str, Any], sources: list[Source]) -> Checkpoint:
+    """Return the checkpoint whose nested state dict is `tree`."""
     finder = SectionFinder(folder.name, lambda tensor, _: tensor)
     finder.walk(tree)
     return Checkpoint(
@@ -86,7 +91,7 @@ def _from_tree(folder: Folder, tree: dict[str, Any], sources: list[Source]) -> C
 
 
 def _metadata_files(folder: Folder) -> list[str]:
-    """The one metadata file, or else each rank's."""
+    """Return the name of the one metadata file, or else of each rank's. Raise if one is missing."""
     if METADATA in folder.entries:
         return [METADATA]
     ranks = [int(match["rank"]) for match in map(_RANK_FILE.fullmatch, folder.files) if match]
@@ -98,16 +103,18 @@ def _metadata_files(folder: Folder) -> list[str]:
     return names
 
 
-class _Index:
-    """What the metadata files say together. The keys are those of the flattened state dict."""
+class _MetadataIndex:
+    """What a folder's metadata files say together, by the keys of the flattened state dict."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self.metadata: Any = None
         self.entries: dict[str, pickles.PickledCall] = {}
+        # The keys that led to each entry before the state dict was flattened.
         self.paths: dict[str, Any] = {}
         self.pieces: dict[str, list[Piece]] = defaultdict(list)
-        self.places: dict[tuple[str, Shape | None], Slice] = {}
+        # Where each piece is, by its key and its corner. An entry that is no tensor has no corner.
+        self.locations: dict[tuple[str, Shape | None], Slice] = {}
         self.sources: dict[str, Source] = {}
         # The tensors in each file that was written with SerializationFormat.SAFETENSORS.
         self.safetensors: dict[Source, dict[str, StoredTensor]] = {}
@@ -127,9 +134,9 @@ class _Index:
                     "cannot be streamed. Save it without one."
                 )
             data, corner = self._file(place.state["relative_path"]), where.state.get("offset")
-            span = sizes((place.state["offset"], place.state["length"]), folder)
-            key = str.strip(where.state["fqn"])
-            self.places[key, corner and _shape(corner, folder)] = Slice(data, *span)
+            span = checked_sizes((place.state["offset"], place.state["length"]), folder)
+            key = str.strip(where.state["fqn"])  # in this form, it raises for anything but text
+            self.locations[key, corner and _shape(corner, folder)] = Slice(data, *span)
         for key, entry in state["state_dict_metadata"].items():
             for chunk in (entry.state or {}).get("chunks", ()):
                 corner, shape = (_shape(chunk.state[n], folder) for n in ("offsets", "sizes"))
@@ -142,9 +149,10 @@ class _Index:
         return self.sources[name]
 
     def _data(self, key: str, corner: Shape, nbytes: int) -> Slice | StoredTensor:
-        """A piece's torch file, or its tensor in the safetensors data that starts in its place."""
-        place = self.places[key, corner]
-        if place.size != nbytes or place.parent.read(place.start, 4) == b"PK\3\4":
+        """Return a piece's data: a torch file, or a tensor of the safetensors data found there."""
+        place = self.locations[key, corner]
+        # A torch file has a zip around its tensor. The place of a safetensors tensor is bare.
+        if place.size != nbytes or place.parent.read(place.start, len(ZIP_MAGIC)) == ZIP_MAGIC:
             return place
         if (file := place.parent) not in self.safetensors:
             rest = Slice(file, place.start, file.size - place.start)
@@ -152,17 +160,17 @@ class _Index:
         return self.safetensors[file][key]
 
 
-def _read_hub_pieces(folder: Folder, names: list[re.Match[str]]) -> Checkpoint:
-    """Index safetensors files that each hold one rank's pieces."""
+def _read_hf_pieces(folder: Folder, names: list[re.Match[str]]) -> Checkpoint:
+    """Return the checkpoint whose pieces are in safetensors files, some for each rank."""
     ranks = {int(name["rank"]) for name in names}
     if len(ranks) < max(ranks):
         raise damaged(folder.name, f"it has only {len(ranks)} of {max(ranks)} ranks' files")
     sources = [folder.file(name.string) for name in names]
     pieces, dtype_of = defaultdict(list), {}
     for header in map(safetensors_file.index, sources):
-        offsets = json.loads(header.metadata[_HUB_OFFSETS])
+        offsets = json.loads(header.metadata[_HF_OFFSETS])
         for key, tensor in header.tensors.items():
-            corner = sizes(offsets[key]["saved_offsets"], folder.name)
+            corner = checked_sizes(offsets[key]["saved_offsets"], folder.name)
             pieces[key].append(Piece(corner, tensor.shape, tensor))
             dtype_of[key] = tensor.dtype
     tree = {}
@@ -174,12 +182,13 @@ def _read_hub_pieces(folder: Folder, names: list[re.Match[str]]) -> Checkpoint:
 
 
 def _dtype(entry: pickles.PickledCall) -> dtypes.Dtype:
+    """Return the dtype in a tensor's entry in the metadata."""
     return dtypes.named(entry.state["properties"].state[0].name)
 
 
 def _shape(node: pickles.PickledCall, name: str) -> Shape:
-    """The checked numbers in a pickled `torch.Size`."""
-    return sizes(node.args[0], name)
+    """Return the numbers in a pickled `torch.Size`, after checking them."""
+    return checked_sizes(node.args[0], name)
 
 
 def _insert(tree: dict[Any, Any], path: list[Any], leaf: Any, value: Any, name: str) -> None:
@@ -197,11 +206,8 @@ def _insert(tree: dict[Any, Any], path: list[Any], leaf: Any, value: Any, name: 
     tree[leaf] = value
 
 
-_COMPARED_BYTES = 4096
-
-
 class Piece(NamedTuple):
-    """What one rank saved of a tensor: a torch file within a file, or a tensor that is indexed."""
+    """What one rank saved of a tensor. Its data is a torch file within a file, or a tensor."""
 
     corner: Shape
     shape: Shape
@@ -209,7 +215,7 @@ class Piece(NamedTuple):
 
 
 class ShardedTensor(StoredTensor):
-    """A tensor in pieces, which are opened on first use. `folder` is what errors call its place."""
+    """A tensor made of pieces, which are opened on first use. Errors name it by `folder`."""
 
     __slots__ = ("_key", "_pieces", "_replicas")
 
@@ -217,7 +223,7 @@ class ShardedTensor(StoredTensor):
         self, folder: str, key: str, dtype: Dtype, shape: Shape, pieces: Sequence[Piece]
     ) -> None:
         super().__init__(dtype, shape, ())
-        # Ranks that do not talk to each other each save what they have in common.
+        # Ranks that save without talking to each other all save the pieces that they share.
         copies: dict[tuple[Shape, Shape], list[Piece]] = {}
         for piece in pieces:
             if math.prod(piece.shape):
@@ -244,7 +250,7 @@ class ShardedTensor(StoredTensor):
         return self
 
     def _open_replicated(self, piece: Piece, replica: Piece) -> View:
-        """Open a piece. Raises if another rank has other weights in the same place."""
+        """Open a piece. Raise if another rank saved different weights for the same place."""
         view = self._open(piece)
         # A buffer, such as BatchNorm's, may differ between ranks that hold one model.
         is_checked = replica is not piece and self._key.endswith("weight")
@@ -266,24 +272,28 @@ class ShardedTensor(StoredTensor):
 
 
 def _sample(view: View) -> tuple[int | None, bytes]:
-    """A piece's CRC and its first bytes."""
+    """Return a piece's CRC and its first bytes."""
     data = view.byte_range
     return data.crc, data.source.read(data.start(), min(data.size, _COMPARED_BYTES))
 
 
 def _tiles_exactly(pieces: list[Piece], shape: Shape) -> bool:
     """Whether the pieces cover the shape, with no gap and no overlap."""
+    # For each piece, its (start, end) along each axis.
     spans = sorted(
-        [(low, low + size) for low, size in zip(piece.corner, piece.shape, strict=True)]
+        [(start, start + size) for start, size in zip(piece.corner, piece.shape, strict=True)]
         for piece in pieces
     )
-    if any(high > size for span in spans for (_, high), size in zip(span, shape, strict=True)):
+    if any(end > size for span in spans for (_, end), size in zip(span, shape, strict=True)):
         return False
     for position, span in enumerate(spans):
         for later in range(position + 1, len(spans)):
-            overlaps = [a < d and c < b for (a, b), (c, d) in zip(span, spans[later], strict=True)]
-            if all(overlaps):
+            overlaps_by_axis = [
+                start < other_end and other_start < end
+                for (start, end), (other_start, other_end) in zip(span, spans[later], strict=True)
+            ]
+            if all(overlaps_by_axis):
                 return False
-            if not overlaps[0]:
+            if not overlaps_by_axis[0]:  # they are sorted, so no later one overlaps either
                 break
     return sum(math.prod(piece.shape) for piece in pieces) == math.prod(shape)

@@ -14,11 +14,13 @@ from avgtasks.storage.atomic import OutputFile, Staging
 _DATA = "__0_0.distcp"
 _PACKAGE = "torch.distributed.checkpoint"
 _SIZE = Global("torch", "Size")
-# Enough for the directory of a zip with one tensor, which is written last.
+# The protocol that torch pickles the metadata with.
+_PICKLE_PROTOCOL = 4
+# The room left after each tensor for the directory of its zip, which is written last.
 _DIRECTORY_ROOM = 1024
 
 
-class _Window(OutputFile):
+class _OutputSlice(OutputFile):
     """The part of a file from `start` on, written as if it were a file of its own."""
 
     def __init__(self, file: OutputFile, start: int) -> None:
@@ -42,66 +44,68 @@ def rewrite(
     original: DcpMetadata,
     placeholders: Mapping[StoredTensor, Placeholder],
 ) -> Callable[[], None]:
-    """Lay out the same checkpoint with some tensors replaced. Call the result once they are filled.
+    """Lay out the same checkpoint with some tensors replaced, and return what finishes it.
 
-    torch's loader cuts the pieces anew for any number of ranks.
+    Call that function once the placeholders are filled. Each new tensor is one piece, which torch's
+    loader cuts up again for any number of ranks.
     """
     file, end = staging.create(prefix + _DATA), 0
     entries = dict(original.metadata.state["state_dict_metadata"])
     replaced = {key: placeholders[t] for key, t in original.tensors.items() if t in placeholders}
-    windows: dict[PickledCall, _Window] = {}
+    slices: dict[PickledCall, _OutputSlice] = {}
     finishes = []
     for key, placeholder in replaced.items():
         corner = _SIZE((0,) * len(placeholder.shape))
         entries[key] = _in_one_piece(entries[key], corner, placeholder)
         where = _instance("metadata", "MetadataIndex", fqn=key, offset=corner, index=0)
-        window = windows[where] = _Window(file, end)
-        finishes.append(torch_write.write_tensor(window, placeholder))
-        end += window.length + _DIRECTORY_ROOM
+        output = slices[where] = _OutputSlice(file, end)
+        finishes.append(torch_write.write_tensor(output, placeholder))
+        end += output.length + _DIRECTORY_ROOM
     copies = []
     for where, place in original.metadata.state["storage_data"].items():
         if where.state["fqn"] not in replaced:
             source = original.files[place.state["relative_path"]]
             data = ByteRange(source, place.state["offset"], place.state["length"])
-            windows[where] = _Window(file, end)
-            copies.append((data, windows[where]))
+            slices[where] = _OutputSlice(file, end)
+            copies.append((data, slices[where]))
             end += data.size
 
     def finish() -> None:
         for finish_piece in finishes:
             finish_piece()
-        for data, window in copies:
-            copy_range(data, window.write)
-        places = {where: _place(window) for where, window in windows.items()}
+        for data, output in copies:
+            copy_range(data, output.write)
+        places = {where: _storage_info(output) for where, output in slices.items()}
         changes = {"state_dict_metadata": entries, "storage_data": places, MARK: True}
-        metadata = _changed(original.metadata, original.metadata.state | changes)
-        pickle = pickles.dumps(metadata, 4, {}, lambda reference: reference.identifier)
+        metadata = _with_state(original.metadata, original.metadata.state | changes)
+        pickle = pickles.dumps(metadata, _PICKLE_PROTOCOL, {}, lambda ref: ref.identifier)
         staging.create(prefix + METADATA).write(0, memoryview(pickle))
 
     return finish
 
 
 def _in_one_piece(entry: PickledCall, corner: PickledCall, placeholder: Placeholder) -> PickledCall:
-    """A tensor's entry in the metadata, with the result's dtype and one chunk."""
+    """Return a tensor's entry for the metadata, with the result's dtype and a single chunk."""
     properties = entry.state["properties"]
     dtype = Global("torch", placeholder.region.dtype.name)
     chunk = _instance("metadata", "ChunkStorageMetadata", offsets=corner, sizes=entry.state["size"])
-    changes = {"properties": _changed(properties, (dtype, *properties.state[1:]))}
-    return _changed(entry, entry.state | changes | {"chunks": [chunk]})
+    changes = {"properties": _with_state(properties, (dtype, *properties.state[1:]))}
+    return _with_state(entry, entry.state | changes | {"chunks": [chunk]})
 
 
-def _place(window: _Window) -> PickledCall:
-    span = {"offset": window.start, "length": window.length}
+def _storage_info(output: _OutputSlice) -> PickledCall:
+    """Return the metadata's entry for where a piece lies in the data file."""
+    span = {"offset": output.start, "length": output.length}
     return _instance("filesystem", "_StorageInfo", relative_path=_DATA, **span)
 
 
 def _instance(module: str, name: str, /, **attributes: Any) -> PickledCall:
-    """The stand-in for an object of one of torch's classes."""
-    return _changed(PickledCall(Global(f"{_PACKAGE}.{module}", name), (), {}), attributes)
+    """Return the stand-in for an object of one of torch's classes."""
+    return _with_state(PickledCall(Global(f"{_PACKAGE}.{module}", name), (), {}), attributes)
 
 
-def _changed(node: PickledCall, state: Any) -> PickledCall:
-    """A stand-in of the same class with another state."""
+def _with_state(node: PickledCall, state: Any) -> PickledCall:
+    """Return a stand-in of the same class with another state."""
     copy = PickledCall(node.maker, node.args, node.kwargs)
     copy.state = state
     return copy

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Dtype:
     """An element type. There is one object for each, so they compare by identity."""
 
-    # As torch spells it. Stored digests hash this name, so it can never change.
+    # The name is torch's. Stored digests hash it, so it can never change.
     name: str
     itemsize: int
     is_floating_point: bool = False
@@ -15,7 +15,7 @@ class Dtype:
 
     @property
     def real_size(self) -> int:
-        """The bytes of one real number. A complex element has two."""
+        """The size of one real number in bytes. A complex element holds two."""
         return self.itemsize // 2 if self.is_complex else self.itemsize
 
     def __repr__(self) -> str:
@@ -67,7 +67,7 @@ for _name in "int1 int2 int3 int4 int5 int6 int7 uint2 uint3 uint4 uint5 uint6 u
 
 
 def named(name: str) -> Dtype:
-    """The dtype that torch calls `torch.<name>`."""
+    """Return the dtype that torch calls `torch.<name>`."""
     if name not in BY_NAME:
         raise ValueError(f"this torch has no dtype {name!r}")
     return BY_NAME[name]

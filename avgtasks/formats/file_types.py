@@ -1,19 +1,31 @@
-"""Telling what a single file is, by its content."""
+"""Telling what a file is by its content: its format, and its role in a checkpoint's folder."""
 
 import codecs
 import enum
+import pickle
 
 from avgtasks.errors import InputError, NoWeightsError, damaged
 from avgtasks.formats import filenames, pt2, safetensors_file, torch_read
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.formats.sections import is_tensor
-from avgtasks.formats.training_state import is_optimizer_state, refuse_placeholders
-from avgtasks.formats.ziparchive import ZipReader
+from avgtasks.formats.training_state import is_optimizer_state, refuse_zero3_placeholders
+from avgtasks.formats.ziparchive import ZIP_END_MAGIC, ZIP_MAGIC, ZipReader
 from avgtasks.storage.source import Folder, Source
+
+# How much is read to tell a format: of the start, of a zip's end, and of a plain pickle.
+_HEAD_BYTES, _TAIL_BYTES, _PICKLE_SAMPLE_BYTES = 512, 128, 2**16
+# A file that is shorter than the first has no format at all, and than the second no weights.
+_SMALLEST_FILE, _SMALLEST_WEIGHT_FILE = 16, 64
+# A pre-zip torch file starts with a pickle of its magic number, which ends within this many bytes.
+_LEGACY_HEAD_BYTES = 32
+# A safetensors file starts with its header's length in 8 bytes, whose top three are zero, and `{`.
+_SAFETENSORS_MAGIC, _SAFETENSORS_MAGIC_AT = b"\0\0\0{", 5
+_TAR_MAGIC, _TAR_MAGIC_AT = b"ustar", 257
 
 _SAVE_STATE_DICT = "Load it with the tool that wrote it and save a PyTorch state dict."
 _UNPACK = "Unpack it, and give the checkpoint inside."
 _DOWNLOAD_AGAIN = "The download failed; check the address and the credentials, and fetch it again."
+# What a file may start with, what it then is, and what the user can do about it.
 _OTHER_FORMATS: list[tuple[tuple[bytes, ...], str, str]] = [
     ((b"GGUF",), "a GGUF file", "Average the checkpoints that it came from, then convert again."),
     ((b"version https://git-lfs",), "a Git LFS pointer", "Run `git lfs pull` to get the file."),
@@ -26,7 +38,8 @@ _OTHER_FORMATS: list[tuple[tuple[bytes, ...], str, str]] = [
     ((b"\x80",), "a plain pickle, not a file from torch.save", _SAVE_STATE_DICT),
     ((b"\x08",), "probably an ONNX model", "Average the checkpoints, then export again."),
 ]
-OTHER_FRAMEWORKS = (b"GGUF", b"\x89HDF")
+_OTHER_FRAMEWORK_MAGICS = (b"GGUF", b"\x89HDF")
+# The starts of pointers and error pages, which a failed download leaves under the file's name.
 _IN_PLACE_OF_A_FILE = (
     b"version https://git-lfs",
     b"/annex/objects",
@@ -40,68 +53,71 @@ class OtherFormatError(InputError):
     """A sound file holds weights in a format that is not read."""
 
 
-def head_of(source: Source) -> bytes:
-    """The first bytes of a file, which tell its format."""
-    return source.read(0, min(source.size, 512))
+def _head_of(source: Source) -> bytes:
+    """Return the first bytes of a file, which tell its format."""
+    return source.read(0, min(source.size, _HEAD_BYTES))
 
 
-def is_broken(head: bytes) -> bool:
-    """Whether a file starts as what a failed save or download leaves."""
-    is_cut_short = b"PK\3\4".startswith(head) or (head.startswith(b"\x80") and len(head) < 32)
+def _is_broken(head: bytes) -> bool:
+    """Whether a file looks like what a failed save or download leaves."""
+    is_cut_short_zip = ZIP_MAGIC.startswith(head)
+    is_cut_short_pickle = head.startswith(pickle.PROTO) and len(head) < _LEGACY_HEAD_BYTES
     is_pointer = head.lstrip().lower().startswith(_IN_PLACE_OF_A_FILE)
-    return is_cut_short or is_pointer
+    return is_cut_short_zip or is_cut_short_pickle or is_pointer
 
 
-def is_text(head: bytes) -> bool:
+def _is_text(head: bytes) -> bool:
     """Whether a file starts with text, other than a pointer or an error page."""
     try:
+        # The head may end in the middle of a character.
         text = codecs.getincrementaldecoder("utf-8")().decode(head)
     except UnicodeDecodeError:
         return False
     has_controls = any(character < " " and character not in "\t\n\r" for character in text)
-    return not has_controls and not is_broken(head)
+    return not has_controls and not _is_broken(head)
 
 
-def _container(head: bytes) -> str | None:
-    """Which of the containers that we read starts with these bytes, if any."""
-    if head.startswith(b"PK\3\4"):
+def _format_of(head: bytes) -> str | None:
+    """Return which of the formats that we read starts with these bytes, if any."""
+    if head.startswith(ZIP_MAGIC):
         return "zip"
-    if head.startswith(b"\x80") and torch_read.LEGACY_MAGIC in head[:32]:
+    if head.startswith(pickle.PROTO) and torch_read.LEGACY_MAGIC in head[:_LEGACY_HEAD_BYTES]:
         return "legacy"
-    return "safetensors" if head[5:9] == b"\0\0\0{" else None
+    return "safetensors" if head.startswith(_SAFETENSORS_MAGIC, _SAFETENSORS_MAGIC_AT) else None
 
 
 def looks_like_checkpoint(source: Source) -> bool:
     """Whether a file starts as a torch, safetensors or pt2 file does."""
-    return _container(head_of(source)) is not None
+    return _format_of(_head_of(source)) is not None
 
 
 def read_file(source: Source) -> Checkpoint:
-    """Index a file; it may turn out to hold no weights."""
+    """Return the checkpoint in a file, which may have no weights. Raise for any other format."""
     with parsing(source.name):
         checkpoint = _read(source)
-        refuse_placeholders(checkpoint)
+        refuse_zero3_placeholders(checkpoint)
     return checkpoint
 
 
 def _read(source: Source) -> Checkpoint:
-    head = head_of(source)
-    match _container(head):
+    head = _head_of(source)
+    match _format_of(head):
         case "zip":
             return _read_zip(ZipReader(source))
         case "legacy":
             return torch_read.read_legacy(source)
         case "safetensors":
             return safetensors_file.read(source)
-    if len(head) < 16:
+    if len(head) < _SMALLEST_FILE:
         raise damaged(source.name, f"it has only {len(head)} bytes")
-    if head[257:262] == b"ustar":
+    if head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT):
         raise InputError(f"{source.name} is a tar archive. {_UNPACK}")
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
     for starts, what, remedy in _OTHER_FORMATS:
         if text.startswith(starts):
             raise InputError(f"{source.name} is {what}. {remedy}")
-    if not any(head[8:]):  # space that was set aside, and never written
+    # The space was allocated and never written, except perhaps for a safetensors header's length.
+    if not any(head[8:]):
         raise damaged(source.name, "it starts with zeros")
     raise InputError(
         f"{source.name} is not a torch, safetensors or pt2 file, or its start is damaged. "
@@ -125,28 +141,23 @@ def _read_zip(archive: ZipReader) -> Checkpoint:
     raise NoWeightsError(f"{name} is a zip archive that torch.save did not write. {_UNPACK}")
 
 
-_SMALLEST_WEIGHT_FILE = 64
-_PICKLE_SAMPLE = 2**16
-_ZIP_TAIL = 128
-
-
 class FileRole(enum.Enum):
     """What becomes of a file that is not averaged."""
 
-    # A config, a tokenizer or the like: copied.
+    # A config, a tokenizer or the like. It is copied.
     SIDECAR = enum.auto()
-    # Needed only to resume training.
+    # A file that is needed only to resume training, such as the optimizer's.
     TRAINING_STATE = enum.auto()
-    # Data that might be weights: copied, and named in a notice.
+    # Data that might be weights. It is copied, and named in a notice.
     ARRAYS = enum.auto()
-    # Weights that cannot be averaged, and that a loader could take for the average: left out.
+    # Weights that cannot be averaged. They are left out, lest a loader take them for the result.
     STALE = enum.auto()
 
 
 def examine(folder: Folder, name: str) -> Checkpoint | FileRole:
-    """Index a file that holds weights, or say what else it is. Raises if weights are damaged.
+    """Return the checkpoint in a folder's file, or else the file's role. Raise if it is damaged.
 
-    Where the name settles it, the file is not opened.
+    If the name settles the role, the file is not opened.
     """
     if filenames.is_for_resuming(name):
         return FileRole.TRAINING_STATE
@@ -159,15 +170,15 @@ def examine(folder: Folder, name: str) -> Checkpoint | FileRole:
         return FileRole.STALE if filenames.is_other_framework(name) else FileRole.SIDECAR
     source = folder.file(name)
     if looks_like_checkpoint(source):
-        return _examine_container(source, name)
+        return _examine_checkpoint_file(source, name)
     if not name.endswith(".safetensors") and (role := _role_by_content(source, name)):
         return role
     if named_as_weights:
-        return read_file(source)  # raises, and says what is wrong with it
+        return read_file(source)  # this raises, and says what is wrong with the file
     return FileRole.SIDECAR if filenames.may_be_tokenizer(name) else FileRole.ARRAYS
 
 
-def _examine_container(source: Source, name: str) -> Checkpoint | FileRole:
+def _examine_checkpoint_file(source: Source, name: str) -> Checkpoint | FileRole:
     """Examine a file that starts as a zip, a torch file or a safetensors file does."""
     try:
         found = read_file(source)
@@ -184,16 +195,16 @@ def _examine_container(source: Source, name: str) -> Checkpoint | FileRole:
 
 
 def _role_by_content(source: Source, name: str) -> FileRole | None:
-    """The role of a file that is sound, though not a checkpoint. None if it may be a broken one."""
-    head = head_of(source)
+    """Return the role of a file that is no checkpoint, or None if it may be a broken one."""
+    head = _head_of(source)
     if filenames.is_other_framework(name):
         return FileRole.STALE
-    if is_text(head):
+    if _is_text(head):
         return FileRole.SIDECAR
-    if head.startswith(b"\x80") and source.read(source.size - 1, 1) == b".":  # a whole pickle
-        sample = source.read(0, min(source.size, _PICKLE_SAMPLE))
+    if head.startswith(pickle.PROTO) and source.read(source.size - 1, 1) == pickle.STOP:
+        sample = source.read(0, min(source.size, _PICKLE_SAMPLE_BYTES))
         return FileRole.ARRAYS if b"torch" in sample or b"numpy" in sample else FileRole.SIDECAR
-    if head.startswith(OTHER_FRAMEWORKS):
+    if head.startswith(_OTHER_FRAMEWORK_MAGICS):
         return FileRole.STALE
     if name.endswith(".bin") and not _is_broken_bin(source, head):  # any program's own data
         return FileRole.STALE
@@ -202,7 +213,7 @@ def _role_by_content(source: Source, name: str) -> FileRole | None:
 
 def _is_broken_bin(source: Source, head: bytes) -> bool:
     """Whether a `.bin` of no known format is a stub, all zeros, or a zip with a broken start."""
-    if len(head) < _SMALLEST_WEIGHT_FILE or is_broken(head):
+    if len(head) < _SMALLEST_WEIGHT_FILE or _is_broken(head):
         return True
-    tail = source.read(max(0, source.size - _ZIP_TAIL), min(source.size, _ZIP_TAIL))
-    return b"PK\5\6" in tail or not any(head + tail)
+    tail = source.read(max(0, source.size - _TAIL_BYTES), min(source.size, _TAIL_BYTES))
+    return ZIP_END_MAGIC in tail or not any(head + tail)

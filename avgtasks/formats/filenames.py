@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 _WEIGHT_SUFFIX = re.compile(r"\.(pt|pth|pt2|ckpt|bin|safetensors)(\.tar)?$", re.I)
 _STATE = r"(optimi[sz]er|optim|(lr_)?scheduler|scaler|sampler|rng|random)(_states?|_state_dict)?"
-_COUNTED = r"(\d|[\W_]|epoch|step|iter|rank|state|dict|last|latest|best|final)*"
+_COUNTER_SUFFIX = r"(\d|[\W_]|epoch|step|iter|rank|state|dict|last|latest|best|final)*"
 # `random_crop.pt` is a model; `rng_state_0.pth` and `epoch_3_optimizer.pt` are not.
 _TRAINING_STATE = re.compile(
-    rf"^({_STATE}|training_args){_COUNTED}$"
+    rf"^({_STATE}|training_args){_COUNTER_SUFFIX}$"
     rf"|^(?!.*model).*(\d|last|latest|best|final)[\W_]{_STATE}$|optim_states",
     re.I,
 )
 _TRAINERS_LOGS = ("trainer_state.json", "events.out.")
+# The sets below hold suffixes, without their dots.
 _PLAIN_DATA = set(
     "json jsonl yaml yml toml ini cfg xml html md rst txt log csv tsv jinja py sh ipynb pdf "
     "png jpg jpeg gif bmp webp tif tiff svg wav flac mp3 ogg mp4 avi wandb parquet arrow".split()
@@ -32,7 +33,7 @@ _RANK = re.compile(r"(rank[_-]?|consolidated\.)(\d+)", re.I)
 
 
 def stem(name: str) -> str:
-    """The name without a suffix such as `.pt` or `.pth.tar`."""
+    """Return a name without a suffix such as `.pt` or `.pth.tar`."""
     return _WEIGHT_SUFFIX.sub("", name)
 
 
@@ -42,7 +43,7 @@ def has_weight_suffix(name: str) -> bool:
 
 
 def is_training_state(name: str) -> bool:
-    """Whether a name is that of an optimizer's, a scheduler's or a like file."""
+    """Whether a name is that of a file with the state of an optimizer, a scheduler or the like."""
     return bool(_TRAINING_STATE.search(stem(name)))
 
 
@@ -77,11 +78,13 @@ def is_leftover(name: str) -> bool:
 
 
 def is_other_framework(name: str) -> bool:
-    """Whether a name is that of weights which we cannot read, if its content agrees."""
-    # As in `model.onnx.data`, `model.pt.gz` and TensorFlow's `model.ckpt.index`.
-    is_derived = any(has_weight_suffix(f"x.{s}") for s in _suffixes(name)[:-1])
-    is_derived &= not has_weight_suffix(name)
-    return is_derived or not _OTHER_FRAMEWORKS.isdisjoint(_suffixes(name)[-2:])
+    """Whether a name suggests weights in a format that we cannot read."""
+    suffixes = _suffixes(name)
+    # As in `model.pt.gz`, and in TensorFlow's `model.ckpt.index`.
+    has_inner_weight_suffix = any(has_weight_suffix(f"x.{suffix}") for suffix in suffixes[:-1])
+    if has_inner_weight_suffix and not has_weight_suffix(name):
+        return True
+    return not _OTHER_FRAMEWORKS.isdisjoint(suffixes[-2:])  # two, for `model.onnx.data`
 
 
 def may_be_tokenizer(name: str) -> bool:
@@ -96,7 +99,7 @@ def promises_other_format(name: str) -> bool:
 
 
 def rank_siblings(paths: Sequence[str]) -> list[str]:
-    """Paths that differ only in a rank number, and so hold pieces of one model."""
+    """Return some paths that differ only in a rank number, and so hold pieces of one model."""
     groups = defaultdict(set)
     for path in paths:
         groups[_RANK.sub(r"\1", path)].add(path)
@@ -109,16 +112,18 @@ def rank_siblings(paths: Sequence[str]) -> list[str]:
 
 
 def numbered_shards(paths: Sequence[str]) -> list[str]:
-    """Parts of one checkpoint that differ only in numbers which a program counted, as of ranks.
+    """Return some paths that seem to be numbered shards of one checkpoint, or an empty list.
 
-    Such numbers start at 0, are padded with zeros, or follow a word like `rank`.
+    They differ only in numbers that start at 0, are padded with zeros, or follow a word such as
+    `rank`.
     """
     groups = defaultdict(list)
     for path in paths:
         groups[re.sub(r"\d+", "0", path)].append(path)
     for pattern, group in groups.items():
-        places = zip(*(re.findall(r"\d+", path) for path in group), strict=True)
-        varying = [number for numbers in places if len(set(numbers)) > 1 for number in numbers]
-        if varying and (_SHARD_WORD.search(pattern) or any(n.startswith("0") for n in varying)):
+        columns = zip(*(re.findall(r"\d+", path) for path in group), strict=True)
+        varying = [number for column in columns if len(set(column)) > 1 for number in column]
+        has_leading_zero = any(number.startswith("0") for number in varying)
+        if varying and (has_leading_zero or _SHARD_WORD.search(pattern)):
             return group
     return []

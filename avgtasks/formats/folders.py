@@ -1,4 +1,8 @@
-"""Reading a folder as one checkpoint: each file in its tree is a part, or has another role."""
+"""Reading a folder as one checkpoint.
+
+Each weight file, Hugging Face folder and distributed checkpoint in it is a part, and the parts make
+one set of weights together. Every other file has a `FileRole`.
+"""
 
 import dataclasses
 import functools
@@ -14,16 +18,20 @@ from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.source import Folder
 from avgtasks.storage.walk import walk
 
+FORMAT = "folder of parts"
+# A notice lists at most this many of the files that were left out.
+_MOST_LISTED = 20
+
 
 def read(root: Folder) -> Checkpoint:
-    """Index every weight file, Hugging Face folder and distributed checkpoint in a tree."""
-    tree = _Tree()
-    for prefix, folder in walk(root, tree.subfolders):
-        tree.add(prefix, folder)
-    return tree.as_checkpoint(root)
+    """Return the checkpoint that all the parts in and below a folder make."""
+    contents = _FolderContents()
+    for prefix, folder in walk(root, contents.subfolders):
+        contents.add(prefix, folder)
+    return contents.as_checkpoint(root)
 
 
-class _Tree:
+class _FolderContents:
     """The parts and the other files that have been found so far, by their paths from the root."""
 
     def __init__(self) -> None:
@@ -32,9 +40,9 @@ class _Tree:
         self._others: dict[FileRole, list[str]] = defaultdict(list)
 
     def subfolders(self, prefix: str, folder: Folder) -> list[str]:
-        """The subfolders to look into."""
+        """Return the subfolders to look into. Note those that hold other copies of a model."""
         names = [name for name in folder.folders if not name.startswith((".", "__pycache__"))]
-        if not huggingface.is_hub(folder):
+        if not huggingface.is_model_folder(folder):
             return names
         self._others[FileRole.STALE] += [
             f"{prefix}{n}/" for n in names if huggingface.is_trainers_copy(n)
@@ -43,7 +51,7 @@ class _Tree:
 
     def add(self, prefix: str, folder: Folder) -> None:
         """Take in the files of one folder."""
-        roles = self._add_whole_folder(prefix.rstrip("/"), folder)
+        roles = self._add_folder_as_part(prefix.rstrip("/"), folder)
         part = self._parts.get(prefix.rstrip("/"))
         sidecars = {}
         for name in folder.files:
@@ -61,10 +69,10 @@ class _Tree:
         if part:
             part.sidecars = sidecars
 
-    def _add_whole_folder(self, path: str, folder: Folder) -> dict[str, FileRole | None]:
-        """Add the part that a folder's files make together, if any.
+    def _add_folder_as_part(self, path: str, folder: Folder) -> dict[str, FileRole | None]:
+        """Add the part that a folder's files make together, if they make one.
 
-        Returns the role of each file that this settles: None for those of the part.
+        Return the role of each file that this settles, which is None for the part's own files.
         """
         if pieces := dcp.own_files(folder):
             is_state = path != ROOT and filenames.is_training_state(path.rpartition("/")[2])
@@ -72,7 +80,7 @@ class _Tree:
                 return dict.fromkeys(pieces, FileRole.TRAINING_STATE)
             self._parts[path] = part
             return dict.fromkeys(pieces)
-        if not huggingface.is_hub(folder):
+        if not huggingface.is_model_folder(folder):
             huggingface.require_whole_sets(folder)
             return {}
         if not (
@@ -98,14 +106,14 @@ class _Tree:
             raise
 
     def as_checkpoint(self, root: Folder) -> Checkpoint:
-        """The checkpoint that all of this makes. It has no sections if there are no weights."""
+        """Return the checkpoint that was found. It has no sections if there are no weights."""
         parts = dict(self._parts)
         # A sampler may save a file of integers, and a trainer may export each checkpoint.
         self._set_aside(parts, lambda part: not _has_floats(part), FileRole.ARRAYS)
         self._set_aside(parts, lambda part: part.format == pt2.FORMAT, FileRole.STALE)
         tree = Checkpoint(root.name, "folder", {}, [])
         if not parts:
-            self._explain_stale()
+            self._raise_for_other_format()
         elif list(parts) == [ROOT]:
             tree = dataclasses.replace(parts[ROOT], passed_over=[])
         else:
@@ -125,7 +133,7 @@ class _Tree:
         is_doubtful: Callable[[Checkpoint], bool],
         role: FileRole,
     ) -> None:
-        """Give doubtful files a role instead of a place among the parts, unless all are such."""
+        """Move doubtful files out of `parts` and give them a role, unless no part would be left."""
         paths = [p for p, part in parts.items() if p in self._openers and is_doubtful(part)]
         if len(paths) < len(parts):
             self._others[role] += paths
@@ -135,8 +143,8 @@ class _Tree:
     def _with_role(self, role: FileRole) -> dict[str, Opener]:
         return {path: self._openers[path] for path in self._others[role]}
 
-    def _explain_stale(self) -> None:
-        """Where the only weights are in a format that we do not read, raise the error for that."""
+    def _raise_for_other_format(self) -> None:
+        """Raise the error that names a file's format, if it is named as weights and unreadable."""
         for path in self._others[FileRole.STALE]:
             if filenames.has_weight_suffix(path):
                 file_types.read_file(self._openers[path]())
@@ -151,13 +159,10 @@ def _has_floats(part: Checkpoint) -> bool:
     )
 
 
-FORMAT = "folder of parts"
-
-
 def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
-    """The tree with these parts, and with the weights and the description that follow from them.
+    """Return a copy of `tree` with these parts, and with their weights and descriptions.
 
-    A lone part lends the tree its sections, so its weights are named as if it were given itself.
+    If there is only one part, its weights keep the names that they have when it is opened alone.
     """
     members = list(parts.values())
     lone = members[0] if len(members) == 1 else None
@@ -167,7 +172,7 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
         tree,
         parts=dict(parts),
         format=model.format if model else FORMAT,
-        sections=lone.sections if lone else _sections(parts),
+        sections=lone.sections if lone else _joined_sections(parts),
         sources=[source for part in members for source in part.sources],
         verified=all(part.verified for part in members),
         counters={name: count for part in members for name, count in part.counters.items()},
@@ -188,11 +193,13 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
 
 
 def section_paths(parts: Mapping[str, Checkpoint]) -> dict[str, SectionPath]:
-    """The path that each part's sections start with: its own, without a suffix such as `.pt`."""
-    names = {path: path for path in parts} | _names_of_sets(parts)
+    """Return the path that each part's sections start with: its own, less a suffix like `.pt`."""
+    names = {path: path for path in parts} | _names_of_shard_sets(parts)
     uses = Counter(map(filenames.stem, set(names.values())))
-    root = parts[ROOT].sections if ROOT in parts else {}
-    taken = {_first_word(key) for inner, weights in root.items() for key in (*inner, *weights)}
+    root_sections = parts[ROOT].sections if ROOT in parts else {}
+    taken = {
+        _first_word(key) for inner, weights in root_sections.items() for key in (*inner, *weights)
+    }
     found: dict[str, SectionPath] = {}
     for path, name in names.items():
         stem = filenames.stem(name)
@@ -200,13 +207,15 @@ def section_paths(parts: Mapping[str, Checkpoint]) -> dict[str, SectionPath]:
             found[path] = ()
         elif _first_word(stem) in taken:  # its weights' names could clash with the root model's
             found[path] = (f"./{name}",)
+        elif uses[stem] > 1:  # only the suffix tells it from another part
+            found[path] = tuple(name.split("/"))
         else:
-            found[path] = tuple((stem if uses[stem] == 1 else name).split("/"))
+            found[path] = tuple(stem.split("/"))
     return found
 
 
-def _names_of_sets(parts: Mapping[str, Checkpoint]) -> dict[str, str]:
-    """One name for the files `x-1-of-N` to `x-N-of-N`, if they share out one state dict's keys."""
+def _names_of_shard_sets(parts: Mapping[str, Checkpoint]) -> dict[str, str]:
+    """Map the files `x-1-of-N` to `x-N-of-N` to one name, if no two of them have the same key."""
     sets = defaultdict(list)
     for shard in filter(None, map(filenames.SHARD.fullmatch, parts)):
         sets[shard["before"] + shard["after"]].append(shard.string)
@@ -224,11 +233,12 @@ def _first_word(name: str) -> str:
     return name.partition(".")[0].partition("/")[0]
 
 
-def _sections(parts: Mapping[str, Checkpoint]) -> dict[SectionPath, dict[str, Weight]]:
+def _joined_sections(parts: Mapping[str, Checkpoint]) -> dict[SectionPath, dict[str, Weight]]:
+    """Return the sections of all parts, each below the path of its part."""
     sections: dict[SectionPath, dict[str, Weight]] = {}
     for path, start in section_paths(parts).items():
         for inner_path, weights in parts[path].sections.items():
-            # A part's own wrapper (`model`) is no part of the weights' names.
+            # The key that wraps a part's only section, such as `model`, stays out of the names.
             is_wrapper = len(parts[path].sections) == 1
             section = sections.setdefault(start if is_wrapper else (*start, *inner_path), {})
             if twice := section.keys() & weights.keys():
@@ -241,18 +251,21 @@ def _sections(parts: Mapping[str, Checkpoint]) -> dict[SectionPath, dict[str, We
 
 
 def require_same_parts(checkpoints: Sequence[Checkpoint]) -> None:
-    """Raise if two trees have their weights at different paths. A suffix makes no difference."""
+    """Raise if two folders have their weights at different paths. A suffix makes no difference."""
     *older, newest = checkpoints
     expected = _paths_by_section(newest)
     for other in older:
         found = _paths_by_section(other)
         if not (found and expected) or len(found) == len(expected) == 1:
-            continue  # their keys will tell
+            continue  # comparing their keys gives a better message
         for having, lacking, own, theirs in (
             (newest, other, expected, found),
             (other, newest, found, expected),
         ):
-            if missing := [path or "the top folder" for s, path in own.items() if s not in theirs]:
+            missing = [
+                path or "the top folder" for section, path in own.items() if section not in theirs
+            ]
+            if missing:
                 raise MismatchError(
                     f"{having.name} has weights in {listing(missing)}, and {lacking.name} has "
                     "none there that can be read. Leave out the checkpoint that differs, or "
@@ -266,12 +279,14 @@ def _paths_by_section(checkpoint: Checkpoint) -> dict[SectionPath, str]:
 
 
 def left_out_notices(checkpoints: Sequence[Checkpoint]) -> list[str]:
-    """The notice, if one is needed, that names the weights which no output gets."""
+    """Return a notice that names the weights which no output gets, if there are any."""
     *older, newest = checkpoints
     paths = list(newest.left_out)
-    kinds = {re.sub(r"\d+", "", path) for path in paths}  # `global_step9` speaks for `global_step8`
+    # The newest one's `global_step9` stands for an older one's `global_step8`.
+    kinds = {re.sub(r"\d+", "", path) for path in paths}
     others = (path for found in older for path in found.left_out)
     paths += dict.fromkeys(path for path in others if re.sub(r"\d+", "", path) not in kinds)
     if not paths:
         return []
-    return [f"Left out, as other copies of weights or in another format: {listing(paths, 20)}."]
+    names = listing(paths, _MOST_LISTED)
+    return [f"Left out, as other copies of weights or in another format: {names}."]

@@ -1,4 +1,4 @@
-"""Hugging Face folders: models, sharded or not, and PEFT adapters."""
+"""Reading and writing Hugging Face folders: models, sharded or not, and PEFT adapters."""
 
 import json
 import re
@@ -21,23 +21,23 @@ _WEIGHTS = re.compile(
     r"(?P<base>adapter_model|diffusion_pytorch_model|pytorch_model|model)(?P<variant>\.\w+)?"
     r"(?P<shard>-\d+-of-\d+)?\.(?P<suffix>safetensors|bin)(?P<index>\.index(\.\w+)?\.json)?"
 )
-# What trainers and publishers keep beside a model: other checkpoints, or it in their own layout.
+# What trainers and publishers keep beside a model: other checkpoints, or a copy in another layout.
 _TRAINERS_COPY = re.compile(
     r"checkpoint-.*|global_step.*|pytorch_model_fsdp.*|sharded|original|consolidated([.-].*)?"
 )
 
 
 def _weight_names(folder: Folder) -> list[re.Match[str]]:
-    """The parsed names of a folder's weight files and shard indexes."""
+    """Return the parsed names of a folder's weight files and shard indexes."""
     return [match for match in map(_WEIGHTS.fullmatch, folder.files) if match]
 
 
 def _precedence(name: re.Match[str]) -> tuple[bool, bool, bool, str]:
-    """Sorts files in the order in which from_pretrained looks for them."""
+    """Return a key that sorts files in the order in which `from_pretrained` looks for them."""
     return bool(name["shard"]), bool(name["variant"]), name["suffix"] == "bin", name["index"] or ""
 
 
-def is_hub(folder: Folder) -> bool:
+def is_model_folder(folder: Folder) -> bool:
     """Whether a folder has Hugging Face's weight files, with a config or in shards."""
     described = CONFIG in folder.entries or ADAPTER_CONFIG in folder.entries
     return any(described or match["index"] or match["shard"] for match in _weight_names(folder))
@@ -55,32 +55,36 @@ def is_copy(name: str) -> bool:
 
 
 def own_files(model: Checkpoint) -> list[str]:
-    """The names of the weight files and the index that a model was read from."""
+    """Return the names of the weight files and the index that a model was read from."""
     names = (source.name.rpartition("/")[2] for source in model.sources)
     return [name for name in names if name not in (CONFIG, ADAPTER_CONFIG)]
 
 
 def _whole_set(folder: Folder, shard: re.Match[str]) -> list[str]:
-    """The names in a shard's set, `1-of-N` to `N-of-N`. Raises if one is missing."""
-    same = shard.group("before", "count", "after")
+    """Return the names in a shard's set, `1-of-N` to `N-of-N`. Raise if one is missing."""
     matches = filter(None, map(filenames.SHARD.fullmatch, folder.files))
-    names = [match.string for match in matches if match.group("before", "count", "after") == same]
+    names = [match.string for match in matches if _set_of(match) == _set_of(shard)]
     if len(names) < int(shard["count"]):
         raise damaged(folder.name, f"it has only {len(names)} of the shards like {shard.string!r}")
     return sorted(names)
 
 
+def _set_of(shard: re.Match[str]) -> tuple[str, ...]:
+    """Return what the names of all shards in one set have in common."""
+    return shard.group("before", "count", "after")
+
+
 def require_whole_sets(folder: Folder) -> None:
     """Raise if a folder has only some of a numbered set of weight files."""
-    matches = filter(
-        None, map(filenames.SHARD.fullmatch, filter(filenames.is_weight_file, folder.files))
-    )
-    for shard in {match.group("before", "count", "after"): match for match in matches}.values():
+    weight_files = filter(filenames.is_weight_file, folder.files)
+    shards = filter(None, map(filenames.SHARD.fullmatch, weight_files))
+    one_of_each_set = {_set_of(shard): shard for shard in shards}
+    for shard in one_of_each_set.values():
         _whole_set(folder, shard)
 
 
 def read(folder: Folder) -> Checkpoint:
-    """Index the weights that from_pretrained would load, and read their config."""
+    """Return the weights that `from_pretrained` would load from a folder, with their config."""
     main = min(_weight_names(folder), key=_precedence)
     sources, weight_map, names = [], {}, [main.string]
     if main["index"]:
@@ -111,17 +115,16 @@ def read(folder: Folder) -> Checkpoint:
     found.verified = all(file.verified for file in files)
     found.is_average = all(file.is_average for file in files)
     for file in files:
-        found.passed_over += [
-            *file.passed_over,
-            *(".".join(path) for path in file.sections if path),
-        ]
-    description = ADAPTER_CONFIG if base == "adapter_model" else CONFIG
-    if description in folder.entries:
-        sources.append(folder.file(description))
+        # from_pretrained reads only the top level of a file.
+        nested_sections = [".".join(path) for path in file.sections if path]
+        found.passed_over += file.passed_over + nested_sections
+    config_name = ADAPTER_CONFIG if base == "adapter_model" else CONFIG
+    if config_name in folder.entries:
+        sources.append(folder.file(config_name))
         config = read_json(sources[-1])
         if config.get("quantization_config"):
             raise quantised_error(folder.name, "quantization_config")
-        if description == CONFIG:
+        if config_name == CONFIG:
             found.config = config
         else:
             found.adapter_config = config
@@ -135,7 +138,10 @@ def write(
     placeholders: Mapping[StoredTensor, Placeholder],
     weights: Mapping[str, Placeholder | ExtraState],
 ) -> set[str]:
-    """Lay out the weights as the newest input shards them; return the paths of the configs."""
+    """Lay out the weights in the newest input's shards, and write the config and the index.
+
+    Return the paths of those JSON files.
+    """
     shard_of = {placeholders[tensor]: name for tensor, name in newest.shards.items()}
     shards: dict[str, dict[str, Placeholder | ExtraState]] = defaultdict(dict)
     for key, weight in weights.items():
@@ -146,7 +152,8 @@ def write(
 
     documents: dict[str, Any] = {}
     if len(shards) > 1:
-        documents[f"{min(shards).partition('-')[0]}.safetensors.index.json"] = {
+        base = min(shards).partition("-")[0]
+        documents[f"{base}.safetensors.index.json"] = {
             "metadata": {"total_size": sum(placeholder.region.nbytes for placeholder in shard_of)},
             "weight_map": {key: name for name, members in shards.items() for key in members},
         }

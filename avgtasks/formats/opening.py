@@ -24,16 +24,19 @@ _IN_MLFLOW_MODEL = (
 def describes_itself(folder: Folder) -> bool:
     """Whether a folder's files mark it as one checkpoint: distributed, MLflow or Hugging Face."""
     has_manifest = MLMODEL in folder.entries or "model_index.json" in folder.entries
-    return has_manifest or bool(dcp.own_files(folder)) or huggingface.is_hub(folder)
+    return has_manifest or bool(dcp.own_files(folder)) or huggingface.is_model_folder(folder)
 
 
 def weight_files(folder: Folder) -> list[str]:
-    """The files in a folder whose names suggest weights."""
+    """Return the files in a folder whose names suggest weights."""
     return [name for name in folder.files if filenames.is_weight_file(name)]
 
 
 def open_checkpoint(item: Source | Folder) -> Checkpoint:
-    """Index a file or a folder, reading no tensor data. Raises if it holds no weights."""
+    """Return the checkpoint in a file or a folder, reading no tensor data.
+
+    Raise NoWeightsError if it holds no weights.
+    """
     with parsing(item.name):
         checkpoint = read_file(item) if isinstance(item, Source) else _read_folder(item)
     if not checkpoint.sections:
@@ -43,10 +46,12 @@ def open_checkpoint(item: Source | Folder) -> Checkpoint:
         )
     weights = (weight for section in checkpoint.sections.values() for weight in section.values())
     tensors = [weight for weight in weights if isinstance(weight, StoredTensor)]
-    # Twice, since a sound file may hold a flat buffer and also views of its pieces.
-    sound = 2 * sum(source.size for source in checkpoint.sources)
-    if sum(tensor.nbytes for tensor in tensors) > sound:  # cheaper than telling the ties
-        growth = expanded_bytes(tensors) - sound
+    # Broadcasting lets a small file describe huge tensors. Twice its size is normal, since a file
+    # may hold a flat buffer and also views of its pieces.
+    plausible_bytes = 2 * sum(source.size for source in checkpoint.sources)
+    # This sum counts tied tensors more than once, but is much cheaper than finding them.
+    if sum(tensor.nbytes for tensor in tensors) > plausible_bytes:
+        growth = expanded_bytes(tensors) - plausible_bytes
         limits.check(item.name, "the size of its broadcast tensors", growth, limits.EXPANDED_BYTES)
     return checkpoint
 
@@ -57,7 +62,8 @@ def _read_folder(folder: Folder) -> Checkpoint:
     tree = folders.read(folder)
     if len(tree.parts) != 1:
         return tree
-    # An MLflow model and an exported program stand for themselves, as neither can be mirrored.
+    # If the only part is an MLflow model or an exported program, the folder around it is dropped,
+    # since an output cannot have the same layout anyway.
     ((path, part),) = tree.parts.items()
     for name in path.split("/")[:-1]:
         folder = folder.folder(name)
@@ -67,7 +73,7 @@ def _read_folder(folder: Folder) -> Checkpoint:
 
 
 def _read_mlflow_model(folder: Folder) -> Checkpoint:
-    """Index the weights inside an MLflow model, wherever its flavor keeps them."""
+    """Return the checkpoint inside an MLflow model, wherever its flavor keeps it."""
     # Hugging Face's Trainer logs each checkpoint as the one artifact of an empty model.
     artifacts = folder.folder("artifacts").entries if "artifacts" in folder.folders else ()
     for path in (*_IN_MLFLOW_MODEL, *(f"artifacts/{name}" for name in artifacts)):
@@ -91,7 +97,7 @@ def _read_mlflow_model(folder: Folder) -> Checkpoint:
 
 
 def _components(model: Folder) -> dict[str, Opener]:
-    """The files of the tokenizer and the processors, which the transformers flavor keeps apart."""
+    """Return the tokenizer's and processors' files, which the transformers flavor keeps apart."""
     if "components" not in model.folders:
         return {}
     components = model.folder("components")

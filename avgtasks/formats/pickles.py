@@ -1,7 +1,10 @@
-"""Pickles as data. Nothing that a pickle names is imported or called.
+"""Reading and writing pickles as data. Nothing that a pickle names is imported or called.
 
-Classes and functions become `Global`s, and calls of them become `PickledCall` records, which can be
-pickled again in their original form.
+Classes and functions become `Global`s, and calls of them become `PickledCall`s. These stand-ins can
+be pickled again in their original form.
+
+Only pickle's pure-Python classes can be changed in this way, and their names are private. They are
+all used here, and tests/formats/test_private_names.py fails if one is gone.
 """
 
 import io
@@ -16,8 +19,15 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 from avgtasks.utils import limits
 
+# The tables that give Python 3's names for the modules and classes of Python 2.
+_PYTHON_2 = vars(pickle)["_compat_pickle"]
+# torch.save's default. An older pickle is written again with it.
+DEFAULT_PROTOCOL = 2
+
 
 class _Callable:
+    """A stand-in that a pickle may call, which only records the call."""
+
     __slots__ = ()
 
     def __call__(self, *args: Any) -> "PickledCall":
@@ -45,13 +55,11 @@ class Global(_Callable):
         return pkgutil.resolve_name, (f"{_PYTHON_2.IMPORT_MAPPING.get(module, module)}:{name}",)
 
 
-_PYTHON_2 = vars(pickle)["_compat_pickle"]
-
-
 class PickledCall(_Callable):
-    """A call that a pickle asks for, recorded instead of made.
+    """A call that a pickle asks for, which is recorded instead of made.
 
-    It is `maker(*args)`, or `maker.__new__(maker, *args, **kwargs)` if kwargs is not None.
+    It stands for `maker(*args)`, or for `maker.__new__(maker, *args, **kwargs)` if `kwargs` is not
+    None. What the pickle then does to the object is kept in `state`, `entries` and `appended`.
     """
 
     __slots__ = ("appended", "args", "entries", "kwargs", "maker", "state")
@@ -100,7 +108,7 @@ class PersistentRef:
 
 
 def _check_keys(keys: Iterable[Any]) -> None:
-    """Refuse deep keys: hashing one overflows the C stack, or takes for ever if widely shared."""
+    """Raise for deeply nested keys. Hashing one could overflow the C stack, or take for ever."""
     for key in keys:
         pending, containers = [key], 0
         while pending:
@@ -112,8 +120,8 @@ def _check_keys(keys: Iterable[Any]) -> None:
                     raise pickle.UnpicklingError("a key is nested too deeply")
 
 
-def _hashing(opcode: bytes, keys: slice) -> Callable[[Any], None]:
-    """The loader of an opcode that hashes `stack[keys]`, with those keys checked first."""
+def _with_checked_keys(opcode: bytes, keys: slice) -> Callable[[Any], None]:
+    """Return a loader for an opcode that hashes `stack[keys]`, which checks those keys first."""
     plain: Any = pickle._Unpickler.dispatch[opcode[0]]
 
     def load(self: Any) -> None:
@@ -124,7 +132,10 @@ def _hashing(opcode: bytes, keys: slice) -> Callable[[Any], None]:
 
 
 class InertUnpickler(pickle._Unpickler):
-    """Unpickles into stand-ins. Unlike the C one, it sizes no buffer from a number in the file."""
+    """An unpickler that makes stand-ins. `refer` makes the one for each persistent id.
+
+    Unlike pickle's C unpickler, it never allocates a buffer by a number that the file gives.
+    """
 
     stack: list[Any]
     read: Callable[[int], bytes]
@@ -160,22 +171,22 @@ class InertUnpickler(pickle._Unpickler):
         pickle.NEWOBJ[0]: _new,
         pickle.NEWOBJ_EX[0]: _new_with_keywords,
         pickle.BYTEARRAY8[0]: _bytearray,
-        pickle.SETITEM[0]: _hashing(pickle.SETITEM, slice(-2, -1)),
-        pickle.SETITEMS[0]: _hashing(pickle.SETITEMS, slice(0, None, 2)),
-        pickle.DICT[0]: _hashing(pickle.DICT, slice(0, None, 2)),
-        pickle.ADDITEMS[0]: _hashing(pickle.ADDITEMS, slice(None)),
-        pickle.FROZENSET[0]: _hashing(pickle.FROZENSET, slice(None)),
+        pickle.SETITEM[0]: _with_checked_keys(pickle.SETITEM, slice(-2, -1)),
+        pickle.SETITEMS[0]: _with_checked_keys(pickle.SETITEMS, slice(0, None, 2)),
+        pickle.DICT[0]: _with_checked_keys(pickle.DICT, slice(0, None, 2)),
+        pickle.ADDITEMS[0]: _with_checked_keys(pickle.ADDITEMS, slice(None)),
+        pickle.FROZENSET[0]: _with_checked_keys(pickle.FROZENSET, slice(None)),
     }
 
 
 def load(file: IO[bytes], refer: Callable[[Any], PersistentRef] = PersistentRef) -> tuple[Any, int]:
-    """The next pickle in a file, and its protocol."""
-    reader = InertUnpickler(file, refer)
-    return reader.load(), max(2, reader.proto)
+    """Return the next pickle in a file as stand-ins, and the protocol to write it again with."""
+    unpickler = InertUnpickler(file, refer)
+    return unpickler.load(), max(DEFAULT_PROTOCOL, unpickler.proto)
 
 
-class _Writer(pickle._Pickler):
-    """Pickles stand-ins as the names and calls that they were read from."""
+class _StandInPickler(pickle._Pickler):
+    """A pickler that writes stand-ins as the names and calls that they were read from."""
 
     write: Callable[[bytes], object]
     memo: dict[int, tuple[int, Any]]
@@ -187,7 +198,7 @@ class _Writer(pickle._Pickler):
         return self.identify(value) if isinstance(value, PersistentRef) else None
 
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
-        if type(value) is int or type(value) is bool:  # most are, and need none of the look-ups
+        if type(value) is int or type(value) is bool:  # most values are, and need no look-ups
             self.dispatch[type(value)](self, value)  # type: ignore[arg-type]
             return
         value = self.replacements.get(id(value), value)
@@ -197,9 +208,9 @@ class _Writer(pickle._Pickler):
             self.write(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode())
             self.memoize(value)
         elif isinstance(value, PickledCall):
-            self._save_foreign(value)
+            self._save_call(value)
 
-    def _save_foreign(self, value: PickledCall) -> None:
+    def _save_call(self, value: PickledCall) -> None:
         self.save(value.maker)
         self.save(value.args)
         if value.kwargs:
@@ -230,29 +241,59 @@ def dumps(
     replacements: Mapping[int, Any],
     identify: Callable[[PersistentRef], Any],
 ) -> bytes:
-    """Pickle a loaded tree in its original form, with some nodes (by `id`) replaced."""
+    """Pickle a loaded tree in its original form, with some nodes (by `id`) replaced.
+
+    `identify` returns the persistent id to write for each reference to a storage.
+    """
     file = io.BytesIO()
-    writer = _Writer(file, protocol)
+    writer = _StandInPickler(file, protocol)
     writer.replacements, writer.identify = replacements, identify
     writer.dump(root)
     return file.getvalue()
 
 
-_INT, _GET, _PUT = rb"(?:K.|M..|J....)", rb"(?:h.|j....)", rb"(?:q.|r....)"
-_TUPLE = rb"(?:(\))|(%s{1,3}[\x85-\x87]|\(%s+t)%s)" % (_INT, _INT, _PUT)
-# What protocol 2 has after the MARK that opens the arguments of `_rebuild_tensor_v2`:
-# ("storage", class, key, device, count), offset, shape, strides, requires_grad, OrderedDict().
-_CALL = re.compile(
-    rb"\((%b)(%b)X([\x01-\x09])\0\0\0(\d+)(%b)(%b)(%b)t%bQ" % (_GET, _GET, _PUT, _GET, _INT, _PUT)
-    + rb"(%b)%b%b([\x88\x89])(%b)\)R%bt%bR(%b)?" % (_INT, _TUPLE, _TUPLE, _GET, _PUT, _PUT, _PUT),
+# The rest of this file is a shortcut for torch's pickles, which spend about twenty opcodes on each
+# tensor. One regular expression matches them all. These are its parts, in protocol 2's opcodes:
+_INT = rb"(?:K.|M..|J....)"  # an integer of 1, 2 or 4 bytes
+_GET = rb"(?:h.|j....)"  # an object that is taken from the memo
+_PUT = rb"(?:q.|r....)"  # the last object is stored in the memo
+_INT_TUPLE = rb"%b{1,3}[\x85-\x87]|\(%b+t" % (_INT, _INT)
+# The arguments of `_rebuild_tensor_v2` after their opening MARK, and then the call itself.
+_TENSOR_CALL = re.compile(
+    b"".join(
+        [
+            # The storage's persistent id: ("storage", class, key, device, elements).
+            rb"\((?P<tag>%b)(?P<storage_class>%b)" % (_GET, _GET),
+            rb"X(?P<key_length>[\x01-\x09])\0\0\0(?P<key>\d+)(?P<key_put>%b)" % _PUT,
+            rb"(?P<device>%b)(?P<elements>%b)t%bQ" % (_GET, _INT, _PUT),
+            rb"(?P<offset>%b)" % _INT,
+            # An empty tuple has an opcode of its own, and is not stored in the memo.
+            rb"(?:(?P<no_shape>\))|(?P<shape>%b)%b)" % (_INT_TUPLE, _PUT),
+            rb"(?:(?P<no_strides>\))|(?P<strides>%b)%b)" % (_INT_TUPLE, _PUT),
+            rb"(?P<requires_grad>[\x88\x89])",
+            # The backward hooks, which are an empty OrderedDict.
+            rb"(?P<hooks_class>%b)\)R%b" % (_GET, _PUT),
+            rb"t%bR(?P<call_put>%b)?" % (_PUT, _PUT),
+        ]
+    ),
     re.DOTALL,
 )
-_KEY_LENGTH, _KEY, _KEY_MEMO, _CALL_MEMO = 3, 4, 5, 15
-_FORM_GROUPS = (1, 2, 6, 14, 7, 8, 9, 10, 11, 12, 13)
+_MEMO_GROUPS = ("tag", "storage_class", "device", "hooks_class")
+_NUMBER_GROUPS = (
+    "elements",
+    "offset",
+    "no_shape",
+    "shape",
+    "no_strides",
+    "strides",
+    "requires_grad",
+)
+_SHARED_GROUPS = _MEMO_GROUPS + _NUMBER_GROUPS
+_load_mark = InertUnpickler.dispatch[pickle.MARK[0]]
 
 
-class _Form(NamedTuple):
-    """All the arguments but the storage's key. Most of a model's tensors share a few forms."""
+class _SharedArguments(NamedTuple):
+    """A tensor's arguments except for its storage's key. Many tensors have the same ones."""
 
     refer: Callable[[Any], PersistentRef]
     tag: Any
@@ -260,78 +301,84 @@ class _Form(NamedTuple):
     device: Any
     hooks_class: Any
     elements: int
+    # The offset, the shape, the strides and `requires_grad`.
     layout: tuple[Any, ...]
 
 
 class _TensorCall(PickledCall):
-    """The same as the plain record of such a call, in a fifth of the memory."""
+    """The same as a plain `PickledCall` that rebuilds a tensor, in a fifth of the memory."""
 
-    __slots__ = ("_form", "_key")
+    __slots__ = ("_key", "_shared")
 
-    def __init__(self, maker: Global, form: _Form, key: str) -> None:
-        self.maker, self._form, self._key = maker, form, key
+    def __init__(self, maker: Global, shared: _SharedArguments, key: str) -> None:
+        self.maker, self._shared, self._key = maker, shared, key
         self.kwargs = self.state = self.entries = self.appended = None
 
     @property
     def args(self) -> tuple[Any, ...]:  # type: ignore[override]
-        form = self._form
-        storage = form.refer((form.tag, form.storage_class, self._key, form.device, form.elements))
-        return storage, *form.layout, PickledCall(form.hooks_class, ())
+        refer, tag, storage_class, device, hooks_class, elements, layout = self._shared
+        storage = refer((tag, storage_class, self._key, device, elements))
+        return storage, *layout, PickledCall(hooks_class, ())
 
 
 class _TorchUnpickler(InertUnpickler):
+    """An unpickler that takes each tensor in one step, if it is written in the usual way."""
+
     memo: dict[int, Any]
 
     def __init__(self, data: bytes, refer: Callable[[Any], PersistentRef]) -> None:
         self._data, self._file = data, io.BytesIO(data)
         super().__init__(self._file, refer)
-        self._forms: dict[tuple[bytes, ...], _Form] = {}
-        self.has_skipped = False
+        self._shared_by_opcodes: dict[tuple[bytes, ...], _SharedArguments] = {}
+        self.took_shortcut = False
 
-    def _mark(self) -> None:
-        maker = self.stack[-1] if self.stack and self.proto == 2 else None
+    def _load_mark_or_tensor(self) -> None:
+        maker = self.stack[-1] if self.stack and self.proto == DEFAULT_PROTOCOL else None
         is_tensor = isinstance(maker, Global) and maker.name == "_rebuild_tensor_v2"
-        match = _CALL.match(self._data, self._file.tell()) if is_tensor else None
-        if not (maker and match and len(match[_KEY]) == match[_KEY_LENGTH][0]):
-            _plain_mark(self)
+        match = _TENSOR_CALL.match(self._data, self._file.tell()) if is_tensor else None
+        if not (maker and match and len(match["key"]) == match["key_length"][0]):
+            _load_mark(self)
             return
-        self.has_skipped = True
-        parts = match.group(*_FORM_GROUPS)
-        form = self._forms.get(parts) or self._forms.setdefault(parts, self._form(*parts))
-        # A tied tensor refers to this key again. No pickler refers to the other parts.
-        key = self.memo[_index(match[_KEY_MEMO])] = _shared_text(match[_KEY])
-        self.stack[-1] = _TensorCall(maker, form, key)
-        if match[_CALL_MEMO]:
-            self.memo[_index(match[_CALL_MEMO])] = self.stack[-1]
+        self.took_shortcut = True
+        opcodes = match.group(*_SHARED_GROUPS)
+        if (shared := self._shared_by_opcodes.get(opcodes)) is None:
+            shared = self._shared_by_opcodes[opcodes] = self._parse_shared(match)
+        # A tied tensor refers to this key again. No pickler refers to the other arguments.
+        key = self.memo[_memo_index(match["key_put"])] = sys.intern(match["key"].decode())
+        self.stack[-1] = _TensorCall(maker, shared, key)
+        if match["call_put"]:
+            self.memo[_memo_index(match["call_put"])] = self.stack[-1]
         self._file.seek(match.end())
 
-    def _form(self, *parts: bytes | None) -> _Form:
-        tag, storage_class, device, hooks_class = (self.memo[_index(p or b"")] for p in parts[:4])
-        numbers = b"".join(filter(None, parts[4:]))
-        elements, *layout = load(io.BytesIO(b"(" + numbers + b"t."))[0]
-        return _Form(self.refer, tag, storage_class, device, hooks_class, elements, tuple(layout))
+    def _parse_shared(self, match: re.Match[bytes]) -> _SharedArguments:
+        tag, storage_class, device, hooks_class = (
+            self.memo[_memo_index(get)] for get in match.group(*_MEMO_GROUPS)
+        )
+        numbers = b"".join(filter(None, match.group(*_NUMBER_GROUPS)))
+        as_tuple = pickle.MARK + numbers + pickle.TUPLE + pickle.STOP
+        elements, *layout = load(io.BytesIO(as_tuple))[0]
+        return _SharedArguments(
+            self.refer, tag, storage_class, device, hooks_class, elements, tuple(layout)
+        )
 
-    dispatch: ClassVar[dict[int, Any]] = {**InertUnpickler.dispatch, pickle.MARK[0]: _mark}
+    dispatch: ClassVar[dict[int, Any]] = {
+        **InertUnpickler.dispatch,
+        pickle.MARK[0]: _load_mark_or_tensor,
+    }
 
 
-_plain_mark = InertUnpickler.dispatch[pickle.MARK[0]]
-
-
-def _index(operation: bytes) -> int:
-    """The place in the memo that a GET or a PUT names."""
+def _memo_index(operation: bytes) -> int:
+    """Return the place in the memo that a GET or a PUT names."""
     return int.from_bytes(operation[1:], "little")
 
 
-def _shared_text(data: bytes) -> str:
-    return sys.intern(data.decode())
-
-
 def load_torch_pickle(data: bytes, refer: Callable[[Any], PersistentRef]) -> tuple[Any, int]:
-    """What `load` gives for these bytes."""
-    reader = _TorchUnpickler(data, refer)
+    """Return what `load` would for these bytes, but faster if they hold many tensors."""
+    unpickler = _TorchUnpickler(data, refer)
     try:
-        return reader.load(), max(2, reader.proto)
+        return unpickler.load(), max(DEFAULT_PROTOCOL, unpickler.proto)
     except (pickle.UnpicklingError, KeyError):
-        if not reader.has_skipped:
+        if not unpickler.took_shortcut:
             raise
-    return load(io.BytesIO(data), refer)  # it may refer to a part that was skipped
+    # The pickle may refer to an argument that the shortcut did not store in the memo.
+    return load(io.BytesIO(data), refer)

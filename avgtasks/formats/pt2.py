@@ -1,4 +1,4 @@
-"""torch.export archives: the weights are raw records that a JSON file describes."""
+"""Reading torch.export archives, whose weights are raw records that a JSON file describes."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ FORMAT = "pt2"
 _CONFIG = "data/weights/model_weights_config.json"
 # Before torch 2.9 the weights were an ordinary torch file inside the archive.
 _NESTED = ("data/weights/model.pt", "serialized_state_dict.pt")
+# The numbers are those of `ScalarType` in torch's export schema.
 _SCALAR_TYPES = {
     1: dtypes.UINT8,
     2: dtypes.INT8,
@@ -37,7 +38,7 @@ def is_pt2(archive: ZipReader) -> bool:
 
 
 def read(archive: ZipReader) -> Checkpoint:
-    """Index the weights of the program called `model`."""
+    """Return the weights of the program called `model`."""
     source = archive.source
     for name in _NESTED:
         if name in archive.records:
@@ -81,13 +82,13 @@ def exported_in_train_mode(source: Source) -> bool:
         if isinstance(node, list):
             pending += node
         elif isinstance(node, dict):
-            if _trains(node):
+            if _is_in_train_mode(node):
                 return True
             pending += node.values()
     return False
 
 
-def _trains(node: dict[str, Any]) -> bool:
+def _is_in_train_mode(node: dict[str, Any]) -> bool:
     """Whether a node of the graph is an operator in training mode."""
     if not isinstance(node.get("target"), str):
         return False
@@ -95,5 +96,6 @@ def _trains(node: dict[str, Any]) -> bool:
     if given.get("dropout_p", {}).get("as_float"):
         return True
     # A norm layer without running statistics uses the batch's own in either mode.
-    stateless = "as_none" in given.get("running_mean", {})
-    return not stateless and any(given.get(n, {}).get("as_bool") for n in ("train", "training"))
+    if "as_none" in given.get("running_mean", {}):
+        return False
+    return any(given.get(flag, {}).get("as_bool") for flag in ("train", "training"))

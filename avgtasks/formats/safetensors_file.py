@@ -1,4 +1,8 @@
-"""The safetensors format. Its own library can neither stream a file out nor read a remote one."""
+"""Reading and writing safetensors files.
+
+The format's own library can neither write a file piece by piece nor read a remote one. A file has
+the length of its JSON header, then the header, and then the tensors' bytes.
+"""
 
 import json
 import operator
@@ -38,7 +42,11 @@ _DTYPES = {
     "BOOL": dtypes.BOOL,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# The codes that only quantised weights and their scales have.
 _MICROSCALED = ("F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
+_HEADER_LENGTH = struct.Struct("<Q")
+# The header is padded so that the data starts at a multiple of this, as it does in torch's zips.
+_ALIGNMENT = 64
 # The format cannot share bytes, so tied tensors are written twice and listed here.
 TIES = "avgtasks.ties"
 # Our outputs have this key. A trainer may carry metadata over to its own files, so the key counts
@@ -51,7 +59,7 @@ def can_hold(dtype: Dtype) -> bool:
     return dtype in _CODES
 
 
-class Header(NamedTuple):
+class SafetensorsHeader(NamedTuple):
     """Every tensor in a file, its metadata, and whether avgtasks wrote it."""
 
     tensors: dict[str, StoredTensor]
@@ -59,42 +67,43 @@ class Header(NamedTuple):
     is_marked: bool
 
 
-def index(source: Source) -> Header:
-    """Parse a file's header, which must account for every byte."""
-    (length,) = struct.unpack("<Q", source.read(0, 8))
-    raw_header = source.read_metadata(8, length)
+def index(source: Source) -> SafetensorsHeader:
+    """Parse a file's header. Raise unless its tensors account for every byte of the file."""
+    (length,) = _HEADER_LENGTH.unpack(source.read(0, _HEADER_LENGTH.size))
+    raw_header = source.read_metadata(_HEADER_LENGTH.size, length)
     with one_large_parse(length):
-        return _parsed(source, raw_header)
+        return _parse_header(source, raw_header)
 
 
-def _parsed(source: Source, raw_header: bytes) -> Header:
-    header, length = parse_json(raw_header, source.name), len(raw_header)
+def _parse_header(source: Source, raw_header: bytes) -> SafetensorsHeader:
+    header = parse_json(raw_header, source.name)
+    data_start = _HEADER_LENGTH.size + len(raw_header)
     metadata = header.pop("__metadata__", None) or {}
     limits.check(source.name, "the number of tensors", len(header), limits.TENSORS)
 
     tensors, spans = {}, []
     for key in list(header):
-        entry = header.pop(key)  # its memory then serves the tensors
+        entry = header.pop(key)  # freeing each entry keeps the peak of memory low
         if entry["dtype"] in _MICROSCALED:
             raise quantised_error(source.name, key)
         dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
         start, end = map(operator.index, entry["data_offsets"])
-        tensor = strided(ByteRange(source, 8 + length + start, end - start), dtype, shape)
+        tensor = strided(ByteRange(source, data_start + start, end - start), dtype, shape)
         tensors[sys.intern(key)] = tensor
         if end - start != tensor.elements * dtype.itemsize:
             raise damaged(source.name, f"the size of {key!r} does not fit its shape")
         spans.append((start, end))
     spans.sort()
     ends = [0, *(end for _, end in spans)]
-    next_starts = [*(start for start, _ in spans), source.size - 8 - length]
+    next_starts = [*(start for start, _ in spans), source.size - data_start]
     if next_starts != ends:
         raise damaged(source.name, "its tensors overlap, or do not fill the file")
     text = {key: value for key, value in metadata.items() if isinstance(value, str)}
-    return Header(tensors, text, _MARK in text and raw_header.endswith(_MARK_PADDING))
+    return SafetensorsHeader(tensors, text, _MARK in text and raw_header.endswith(_MARK_PADDING))
 
 
 def read(source: Source) -> Checkpoint:
-    """Index the weights in a file."""
+    """Return the checkpoint in a file."""
     header = index(source)
     finder = SectionFinder(source.name, lambda tensor, _: tensor)
     finder.walk(header.tensors)
@@ -112,7 +121,7 @@ def read(source: Source) -> Checkpoint:
 def write(
     file: OutputFile, weights: Mapping[str, Placeholder | ExtraState], metadata: Mapping[str, str]
 ) -> None:
-    """Write the header and give each placeholder its place."""
+    """Write the header, and give each placeholder its place in the file."""
     placeholders, ties = {}, {}
     first: dict[Region, str] = {}
     for name, weight in weights.items():
@@ -122,7 +131,7 @@ def write(
         if first.setdefault(weight.region, name) != name:
             ties[name] = first[weight.region]
 
-    # The widest first keeps every tensor aligned, without the gaps that the format forbids.
+    # Putting the widest dtypes first aligns every tensor, without the gaps that the format forbids.
     offsets, position = {}, 0
     for name in sorted(placeholders, key=lambda name: -placeholders[name].region.dtype.itemsize):
         end = position + placeholders[name].region.nbytes
@@ -132,7 +141,7 @@ def write(
     new_metadata |= {"format": "pt", _MARK: "true"}
     if ties:
         new_metadata[TIES] = json.dumps(ties)
-    # An entry at a time, since a dict for each of many tensors would take far more memory.
+    # The JSON is made by hand, since a dict for each of many tensors would take far more memory.
     entries = [f'"__metadata__":{json.dumps(new_metadata, separators=(",", ":"))}']
     for name, placeholder in placeholders.items():
         code, shape = _CODES[placeholder.region.dtype], ",".join(map(str, placeholder.shape))
@@ -140,8 +149,9 @@ def write(
         entry = f'{{"dtype":"{code}","shape":[{shape}],"data_offsets":[{start},{end}]}}'
         entries.append(f"{json.dumps(name)}:{entry}")
     text = ("{" + ",".join(entries) + "}").encode() + _MARK_PADDING
-    text += b" " * (-(8 + len(text)) % 64)
-    file.allocate(8 + len(text) + position)
-    file.write(0, memoryview(struct.pack("<Q", len(text)) + text))
+    text += b" " * (-(_HEADER_LENGTH.size + len(text)) % _ALIGNMENT)
+    data_start = _HEADER_LENGTH.size + len(text)
+    file.allocate(data_start + position)
+    file.write(0, memoryview(_HEADER_LENGTH.pack(len(text)) + text))
     for name, placeholder in placeholders.items():
-        placeholder.region.writers.append(file.writer_at(8 + len(text) + offsets[name][0]))
+        placeholder.region.writers.append(file.writer_at(data_start + offsets[name][0]))

@@ -1,4 +1,8 @@
-"""A tensor as its metadata describes it. Its data is read a box at a time."""
+"""Tensors without their data.
+
+A `StoredTensor` is one in an input, which is read a box at a time. A `Placeholder` is one in an
+output, whose place is fixed before its values are known.
+"""
 
 import functools
 import math
@@ -17,13 +21,21 @@ from avgtasks.storage.atomic import Write
 from avgtasks.storage.source import Source
 from avgtasks.utils import limits
 
+# The size of the pieces in which a whole tensor is read.
 _READ_ELEMENTS = 2**20
+# Up to this many bytes are read in one go, however few of them a strided view needs.
 _SMALL_SPAN = 2**14
-_SIZE_BOUND = 2**48
+# A size or stride, and a count of elements, must be below these. Positions then fit in 64 bits.
+_SIZE_BOUND, _ELEMENTS_BOUND = 2**48, 2**60
+# Reading tensors together pays from this many on.
+_FEWEST_TENSORS = 16
+# A read of its own costs about as much as copying this many bytes that are not needed.
+_WASTE_FOR_EACH = 4096
+_MOST_WASTE = 2**22
 
 
 class View(NamedTuple):
-    """A strided piece of a tensor. The offset and the strides count elements."""
+    """A strided piece of a tensor, which starts at `corner`. Offset and strides count elements."""
 
     byte_range: ByteRange
     offset: int
@@ -32,7 +44,7 @@ class View(NamedTuple):
     corner: Shape
 
 
-# Tensors of one shape also share this number.
+# The cache lets tensors of one shape share one integer object, which saves memory.
 _elements: Callable[[Shape], int] = functools.lru_cache(maxsize=1024)(math.prod)
 
 
@@ -43,10 +55,10 @@ class StoredTensor:
 
     def __init__(self, dtype: Dtype, shape: Shape, views: Sequence[View]) -> None:
         self.dtype, self.shape, self.elements = dtype, shape, _elements(shape)
-        whole = len(views) == 1 and is_row_major(shape, views[0].strides)
-        # The one view, if it is a plain row-major run: the common and fast case.
-        self.unbroken = views[0] if whole else None
-        self._views = () if whole else views
+        is_contiguous = len(views) == 1 and is_row_major(shape, views[0].strides)
+        # The only view, if it is contiguous. That is the common case, and the fast one.
+        self.unbroken = views[0] if is_contiguous else None
+        self._views = () if is_contiguous else views
 
     @property
     def views(self) -> Sequence[View]:
@@ -62,16 +74,16 @@ class StoredTensor:
         return self.elements * self.dtype.itemsize
 
     def extents(self) -> Iterator[tuple[Source, tuple[int, int]]]:
-        """Each source that reading it needs, with the (start, end) of the bytes."""
+        """Yield each source that reading the tensor needs, with the (start, end) of the bytes."""
         return ((view.byte_range.source, view.byte_range.extent()) for view in self.views)
 
     def identity(self) -> object:
-        """A hashable value that is equal for tensors that are tied."""
+        """Return a hashable value that is equal for tensors that are tied."""
         view = self.unbroken or (self._views[0] if len(self._views) == 1 else None)
         return (view, self.dtype) if view and self.elements else self
 
     def permuted(self, order: Shape) -> "StoredTensor":
-        """The same data with its axes in another order."""
+        """Return the same data with its axes in another order."""
 
         def pick(values: Shape) -> Shape:
             return tuple(values[axis] for axis in order)
@@ -89,13 +101,14 @@ class StoredTensor:
         if view and box.start is not None:
             _fill_run(view.byte_range, (view.offset + box.start) * itemsize, buffer, checksums)
             return
-        same_size = f"u{itemsize}" if itemsize <= 8 else "c16"  # the values are only moved
+        # The values are only moved, so any NumPy type of the same size will do.
+        same_size = f"u{itemsize}" if itemsize <= 8 else "c16"
         out = np.frombuffer(buffer, same_size).reshape(box.shape)
         for view in self.views:
             _fill_overlap(view, box, out, checksums)
 
     def pieces(self, checksums: Checksums | None = None) -> Iterator[memoryview]:
-        """All the bytes in row-major order. Each piece overwrites the one before."""
+        """Yield all the bytes in row-major order. Each piece overwrites the one before."""
         size = self.dtype.itemsize
         buffer = memoryview(np.empty(min(self.elements, _READ_ELEMENTS) * size, np.uint8).data)
         for box in slabs(self.shape, _READ_ELEMENTS):
@@ -105,12 +118,12 @@ class StoredTensor:
 
 
 def plain_view(tensor: StoredTensor) -> View | None:
-    """The one run of bytes that a tensor's values are, unless they are scattered or computed."""
+    """Return the contiguous view of a tensor, or None if its values are scattered or computed."""
     return tensor.unbroken if type(tensor) is StoredTensor else None
 
 
 def expect(tensors: Iterable[StoredTensor]) -> None:
-    """Tell the sources what will be read, and in which order, so that remote ones fetch ahead."""
+    """Tell the sources what will be read, and in which order, so that remote ones prefetch it."""
     ranges: dict[Source, list[tuple[int, int]]] = defaultdict(list)
     for tensor in tensors:
         if (view := plain_view(tensor)) and not view.byte_range.source.fetches_ahead:
@@ -122,14 +135,18 @@ def expect(tensors: Iterable[StoredTensor]) -> None:
 
 
 def expanded_bytes(tensors: Iterable[StoredTensor]) -> int:
-    """The size of these tensors once they are read. Ties count once, unless they are broadcast."""
+    """Return the size of tensors once they are read. Tied ones count once, unless broadcast."""
     total, seen = 0, set()
     for tensor in tensors:
         identity = tensor.identity()
-        if identity not in seen or any(tensor.nbytes > v.byte_range.size for v in tensor.views):
+        if identity not in seen or _is_broadcast(tensor):
             total += tensor.nbytes
         seen.add(identity)
     return total
+
+
+def _is_broadcast(tensor: StoredTensor) -> bool:
+    return any(tensor.nbytes > view.byte_range.size for view in tensor.views)
 
 
 def _fill_run(
@@ -162,9 +179,11 @@ def _gather(view: View, offset: int, out: Any, checksums: Checksums | None) -> N
         return
     if checksums:
         checksums.touch(view.byte_range)
+    # How far the last element along each axis lies from the first.
     reach = [(n - 1) * stride for n, stride in zip(out.shape, view.strides, strict=True)]
     span = (sum(reach) + 1) * size
-    if span <= max(_SMALL_SPAN, 2 * out.nbytes):
+    wastes_little = span <= max(_SMALL_SPAN, 2 * out.nbytes)
+    if wastes_little:
         raw = np.empty(span, np.uint8)
         view.byte_range.fill(offset * size, raw.data)
         strides = [s * size if n > 1 else 0 for n, s in zip(out.shape, view.strides, strict=True)]
@@ -177,10 +196,10 @@ def _gather(view: View, offset: int, out: Any, checksums: Checksums | None) -> N
     _gather(view, offset + half * view.strides[axis], second, checksums)
 
 
-def sizes(values: Any, name: str) -> Shape:
-    """Check a shape or strides that came from a file."""
+def checked_sizes(values: Any, name: str) -> Shape:
+    """Return a shape or strides that came from the file `name`. Raise if they are impossible."""
     if not _are_sizes(found := tuple(values)):
-        raise _impossible(name)
+        raise _impossible_shape_error(name)
     return found
 
 
@@ -189,11 +208,13 @@ def _are_sizes(values: tuple[Any, ...]) -> bool:
     return are_numbers and len(values) <= limits.DIMENSIONS
 
 
-def _impossible(name: str) -> DamagedError:
+def _impossible_shape_error(name: str) -> DamagedError:
     return damaged(name, "a tensor has an impossible shape")
 
 
 class _Geometry(NamedTuple):
+    """A checked shape and its strides."""
+
     shape: Shape
     strides: Shape
     corner: Shape
@@ -201,31 +222,34 @@ class _Geometry(NamedTuple):
     span: int
 
 
-# A model has few distinct shapes; its tensors share these tuples and the work.
+# A model has few distinct shapes, so its tensors can share these tuples and the checks.
 @functools.lru_cache(maxsize=1024)
 def _geometry(shape: Shape, strides: Shape | None) -> _Geometry | None:
-    """None if these numbers are impossible."""
+    """Return the geometry that these numbers describe, or None if they are impossible."""
     if not (_are_sizes(shape) and _are_sizes(strides or ())):
         return None
     strides = row_major(shape) if strides is None else strides
-    too_large = math.prod(filter(None, shape)) >= 2**60 or max(strides, default=0) >= _SIZE_BOUND
-    if len(strides) != len(shape) or too_large:
+    has_too_many_elements = math.prod(filter(None, shape)) >= _ELEMENTS_BOUND
+    has_too_long_stride = max(strides, default=0) >= _SIZE_BOUND
+    if len(strides) != len(shape) or has_too_many_elements or has_too_long_stride:
         return None
-    return _Geometry(shape, strides, (0,) * len(shape), dot(shape, strides) - sum(strides) + 1)
+    last_offset = dot(shape, strides) - sum(strides)
+    return _Geometry(shape, strides, (0,) * len(shape), last_offset + 1)
 
 
 def strided(
     byte_range: ByteRange, dtype: Dtype, shape: Any, strides: Any = None, offset: Any = 0
 ) -> StoredTensor:
-    """A tensor from a file's own numbers, checked against the size of its data."""
+    """Return the tensor that a file's numbers describe. Raise if it does not fit its data."""
     name = byte_range.source.name
     try:
-        sum(shape, sum(strides or ()))  # only numbers are safe to hash, as the cache will
+        # The cache will hash these, which is safe only for numbers. Adding them is a quick check.
+        sum(shape, sum(strides or ()))
     except TypeError:
-        raise _impossible(name) from None
+        raise _impossible_shape_error(name) from None
     geometry = _geometry(tuple(shape), None if strides is None else tuple(strides))
     if geometry is None or type(offset) is not int or offset < 0:
-        raise _impossible(name)
+        raise _impossible_shape_error(name)
     shape, strides, corner, span = geometry
     tensor = StoredTensor(dtype, shape, (View(byte_range, offset, shape, strides, corner),))
     if tensor.elements and (offset + span) * dtype.itemsize > byte_range.size:
@@ -236,23 +260,22 @@ def strided(
     return tensor
 
 
-_FEWEST_TENSORS = 16
-# A read of its own costs about as much as copying this many bytes that are not needed.
-_WASTE_FOR_EACH = 4096
-_MOST_WASTE = 2**22
-
-
 def fill_together(
     tensors: Sequence[StoredTensor], buffer: memoryview, checksums: Checksums | None
 ) -> bool:
-    """Read whole tensors end to end into the buffer. Returns False, undone, if they lie apart."""
+    """Read many small tensors end to end into the buffer, with one read of their file.
+
+    Return False, having read nothing, if they are few or do not lie close together.
+    """
     views = list(filter(None, map(plain_view, tensors)))
     if len(views) < max(len(tensors), _FEWEST_TENSORS):
         return False
     ranges = [view.byte_range for view in views]
     source, positions = ranges[0].source, [each.position for each in ranges]
-    start, end = min(positions), ranges[positions.index(max(positions))].extent()[1]
-    is_close = end - start <= len(buffer) + min(_WASTE_FOR_EACH * len(views), _MOST_WASTE)
+    last_range = ranges[positions.index(max(positions))]
+    start, end = min(positions), last_range.extent()[1]
+    allowed_waste = min(_WASTE_FOR_EACH * len(views), _MOST_WASTE)
+    is_close = end - start <= len(buffer) + allowed_waste
     # A remote store would download the gaps too.
     if source.fetches_ahead or not is_close or any(each.source is not source for each in ranges):
         return False
@@ -273,7 +296,10 @@ def fill_together(
 
 @dataclass(eq=False, slots=True)
 class Region:
-    """The bytes of one result, shared by every tensor that is tied to it."""
+    """The bytes of one result, which all tensors that are tied to it share.
+
+    Each of its `writers` puts them in one place in the output.
+    """
 
     dtype: Dtype
     elements: int

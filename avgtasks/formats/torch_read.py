@@ -36,17 +36,23 @@ STORAGE_DTYPES = {
 }
 # A record that marks a zip as our output. No loader reads it, so no trainer saves it again.
 MARK = "avgtasks/average"
+# The records that torch or we write. Any other was added by a trainer, and is carried over.
 _TORCHS_RECORDS = re.compile(
     rf"data\.pkl|byteorder|version|\.format_version|\.storage_alignment|data/\w*|\.data/.*|{MARK}"
 )
-_COUNT_CODES = {dtypes.FLOAT32: "<f", dtypes.FLOAT64: "<d", dtypes.INT64: "<q", dtypes.INT32: "<i"}
-_PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
+# How `struct` unpacks an optimizer's step, by its dtype.
+_STEP_FORMATS = {dtypes.FLOAT32: "<f", dtypes.FLOAT64: "<d", dtypes.INT64: "<q", dtypes.INT32: "<i"}
+# In a pre-zip file, each storage's bytes come after the number of its elements.
+_ELEMENT_COUNT = struct.Struct("<q")
+# A pickle's lines are names, so a longer one is damage.
+_LONGEST_LINE = 2**16
+_PLAIN_REBUILDS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 
 
 def read_zip_tree(archive: ZipReader) -> TorchPickle:
     """Parse a torch zip's pickle into stand-ins."""
     if "byteorder" in archive.records and archive.read("byteorder") != b"little":
-        raise _big_endian(archive.source.name)
+        raise _big_endian_error(archive.source.name)
 
     def lookup(key: str) -> ByteRange:
         return archive.byte_range(f"data/{key}")
@@ -58,10 +64,10 @@ def read_zip_tree(archive: ZipReader) -> TorchPickle:
 
 
 def read_zip(archive: ZipReader) -> Checkpoint:
-    """Index a torch zip."""
+    """Return the checkpoint in a zip that torch.save wrote."""
     pickled = read_zip_tree(archive)
     pickled.added_records = archive.records_but(_TORCHS_RECORDS)
-    checkpoint = _index(pickled, archive.source, "torch zip")
+    checkpoint = _checkpoint_of(pickled, archive.source, "torch zip")
     checkpoint.verified, checkpoint.is_average = archive.has_crcs, MARK in archive.records
     checkpoint.passed_over += [
         name.removeprefix(FOLDER)
@@ -71,8 +77,8 @@ def read_zip(archive: ZipReader) -> Checkpoint:
     return checkpoint
 
 
-class _Header(io.BufferedReader):
-    """The pickles at the head of a pre-zip file, whose length is not stored."""
+class _LegacyHeader(io.BufferedReader):
+    """The pickles at the start of a pre-zip file. Their length is not stored, so it is bounded."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(SourceFile(source))
@@ -86,18 +92,18 @@ class _Header(io.BufferedReader):
 
     def readline(self, size: int | None = -1, /) -> bytes:
         self._check(self.tell())
-        return super().readline(2**16)
+        return super().readline(_LONGEST_LINE)
 
     def _check(self, end: int) -> None:
         limits.check(self._source.name, "the size of its metadata", end, limits.METADATA_BYTES)
 
 
 def read_legacy(source: Source) -> Checkpoint:
-    """Index a file from before torch 1.6: five pickles, then each storage after its length."""
-    header = _Header(source)
+    """Return the checkpoint in a file from before torch 1.6: five pickles, then the storages."""
+    header = _LegacyHeader(source)
     _magic, _version, system = (pickles.load(header)[0] for _ in range(3))
     if not system["little_endian"]:
-        raise _big_endian(source.name)
+        raise _big_endian_error(source.name)
     described: dict[str, tuple[Global, int]] = {}
     storages: dict[str, ByteRange] = {}
 
@@ -105,37 +111,39 @@ def read_legacy(source: Source) -> Checkpoint:
         _, kind, key, _, count, view = identifier
         if view is not None:
             raise InputError(f"{source.name} is from before torch 0.4. Load and save it again.")
-        described[_text(key)] = kind, count
+        described[_storage_key(key)] = kind, count
         return PersistentRef(identifier, storages.__getitem__)
 
     pickled = TorchPickle(*pickles.load(header, refer))
     keys, _ = pickles.load(header)
     position = header.tell()
     for key in keys:
-        kind, count = described[_text(key)]
+        kind, count = described[_storage_key(key)]
         if kind.name.startswith("Q"):
             raise quantised_error(source.name, kind.name)
         itemsize = STORAGE_DTYPES.get(kind.name, dtypes.UINT8).itemsize
-        if type(count) is not int or struct.unpack("<q", source.read(position, 8)) != (count,):
+        (stored_count,) = _ELEMENT_COUNT.unpack(source.read(position, _ELEMENT_COUNT.size))
+        if type(count) is not int or stored_count != count:
             raise damaged(source.name, f"no tensor starts at byte {position:,}")
-        storages[key] = ByteRange(source, position + 8, count * itemsize)
-        position += 8 + count * itemsize
-    return _index(pickled, source, "torch pre-zip")
+        position += _ELEMENT_COUNT.size
+        storages[key] = ByteRange(source, position, count * itemsize)
+        position += count * itemsize
+    return _checkpoint_of(pickled, source, "torch pre-zip")
 
 
 def storage_of(reference: PersistentRef) -> ByteRange:
-    """The bytes of the torch storage that a pickle refers to."""
-    storage: ByteRange = reference.lookup(_text(reference.identifier[2]))
+    """Return the bytes of the torch storage that a pickle refers to."""
+    storage: ByteRange = reference.lookup(_storage_key(reference.identifier[2]))
     return storage
 
 
-def _text(key: Any) -> str:
+def _storage_key(key: Any) -> str:
     if not isinstance(key, str):
         raise TypeError("a storage's key is not text")
     return key
 
 
-def _index(pickled: TorchPickle, source: Source, format: str) -> Checkpoint:
+def _checkpoint_of(pickled: TorchPickle, source: Source, format: str) -> Checkpoint:
     convert = functools.partial(stored_tensor, pickled, source.name)
     finder = SectionFinder(source.name, convert, pickled.protocol)
     finder.walk(pickled.root)
@@ -152,51 +160,54 @@ def _index(pickled: TorchPickle, source: Source, format: str) -> Checkpoint:
 
 
 def _optimizer_step(pickled: TorchPickle, name: str) -> int | None:
-    """The optimizer's count of its steps, which torch keeps in a tensor of one element."""
+    """Return the optimizer's count of its steps, which torch keeps in a tensor of one element."""
     node = optimizer_step_node(pickled.root)
     if not isinstance(node, PickledCall):
         return node if isinstance(node, int) else None
     with parsing(name):
-        # A tree of its own, as this tensor is none of the weights.
+        # An empty tree takes this tensor, so that it is not noted among the weights.
         tensor = stored_tensor(TorchPickle(None, pickled.protocol), name, node, "step")
-        if tensor.elements != 1 or tensor.dtype not in _COUNT_CODES:
+        if tensor.elements != 1 or tensor.dtype not in _STEP_FORMATS:
             return None
         data = memoryview(bytearray(tensor.nbytes))
         tensor.fill(next(slabs(tensor.shape, 1)), data)
-        return int(struct.unpack(_COUNT_CODES[tensor.dtype], data)[0])
+        return int(struct.unpack(_STEP_FORMATS[tensor.dtype], data)[0])
 
 
 def stored_tensor(pickled: TorchPickle, name: str, node: PickledCall, key: str) -> StoredTensor:
-    """The tensor that a node would rebuild, which is also noted in `pickled.tensors`.
+    """Return the tensor that a node would rebuild, and note it in `pickled.tensors`.
 
-    `name` and `key` say, in a message, which file and which tensor it is.
+    A message calls the file `name`, and the tensor `key`.
     """
+    # Unwrap a Parameter, or a tensor with attributes. `outer` is the node that an output replaces.
     outer = node
     for _ in range(limits.NESTING):
-        if (call := node.kind) in _PLAIN:
+        if (call := node.kind) in _PLAIN_REBUILDS:
             break
         if call.startswith("torch._utils._rebuild_parameter"):
             outer = node = node.args[0]
         elif call.startswith("torch._tensor._rebuild_from_type"):
             if str(node.args[1]) not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
-                raise _unsupported(name, key, str(node.args[1]))
+                raise _unsupported_tensor_error(name, key, str(node.args[1]))
             node = PickledCall(node.args[0], node.args[2])
         else:
             break
     if id(outer) not in pickled.tensors:
-        if call not in _PLAIN:
-            raise _unsupported(name, key, call)
+        if call not in _PLAIN_REBUILDS:
+            raise _unsupported_tensor_error(name, key, call)
         reference, offset, shape, strides, *rest = node.args
         kind = reference.identifier[1]
-        if rest and isinstance(rest[-1], dict) and any(rest[-1].values()):
-            raise _unsupported(name, key, "lazily conjugated or negated")
+        has_flags = rest and isinstance(rest[-1], dict) and any(rest[-1].values())
+        if has_flags:
+            raise _unsupported_tensor_error(name, key, "lazily conjugated or negated")
+        # Version 3 has an untyped storage, and gives the dtype after requires_grad and the hooks.
         dtype = dtypes.named(rest[2].name) if call.endswith("v3") else STORAGE_DTYPES[kind.name]
         pickled.tensors[id(outer)] = strided(storage_of(reference), dtype, shape, strides, offset)
     return pickled.tensors[id(outer)]
 
 
-def _unsupported(name: str, key: str, kind: str) -> InputError:
-    """The error for a tensor that is not plain and dense."""
+def _unsupported_tensor_error(name: str, key: str, kind: str) -> InputError:
+    """Return the error for a tensor that is not plain and dense."""
     if any(sign in kind for sign in ("DTensor", "ShardedTensor")):
         return per_rank_error(name, f"{key!r} is a {kind.rpartition('.')[2]}")
     if any(sign in kind.lower() for sign in ("qtensor", "quant", "torchao", "bitsandbytes")):
@@ -207,5 +218,5 @@ def _unsupported(name: str, key: str, kind: str) -> InputError:
     )
 
 
-def _big_endian(name: str) -> InputError:
+def _big_endian_error(name: str) -> InputError:
     return InputError(f"{name} is big-endian. Load it with torch here and save it again.")

@@ -1,4 +1,8 @@
-"""Writing torch zip files: an input's own tree with new weights, or a bare state dict."""
+"""Writing torch zip files: an input's own tree with new weights, or a bare state dict.
+
+Each writer lays the file out, which gives every placeholder its place, and returns a function. Call
+that once the placeholders are filled, to finish the file.
+"""
 
 import zipfile
 from collections.abc import Callable, Mapping
@@ -25,7 +29,7 @@ _REBUILD_WITH_DTYPE = Global("torch._utils", "_rebuild_tensor_v3")
 def rewrite(
     file: OutputFile, pickled: TorchPickle, placeholders: Mapping[StoredTensor, Placeholder]
 ) -> Callable[[], None]:
-    """Lay out the same tree with some tensors replaced. Call the result once they are filled."""
+    """Lay out an input's tree with some of its tensors replaced."""
     replacements = {
         node: _tensor_node(placeholders[tensor])
         for node, tensor in pickled.tensors.items()
@@ -37,19 +41,19 @@ def rewrite(
 def write_bare(
     file: OutputFile, weights: Mapping[str, Placeholder | ExtraState]
 ) -> Callable[[], None]:
-    """Lay out a plain state dict. Call the result once its tensors are filled."""
+    """Lay out a plain state dict."""
     root = {
         name: _tensor_node(weight) if isinstance(weight, Placeholder) else weight.value
         for name, weight in weights.items()
     }
     extras = [weight for weight in weights.values() if isinstance(weight, ExtraState)]
-    protocol = max((extra.protocol for extra in extras), default=2)
+    protocol = max((extra.protocol for extra in extras), default=pickles.DEFAULT_PROTOCOL)
     return _lay_out(file, TorchPickle(root, protocol), {})
 
 
 def write_tensor(file: OutputFile, placeholder: Placeholder) -> Callable[[], None]:
-    """Lay out one tensor as torch.save would. Call the result once it is filled."""
-    return _lay_out(file, TorchPickle(_tensor_node(placeholder), 2), {})
+    """Lay out a single tensor, as torch.save would."""
+    return _lay_out(file, TorchPickle(_tensor_node(placeholder), pickles.DEFAULT_PROTOCOL), {})
 
 
 def add_mark(path: Path) -> None:
@@ -60,9 +64,10 @@ def add_mark(path: Path) -> None:
 
 
 def _tensor_node(placeholder: Placeholder) -> PickledCall:
-    """The call that torch.save would write for a tensor."""
+    """Return the call that torch.save would write for a tensor."""
     region = placeholder.region
-    layout = 0, placeholder.shape, placeholder.strides, False, _ORDERED_DICT()
+    offset, requires_grad, hooks = 0, False, _ORDERED_DICT()
+    layout = offset, placeholder.shape, placeholder.strides, requires_grad, hooks
     if kind := _STORAGE_CLASSES.get(region.dtype):
         return _REBUILD(PersistentRef(("storage", kind, region, "cpu", region.elements)), *layout)
     reference = PersistentRef(("storage", _UNTYPED, region, "cpu", region.nbytes))

@@ -1,6 +1,8 @@
-"""Telling what the nodes of a saved tree are, whether plain data or inert stand-ins."""
+"""What a trainer saves beside the weights: its counters, and its optimizer's state.
 
-import itertools
+An optimizer may hold master copies of the weights or, under ZeRO-3, their only values.
+"""
+
 import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -13,11 +15,18 @@ from avgtasks.formats.sections import as_mapping, is_tensor
 from avgtasks.formats.tensors import StoredTensor
 
 COUNTERS = ("epoch", "step", "global_step", "iteration", "iter")
-_ENTRIES_BESIDE_OPTIMIZER = 40
+# An optimizer is looked for only this deep, and among this many entries of a node, so that the
+# search does not go through every weight.
+_OPTIMIZER_DEPTH, _ENTRIES_BESIDE_OPTIMIZER = 3, 40
+# The words in a key, and the whole keys, under which optimizers keep their copy of the weights.
+_MASTER_WORDS = {"fp32", "float32", "master"}
+_MASTER_NAMES = ("param", "main_param", "main_params")
+# Below such a key, a tensor is looked for this deep, and in this many entries of each node.
+_MASTER_DEPTH, _MASTER_ENTRIES = 3, 2
 
 
 def counters_in(root: Any) -> dict[str, int]:
-    """The trainer's counters, from the top level and from Lightning's loop state."""
+    """Return the trainer's counters, from the top level and from Lightning's loop state."""
     top = as_mapping(root) or {}
     found = {name: top.get(name) for name in COUNTERS}
     loops = as_mapping(top.get("loops")) or {}
@@ -27,26 +36,24 @@ def counters_in(root: Any) -> dict[str, int]:
     return {name: int(value) for name, value in found.items() if isinstance(value, int)}
 
 
-def optimizer_step_node(root: Any, depth: int = 3) -> Any:
-    """The node with the step of the first optimizer in a tree: a number, a tensor or None."""
+def optimizer_step_node(root: Any, depth: int = _OPTIMIZER_DEPTH) -> Any:
+    """Return the step of the first optimizer in a tree: a number, a tensor's node or None."""
     mapping = as_mapping(root) or {}
     if "param_groups" in mapping:
         states = (as_mapping(mapping.get("state")) or {}).values()
         steps = ((as_mapping(state) or {}).get("step") for state in states)
         return next((step for step in steps if step is not None), None)
+    if depth == 0:
+        return None
     children = root if isinstance(root, list | tuple) else mapping.values()
-    for child in itertools.islice(children, _ENTRIES_BESIDE_OPTIMIZER if depth else 0):
+    for child in islice(children, _ENTRIES_BESIDE_OPTIMIZER):
         if (step := optimizer_step_node(child, depth - 1)) is not None:
             return step
     return None
 
 
-_MASTER_WORDS = {"fp32", "float32", "master"}
-_MASTER_NAMES = ("param", "main_param", "main_params")
-
-
 def _mappings_below(root: Any) -> Iterator[Mapping[Any, Any]]:
-    """Every mapping, and every object's attributes, in a saved tree."""
+    """Yield every mapping, and every object's attributes, in a saved tree."""
     pending, seen = [root], set()
     while pending:
         node = pending.pop()
@@ -76,8 +83,10 @@ def has_master_weights(file: Checkpoint) -> bool:
     """Whether a torch file or a distributed checkpoint has an optimizer's copy of the weights."""
     if file.distributed:
         keys = (key.split(".") for key in file.distributed.tensors if key.startswith("optim"))
-        # The name of a layer follows that of the state, if at all: optimizer.state.fp32_param.fc
-        return any(any(map(_names_master_weights, (*key[:3], key[-1]))) for key in keys)
+        # The state's name is last, or among the first three as in `optimizer.state.fp32_param.fc`.
+        # The parts in between are a layer's name, which could be anything.
+        names = (name for parts in keys for name in (*parts[:3], parts[-1]))
+        return any(map(_names_master_weights, names))
     if (pickled := file.pickled) is None:
         return False
     if _true_sizes(file):  # DeepSpeed saves these to make sense of its fp32 partitions
@@ -88,17 +97,19 @@ def has_master_weights(file: Checkpoint) -> bool:
         if is_tensor(node):
             return id(pickled.tensors.get(id(node))) not in weights
         items = node if isinstance(node, list | tuple) else (as_mapping(node) or {}).values()
-        return depth > 0 and any(holds_copy(item, depth - 1) for item in islice(items, 2))
+        first_items = islice(items, _MASTER_ENTRIES)
+        return depth > 0 and any(holds_copy(item, depth - 1) for item in first_items)
 
     return any(
-        _names_master_weights(key) and "." not in key and holds_copy(value, depth=3)
+        _names_master_weights(key) and "." not in key and holds_copy(value, _MASTER_DEPTH)
         for mapping in _mappings_below(pickled.root)
         for key, value in mapping.items()
     )
 
 
-def refuse_placeholders(file: Checkpoint) -> None:
+def refuse_zero3_placeholders(file: Checkpoint) -> None:
     """Raise if a file's parameters were saved while their values were spread over the ranks."""
+    # ZeRO-3 leaves a tensor of no element, or of one, in each parameter's place.
     tensors = {
         key: weight
         for section in file.sections.values()
@@ -110,7 +121,7 @@ def refuse_placeholders(file: Checkpoint) -> None:
     true_sizes = _true_sizes(file)
     for key, tensor in tensors.items():
         is_emptied = tensor.shape == (0,) and key.endswith(".weight") and not is_pruned
-        if is_emptied or tensor.elements < min(2, true_sizes.get(key, 0)):
+        if is_emptied or tensor.elements < true_sizes.get(key, 0):
             raise InputError(
                 f"{file.name} holds a placeholder for {key!r}, as ZeRO-3 saves them: the values "
                 "are in the optimizer's partitions. Convert each checkpoint with DeepSpeed's "
@@ -119,7 +130,7 @@ def refuse_placeholders(file: Checkpoint) -> None:
 
 
 def _true_sizes(file: Checkpoint) -> dict[str, int]:
-    """How many elements each parameter has, by DeepSpeed's own list."""
+    """Return how many elements each parameter has, if DeepSpeed saved its list of shapes."""
     top = as_mapping(file.pickled.root) if file.pickled else None
     return {
         key: math.prod(shape.args[0])
