@@ -1,4 +1,4 @@
-"""Listing what a source offers: paths, state dicts or versions. `runs/lister.py` does runs."""
+"""Listing what a source offers: paths or state dicts. `runs/lister.py` lists a tracker's."""
 
 import functools
 from collections import Counter
@@ -10,7 +10,6 @@ from avgtasks.discovery import globs, paths, resuming, unfinished
 from avgtasks.discovery.ambiguity import About
 from avgtasks.discovery.choosing import Request, settle
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
-from avgtasks.discovery.runs.tracker import Tracker
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.trainings import by_folder, folder_of, trainings_by_name
 from avgtasks.engine.digests import tensors_in
@@ -234,22 +233,3 @@ def _refuse_views_of_one_model(items: Sequence[Any], checkpoints: Sequence[Check
                     f"{name} and {checkpoint.name} share their memory, so both hold the model's "
                     "latest weights. Keep copy.deepcopy(model.state_dict()) each time."
                 )
-
-
-@dataclass
-class VersionLister:
-    """The registered versions in `source.models`, in the order given."""
-
-    source: SourceSettings
-    tracker: Tracker
-
-    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
-        if request.settings.rules.metric:
-            raise InputError("Registered versions have no logged steps. Use select.rescore: true.")
-        result = Listing.for_recipe(request, self.source)
-        for uri in dict.fromkeys(map(self.tracker.pinned, self.source.models)):
-            listed = Listed(uri, uri, functools.partial(checkpoints.open, uri), named=True)
-            result.refs[listed] = Ref(uri, label=uri.removeprefix("models:/"))
-        result.series = [Series(listed=[*result.refs], basis="source.models", settled=True)]
-        result.remedy_for_none = result.remedy_for_one = "Give more versions."
-        return result

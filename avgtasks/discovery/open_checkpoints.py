@@ -15,8 +15,8 @@ from avgtasks.formats import opening
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.records import Ref
-from avgtasks.storage import downloads
 from avgtasks.storage.disk import FileSource
+from avgtasks.storage.scratch import entries_folder
 from avgtasks.storage.source import Folder, Source
 
 
@@ -131,7 +131,7 @@ def _describe(file: FileSource) -> object:
 def _was_touched(checkpoint: Checkpoint, signature: str) -> bool:
     """Whether this machine has seen it change in place, though its checksums say otherwise."""
     key = hashlib.sha256(repr((checkpoint.name, signature)).encode()).hexdigest()
-    memo = downloads.entries_folder() / f"{key}.stamp"
+    memo = entries_folder() / f"{key}.stamp"
     with suppress(OSError):
         return memo.read_text() != checkpoint.stamp
     with suppress(OSError):

@@ -9,9 +9,9 @@ import tenacity
 from avgtasks import storage
 from avgtasks.core.select import select
 from avgtasks.core.workspace import first_plan, plan_notices
-from avgtasks.discovery.listers import Lister, PathLister, VersionLister
+from avgtasks.discovery.listers import Lister, PathLister
 from avgtasks.discovery.open_checkpoints import signature_of
-from avgtasks.discovery.runs.lister import RunLister
+from avgtasks.discovery.runs.lister import RunLister, VersionLister
 from avgtasks.engine.parts import one_model
 from avgtasks.errors import ChangedError, InputError
 from avgtasks.models.build import check_buildable

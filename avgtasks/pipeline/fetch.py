@@ -12,9 +12,8 @@ from avgtasks.formats.checkpoint import Weight
 from avgtasks.formats.tensors import expect
 from avgtasks.pipeline.session import Session
 from avgtasks.records import Ref, Selection
-from avgtasks.storage import downloads
 from avgtasks.storage.downloads import missing_bytes
-from avgtasks.storage.scratch import require_space
+from avgtasks.storage.scratch import entries_folder, require_space
 from avgtasks.utils.progress import status
 
 _DIGEST_LENGTH = len("sha256:") + 64
@@ -49,7 +48,7 @@ def with_digests(
         session.checkpoints.chosen(ref).check_unchanged()
         if ref.stamp:
             with suppress(OSError):
-                downloads.entries_folder().mkdir(parents=True, exist_ok=True)
+                entries_folder().mkdir(parents=True, exist_ok=True)
                 _memo(ref, section).write_text(digest)
         return dataclasses.replace(ref, digest=digest)
 
@@ -61,7 +60,7 @@ def with_digests(
 
 def _memo(ref: Ref, section: str | None) -> Path:
     key = hashlib.sha256(repr((ref.uri, ref.stamp, section)).encode()).hexdigest()
-    return downloads.entries_folder() / f"{key}.digest"
+    return entries_folder() / f"{key}.digest"
 
 
 def _with_known_digest(ref: Ref, section: str | None) -> Ref:

@@ -24,7 +24,7 @@ from avgtasks.errors import AvgtasksError, ChangedError, DamagedError, InputErro
 from avgtasks.storage.disk import pooled_handle, read_exactly
 from avgtasks.storage.failures import MissingError
 from avgtasks.storage.remote import PIECE_BYTES, RemoteObject
-from avgtasks.storage.scratch import Scratch, cache_files, cache_root
+from avgtasks.storage.scratch import Scratch, cache_files, cache_root, entries_folder
 from avgtasks.storage.source import Slice, Source
 from avgtasks.utils.hashing import crc32, hash_of
 
@@ -42,11 +42,6 @@ _ROW = struct.Struct("<II")
 _ABSENT, _QUEUED, _LOADING, _READY = range(4)
 # The unit of `st_blocks`, which counts only the parts of a sparse file that were written.
 _STAT_BLOCK_BYTES = 512
-
-
-def entries_folder() -> Path:
-    """Return the folder of the cache's entries. The number in its name is that of their format."""
-    return cache_root() / "downloads-1"
 
 
 def trim() -> None:

@@ -25,6 +25,10 @@ def cache_root() -> Path:
     return expand_home(os.environ.get("AVGTASKS_CACHE_DIR") or default).absolute()
 
 
+def entries_folder() -> Path:
+    return cache_root() / "downloads-1"
+
+
 def cache_files(folder: Path) -> Iterator[Path]:
     """Yield our files in one of the cache's folders. Each is named by a SHA-256."""
     return folder.glob("[0-9a-f]" * 64 + "*")

@@ -8,7 +8,7 @@ from support.tensors import assert_same, random_states, reference_mean
 
 from avgtasks import AvgtasksError
 from avgtasks.errors import ChangedError
-from avgtasks.storage.downloads import entries_folder
+from avgtasks.storage.scratch import entries_folder
 
 WEIGHT_BYTES = 2_000_000
 SECOND = r"GET .*/epoch_1\.pt"

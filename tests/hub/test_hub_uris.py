@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from support.tensors import assert_same
 
 import avgtasks
-from avgtasks.storage.downloads import entries_folder
+from avgtasks.storage.scratch import entries_folder
 
 RESNET = "timm/resnet18.a1_in1k"
 

@@ -25,7 +25,7 @@ from support.team import EVALUATE, GATED, MODEL, Team, loss_of, noisy
 from avgtasks import InputError, Recipe, load_weights, tasks
 from avgtasks.blocks import MlflowConnection
 from avgtasks.flows import average_checkpoints
-from avgtasks.storage.downloads import entries_folder
+from avgtasks.storage.scratch import entries_folder
 
 SLOW = """
 import time

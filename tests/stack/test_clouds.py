@@ -21,7 +21,7 @@ from support.tensors import assert_same, load, reference_mean
 import avgtasks
 from avgtasks.api.stores import any_store
 from avgtasks.errors import ChangedError, InputError
-from avgtasks.storage.downloads import entries_folder
+from avgtasks.storage.scratch import entries_folder
 
 AZURE_KEY = base64.b64encode(b"dummy").decode()
 

@@ -18,7 +18,7 @@ import avgtasks
 from avgtasks.api.stores import any_store
 from avgtasks.errors import ChangedError, InputError
 from avgtasks.pipeline.session import Session
-from avgtasks.storage.downloads import entries_folder
+from avgtasks.storage.scratch import entries_folder
 from avgtasks.tracking.address import Address
 
 ACCOUNTS = {"admin": ["Admin", "Read", "Write", "List"], "reader": ["Read"]}

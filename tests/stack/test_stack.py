@@ -17,7 +17,7 @@ from support.team import GATED, Team, loss_of, noisy
 from support.tensors import assert_same, reference_mean, save_all
 from yaml import safe_dump
 
-from avgtasks.storage.downloads import entries_folder
+from avgtasks.storage.scratch import entries_folder
 
 INFRA = Path(__file__).parents[2] / "infra"
 

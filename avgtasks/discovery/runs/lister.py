@@ -1,6 +1,7 @@
-"""Listing the checkpoints of a source's runs, each with its run and its logged score."""
+"""Listing a source's registered versions, or its runs' checkpoints with their logged scores."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 from avgtasks.discovery import paths, resuming
@@ -14,8 +15,8 @@ from avgtasks.discovery.runs.logged_scores import UnmatchedError, match_scores
 from avgtasks.discovery.runs.resumed import Handover
 from avgtasks.discovery.runs.series import RunSeries, abandoned
 from avgtasks.discovery.runs.tracker import Run, Tracker
-from avgtasks.discovery.series import Listed
-from avgtasks.errors import listing
+from avgtasks.discovery.series import Listed, Series
+from avgtasks.errors import InputError, listing
 from avgtasks.records import ConsideredRun, Ref, Skipped
 from avgtasks.settings.sources import SourceSettings
 
@@ -91,6 +92,25 @@ class RunLister:
                 remedy += f', such as "{{{next(iter(folders))}}}"'
             remedy += f"; `avgtasks init RUN_ID` looks for it. {_HOW_TO_UPLOAD}"
         return f"{looked_at}: {titles}. {remedy}"
+
+
+@dataclasses.dataclass
+class VersionLister:
+    """The registered versions in `source.models`, in the order given."""
+
+    source: SourceSettings
+    tracker: Tracker
+
+    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+        if request.settings.rules.metric:
+            raise InputError("Registered versions have no logged steps. Use select.rescore: true.")
+        result = Listing.for_recipe(request, self.source)
+        for uri in dict.fromkeys(map(self.tracker.pinned, self.source.models)):
+            listed = Listed(uri, uri, functools.partial(checkpoints.open, uri), named=True)
+            result.refs[listed] = Ref(uri, label=uri.removeprefix("models:/"))
+        result.series = [Series(listed=[*result.refs], basis="source.models", settled=True)]
+        result.remedy_for_none = result.remedy_for_one = "Give more versions."
+        return result
 
 
 def _add_series(
