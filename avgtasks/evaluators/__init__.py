@@ -1,1 +1,1 @@
-"""The evaluators that are no function of the user's: a command, and lm-evaluation-harness."""
+"""Evaluators other than a function of the user's: a command, and lm-evaluation-harness."""

@@ -21,20 +21,22 @@ from avgtasks.settings.evaluation import PLACEHOLDER, split_command
 from avgtasks.utils import limits
 from avgtasks.utils.progress import status
 
+# How much of a command, and of its output, an error shows.
 _LINES_SHOWN = 12
 _LINE_CHARACTERS = 300
 _NAME_CHARACTERS = 120
+# How long a program has between SIGTERM and SIGKILL.
 _SECONDS_TO_STOP = 5
 _EXPECTED = 'Its last line of output must be a number, or a JSON object such as {"loss": 0.3}.'
 
 
 class CommandEvaluator:
-    """A command line. It runs in the code's folder, and sees the run's MLflow."""
+    """A command line that prints a score. It runs in the code's folder, with the run's MLflow."""
 
     def __init__(self, code: UserCode, command: str, metric: str, timeout: float) -> None:
         self.name, self.metric = command_name(command), legal_key(metric)
         self._code, self._timeout = code, timeout
-        self._words = _words_of(command)
+        self._words = _split(command)
 
     def __call__(self, path: Path, candidate: str) -> Scores:
         """Score the file or folder at `path`, which errors call `candidate`."""
@@ -49,18 +51,18 @@ class CommandEvaluator:
             tempfile.TemporaryFile() as errors,
         ):
             failure = self._run(words, output, errors)
-            printed, complaints = _last_lines(output), _last_lines(errors)
-            # In here, where the secrets of a connection block are in the environment.
-            shown = _shown("output", printed) + _shown("errors", complaints)
+            output_lines, error_lines = _last_lines(output), _last_lines(errors)
+            # Masked here, while the secrets of a connection block are in the environment.
+            quoted = _quoted("output", output_lines) + _quoted("errors", error_lines)
         if failure:
-            raise InputError(f"{what} {failure}{shown}")
-        if (result := _parsed(printed[-1] if printed else "")) is None:
-            raise InputError(f"{what} printed no score. {_EXPECTED}{shown}")
+            raise InputError(f"{what} {failure}{quoted}")
+        if (result := _parse_score(output_lines[-1] if output_lines else "")) is None:
+            raise InputError(f"{what} printed no score. {_EXPECTED}{quoted}")
         with blamed(what):
             return read_scores(result, self.metric, what)
 
     def _run(self, words: list[str], output: IO[bytes], errors: IO[bytes]) -> str | None:
-        """Run the program to its end. Returns what went wrong, with the remedy."""
+        """Run the program to its end. Return what went wrong and the remedy, or None."""
         try:
             process = subprocess.Popen(
                 words,
@@ -68,7 +70,8 @@ class CommandEvaluator:
                 stdout=output,
                 stderr=errors,
                 cwd=self._code.folder,
-                env={"PYTHONUNBUFFERED": "1", **os.environ},  # or a time-out would lose its lines
+                # Unbuffered, or a program that is stopped would lose its last lines.
+                env={"PYTHONUNBUFFERED": "1", **os.environ},
                 start_new_session=True,  # so that its children can be stopped with it
             )
         except OSError as error:
@@ -85,15 +88,15 @@ class CommandEvaluator:
         return f"failed with exit status {code}. Fix that, then run again." if code else None
 
 
-def _words_of(command: str) -> list[str]:
+def _split(command: str) -> list[str]:
     guard_secrets(command, "command")
     # A shell would expand a leading ~ too.
     return [os.path.expanduser(word) for word in split_command(command)]
 
 
 def check_command(folder: Path, command: str) -> None:
-    """Fail now if the program, or the script that it is to run, is not there."""
-    program = _words_of(command)[0]
+    """Raise if the program, or the script that it is to run, is not there."""
+    program = _split(command)[0]
     if not shutil.which(str(folder / program) if "/" in program else program):
         remedy = "Install it, or give its path."
         if "=" in program:
@@ -106,7 +109,7 @@ def check_command(folder: Path, command: str) -> None:
 
 def check_script(folder: Path, command: str, where: str) -> None:
     """Raise if the script that follows the interpreter is not in the folder."""
-    script = _words_of(command)[1]
+    script = _split(command)[1]
     if re.fullmatch(r"[^-].*\.(py|sh)", script) and not (folder / script).exists():
         raise InputError(
             f"The command {command_name(command)} finds no {script} {where}. Correct its path."
@@ -114,17 +117,20 @@ def check_script(folder: Path, command: str, where: str) -> None:
 
 
 def command_name(command: str) -> str:
-    """A command on one short line, for messages and reports."""
+    """Return a command on one short line and without its secrets, for messages and reports."""
     line = " ".join(masked(command).split())
     return f"`{line[:_NAME_CHARACTERS]}...`" if len(line) > _NAME_CHARACTERS else f"`{line}`"
 
 
 @contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """Make `kill` and a closed terminal unwind the stack. Neither reaches the program itself."""
+    """Turn SIGTERM and SIGHUP into SystemExit, so that the program is stopped on the way out.
+
+    It runs in a session of its own, so neither `kill` nor a closed terminal would reach it.
+    """
 
     def leave(number: int, _: object) -> None:
-        raise SystemExit(128 + number)
+        raise SystemExit(128 + number)  # the status that a shell reports for a signal
 
     is_main = threading.current_thread() is threading.main_thread()
     fatal = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) == signal.SIG_DFL]
@@ -149,6 +155,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _last_lines(file: IO[bytes]) -> list[str]:
+    """Return the last few lines of a program's output, without the blank ones."""
     file.seek(max(0, file.seek(0, os.SEEK_END) - limits.METADATA_BYTES))
     # A progress bar ends its lines with a carriage return.
     text = file.read().rstrip().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -156,12 +163,13 @@ def _last_lines(file: IO[bytes]) -> list[str]:
     return [line.decode(errors="replace") for line in lines if line.strip()]
 
 
-def _shown(stream: str, lines: list[str]) -> str:
+def _quoted(stream: str, lines: list[str]) -> str:
     indented = "".join(f"\n  {redact(line)[:_LINE_CHARACTERS]}" for line in lines)
     return f"\nIts last lines of {stream}:{indented}" if lines else ""
 
 
-def _parsed(line: str) -> float | dict[str, Any] | None:
+def _parse_score(line: str) -> float | dict[str, Any] | None:
+    """Return the number or the JSON object on a line, or None if it has neither."""
     with suppress(ValueError):
         return float(line)
     with suppress(ValueError, RecursionError):

@@ -1,4 +1,8 @@
-"""Scoring a language model with lm-evaluation-harness."""
+"""Scoring a language model with lm-evaluation-harness, and reading its results.
+
+The harness scores each document. Those scores are passed on as per-example scores, so that the gate
+can put a confidence interval on a gain.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +28,19 @@ from avgtasks.models.user_code import UserCode, blamed
 from avgtasks.storage import expand_home
 from avgtasks.utils.lazy import torch
 
+# What the harness's `simple_evaluate` returns.
+HarnessResults = Mapping[str, Any]
+
 _TASK_FILES = (".yaml", ".yml")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 class HarnessEvaluator(Evaluator):
-    """`options` is a recipe's `lm_eval` section. The tokenizer is that of `described_by`."""
+    """An evaluator that runs lm-evaluation-harness on a model.
+
+    `options` is a recipe's `lm_eval` section. The tokenizer is that of the checkpoint
+    `described_by`.
+    """
 
     def __init__(
         self,
@@ -62,7 +73,7 @@ class HarnessEvaluator(Evaluator):
 
     @functools.cached_property
     def _tasks(self) -> tuple[Any, list[str]]:
-        return _tasks(self.code.folder, self._options)
+        return _load_tasks(self.code.folder, self._options)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -76,18 +87,24 @@ class HarnessEvaluator(Evaluator):
                         source = open_file()
                         Path(folder, name).write_bytes(source.read_metadata(0, source.size))
                 return AutoTokenizer.from_pretrained(folder)
-        return AutoTokenizer.from_pretrained(_other_tokenizer(self.code, self._options, checkpoint))
+        return AutoTokenizer.from_pretrained(
+            _fallback_tokenizer(self.code, self._options, checkpoint)
+        )
 
 
-def _other_tokenizer(code: UserCode, options: Mapping[str, Any], of: Checkpoint | None) -> str:
-    """The tokenizer's folder or Hub name, for a checkpoint that has none of its own."""
+def _fallback_tokenizer(
+    code: UserCode, options: Mapping[str, Any], checkpoint: Checkpoint | None
+) -> str:
+    """Return the tokenizer's folder or Hub name, for a checkpoint that has none of its own."""
     if name := options["tokenizer"]:
-        return _beside(code.folder, name)
-    if base := of and (of.adapter_config or {}).get("base_model_name_or_path"):
+        return _path_or_name(code.folder, name)
+    adapter = checkpoint.adapter_config if checkpoint else None
+    if adapter and (base := adapter.get("base_model_name_or_path")):
         return str(base)
+    owner = checkpoint.name if checkpoint else "The model"
     raise InputError(
-        f"{of.name if of else 'The model'} has no tokenizer, which lm_eval needs. Name one with "
-        "lm_eval.tokenizer, or give the Trainer a processing_class."
+        f"{owner} has no tokenizer, which lm_eval needs. Name one with lm_eval.tokenizer, or give "
+        "the Trainer a processing_class."
     )
 
 
@@ -96,13 +113,13 @@ def harness_name(options: Mapping[str, Any]) -> str:
 
 
 def task_paths(options: Mapping[str, Any]) -> tuple[str, ...]:
-    """The task files that a section names, and its folder of more."""
+    """Return the task files that an `lm_eval` section names, and its `include_path`."""
     files = [task for task in options["tasks"] if task.endswith(_TASK_FILES)]
     return tuple(filter(None, [*files, options["include_path"]]))
 
 
 def check_harness(folder: Path, paths: Sequence[str]) -> None:
-    """Fail now if the harness is not installed, or a task file is not there."""
+    """Raise if the harness is not installed, or a task file is not there."""
     if find_spec("lm_eval") is None:
         raise InputError(
             "lm_eval needs lm-evaluation-harness. Install avgtasks with its `lm-eval` extra."
@@ -112,13 +129,13 @@ def check_harness(folder: Path, paths: Sequence[str]) -> None:
             raise InputError(f"lm_eval finds no {name} in {folder}. Check the path.")
 
 
-def _tasks(folder: Path, options: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """The harness's index of tasks, and the recipe's tasks as it takes them."""
+def _load_tasks(folder: Path, options: Mapping[str, Any]) -> tuple[Any, list[str]]:
+    """Return the harness's index of tasks, and the recipe's tasks as the harness takes them."""
     check_harness(folder, task_paths(options))
     from lm_eval.tasks import TaskManager
 
-    include_path = options["include_path"] and _beside(folder, options["include_path"])
-    tasks = [_beside(folder, t) if t.endswith(_TASK_FILES) else t for t in options["tasks"]]
+    include_path = options["include_path"] and _path_or_name(folder, options["include_path"])
+    tasks = [_path_or_name(folder, t) if t.endswith(_TASK_FILES) else t for t in options["tasks"]]
     with blamed("Reading lm_eval's tasks"):
         manager = TaskManager(include_path=include_path)
     for task in tasks:
@@ -128,8 +145,8 @@ def _tasks(folder: Path, options: Mapping[str, Any]) -> tuple[Any, list[str]]:
     return manager, tasks
 
 
-def _beside(folder: Path, name: str) -> str:
-    """A path in the recipe's folder if there is one, and otherwise the name as it is."""
+def _path_or_name(folder: Path, name: str) -> str:
+    """Return the path of that name in the recipe's folder if it exists, or else the name."""
     path = folder / expand_home(name)
     return str(path) if path.exists() else name
 
@@ -147,45 +164,43 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-Results = Mapping[str, Any]
+def scores_in(results: HarnessResults, metric: str) -> dict[str, Any]:
+    """Return each metric as `TASK/NAME`, and as `NAME` for its mean over the tasks asked for.
 
-
-def scores_in(results: Results, metric: str) -> dict[str, Any]:
-    """Each metric as `TASK/NAME`, and as `NAME` for its mean over the tasks that were asked for.
-
-    The documents' scores for `metric` are under `per_example`, where they add up to it.
+    The documents' scores for `metric` are under `per_example`, if their mean gives that metric.
     """
     subtasks = results.get("group_subtasks") or {}
-    below = {name for names in subtasks.values() for name in names}
+    in_groups = {name for names in subtasks.values() for name in names}
     # The (task, key in the harness's results) that each of our names is the mean of.
     terms: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for task, values in results["results"].items():
         for key, value in values.items():
             name, _, answer_filter = key.partition(",")
             if answer_filter and isinstance(value, numbers.Real) and not name.endswith("_stderr"):
+                # `acc,none` is called `acc`, unless the recipe's metric spells it out.
                 is_short = answer_filter == "none" and not metric.endswith(legal_key(key))
                 name = name if is_short else key
                 terms[legal_key(f"{task}/{name}")].append((task, key))
-                if task not in below:
+                if task not in in_groups:
                     terms[legal_key(name)].append((task, key))
     scores: dict[str, Any] = {
         name: sum(results["results"][task][key] for task, key in parts) / len(parts)
         for name, parts in terms.items()
     }
     if metric in terms:
-        parts = [_documents(results, task, key) for task, key in terms[metric]]
-        if (joined := _joined(parts, scores[metric])) is not None:
+        parts = [_document_scores(results, task, key) for task, key in terms[metric]]
+        if (joined := _join_tasks(parts, scores[metric])) is not None:
             scores[PER_EXAMPLE] = joined
     return scores
 
 
-def _documents(results: Results, task: str, key: str) -> Floats | None:
-    """A number for each document of a task or a group, whose mean is its score."""
+def _document_scores(results: HarnessResults, task: str, key: str) -> Floats | None:
+    """Return a number for each document of a task or a group, such that their mean is its score."""
     score = results["results"].get(task, {}).get(key)
     if score is None:
         return None
     if children := (results.get("group_subtasks") or {}).get(task):
-        return _joined([_documents(results, child, key) for child in children], score)
+        return _join_tasks([_document_scores(results, child, key) for child in children], score)
     name, _, answer_filter = key.partition(",")
     samples = sorted(results["samples"][task], key=lambda sample: sample["doc_id"])
     values = [s[name] for s in samples if name in s and s.get("filter", "none") == answer_filter]
@@ -194,13 +209,16 @@ def _documents(results: Results, task: str, key: str) -> Floats | None:
     except (TypeError, ValueError):  # texts, as BLEU has
         return None
     with np.errstate(all="ignore"):
-        return next((found for found in _readings(array) if _has_mean(found, score)), None)
+        return next(
+            (found for found in _possible_document_scores(array) if _has_mean(found, score)), None
+        )
 
 
-def _readings(values: Floats) -> Iterator[Floats]:
-    """The documents' shares in a mean, in bits for each byte, and in a perplexity.
+def _possible_document_scores(values: Floats) -> Iterator[Floats]:
+    """Yield the documents' scores as if the metric were a mean, bits per byte, or a perplexity.
 
-    The last two are no means, so each share is the score plus that document's pull on it.
+    The last two are not means. For those, a document's number is the whole score plus that
+    document's influence on it, to first order.
     """
     if values.ndim == 1 and len(values):
         yield values
@@ -208,24 +226,30 @@ def _readings(values: Floats) -> Iterator[Floats]:
     if values.ndim == 2 and values.shape[1] == 2:
         log_likelihoods, lengths = values.T
         loss = -log_likelihoods.sum() / lengths.sum()
-        pulls = (-log_likelihoods - loss * lengths) / lengths.mean()
-        yield (loss + pulls) / math.log(2)
-        yield np.exp(loss) * (1 + pulls)
+        influences = (-log_likelihoods - loss * lengths) / lengths.mean()
+        yield (loss + influences) / math.log(2)
+        yield np.exp(loss) * (1 + influences)
 
 
-def _joined(parts: list[Floats | None], score: float) -> Floats | None:
-    """Several tasks' documents, each counting alike; or with each task counting alike."""
+def _join_tasks(parts: list[Floats | None], score: float) -> Floats | None:
+    """Return several tasks' document scores as one array whose mean is `score`, if there is one.
+
+    A group's score gives either each document or each task the same weight.
+    """
     found = [part for part in parts if part is not None]
     if not found or len(found) < len(parts):
         return None
-    total = sum(map(len, found))
-    # Around each task's own mean, so that their sizes do not add to the scatter.
-    even = [score + (part - part.mean()) * total / (len(found) * len(part)) for part in found]
     pooled = np.concatenate(found)
-    if _has_mean(pooled, score) and len({len(part) for part in found}) == 1:
+    are_of_one_size = len({len(part) for part in found}) == 1
+    if are_of_one_size and _has_mean(pooled, score):
         return pooled
-    if _has_mean(np.array([part.mean() for part in found]), score):
-        return np.concatenate(even)
+    tasks_count_alike = _has_mean(np.array([part.mean() for part in found]), score)
+    if tasks_count_alike:
+        # Scaled around each task's own mean, so that their sizes do not add to the scatter.
+        total, count = len(pooled), len(found)
+        return np.concatenate(
+            [score + (part - part.mean()) * total / (count * len(part)) for part in found]
+        )
     return pooled if _has_mean(pooled, score) else None
 
 

@@ -1,4 +1,4 @@
-"""The files that a command or a harness task is made of, found by reading what it names."""
+"""Finding the files that a command or a harness task is made of, by reading what it names."""
 
 import os
 import re
@@ -16,15 +16,16 @@ from avgtasks.utils import limits
 _SHELL_SUFFIXES = (".sh", ".bash", ".zsh")
 _OTHER_SCRIPTS = (".js", ".mjs", ".ts", ".r", ".jl", ".lua", ".pl", ".rb")
 _YAML_SUFFIXES = (".yaml", ".yml")
+# File systems refuse a longer name, and Linux reads no more of a #! line.
 _LONGEST_NAME = 255
 
 
 def script_files(folder: Path, commands: Iterable[str], tasks: Iterable[str]) -> list[Path]:
-    """The local scripts that some commands run, the task files, and all that those import.
+    """Return the local scripts that some commands run, the task files, and all that those import.
 
     Any other file that a command names is data, or a place for its output.
     """
-    finder = _Finder(folder)
+    finder = _ScriptFinder(folder)
     for command in commands:
         finder.read_command(command)
     for task in tasks:
@@ -35,12 +36,12 @@ def script_files(folder: Path, commands: Iterable[str], tasks: Iterable[str]) ->
 
 
 def named_files(folder: Path, command: str) -> Iterator[Path]:
-    """The files that a command line names, also inside quotes and after an equals sign."""
-    return filter(Path.is_file, _named_paths(folder, _words(command)))
+    """Yield the files that a command line names, also inside quotes and after an equals sign."""
+    return filter(Path.is_file, _named_paths(folder, _possible_paths(command)))
 
 
-def _words(text: str) -> list[str]:
-    """Whatever in some shell code may be a path."""
+def _possible_paths(text: str) -> list[str]:
+    """Return each piece of some shell code that may be a path."""
     quoted = re.findall(r"""(?=(?:"([^"]+)"|'([^']+)'))""", text)
     words = [*re.split(r"""[\s"'=:;|&<>()]+""", text), *(a or b for a, b in quoted)]
     with suppress(ValueError):  # a script's comment may have a lone quote
@@ -49,15 +50,18 @@ def _words(text: str) -> list[str]:
 
 
 def _named_paths(folder: Path, words: Iterable[str]) -> Iterator[Path]:
+    """Yield each word that names an existing path of the user's, resolved from `folder`."""
     for word in words:
-        if 0 < max(map(len, word.split("/"))) <= _LONGEST_NAME and "\0" not in word:
+        longest_part = max(map(len, word.split("/")))
+        is_valid_path = 0 < longest_part <= _LONGEST_NAME and "\0" not in word
+        if is_valid_path:
             path = folder / expand_home(word)
             if os.path.exists(path) and not is_library(path):
                 yield path
 
 
 def runnable_copy(stored: Path, target: Path) -> Path:
-    """A copy of stored code that a command may write in. Stores forget what was executable."""
+    """Copy stored code to where a command may write, and make its scripts executable again."""
     shutil.copytree(stored, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
     for file in target.rglob("*"):
         if file.is_file() and _interpreter_line(file):
@@ -65,7 +69,9 @@ def runnable_copy(stored: Path, target: Path) -> Path:
     return target
 
 
-class _Finder:
+class _ScriptFinder:
+    """Collects scripts in `files`, following the scripts that they run and their imports."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.files: set[Path] = set()
@@ -73,7 +79,7 @@ class _Finder:
         self._roots = [folder]
 
     def read_command(self, text: str, beside: Path | None = None) -> None:
-        """Add what a command line runs, or a shell script that lies in the folder `beside`."""
+        """Add what a command line runs. For a shell script's text, `beside` is its folder."""
         self._add_roots(text, "PYTHONPATH=", beside)
         for module in re.findall(r"(?<!\S)-m\s+([\w.]+)", text):
             self._add_imports([module, f"{module}.__main__"], [])
@@ -82,12 +88,12 @@ class _Finder:
                 self._add_script(file)
 
     def _paths_in(self, text: str, beside: Path | None) -> Iterator[Path]:
-        yield from _named_paths(self._folder, words := _words(text))
+        yield from _named_paths(self._folder, words := _possible_paths(text))
         if beside:  # as in "$HERE/eval.py"
             yield from _named_paths(beside, (re.sub(r"^(\$[^/]*)?/", "", word) for word in words))
 
     def _add_roots(self, text: str, marker: str, beside: Path | None) -> None:
-        """Note the folders that are named in those lines of some code that have the marker."""
+        """Add as import roots the folders that are named on the lines that have the marker."""
         lines = "\n".join(line for line in text.splitlines() if marker in line)
         self._roots += [path for path in self._paths_in(lines, beside) if path.is_dir()]
 
@@ -125,6 +131,7 @@ class _Finder:
                     self._add_task(file)
 
     def _add_task(self, file: Path) -> None:
+        """Add a task's file, the modules of its `!function`s, and the files that it includes."""
         if file in self.files:
             return
         self.files.add(file)
@@ -136,7 +143,7 @@ class _Finder:
 
 
 def _interpreter_line(file: Path) -> bytes:
-    """The #! line of a script; empty for any other file."""
+    """Return the #! line of a script, or nothing for any other file."""
     try:
         with file.open("rb") as opened:
             line = opened.readline(_LONGEST_NAME)

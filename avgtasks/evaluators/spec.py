@@ -1,4 +1,4 @@
-"""Which evaluator a recipe names, whatever its kind."""
+"""A description of the evaluator that a recipe names, whatever its kind."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from avgtasks.utils.lazy import torch
 
 @dataclass(frozen=True)
 class Parts:
-    """What some of a recipe's code consists of, for its hash and for carrying it to workers."""
+    """The functions, commands and task files that some of a recipe's code consists of.
+
+    They are what is hashed, and what is copied to workers.
+    """
 
     functions: tuple[str, ...] = ()
     commands: tuple[str, ...] = ()
@@ -37,7 +40,7 @@ class Parts:
         )
 
     def check(self, code: UserCode) -> None:
-        """Fail now if a function, a program or the harness is missing."""
+        """Raise if a function, a program or the harness is missing."""
         code.check()
         for command in self.commands:
             check_command(code.folder, command)
@@ -51,7 +54,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class EvaluatorSpec:
-    """Exactly one of `function`, `command` and `lm_eval` is set."""
+    """An evaluator's settings. Exactly one of `function`, `command` and `lm_eval` is set."""
 
     metric: str
     function: str | None = None
@@ -70,18 +73,19 @@ class EvaluatorSpec:
     def parts(self) -> Parts:
         if self.lm_eval:
             return Parts(uses_harness=True, task_paths=task_paths(self.lm_eval))
-        return (
-            Parts(commands=(self.command,)) if self.command else Parts.of_functions(self.function)
-        )
+        if self.command:
+            return Parts(commands=(self.command,))
+        return Parts.of_functions(self.function)
 
     def for_files(self, code: UserCode) -> CommandEvaluator:
+        """Return the evaluator that runs the command on a file."""
         assert self.command
         return CommandEvaluator(code, self.command, self.metric, self.timeout)
 
     def for_models(
         self, code: UserCode, device: torch.device, described_by: Checkpoint | None
     ) -> Evaluator:
-        """The evaluator of models. The harness takes its tokenizer from `described_by`."""
+        """Return the evaluator of models. The harness takes its tokenizer from `described_by`."""
         if self.lm_eval:
             return HarnessEvaluator(code, self.lm_eval, self.metric, device, described_by)
         assert self.function

@@ -1,7 +1,8 @@
-"""The hooks with which accelerate runs a model that is spread over devices.
+"""Reading and changing a model that accelerate has spread over devices, through its hooks.
 
 An offloaded layer has only meta tensors. Its hook fetches the values for each call, so whatever is
-written into the layer itself is lost.
+written into the layer itself is lost. accelerate has no public way around that, so this module uses
+the hooks' own attributes. tests/units/test_private_names.py fails when one is gone.
 """
 
 from collections.abc import Iterator
@@ -12,22 +13,32 @@ import torch
 from torch import nn
 
 from avgtasks.models.huggingface import library
-
-_TIES = "all_tied_weights_keys"
+from avgtasks.models.transformers_private import declared_ties
 
 
 def hooks_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
-    """Each of accelerate's hooks, after the name of its layer and the layer."""
+    """Yield the name of each hooked layer, the layer and its hook, once for each hook."""
     for name, layer in model.named_modules():
         pending = [vars(layer)["_hf_hook"]] if "_hf_hook" in vars(layer) else []
         while pending:
             hook = pending.pop()
-            pending += getattr(hook, "hooks", ())
+            pending += getattr(hook, "hooks", ())  # a SequentialHook holds several
             yield name, layer, hook
 
 
 def offloads(hook: Any) -> bool:
+    """Whether a hook keeps its layer's weights elsewhere between calls."""
     return bool(getattr(hook, "offload", False))
+
+
+def execution_device(hook: Any) -> int | str | torch.device | None:
+    """Return the device on which a hook runs its layer, if it names one."""
+    return getattr(hook, "execution_device", None)
+
+
+def weight_stores(hook: Any) -> list[Any]:
+    """Return the mappings in which a hook keeps weights. One that it lacks is None."""
+    return [getattr(hook, name, None) for name in ("weights_map", "tied_params_map")]
 
 
 def is_offloaded(model: nn.Module) -> bool:
@@ -44,13 +55,13 @@ def onloaded(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for layer, hook, names in _offloaded(model):
-            hook.weights_map = {name: _get(layer, name).detach() for name in names}
+        for layer, hook, names in _offloaded_layers(model):
+            hook.weights_map = {name: _get_tensor(layer, name).detach() for name in names}
             # This cache goes by the addresses of the old values.
             hook.tied_params_map, hook.tied_params_names = None, set()
             for name in names:
-                tensor = _get(layer, name)
-                _set(layer, name, _like(tensor, tensor.detach().to("meta")))
+                tensor = _get_tensor(layer, name)
+                _set_tensor(layer, name, _wrapped_like(tensor, tensor.detach().to("meta")))
 
 
 def remove_hooks(model: nn.Module, *, copy: bool = False) -> None:
@@ -66,8 +77,8 @@ def remove_hooks(model: nn.Module, *, copy: bool = False) -> None:
             del layer.forward
 
 
-def _offloaded(model: nn.Module) -> Iterator[tuple[nn.Module, Any, list[str]]]:
-    """Each offloaded layer, its hook, and the names of the tensors that the hook fetches."""
+def _offloaded_layers(model: nn.Module) -> Iterator[tuple[nn.Module, Any, list[str]]]:
+    """Yield each offloaded layer, its hook, and the names of the tensors that the hook fetches."""
     for _, layer, hook in hooks_of(model):
         if offloads(hook):
             tensors = library("accelerate").utils.named_module_tensors(
@@ -77,7 +88,7 @@ def _offloaded(model: nn.Module) -> Iterator[tuple[nn.Module, Any, list[str]]]:
 
 
 def _onload(model: nn.Module, copy: bool) -> None:
-    """Replace the meta tensors of offloaded layers by their values, with their ties."""
+    """Replace the meta tensors of offloaded layers by their values, keeping tied ones tied."""
     if not is_offloaded(model):
         return
     # Tied weights share a meta tensor until the first call, and then only their stored value.
@@ -85,44 +96,50 @@ def _onload(model: nn.Module, copy: bool) -> None:
     originals: list[torch.Tensor] = [*model.parameters(), *model.buffers()]
     by_placeholder: dict[int, torch.Tensor] = {}
     by_memory = {_memory_of(tensor): tensor for tensor in originals if not tensor.is_meta}
-    for layer, hook, names in _offloaded(model):
+    for layer, hook, names in _offloaded_layers(model):
         for name in names:
-            if not (placeholder := _get(layer, name)).is_meta:
+            if not (placeholder := _get_tensor(layer, name)).is_meta:
                 continue
             if id(placeholder) not in by_placeholder:
                 originals.append(stored := hook.weights_map[name])
                 if _memory_of(stored) not in by_memory:
                     value = stored.detach().to("cpu", placeholder.dtype, copy=copy)
-                    by_memory[_memory_of(stored)] = _like(placeholder, value)
+                    by_memory[_memory_of(stored)] = _wrapped_like(placeholder, value)
                 by_placeholder[id(placeholder)] = by_memory[_memory_of(stored)]
-            _set(layer, name, by_placeholder[id(placeholder)])
+            _set_tensor(layer, name, by_placeholder[id(placeholder)])
     _restore_declared_ties(model)
 
 
 def _restore_declared_ties(model: nn.Module) -> None:
     """Tie the equal weights that a transformers model lists as tied. On disk they were parted."""
     for layer in model.modules():
-        parameters = dict(layer.named_parameters()) if _TIES in vars(layer) else {}
-        for name, source in (vars(layer).get(_TIES) or {}).items():
-            pair = [parameters[key] for key in (name, source) if key in parameters]
-            if len(pair) == 2 and all(tensor.is_cpu for tensor in pair) and torch.equal(*pair):
-                _set(layer, name, parameters[source])
+        if not (ties := declared_ties(layer)):
+            continue
+        parameters = dict(layer.named_parameters())
+        for name, source in ties.items():
+            if name not in parameters or source not in parameters:
+                continue
+            one, other = parameters[name], parameters[source]
+            if one.is_cpu and other.is_cpu and torch.equal(one, other):
+                _set_tensor(layer, name, other)
 
 
 def _memory_of(tensor: torch.Tensor) -> object:
+    """Return a key that is equal for tensors that view the same memory in the same way."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _like(old: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+def _wrapped_like(old: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Return `value`, as a parameter if `old` is one."""
     return nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
 
 
-def _get(layer: nn.Module, name: str) -> torch.Tensor:
+def _get_tensor(layer: nn.Module, name: str) -> torch.Tensor:
     owner, _, attribute = name.rpartition(".")
     tensor: torch.Tensor = getattr(layer.get_submodule(owner), attribute)
     return tensor
 
 
-def _set(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
+def _set_tensor(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(layer.get_submodule(owner), attribute, tensor)

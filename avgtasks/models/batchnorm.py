@@ -4,20 +4,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from avgtasks.errors import InputError
 from avgtasks.models.calls import first_accepted, possible_calls
 from avgtasks.models.running import running
+from avgtasks.models.torch_private import BatchNorm
 from avgtasks.models.user_code import UserCode
 
 
 def refresh(model: nn.Module, code: UserCode, batches: str, device: torch.device) -> set[str]:
-    """Update the statistics in place, with dropout off. Returns the keys that changed."""
+    """Recompute the running statistics in place, and return the keys that changed.
+
+    `batches` names the recipe's function that gives training batches. Dropout stays off.
+    """
     layers = {
         name: layer
         for name, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, _BatchNorm) and layer.track_running_stats
+        if isinstance(layer, BatchNorm) and layer.track_running_stats
     }
     if not layers:
         raise InputError("The model has no BatchNorm layer. Remove average.refresh_batchnorm.")
@@ -25,13 +28,14 @@ def refresh(model: nn.Module, code: UserCode, batches: str, device: torch.device
     counters = {layer: layer.get_buffer("num_batches_tracked").clone() for layer in momentums}
     elements_seen = dict.fromkeys(momentums, 0)
 
-    def weigh(layer: Any, inputs: Any) -> None:
-        # A short last batch counts for less. The first batch replaces the old statistics.
-        size = inputs[0].numel() // inputs[0].shape[1]
+    def set_momentum(layer: Any, inputs: Any) -> None:
+        # This makes each statistic a mean over all elements: the first batch replaces the old
+        # value, and a short last batch counts for less.
+        size = inputs[0].numel() // inputs[0].shape[1]  # the elements of one channel
         elements_seen[layer] += size
         layer.momentum = size / elements_seen[layer]
 
-    hooks = [layer.train().register_forward_pre_hook(weigh) for layer in momentums]
+    hooks = [layer.train().register_forward_pre_hook(set_momentum) for layer in momentums]
     try:
         with running(code, device, f"Refreshing BatchNorm from {batches}"), torch.no_grad():
             for batch in code.resolve(batches)():

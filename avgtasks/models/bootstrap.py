@@ -1,4 +1,4 @@
-"""Comparing two models by their scores on the same examples."""
+"""A bootstrap confidence interval for the gain of one model over another on the same examples."""
 
 import math
 
@@ -12,14 +12,16 @@ from avgtasks.settings.evaluation import Mode
 Counts = npt.NDArray[np.intp]
 
 _RESAMPLES = 4000
+# Resamples are drawn in blocks of this many numbers (32 MiB), to bound the memory used.
 _DRAWS_AT_A_TIME = 2**22
 # A resample costs one draw for each distinct gain. Beyond this many, neighbours share a draw.
 _MOST_DISTINCT = 4096
+# How many cuts between groups each of the spacings in `_group_starts` makes.
 _CUTS = 512
 
 
 def paired_interval(ours: Floats, theirs: Floats, mode: Mode, confidence: float) -> Interval:
-    """A seeded percentile bootstrap of the mean gain, resampling examples.
+    """Return a percentile bootstrap interval of the mean gain. It is the same on every call.
 
     If a gain is not finite, nothing is known of the mean: the interval is from -inf to inf.
     """
@@ -37,10 +39,11 @@ def paired_interval(ours: Floats, theirs: Floats, mode: Mode, confidence: float)
 
 
 def _resampled_means(gains: Floats) -> Floats:
-    """The mean of each resample.
+    """Return the mean of each resample.
 
-    How often a resample draws from each group is exact. Only the scatter within a narrow group is
-    taken as normal, so skew and outliers keep their effect.
+    Equal or, if there are many, nearly equal gains form a group. How often a resample draws from
+    each group is exact. Only the scatter within a group is taken as normal, so skew and outliers
+    keep their effect.
     """
     generator, count = np.random.default_rng(0), len(gains)
     values, repeats = np.unique(gains, return_counts=True)
@@ -59,7 +62,7 @@ def _resampled_means(gains: Floats) -> Floats:
 
 
 def _grouped(values: Floats, repeats: Counts) -> tuple[Floats, Counts, Floats]:
-    """The mean, size and standard deviation of each group of neighbours among sorted values."""
+    """Group neighbours among sorted values. Return each group's mean, size and deviation."""
     starts = _group_starts(values)
     lengths = np.diff(starts, append=len(values))
     sizes = np.add.reduceat(repeats, starts)
@@ -69,7 +72,7 @@ def _grouped(values: Floats, repeats: Counts) -> tuple[Floats, Counts, Floats]:
 
 
 def _group_starts(values: Floats) -> Counts:
-    """Where to cut sorted values so that each group is narrow, and the extremes stand alone."""
+    """Return where to cut sorted values so that groups are narrow and extremes stand alone."""
     from_an_end = np.geomspace(1, len(values) // 2, _CUTS).astype(np.intp)
     by_rank = np.linspace(0, len(values) - 1, _CUTS).astype(np.intp)
     by_value = np.searchsorted(values[:-1], np.linspace(values[0], values[-1], _CUTS))

@@ -1,4 +1,4 @@
-"""Which model a set of weights goes into: the recipe's, or the one its checkpoint describes."""
+"""Choosing the model that weights go into: the factory's, or the one a checkpoint describes."""
 
 from __future__ import annotations
 
@@ -34,11 +34,15 @@ class ModelSpec:
 
 
 def check_buildable(described_by: Checkpoint, *, runs: bool, refreshes: bool) -> None:
-    """Say from metadata alone that a recipe without a factory will need one."""
+    """Raise, from metadata alone, if a recipe without a factory will need one.
+
+    `runs` says whether the model will be scored, and `refreshes` whether its BatchNorm is
+    refreshed.
+    """
     if described_by.format == pt2.FORMAT:
         with parsing(described_by.name):
-            trains = pt2.exported_in_train_mode(described_by.sources[0])
-        if trains:
+            is_in_train_mode = pt2.exported_in_train_mode(described_by.sources[0])
+        if is_in_train_mode:
             raise InputError(
                 f"{described_by.name} was exported in train mode, so its graph has dropout or "
                 f"batch statistics switched on. {_ADD_FACTORY}"
@@ -52,20 +56,24 @@ def check_buildable(described_by: Checkpoint, *, runs: bool, refreshes: bool) ->
 
 
 def no_model(name: str) -> InputError:
+    """Return the error for a checkpoint that has to be run, but describes no model."""
     return InputError(f"{name} does not describe a model to run. {_ADD_FACTORY}")
 
 
 def loader_for(
     spec: ModelSpec, code: UserCode, described_by: Checkpoint | None, scratch: Scratch
 ) -> ModelLoader | None:
-    """A loader of the factory's model, or else of the checkpoint's own. Nothing is built yet."""
+    """Return a loader of the factory's model, or else of the one that a checkpoint describes.
+
+    Returns None if there is neither. Nothing is built yet.
+    """
     from avgtasks.models import huggingface
     from avgtasks.models.load import BuiltModelLoader, TransformersLoader
     from avgtasks.models.pt2_programs import load_exported
 
     device = resolve_device(spec.device)
     if factory := spec.factory:
-        build = partial(_call, code, factory, spec.args)
+        build = partial(_call_factory, code, factory, spec.args)
         return BuiltModelLoader(build, factory, code, device, spec.device_map)
     if described_by is None:
         return None
@@ -92,10 +100,11 @@ def loader_for(
 
 
 def _base_name(checkpoint: Checkpoint) -> str | None:
+    """Return the name of an adapter's base model, or None if this is no adapter."""
     return (checkpoint.adapter_config or {}).get("base_model_name_or_path")
 
 
-def _call(code: UserCode, factory: str, args: dict[str, Any]) -> torch.nn.Module:
+def _call_factory(code: UserCode, factory: str, args: dict[str, Any]) -> torch.nn.Module:
     with blamed(f"The factory {factory}"):
         model = code.call(factory, args)
     if not isinstance(model, torch.nn.Module):

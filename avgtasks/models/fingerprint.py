@@ -1,7 +1,8 @@
-"""A hash that changes when the code behind some functions does.
+"""Hashes that change when the user's code does. They are stored, so their definitions must stay.
 
-It covers the local files that their modules import, without comments and layout. Code that the
-calling program has imported or typed in may differ from any file, so its live objects count too.
+A hash covers the local files that the functions' modules import, without comments and layout. Code
+that the calling program has imported or typed in may differ from any file, so its live objects
+count too.
 """
 
 from __future__ import annotations
@@ -28,14 +29,14 @@ _CHANGES_IMPORTS = re.compile(
 
 
 def of_files(folder: Path, functions: Collection[str]) -> str:
-    """The hash of the files below a folder alone. Nothing is imported."""
+    """Return the hash of the functions' files below a folder. Nothing is imported."""
     files, _ = import_closure(folder, map(module_of, functions))
     return _hash(_sources(files))
 
 
 def of_functions(code: UserCode, functions: Collection[str]) -> str:
-    """The hash of all the local code that the functions use, wherever it is."""
-    if (sources := _sources_that_say_it_all(code.folder, functions)) is not None:
+    """Return the hash of all the local code that the functions use, wherever it is."""
+    if (sources := _sources_if_sufficient(code.folder, functions)) is not None:
         return _hash([sources, sorted(functions)])
     from avgtasks.models.live_code import LiveCode
 
@@ -49,28 +50,33 @@ def of_functions(code: UserCode, functions: Collection[str]) -> str:
     return _hash(_sources(files) + live.facts)
 
 
-def _sources_that_say_it_all(folder: Path, functions: Collection[str]) -> list[object] | None:
-    """The local code, if importing it, which takes seconds, could not show anything more."""
+def _sources_if_sufficient(folder: Path, functions: Collection[str]) -> list[object] | None:
+    """Return the local source code, or None if importing it could show more than reading it.
+
+    Importing takes seconds, so it is avoided where it can be.
+    """
     if any(isinstance(function, LiveFunction) for function in functions):
         return None
     with user_code_lock:  # so that no other run's modules are in place
         files, others = import_closure(folder, map(module_of, functions), lambda package: True)
         packages = {name.parts[0].removesuffix(".py") for name in files}
         is_live = not packages.isdisjoint(sys.modules) or "__main__" in map(module_of, functions)
-        if is_live or not all(name in sys.modules or find_spec(name) for name in others):
+        if is_live:
             return None
+        if not all(name in sys.modules or find_spec(name) for name in others):
+            return None  # a package that is not installed may be found once the code runs
     sources = _sources(files)
     return None if _CHANGES_IMPORTS.search(repr(sources)) else sources
 
 
 def of_scripts(files: Collection[Path]) -> str:
-    """The hash of some scripts, wherever they lie. Python's comments and layout do not count."""
+    """Return the hash of some scripts, wherever they lie, without Python's comments and layout."""
     contents = [_code_in(file) if file.suffix == ".py" else file.read_bytes() for file in files]
     return _hash(sorted(map(repr, contents)))
 
 
 def of_model(model: torch.nn.Module) -> str:
-    """The hash of a model's classes, settings and unsaved tensors, for when it cannot be called."""
+    """Return the hash of a model's classes, its settings and the tensors that it does not save."""
     from avgtasks.models.live_code import facts_of_model
 
     return _hash(facts_of_model(model))
@@ -85,4 +91,5 @@ def _sources(files: Mapping[Path, Path]) -> list[object]:
 
 
 def _code_in(file: Path) -> str:
+    """Return a Python file's code without its comments and layout."""
     return ast.unparse(ast.parse(file.read_bytes()))

@@ -1,4 +1,9 @@
-"""Models that a Hugging Face config or a PEFT adapter's config describes."""
+"""Building the model that a Hugging Face config describes, and merging a PEFT adapter into one.
+
+An adapter's config records neither the size of the vocabulary nor the number of labels that it was
+trained with. Its tensors do, so the base model is resized by them. New weights are filled with NaN,
+which shows afterwards whether the adapter has supplied them.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -16,8 +21,29 @@ from avgtasks.models.user_code import blamed
 
 Config = Mapping[str, Any]
 
+# The class of transformers that PEFT loads the base model with, for each `task_type`.
+AUTO_CLASS_OF_TASK = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "FEATURE_EXTRACTION": "AutoModel",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+}
+# What PEFT puts before the base model's own name for a weight.
+_ADAPTER_PREFIX = "base_model.model."
+# The tensors that an adapter may have for an embedding or output layer, and their token axis.
+_TOKEN_AXES = {
+    "weight": 0,
+    "base_layer.weight": 0,
+    "token_adapter.base_layer.weight": 0,
+    "lora_embedding_A": 1,
+    "lora_B.weight": 0,
+}
+
 
 def library(name: str) -> Any:
+    """Import one of Hugging Face's libraries, or raise an error that says how to install it."""
     if find_spec(name) is None:
         raise InputError(
             f"These checkpoints need {name}. Install avgtasks with its `huggingface` extra."
@@ -38,7 +64,7 @@ def without_progress_bars() -> Iterator[None]:
 
 
 def architecture(config: Config | None) -> Any:
-    """The transformers class that a config names, or None. No remote code is fetched."""
+    """Return the transformers class that a config names, or None. No remote code is fetched."""
     if not (config and config.get("architectures") and config.get("model_type")):
         return None
     transformers = library("transformers")
@@ -48,12 +74,13 @@ def architecture(config: Config | None) -> Any:
 
 
 def _main_dtype(state: State) -> torch.dtype:
+    """Return the dtype of the largest floating-point tensor."""
     floats = (t for t in state.values() if isinstance(t, torch.Tensor) and t.is_floating_point())
     return max(floats, key=torch.Tensor.numel).dtype
 
 
 def from_config(config: Config, state: State, name: str) -> nn.Module:
-    """The model that a config describes. It takes over the tensors of `state`."""
+    """Return the model that a config describes. It takes over the tensors of `state`."""
     kind = architecture(config)
     with blamed(f"Loading {name} with transformers"), without_progress_bars():
         model, info = kind.from_pretrained(
@@ -73,7 +100,7 @@ def from_config(config: Config, state: State, name: str) -> nn.Module:
 
 
 def base_model(adapter: Config) -> nn.Module:
-    """The model that an adapter was trained on, from its folder or from the hub.
+    """Load the model that an adapter was trained on, from its folder or from the Hub.
 
     Weights that the folder lacks, such as a new head, are NaN until an adapter supplies them.
     """
@@ -87,17 +114,18 @@ def base_model(adapter: Config) -> nn.Module:
     for key, parameter in model.named_parameters():
         # A bare encoder has a pooler whether or not anything reads it.
         if key in info["missing_keys"] and not key.startswith("pooler."):
-            mark_unknown(parameter)
+            _fill_with_nan(parameter)
     loaded: nn.Module = model
     return loaded
 
 
 def _base_class(adapter: Config) -> Any:
-    """The class that PEFT's auto classes choose, or else the one that the base's config names."""
-    transformers, peft = library("transformers"), library("peft")
+    """Return the class for the adapter's task, or else the one that a config names."""
+    transformers = library("transformers")
+    library("peft")  # say that it is missing before the base is downloaded
     name = adapter["base_model_name_or_path"]
-    if task := peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(adapter.get("task_type")):
-        return getattr(peft, f"Auto{task.__name__}")._target_class
+    if auto_class := AUTO_CLASS_OF_TASK.get(adapter.get("task_type", "")):
+        return getattr(transformers, auto_class)
     if mapping := adapter.get("auto_mapping"):
         # A checkpoint does not get to choose which other package is imported.
         is_known = mapping["parent_library"].partition(".")[0] == "transformers"
@@ -114,7 +142,7 @@ def _base_class(adapter: Config) -> Any:
 
 
 def unwrapped(base: nn.Module) -> nn.Module:
-    """The model inside a PeftModel, or else the model itself."""
+    """Return the model inside a PeftModel, or else the model itself."""
     inner: nn.Module = (
         base.get_base_model() if isinstance(base, library("peft").PeftModel) else base
     )
@@ -122,13 +150,13 @@ def unwrapped(base: nn.Module) -> nn.Module:
 
 
 def without_adapter(base: nn.Module) -> nn.Module:
-    """Take away the adapter that a factory may have added for training."""
+    """Return the model without the adapter that a factory may have added for training."""
     bare: nn.Module = base if unwrapped(base) is base else cast(Any, base).unload()
     return bare
 
 
 def merged(base: nn.Module, state: State, name: str, adapter: Config) -> nn.Module:
-    """The base model, with an adapter's update added into it. This changes `base`."""
+    """Return the base model with an adapter's update added into it. This changes `base`."""
     peft = library("peft")
     with blamed(f"Merging the adapter {name} into its base model"):
         base = without_adapter(base)
@@ -138,10 +166,11 @@ def merged(base: nn.Module, state: State, name: str, adapter: Config) -> nn.Modu
                 f"{name} is a learned prompt, which cannot be merged into a model. "
                 "Average it with `avgtasks average`, and load the result with PEFT."
             )
-        resize_for(base, state, adapter)
+        _resize_for_adapter(base, state, adapter)
         model = peft.get_peft_model(base, config)
         expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-        if not (wrong := expected.keys() - state.keys()):
+        wrong = expected.keys() - state.keys()
+        if not wrong:
             unused = peft.set_peft_model_state_dict(model, dict(state)).unexpected_keys
             wrong = {key for key in unused if not _is_repeat(key, state, expected)}
         if wrong:
@@ -149,14 +178,14 @@ def merged(base: nn.Module, state: State, name: str, adapter: Config) -> nn.Modu
                 f"{name} does not fit its base: {listing(sorted(wrong))}. Check model.factory."
             )
         plain: nn.Module = model.merge_and_unload()
-    if unknown := unknown_weights(plain):
+    if unknown := _weights_with_nan(plain):
         raise MismatchError(
             f"Neither {name} nor its base has all the values of {listing(unknown)}, so they would "
             "be left random. Save them with the adapter (modules_to_save, or "
             "save_embedding_layers=True), or give a model.factory that returns the base as it "
             "was in training."
         )
-    correct_ties(plain)
+    _record_untied_embeddings(plain)
     return plain
 
 
@@ -167,36 +196,25 @@ def _is_repeat(key: str, state: State, used: State) -> bool:
     return any(torch.equal(state[key], state[other]) for other in used)
 
 
-_PREFIX = "base_model.model."
-# The tensors that an adapter may have for an embedding or output layer, and their token axis.
-_TOKEN_AXES = {
-    "weight": 0,
-    "base_layer.weight": 0,
-    "token_adapter.base_layer.weight": 0,
-    "lora_embedding_A": 1,
-    "lora_B.weight": 0,
-}
-
-
-def resize_for(base: Any, state: State, adapter: Mapping[str, Any]) -> None:
+def _resize_for_adapter(base: Any, state: State, adapter: Mapping[str, Any]) -> None:
     """Resize a transformers model's vocabulary and head to the adapter's. New rows are NaN."""
     if hasattr(base, "resize_token_embeddings"):
         _resize_vocabulary(base, state, adapter)
         _resize_head(base, state)
 
 
-def mark_unknown(weights: torch.Tensor) -> None:
+def _fill_with_nan(weights: torch.Tensor) -> None:
     """Fill weights with NaN, so that it shows if the adapter does not replace them."""
     weights.detach().fill_(torch.nan)
 
 
-def unknown_weights(model: nn.Module) -> list[str]:
-    """The weights that still have a NaN."""
+def _weights_with_nan(model: nn.Module) -> list[str]:
+    """Return the names of the parameters that hold a NaN."""
     floats = ((n, p) for n, p in model.named_parameters() if p.is_floating_point() and p.numel())
     return [name for name, parameter in floats if parameter.detach().max().isnan()]
 
 
-def correct_ties(model: Any) -> None:
+def _record_untied_embeddings(model: Any) -> None:
     """Note in the config that an adapter has untied the embeddings, or loading would tie them."""
     if hasattr(model, "resize_token_embeddings") and len(layers := _token_layers(model)) == 2:
         first, last = layers.values()
@@ -205,7 +223,7 @@ def correct_ties(model: Any) -> None:
 
 
 def _token_layers(model: Any) -> dict[str, Any]:
-    """The input embedding and the output layer, by name. Models of images or sound have none."""
+    """Return the input embedding and the output layer by name. A model of images has neither."""
     try:
         embedding = model.get_input_embeddings()
     except NotImplementedError:
@@ -224,30 +242,35 @@ def _resize_vocabulary(base: Any, state: State, adapter: Mapping[str, Any]) -> N
         state[key].shape[axis]
         for name, layer in layers.items()
         for suffix, axis in _TOKEN_AXES.items()
-        if (key := f"{_PREFIX}{name}.{suffix}") in state and len(layer.weight) == old
+        if (key := f"{_ADAPTER_PREFIX}{name}.{suffix}") in state and len(layer.weight) == old
     ]
-    new = max(sizes) if sizes else max([old, *(token + 1 for token in _trained_tokens(adapter))])
+    # Without such a tensor, only the ids of the trained tokens can show that tokens were added.
+    new = max(sizes or [old, *(token + 1 for token in _trained_tokens(adapter))])
     if new != old:
         base.resize_token_embeddings(new, mean_resizing=False)
         for layer in _token_layers(base).values():
-            mark_unknown(layer.weight[old:])
+            _fill_with_nan(layer.weight[old:])
 
 
 def _trained_tokens(adapter: Mapping[str, Any]) -> list[int]:
+    """Return the ids of the tokens whose embeddings an adapter has trained."""
     tokens = adapter.get("trainable_token_indices") or adapter.get("token_indices") or []
-    return [t for some in tokens.values() for t in some] if isinstance(tokens, dict) else tokens
+    if isinstance(tokens, dict):  # a list for each layer
+        return [token for of_layer in tokens.values() for token in of_layer]
+    return tokens
 
 
 def _resize_head(base: Any, state: State) -> None:
+    """Replace a classifier's head if the adapter has one for another number of labels."""
     old = new = base.config.num_labels
     for name, layer in list(base.named_modules()):
-        saved = state.get(f"{_PREFIX}{name}.weight")
+        saved = state.get(f"{_ADAPTER_PREFIX}{name}.weight")
         is_head = isinstance(layer, nn.Linear) and layer.out_features == old
         if is_head and saved is not None and len(saved) != old:
             new, has_bias = len(saved), layer.bias is not None
             head = nn.Linear(layer.in_features, new, has_bias, dtype=layer.weight.dtype)
             for parameter in head.parameters():
-                mark_unknown(parameter)
+                _fill_with_nan(parameter)
             base.set_submodule(name, head)
     if new != old:
         # The base's label names and kind of problem were those of another task.

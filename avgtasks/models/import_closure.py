@@ -1,4 +1,4 @@
-"""Which files a recipe's modules import, found by reading them and not by running them."""
+"""Finding the files that a recipe's modules import, by reading them and not by running them."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ def import_closure(
     elsewhere: Callable[[str], bool] = lambda package: False,
     scripts: Iterable[Path] = (),
 ) -> tuple[dict[Path, Path], set[str]]:
-    """The local files that some modules or scripts import, and the other packages that they name.
+    """Return the local files that modules or scripts import, and the other packages they name.
 
-    Each file is given by its path below its import root. That is the folder, or wherever a package
-    that is not installed lies, if `elsewhere` says so for that package.
+    The files are keyed by their path below their import root. That root is the folder; or, for a
+    package that is not installed and for which `elsewhere` returns true, wherever that package
+    lies.
     """
     files: dict[Path, Path] = {}
     roots: dict[str, Path | None] = {}
@@ -50,11 +51,13 @@ def import_closure(
 
 
 def _file_of(root: Path, module: str) -> Path | None:
+    """Return the file of a module below an import root, if it is there."""
     base = root.joinpath(*module.split("."))
     return next((f for f in (base / "__init__.py", Path(f"{base}.py")) if f.is_file()), None)
 
 
 def _root_of(package: str, folder: Path, elsewhere: bool) -> Path | None:
+    """Return the folder from which a local package is imported, or None if it is not local."""
     if elsewhere and not _file_of(folder, package):
         with suppress(ImportError, ValueError):
             if spec := importlib.util.find_spec(package):
@@ -65,7 +68,7 @@ def _root_of(package: str, folder: Path, elsewhere: bool) -> Path | None:
 
 
 def modules_of(model: torch.nn.Module) -> set[str]:
-    """The modules that define a model's layers, and the objects and functions that those hold."""
+    """Return the modules that define a model's layers, and the objects that those hold."""
     modules = set()
     for layer in model.modules():
         for value in (layer, *vars(layer).values()):
@@ -77,9 +80,9 @@ def modules_of(model: torch.nn.Module) -> set[str]:
 def bundle(
     folder: Path, modules: Iterable[str], target: Path, *, elsewhere: bool = False
 ) -> set[str]:
-    """Copy the files that some modules import to `target`. Returns the distributions needed.
+    """Copy the files that some modules import to `target`. Return the distributions they need.
 
-    `elsewhere` also takes the files outside the folder that no distribution provides.
+    With `elsewhere`, files outside the folder are copied too, unless a distribution provides them.
     """
     providers = importlib.metadata.packages_distributions()
     files, others = import_closure(
@@ -95,6 +98,7 @@ def bundle(
 
 
 def _imports(file: Path, package: str) -> Iterator[str]:
+    """Yield the full name of all that a file imports. `package` resolves relative imports."""
     with blamed(f"Reading {file}"):
         tree = ast.parse(file.read_bytes(), str(file))
     for node in ast.walk(tree):

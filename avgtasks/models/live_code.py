@@ -1,4 +1,8 @@
-"""What live functions, classes and models are made of, as facts that a fingerprint can hash."""
+"""Describing functions, classes and models as they are in memory, for `fingerprint` to hash.
+
+The description is a list of plain values, called facts. Their hash is stored, so what is collected,
+and in which order, must stay as it is.
+"""
 
 import dis
 import functools
@@ -15,9 +19,11 @@ from torch import nn
 from avgtasks.models.calls import SCALARS
 from avgtasks.models.isolated_imports import is_library, location_of
 from avgtasks.models.snapshot import hash_of_tensor
+from avgtasks.models.torch_private import buffers_of
 
 # A larger collection is data, not a setting.
 _MOST_ITEMS = 1000
+# The members that Python itself adds to a class.
 _BOOKKEEPING = {
     "__dict__",
     "__weakref__",
@@ -26,17 +32,18 @@ _BOOKKEEPING = {
     "__firstlineno__",
     "__slotnames__",
 }
-_NAMESPACES = ("argparse", "types")
+# The modules of `Namespace` and `SimpleNamespace`, which hold a user's settings.
+_NAMESPACE_MODULES = ("argparse", "types")
 
 
 def facts_of_model(model: nn.Module) -> list[object]:
-    """A model's classes, settings and unsaved tensors."""
+    """Return the facts of a model's classes, its settings and the tensors that it does not save."""
     live = LiveCode(set)
     saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
     for name, layer in model.named_modules():
         live.facts.append(name)
         live.visit(type(layer))
-        for key, value in (vars(layer) | layer._buffers).items():
+        for key, value in (vars(layer) | buffers_of(layer)).items():
             if isinstance(value, torch.Tensor) and id(value) not in saved:
                 live.facts.append((key, hash_of_tensor(value)))
             elif not key.startswith("_"):
@@ -45,9 +52,10 @@ def facts_of_model(model: nn.Module) -> list[object]:
 
 
 class LiveCode:
-    """Collects what functions and classes are made of, and what they refer to.
+    """A collector of facts about functions and classes, and about all that they refer to.
 
-    `from_files` gives the packages whose files say it all.
+    `from_files` returns the packages that were imported afresh from their files. The files are
+    hashed for those, so their objects are not looked into.
     """
 
     def __init__(self, from_files: Callable[[], Collection[str]]) -> None:
@@ -57,6 +65,7 @@ class LiveCode:
         self.modules: set[str] = set()
 
     def visit(self, value: Any) -> None:
+        """Add the facts of a value and of its parts. An object counts only the first time."""
         if isinstance(value, (*SCALARS, bytes, Path, torch.dtype)):
             self.facts.append(repr(value))
             return
@@ -68,7 +77,7 @@ class LiveCode:
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, ModuleType):
-            self._is_live(value.__name__)
+            self._is_live(value.__name__)  # this only adds it to `modules`
         elif isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
             yield from value.items() if isinstance(value, dict) else value
         elif isinstance(value, CodeType):
@@ -109,12 +118,17 @@ class LiveCode:
         for attribute in ("__wrapped__", "__func__"):
             with suppress(Exception):
                 yield object.__getattribute__(value, attribute)
-        is_settings = self._is_live(type(value).__module__) or type(value).__module__ in _NAMESPACES
+        is_settings = (
+            self._is_live(type(value).__module__) or type(value).__module__ in _NAMESPACE_MODULES
+        )
         if is_settings and not isinstance(value, nn.Module):
             yield getattr(value, "__dict__", None)
 
     def _is_live(self, module_name: str | None) -> bool:
-        """Whether a module is the user's, and not fully told by its file."""
+        """Whether a module is the user's, and may differ from its file.
+
+        Any module of the user's is also added to `modules`.
+        """
         if module_name is None or (module := sys.modules.get(module_name)) is None:
             return module_name != "builtins"
         place = location_of(module)
@@ -125,7 +139,7 @@ class LiveCode:
 
 
 def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """The names that some code and the code within it use, and the globals that they assign."""
+    """Return the names that some code and the code within it use, and the globals they assign."""
     read = set(code.co_names)
     written = {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL"}
     for inner in code.co_consts:

@@ -1,4 +1,4 @@
-"""Giving a model one set of weights after another."""
+"""Loading one set of weights after another into a model, with one model in memory at a time."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -34,9 +34,10 @@ from avgtasks.models.user_code import UserCode
 
 
 class ModelLoader(ABC):
-    """Makes models of one kind. `origin` says in errors where that kind comes from.
+    """Makes models of one kind, and fills them with the weights that a plan computes.
 
-    `strategy` spreads a model over the GPUs, unless its maker has done so.
+    `origin` says in errors where the model comes from. `strategy` is a `device_map` such as "auto",
+    which spreads a model over the GPUs unless its factory has done so.
     """
 
     def __init__(
@@ -46,15 +47,15 @@ class ModelLoader(ABC):
         # Where the last model's layers were put, if not simply on `device`.
         self.device_map: DeviceMap | None = None
         self._strategy = strategy
-        self._makers_map: DeviceMap | None = None
-        # The last model that was made for one call alone.
+        self._factory_map: DeviceMap | None = None
+        # A weak reference to the last model that was made for one call of `load` alone.
         self._single_use: Callable[[], nn.Module | None] = lambda: None
 
     def load(self, plan: Plan, name: str, *, on_cpu: bool = False) -> nn.Module:
-        """A model as it was built, in eval mode, with the weights that the plan computes.
+        """Return a model as it was built, in eval mode, with the weights that the plan computes.
 
-        It is valid until the next call. `name` is what errors call the weights. `on_cpu` gives
-        a model that is fit to be exported, with no tensor on any other device.
+        It is valid until the next call. `name` is what errors call the weights. `on_cpu` gives a
+        model that is fit to be exported, with no tensor on any other device.
         """
         with running(self.code, self.device, f"Loading {name} into {self.origin}"):
             self._empty_single_use()
@@ -65,26 +66,27 @@ class ModelLoader(ABC):
 
     def release(self) -> None:
         """Let go of any model that is kept for the next call."""
-        if self._is_single_use_in_the_way():
+        if self._is_single_use_bulky():
             free_memory()
 
     def make_room(self) -> None:
-        """Let go of a kept model that would be in the way of another one."""
+        """Let go of a kept model if it is too large to stay in memory beside another."""
         self.release()
 
-    def _is_single_use_in_the_way(self) -> bool:
+    def _is_single_use_bulky(self) -> bool:
         model = self._single_use()
         return model is not None and is_bulky(model)
 
     def _empty_single_use(self) -> None:
-        """Take the weights from the last model, to which its user or a cycle may still refer."""
+        """Free the last model's weights, though its user or a reference cycle may still hold it."""
         if (model := self._single_use()) is not None and is_bulky(model):
             move_tensors(model, lambda _: torch.device("meta"))
 
     def _placed(self, model: nn.Module, on_cpu: bool) -> nn.Module:
+        """Return the model on the CPU, on the loader's device, or spread over devices."""
         if on_cpu:
             return gather(model)
-        chosen = device_map_of(model) or self._makers_map
+        chosen = device_map_of(model) or self._factory_map
         self.device_map = chosen or map_for(model, self.device, self._strategy)
         return place(model, self.device, self.device_map)
 
@@ -94,10 +96,10 @@ class ModelLoader(ABC):
 
 
 class BuiltModelLoader(ModelLoader):
-    """Fills the model that `build` returns. It is built again only if its user has changed it.
+    """A loader for the model that `build` returns, which is reused unless its user has changed it.
 
-    `builds_anew` promises that nothing else refers to what `build` returns, which saves a copy
-    when an adapter is merged into it.
+    `builds_anew` promises that nothing else refers to what `build` returns, which saves a copy when
+    an adapter is merged into it.
     """
 
     def __init__(
@@ -113,17 +115,17 @@ class BuiltModelLoader(ModelLoader):
         super().__init__(origin, code, device, strategy)
         self._build, self._builds_anew = build, builds_anew
         self._model: nn.Module | None = None
-        # None if the kept model is not to be used again.
-        self._as_handed_out: object = None
+        # The kept model as it was handed out. None if it is not to be used again.
+        self._snapshot: object = None
 
     def build(self) -> nn.Module:
-        """A new model on the CPU, with whatever weights it starts with. It is not kept."""
+        """Return a new model on the CPU, with whatever weights it starts with. It is not kept."""
         self.release()
         with running(self.code, self.device, f"Building the model from {self.origin}"):
             return gather(self._built()).eval()
 
     def load_exactly(self, plan: Plan, name: str) -> nn.Module:
-        """Like `load`, but the model's own `load_state_dict` gets no say in the values."""
+        """Load as `load` does, but give the model's `load_state_dict` no say in the values."""
         with running(self.code, self.device, f"Loading {name} into {self.origin}"):
             return self._filled(root_model(plan), name, on_cpu=False, exactly=True)
 
@@ -131,7 +133,7 @@ class BuiltModelLoader(ModelLoader):
         super().release()
         if self._model is not None:
             was_bulky = is_bulky(self._model)
-            self._model = self._as_handed_out = None
+            self._model = self._snapshot = None
             if was_bulky:
                 free_memory()
 
@@ -145,7 +147,7 @@ class BuiltModelLoader(ModelLoader):
         self.release()
         # Merged on the CPU, so that the model that is scored has the weights that are exported.
         base = self._build()
-        self._note_map(huggingface.unwrapped(base))
+        self._remember_device_map(huggingface.unwrapped(base))
         if not self._builds_anew:
             base = gather(huggingface.without_adapter(cpu_copy(base)))
         model = huggingface.merged(base, in_memory(plan), name, adapter)
@@ -153,19 +155,20 @@ class BuiltModelLoader(ModelLoader):
 
     def _built(self) -> nn.Module:
         model = self._build()
-        self._note_map(model)
+        self._remember_device_map(model)
         return model
 
-    def _note_map(self, model: nn.Module) -> None:
+    def _remember_device_map(self, model: nn.Module) -> None:
         # A factory that hands out one model each time may return it as we have gathered it.
-        self.device_map = self._makers_map = device_map_of(model) or self._makers_map
+        self.device_map = self._factory_map = device_map_of(model) or self._factory_map
 
     def _filled(self, plan: Plan, name: str, on_cpu: bool, exactly: bool) -> nn.Module:
+        """Return the kept model, or a new one, with the plan's weights in it."""
         if not self._can_reuse():
             self.release()
             self._model = self._built()
         assert self._model is not None
-        self._as_handed_out = None
+        self._snapshot = None
         model = self._placed(self._model, on_cpu)
         with onloaded(model):
             require_values(model)
@@ -174,20 +177,21 @@ class BuiltModelLoader(ModelLoader):
                 # This copies nothing, unless the model's hooks keep its state in another form.
                 model.load_state_dict(state)
         model.eval()
-        # Gathering loses what only the factory can place, and each call changes offloaded layers.
+        # Two kinds of model are built again next time: one that was moved to the CPU, since only
+        # the factory knows where each part goes, and an offloaded one, which each call changes.
         was_moved = on_cpu and (self.device_map or self.device.type != "cpu")
         if not (was_moved or is_offloaded(model)):
-            self._as_handed_out = snapshot(model)
+            self._snapshot = snapshot(model)
         return model
 
     def _can_reuse(self) -> bool:
-        if self._model is None or self._as_handed_out is None:
+        if self._model is None or self._snapshot is None:
             return False
-        return snapshot(self._model) == self._as_handed_out
+        return snapshot(self._model) == self._snapshot
 
 
 class TransformersLoader(ModelLoader):
-    """Loads as `from_pretrained` does, in the weights' own dtype and with its renaming of keys."""
+    """A loader that uses `from_pretrained`, which renames keys, in the weights' own dtype."""
 
     def __init__(
         self,
@@ -222,5 +226,6 @@ def _fill(model: nn.Module, plan: Plan, name: str, origin: str) -> State:
 
 
 def _are_equal(plan: Plan, names: list[str]) -> bool:
+    """Whether the plan computes the same tensor for each of these names."""
     first, *others = in_memory(plan.only(names)).values()
     return all(torch.equal(first, other) for other in others)

@@ -1,4 +1,4 @@
-"""What a model answers to some calls, and whether another model answers the same."""
+"""Running the same calls on two models, and comparing their outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,45 +6,46 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from avgtasks.models.calls import SCALARS, Call
 from avgtasks.models.running import CPU, reseeded
+from avgtasks.models.torch_private import leaves_by_path
 
-# How far two outputs may differ, relative to their size. A graph may use other kernels than its
-# model does, while two exports of one behaviour use the same.
-EXPORT_TOLERANCE, SAME_FLAVOR_TOLERANCE = 1e-4, 1e-5
-_OUTPUT_ELEMENTS = 2**14
+# How far two outputs may differ, relative to their size. An exported graph may use other kernels
+# than its model does, while two exports in one flavor use the same.
+EXPORT_TOLERANCE = 1e-4
+SAME_FLAVOR_TOLERANCE = 1e-5
+# About this many values are kept of each tensor, so that many outputs fit in memory.
+_SAMPLED_ELEMENTS = 2**14
+_ERROR_CHARACTERS = 160
 
 
 class FailedCall(NamedTuple):
-    """A model's failure on a call, in a few words."""
+    """The error that a model raised on a call, in a few words."""
 
     error: str
 
 
+# A sample of a call's output, as `sample_output` returns it, or how the call failed.
 CallResult = dict[str, Any] | FailedCall
 
 
-class _Sample(NamedTuple):
+class _TensorSample(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     values: Tensor
 
 
 def sample_output(output: Any) -> dict[str, Any]:
-    """A model's output by the path to each part, with at most a sample of each tensor."""
-    parts: dict[str, Any] = {}
-    for path, leaf in pytree.tree_flatten_with_path(output)[0]:
-        parts[pytree.keystr(path)] = _sampled_leaf(leaf)
-    return parts
+    """Return each part of a model's output under its path, with large tensors thinned out."""
+    return {path: _sample_leaf(leaf) for path, leaf in leaves_by_path(output).items()}
 
 
-def _sampled_leaf(leaf: Any) -> Any:
+def _sample_leaf(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         flat = leaf.detach().to_dense().flatten()
-        stride = (len(flat) // _OUTPUT_ELEMENTS) | 1  # an even one might see only one column
-        return _Sample(leaf.shape, leaf.dtype, flat[::stride].to(CPU, copy=True))
+        stride = (len(flat) // _SAMPLED_ELEMENTS) | 1  # an even one might see only one column
+        return _TensorSample(leaf.shape, leaf.dtype, flat[::stride].to(CPU, copy=True))
     if isinstance(leaf, SCALARS):
         return leaf
     # An object of the model's own, such as a dataclass: its tensors stand for it.
@@ -61,12 +62,13 @@ def outputs_match(expected: Any, actual: Any, tolerance: float) -> bool:
         return same_parts and all(
             outputs_match(expected[p], actual[p], tolerance) for p in expected
         )
-    if not (isinstance(expected, _Sample) and isinstance(actual, _Sample)):
+    if not (isinstance(expected, _TensorSample) and isinstance(actual, _TensorSample)):
         return type(expected) is type(actual) and expected == actual
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return False
     if not (expected.dtype.is_floating_point or expected.dtype.is_complex):
         return torch.equal(expected.values, actual.values)
+    # Half precision cannot meet the tolerance, so a rounding on each side is always allowed.
     tolerance = max(tolerance, 2 * torch.finfo(expected.dtype).eps)
     wide = torch.complex128 if expected.dtype.is_complex else torch.float64
     ours, theirs = expected.values.to(wide), actual.values.to(wide)
@@ -77,7 +79,7 @@ def outputs_match(expected: Any, actual: Any, tolerance: float) -> bool:
 
 
 def run_call(model: nn.Module, call: Call, device: torch.device | None) -> CallResult:
-    """Make a call on a copy of its tensors, which go to `device` if one is given."""
+    """Call a model on copies of a call's tensors, which go to `device` if one is given."""
     try:
         with torch.no_grad():
             return sample_output(call.copied_to(device).on(model))
@@ -88,17 +90,17 @@ def run_call(model: nn.Module, call: Call, device: torch.device | None) -> CallR
 
 
 def run_calls(model: nn.Module, calls: Sequence[Call], device: torch.device) -> list[CallResult]:
-    """Make each call, with the same random numbers. Call this while the recipe's code runs."""
-    answers = []
+    """Run each call with the same random numbers. Use this inside `running`."""
+    results = []
     for call in calls:
         with reseeded(device):
-            answers.append(run_call(model, call, device))
-    return answers
+            results.append(run_call(model, call, device))
+    return results
 
 
 @dataclass
 class OutputDiff:
-    """How a model did on the calls that another one answered."""
+    """How a model did on the calls for which another model gave an output."""
 
     matched: int
     differed: int
@@ -108,6 +110,7 @@ class OutputDiff:
 def diff_outputs(
     expected: Sequence[CallResult], actual: Sequence[CallResult], tolerance: float
 ) -> OutputDiff:
+    """Compare two models' results, call by call. A call that failed in `expected` is skipped."""
     diff = OutputDiff(0, 0, [])
     for ours, theirs in zip(expected, actual, strict=True):
         if isinstance(ours, FailedCall):
@@ -122,6 +125,6 @@ def diff_outputs(
 
 
 def short_error(error: BaseException) -> str:
-    """An error in a few words, for a notice."""
+    """Return an error's type and the start of its message, for a notice."""
     lines = str(error).strip().splitlines() or ["no message"]
-    return f"{type(error).__name__}: {lines[0][:160].rstrip('.: ')}"
+    return f"{type(error).__name__}: {lines[0][:_ERROR_CHARACTERS].rstrip('.: ')}"

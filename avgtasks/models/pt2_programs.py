@@ -1,4 +1,4 @@
-"""Writing a model as a pt2 program."""
+"""Saving a model as a pt2 program (torch.export's format), and loading one on any device."""
 
 import copy
 import io
@@ -17,16 +17,20 @@ from torch.export.passes import move_to_device_pass
 from avgtasks.engine.tied_weights import group_by_memory
 from avgtasks.models.calls import Call
 from avgtasks.models.dynamic_shapes import ShapeProbe
+from avgtasks.models.torch_private import container_types, input_guards
 
 _TORCHS_OWN_OPERATORS = ("aten", "prims", "higher_order")
+# The records of an archive that may name a device. `serialized_*` is an older torch's layout.
+_GRAPH_AND_CONFIGS = ("models/*.json", "data/*/*_config.json", "serialized_exported_program.json")
+_TORCH_FILES = ("data/*/*.pt", "serialized_*.pt")
 
 
-def save_program(model: nn.Module, tryout: ShapeProbe, file: Path) -> ExportedProgram:
+def save_program(model: nn.Module, probe: ShapeProbe, file: Path) -> ExportedProgram:
     """Export a model that is on the CPU, with each dimension dynamic that it takes in any size."""
-    call = tryout.for_export.copied_to()
+    call = probe.for_export.copied_to()
     shapes = ShapesCollection()
     for at, tensor in enumerate(call.tensors()):
-        axes = [axis for axis in range(tensor.dim()) if (at, axis) in tryout.variable]
+        axes = [axis for axis in range(tensor.dim()) if (at, axis) in probe.dynamic]
         shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
     dynamic = shapes.dynamic_shapes(model, call.args, call.kwargs)
     program = torch.export.export(model, call.args, call.kwargs, dynamic_shapes=dynamic)
@@ -36,8 +40,8 @@ def save_program(model: nn.Module, tryout: ShapeProbe, file: Path) -> ExportedPr
 
 
 def size_check(program: ExportedProgram) -> Callable[[Call], bool]:
-    """A test of whether a call's sizes meet the conditions that tracing has put on them."""
-    guards = getattr(program.module(), "_guards_fn", lambda *inputs: None)
+    """Return a test of whether a call's sizes meet the conditions that tracing has put on them."""
+    guards = input_guards(program)
 
     def is_allowed(call: Call) -> bool:
         try:
@@ -56,21 +60,16 @@ def needs_only_torch(program: ExportedProgram) -> bool:
             namespace = getattr(node.target, "namespace", None)
             if namespace is not None and namespace not in _TORCHS_OWN_OPERATORS:
                 return False
-    pending = [program.call_spec.in_spec, program.call_spec.out_spec]
-    while pending:
-        spec = pending.pop()
-        if spec.type not in (None, tuple, list, dict):
-            return False
-        pending += spec.children() if hasattr(spec, "children") else spec.children_specs
-    return True
+    return container_types(program) <= {tuple, list, dict}
 
 
 def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, Any]:
-    """A pt2 program as a module on the device, and its example inputs. This trusts the file.
+    """Return a pt2 program as a module on the device, and its example inputs.
 
-    The device on which it was exported need not exist here, and is not touched.
+    This unpickles parts of the file, and so trusts it. The device on which it was exported need not
+    exist here, and is not touched.
     """
-    with opened_on_cpu(path) as file:
+    with _opened_on_cpu(path) as file:
         program = torch.export.load(cast(IO[bytes], file))
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         _move_weights(program.state_dict, device)
@@ -89,7 +88,7 @@ def _move_weights(state: dict[str, Any], device: torch.device) -> None:
 
 
 def as_evaluated(model: nn.Module) -> nn.Module:
-    """The model in eval mode. A graph has its mode built in, and would raise on `eval()`."""
+    """Return the model in eval mode. A graph has its mode built in, and would raise on `eval()`."""
     if isinstance(model, torch.fx.GraphModule):
         for module in model.modules():
             module.training = False
@@ -97,17 +96,17 @@ def as_evaluated(model: nn.Module) -> nn.Module:
     return model.eval()
 
 
-_GRAPH_AND_CONFIGS = ("models/*.json", "data/*/*_config.json", "serialized_exported_program.json")
-_TORCH_FILES = ("data/*/*.pt", "serialized_*.pt")
-
-
 @contextmanager
-def opened_on_cpu(path: Path) -> Iterator[io.IOBase]:
-    """The archive as a file in which every device is the CPU. The weights are not copied."""
+def _opened_on_cpu(path: Path) -> Iterator[io.IOBase]:
+    """Open a pt2 archive as if it had been exported on the CPU. The weights are not copied.
+
+    `torch.export.load` has no `map_location`. So the few records that name a device are written
+    anew, in memory, behind the file's own bytes, and a new zip directory points to them.
+    """
     with path.open("rb") as file:
         with zipfile.ZipFile(file) as archive:
             records, replaced = archive.infolist(), _replacements(archive)
-        view = _Extended(file)
+        view = _ExtendedFile(file)
         if replaced:
             view.seek(0, io.SEEK_END)
             with zipfile.ZipFile(view, "w") as archive:
@@ -119,10 +118,10 @@ def opened_on_cpu(path: Path) -> Iterator[io.IOBase]:
 
 
 def _replacements(archive: zipfile.ZipFile) -> dict[str, bytes]:
-    """The new content of each record that may name another device than the CPU."""
+    """Return the new content of each record that may name another device than the CPU."""
     replaced, pickled = {}, _matching(archive, _TORCH_FILES)
     for name in _matching(archive, _GRAPH_AND_CONFIGS):
-        document = json.loads(_read(archive, name))
+        document = json.loads(_read_record(archive, name))
         if devices := list(_other_devices(document)):
             for device in devices:
                 device.update(type="cpu", index=None)
@@ -131,7 +130,7 @@ def _replacements(archive: zipfile.ZipFile) -> dict[str, bytes]:
             if entry["use_pickle"] and entry["tensor_meta"]:  # a tensor subclass
                 pickled.append(str(PurePosixPath(name).with_name(entry["path_name"])))
     if replaced:
-        replaced |= {name: _saved_on_cpu(_read(archive, name)) for name in pickled}
+        replaced |= {name: _saved_on_cpu(_read_record(archive, name)) for name in pickled}
     return replaced
 
 
@@ -139,7 +138,7 @@ def _matching(archive: zipfile.ZipFile, patterns: tuple[str, ...]) -> list[str]:
     return [name for name in archive.namelist() if any(map(PurePosixPath(name).match, patterns))]
 
 
-def _read(archive: zipfile.ZipFile, name: str) -> bytes:
+def _read_record(archive: zipfile.ZipFile, name: str) -> bytes:
     info = archive.getinfo(name)
     if not info.CRC:  # torch can be told to write none, and zipfile then must not check it
         info = copy.copy(info)
@@ -149,7 +148,7 @@ def _read(archive: zipfile.ZipFile, name: str) -> bytes:
 
 
 def _other_devices(document: Any) -> Iterator[dict[str, Any]]:
-    """The devices of tensors and of operators' arguments that a CPU worker may lack."""
+    """Yield each device in a JSON document that a machine without a GPU may lack."""
     pending = [document]
     while pending:
         node = pending.pop()
@@ -162,6 +161,7 @@ def _other_devices(document: Any) -> Iterator[dict[str, Any]]:
 
 
 def _saved_on_cpu(content: bytes) -> bytes:
+    """Return what `torch.save` wrote, with its tensors moved to the CPU."""
     if not content:  # a program without example inputs
         return content
     saved = io.BytesIO()
@@ -170,7 +170,7 @@ def _saved_on_cpu(content: bytes) -> bytes:
     return saved.getvalue()
 
 
-class _Extended(io.RawIOBase):
+class _ExtendedFile(io.RawIOBase):
     """A file that is only read, followed by bytes in memory that can also be written."""
 
     def __init__(self, file: io.BufferedReader) -> None:

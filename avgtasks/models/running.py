@@ -1,4 +1,4 @@
-"""The conditions under which a recipe's code and its models run."""
+"""The conditions under which a recipe's code and its models run: device, seeds and memory."""
 
 import ctypes
 import gc
@@ -14,22 +14,28 @@ from avgtasks.errors import OutOfMemoryError
 from avgtasks.models.user_code import UserCode, blamed
 
 CPU = torch.device("cpu")
+# Below this size, building a model again costs more than keeping it beside another.
+_SMALL_BYTES = 32 * 2**20
+_DETAIL_CHARACTERS = 200
 
 
 @contextmanager
 def running(code: UserCode, device: torch.device, what: str) -> Iterator[None]:
-    """Seed the generators, make `.cuda()` mean `device`, and blame a failure on `what`."""
+    """Run the recipe's code with seeded generators, and with `.cuda()` meaning `device`.
+
+    A failure inside becomes an error whose message starts with `what`.
+    """
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with code.active(), blamed(what), on_device, reseeded(device):
         try:
             yield
         except (torch.OutOfMemoryError, MemoryError) as error:
-            raise out_of_memory(what, device, error) from None
+            raise _out_of_memory(what, device, error) from None
 
 
-def out_of_memory(what: str, device: torch.device, error: BaseException) -> OutOfMemoryError:
+def _out_of_memory(what: str, device: torch.device, error: BaseException) -> OutOfMemoryError:
     where = device if isinstance(error, torch.OutOfMemoryError) else "this machine"
-    detail = f" ({str(error).splitlines()[0][:200]})" if str(error) else ""
+    detail = f" ({str(error).splitlines()[0][:_DETAIL_CHARACTERS]})" if str(error) else ""
     return OutOfMemoryError(
         f"{what} ran out of memory on {where}{detail}. Use smaller batches or a larger machine, "
         "set average.device: cpu, or spread the model over several GPUs with a device_map."
@@ -51,7 +57,7 @@ def reseeded(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def same_random_numbers(device: torch.device) -> Iterator[None]:
-    """Have the code that follows draw the very numbers that are drawn inside."""
+    """Restore the random generators on leaving, so that what follows draws the same numbers."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -59,10 +65,6 @@ def same_random_numbers(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-# Below this, building a model again costs more than keeping it beside another.
-_SMALL_BYTES = 32 * 2**20
 
 
 def is_bulky(model: nn.Module) -> bool:
@@ -73,7 +75,7 @@ def is_bulky(model: nn.Module) -> bool:
 
 
 def free_memory() -> None:
-    """Free the models that nothing refers to. Their cycles would otherwise keep them for long."""
+    """Free the models that nothing refers to, which their reference cycles would keep for long."""
     gc.collect()
     torch.cuda.empty_cache()
     # glibc keeps freed blocks of up to 32 MiB, which is most of a model's tensors.

@@ -1,4 +1,4 @@
-"""Calling an evaluator, and reading whatever it gives back as named numbers."""
+"""Calling an evaluator, and reading whatever it returns as named numbers."""
 
 from __future__ import annotations
 
@@ -20,25 +20,30 @@ from avgtasks.utils.lazy import torch
 from avgtasks.utils.progress import status
 
 PER_EXAMPLE = "per_example"
+# More numbers than this are per-example scores that were put under the wrong key.
 _MOST_METRICS = 1000
+# MLflow takes names of 250 characters, and a prefix is added to these.
+_LONGEST_KEY = 200
 Floats = npt.NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Scores:
+    """What an evaluator said of one model: its metrics, and perhaps a score for each example."""
+
     metrics: dict[str, float]
     per_example: Floats | None = None
 
 
 def legal_key(name: str) -> str:
-    """A name that MLflow accepts for a metric; `acc@1` becomes `acc_at_1`."""
+    """Return a name that MLflow accepts for a metric. `acc@1` becomes `acc_at_1`."""
     plain = re.sub(r"[^\w.\- /]", "_", name.replace("@", "_at_"))
     parts = [part if part.strip(".") else "_" for part in plain.split("/") if part]
-    return re.sub(r"^\.\.", "_", "/".join(parts))[:200] or "_"
+    return re.sub(r"^\.\.", "_", "/".join(parts))[:_LONGEST_KEY] or "_"
 
 
 class Evaluator:
-    """A recipe's scoring function."""
+    """A recipe's scoring function, with its arguments and the metric that it must return."""
 
     def __init__(
         self,
@@ -68,11 +73,15 @@ class Evaluator:
 
 
 def read_scores(result: Any, metric: str, what: str) -> Scores:
-    """What an evaluator gave back, as named numbers. `what` starts the sentence of an error."""
+    """Return an evaluator's result as named numbers, or raise if `metric` is not among them.
+
+    The result is a number, a mapping, or an iterator of those, one for each batch. `what` starts
+    the sentence of an error.
+    """
     if isinstance(result, Iterator):
-        scores = _mean(result, metric, what)
+        scores = _mean_of_batches(result, metric, what)
     else:
-        scores = _read(result, metric, what)
+        scores = _read_result(result, metric, what)
     if metric not in scores.metrics:
         if not scores.metrics:
             raise InputError(f"{what} returned no {metric!r} as a number. Have it return one.")
@@ -83,11 +92,11 @@ def read_scores(result: Any, metric: str, what: str) -> Scores:
     return scores
 
 
-def _read(result: Any, metric: str, what: str) -> Scores:
+def _read_result(result: Any, metric: str, what: str) -> Scores:
     per_example = None
     if isinstance(result, Mapping) and PER_EXAMPLE in result:
         result = dict(result)
-        per_example = np.asarray(_plain(result.pop(PER_EXAMPLE)), np.float64).reshape(-1)
+        per_example = np.asarray(_without_tensors(result.pop(PER_EXAMPLE)), np.float64).reshape(-1)
     metrics: dict[str, float] = {}
     for path, value in _flatten(result, ()):
         named = isinstance(result, Mapping)
@@ -109,15 +118,16 @@ def _is_tensor(value: Any) -> bool:
     return lazy.is_imported() and isinstance(value, torch.Tensor)
 
 
-def _plain(value: Any) -> Any:
+def _without_tensors(value: Any) -> Any:
     if _is_tensor(value):
         return value.detach().cpu().double().numpy()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return [_without_tensors(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _flatten(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], float]]:
+    """Yield each number in a nested value, with the keys that lead to it."""
     if _is_tensor(value) or isinstance(value, np.ndarray | np.generic):
-        array = _plain(value)
+        array = _without_tensors(value)
         value = array.item() if array.size == 1 else array.tolist()
     if isinstance(value, numbers.Real):
         yield path, float(value)
@@ -126,20 +136,25 @@ def _flatten(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...
             yield from _flatten(item, (*path, str(key)))
 
 
-def _mean(batches: Iterator[Any], metric: str, what: str) -> Scores:
+def _mean_of_batches(batches: Iterator[Any], metric: str, what: str) -> Scores:
+    """Return each metric's mean over the batches, weighted by their sizes.
+
+    A batch is a result, or a pair of a result and the number of its examples.
+    """
     terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
     examples = []
     for batch in batches:
-        sized = isinstance(batch, tuple) and len(batch) == 2 and _is_count(batch[1])
-        scores = _read(batch[0] if sized else batch, metric, what)
-        if sized:
+        has_size = isinstance(batch, tuple) and len(batch) == 2 and _is_count(batch[1])
+        scores = _read_result(batch[0] if has_size else batch, metric, what)
+        if has_size:
             size = int(batch[1])
         else:
             size = 1 if scores.per_example is None else len(scores.per_example)
         if size < 0:
             raise InputError(f"{what} yielded a batch size of {size}. Yield (value, batch size).")
-        for key, value in scores.metrics.items() if size else ():
-            terms[key].append((value, size))
+        if size:  # the mean of an empty batch may be NaN
+            for key, value in scores.metrics.items():
+                terms[key].append((value, size))
         if scores.per_example is not None:
             examples.append(scores.per_example)
     metrics = {
@@ -150,6 +165,7 @@ def _mean(batches: Iterator[Any], metric: str, what: str) -> Scores:
 
 
 def _is_count(value: Any) -> bool:
+    """Whether a value is one integer, as a batch's size is."""
     if _is_tensor(value):
         return not value.shape and not value.is_floating_point()
     return isinstance(value, numbers.Integral)

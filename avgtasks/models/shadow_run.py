@@ -1,7 +1,9 @@
-"""Today's model as the evaluator knows it, with a stored model run beside it.
+"""Letting an evaluator use the factory's model while a stored model is what is being scored.
 
-An exported graph has none of a model's methods, attributes, layers or train mode. So the evaluator
-gets today's model with the same weights, and the stored one has to give the same outputs.
+An exported graph has none of a model's methods, attributes, layers or train mode, which an
+evaluator may need. So the evaluator is given the factory's model, and its `forward` is intercepted:
+a `ShadowRun` checks the stored model against it, and a `ForwardRedirect` runs the stored model in
+its place.
 """
 
 from abc import ABC, abstractmethod
@@ -23,29 +25,34 @@ from avgtasks.models.output_diff import (
     sample_output,
 )
 from avgtasks.models.running import reseeded, same_random_numbers
+from avgtasks.models.torch_private import has_forward_hooks
 
+# How many calls are compared whatever their shapes, and how many are kept to compare afterwards.
 _FIRST_CALLS = 16
 
 
 class NotEquivalentError(InputError):
-    """A stored model cannot stand for today's in an evaluation. The message is a clause."""
+    """A stored model does not do all that the recipe's model does.
+
+    The message is a clause, which the caller puts into a notice or an error.
+    """
 
     # The evaluator's call that showed it, if one did.
     call: Call | None = None
 
 
 class ForwardInterceptor(ABC):
-    """Gets the calls of a model's `forward`, and learns of its layers being run from elsewhere."""
+    """Handles the calls of a model's `forward`, and notices when its layers are run around it."""
 
     def __init__(self, model: nn.Module, stored: nn.Module) -> None:
         self._model, self._stored = model, stored
         self._layers = {id(layer) for layer in model.modules() if layer is not model}
-        self._is_inside = False
+        self._is_in_forward = False
         self._failure: NotEquivalentError | None = None
 
     @contextmanager
     def in_effect(self) -> Iterator[None]:
-        """Follow an evaluation. The caller holds the lock of the recipe's code."""
+        """Intercept the model's calls. The caller must be inside `UserCode.active`."""
         with ExitStack() as stack:
             stack.enter_context(intercepted(self._model, self._on_forward))
             stack.callback(register_module_forward_pre_hook(self._on_module).remove)
@@ -58,25 +65,25 @@ class ForwardInterceptor(ABC):
             raise self._failure
 
     @abstractmethod
-    def _answer(self, forward: Any, call: Call) -> Any:
-        """What the evaluator gets for a call of the model."""
+    def _handle_call(self, forward: Any, call: Call) -> Any:
+        """Return the output that the evaluator gets for a call of the model."""
 
     @abstractmethod
-    def _note_bypass(self, call: Call) -> None:
-        """The evaluator has itself called a layer, or another model of the same class."""
+    def _on_bypass(self, call: Call) -> None:
+        """React to the evaluator calling one of the model's layers itself."""
 
     def _on_forward(self, forward: Any, call: Call) -> Any:
-        if self._is_inside:
+        if self._is_in_forward:
             return call.on(forward)
-        self._is_inside = True
+        self._is_in_forward = True
         try:
-            return self._answer(forward, call)
+            return self._handle_call(forward, call)
         finally:
-            self._is_inside = False
+            self._is_in_forward = False
 
     def _on_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not self._is_inside and self._is_bypass(module):
-            self._note_bypass(Call(args, {}))
+        if not self._is_in_forward and self._is_bypass(module):
+            self._on_bypass(Call(args, {}))
 
     def _is_bypass(self, module: nn.Module) -> bool:
         return id(module) in self._layers
@@ -85,6 +92,7 @@ class ForwardInterceptor(ABC):
         return any(layer.training for layer in self._model.modules())
 
     def _fail(self, clause: str, call: Call | None = None) -> NotEquivalentError:
+        """Return the error to raise. The first is remembered, in case the evaluator catches it."""
         if self._failure is None:
             self._failure = NotEquivalentError(clause)
             self._failure.call = call
@@ -92,11 +100,11 @@ class ForwardInterceptor(ABC):
 
 
 class ShadowRun(ForwardInterceptor):
-    """Today's model answers, and the stored one is held to that.
+    """Runs the stored model beside the factory's, and fails if their outputs differ.
 
-    A new export must be able to do all that the evaluator asks. Being made from this very code, it
-    is compared on the first calls and on each further shape. Any other is compared on every call
-    that it can take.
+    The evaluator gets the output of the factory's model. A new export (`is_new`) must be able to do
+    all that the evaluator asks. It was made from this very code, so only the first calls and each
+    new shape are compared. Any other stored model is compared on every call that it takes.
     """
 
     def __init__(
@@ -104,45 +112,55 @@ class ShadowRun(ForwardInterceptor):
     ) -> None:
         super().__init__(model, stored)
         self._device, self._is_new = device, is_new
-        self._kinds: set[str] = set()
+        self._shape_keys: set[str] = set()
         self._for_later: list[Call] = []
-        # Numbers of calls.
-        self.agreed = self.rejected = self.not_comparable = 0
+        # How many calls matched, were rejected by the stored model, or could not be compared.
+        self.matched = self.rejected = self.not_comparable = 0
 
     def compare_afterwards(self, examples: Sequence[Call]) -> None:
-        """Make up for the calls that could not be compared as they came."""
+        """Compare the models on examples, and on the calls that were kept for later."""
         self._model.eval()
         for call in (*self._for_later, *examples):
             with reseeded(self._device):
-                theirs = run_call(self._stored, call, self._device)
-            if not isinstance(theirs, FailedCall):
+                stored_output = run_call(self._stored, call, self._device)
+            if not isinstance(stored_output, FailedCall):
                 with reseeded(self._device):
-                    self._hold_to(run_call(self._model, call, self._device), theirs, call)
+                    self._require_match(
+                        run_call(self._model, call, self._device), stored_output, call
+                    )
 
-    def _answer(self, forward: Any, call: Call) -> Any:
+    def _handle_call(self, forward: Any, call: Call) -> Any:
         if self._is_in_train_mode():
             self._cannot_compare("the evaluator puts the model in train mode", call)
         elif not call.is_plain():
             self._cannot_compare("the evaluator passes more than plain tensors", call)
-        elif not self._is_new or self.agreed < _FIRST_CALLS or call.kind() not in self._kinds:
-            return self._compared(forward, call)
+        elif self._should_compare(call):
+            return self._run_both(forward, call)
         return call.on(forward)
 
-    def _compared(self, forward: Any, call: Call) -> Any:
-        self._kinds.add(call.kind())
+    def _should_compare(self, call: Call) -> bool:
+        if not self._is_new or self.matched < _FIRST_CALLS:
+            return True
+        return call.shape_key() not in self._shape_keys
+
+    def _run_both(self, forward: Any, call: Call) -> Any:
+        self._shape_keys.add(call.shape_key())
         with same_random_numbers(self._device):
-            theirs = run_call(self._stored, call, None)
+            stored_output = run_call(self._stored, call, None)
         output = call.on(forward)  # a call that is simply wrong fails here
-        if not isinstance(theirs, FailedCall):
-            self._hold_to(sample_output(output), theirs, call)
+        if not isinstance(stored_output, FailedCall):
+            self._require_match(sample_output(output), stored_output, call)
         elif self._is_new:
-            raise self._fail(f"it rejects a call of the evaluator's, with {theirs.error}", call)
+            raise self._fail(
+                f"it rejects a call of the evaluator's, with {stored_output.error}", call
+            )
         else:
             self.rejected += 1
         return output
 
-    def _note_bypass(self, call: Call) -> None:
-        # What `encode` gives the first layer is often what `forward` takes.
+    def _on_bypass(self, call: Call) -> None:
+        # The call is kept, since what a method such as `encode` gives the first layer is often
+        # what `forward` takes.
         self._cannot_compare("the evaluator runs the model's layers outside its forward", call)
 
     def _cannot_compare(self, clause: str, call: Call) -> None:
@@ -152,28 +170,32 @@ class ShadowRun(ForwardInterceptor):
         if len(self._for_later) < _FIRST_CALLS and call.is_plain():
             self._for_later.append(call.copied_to())
 
-    def _hold_to(self, ours: Any, theirs: Any, call: Call) -> None:
-        if not outputs_match(ours, theirs, EXPORT_TOLERANCE):
+    def _require_match(self, expected: Any, stored_output: Any, call: Call) -> None:
+        if not outputs_match(expected, stored_output, EXPORT_TOLERANCE):
             raise self._fail("its outputs are not those of the factory's model", call)
-        self.agreed += 1
+        self.matched += 1
 
 
 class ForwardRedirect(ForwardInterceptor):
-    """The stored model answers. Today's differs, so it lends its methods and computes nothing."""
+    """Runs the stored model in place of the factory's `forward`.
 
-    answered = 0
+    This is for a factory's model that computes something else. It only lends the evaluator its
+    methods and attributes, so any other use of its layers is a failure.
+    """
 
-    def _answer(self, forward: Any, call: Call) -> Any:
-        if self._model._forward_hooks or self._model._forward_pre_hooks:
+    redirected = 0
+
+    def _handle_call(self, forward: Any, call: Call) -> Any:
+        if has_forward_hooks(self._model):
             raise self._fail("the model has hooks of its own, which would run twice")
         if self._is_in_train_mode():
             raise self._fail("the evaluator puts the model in train mode")
-        self.answered += 1
+        self.redirected += 1
         return call.on(self._stored)
 
     def _is_bypass(self, module: nn.Module) -> bool:
         may_be_a_copy = module is not self._model and type(module) is type(self._model)
         return may_be_a_copy or super()._is_bypass(module)
 
-    def _note_bypass(self, call: Call) -> None:
+    def _on_bypass(self, call: Call) -> None:
         raise self._fail("the evaluator runs the model's layers outside its forward")

@@ -1,4 +1,4 @@
-"""Telling whether a model still is as it was built, apart from the values of its weights."""
+"""Telling whether a model is still as it was built, apart from the values of its weights."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,17 +11,22 @@ from torch import nn
 
 from avgtasks.models.calls import is_transformed
 
+# How far to look into a layer's attributes. They may have cycles, or lead to a whole data set.
 _DEPTH = 5
 
 
 def snapshot(model: nn.Module) -> object:
-    """A value that changes with the model's layers, modes, hooks, attributes or unsaved buffers."""
+    """Return a value that changes with a model's layers, modes, hooks, attributes or buffers.
+
+    The values of the tensors in its state dict do not count.
+    """
     saved = model.state_dict(keep_vars=True).values()
     weights = {id(value) for value in saved if isinstance(value, torch.Tensor)}
     return [(id(layer), _describe(vars(layer), weights, _DEPTH)) for layer in model.modules()]
 
 
 def _describe(value: Any, weights: set[int], depth: int) -> object:
+    """Return a comparable description of a value. The tensors in `weights` count only by id."""
     if isinstance(value, torch.Tensor):
         content = id(value) if id(value) in weights else hash_of_tensor(value)
         return content, value.dtype, value.shape, value.device, value.requires_grad
@@ -39,6 +44,7 @@ def _describe(value: Any, weights: set[int], depth: int) -> object:
 
 
 def hash_of_tensor(tensor: torch.Tensor) -> object:
+    """Return the hash of a tensor's bytes, or its id if it has no plain bytes to read."""
     is_dense = tensor.layout == torch.strided and not tensor.is_quantized
     if tensor.is_meta or is_transformed(tensor) or not is_dense:
         return id(tensor)

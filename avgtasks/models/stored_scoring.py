@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,128 +20,136 @@ from avgtasks.models.running import free_memory, is_bulky, running
 from avgtasks.models.score import Evaluator, Scores
 from avgtasks.models.shadow_run import ForwardRedirect, NotEquivalentError, ShadowRun
 from avgtasks.models.snapshot import snapshot
+from avgtasks.models.torch_private import buffers_of, parameters_of
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
+    """A model in an MLflow model folder, which is loaded only when it is needed."""
+
     # What errors call it.
     name: str
     # What reports call its format, such as "pt2".
     flavor: str
+    # Whether it is an exported graph, which has none of the model's own methods.
     is_graph: bool
     # Loads it afresh, on its device, with the calls that it was exported from.
     load: Callable[[], tuple[nn.Module, Sequence[Call]]]
-    # Gives the plan whose result is its weights.
+    # Returns the plan whose result is its weights.
     weights: Callable[[], Plan]
 
 
 @dataclasses.dataclass(frozen=True)
 class ScoreResult:
+    """A model's scores, and how they were obtained."""
+
     scores: Scores
-    # How the scores were established, for the report.
+    # What was run to get them, in the report's words.
     basis: str
     # Why the model must not be promoted, whatever its scores.
     flaw: str | None = None
 
 
 class StoredScorer:
-    """Scores stored models, one at a time in memory.
+    """Scores stored models, with one at a time in memory.
 
-    `loader` makes the recipe's model, and `by_factory` says whether that is from a factory, whose
-    methods an evaluator may rely on. `recording` is left with the calls that the evaluator made.
+    `loader` makes the recipe's model, and `has_factory` says whether that comes from a factory,
+    whose methods an evaluator may rely on. A `recorder` is left with the calls that the evaluator
+    made.
     """
 
-    def __init__(self, evaluator: Evaluator, loader: ModelLoader | None, by_factory: bool) -> None:
+    def __init__(self, evaluator: Evaluator, loader: ModelLoader | None, has_factory: bool) -> None:
         self._evaluator, self._loader = evaluator, loader
-        self._factory = loader if by_factory and isinstance(loader, BuiltModelLoader) else None
+        self._factory = loader if has_factory and isinstance(loader, BuiltModelLoader) else None
         self._code, self._device = evaluator.code, evaluator.device
 
-    def score_new(self, stored: StoredModel, recording: CallRecorder) -> ScoreResult:
-        """Score an export of today's model. Raises NotFollowedError if it falls short of that."""
+    def score_new(self, stored: StoredModel, recorder: CallRecorder) -> ScoreResult:
+        """Score a new export. Raise NotEquivalentError if it does less than the recipe's model."""
         if stored.is_graph and self._factory:
-            return self._beside_factory(stored, recording, is_new=True)
-        return self._directly(stored, recording)
+            return self._score_in_shadow_run(stored, recorder, is_new=True)
+        return self._score_directly(stored, recorder)
 
-    def score(self, stored: StoredModel, recording: CallRecorder | None = None) -> ScoreResult:
-        """Score a model that any code may have made, in the first way that is true of it."""
+    def score(self, stored: StoredModel, recorder: CallRecorder | None = None) -> ScoreResult:
+        """Score a model that any code may have made, in the first of three ways that works."""
         if self._factory is None:
-            return self._directly(stored, recording)
-        ways: list[Callable[[], ScoreResult]] = [
-            lambda: self._beside_factory(stored, recording, is_new=False),
-            lambda: self._directly(stored, recording),
-            lambda: self._in_factorys_shell(stored, recording),
-        ]
-        if not stored.is_graph:  # it has its own methods
-            ways[:2] = ways[1], ways[0]
+            return self._score_directly(stored, recorder)
+        shadowed = partial(self._score_in_shadow_run, stored, recorder, is_new=False)
+        direct = partial(self._score_directly, stored, recorder)
+        redirected = partial(self._score_through_factorys_methods, stored, recorder)
+        # Anything but a graph has its own methods, and so is tried directly first.
+        ways = (shadowed, direct, redirected) if stored.is_graph else (direct, shadowed, redirected)
         problems: list[InputError] = []
         for way in ways:
             try:
                 return way()
             except InputError as error:
                 problems.append(type(error)(str(error)))  # a traceback would keep the model
-                if recording:
-                    recording.clear()
+                if recorder:
+                    recorder.clear()
         reasons = [str(problem) for problem in problems if isinstance(problem, NotEquivalentError)]
         failures = [problem for problem in problems if not isinstance(problem, NotEquivalentError)]
         if not reasons:
             raise failures[0]
         raise InputError(f"{failures[0]} The factory's model cannot stand in for it: {reasons[0]}.")
 
-    def _directly(self, stored: StoredModel, recording: CallRecorder | None) -> ScoreResult:
-        with load_temporarily(stored, self._loader) as held:
-            scores = self._evaluate(held.model, stored, recording)
+    def _score_directly(self, stored: StoredModel, recorder: CallRecorder | None) -> ScoreResult:
+        """Give the evaluator the stored model itself."""
+        with load_temporarily(stored, self._loader) as loaded:
+            scores = self._evaluate(loaded.model, stored, recorder)
         return ScoreResult(scores, f"its stored model ({stored.flavor})")
 
-    def _beside_factory(
-        self, stored: StoredModel, recording: CallRecorder | None, is_new: bool
+    def _score_in_shadow_run(
+        self, stored: StoredModel, recorder: CallRecorder | None, is_new: bool
     ) -> ScoreResult:
-        """Score the factory's model, which has the same weights and must give the same outputs."""
-        with load_temporarily(stored, self._loader) as held:
-            model = self._sharing_weights(held.model, stored)
-            witness = ShadowRun(model, held.model, self._device, is_new=is_new)
-            with self._code.active(), witness.in_effect():
-                scores = self._evaluate(model, stored, recording)
-            if not is_new and (witness.not_comparable or not witness.agreed):
+        """Score the factory's model with the stored weights, and check that the outputs match."""
+        with load_temporarily(stored, self._loader) as loaded:
+            model = self._factory_model_sharing_weights(loaded.model, stored)
+            shadow = ShadowRun(model, loaded.model, self._device, is_new=is_new)
+            with self._code.active(), shadow.in_effect():
+                scores = self._evaluate(model, stored, recorder)
+            if not is_new and (shadow.not_comparable or not shadow.matched):
                 with running(self._code, self._device, f"Comparing {stored.name}"):
-                    witness.compare_afterwards(held.examples)
-        if not witness.agreed:
+                    shadow.compare_afterwards(loaded.examples)
+        if not shadow.matched:
             raise NotEquivalentError("the evaluator makes no call of forward that it answers")
-        calls = "1 call" if witness.agreed == 1 else f"{witness.agreed} calls"
+        calls = "1 call" if shadow.matched == 1 else f"{shadow.matched} calls"
         basis = f"the factory's model, matched to its stored model ({stored.flavor}) on {calls}"
-        if not witness.rejected:
+        if not shadow.rejected:
             return ScoreResult(scores, basis)
-        flaw = f"its stored model rejects {witness.rejected} of the evaluator's calls"
+        flaw = f"its stored model rejects {shadow.rejected} of the evaluator's calls"
         return ScoreResult(scores, f"{basis}; {flaw}", flaw)
 
-    def _in_factorys_shell(
-        self, stored: StoredModel, recording: CallRecorder | None
+    def _score_through_factorys_methods(
+        self, stored: StoredModel, recorder: CallRecorder | None
     ) -> ScoreResult:
-        """Score through the methods of a model that differs, and so may compute nothing itself."""
+        """Give the evaluator the factory's model, with `forward` redirected to the stored one."""
         assert self._factory
-        shell = self._factory.build()
-        with _weights_taken_out(shell) as slots, load_temporarily(stored, None) as held:
-            theirs = held.model.state_dict(keep_vars=True)
+        model = self._factory.build()
+        with _replaceable_weights(model) as slots, load_temporarily(stored, None) as loaded:
+            theirs = loaded.model.state_dict(keep_vars=True)
             for name, (table, key) in slots.items():
                 table[key] = theirs.get(name, torch.empty(0, device=self._device))
-            place(shell, self._device)
-            before = snapshot(shell)
-            follower = ForwardRedirect(shell, held.model)
-            with self._code.active(), follower.in_effect():
-                scores = self._evaluate(shell, stored, recording)
-            if not follower.answered or snapshot(shell) != before:
+            place(model, self._device)
+            before = snapshot(model)
+            redirect = ForwardRedirect(model, loaded.model)
+            with self._code.active(), redirect.in_effect():
+                scores = self._evaluate(model, stored, recorder)
+            if not redirect.redirected or snapshot(model) != before:
                 raise NotEquivalentError("the evaluator does more to the model than call it")
         return ScoreResult(
             scores, f"its stored model ({stored.flavor}), through the factory's methods"
         )
 
     def _evaluate(
-        self, model: nn.Module, stored: StoredModel, recording: CallRecorder | None
+        self, model: nn.Module, stored: StoredModel, recorder: CallRecorder | None
     ) -> Scores:
-        with self._code.active(), recording.watching(model) if recording else nullcontext():
+        with self._code.active(), recorder.watching(model) if recorder else nullcontext():
             return self._evaluator(model, stored.name)
 
-    def _sharing_weights(self, stored_model: nn.Module, stored: StoredModel) -> nn.Module:
-        """The factory's model with the stored weights, which the two then hold only once."""
+    def _factory_model_sharing_weights(
+        self, stored_model: nn.Module, stored: StoredModel
+    ) -> nn.Module:
+        """Return the factory's model with the stored weights, in tensors that both models share."""
         assert self._factory
         if self._factory.device_map:
             raise NotEquivalentError("it cannot be spread over devices as the factory's model is")
@@ -148,7 +157,7 @@ class StoredScorer:
         theirs = dict(zip(clean_keys(state), state.values(), strict=True))
         tensors = {name: t for name, t in theirs.items() if isinstance(t, torch.Tensor)}
         layouts = {name: torch.empty_like(t, device="meta") for name, t in tensors.items()}
-        _empty(stored_model)
+        _free_weights(stored_model)  # so that the weights are never in memory twice
         try:
             model = self._factory.load_exactly(stored.weights(), stored.name)
             ours = model.state_dict()
@@ -164,25 +173,27 @@ class StoredScorer:
 
 
 class LoadedModel(NamedTuple):
+    """A stored model in memory, and the calls that it was exported from."""
+
     model: nn.Module
     examples: Sequence[Call]
 
 
 @contextmanager
 def load_temporarily(stored: StoredModel, loader: ModelLoader | None) -> Iterator[LoadedModel]:
-    """A stored model, for which the loader's makes room, and which is emptied afterwards."""
+    """Load a stored model, and free its weights afterwards. `loader` makes room for it first."""
     if loader and stored.is_graph:  # the loader's model is often needed beside it
         loader.make_room()
     elif loader:
         loader.release()
-    held = LoadedModel(*stored.load())
+    loaded = LoadedModel(*stored.load())
     try:
-        yield held
+        yield loaded
     finally:
-        _empty(held.model)
+        _free_weights(loaded.model)
 
 
-def _empty(model: nn.Module) -> None:
+def _free_weights(model: nn.Module) -> None:
     """Free a large model's weights, though an evaluator or a traceback may still refer to it."""
     if is_bulky(model):
         for tensor in model.state_dict(keep_vars=True).values():
@@ -191,15 +202,16 @@ def _empty(model: nn.Module) -> None:
         free_memory()
 
 
-Slot = tuple[dict[str, torch.Tensor | None], str]
+# A layer's table of parameters or buffers, and a key in it.
+_Slot = tuple[dict[str, torch.Tensor | None], str]
 
 
 @contextmanager
-def _weights_taken_out(model: nn.Module) -> Iterator[dict[str, Slot]]:
-    """Where each of a model's saved tensors goes, by its name. They are put back afterwards."""
+def _replaceable_weights(model: nn.Module) -> Iterator[dict[str, _Slot]]:
+    """Yield the slot of each tensor in a model's state dict, and restore the tensors afterwards."""
     saved, slots = model.state_dict().keys(), {}
     for prefix, layer in model.named_modules(remove_duplicate=False):
-        for table in (layer._parameters, layer._buffers):
+        for table in (parameters_of(layer), buffers_of(layer)):
             for key in table:
                 if (name := f"{prefix}.{key}".lstrip(".")) in saved:
                     slots[name] = table, key

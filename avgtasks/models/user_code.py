@@ -1,4 +1,4 @@
-"""The functions that a recipe names, as one run sees them."""
+"""Importing and calling the functions that a recipe names, and reporting their failures."""
 
 from __future__ import annotations
 
@@ -19,14 +19,16 @@ from avgtasks.utils import lazy
 from avgtasks.utils.lazy import torch
 from avgtasks.utils.live_functions import LiveFunction
 
-# Imports, random generators and torch's tracing belong to the whole process, so runs take turns.
+# Imports, random generators and torch's tracing belong to the whole process, so only one run's
+# code may be active at a time.
 user_code_lock = threading.RLock()
+_ERROR_CHARACTERS = 1000
 
 
 class UserCode:
-    """The `module:name` functions that are looked for in a folder first.
+    """One run's view of the recipe's `module:name` functions, looked for in `folder` first.
 
-    `surroundings` is entered around them, to show them the run's MLflow.
+    `surroundings` returns a context that is entered around them, to point them at the run's MLflow.
     """
 
     def __init__(
@@ -47,7 +49,7 @@ class UserCode:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Wait for this run's turn, and put its modules in place. Any call into them needs this."""
+        """Take the lock, and put this run's modules in place. Any call into them needs this."""
         with user_code_lock:
             if self._is_active:
                 yield
@@ -66,6 +68,7 @@ class UserCode:
 
     @contextmanager
     def _own_default_dtype(self) -> Iterator[None]:
+        """Keep a default dtype that the recipe's code sets to that code alone."""
         outer = torch.get_default_dtype()
         torch.set_default_dtype(self._default_dtype or outer)
         try:
@@ -75,11 +78,11 @@ class UserCode:
             torch.set_default_dtype(outer)
 
     def private_packages(self) -> Collection[str]:
-        """The packages that this run has itself imported from their files."""
+        """Return the packages that this run has itself imported from their files."""
         return self._modules.packages
 
     def check(self) -> None:
-        """Fail now if a function cannot be imported."""
+        """Raise if a function cannot be imported."""
         for function in self._functions:
             self.resolve(function)
 
@@ -90,7 +93,7 @@ class UserCode:
         return self.resolve(function)(*positional, **copy.deepcopy(args))
 
     def resolve(self, function: str) -> Callable[..., Any]:
-        """The function that `module:name` means just now."""
+        """Import and return the function that `module:name` names."""
         if isinstance(function, LiveFunction):
             return function.target
         module_name, _, path = function.partition(":")
@@ -98,7 +101,8 @@ class UserCode:
             try:
                 module = importlib.import_module(module_name)
             except ModuleNotFoundError as error:
-                if not f"{module_name}.".startswith(f"{error.name}."):
+                is_itself_missing = f"{module_name}.".startswith(f"{error.name}.")
+                if not is_itself_missing:  # it is there, and lacks something that it imports
                     raise
                 raise InputError(
                     f"{function}: there is no module {error.name!r}. Put it beside the recipe, or "
@@ -133,7 +137,7 @@ def guard_secrets(given: object, key: str) -> None:
 
 @contextmanager
 def blamed(what: str) -> Iterator[None]:
-    """Report a failure in the user's code as theirs, with the line that raised it."""
+    """Turn a failure of the user's code into an InputError that names `what` and their line."""
     try:
         yield
     except AvgtasksError:
@@ -142,14 +146,15 @@ def blamed(what: str) -> Iterator[None]:
         # Prefect logs the whole chain of causes, whose text cannot be masked.
         trace = "".join(traceback.format_exception(error))
         cause = error if redaction.redact(trace) == trace else None
+        message = redaction.redact(error)[:_ERROR_CHARACTERS].rstrip(".")
         raise InputError(
-            f"{what} raised {type(error).__name__}: {redaction.redact(error)[:1000].rstrip('.')}"
-            f"{_where(error)}. Fix that, then run again."
+            f"{what} raised {type(error).__name__}: {message}{_where(error)}. "
+            "Fix that, then run again."
         ) from cause
 
 
 def _where(error: BaseException) -> str:
-    """The last line of the user's own in a traceback, or else the last that is not ours."""
+    """Return the traceback's last line in the user's code, or else its last outside avgtasks."""
     ours = str(Path(__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not frame.filename.startswith((ours, "<"))]

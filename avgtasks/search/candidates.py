@@ -1,4 +1,4 @@
-"""An average that is not computed yet: it can become a model, or a file."""
+"""A candidate: an average that is not computed yet, and can become a model or a file."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
+    """The plan of an average, and what is needed to run it as a model."""
+
     plan: Plan
     # What errors call it.
     name: str
@@ -35,12 +37,15 @@ class Candidate:
     batches: str | None = None
 
     def model(self) -> torch.nn.Module:
-        """The model with these weights. It is valid until the loader is used again."""
+        """Return the model with these weights. It is valid until the loader is used again."""
         return self._load()[0]
 
     @contextmanager
     def path(self, folder: Path) -> Iterator[Path]:
-        """A file or folder in the newest input's own format, inside `folder` until leaving."""
+        """Write the average in the newest input's format, and delete it on leaving.
+
+        The file or folder that is yielded lies inside `folder`.
+        """
         with owned_folder(folder, ".avgtasks-candidate-") as own:
             yield write_like_input(self._complete_plan(), own)
 
@@ -58,10 +63,11 @@ class Candidate:
         return folder / name
 
     def _complete_plan(self) -> Plan:
+        """Return the plan, with the refreshed BatchNorm statistics in it if there are any."""
         return with_tensors(self.plan, self._statistics()) if self.batches else self.plan
 
     def _load(self) -> tuple[torch.nn.Module, set[str]]:
-        """The model, and the keys that a refresh has changed."""
+        """Return the model, and the keys that a refresh has changed."""
         from avgtasks.models.batchnorm import refresh
 
         assert self.loader
@@ -73,7 +79,7 @@ class Candidate:
         return model, refresh(model, self.loader.code, self.batches, self.loader.device)
 
     def _statistics(self) -> dict[str, torch.Tensor]:
-        """The entries of the average that a refresh replaces."""
+        """Return the refreshed statistics, under the names that the average has for them."""
         model, changed = self._load()
         assert self.loader
         state, planned = model.state_dict(), skeleton(root_model(self.plan))

@@ -1,4 +1,7 @@
-"""Writing a candidate as its newest input was written, for a program that reads such files."""
+"""Writing weights in the format of a training checkpoint, for a command that reads such files.
+
+The weights are a candidate's, or those of a registered version.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,12 +21,16 @@ from avgtasks.search.copies import copies_of
 from avgtasks.settings.options import Options
 from avgtasks.utils.progress import progress_line
 
+# The words by which a checkpoint's key is known to hold a record of training, or its settings.
+_PROGRESS_WORDS = {"loss", "losses", "history", "metrics", "loops", "callbacks", "schedulers"}
+_SETTINGS_WORDS = {"args", "arguments", "cfg", "config", "hparams", "opt", "options", "settings"}
+
 
 def write_like_input(plan: Plan, folder: Path) -> Path:
     """Write a plan's result into a folder, in the newest input's own format."""
     newest, section = plan.newest, plan.options.section
-    is_folder = bool(newest.parts or newest.shards) and (section is None or bool(newest.pickled))
-    if is_folder:
+    is_folder = bool(newest.parts or newest.shards)
+    if is_folder and (section is None or newest.pickled):
         suffix = ""
     elif newest.pickled:
         suffix = Path(newest.sources[0].name).suffix
@@ -39,7 +46,7 @@ def write_like_input(plan: Plan, folder: Path) -> Path:
 
 
 def _in_every_copy(plan: Plan) -> Plan:
-    """The plan with its one section also in the place of that model's other copies.
+    """Return the plan with its one section also written over the model's other copies.
 
     A program that reads `model` would otherwise score the newest input, whatever `model_ema` holds.
     """
@@ -54,32 +61,28 @@ def _in_every_copy(plan: Plan) -> Plan:
     return dataclasses.replace(plan, entries=entries, named=[*plan.named[:-1], named])
 
 
-_PROGRESS_WORDS = {"loss", "losses", "history", "metrics", "loops", "callbacks", "schedulers"}
-_SETTINGS_WORDS = {"args", "arguments", "cfg", "config", "hparams", "opt", "options", "settings"}
-
-
 def plan_with_weights(stored: Plan, template: Checkpoint, section: str | None, name: str) -> Plan:
-    """The plan for `template` with the stored weights in the place of its own.
+    """Return a plan that writes `template` with the stored weights in the place of its own.
 
     Raises unless each of its weights is replaced, and each stored one has a place.
     """
     plan = validate([template], Options(section=section, device="cpu"))
     weights = tensors_in(stored.named[-1])
-    theirs = {key: weights[key] for key in stored.entries if key in weights}
+    replacements = {key: weights[key] for key in stored.entries if key in weights}
     slots = tensors_in({key: plan.named[-1][key] for key in root_model(plan).entries})
-    prefix = wrapper_prefix(slots.keys(), theirs.keys())
-    theirs = {prefix + key: tensor for key, tensor in theirs.items()}
+    prefix = wrapper_prefix(slots.keys(), replacements.keys())
+    replacements = {prefix + key: tensor for key, tensor in replacements.items()}
 
     # Of tied names, either side may store just one.
     by_slot: dict[object, StoredTensor] = {}
     for key, slot in slots.items():
-        if key in theirs and theirs[key].shape == slot.shape:
-            by_slot.setdefault(slot.identity(), theirs[key])
+        if key in replacements and replacements[key].shape == slot.shape:
+            by_slot.setdefault(slot.identity(), replacements[key])
     results = {
         key: by_slot[at] for key, slot in slots.items() if (at := slot.identity()) in by_slot
     }
     problems = [f"{key!r} is missing, or has another shape" for key in slots if key not in results]
-    for key, tensor in theirs.items():
+    for key, tensor in replacements.items():
         places = [results[key]] if key in results else results.values()
         if not any(_are_equal(tensor, placed) for placed in places):
             problems.append(f"{key!r} has no place")
@@ -99,7 +102,7 @@ def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
 
 
 def may_describe_a_model(checkpoint: Checkpoint) -> bool:
-    """Whether it holds anything but weights and a record of progress, such as hyper-parameters."""
+    """Whether a checkpoint holds more than weights and progress, such as hyper-parameters."""
     if checkpoint.sidecars or checkpoint.metadata.keys() - {"format"}:
         return True
     if checkpoint.parts:

@@ -1,4 +1,4 @@
-"""The candidates that a search has scored, within its budget, and which of them wins."""
+"""The candidates that a search has scored within its budget, and a search along one setting."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +12,7 @@ from avgtasks.settings.evaluation import Mode
 
 # Scores that differ by less than this share of their size count as equal.
 _LEAST_NOISE = 1e-3
+# Per-example scores are kept as this many means, which is enough for a standard error.
 _FOLDS = 32
 
 
@@ -25,6 +26,7 @@ class Measure:
 
     @classmethod
     def of(cls, scores: Scores, metric: str) -> "Measure":
+        """Return the measure of an evaluator's scores under one metric."""
         score, examples = scores.metrics[legal_key(metric)], scores.per_example
         if examples is None or len(examples) < _FOLDS or not np.isfinite(examples).all():
             return cls(score)
@@ -37,9 +39,11 @@ ScoreMixes = Callable[[Sequence[Mix]], Sequence[Measure]]
 
 
 class Trials:
+    """The scores of the candidates tried so far, and the rules for comparing them."""
+
     def __init__(self, score: ScoreMixes, mode: Mode, budget: int) -> None:
         # How many more candidates may be scored.
-        self.room = budget
+        self.budget_left = budget
         self._score, self._sign = score, 1 if mode == "max" else -1
         self._measures: dict[Mix, Measure] = {}
 
@@ -47,22 +51,22 @@ class Trials:
         return mix in self._measures
 
     def all(self) -> list[Trial]:
-        """Every trial, in the order tried."""
+        """Return every trial, in the order tried."""
         return [Trial(mix, measure.score) for mix, measure in self._measures.items()]
 
-    def note(self, mix: Mix, measure: Measure) -> None:
-        """Take a score from before the search, which costs nothing."""
+    def add_known(self, mix: Mix, measure: Measure) -> None:
+        """Add a score from before the search, which costs none of the budget."""
         self._measures[mix] = measure
 
     def run(self, candidates: Iterable[Mix]) -> None:
-        """Score those that are new, as far as the budget goes."""
+        """Score the candidates that are new, as far as the budget goes."""
         new = [mix for mix in dict.fromkeys(candidates) if mix not in self]
-        if new := new[: max(0, self.room)]:
-            self.room -= len(new)
+        if new := new[: max(0, self.budget_left)]:
+            self.budget_left -= len(new)
             self._measures.update(zip(new, self._score(new), strict=True))
 
-    def merit(self, mix: Mix) -> float:
-        """Its score, turned so that higher is better. The lowest, if there is no finite one."""
+    def signed_score(self, mix: Mix) -> float:
+        """Return a mix's score such that higher is better, or -inf if it has no finite one."""
         measure = self._measures.get(mix)
         if measure is None or not math.isfinite(measure.score):
             return -math.inf
@@ -70,52 +74,65 @@ class Trials:
 
     def beats(self, one: Mix, other: Mix) -> bool:
         """Whether one is better than the other by more than noise."""
-        ours, theirs = self.merit(one), self.merit(other)
+        ours, theirs = self.signed_score(one), self.signed_score(other)
         if ours == -math.inf or theirs == -math.inf:
             return ours > theirs
         return ours - theirs > max(_LEAST_NOISE * abs(ours), self._standard_error(one, other))
 
     def _standard_error(self, one: Mix, other: Mix) -> float:
+        """Return the standard error of two mixes' difference, or 0 without per-example scores."""
         ours, theirs = self._measures[one].folds, self._measures[other].folds
         if not (ours and theirs):
             return 0.0
         return float(np.std(np.subtract(ours, theirs), ddof=1)) / math.sqrt(_FOLDS)
 
     def best(self, among: Iterable[Mix] | None = None) -> Mix:
-        """The one with the best score; of equal ones, the most preferred."""
+        """Return the mix with the best score. Of equal ones, return the most preferred."""
         mixes = self._measures if among is None else among
-        return max(mixes, key=lambda mix: (self.merit(mix), *_preference(mix), _recency(mix)))
+        return max(
+            mixes, key=lambda mix: (self.signed_score(mix), *_preference(mix), _recency(mix))
+        )
 
     def is_flat(self) -> bool:
         """Whether no score so far stands out from any other."""
         best = self.best()
-        return self.merit(best) > -math.inf and not any(self.beats(best, m) for m in self._measures)
+        return self.signed_score(best) > -math.inf and not any(
+            self.beats(best, m) for m in self._measures
+        )
 
     def winner(self, is_allowed: Callable[[Mix], bool]) -> Trial:
-        """The most preferred of those within noise of the best, if no single one is better."""
+        """Return the most preferred of the allowed mixes that are within noise of the best.
+
+        The winner is never worse than an allowed checkpoint alone.
+        """
         allowed = list(filter(is_allowed, self._measures))
         best = self.best(allowed)
-        floor = max((self.merit(m) for m in allowed if m.single is not None), default=-math.inf)
-        close = [mix for mix in allowed if not self.beats(best, mix) and self.merit(mix) >= floor]
-        mix = max(close, key=lambda mix: (*_preference(mix), self.merit(mix), _recency(mix)))
+        singles = [mix for mix in allowed if mix.single is not None]
+        floor = max(map(self.signed_score, singles), default=-math.inf)
+        close = [m for m in allowed if not self.beats(best, m) and self.signed_score(m) >= floor]
+        mix = max(close, key=lambda mix: (*_preference(mix), self.signed_score(mix), _recency(mix)))
         return Trial(mix, self._measures[mix].score)
 
 
 def _preference(mix: Mix) -> tuple[float, ...]:
-    """Higher for a wider, more even and then plainer mix, which owes less to luck."""
+    """Return a key that is higher for a wider, more even and then plainer mix.
+
+    Such a mix owes less of its score to luck.
+    """
     effective_size = 1 / math.fsum(weight**2 for weight in mix.weights)
     return round(effective_size, 6), mix.merge.method == "mean", mix.merge.is_plain
 
 
 def _recency(mix: Mix) -> tuple[object, ...]:
-    """Settles exact ties: no refresh, and then the newer checkpoints."""
+    """Return a key that settles exact ties: no refresh, and then the newer checkpoints."""
     return not mix.refreshed, mix.weights[::-1]
 
 
 class LineSearch:
-    """A search along ascending `values`, from the one at index `start`.
+    """A search for the best value of one setting, in long steps first and then in short ones.
 
-    The first steps go `stride` values at a time. `mix_for` gives a value's candidate.
+    `values` ascend, and the search begins at index `start`. The first steps go `stride` values at a
+    time. `mix_for` returns a value's candidate.
     """
 
     def __init__(
@@ -132,31 +149,35 @@ class LineSearch:
     def coarse(self) -> None:
         """Step upward until the score falls; and downward too, if the start is the best so far."""
         trials, mixes, at = self._trials, self.mixes, self._start
+        last = len(mixes) - 1
         trials.run([mixes[at]])
-        while at < len(mixes) - 1 and trials.room and not trials.beats(self.best, mixes[at]):
-            at = min(at + self._stride, len(mixes) - 1)
+        while at < last and trials.budget_left and not trials.beats(self.best, mixes[at]):
+            at = min(at + self._stride, last)
             trials.run([mixes[at]])
         at = self._start
-        while at > 0 and trials.room and self._is_lowest_and_ahead(at):
+        while at > 0 and trials.budget_left and self._is_better_than_all_above(at):
             at = max(at - self._stride, 0)
             trials.run([mixes[at]])
 
-    def _is_lowest_and_ahead(self, at: int) -> bool:
+    def _is_better_than_all_above(self, at: int) -> bool:
+        score_of = self._trials.signed_score
         above = [self.mixes[other] for other in self._tried() if other > at]
-        return not above or self._trials.merit(self.mixes[at]) > max(map(self._trials.merit, above))
+        return all(score_of(self.mixes[at]) > score_of(mix) for mix in above)
 
     def fine(self, *, smooth: bool = False) -> None:
         """Halve the gaps beside the best value, until the curve is flat there.
 
         On a `smooth` curve, two equal scores may have the peak between them, so it takes three.
         """
-        while self._trials.room and (gaps := self._open_gaps(smooth)):
+        while self._trials.budget_left and (gaps := self._open_gaps(smooth)):
             # The peak is likelier to lie toward the better neighbour.
-            top, neighbour = max(gaps, key=lambda gap: self._trials.merit(self.mixes[gap[1]]))
+            top, neighbour = max(
+                gaps, key=lambda gap: self._trials.signed_score(self.mixes[gap[1]])
+            )
             self._trials.run([self.mixes[(top + neighbour + 1) // 2]])
 
     def _open_gaps(self, smooth: bool) -> list[tuple[int, int]]:
-        """The best index with each tried neighbour that is neither adjacent nor level."""
+        """Return the best index paired with each tried neighbour whose gap is worth halving."""
         if not (tried := self._tried()):
             return []
         place = tried.index(top := self.mixes.index(self.best))

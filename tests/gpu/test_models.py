@@ -104,8 +104,8 @@ def test_a_refresh_gives_the_statistics_of_the_batches(device):
     torch.testing.assert_close(model.norm.running_mean.cpu(), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("by_factory", [True, False])
-def test_an_export_is_made_on_the_cpu_and_scored_on_the_device(device, by_factory):
+@pytest.mark.parametrize("has_factory", [True, False])
+def test_an_export_is_made_on_the_cpu_and_scored_on_the_device(device, has_factory):
     loader, evaluator = loader_and_evaluator(device)
     plan, file = plan_of([1] * 4, device), Path("model.pt2")
     evaluator(loader.load(plan, "mean"), "mean")
@@ -118,9 +118,9 @@ def test_an_export_is_made_on_the_cpu_and_scored_on_the_device(device, by_factor
         return program, [Call(*example)]
 
     stored = StoredModel("the export", "pt2", True, load, lambda: plan)
-    judged = StoredScorer(evaluator, loader, by_factory).score_new(stored, CallRecorder())
-    assert judged.scores.metrics["loss"] == pytest.approx(loss_of([1] * 4), rel=1e-3)
-    assert "its stored model (pt2)" in judged.basis
+    result = StoredScorer(evaluator, loader, has_factory).score_new(stored, CallRecorder())
+    assert result.scores.metrics["loss"] == pytest.approx(loss_of([1] * 4), rel=1e-3)
+    assert "its stored model (pt2)" in result.basis
 
 
 @needs_a_gpu
@@ -160,7 +160,7 @@ def test_one_model_at_a_time_is_on_the_gpu():
     with_one = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     holder = StoredModel("the holder", "pickle", False, lambda: (build().to(device), []), None)
-    StoredScorer(evaluator, loader, by_factory=True).score(holder)
+    StoredScorer(evaluator, loader, has_factory=True).score(holder)
     assert torch.cuda.max_memory_allocated(device) < with_one + 2**27
 
 

@@ -38,10 +38,10 @@ def test_outputs_agree_only_up_to_rounding(ours, theirs, same):
 
 
 def test_a_recording_is_bounded_and_has_a_shape_that_comes_late():
-    recording, model = CallRecorder(), torch.nn.ReLU(inplace=True)
-    with recording.watching(model):
+    recorder, model = CallRecorder(), torch.nn.ReLU(inplace=True)
+    with recorder.watching(model):
         for rows in [8] * 2000 + [3]:
             model(-torch.ones(rows))
-    assert len(recording.calls) < 300
-    assert recording.calls[-1].args[0].tolist() == [-1] * 3
+    assert len(recorder.calls) < 300
+    assert recorder.calls[-1].args[0].tolist() == [-1] * 3
     assert "forward" not in vars(model)

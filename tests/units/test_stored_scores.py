@@ -102,14 +102,14 @@ class Project:
         self.loader = BuiltModelLoader(build, "the test", self.code, CPU)
         evaluate = Evaluator(self.code, f"nets:{evaluator}", {}, "loss", CPU)
         self.expected = pytest.approx(evaluate(self.model(), "the model").metrics)
-        self.scorer = StoredScorer(evaluate, self.loader, by_factory=True)
+        self.scorer = StoredScorer(evaluate, self.loader, has_factory=True)
 
     def model(self):
         return self.loader.load(self.plan, "the model")
 
     def as_pt2(self):
-        tryout = probe_shapes(self.code, self.model(), Call((torch.ones(2, 6),), {}))
-        save_program(self.model(), tryout, Path("model.pt2"))
+        probe = probe_shapes(self.code, self.model(), Call((torch.ones(2, 6),), {}))
+        save_program(self.model(), probe, Path("model.pt2"))
 
         def load():
             program, example = load_exported(Path("model.pt2"), CPU)
@@ -151,8 +151,8 @@ def test_a_graph_as_a_holder_and_as_a_new_export(evaluator):
 @pytest.mark.parametrize("evaluator", [*FOLLOWED, "own_types"])
 def test_a_pickle_with_classes_of_its_own(evaluator):
     project = Project(evaluator, "Tasked" if evaluator == "own_types" else "Net")
-    judged = project.scorer.score_new(project.as_pickle(), CallRecorder())
-    assert judged.scores.metrics == project.expected
+    result = project.scorer.score_new(project.as_pickle(), CallRecorder())
+    assert result.scores.metrics == project.expected
 
 
 @pytest.mark.parametrize(
@@ -168,12 +168,12 @@ def test_a_pickle_with_classes_of_its_own(evaluator):
 def test_sizes_that_only_the_graph_rejects_are_found(forward, shape):
     model = type("Net", (torch.nn.Module,), {"forward": lambda self, x: forward(x)})()
     code = UserCode(Path.cwd())
-    tryout = probe_shapes(code, model, Call((torch.ones(2, 3, 16),), {}))
-    known = len(tryout.calls)
+    probe = probe_shapes(code, model, Call((torch.ones(2, 3, 16),), {}))
+    known = len(probe.calls)
     probe_larger_sizes(
-        code, model, tryout, size_check(save_program(model, tryout, Path("model.pt2")))
+        code, model, probe, size_check(save_program(model, probe, Path("model.pt2")))
     )
-    assert [call.args[0].shape for call in tryout.calls[known:]] == ([shape] if shape else [])
+    assert [call.args[0].shape for call in probe.calls[known:]] == ([shape] if shape else [])
 
 
 def test_a_default_dtype_stays_with_the_run_that_set_it():

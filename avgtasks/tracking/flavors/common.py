@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from avgtasks.models.torch_private import EXPORT_LOGGER
 from avgtasks.tracking.mlflow_private import write_environment_files
 
 # The values of the tag `avgtasks.flavor`.
@@ -16,7 +17,7 @@ ENVIRONMENT_FILES = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
 
 
 def requirements(packages: Iterable[str]) -> list[str]:
-    """Pin these packages. MLflow's inference is slow, and pins builds such as `+cpu`."""
+    """Return pins for these packages. MLflow's inference is slow, and pins builds like `+cpu`."""
     names = sorted({"mlflow", "numpy", "torch", *packages})
     return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in names]
 
@@ -24,7 +25,7 @@ def requirements(packages: Iterable[str]) -> list[str]:
 @contextmanager
 def quiet() -> Iterator[None]:
     """Silence the libraries' advice on choices that were made here. The report says more."""
-    levels = {log: log.level for log in map(logging.getLogger, ("mlflow", "torch._export"))}
+    levels = {log: log.level for log in map(logging.getLogger, ("mlflow", EXPORT_LOGGER))}
     try:
         for log in levels:
             log.setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""Turning a result into the MLflow model folder that suits it."""
+"""Turning a result into the kind of MLflow model folder that suits it."""
 
 import dataclasses
 import shutil
@@ -40,25 +40,29 @@ from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS, WEIGHTS_
 from avgtasks.tracking.flavors.loading import stored_model
 from avgtasks.tracking.flavors.pytorch import ServingInterface, UnservableError, interface_of
 
+# What errors call the result.
 AVERAGE_NAME = "the average"
 
 
 @dataclasses.dataclass
 class Export:
+    """An MLflow model folder that was written for a result."""
+
     folder: Path
     flavor: str
     # What its user should know.
     notices: list[str]
-    # The example, at several sizes.
+    # The calls that the model was tried on: its example, at several sizes.
     probes: list[Call] = dataclasses.field(default_factory=list)
     # A clause that says what the model does and this export does not.
     limit: str | None = None
 
 
 class Exporter:
-    """Writes the weights at `path` as a model. Each way starts from a model as it was built.
+    """Writes the weights at `path` as an MLflow model, in one of several flavors.
 
-    `template` is the newest input, whose graph or config may describe the model.
+    Each export starts from a model as it was built. `template` is the newest input, whose graph or
+    config may describe the model.
     """
 
     def __init__(
@@ -72,7 +76,7 @@ class Exporter:
     ) -> None:
         self._path, self._template, self._spec = path, template, spec
         self._loader, self._code, self._scratch = loader, code, scratch
-        # A call that the evaluator made, which may show more of the model than the example does.
+        # A call that the evaluator made, which may have more inputs than the example does.
         self.evaluator_call: Call | None = None
 
     @property
@@ -81,7 +85,10 @@ class Exporter:
         return open_checkpoint(storage.open(str(self._path)))
 
     def ways(self) -> list[Callable[[], Export]]:
-        """The ways to export this result, the best first. One that does not suit raises."""
+        """Return the ways to export this result, the best first.
+
+        One that turns out not to suit the model raises NotEquivalentError.
+        """
         spec = self._spec
         pickles = [self.pickle] if spec.factory else []
         if spec.factory and spec.example:
@@ -103,11 +110,13 @@ class Exporter:
         return Export(folder, WEIGHTS_ONLY, [f"{notice} Add model.factory to register a model."])
 
     def _pretrained(self) -> Export:
+        """Export a Hugging Face folder as it is."""
         folder = self._new_folder()
         link(self._path, folder / "model")
         return self._as_transformers(folder, huggingface.architecture(self.weights.config).__name__)
 
     def _merged_adapter(self) -> Export:
+        """Export an adapter merged into its base, with the adapter itself beside that."""
         folder, model = self._new_folder(), self._model()
         if not hasattr(model, "save_pretrained"):
             raise NotEquivalentError("the adapter's base is not a transformers model")
@@ -127,65 +136,65 @@ class Exporter:
         if self._loader:
             self._loader.release()
         with running(self._code, CPU, f"Loading {AVERAGE_NAME} with mlflow.transformers"):
-            return Export(
-                folder, TRANSFORMERS, transformers.describe(folder, architecture, self._path)
-            )
+            notices = transformers.describe(folder, architecture, self._path)
+        return Export(folder, TRANSFORMERS, notices)
 
     def program(self) -> Export:
-        """Export as pt2, and hold the program to all that the model did with the example."""
+        """Export as pt2, and check the program on each call that the model was tried on."""
         folder = self._new_folder()
-        tryout, interface, notices = self._try_out(self._example)
+        probe, interface, notices = self._probe_interface(self._example)
         assert self._loader
         if self._loader.device_map:
             raise NotEquivalentError("the factory spreads the model over devices")
-        if not tryout.takes_any_batch:
+        if not probe.takes_any_batch:
             raise NotEquivalentError("the model takes only its example's batch size")
         model = self._model()
         with running(self._code, CPU, f"Exporting {AVERAGE_NAME}"), quiet():
             try:
-                program = save_program(model, tryout, folder / pytorch.PROGRAM)
+                program = save_program(model, probe, folder / pytorch.PROGRAM)
             except (MemoryError, OSError):
                 raise
             except Exception as error:
                 raise NotEquivalentError(short_error(error)) from None
-            probe_larger_sizes(self._code, model, tryout, size_check(program))
+            probe_larger_sizes(self._code, model, probe, size_check(program))
         is_self_contained = needs_only_torch(program)
         del model, program
         add_mark(folder / pytorch.PROGRAM)
         pytorch.describe_program(folder)
         if interface:
             pytorch.add_interface(folder, self._with_templates_signature(interface))
-        limit = self._check_program(folder, tryout)
+        limit = self._check_program(folder, probe)
         if not is_self_contained:
             try:
                 pytorch.check_loads_elsewhere(folder, self._code.folder)
             except InputError:
                 raise NotEquivalentError("its program does not load without your code") from None
-        return Export(folder, PT2, notices, tryout.calls, limit)
+        return Export(folder, PT2, notices, probe.calls, limit)
 
-    def _check_program(self, folder: Path, tryout: ShapeProbe) -> str | None:
-        """Raise if its outputs differ. Returns a clause if it takes fewer sizes than the model."""
+    def _check_program(self, folder: Path, probe: ShapeProbe) -> str | None:
+        """Raise if the program's outputs differ. Return a clause if it takes fewer sizes."""
         stored = stored_model(folder, AVERAGE_NAME, self._code, CPU, None, None)
         assert stored
         with (
-            load_temporarily(stored, self._loader) as held,
+            load_temporarily(stored, self._loader) as loaded,
             running(self._code, CPU, "Checking the export"),
         ):
-            answers = run_calls(held.model, tryout.calls, CPU)
-        diff = diff_outputs(tryout.answers, answers, EXPORT_TOLERANCE)
+            outputs = run_calls(loaded.model, probe.calls, CPU)
+        diff = diff_outputs(probe.outputs, outputs, EXPORT_TOLERANCE)
         if diff.differed or not diff.matched:
             raise NotEquivalentError("its outputs are not those of the model")
-        errors = (failure.error for failure in diff.failures)
-        return next((f"it rejects a size that the model takes: {error}" for error in errors), None)
+        if diff.failures:
+            return f"it rejects a size that the model takes: {diff.failures[0].error}"
+        return None
 
     def pickle(self) -> Export:
         """Pickle the model, with the local modules that its classes come from."""
         export = Export(self._new_folder(), PICKLE, [])
         interface = None
         if self._spec.example:
-            tryout, interface, export.notices = self._try_out(self._example)
-            export.probes = tryout.calls
-            export.notices += self._on_missing_inputs(tryout.example)
+            probe, interface, export.notices = self._probe_interface(self._example)
+            export.probes = probe.calls
+            export.notices += self._missing_input_notices(probe.example)
         try:
             self._save_pickle(export.folder, bundle_all=True)
         except InputError:  # a package outside the recipe's folder may need its data files
@@ -195,7 +204,7 @@ class Exporter:
             pytorch.add_interface(export.folder, interface)
         return export
 
-    def _on_missing_inputs(self, example: Call) -> list[str]:
+    def _missing_input_notices(self, example: Call) -> list[str]:
         if not (
             self.evaluator_call and len(self.evaluator_call.tensors()) > len(example.tensors())
         ):
@@ -217,24 +226,26 @@ class Exporter:
         pytorch.check_loads_elsewhere(folder, self._code.folder)
 
     def serve_as_called(self, export: Export, call: Call) -> None:
-        """Let the evaluator's call stand for a missing example, if the pickle needs one."""
-        _, interface, notices = self._try_out(lambda model: call)
+        """Use the evaluator's call for a missing example, if the pickle needs our own loader."""
+        _, interface, notices = self._probe_interface(lambda model: call)
         export.notices += notices
         if interface and interface.layout:
             pytorch.add_interface(export.folder, interface)
 
-    def _try_out(
+    def _probe_interface(
         self, example_for: Callable[[Any], Call]
     ) -> tuple[ShapeProbe, ServingInterface | None, list[str]]:
+        """Try the model on an example. Return the probe, its interface if any, and notices."""
         model = self._model()
-        tryout = probe_shapes(self._code, model, example_for(model))
+        probe = probe_shapes(self._code, model, example_for(model))
         try:
-            return tryout, interface_of(model, tryout), []
+            return probe, interface_of(model, probe), []
         except UnservableError as error:
             notice = f"MLflow cannot serve this version, as {error}."
-            return tryout, None, [f"{notice} Load it with mlflow.pytorch.load_model."]
+            return probe, None, [f"{notice} Load it with mlflow.pytorch.load_model."]
 
     def _example(self, model: Any) -> Call:
+        """Return the recipe's example, or else the one that the newest input was exported with."""
         if self._spec.example:
             return example_call(self._code, self._spec.example, model, self.evaluator_call)
         with running(self._code, CPU, f"Loading the exported program in {self._template.name}"):
@@ -244,7 +255,7 @@ class Exporter:
         return Call(*example).copied_to(CPU)
 
     def _with_templates_signature(self, interface: ServingInterface) -> ServingInterface:
-        """The interface with the signature that a logged model had, which its clients know."""
+        """Return the interface with a logged model's own signature, which its clients know."""
         wrapper = self._template.wrapper
         if self._spec.factory or interface.layout or not wrapper:
             return interface
@@ -256,5 +267,5 @@ class Exporter:
         return self._loader.load(plan_one(self.weights), AVERAGE_NAME, on_cpu=True)
 
     def _new_folder(self) -> Path:
-        """A place beside the result, as a later task may upload it."""
+        """Return a new path beside the result, where a later task can still upload it from."""
         return Path(tempfile.mkdtemp(dir=self._path.parent)) / "model"

@@ -1,4 +1,4 @@
-"""An MLflow model folder as the model that a server would load from it."""
+"""Loading an MLflow model folder as the model that a server would load from it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS, WEIGHTS_
 
 
 def flavor_of(folder: Path) -> str:
-    """The kind of model in a folder. Anything that holds none counts as weights only."""
+    """Return the kind of model in a folder. Anything that holds none counts as weights only."""
     flavors = Model.load(folder).flavors if (folder / MLMODEL).is_file() else {}
     if TRANSFORMERS in flavors:
         return TRANSFORMERS
@@ -33,7 +33,7 @@ def flavor_of(folder: Path) -> str:
 
 
 def serving_of(folder: Path) -> tuple[str | None, object]:
-    """The loader and the signature, which decide the requests that a server takes."""
+    """Return a folder's loader and signature, which decide the requests that a server takes."""
     model = Model.load(folder)
     return model.flavors.get("python_function", {}).get("loader_module"), model.signature
 
@@ -46,11 +46,13 @@ def stored_model(
     loader: ModelLoader | None,
     strategy: str | None,
 ) -> StoredModel | None:
-    """The model in a folder, or None if it has only weights.
+    """Return the model in a folder, not loaded yet, or None if the folder has only weights.
 
     It is spread over devices as the `loader` spreads the recipe's model, or by the `strategy`.
     """
     flavor = flavor_of(folder)
+    if flavor == WEIGHTS_ONLY:
+        return None
 
     def load() -> tuple[nn.Module, Sequence[Call]]:
         device_map = loader.device_map if loader else None
@@ -59,14 +61,12 @@ def stored_model(
                 model, example = load_exported(folder / pytorch.PROGRAM, device)
                 return model, [Call(*example)] if example else []
             if flavor == TRANSFORMERS:
-                return transformers.load(
-                    folder, device, "auto" if device_map and not strategy else strategy
-                ), []
+                # Where the factory has spread its model, this one may not fit one GPU either.
+                spread_by = "auto" if device_map and not strategy else strategy
+                return transformers.load(folder, device, spread_by), []
             return as_evaluated(place(pytorch.load_pickle(folder), device, device_map)), []
 
     def weights() -> Plan:
         return plan_one(open_checkpoint(storage.open(str(folder))))
 
-    return (
-        None if flavor == WEIGHTS_ONLY else StoredModel(name, flavor, flavor == PT2, load, weights)
-    )
+    return StoredModel(name, flavor, is_graph=flavor == PT2, load=load, weights=weights)

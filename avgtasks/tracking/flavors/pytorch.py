@@ -1,4 +1,4 @@
-"""The pytorch flavor: a pt2 program, or a pickle with its code."""
+"""The pytorch flavor: a pt2 program or a pickle with its code, and the signature that serves it."""
 
 import inspect
 import json
@@ -47,6 +47,8 @@ class UnservableError(Exception):
 
 @dataclass(frozen=True)
 class ServingInterface:
+    """What a served model takes and returns, and how a request becomes its arguments."""
+
     signature: ModelSignature
     # An input as `mlflow.pyfunc` takes it.
     example: Any
@@ -54,39 +56,43 @@ class ServingInterface:
     layout: dict[str, Any] | None
 
 
-def interface_of(model: nn.Module, tryout: ShapeProbe) -> ServingInterface:
-    """The interface of a model that was tried out. Inputs are named as `forward` names them."""
-    call = tryout.example
-    is_one_tensor = len(call.args) == 1 and not call.kwargs and torch.is_tensor(call.args[0])
+def interface_of(model: nn.Module, probe: ShapeProbe) -> ServingInterface:
+    """Return the interface of a model that was probed. Inputs are named as in `forward`."""
+    call = probe.example
+    has_one_argument = len(call.args) == 1 and not call.kwargs
+    is_one_tensor = has_one_argument and torch.is_tensor(call.args[0])
     inputs: dict[str, torch.Tensor] = {}
-    if len(call.args) == 1 and not call.kwargs and isinstance(call.args[0], torch.Tensor | Mapping):
+    if has_one_argument and isinstance(call.args[0], torch.Tensor | Mapping):
         names = [""]  # the only argument needs no name of its own
     else:
         names = _argument_names(model, len(call.args))
     layout = {
-        "args": {"tuple": [_node(*pair, inputs) for pair in zip(call.args, names, strict=True)]},
-        "kwargs": _node(call.kwargs, "", inputs),
+        "args": {
+            "tuple": [_layout_of(*pair, inputs) for pair in zip(call.args, names, strict=True)]
+        },
+        "kwargs": _layout_of(call.kwargs, "", inputs),
     }
-    outputs = named_outputs(tryout.output)
+    outputs = named_outputs(probe.output)
     if not outputs:
         raise UnservableError("its output holds no tensor")
     try:
         input_specs = [
-            _spec(name, tensor, {axis for at, axis in tryout.variable if at == position})
+            _tensor_spec(name, tensor, {axis for at, axis in probe.dynamic if at == position})
             for position, (name, tensor) in enumerate(inputs.items())
         ]
         output_specs = [
-            _spec(name, tensor, tryout.varying_axes(tensor)) for name, tensor in outputs.items()
+            _tensor_spec(name, tensor, probe.varying_axes(tensor))
+            for name, tensor in outputs.items()
         ]
     except TypeError:
         raise UnservableError("numpy has no dtype for one of its inputs or outputs") from None
     arrays = {name: to_numpy(tensor) for name, tensor in inputs.items()}
     in_bfloat16 = any(t.dtype == torch.bfloat16 for t in (*inputs.values(), *outputs.values()))
-    is_simple = is_one_tensor and torch.is_tensor(tryout.output) and not in_bfloat16
+    mlflow_can_serve = is_one_tensor and torch.is_tensor(probe.output) and not in_bfloat16
     return ServingInterface(
         ModelSignature(Schema([*input_specs]), Schema([*output_specs])),
         arrays[""] if is_one_tensor else arrays,
-        None if is_simple else layout,
+        None if mlflow_can_serve else layout,
     )
 
 
@@ -96,11 +102,11 @@ def _argument_names(model: nn.Module, count: int) -> list[str]:
     return [named[at] if at < len(named) else f"input_{at}" for at in range(count)]
 
 
-def _node(value: Any, name: str, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """How to build an argument from named inputs. Its tensors are added to `inputs`."""
+def _layout_of(value: Any, name: str, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Return how to build an argument from named inputs, and add its tensors to `inputs`."""
 
     def below(key: object, item: Any) -> dict[str, Any]:
-        return _node(item, f"{name}.{key}" if name else str(key), inputs)
+        return _layout_of(item, f"{name}.{key}" if name else str(key), inputs)
 
     if isinstance(value, torch.Tensor):
         inputs[name] = value
@@ -114,13 +120,13 @@ def _node(value: Any, name: str, inputs: dict[str, torch.Tensor]) -> dict[str, A
     raise UnservableError(f"its input {name!r} is a {type(value).__name__}, not a tensor")
 
 
-def _spec(name: str, tensor: torch.Tensor, variable: set[int]) -> TensorSpec:
-    shape = [-1 if axis in variable else size for axis, size in enumerate(tensor.shape)]
+def _tensor_spec(name: str, tensor: torch.Tensor, dynamic: set[int]) -> TensorSpec:
+    shape = [-1 if axis in dynamic else size for axis, size in enumerate(tensor.shape)]
     return TensorSpec(to_numpy(tensor).dtype, shape, name or None)
 
 
 def describe_program(folder: Path) -> None:
-    """Complete a folder that has the program."""
+    """Write the MLmodel and environment files into a folder that has the program."""
     version = str(torch.__version__)
     model = Model().add_flavor("pytorch", model_data="data", pytorch_version=version, code=None)
     # A program runs only on the kind of device that it was exported on.
@@ -134,6 +140,7 @@ def describe_program(folder: Path) -> None:
 def save_pickle(
     folder: Path, model: nn.Module, code: Sequence[Path], packages: Iterable[str]
 ) -> None:
+    """Write a pickled model's folder, with the files in `code` and pins for `packages`."""
     import mlflow.pytorch  # late, as it takes seconds where Lightning is installed
 
     with quiet():
@@ -168,7 +175,7 @@ def add_interface(folder: Path, interface: ServingInterface) -> None:
 
 
 def check_loads_elsewhere(folder: Path, hidden: Path) -> None:
-    """Load a model in a fresh process that sees no GPU and cannot import from `hidden`."""
+    """Raise unless a model loads in a new process with no GPU and no imports from `hidden`."""
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     visible = [path for path in paths if path and Path(path).resolve() != hidden.resolve()]
     environment = os.environ | {
@@ -188,7 +195,7 @@ def check_loads_elsewhere(folder: Path, hidden: Path) -> None:
 
 
 def load_pickle(folder: Path) -> nn.Module:
-    """The model on the CPU, with the classes that it was saved with. This trusts the folder."""
+    """Load a model on the CPU, with the classes that it was saved with. This trusts the folder."""
     import mlflow.pytorch
 
     code = folder / (Model.load(folder).flavors["pytorch"].get("code") or "code")

@@ -1,4 +1,4 @@
-"""The transformers flavor."""
+"""The transformers flavor: writing its folder around a Hugging Face model, and loading one."""
 
 import hashlib
 import shutil
@@ -16,6 +16,7 @@ from torch import nn
 from avgtasks.models import huggingface
 from avgtasks.models.placement import map_for, place
 from avgtasks.models.running import CPU
+from avgtasks.models.transformers_private import pipeline_class_name
 from avgtasks.models.user_code import blamed
 from avgtasks.tracking.flavors import transformers_pipelines
 from avgtasks.tracking.flavors.common import (
@@ -25,9 +26,9 @@ from avgtasks.tracking.flavors.common import (
     write_environment,
 )
 from avgtasks.tracking.flavors.transformers_pipelines import (
+    error_summary,
     loading_on_cpu,
     serving_problem,
-    summary,
 )
 from avgtasks.tracking.mlflow_private import default_pipeline_signature
 
@@ -45,32 +46,32 @@ _PARAMS = {
     "image-classification": _TOP_K,
     "audio-classification": _TOP_K,
 }
+# The other tasks go through served_pipeline.py.
 _SERVED_BY_MLFLOW_ALONE = ("text-generation", "fill-mask")
-_TRUNCATED = ("text-classification", "token-classification")
+_TASKS_THAT_TRUNCATE = ("text-classification", "token-classification")
 
 
 def describe(folder: Path, architecture: str, source: Path) -> list[str]:
-    """Complete a folder that has `model/`, with the tokenizer in `source`. Returns notices.
+    """Complete a folder that has `model/`, with the tokenizer in `source`. Return notices.
 
-    It gets the pyfunc flavor only if its pipeline loads and answers.
+    The folder gets the pyfunc flavor only if its pipeline loads and answers a request.
     """
     huggingface.library("transformers")
     task = transformers_pipelines.task_of(architecture)
-    components, unloadable = _components(source, task)
+    components, unloadable = _load_components(source, task)
     with blamed("Loading the average's config.json"):
-        if task in _TRUNCATED and (tokenizer := components.get("tokenizer")) is not None:
+        if task in _TASKS_THAT_TRUNCATE and (tokenizer := components.get("tokenizer")) is not None:
             longest = transformers_pipelines.longest_input(folder / "model", architecture)
             tokenizer.model_max_length = min(tokenizer.model_max_length, longest or float("inf"))
     for name, component in components.items():
         component.save_pretrained(folder / "components" / name)
-    flavor = _flavor(task, architecture, components)
+    flavor = _flavor_entry(task, architecture, components)
     write_environment(folder, _packages(components))
 
-    cause = _obstacle(task, architecture, components, unloadable)
+    cause = _why_no_pipeline(task, architecture, components, unloadable)
     if task is not None and cause is None:
-        _with_pyfunc(Model().add_flavor(TRANSFORMERS, **flavor), folder, task).save(
-            folder / "MLmodel"
-        )
+        served = _with_pyfunc(Model().add_flavor(TRANSFORMERS, **flavor), folder, task)
+        served.save(folder / "MLmodel")
         if (problem := serving_problem(folder, task)) is None:
             return [f"This version lacks its {name}: {why}." for name, why in unloadable.items()]
         shutil.rmtree(folder / "code", ignore_errors=True)
@@ -92,7 +93,7 @@ def is_servable(folder: Path) -> bool:
 
 
 def load(folder: Path, device: torch.device, device_map: str | None = None) -> nn.Module:
-    """The model in a folder of this flavor, in eval mode. This trusts the folder.
+    """Load the model in a folder of this flavor, in eval mode. This trusts the folder.
 
     `device_map` names a strategy that spreads it over the GPUs, unless `device` is the CPU.
     """
@@ -103,8 +104,8 @@ def load(folder: Path, device: torch.device, device_map: str | None = None) -> n
     return place(model, device, map_for(model, device, device_map)).eval()
 
 
-def _components(source: Path, task: str | None) -> tuple[dict[str, Any], dict[str, str]]:
-    """The tokenizer and processors that load, and the error of each one that does not."""
+def _load_components(source: Path, task: str | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the tokenizer and processors that load, and the error of each that does not."""
     components, unloadable = {}, {}
     with blamed("Reading the checkpoint's processor config"):
         names = transformers_pipelines.saved_in(source, task)
@@ -112,14 +113,14 @@ def _components(source: Path, task: str | None) -> tuple[dict[str, Any], dict[st
         try:
             components[name] = transformers_pipelines.load_component(name, source)
         except Exception as error:
-            unloadable[name] = summary(error)
+            unloadable[name] = error_summary(error)
     return components, unloadable
 
 
-def _obstacle(
+def _why_no_pipeline(
     task: str | None, architecture: str, components: dict[str, Any], unloadable: dict[str, str]
 ) -> str | None:
-    """Why there is no pipeline to try."""
+    """Return a clause that says why there is no pipeline to try, or None if there is one."""
     for name, why in unloadable.items():
         if task is None or name in transformers_pipelines.needed_by(task):
             return f"the checkpoint's {name} does not load ({why})"
@@ -134,6 +135,7 @@ def _obstacle(
 
 
 def _packages(components: dict[str, Any]) -> list[str]:
+    """Return the packages that a server needs for a model with these components."""
     if "image_processor" not in components:
         return ["transformers"]
     # An image processor computes with torchvision where that is installed.
@@ -141,16 +143,18 @@ def _packages(components: dict[str, Any]) -> list[str]:
     return ["transformers", *(name for name, module in optional.items() if find_spec(module))]
 
 
-def _flavor(task: str | None, architecture: str, components: dict[str, Any]) -> dict[str, Any]:
-    """The flavor's entry in MLmodel.
+def _flavor_entry(
+    task: str | None, architecture: str, components: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the flavor's entry in MLmodel.
 
-    MLflow's own writer needs a tokenizer, asks the hub for a model card and copies the weights.
+    MLflow's own writer needs a tokenizer, asks the Hub for a model card and copies the weights.
     """
     transformers, task = huggingface.library("transformers"), task or "feature-extraction"
-    pipeline = transformers.pipelines.check_task(task)[1]["impl"]
+
     return {
         "task": task,
-        "instance_type": str(getattr(pipeline, "__name__", pipeline)).rpartition(".")[2],
+        "instance_type": pipeline_class_name(task),
         "pipeline_model_type": architecture,
         "source_model_name": "",
         "model_binary": "model",
@@ -161,6 +165,8 @@ def _flavor(task: str | None, architecture: str, components: dict[str, Any]) -> 
 
 
 def _with_pyfunc(model: Model, folder: Path, task: str) -> Model:
+    """Add the pyfunc flavor, with the task's signature, to a model and return it."""
+
     with quiet():
         usual = default_pipeline_signature(task)
     model.signature = usual

@@ -1,4 +1,7 @@
-"""The task of a transformers model, and the tokenizer or processor that its pipeline needs."""
+"""A transformers model's pipeline: its task, the components it needs, and whether it serves.
+
+A pipeline is tried as a server would try it, but on the CPU.
+"""
 
 import base64
 import io
@@ -21,22 +24,18 @@ from torch import nn
 from avgtasks.models import huggingface
 from avgtasks.models.isolated_imports import location_of
 from avgtasks.models.running import free_memory
+from avgtasks.models.transformers_private import audio_or_image_task
 from avgtasks.tracking.flavors.common import quiet
 
-# By transformers' own tables first: Wav2Vec2ForSequenceClassification takes sound, not text.
-_TABLES = {
-    "MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES": "audio-classification",
-    "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES": "image-classification",
-    "MODEL_FOR_CTC_MAPPING_NAMES": "automatic-speech-recognition",
-    "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES": "automatic-speech-recognition",
-}
+# How the names of the classes for each task on text end.
 _ENDINGS = {
     "text-generation": ("ForCausalLM", "LMHeadModel"),
     "text-classification": ("ForSequenceClassification",),
     "token-classification": ("ForTokenClassification",),
     "fill-mask": ("ForMaskedLM",),
 }
-_NEEDS = {
+# The components of each pipeline that needs anything but a tokenizer alone.
+_COMPONENTS_OF_TASK = {
     "image-classification": ["image_processor"],
     "audio-classification": ["feature_extractor"],
     "automatic-speech-recognition": ["tokenizer", "feature_extractor"],
@@ -46,29 +45,38 @@ _AUTO_CLASSES = {
     "feature_extractor": "AutoFeatureExtractor",
     "image_processor": "AutoImageProcessor",
 }
+_CPU_ENVIRONMENT = {
+    # `mlflow.pyfunc` has no argument for the device, and would take GPU 0.
+    "MLFLOW_DEFAULT_PREDICTION_DEVICE": "-1",
+    "MLFLOW_HUGGINGFACE_USE_DEVICE_MAP": "false",
+    # A pipeline would set this for good.
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_environment_lock = threading.RLock()
+# A text of more tokens than this is not cheap to try.
+_LONGEST_PROBE = 1024
+_ERROR_CHARACTERS = 300
 
 
 def task_of(architecture: str) -> str | None:
-    """The task under which MLflow can serve a class of transformers, if there is one."""
-    tables = import_module("transformers.models.auto.modeling_auto")
-    for table, task in _TABLES.items():
-        for names in getattr(tables, table).values():
-            if architecture in ([names] if isinstance(names, str) else names):
-                return task
+    """Return the task under which MLflow can serve a class of transformers, if there is one."""
+    # This comes first, since Wav2Vec2ForSequenceClassification takes sound and not text.
+    if task := audio_or_image_task(architecture):
+        return task
     return next((task for task, ends in _ENDINGS.items() if architecture.endswith(ends)), None)
 
 
 def needed_by(task: str) -> list[str]:
-    return _NEEDS.get(task, ["tokenizer"])
+    """Return the components that a task's pipeline needs."""
+    return _COMPONENTS_OF_TASK.get(task, ["tokenizer"])
 
 
 def saved_in(source: Path, task: str | None) -> list[str]:
-    """The components of which a checkpoint's folder has the files."""
+    """Return the components of which a checkpoint's folder has the files."""
     found = ["tokenizer"] if (source / "tokenizer_config.json").exists() else []
     # A processor saves its parts within one file, and a part alone saves a file of its own.
-    nested, alone = (
-        _read(source / f"{kind}_config.json") for kind in ("processor", "preprocessor")
-    )
+    nested = _read_json(source / "processor_config.json")
+    alone = _read_json(source / "preprocessor_config.json")
     is_image = "image_processor_type" in alone or task == "image-classification"
     if "image_processor" in nested or (alone and is_image):
         found.append("image_processor")
@@ -83,7 +91,7 @@ def load_component(name: str, source: Path) -> Any:
 
 
 def longest_input(model_folder: Path, architecture: str) -> int | None:
-    """How many tokens a model has positions for, or None if its config sets no limit."""
+    """Return how many tokens a model has positions for, or None if its config sets no limit."""
     kind = getattr(huggingface.library("transformers"), architecture)
     config = kind.config_class.from_pretrained(model_folder)
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -99,69 +107,62 @@ def longest_input(model_folder: Path, architecture: str) -> int | None:
     return positions
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}
-
-
-_SETTINGS = {
-    # `mlflow.pyfunc` has no argument for the device, and would take GPU 0.
-    "MLFLOW_DEFAULT_PREDICTION_DEVICE": "-1",
-    "MLFLOW_HUGGINGFACE_USE_DEVICE_MAP": "false",
-    # A pipeline would set this for good.
-    "TOKENIZERS_PARALLELISM": "false",
-}
-_environment = threading.RLock()
-# A text of more tokens than this is not cheap to try.
-_LONGEST_PROBE = 1024
 
 
 @contextmanager
 def loading_on_cpu() -> Iterator[None]:
     """Have MLflow load transformers models quietly and on the CPU, whatever its settings are."""
-    with _environment, quiet(), huggingface.without_progress_bars():
-        before = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
-        os.environ.update(_SETTINGS)
+    with _environment_lock, quiet(), huggingface.without_progress_bars():
+        before = {name: os.environ[name] for name in _CPU_ENVIRONMENT if name in os.environ}
+        os.environ.update(_CPU_ENVIRONMENT)
         try:
             yield
         finally:
-            for name in _SETTINGS:
+            for name in _CPU_ENVIRONMENT:
                 del os.environ[name]
             os.environ.update(before)
 
 
 def serving_problem(folder: Path, task: str | None) -> str | None:
-    """Why `mlflow.pyfunc` cannot load a folder, or answer for the task if one is given."""
+    """Return why `mlflow.pyfunc` cannot load a folder, or None if it can.
+
+    If a task is given, the model must also answer a request.
+    """
     try:
         with loading_on_cpu(), _without_traces(folder):
-            _try(folder, task)
+            _load_and_predict(folder, task)
     except MemoryError:  # that says nothing of the model
         raise
     except Exception as error:
-        problem: str | None = summary(error)
+        problem: str | None = error_summary(error)
     else:
         problem = None
     free_memory()
     return problem
 
 
-def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
+def error_summary(error: Exception) -> str:
+    """Return an error's type and the start of its message, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:_ERROR_CHARACTERS].rstrip('.')}"
 
 
-def _try(folder: Path, task: str | None) -> None:
+def _load_and_predict(folder: Path, task: str | None) -> None:
     model = mlflow.pyfunc.load_model(str(folder), suppress_warnings=True)
     if task is not None:
         params = {"max_new_tokens": 1} if task == "text-generation" else None
-        model.predict(_inputs(task, model.get_raw_model()), params)
+        model.predict(_sample_request(task, model.get_raw_model()), params)
 
 
-def _inputs(task: str, pipeline: Any) -> Any:
+def _sample_request(task: str, pipeline: Any) -> Any:
+    """Return a small input of the kind that a task takes."""
     if task == "image-classification":
         picture = io.BytesIO()
         import_module("PIL.Image").new("RGB", (224, 224), "gray").save(picture, "PNG")
         return [base64.b64encode(picture.getvalue()).decode()]
     if task in ("audio-classification", "automatic-speech-recognition"):
-        return _one_second(pipeline.feature_extractor.sampling_rate)
+        return _one_second_of_noise(pipeline.feature_extractor.sampling_rate)
     tokenizer = pipeline.tokenizer
     # From its own vocabulary, since a tokenizer may drop what it does not know.
     special = set(tokenizer.all_special_ids)
@@ -170,15 +171,16 @@ def _inputs(task: str, pipeline: Any) -> Any:
     if task == "fill-mask":
         return [f"{word} {tokenizer.mask_token}"]
     if task != "text-generation" and tokenizer.model_max_length <= _LONGEST_PROBE:
+        # One token too many, which the served model must truncate.
         return [" ".join([word] * (tokenizer.model_max_length + 1))]
     return [word]
 
 
-def _one_second(rate: int) -> bytes:
-    """A WAV file of faint noise. Silence has no variance to normalise by."""
+def _one_second_of_noise(rate: int) -> bytes:
+    """Return a WAV file of faint noise. Silence has no variance to normalise by."""
     sound = io.BytesIO()
     with wave.open(sound, "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.setparams((1, 2, rate, 0, "NONE", ""))  # mono, 16 bits, not compressed
         file.writeframes(np.random.default_rng(0).integers(-99, 99, rate, np.int16).tobytes())
     return sound.getvalue()
 
