@@ -42,7 +42,7 @@ __all__ = [
 StrPath = str | os.PathLike[str]
 
 
-class _KeysDiffer(MismatchError, KeyError):
+class _KeyMismatchError(MismatchError, KeyError):
     """A mismatch that is also the KeyError which those scripts raise."""
 
     __str__ = Exception.__str__  # a KeyError would print the message in quotes
@@ -53,7 +53,10 @@ def _open(paths: Sequence[StrPath]) -> list[Checkpoint]:
 
 
 def _plan(checkpoints: Sequence[Checkpoint], containers: Sequence[str] = ()) -> Plan:
-    """Plan with the scripts' arithmetic, for the first of `containers` that the first input has."""
+    """Return a plan with the scripts' arithmetic.
+
+    It averages the first of the keys in `containers` that the first checkpoint has, if any.
+    """
     if not checkpoints:
         raise InputError("There is nothing to average. Give at least one checkpoint.")
     section = next((name for name in containers if (name,) in checkpoints[0].sections), None)
@@ -61,7 +64,7 @@ def _plan(checkpoints: Sequence[Checkpoint], containers: Sequence[str] = ()) -> 
     try:
         plan = validate(checkpoints, options, plain_mean=True)
     except MismatchError as error:
-        raise _KeysDiffer(str(error)) from None
+        raise _KeyMismatchError(str(error)) from None
     for kind, names in non_weights.differing(plan.suspects).items():
         if kind is not PLACEHOLDERS:
             warnings.warn(
@@ -72,8 +75,8 @@ def _plan(checkpoints: Sequence[Checkpoint], containers: Sequence[str] = ()) -> 
     return plan
 
 
-def _as_first(plan: Plan) -> OrderedDict[str, Any]:
-    """The average of one section, under the first input's own keys and in their order."""
+def _averaged_state(plan: Plan) -> OrderedDict[str, Any]:
+    """Return the average in memory, with the first input's own keys in their order."""
     plan.require_one_model()
     state = outputs.in_memory(plan)
     names = list(plan.named[0])
@@ -95,7 +98,7 @@ def average_weights(state_dicts: Sequence[Mapping[str, Any]]) -> OrderedDict[str
         KeyError: The names differ. It is an InputError too.
     """
     named = [as_checkpoint(state, f"state dict {i}") for i, state in enumerate(state_dicts)]
-    return _as_first(_plan(named))
+    return _averaged_state(_plan(named))
 
 
 def get_averaged_weights_by_path_mask(
@@ -118,7 +121,7 @@ def get_averaged_weights_by_path_mask(
     paths = sorted(glob.glob(pattern), key=natural_order)
     if not paths:
         raise InputError(f"Nothing matches {pattern}. Check the mask and logdir.")
-    return _as_first(_plan(_open(paths), ["model_state_dict"]))
+    return _averaged_state(_plan(_open(paths), ["model_state_dict"]))
 
 
 def average_checkpoints(inputs: Sequence[StrPath]) -> dict[str, Any]:
@@ -137,7 +140,7 @@ def average_checkpoints(inputs: Sequence[StrPath]) -> dict[str, Any]:
     first, section = plan.checkpoints[0], plan.options.section
     assert first.pickled
     weights = (as_mapping(first.pickled.root) or {})[section]
-    revive = Reviver(first.name, {id(weights): _as_first(plan)})
+    revive = Reviver(first.name, {id(weights): _averaged_state(plan)})
     with parsing(first.name):
         whole: dict[str, Any] = revive(first.pickled.root)
     revive.checksums.verify()
@@ -145,9 +148,10 @@ def average_checkpoints(inputs: Sequence[StrPath]) -> dict[str, Any]:
 
 
 def _fairseq_plan(inputs: Sequence[StrPath]) -> Plan:
+    """Return the plan for fairseq's files. Raise if the first one has no model under its keys."""
     plan = _plan(_open(inputs), ["model", "model_state"])
     if plan.options.section is None or not plan.checkpoints[0].pickled:
-        raise _KeysDiffer(
+        raise _KeyMismatchError(
             f"{plan.checkpoints[0].name} has no 'model' or 'model_state'. Use avgtasks.average."
         )
     return plan
@@ -170,9 +174,8 @@ def average_chkpt(datadir: StrPath, start: int | str, end: int | str) -> str:
     epochs = range(int(start), int(end) + 1)
     plan = _plan(_open([Path(datadir, f"model.epoch.{epoch}.pt") for epoch in epochs]))
     output = Path(datadir, f"model.average.from{start}to{end}.pt")
-    kind: outputs.Kind = (
-        "folder" if len(plan.newest.parts) > 1 else outputs.kind_of(output, plan.newest, False)
-    )
+    has_several_parts = len(plan.newest.parts) > 1
+    kind = "folder" if has_several_parts else outputs.kind_of(output, plan.newest, False)
     _write(plan, output, kind)
     return str(output)
 
@@ -185,7 +188,7 @@ def _write(plan: Plan, output: Path, kind: outputs.Kind) -> None:
 
 
 def _highest_numbers(folder: str, pattern: str, count: int, bound: int | None) -> list[str]:
-    """The `count` files with the highest numbers up to `bound`, highest first."""
+    """Return the `count` files with the highest numbers up to `bound`, highest first."""
     if not os.path.isdir(folder):
         raise InputError(f"{folder} is not a folder. Give the one that holds the checkpoints.")
     found = []
@@ -194,43 +197,11 @@ def _highest_numbers(folder: str, pattern: str, count: int, bound: int | None) -
         if match and (bound is None or int(match[1]) <= bound):
             found.append((int(match[1]), name))
     found.sort(reverse=True)
-    return _first([os.path.join(folder, name) for _, name in found], count)
-
-
-def _main(argv: Sequence[str] | None = None) -> None:
-    """Run fairseq's command line."""
-    parser = argparse.ArgumentParser("python -m avgtasks.compat", description="fairseq's flags.")
-    parser.add_argument("--inputs", required=True, nargs="+", help="files, or one folder")
-    parser.add_argument("--output", required=True, metavar="FILE")
-    count = parser.add_mutually_exclusive_group().add_argument
-    count("--num-epoch-checkpoints", type=int, help="the last N of checkpoint<N>.pt")
-    count("--num-update-checkpoints", type=int, help="the last N of checkpoint_<E>_<N>.pt")
-    count("--num-best-checkpoints", type=int, help="the N with the lowest score after the last _")
-    parser.add_argument("--checkpoint-upper-bound", type=int, help="the highest number to use")
-    arguments = parser.parse_args(argv)
-
-    inputs, bound = arguments.inputs, arguments.checkpoint_upper_bound
-    by_number = {
-        r"checkpoint(\d+)\.pt": arguments.num_epoch_checkpoints,
-        r"checkpoint_\d+_(\d+)\.pt": arguments.num_update_checkpoints,
-    }
-    asked = [(pattern, number) for pattern, number in by_number.items() if number is not None]
-    if (bound is not None and not asked) or (asked and len(inputs) != 1):
-        parser.error(
-            "--checkpoint-upper-bound needs a count of epochs or updates, and those one folder"
-        )
-    if asked:
-        inputs = _highest_numbers(inputs[0], *asked[0], bound)
-    elif arguments.num_best_checkpoints is not None:
-        inputs = _lowest_scores(inputs, arguments.num_best_checkpoints)
-    output = Path(arguments.output)
-    plan = dataclasses.replace(_fairseq_plan(inputs), template=0)
-    _write(plan, output, "torch")
-    print(f"Wrote {output} from {listing(inputs, len(inputs))}.")
+    return _take([os.path.join(folder, name) for _, name in found], count)
 
 
 def _lowest_scores(inputs: Sequence[str], count: int) -> list[str]:
-    """The `count` files with the lowest score in their names, lowest first."""
+    """Return the `count` files with the lowest score in their names, lowest first."""
     if len(inputs) == 1 and os.path.isdir(inputs[0]):
         inputs = glob.glob(os.path.join(glob.escape(inputs[0]), "checkpoint.best_*"))
     scores = {}
@@ -241,16 +212,55 @@ def _lowest_scores(inputs: Sequence[str], count: int) -> list[str]:
             raise InputError(
                 f"{path} has no score after its last underscore. Leave it out."
             ) from None
-    return _first(sorted(scores, key=scores.__getitem__), count)
+    return _take(sorted(scores, key=scores.__getitem__), count)
 
 
-def _first(paths: list[str], count: int) -> list[str]:
+def _take(paths: list[str], count: int) -> list[str]:
+    """Return the first `count` paths, or raise if there are not that many."""
     if not 0 < count <= len(paths):
         raise InputError(
             f"{count} checkpoints were asked for, and there are {len(paths)}: {listing(paths)}. "
             "Ask for fewer."
         )
     return paths[:count]
+
+
+def _fairseq_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m avgtasks.compat", description="fairseq's flags.")
+    parser.add_argument("--inputs", required=True, nargs="+", help="files, or one folder")
+    parser.add_argument("--output", required=True, metavar="FILE")
+    count = parser.add_mutually_exclusive_group().add_argument
+    count("--num-epoch-checkpoints", type=int, help="the last N of checkpoint<N>.pt")
+    count("--num-update-checkpoints", type=int, help="the last N of checkpoint_<E>_<N>.pt")
+    count("--num-best-checkpoints", type=int, help="the N with the lowest score after the last _")
+    parser.add_argument("--checkpoint-upper-bound", type=int, help="the highest number to use")
+    return parser
+
+
+def _main(argv: Sequence[str] | None = None) -> None:
+    """Run fairseq's command line."""
+    parser = _fairseq_parser()
+    arguments = parser.parse_args(argv)
+    inputs, bound = arguments.inputs, arguments.checkpoint_upper_bound
+    if arguments.num_update_checkpoints is not None:
+        pattern, count = r"checkpoint_\d+_(\d+)\.pt", arguments.num_update_checkpoints
+    else:
+        pattern, count = r"checkpoint(\d+)\.pt", arguments.num_epoch_checkpoints
+    bound_lacks_count = bound is not None and count is None
+    count_lacks_folder = count is not None and len(inputs) != 1
+    if bound_lacks_count or count_lacks_folder:
+        parser.error(
+            "--checkpoint-upper-bound needs a count of epochs or updates, and those one folder"
+        )
+    if count is not None:
+        inputs = _highest_numbers(inputs[0], pattern, count, bound)
+    elif arguments.num_best_checkpoints is not None:
+        inputs = _lowest_scores(inputs, arguments.num_best_checkpoints)
+    output = Path(arguments.output)
+    # fairseq copies everything but the weights from the first file.
+    plan = dataclasses.replace(_fairseq_plan(inputs), template=0)
+    _write(plan, output, "torch")
+    print(f"Wrote {output} from {listing(inputs, len(inputs))}.")
 
 
 if __name__ == "__main__":

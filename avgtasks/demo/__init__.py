@@ -1,1 +1,1 @@
-"""The demo: `digits.py` and `recipe.yaml` are copied out for the user to keep and change."""
+"""The demo copies `digits.py` and `recipe.yaml` to a folder where the user may change them."""

@@ -4,7 +4,6 @@ The recipe is stored in the deployment's parameters, so it may hold no secret. I
 in MLflow.
 """
 
-import hashlib
 import logging
 import os
 import re
@@ -37,6 +36,7 @@ from avgtasks.tracking.address import WORKSPACE
 from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.results import Results
 from avgtasks.tracking.runs import check_source
+from avgtasks.utils.hashing import hash_of
 from avgtasks.utils.live_functions import LiveFunction
 
 # Prefect refuses these in a deployment's name.
@@ -201,8 +201,7 @@ def store_code(session: Session, code: Code, experiment: str) -> Code:
     if not files:
         return Code(None, parts)
     contents = [(str(file.relative_to(copy)), file.read_bytes()) for file in files]
-    digest = hashlib.sha256(repr(contents).encode()).hexdigest()
-    run_id = Results(session.connection, experiment).stored_code(digest, copy.parent)
+    run_id = Results(session.connection, experiment).stored_code(hash_of(contents), copy.parent)
     return Code(f"runs:/{run_id}/code", parts)
 
 

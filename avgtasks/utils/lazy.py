@@ -1,4 +1,4 @@
-"""`torch`, imported when it is first used. That takes seconds, and most averages never need it.
+"""Import torch only when it is first used. That takes seconds, and most averages never need it.
 
 A module that takes torch from here must not use it while it is being imported, so it starts with
 `from __future__ import annotations`.
@@ -17,6 +17,8 @@ def is_imported() -> bool:
 
 
 class _LazyTorch:
+    """A stand-in for the module, which imports it when any of its attributes is read."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib.import_module("torch"), name)
 

@@ -1,4 +1,4 @@
-"""A function that a recipe was given as an object, in the place of its `module:name`."""
+"""Let a recipe hold a Python function where its YAML would have the text `module:name`."""
 
 import functools
 import sys
@@ -7,9 +7,9 @@ from typing import Any, Self
 
 
 class LiveFunction(str):
-    """The function's name, as reports and lineage show it, with the function itself attached.
+    """A function's `module:name`, as reports and lineage show it, with the function as `target`.
 
-    Two lambdas have one name, so only those of the same object are equal.
+    Two lambdas may have the same name, so instances are equal only if their target is the same.
     """
 
     target: Callable[..., Any]
@@ -45,6 +45,7 @@ class LiveFunction(str):
     def __repr__(self) -> str:
         return f"<{self} at {id(self.target):#x}>"
 
+    # A copy of a recipe must not copy the function, which may hold a whole data set.
     def __copy__(self) -> Self:
         return self
 
@@ -52,5 +53,7 @@ class LiveFunction(str):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Travel by name where that works: a worker imports it from the recipe's stored code."""
-        return (str, (str(self),)) if self.is_importable else (LiveFunction, (self.target,))
+        """Pickle only the name if a worker can import it from the recipe's stored code."""
+        if self.is_importable:
+            return str, (str(self),)
+        return LiveFunction, (self.target,)

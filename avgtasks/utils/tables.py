@@ -1,10 +1,10 @@
-"""Aligned columns of plain text."""
+"""Format tables and numbers as plain text."""
 
 from collections.abc import Sequence
 
 
 def table(*rows: Sequence[object]) -> str:
-    """Lay out rows of equal length as indented, left-aligned columns."""
+    """Return rows of equal length as indented, left-aligned columns. None is shown as a dash."""
     cells = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = []
@@ -15,6 +15,7 @@ def table(*rows: Sequence[object]) -> str:
 
 
 def number(value: float) -> str:
+    """Return a score as every report shows it, with six significant digits."""
     return f"{value:.6g}"
 
 
