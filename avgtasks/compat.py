@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from avgtasks.cli import exit_status
+from avgtasks.cli import exit_status, print_masked_traceback
 from avgtasks.core.overwriting import check_replaceable, check_spares_inputs, write_output
 from avgtasks.discovery.steps import natural_order
 from avgtasks.engine import loop, non_weights, outputs
@@ -264,4 +264,5 @@ def _main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.excepthook = print_masked_traceback
     sys.exit(exit_status(_main))

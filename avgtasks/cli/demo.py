@@ -1,4 +1,4 @@
-"""`demo`: train, then run the ordinary flow from an ordinary recipe."""
+"""The demo command. The network and the recipe that it uses are in `avgtasks/demo/`."""
 
 import os
 import shlex
@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from avgtasks.cli import Printed
-from avgtasks.cli.libraries import importing, prepare_libraries
-from avgtasks.cli.run import printed, run_flow
+from avgtasks.cli.libraries import configure_mlflow_and_prefect, importing
+from avgtasks.cli.recipes import format_outcome, run_flow
 from avgtasks.errors import InputError
 from avgtasks.recipe import Recipe
 from avgtasks.records import Outcome, Version
@@ -19,7 +19,8 @@ from avgtasks.utils.progress import plain_lines
 from avgtasks.utils.tables import table
 
 
-def command(arguments: Namespace) -> Printed:
+def demo(arguments: Namespace) -> Printed:
+    """Train a small network, then run the ordinary flow on it, from an ordinary recipe."""
     if find_spec("sklearn") is None:
         raise InputError("The demo needs scikit-learn. Install avgtasks with its `demo` extra.")
     folder = Path(arguments.folder).absolute()
@@ -32,13 +33,13 @@ def command(arguments: Namespace) -> Printed:
     os.environ.pop("MLFLOW_REGISTRY_URI", None)
     os.environ.pop("PREFECT_API_URL", None)
     os.environ.update(MLFLOW_TRACKING_URI=uri, PREFECT_HOME=str(folder / "prefect"))
-    prepare_libraries()
+    configure_mlflow_and_prefect()
 
     print("Training a small network on scikit-learn's digits...", flush=True)
     with importing():  # only now, as Prefect reads the environment when it is imported
         from avgtasks.orchestration.server import embedded_server
 
-        embedded_server()
+        embedded_server()  # it starts during the training
         from avgtasks.demo import digits
 
     digits.train_in(uri, folder / "artifacts")
@@ -46,12 +47,14 @@ def command(arguments: Namespace) -> Printed:
     print(f"Running {recipe_path}...", flush=True)
     with plain_lines(sys.stdout, every_stage=False):
         outcome = run_flow(Recipe.from_yaml(recipe_path))
+    summary, _ = format_outcome(outcome)
+    # The printed commands must also work if the virtual environment is not activated.
     tools = "" if shutil.which("avgtasks") else f"{os.path.relpath(Path(sys.executable).parent)}/"
     lines = [
-        printed(outcome)[0],
+        summary,
         "",
         "On held-out data:",
-        _held_out(outcome),
+        _held_out_scores(outcome),
         "",
         f"See version {outcome.version} of {outcome.name} and its report:",
         f"  {tools}mlflow ui --backend-store-uri {shlex.quote(uri)}",
@@ -61,7 +64,8 @@ def command(arguments: Namespace) -> Printed:
     return "\n".join(lines), None
 
 
-def _held_out(outcome: Outcome) -> str:
+def _held_out_scores(outcome: Outcome) -> str:
+    """Return a table that compares the last checkpoint, the best one and the average."""
     import torch
 
     from avgtasks.api.stores import load_weights

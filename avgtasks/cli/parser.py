@@ -1,9 +1,9 @@
-"""The command line's grammar."""
+"""Define the subcommands and their flags."""
 
 import argparse
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, get_args
 
 from avgtasks.redaction import redact
@@ -11,11 +11,14 @@ from avgtasks.settings.evaluation import Mode, SearchMethod
 from avgtasks.settings.merge import METHODS
 from avgtasks.settings.options import Dtype, Integers, Keys
 
+_AddCommand = Callable[..., argparse.ArgumentParser]
+
 _EPILOG = (
     "Servers are named by MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, "
     "2 the input or the recipe is at fault, 1 anything else."
 )
-_LAYERS = """'[{"match": "head.*", "scale": 1}]'"""
+_LAYERS_EXAMPLE = """'[{"match": "head.*", "scale": 1}]'"""
+# The arguments that several subcommands take, with their keywords for `add_argument`.
 _SHARED: dict[str, dict[str, Any]] = {
     "inputs": {
         "nargs": "+",
@@ -43,8 +46,8 @@ class _Parser(argparse.ArgumentParser):
         super().error(redact(message))
 
 
-class _Version(argparse.Action):
-    """Prints the version and what does the arithmetic, which are looked up only when asked for."""
+class _VersionAction(argparse.Action):
+    """The --version flag. Unlike argparse's own, it looks up its text only when it is given."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         from importlib.metadata import version
@@ -56,6 +59,7 @@ class _Version(argparse.Action):
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of the whole command line. The subcommand's name goes to `command`."""
     parser = _Parser(
         prog="avgtasks",
         description="Average PyTorch checkpoints, then evaluate, register and promote the result.",
@@ -64,7 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--version",
-        action=_Version,
+        action=_VersionAction,
         nargs=0,
         default=argparse.SUPPRESS,
         help="show the version, and which arithmetic is in use",
@@ -72,15 +76,31 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
+        """Add a subcommand, with some of the `_SHARED` arguments."""
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for option in shared:
             command.add_argument(option, **_SHARED[option])
         return command
 
-    summary = "average checkpoints on this machine"
-    _add_average_options(add("average", summary, "inputs", "--section", "--step-format", "--json"))
-    summary = "show what checkpoints hold, and whether they can be averaged"
-    add("inspect", summary, "inputs", "--section", "--step-format", "--json")
+    _add_checkpoint_commands(add)
+    _add_recipe_commands(add)
+    _add_deployment_commands(add)
+    _add_version_commands(add)
+    demo = add("demo", "train a small network and run the whole pipeline on it")
+    demo.add_argument("--folder", default="avgtasks-demo", help="default: avgtasks-demo")
+    return parser
+
+
+def _add_checkpoint_commands(add: _AddCommand) -> None:
+    shared = "inputs", "--section", "--step-format", "--json"
+    average = add("average", "average checkpoints on this machine", *shared)
+    _add_average_options(average)
+    _add_merge_options(average)
+    _add_evaluator_options(average)
+    add("inspect", "show what checkpoints hold, and whether they can be averaged", *shared)
+
+
+def _add_recipe_commands(add: _AddCommand) -> None:
     init = add("init", "print a working recipe for an MLflow run, or for a folder of checkpoints")
     summary = "a run's id; or files, folders, globs or URIs of checkpoints"
     init.add_argument("targets", nargs="+", metavar="RUN_ID", help=summary)
@@ -93,6 +113,8 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "average, score and give the verdict, but write nothing to MLflow"
     run.add_argument("--dry-run", action="store_true", help=summary)
 
+
+def _add_deployment_commands(add: _AddCommand) -> None:
     unattended = "recipe", "--cron", "--name", "--connection", "--dask"
     deploy = add("deploy", "deploy a recipe to a Prefect work pool", *unattended)
     deploy.add_argument("--pool", required=True, metavar="NAME", help="the work pool")
@@ -108,6 +130,8 @@ def build_parser() -> argparse.ArgumentParser:
     trigger.add_argument("name", metavar="NAME", help="the recipe's register.name")
     trigger.add_argument("run_id", metavar="RUN_ID")
 
+
+def _add_version_commands(add: _AddCommand) -> None:
     promote = add("promote", "run the gate on an existing version", "recipe", "--json")
     promote.add_argument("--version", type=int, required=True, metavar="N")
     promote.add_argument("--override", metavar="REASON", help="promote it even if it loses")
@@ -122,9 +146,6 @@ def build_parser() -> argparse.ArgumentParser:
     prune.add_argument("--yes", action="store_true", help="delete; without it, prune only lists")
     rollback = add("rollback", "give an alias back to its previous holder", "name")
     rollback.add_argument("--alias", default="champion", help="default: champion")
-    demo = add("demo", "train a small network and run the whole pipeline on it")
-    demo.add_argument("--folder", default="avgtasks-demo", help="default: avgtasks-demo")
-    return parser
 
 
 def _one_of(words: Iterable[str]) -> dict[str, Any]:
@@ -132,11 +153,11 @@ def _one_of(words: Iterable[str]) -> dict[str, Any]:
     return {"choices": words, "type": str.lower}
 
 
-def _layers(text: str) -> object:
+def _parse_layers(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{error}. Write JSON, as in {_LAYERS}") from None
+        raise argparse.ArgumentTypeError(f"{error}. Write JSON, as in {_LAYERS_EXAMPLE}") from None
 
 
 def _add_average_options(command: argparse.ArgumentParser) -> None:
@@ -144,7 +165,7 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
     output = add("-o", "--output", required=True, help="a .pt or .safetensors file, or a folder")
 
     class DryRun(argparse.Action):
-        """Sets the flag, and lifts the need for an output."""
+        """The --dry-run flag, with which --output is no longer required."""
 
         def __call__(self, parser: object, namespace: argparse.Namespace, *_: Any) -> None:
             namespace.dry_run, output.required = True, False
@@ -167,6 +188,9 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
 
     # Before Python 3.14, argparse takes the value in `--weights -1,1` for a flag.
     command._negative_number_matcher = re.compile(r"-\.?\d")
+
+
+def _add_merge_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("merging with a base").add_argument
     add("--base", metavar="URI", help="the model that the inputs were fine-tuned from")
     add(
@@ -175,8 +199,15 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
     add("--scale", type=float, help="how far to go from the base (default: 1; for slerp, 0.5)")
     add("--density", type=float, help="the share that TIES and DARE keep (default: 0.2)")
     add("--seed", type=int, help="of DARE's draws (default: 0)")
-    add("--layers", type=_layers, metavar="JSON", help=f"settings by name, as in {_LAYERS}")
+    add(
+        "--layers",
+        type=_parse_layers,
+        metavar="JSON",
+        help=f"settings by name, as in {_LAYERS_EXAMPLE}",
+    )
 
+
+def _add_evaluator_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("letting an evaluator choose").add_argument
     add(
         "--evaluate",

@@ -169,14 +169,22 @@ def test_inspect_describes_and_warns_of_another_seed(cli):
     assert "cannot be averaged" in cli("inspect", "epoch_*.pt").out
 
 
-def imported_by(*arguments):
+def imported_by(*arguments, status=0):
     command = [sys.executable, "-X", "importtime", "-m", "avgtasks", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
     return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
 def test_each_command_imports_only_what_it_needs():
     assert not imported_by("--help") & {"torch", "numpy", "pydantic"}
+
+
+def test_a_trigger_imports_neither_torch_nor_mlflow(monkeypatch):
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    imported = imported_by("trigger", "model", "run", status=2)  # for lack of a server
+    assert "prefect" in imported
+    assert not imported & {"torch", "mlflow"}
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])

@@ -1,0 +1,170 @@
+"""The commands for a registered model's versions: promote, history, rollback and prune.
+
+Those that write hold the same lock as the flow.
+"""
+
+import sys
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from avgtasks.cli import Printed
+from avgtasks.cli.libraries import configure_mlflow, configure_mlflow_and_prefect, importing
+from avgtasks.cli.recipes import format_outcome
+from avgtasks.errors import AvgtasksError, InputError, listing
+from avgtasks.recipe import Recipe
+from avgtasks.redaction import redact
+from avgtasks.utils.tables import table
+
+if TYPE_CHECKING:
+    from avgtasks.pipeline.prune import Pruning
+
+# The reason for an override is stored in a tag, whose length MLflow limits.
+_REASON_CHARACTERS = 1000
+# A run holds the lock for seconds, and whoever rolls back is in a hurry.
+_ROLLBACK_LOCK_SECONDS = 30
+
+
+def promote(arguments: Namespace) -> Printed:
+    """Run the gate on an existing version. With --override it wins, even without scores."""
+    recipe = Recipe.from_yaml(arguments.recipe)
+    if recipe.promote is None:
+        raise InputError(
+            f"{arguments.recipe} has no promote section. Add one that names the alias."
+        )
+    override = None if arguments.override is None else _override_reason(arguments.override)
+    configure_mlflow_and_prefect()
+    from avgtasks.orchestration.events import announce_verdict
+    from avgtasks.orchestration.locks import model_lock
+    from avgtasks.orchestration.server import server_url
+    from avgtasks.pipeline import promote as promote_stage
+    from avgtasks.pipeline.evaluate import evaluate
+    from avgtasks.pipeline.session import Session
+    from avgtasks.recipe.stage_config import GateConfig
+    from avgtasks.tracking import lineage
+    from avgtasks.tracking.registry import Registry
+
+    config = GateConfig.of(recipe)
+    with Session() as session:
+        version = Registry(session.connection, recipe.registry.name).version(arguments.version)
+        average, scores = lineage.read(session.artifacts, version), None
+        try:
+            session.check_code(config.code)
+            scores = evaluate(session, config, average)
+        except InputError as error:
+            if not override:
+                raise
+            print(f"Warning: {version.uri} could not be scored. {error}", file=sys.stderr)
+        options = promote_stage.PromoteOptions(by_hand=True, override=override)
+        with model_lock(version.name):
+            verdict = promote_stage.promote(session, config, version, scores, options)
+        if verdict.needs:
+            raise AvgtasksError(f"{config.alias} moved during the scoring. Run this again.")
+        if server_url():
+            announce_verdict(version, verdict, config.alias)
+        return format_outcome(promote_stage.outcome_of(session, version, verdict))
+
+
+def _override_reason(text: str) -> str:
+    """Return the reason on one line and without secrets. Raise if it is empty or too long."""
+    reason = " ".join(redact(text).split())
+    if not 0 < len(reason) <= _REASON_CHARACTERS:
+        raise InputError(f"--override needs a reason, of at most {_REASON_CHARACTERS} characters.")
+    return reason
+
+
+def history(arguments: Namespace) -> Printed:
+    """Show who holds each of a model's aliases and why, and the record of each version."""
+    with importing():
+        from avgtasks.reports.drawing import picture_path
+
+    picture = arguments.plot and picture_path(arguments.plot)
+    configure_mlflow()
+    with importing():
+        from avgtasks.pipeline.session import Session
+        from avgtasks.reports import history as report
+        from avgtasks.tracking.history import read as read_history
+        from avgtasks.tracking.registry import Registry
+
+    with Session() as session:
+        found = read_history(Registry(session.connection, arguments.name), session.artifacts)
+    text = report.describe(found)
+    if picture:
+        report.draw(found, picture)
+        text += f"\n\nDrew {picture}."
+    return text, report.document(found)
+
+
+def rollback(arguments: Namespace) -> Printed:
+    """Give an alias back to its previous holder."""
+    configure_mlflow_and_prefect()
+    from avgtasks.orchestration.locks import model_lock
+    from avgtasks.pipeline.aliases import roll_back
+    from avgtasks.pipeline.session import Session
+    from avgtasks.tracking.registry import Registry
+    from avgtasks.tracking.results import label_run
+
+    with Session() as session, model_lock(arguments.name, _ROLLBACK_LOCK_SECONDS):
+        registry = Registry(session.connection, arguments.name)
+        old, new = roll_back(registry, session.artifacts, arguments.alias)
+        label_run(session.connection, registry.version(old), f"rolled back from {arguments.alias}")
+    return (
+        f"{arguments.name}@{arguments.alias} is version {new} again. Version {old} stays "
+        "registered, and only `avgtasks promote` can give it the alias back."
+    ), None
+
+
+def prune(arguments: Namespace) -> Printed:
+    """List old losing versions and what killed runs left, and with --yes delete them."""
+    name, keep = arguments.name, arguments.keep
+    if keep < 0:
+        raise InputError(f"--keep is {keep}. Give 0 or more.")
+    configure_mlflow_and_prefect()
+    from avgtasks.pipeline.prune import carry_out, plan
+    from avgtasks.pipeline.session import Session
+
+    with Session() as session:
+        if arguments.yes:
+            from avgtasks.orchestration.locks import model_lock
+
+            with model_lock(name):
+                pruning = plan(session, name, keep)
+                carry_out(session, name, pruning)
+        else:
+            pruning = plan(session, name, keep)
+    document = {
+        "name": name,
+        "deleted": arguments.yes,
+        "versions": [listed.number for listed in pruning.doomed],
+        "runs": pruning.leftovers.runs,
+        "temporary_models": pruning.leftovers.temporary_models,
+        "kept": [{"version": number, "reason": why} for number, why in pruning.kept.items()],
+    }
+    return _describe_pruning(name, pruning, arguments.yes), document
+
+
+def _describe_pruning(name: str, pruning: "Pruning", is_done: bool) -> str:
+    from avgtasks.tracking.cleanup import UPLOAD_HOURS
+
+    left = pruning.leftovers
+    verb = "deleted" if is_done else "to delete"
+    rows = [(number, "kept", why) for number, why in pruning.kept.items()]
+    rows += [
+        (each.number, verb, f"registered on {each.created:%Y-%m-%d}") for each in pruning.doomed
+    ]
+    lines = [f"The versions of {name}:", table(*sorted(rows))] if rows else []
+    remains = [("run", run_id, verb) for run_id in left.runs]
+    remains += [("temporary model", model_id, verb) for model_id in left.temporary_models]
+    if remains:
+        lines += ["What killed or failed runs left:", table(*remains)]
+    if left.recent_runs:
+        lines.append(
+            f"An upload under {UPLOAD_HOURS} hours old may still be going on, so these runs stay: "
+            f"{listing(left.recent_runs)}."
+        )
+    for run_id, added in left.added_to.items():
+        lines.append(f"The run {run_id} stays, as it also holds {listing(added, 3)}.")
+    if not (pruning.doomed or remains):
+        lines.append("There is nothing to delete.")
+    elif not is_done:
+        lines.append("Nothing was deleted. Add --yes to delete these, with their files.")
+    return "\n".join(lines)
