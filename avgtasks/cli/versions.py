@@ -16,7 +16,7 @@ from avgtasks.redaction import redact
 from avgtasks.utils.tables import table
 
 if TYPE_CHECKING:
-    from avgtasks.pipeline.prune import Pruning
+    from avgtasks.pipeline.prune import PrunePlan
 
 # The reason for an override is stored in a tag, whose length MLflow limits.
 _REASON_CHARACTERS = 1000
@@ -82,16 +82,20 @@ def history(arguments: Namespace) -> Printed:
     with importing():
         from avgtasks.pipeline.session import Session
         from avgtasks.reports import history as report
-        from avgtasks.tracking.history import read as read_history
+        from avgtasks.tracking.history import ModelHistory, inputs_of
         from avgtasks.tracking.registry import Registry
 
     with Session() as session:
-        found = read_history(Registry(session.connection, arguments.name), session.artifacts)
-    text = report.describe(found)
+        found = ModelHistory.read(Registry(session.connection, arguments.name))
+        inputs = {
+            number: inputs_of(session.artifacts, record)
+            for number, record in found.versions.items()
+        }
+    text = report.describe(found, inputs)
     if picture:
         report.draw(found, picture)
         text += f"\n\nDrew {picture}."
-    return text, report.document(found)
+    return text, report.document(found, inputs)
 
 
 def rollback(arguments: Namespace) -> Printed:
@@ -134,7 +138,7 @@ def prune(arguments: Namespace) -> Printed:
     document = {
         "name": name,
         "deleted": arguments.yes,
-        "versions": [listed.number for listed in pruning.doomed],
+        "versions": [record.number for record in pruning.to_delete],
         "runs": pruning.leftovers.runs,
         "temporary_models": pruning.leftovers.temporary_models,
         "kept": [{"version": number, "reason": why} for number, why in pruning.kept.items()],
@@ -142,14 +146,14 @@ def prune(arguments: Namespace) -> Printed:
     return _describe_pruning(name, pruning, arguments.yes), document
 
 
-def _describe_pruning(name: str, pruning: "Pruning", is_done: bool) -> str:
+def _describe_pruning(name: str, pruning: "PrunePlan", is_done: bool) -> str:
     from avgtasks.tracking.cleanup import UPLOAD_HOURS
 
     left = pruning.leftovers
     verb = "deleted" if is_done else "to delete"
     rows = [(number, "kept", why) for number, why in pruning.kept.items()]
     rows += [
-        (each.number, verb, f"registered on {each.created:%Y-%m-%d}") for each in pruning.doomed
+        (each.number, verb, f"registered on {each.created:%Y-%m-%d}") for each in pruning.to_delete
     ]
     lines = [f"The versions of {name}:", table(*sorted(rows))] if rows else []
     remains = [("run", run_id, verb) for run_id in left.runs]
@@ -163,7 +167,7 @@ def _describe_pruning(name: str, pruning: "Pruning", is_done: bool) -> str:
         )
     for run_id, added in left.added_to.items():
         lines.append(f"The run {run_id} stays, as it also holds {listing(added, 3)}.")
-    if not (pruning.doomed or remains):
+    if not (pruning.to_delete or remains):
         lines.append("There is nothing to delete.")
     elif not is_done:
         lines.append("Nothing was deleted. Add --yes to delete these, with their files.")

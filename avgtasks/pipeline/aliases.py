@@ -1,4 +1,8 @@
-"""Moving an alias, and giving it back."""
+"""Moving an alias and rolling it back. Call these under the model's lock.
+
+A rollback also holds back the version's weights: the gate does not give them that alias again,
+under any version, until a person promotes them.
+"""
 
 from collections.abc import Iterable
 
@@ -6,83 +10,81 @@ from avgtasks.errors import InputError
 from avgtasks.pipeline import identity
 from avgtasks.records import Version
 from avgtasks.storage.failures import NoAccessError
-from avgtasks.tracking import history, lineage, tags, verdicts
+from avgtasks.tracking import lineage, write_tags
 from avgtasks.tracking.artifacts import Artifacts
+from avgtasks.tracking.history import ModelHistory
+from avgtasks.tracking.read_tags import Event
 from avgtasks.tracking.registry import Registry
 
 
 def move(
     registry: Registry, artifacts: Artifacts, version: Version, alias: str, previous: int | None
 ) -> None:
-    """Give a version the alias. That lifts any rollback of its weights."""
+    """Give a version the alias that `previous` holds. This lifts any rollback of its weights."""
     number = version.version
-    # Written first: a kill in between must not leave a holder that cannot be rolled back.
-    registry.set_tag(number, tags.previous(alias), str(previous or "none"))
-    if previous and tags.rolled_back(alias) in registry.tags_of(previous):
+    # Written first, so that a kill cannot leave a holder that has nothing to roll back to.
+    write_tags.set_predecessor(registry, number, alias, previous)
+    replaced = registry.read(previous) if previous else None
+    if replaced and alias in replaced.rolled_back_from:
         # A person has given it the alias back in MLflow, so the next rollback must not skip it.
-        hold_back(registry, artifacts, registry.version(previous), alias)
-        registry.delete_tag(previous, tags.rolled_back(alias))
-    if tags.rolled_back(alias) in registry.tags_of(number):
-        registry.delete_tag(number, tags.rolled_back(alias))
-    holds = _holds(weight_hashes(registry, artifacts, version), alias)
-    for tag in holds & registry.model_tags().keys():
-        registry.delete_model_tag(tag)
+        hold_back(registry, artifacts, replaced.version, alias)
+        write_tags.clear_rolled_back(registry, replaced.number, alias)
+    if alias in registry.read(number).rolled_back_from:
+        write_tags.clear_rolled_back(registry, number, alias)
+    write_tags.clear_held_back(registry, alias, weight_hashes(registry, artifacts, version))
     registry.set_alias(alias, number)
 
 
 def roll_back(registry: Registry, artifacts: Artifacts, alias: str) -> tuple[int, int]:
-    """Give the alias back to its previous holder. Returns the old and the new holder."""
-    name = registry.name
-    if (current := registry.holder(alias)) is None:
+    """Give the alias back to its previous holder. Return the old holder and the new one."""
+    name, model = registry.name, registry.model()
+    if (current := model.holders.get(alias)) is None:
         raise InputError(f"There is no {name}@{alias}. Check the model's name and the alias.")
-    previous = next(history.rollback_order(registry, registry.listing(), alias, current), None)
-    if previous is None:
+    history = ModelHistory(name, registry.read_all(), model)
+    if (previous := next(history.rollback_order(alias), None)) is None:
         raise InputError(
             f"Version {current} of {name} has no recorded predecessor as {alias}: it was the "
             "first, those before it were rolled back, or avgtasks did not promote it. Set the "
             "alias in MLflow instead."
         )
     version = registry.version(current)
-    registry.version(previous)  # it may have been deleted since
-    registry.set_tag(current, tags.rolled_back(alias), str(previous))
+    registry.version(previous)  # raises if a person has deleted it
+    write_tags.set_rolled_back(registry, current, alias, previous)
     registry.set_alias(alias, previous)
-    # After the move, which must not wait for the artifact store.
-    entry = verdicts.rollback_entry(version, alias, previous)
-    verdicts.record(registry, current, entry, None, stands=False)
+    # The rest comes after the move, which must not wait for the artifact store.
+    write_tags.append_event(registry, current, Event.of_rollback(version, alias, previous))
     hold_back(registry, artifacts, version, alias)
     return current, previous
 
 
 def hold_back(registry: Registry, artifacts: Artifacts, version: Version, alias: str) -> None:
     """Keep the gate from giving the alias to these weights again, under any version."""
-    for tag in _holds(weight_hashes(registry, artifacts, version), alias):
-        registry.set_model_tag(tag, str(version.version))
+    hashes = weight_hashes(registry, artifacts, version)
+    write_tags.hold_back(registry, version.version, alias, hashes)
 
 
 def rolled_back_as(
     registry: Registry, artifacts: Artifacts, hashes: Iterable[str | None], alias: str
 ) -> str | None:
-    """The number under which some weights were rolled back from the alias, if they were."""
-    holds, held = _holds(hashes, alias), registry.model_tags()
-    if found := holds & held.keys():
-        return held[min(found)]
-    # The first release marked only the version itself, and so does a rollback that is killed.
-    for other in registry.with_tag(tags.rolled_back(alias)):
-        if holds & _holds(weight_hashes(registry, artifacts, other), alias):
+    """Return the number under which some weights were rolled back from the alias, if they were."""
+    known, model = set(filter(None, hashes)), registry.model()
+    for weights_hash in sorted(known):
+        if (number := model.held_back_as(alias, weights_hash)) is not None:
+            return number
+    # A rollback may have tagged the version without holding back its weights.
+    for other in registry.rolled_back_from(alias):
+        if known.intersection(weight_hashes(registry, artifacts, other)):
             return str(other.version)
     return None
 
 
-def weight_hashes(registry: Registry, artifacts: Artifacts, version: Version) -> list[str | None]:
-    """What stands for a version's weights: the hash of their bits, and that of their inputs."""
-    hashes = [registry.tags_of(version.version).get(tags.WEIGHTS)]
+def weight_hashes(registry: Registry, artifacts: Artifacts, version: Version) -> list[str]:
+    """Return the hashes that identify a version's weights: of their bits, and of their inputs."""
+    hashes = [registry.read(version.version).weights_hash]
     try:
         hashes.append(identity.of_mix(lineage.read(artifacts, version)))
-    except InputError as error:
-        if isinstance(error, NoAccessError):  # otherwise its files are gone
-            raise
-    return hashes
-
-
-def _holds(hashes: Iterable[str | None], alias: str) -> set[str]:
-    return {tags.held_back(alias, found) for found in hashes if found}
+    except NoAccessError:
+        raise
+    except InputError:  # its files are gone
+        pass
+    return list(dict.fromkeys(filter(None, hashes)))

@@ -31,7 +31,7 @@ from avgtasks.records import (
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.kept_scores import KeptScores
 from avgtasks.search.trials import Measure
-from avgtasks.tracking import lineage, pruned
+from avgtasks.tracking import lineage
 from avgtasks.tracking.registry import Registry
 from avgtasks.utils.live_functions import LiveFunction
 
@@ -48,7 +48,7 @@ def find_version(
     registry = Registry(session.connection, config.register.name)
     if version := registry.with_mark(marks):
         return dataclasses.replace(lineage.read(session.artifacts, version), marks=marks)
-    record = pruned.find(registry, marks, key)
+    record = registry.find_pruned(marks, key)
     return record.as_average(registry.name, marks) if record else None
 
 

@@ -24,7 +24,6 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
-from avgtasks.tracking import pruned
 from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.registry import Registry
 
@@ -182,7 +181,7 @@ class _IdleStages(Stages):
         assert isinstance(result, RegisteredAverage)
         version = result.version
         registry = Registry(self.session.connection, version.name)
-        is_pruned = pruned.record_of(registry, version.version)
+        is_pruned = registry.pruned(version.version)
         if not (is_pruned or registry.is_settled(version, result.marks)):
             raise _WorkNeeded
         return version

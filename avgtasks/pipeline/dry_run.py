@@ -1,6 +1,7 @@
 """A dry run: the stages of a real one, but those that would write to MLflow only look."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from avgtasks.pipeline import aliases, identity, promote
 from avgtasks.pipeline.driver import Result, Stages
@@ -76,6 +77,7 @@ class DryRunStages(Stages):
         session, config = self.session, self.gate_config
         if scores.holder_version == version.version:
             return f"{subject} already is {config.alias}."
+        hashes: Sequence[str | None]
         if self._export:
             hashes = [self._export.build.weights, identity.of_mix(self._result)]
         else:

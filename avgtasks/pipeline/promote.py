@@ -10,7 +10,8 @@ from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Evaluation, Outcome, Verdict, Version
 from avgtasks.reports import plots, text
 from avgtasks.storage.copies import link
-from avgtasks.tracking import lineage, pruned, tags, verdicts
+from avgtasks.tracking import lineage, write_tags
+from avgtasks.tracking.read_tags import Event
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results, label_run, outcome_label
 from avgtasks.utils.progress import status
@@ -48,7 +49,7 @@ def promote(
 
 
 def _if_pruned(session: Session, version: Version) -> Verdict | None:
-    if not pruned.record_of(Registry(session.connection, version.name), version.version):
+    if not Registry(session.connection, version.name).pruned(version.version):
         return None
     reason = (
         f"Nothing new: this average was version {version.version} of {version.name}, which was "
@@ -107,7 +108,7 @@ def verdict_of(
 
 def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
     registry = Registry(session.connection, version.name)
-    record = pruned.record_of(registry, version.version)
+    record = registry.pruned(version.version) or registry.read(version.version)
     return Outcome(
         version.name,
         version.version,
@@ -115,7 +116,7 @@ def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
         verdict.promoted,
         verdict.reason,
         version.run_id,
-        record.scores if record else verdicts.stored_scores(registry, version.version),
+        record.scores,
         verdict.summary,
     )
 
@@ -171,14 +172,14 @@ class _Promotion:
             label_run(self._session.connection, self._version, outcome_label(verdict, alias))
         # Last, so that a run that was killed before this point is completed by the next.
         entry = self._entry(verdict, evaluation, holds=verdict.promoted or holder == number)
-        verdicts.record(registry, number, entry, evaluation, stands)
+        write_tags.append_event(registry, number, entry, evaluation, stands)
         return dataclasses.replace(verdict, report=text.markdown(report), summary=summary)
 
     def _is_current(self, evaluation: Evaluation | None, holder: int | None) -> bool:
         """Whether the scores are this version's, and against the alias's present holder."""
         if evaluation is None or holder not in (evaluation.holder_version, self._number):
             return False
-        build = self._registry.tags_of(self._number).get(tags.BUILD)
+        build = self._registry.read(self._number).build
         return evaluation.subject in (self._version.uri, build)
 
     def earlier_verdict(self, evaluation: Evaluation | None, holder: int | None) -> Verdict | None:
@@ -186,9 +187,10 @@ class _Promotion:
         registry, alias, number, same = self._registry, self._alias, self._number, self._nothing_new
         if self._options.by_hand:
             return None
-        if alias and holder != number and tags.rolled_back(alias) in registry.tags_of(number):
+        record = registry.read(number)
+        if holder != number and alias in record.rolled_back_from:
             return Verdict(False, f"{same}, and it was rolled back from {alias}.", repeated=True)
-        latest = verdicts.latest_verdict(registry, number, alias)
+        latest = record.latest_verdict(alias)
         if self._options.force or not (
             latest and latest.final and latest.settings == self._settings
         ):
@@ -199,7 +201,7 @@ class _Promotion:
             # The code has changed and the scores have not. Later runs need not find that again.
             if self._may_write:
                 confirmed = dataclasses.replace(latest, event="confirmed", code=code)
-                verdicts.record(registry, number, confirmed, None, stands=False)
+                write_tags.append_event(registry, number, confirmed)
         if not alias:
             return Verdict(False, f"{same}.", repeated=True)
         if latest.promoted:
@@ -212,12 +214,12 @@ class _Promotion:
             reason += f" Since then, version {holder} has become {alias}."
         return Verdict(False, reason, repeated=True)
 
-    def _repeats_the_record(self, evaluation: Evaluation, latest: verdicts.Entry) -> bool:
+    def _repeats_the_record(self, evaluation: Evaluation, latest: Event) -> bool:
         if evaluation.holder_version != latest.holder:
             evaluation = dataclasses.replace(evaluation, holder=None)
         if evaluation.problem and evaluation.holder_version == latest.holder:
             return False
-        recorded = verdicts.stored_scores(self._registry, self._number)
+        recorded = self._registry.read(self._number).scores
         has_new_metrics = evaluation.average.keys() - recorded.keys()
         return not has_new_metrics and gate.same_scores(evaluation.metrics, recorded)
 
@@ -231,7 +233,7 @@ class _Promotion:
         if not (config.promote and alias):
             return Verdict(False, f"{subject} is registered; the recipe has no promote section.")
         if holder == self._number:
-            standing = verdicts.standing_verdict(self._registry, self._number, alias)
+            standing = self._registry.read(self._number).standing_verdict(alias)
             unfinished = not options.by_hand and not (standing and standing.promoted)
             return Verdict(unfinished, f"{subject} already is {alias}.", repeated=not unfinished)
         decision = self._gate(evaluation)
@@ -248,16 +250,14 @@ class _Promotion:
     def _gate(self, evaluation: Evaluation | None) -> gate.Decision:
         if evaluation is None:
             return gate.Decision(False, "it has no current scores")
-        weights: list[str | None] = []
+        weights: list[str] = []
         if not self._options.by_hand:
             weights = aliases.weight_hashes(self._registry, self._session.artifacts, self._version)
         return ask_gate(self._session, self._config, evaluation, weights)
 
-    def _entry(
-        self, verdict: Verdict, evaluation: Evaluation | None, holds: bool
-    ) -> verdicts.Entry:
+    def _entry(self, verdict: Verdict, evaluation: Evaluation | None, holds: bool) -> Event:
         config = self._config
-        entry = verdicts.Entry(
+        entry = Event(
             event="override" if self._options.override and verdict.promoted else "verdict",
             alias=self._alias,
             promoted=holds,
@@ -287,7 +287,7 @@ class _Promotion:
             if not version.run_id:
                 return None
             root = self._session.scratch.new_folder()
-            place = verdicts.next_place(self._registry, version.version)
+            place = len(self._registry.read(version.version).events) + 1
             (folder := root / "verdicts" / f"{place:04}").mkdir(parents=True)
             title = f"{version.name}, version {version.version}"
             plots.draw(report.findings(), folder / "report.png", title, report.verdict)

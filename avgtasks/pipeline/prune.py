@@ -1,100 +1,115 @@
-"""Prune: which of a model's versions may go, and deleting them. Delete under the model's lock."""
+"""Prune: choosing the versions of a model that may go, and deleting them with their files."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from avgtasks.errors import AvgtasksError, listing
 from avgtasks.pipeline import aliases
 from avgtasks.pipeline.session import Session
-from avgtasks.tracking import cleanup, history, pruned, tags, verdicts
-from avgtasks.tracking.cleanup import Usage, delete_model, delete_run
-from avgtasks.tracking.registry import Registry, VersionRecord
+from avgtasks.tracking import write_tags
+from avgtasks.tracking.cleanup import (
+    Leftovers,
+    RunInspector,
+    delete_model,
+    delete_run,
+    find_leftovers,
+)
+from avgtasks.tracking.history import ModelHistory
+from avgtasks.tracking.read_tags import VersionRecord
+from avgtasks.tracking.registry import Registry
 from avgtasks.utils.progress import status
 
-# An approval may take a day, and the next run completes one that was killed.
+# An approval may take a day, and the next run completes a verdict that was killed.
 _TIME_FOR_A_VERDICT = timedelta(days=2)
 _NOT_OURS = "was not registered by avgtasks"
 
 
 @dataclass(frozen=True)
-class Pruning:
-    doomed: tuple[VersionRecord, ...]
+class PrunePlan:
+    """What prune would delete, and why it keeps the rest."""
+
+    to_delete: tuple[VersionRecord, ...]
     # Why each of the other versions stays, by its number.
     kept: dict[int, str]
-    leftovers: cleanup.Leftovers
+    leftovers: Leftovers
 
 
 @status("Looking at the versions")
-def plan(session: Session, name: str, keep: int) -> Pruning:
+def plan(session: Session, name: str, keep: int) -> PrunePlan:
+    """Decide what to delete, sparing the `keep` newest versions that lost. This writes nothing."""
     registry = Registry(session.connection, name)
-    versions = registry.listing()
-    kept = _within_reach(registry, versions)
-    usage = Usage(session.artifacts)
-    for listed in versions:
-        if listed.number not in kept:
-            reason = _why_it_has_not_lost(listed) or _why_its_files_stay(usage, listed)
+    versions, model = registry.read_all(), registry.model()
+    kept = _needed_by_aliases(ModelHistory(name, versions, model))
+    inspector = RunInspector(session.artifacts)
+    for record in versions:
+        if record.number not in kept:
+            reason = _why_it_has_not_lost(record) or _why_its_files_stay(inspector, record)
             if reason:
-                kept[listed.number] = reason
-    losers = [listed for listed in reversed(versions) if listed.number not in kept]
+                kept[record.number] = reason
+    losers = [record for record in reversed(versions) if record.number not in kept]
     newest = "is the newest" if keep == 1 else f"is among the {keep} newest"
-    kept |= {listed.number: f"{newest} that lost" for listed in losers[:keep]}
-    left = cleanup.find(session.connection, usage, name, pruned.records(registry))
+    kept |= {record.number: f"{newest} that lost" for record in losers[:keep]}
+    left = find_leftovers(session.connection, inspector, name, model.pruned)
     if not (versions or left.runs or left.recent_runs or left.added_to):
         registry.check_exists()
-    doomed = tuple(listed for listed in versions if listed.number not in kept)
-    return Pruning(doomed, dict(sorted(kept.items())), left)
+    to_delete = tuple(record for record in versions if record.number not in kept)
+    return PrunePlan(to_delete, dict(sorted(kept.items())), left)
 
 
-def _within_reach(registry: Registry, versions: Sequence[VersionRecord]) -> dict[int, str]:
-    """The holders of aliases, and the versions that one rollback after another would reach."""
-    holders = registry.holders()
+def _needed_by_aliases(history: ModelHistory) -> dict[int, str]:
+    """Return the holders and the versions that rollbacks can reach, each with that reason."""
     reasons: dict[int, str] = {}
-    for alias, holder in holders.items():
-        reached = history.rollback_order(registry, versions, alias, holder)
+    for alias in history.holders:
+        reached = history.rollback_order(alias)
         reasons |= dict.fromkeys(reached, f"a rollback of {alias} can reach it")
-    for holder in holders.values():
-        reasons[holder] = f"holds {listing(a for a, held in holders.items() if held == holder)}"
-    return {each.number: reasons[each.number] for each in versions if each.number in reasons}
+    for holder in history.holders.values():
+        reasons[holder] = f"holds {listing(history.aliases_of(holder))}"
+    return {number: why for number, why in reasons.items() if number in history.versions}
 
 
-def _why_it_has_not_lost(listed: VersionRecord) -> str | None:
-    if not listed.is_ours:
+def _why_it_has_not_lost(record: VersionRecord) -> str | None:
+    """Return why a version does not count as one of ours that lost, or None if it does."""
+    if not record.is_ours:
         return _NOT_OURS
-    if listed.stage:
-        return f"is in the stage {listed.stage}"
-    for alias in tags.suffixes(listed.tags, tags.previous("")):
-        if tags.rolled_back(alias) not in listed.tags:
+    if record.stage:
+        return f"is in the stage {record.stage}"
+    for alias in record.promoted_to:
+        if alias not in record.rolled_back_from:
             return f"won {alias}, and was not rolled back"
-    if not verdicts.is_judged(listed) and datetime.now(UTC) - listed.created < _TIME_FOR_A_VERDICT:
+    is_recent = datetime.now(UTC) - record.created < _TIME_FOR_A_VERDICT
+    if is_recent and not record.has_final_verdict:
         return "has no final verdict yet"
     return None
 
 
-def _why_its_files_stay(usage: Usage, listed: VersionRecord) -> str | None:
-    """Anyone can copy a version's tags, so its run has to show that the files are ours alone."""
-    run_id, scores = listed.version.run_id, json.loads(listed.tags.get(tags.SCORES, "{}"))
-    if not run_id or (use := usage.of_run(run_id, scores, listed.description)).is_foreign:
+def _why_its_files_stay(inspector: RunInspector, record: VersionRecord) -> str | None:
+    """Return why a version's files are not ours alone, or None if they are."""
+    # Anyone can copy a version's tags, so its run has to show that.
+    if not (run_id := record.version.run_id):
         return _NOT_OURS
-    if others := sorted(use.versions - {listed.version.uri}):
+    usage = inspector.usage_of(run_id, record.scores, record.description)
+    if usage.is_foreign:
+        return _NOT_OURS
+    if others := sorted(usage.versions - {record.version.uri}):
         return f"shares its files with {listing(others, 3)}"
-    return f"has a run that also holds {listing(use.additions, 3)}" if use.additions else None
+    if usage.additions:
+        return f"has a run that also holds {listing(usage.additions, 3)}"
+    return None
 
 
-def carry_out(session: Session, name: str, pruning: Pruning) -> None:
-    """Delete what a plan lists. If this is cut off, the next prune finishes it."""
+def carry_out(session: Session, name: str, pruning: PrunePlan) -> None:
+    """Delete what a plan lists, under the model's lock. If cut off, the next prune goes on."""
     registry, connection = Registry(session.connection, name), session.connection
-    for listed in pruning.doomed:
-        with status(f"Deleting version {listed.number}"):
-            if listed.number in registry.holders().values():  # MLflow's UI takes no lock
-                raise AvgtasksError(f"Version {listed.number} has just got an alias. Prune again.")
-            for alias in tags.suffixes(listed.tags, tags.rolled_back("")):
-                aliases.hold_back(registry, session.artifacts, listed.version, alias)
-            pruned.write(registry, listed)
-            registry.delete(listed.number)
-            if listed.version.run_id:
-                delete_run(connection, listed.version.run_id)
+    for record in pruning.to_delete:
+        with status(f"Deleting version {record.number}"):
+            if record.number in registry.model().holders.values():  # MLflow's UI takes no lock
+                raise AvgtasksError(f"Version {record.number} has just got an alias. Prune again.")
+            for alias in record.rolled_back_from:
+                aliases.hold_back(registry, session.artifacts, record.version, alias)
+            write_tags.record_pruned(registry, record)
+            registry.delete(record.number)
+            if record.version.run_id:
+                delete_run(connection, record.version.run_id)
     with status("Deleting what killed runs left"):
         for run_id in pruning.leftovers.runs:
             delete_run(connection, run_id)

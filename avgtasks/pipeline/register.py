@@ -4,7 +4,7 @@ from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Evaluation, RegisteredAverage, UploadedAverage, Version
 from avgtasks.reports import text
-from avgtasks.tracking import pruned
+from avgtasks.tracking import write_tags
 from avgtasks.tracking.cleanup import delete_run
 from avgtasks.tracking.connection import best_effort
 from avgtasks.tracking.registry import Registry
@@ -20,17 +20,17 @@ def register(
     registry = Registry(session.connection, config.register.name)
     if isinstance(average, RegisteredAverage):
         version = average.version
-        if record := pruned.record_of(registry, version.version):
-            pruned.remember(registry, record, average.marks)
+        if record := registry.pruned(version.version):
+            write_tags.add_marks_to_pruned(registry, record, average.marks)
             return version
     elif found := registry.version_of(average):
         version = found
     else:
         evaluation = scores_of(average.build.id, evaluation)
         description = text.markdown(text.Report(config, average, evaluation), brief=True)
-        version = registry.create(average, evaluation, description)
-    registry.remove_copies(version)
-    registry.remember(version, average.marks)
+        version = registry.create(average, write_tags.first_tags(average, evaluation), description)
+    registry.remove_duplicates(version)
+    write_tags.assign_marks(registry, version, average.marks)
     if isinstance(average, UploadedAverage) and not registry.uses(average):
         # Another run registered the same result first.
         with best_effort():

@@ -77,7 +77,7 @@ def shipment_of(
     registry = Registry(session.connection, config.register.name)
     shipment: PreparedExport | Version | None = None
     if evaluation:
-        for version in registry.with_tag(tags.KEY, average.key):
+        for version in registry.with_key(average.key):
             if version.uri == evaluation.subject:
                 return version
         shipment = shipments.find(average, evaluation.subject)
@@ -86,9 +86,7 @@ def shipment_of(
         with session.loader(config.model_spec, config.code, template) as loader:
             context = EvaluationContext(session, config, loader, template)
             shipment, _ = shipments.prepare(context, average)
-    if isinstance(shipment, PreparedExport) and (
-        same := registry.with_tag(tags.BUILD, shipment.build.id)
-    ):
+    if isinstance(shipment, PreparedExport) and (same := registry.with_build(shipment.build.id)):
         return same[0]
     return shipment
 

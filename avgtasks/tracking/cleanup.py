@@ -1,4 +1,7 @@
-"""Deleting results with their files, which MLflow would keep until `mlflow gc`."""
+"""Finding the runs and logged models that only avgtasks uses, and deleting them with their files.
+
+A run stays if any version has its files, or if someone else has added anything to it.
+"""
 
 import logging
 import re
@@ -18,16 +21,36 @@ from avgtasks.storage.walk import walk
 from avgtasks.tracking import tags
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.connection import Connection, every_page
-from avgtasks.tracking.pruned import Pruned
+from avgtasks.tracking.read_tags import PrunedRecord
 from avgtasks.tracking.repositories import calling_location
 from avgtasks.tracking.runs import find_run, logged_models
 
 # A temporary model that is older belongs to a run that was killed.
 _MAILBOX_SECONDS = 7 * 24 * 3600
+# A younger upload that has not failed may belong to a run that is still going.
+UPLOAD_HOURS = 24
+# A server may have thousands of experiments, so they are searched in groups.
+_EXPERIMENTS_IN_A_SEARCH = 100
+_DESCRIPTION_TAG = "mlflow.note.content"
+# The ids of runs and logged models are part of their files' location, however that is spelt.
+_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
+
+# What avgtasks itself puts in a result's run.
+_OUR_RUN_FILES = re.compile(r"recipe\.yaml|avgtasks\.json|(report|verdicts/\d+)/report\.(md|png)")
+_OUR_TAGS = ("avgtasks.", "mlflow.")
+# What a model from before 0.2.0 may hold. The lineage of later ones lists their files.
+_UNLISTED_MODEL_FILES = re.compile(
+    r"MLmodel|avgtasks\.json|conda\.yaml|python_env\.yaml|requirements\.txt"
+    r"|(serving_)?input_example\.json|weights\.(safetensors|pt)"
+    r"|data/(model\.pt[2h]|pickle_module_info\.txt|inputs\.json)"
+    r"|(model|adapter|components|code|serving)/.+"
+)
+# Loading a model in place, from a local store, leaves these.
+_LEFT_BY_LOADING = re.compile(r"registered_model_meta|(.+/)?__pycache__/.+")
 
 
 def abandoned_models(connection: Connection, experiment_id: str) -> list[str]:
-    """The ids of the temporary models that killed runs left in an experiment."""
+    """Return the ids of the temporary models that killed runs left in an experiment."""
     long_ago = int((time.time() - _MAILBOX_SECONDS) * 1000)
     abandoned = f"tags.`{tags.TEMPORARY}` = 'true' AND creation_time < {long_ago}"
     with connection.client("looking for abandoned temporary models") as client:
@@ -55,6 +78,7 @@ def delete_run(connection: Connection, run_id: str) -> None:
 
 
 def _delete_files(connection: Connection, location: str) -> None:
+    """Delete the files of a run or a model. MLflow itself would keep them until `mlflow gc`."""
     try:
         with calling_location(connection, location)(f"deleting the files in {location}"):
             repository = connection.repository(location)
@@ -65,51 +89,53 @@ def _delete_files(connection: Connection, location: str) -> None:
         logging.getLogger("avgtasks").warning("%s", redact(warning))
 
 
-# A younger upload that has not failed may belong to a run that is still going.
-UPLOAD_HOURS = 24
-_EXPERIMENTS_IN_A_SEARCH = 100
-
-
 @dataclass(frozen=True)
 class Leftovers:
+    """The uploads that never became a version, or whose version prune has deleted."""
+
+    # The ids of what may be deleted.
     runs: tuple[str, ...]
     temporary_models: tuple[str, ...]
-    # The runs that are too young to tell.
+    # The runs that stay because their upload may still be going on.
     recent_runs: tuple[str, ...]
     # The runs that stay because others have added to them, with what they added.
     added_to: dict[str, tuple[str, ...]]
 
 
-def find(connection: Connection, usage: "Usage", model: str, pruned: Sequence[Pruned]) -> Leftovers:
-    """What a model's killed and failed runs left, and what an interrupted prune did."""
+def find_leftovers(
+    connection: Connection, inspector: "RunInspector", model: str, pruned: Sequence[PrunedRecord]
+) -> Leftovers:
+    """Return what a model's killed and failed runs left, and what an interrupted prune left."""
     scores_of_pruned = {record.run_id: record.scores for record in pruned}
     added_to = {}
     runs: list[str] = []
     recent: list[str] = []
     experiments = set()
     for run in _result_runs(connection, model):
-        info, found = run.info, run.data.tags
+        info, run_tags = run.info, run.data.tags
         experiments.add(info.experiment_id)
         is_of_pruned = info.run_id in scores_of_pruned
-        # If its version is gone all the same, a person deleted that, and may want the files.
-        was_registered = tags.VERSION in found or "mlflow.note.content" in found
+        # Such a run has a version, or a person deleted that version and may want the files.
+        was_registered = tags.VERSION in run_tags or _DESCRIPTION_TAG in run_tags
         if was_registered and not is_of_pruned:
             continue
-        use = usage.of_run(info.run_id, scores_of_pruned.get(info.run_id, ()), None)
-        if use.versions:
+        usage = inspector.usage_of(info.run_id, scores_of_pruned.get(info.run_id, ()), None)
+        if usage.versions:
             continue
-        if use.additions:
-            added_to[info.run_id] = use.additions
+        if usage.additions:
+            added_to[info.run_id] = usage.additions
             continue
         is_over = is_of_pruned or info.status in ("FAILED", "KILLED")
         is_old = time.time() - info.start_time / 1000 > UPLOAD_HOURS * 3600
         (runs if is_over or is_old else recent).append(info.run_id)
-    temporary = [each for id in sorted(experiments) for each in abandoned_models(connection, id)]
+    temporary = []
+    for experiment_id in sorted(experiments):
+        temporary += abandoned_models(connection, experiment_id)
     return Leftovers(tuple(runs), tuple(temporary), tuple(recent), added_to)
 
 
-def _result_runs(connection: Connection, model: str) -> Iterator[Any]:
-    """The model's runs in every experiment, as there is no recipe to name the one."""
+def _result_runs(connection: Connection, model: str) -> Iterator[Run]:
+    """Yield the model's runs from every experiment, since prune has no recipe that names one."""
     with connection.client("looking for what killed runs left") as client:
         ids = [each.experiment_id for each in every_page(client.search_experiments)]
         runs = [
@@ -127,12 +153,10 @@ def _result_runs(connection: Connection, model: str) -> Iterator[Any]:
             yield run
 
 
-# The ids of runs and logged models are part of their files' location, however that is spelt.
-_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
-
-
 @dataclass(frozen=True)
-class Use:
+class RunUsage:
+    """Who uses a result's run."""
+
     # The URIs of the versions that come from the run or have its files.
     versions: frozenset[str]
     # Whether avgtasks did not start the run.
@@ -141,49 +165,43 @@ class Use:
     additions: tuple[str, ...] = ()
 
 
-class Usage:
+class RunInspector:
+    """Finds out who uses a result's run. It lists the versions of all models only once."""
+
     def __init__(self, artifacts: Artifacts) -> None:
         self._artifacts, self._connection = artifacts, artifacts.connection
 
-    def of_run(self, run_id: str, scores: Collection[str], description: str | None) -> Use:
-        """Look at a run. `additions` explains `scores` and `description`."""
+    def usage_of(self, run_id: str, scores: Collection[str], description: str | None) -> RunUsage:
+        """Return who uses a run.
+
+        `scores` are the names of its version's latest scores, and `description` is that version's.
+        avgtasks gives both to the run as well, so they are no additions.
+        """
         if (run := find_run(self._connection, run_id)) is None:
-            return Use(frozenset(self._versions_by_id[run_id]))
+            return RunUsage(frozenset(self._versions_by_id[run_id]))
         models = logged_models(self._connection, run)
         ids = [run_id, *(model.model_id.removeprefix("m-") for model in models)]
-        versions = frozenset(uri for id in ids for uri in self._versions_by_id[id])
+        versions = frozenset(uri for each in ids for uri in self._versions_by_id[each])
         if tags.SCHEMA not in run.data.tags:
-            return Use(versions, is_foreign=True)
-        added = additions(self._artifacts, run, models, scores, description)
-        return Use(versions, additions=tuple(added))
+            return RunUsage(versions, is_foreign=True)
+        added = _additions(self._artifacts, run, models, scores, description)
+        return RunUsage(versions, additions=tuple(added))
 
     @cached_property
     def _versions_by_id(self) -> defaultdict[str, set[str]]:
+        """The URIs of the versions that use each run or logged model, by its id."""
         found: defaultdict[str, set[str]] = defaultdict(set)
         with self._connection.client("searching the versions of all models") as client:
             for version in every_page(client.search_model_versions):
                 name, number, location = version.name, version.version, str(version.source)
                 if location.startswith("models:/"):  # only the registry knows where that led
                     location += f" {client.get_model_version_download_uri(name, number)}"
-                for id in _ID.findall(f"{version.run_id} {location}"):
-                    found[id].add(f"models:/{name}/{number}")
+                for each in _ID.findall(f"{version.run_id} {location}"):
+                    found[each].add(f"models:/{name}/{number}")
         return found
 
 
-_OUR_RUN_FILES = re.compile(r"recipe\.yaml|avgtasks\.json|(report|verdicts/\d+)/report\.(md|png)")
-_OUR_TAGS = ("avgtasks.", "mlflow.")
-# What a model from before 0.2.0 may hold. The lineage of later ones lists their files.
-_UNLISTED_MODEL_FILES = re.compile(
-    r"MLmodel|avgtasks\.json|conda\.yaml|python_env\.yaml|requirements\.txt"
-    r"|(serving_)?input_example\.json|weights\.(safetensors|pt)"
-    r"|data/(model\.pt[2h]|pickle_module_info\.txt|inputs\.json)"
-    r"|(model|adapter|components|code|serving)/.+"
-)
-# Loading a model in place, from a local store, leaves these.
-_LEFT_BY_LOADING = re.compile(r"registered_model_meta|(.+/)?__pycache__/.+")
-
-
-def additions(
+def _additions(
     artifacts: Artifacts,
     run: Run,
     models: list[LoggedModel],
@@ -192,8 +210,7 @@ def additions(
 ) -> list[str]:
     """Describe each model, file, metric, param and tag in a run that avgtasks did not put there.
 
-    `models` are the run's, oldest first. `scores` are the names of its version's latest scores, and
-    `description` is that version's, which avgtasks gives to the run as well.
+    `models` are the run's, oldest first.
     """
     folder = artifacts.root_folder(run.info.artifact_uri, f"runs:/{run.info.run_id}")
     try:
@@ -201,13 +218,13 @@ def additions(
         lineage = read_json(folder.file(tags.LINEAGE_FILE)) if has_lineage else {}
     except DamagedError:
         return [f"a changed {tags.LINEAGE_FILE}"]
-    return [
-        *_added_models(artifacts, models, lineage),
-        *(f"the file {path}" for path in _files_in(folder) if not _OUR_RUN_FILES.fullmatch(path)),
-        *(f"the tag {name}" for name in run.data.tags if not name.startswith(_OUR_TAGS)),
-        # Only the lineage tells which are ours. It is gone where a prune was interrupted.
-        *(_added_values(run, lineage, scores, description) if lineage else ()),
-    ]
+    added = list(_added_models(artifacts, models, lineage))
+    added += [f"the file {p}" for p in _files_in(folder) if not _OUR_RUN_FILES.fullmatch(p)]
+    added += [f"the tag {name}" for name in run.data.tags if not name.startswith(_OUR_TAGS)]
+    # Only the lineage tells which values are ours. It is gone where a prune was interrupted.
+    if lineage:
+        added += _added_values(run, lineage, scores, description)
+    return added
 
 
 def _added_values(
@@ -225,7 +242,7 @@ def _added_values(
             our_params.update(f"{section}.{key}" for key in keys)
     yield from (f"the param {name}" for name in run.data.params if name not in our_params)
 
-    note = run.data.tags.get("mlflow.note.content")
+    note = run.data.tags.get(_DESCRIPTION_TAG)
     if note and description and note != description:
         yield "an edited description"
 
@@ -240,7 +257,7 @@ def _added_models(
         return
     uris = [f"models:/{model.model_id}" for model in models]
     our_uri = lineage.get("average", {}).get("uri")
-    # Any before ours are empty twins, from a request that was repeated.
+    # Any before ours are empty duplicates, from a request that was repeated.
     count = uris.index(our_uri) + 1 if our_uri in uris else 0
     yield from (f"the model {model.name}" for model in models[count:])
     if count:

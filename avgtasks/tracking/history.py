@@ -1,101 +1,75 @@
-"""A registered model's past, put together from the tags of its versions."""
+"""A registered model's past: the events of all its versions in order, and where rollbacks lead."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from avgtasks.errors import InputError
-from avgtasks.tracking import lineage, pruned, tags, verdicts
+from avgtasks.tracking import lineage
 from avgtasks.tracking.artifacts import Artifacts
-from avgtasks.tracking.registry import Registry, VersionRecord
-from avgtasks.tracking.verdicts import Entry
+from avgtasks.tracking.read_tags import DatedEvent, ModelRecord, VersionRecord
+from avgtasks.tracking.registry import Registry
 
 
-@dataclass(frozen=True)
-class Event:
-    version: int
-    # For what the first release recorded, the time at which the version was registered.
-    time: datetime
-    entry: Entry
-    # The version that got the alias through this event, if it moved.
-    moved_to: int | None
+class ModelHistory:
+    """A registered model's versions, aliases and events, as they were at one time."""
 
+    def __init__(self, name: str, versions: Sequence[VersionRecord], model: ModelRecord) -> None:
+        self.name, self.holders = name, model.holders
+        self.versions = {record.number: record for record in versions}
+        self.pruned = {r.version: r for r in model.pruned if r.version not in self.versions}
 
-@dataclass(frozen=True)
-class Story:
-    """One version. `inputs` is None if they cannot be read."""
+    @classmethod
+    def read(cls, registry: Registry) -> "ModelHistory":
+        """Read a model's history. Raise if there is no such model."""
+        registry.check_exists()
+        return cls(registry.name, registry.read_all(), registry.model())
 
-    listed: VersionRecord
-    inputs: list[dict[str, Any]] | None
-    base: dict[str, Any] | None
-    scores: dict[str, float]
-    events: list[Event]
+    def aliases_of(self, number: int) -> list[str]:
+        return [alias for alias, holder in self.holders.items() if holder == number]
 
+    def events(self, alias: str) -> list[DatedEvent]:
+        """Return the events that concern an alias, oldest first, with those of pruned versions."""
+        events = [event for record in self.versions.values() for event in record.dated_events]
+        events += [event for record in self.pruned.values() for event in record.dated_events]
+        of_alias = [event for event in events if event.stored.alias == alias]
+        return sorted(of_alias, key=lambda event: (event.time, event.version))
 
-@dataclass(frozen=True)
-class History:
-    name: str
-    holders: dict[str, int]
-    versions: list[Story]
-    # The moves of aliases that each pruned version took part in.
-    pruned: dict[int, list[Event]]
+    def scores_at(self, event: DatedEvent) -> dict[str, float]:
+        record = self.versions.get(event.version)
+        return record.scores_at(event.stored) if record else event.stored.scores
 
-    def events(self, alias: str) -> list[Event]:
-        """What concerns an alias, oldest first."""
-        records = [*(story.events for story in self.versions), *self.pruned.values()]
-        return _in_order(records, alias)
-
-    def latest_move(self, alias: str) -> Event | None:
-        """The event that gave the alias to its holder. None if avgtasks has no record of one."""
+    def latest_move(self, alias: str) -> DatedEvent | None:
+        """Return the event that gave the alias to its holder, or None if none is on record."""
         moves = [event for event in self.events(alias) if event.moved_to]
-        if not moves:
-            return None
-        # Times are in whole seconds, and the first release kept none.
-        latest = [e for e in moves if e.time == moves[-1].time or e.entry.time is None]
-        return next((e for e in reversed(latest) if e.moved_to == self.holders[alias]), None)
+        for move in reversed(moves):
+            # Times are in whole seconds, so several moves may share the latest.
+            may_be_latest = move.time == moves[-1].time or not move.has_own_time
+            if may_be_latest and move.moved_to == self.holders[alias]:
+                return move
+        return None
+
+    def rollback_order(self, alias: str) -> Iterator[int]:
+        """Yield the versions that one rollback after another would give the alias to.
+
+        Each is the one that the holder replaced. If that one has been rolled back or pruned
+        since, it is the latest holder before that which has not. If the holders were 1, 2, 3 and
+        2 again, the rollbacks give 3 and 1.
+        """
+        holder, events = self.holders[alias], self.events(alias)
+        skipped = {holder, *self.pruned}
+        skipped |= {n for n, record in self.versions.items() if alias in record.rolled_back_from}
+        while holder in self.versions and (previous := self.versions[holder].predecessor(alias)):
+            candidates = [previous]
+            if previous in skipped:
+                candidates = [n for n in _holders_before(holder, events) if n not in skipped]
+            if not candidates:
+                return
+            holder = candidates[0]
+            skipped.add(holder)
+            yield holder
 
 
-def read(registry: Registry, artifacts: Artifacts) -> History:
-    registry.check_exists()
-    versions = registry.listing()
-    stories = [_story(artifacts, listed) for listed in versions]
-    return History(registry.name, registry.holders(), stories, _of_pruned(registry, versions))
-
-
-def rollback_order(
-    registry: Registry, versions: Sequence[VersionRecord], alias: str, holder: int
-) -> Iterator[int]:
-    """Yield the versions that one rollback after another would give the alias to.
-
-    Each is the one that the holder replaced. If that one has been rolled back or pruned since, it
-    is the latest holder before that which has not. After 1, 2, 3 and 2 again, they give 3 and 1.
-    """
-    by_number, gone = {listed.number: listed for listed in versions}, _of_pruned(registry, versions)
-    events = _in_order([*map(_events_of, versions), *gone.values()], alias)
-    skipped = {holder, *gone}
-    skipped |= {listed.number for listed in versions if tags.rolled_back(alias) in listed.tags}
-    while holder in by_number and (previous := _predecessor(by_number[holder], alias)):
-        earlier = (
-            [previous, *_holders_before(holder, events)] if previous in skipped else [previous]
-        )
-        if not (eligible := [number for number in earlier if number not in skipped]):
-            return
-        holder = eligible[0]
-        skipped.add(holder)
-        yield holder
-
-
-def _predecessor(listed: VersionRecord, alias: str) -> int | None:
-    """Return the version that this one replaced when it last won the alias."""
-    previous = listed.tags.get(tags.previous(alias), "")
-    # A copy brings along the original's predecessor, whose number may be another model's.
-    won_here = any(e.promoted and e.alias == alias for e in verdicts.own_events(listed))
-    return int(previous) if previous.isdigit() and (won_here or not listed.is_copy) else None
-
-
-def _holders_before(number: int, events: Sequence[Event]) -> list[int]:
+def _holders_before(number: int, events: Sequence[DatedEvent]) -> list[int]:
     """Return who held an alias before a version last won it, the latest first.
 
     If that promotion is not on record, as after a kill, every holder counts as earlier.
@@ -103,59 +77,20 @@ def _holders_before(number: int, events: Sequence[Event]) -> list[int]:
     holders: list[int | None] = []
     end = None
     for event in events:
-        if event.moved_to == event.version:  # a promotion
-            holders += [event.entry.holder, event.version]
+        is_promotion = event.moved_to == event.version
+        if is_promotion:
+            holders += [event.stored.holder, event.version]
             if event.version == number:
                 end = len(holders)
     return [holder for holder in reversed(holders[:end]) if holder]
 
 
-def _in_order(records: Iterable[list[Event]], alias: str) -> list[Event]:
-    found = [event for events in records for event in events if event.entry.alias == alias]
-    return sorted(found, key=lambda event: (event.time, event.version))
-
-
-def _of_pruned(registry: Registry, versions: Sequence[VersionRecord]) -> dict[int, list[Event]]:
-    present = {listed.number for listed in versions}
-    return {
-        record.version: _events(
-            record.version, datetime.fromisoformat(record.created), record.moves
-        )
-        for record in pruned.records(registry)
-        if record.version not in present
-    }
-
-
-def _events_of(listed: VersionRecord) -> list[Event]:
-    return _events(listed.number, listed.created, verdicts.own_events(listed))
-
-
-def _story(artifacts: Artifacts, listed: VersionRecord) -> Story:
-    found = listed.tags
-    base = json.loads(found[tags.BASE]) if tags.BASE in found else None
-    scores = json.loads(found.get(tags.SCORES, "{}"))
-    return Story(listed, _inputs(artifacts, listed), base, scores, _events_of(listed))
-
-
-def _inputs(artifacts: Artifacts, listed: VersionRecord) -> list[dict[str, Any]] | None:
-    text = listed.tags.get(tags.INPUTS, "[]")
-    if text.startswith("["):
-        return list(json.loads(text))
-    try:  # there are more than a tag holds
-        used = lineage.read(artifacts, listed.version).selection.used
+def inputs_of(artifacts: Artifacts, record: VersionRecord) -> list[dict[str, Any]] | None:
+    """Return each input's `uri`, `digest` and `weight`, or None if they cannot be read."""
+    if (inputs := record.inputs) is not None:
+        return inputs
+    try:
+        used = lineage.read(artifacts, record.version).selection.used
     except InputError:
         return None
     return [{"uri": ref.uri, "digest": ref.digest, "weight": ref.weight} for ref in used] or None
-
-
-def _events(number: int, created: datetime, entries: Iterable[Entry]) -> list[Event]:
-    events: list[Event] = []
-    for entry in entries:
-        moved_to = entry.holder if entry.event == "rollback" else None
-        if entry.event in ("verdict", "override") and entry.promoted:
-            # A holder that is judged again stays where it is.
-            won_before = any(e.moved_to and e.entry.alias == entry.alias for e in events)
-            moved_to = None if entry.holder == number and won_before else number
-        time = datetime.fromisoformat(entry.time) if entry.time else created
-        events.append(Event(number, time, entry, moved_to))
-    return events

@@ -1,88 +1,73 @@
-"""The versions and aliases of a registered model.
+"""Finding, creating and deleting the versions of a registered model, and moving its aliases.
 
 MLflow has no idempotent create and no compare-and-swap, so writers hold the model's lock.
 """
 
-import json
+import dataclasses
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Sequence
 
-from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
 from avgtasks.errors import InputError, suggestion
-from avgtasks.records import Evaluation, UploadedAverage, Version
-from avgtasks.tracking import tags
+from avgtasks.records import UploadedAverage, Version
+from avgtasks.tracking import read_tags, tags
 from avgtasks.tracking.connection import Connection, best_effort, every_page, is_missing
+from avgtasks.tracking.read_tags import ModelRecord, PrunedRecord, VersionRecord
 from avgtasks.tracking.runs import find_run
 
-TAG_CHARACTERS = 5000
-
-
-@dataclass(frozen=True)
-class VersionRecord:
-    """A version as the registry lists it."""
-
-    version: Version
-    tags: Mapping[str, str]
-    created: datetime
-    source: str
-    # Of MLflow's older way to mark versions, such as "Production". None if it has none.
-    stage: str | None
-    description: str | None
-
-    @property
-    def number(self) -> int:
-        return self.version.version
-
-    @property
-    def is_ours(self) -> bool:
-        return tags.KEY in self.tags and not self.is_copy
-
-    @property
-    def is_copy(self) -> bool:
-        """Whether it is MLflow's copy of one of our versions, with its tags and no files."""
-        return tags.KEY in self.tags and self.source.startswith("models:/")
+# The most that one request returns. They serve only to suggest a name.
+_MODELS_LISTED = 1000
 
 
 class Registry:
+    """One registered model in MLflow. Nothing is cached: each method asks the server.
+
+    Lists of versions come oldest first.
+    """
+
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection, self.name = connection, name
 
-    def version(self, number: int) -> Version:
-        return _as_version(self._get(number))
+    def model(self) -> ModelRecord:
+        """Return the registered model's record, which is empty if there is no such model."""
+        return ModelRecord(self._registered_model())
 
-    def tags_of(self, number: int) -> Mapping[str, str]:
-        found: Mapping[str, str] = self._get(number).tags
-        return found
-
-    def set_tag(self, number: int, tag: str, value: str) -> None:
-        with self.connection.client(f"tagging version {number} of {self.name}") as client:
-            client.set_model_version_tag(self.name, str(number), tag, value)
-
-    def delete_tag(self, number: int, tag: str) -> None:
-        with self.connection.client(f"tagging version {number} of {self.name}") as client:
-            client.delete_model_version_tag(self.name, str(number), tag)
-
-    def describe(self, number: int, description: str) -> None:
-        with self.connection.client(f"describing version {number} of {self.name}") as client:
-            client.update_model_version(self.name, str(number), description)
-
-    def holder(self, alias: str) -> int | None:
-        """The number of the version that has the alias."""
-        # get_model_version_by_alias reports a free alias with the code of a bad request.
-        return self.holders().get(alias)
-
-    def holders(self) -> dict[str, int]:
-        model = self._model()
-        return (
-            {alias: int(model.aliases[alias]) for alias in sorted(model.aliases)} if model else {}
+    def check_exists(self) -> None:
+        """Raise if there is no such registered model."""
+        if self.model().exists:
+            return
+        with self.connection.client("listing the registered models") as client:
+            models = client.search_registered_models(max_results=_MODELS_LISTED)
+        advice = suggestion(self.name, [model.name for model in models])
+        raise InputError(
+            f"There is no registered model {self.name!r}."
+            + (advice or " Check the name, and MLFLOW_TRACKING_URI.")
         )
 
-    def exists(self) -> bool:
-        return self._model() is not None
+    def holder(self, alias: str) -> int | None:
+        """Return the number of the version that has the alias."""
+        # get_model_version_by_alias reports a free alias with the code of a bad request.
+        return self.model().holders.get(alias)
+
+    def set_alias(self, alias: str, number: int) -> None:
+        with self.connection.client(f"moving {self.name}@{alias}") as client:
+            client.set_registered_model_alias(self.name, alias, str(number))
+
+    def read(self, number: int) -> VersionRecord:
+        """Return a version's record. Raise if there is no such version."""
+        with self.connection.client(f"reading version {number} of {self.name}") as client:
+            return VersionRecord(client.get_model_version(self.name, str(number)))
+
+    def read_all(self) -> list[VersionRecord]:
+        """Return the record of every version, whoever registered it."""
+        # A filter cannot quote every name, so a wildcard stands for each unusual character.
+        pattern = re.sub(r"[^A-Za-z0-9 .-]", "_", self.name)
+        return self._search(f"name LIKE '{pattern}'")
+
+    def version(self, number: int) -> Version:
+        return self.read(number).version
 
     def has(self, number: int) -> bool:
         with self.connection.client(f"reading version {number} of {self.name}") as client:
@@ -94,76 +79,62 @@ class Registry:
                 return False
         return True
 
-    def listing(self) -> list[VersionRecord]:
-        """Every version, whoever made it, oldest first."""
-        # A filter cannot quote every name, so a wildcard stands for each unusual character.
-        pattern = re.sub(r"[^A-Za-z0-9 .-]", "_", self.name)
-        return list(map(_as_listed, self._search(f"name LIKE '{pattern}'")))
+    def with_key(self, key: str) -> list[Version]:
+        return self._versions(read_tags.has_key(key))
 
-    def delete(self, number: int) -> None:
-        with self.connection.client(f"deleting version {number} of {self.name}") as client:
-            client.delete_model_version(self.name, str(number))
+    def with_any_key(self) -> list[Version]:
+        return self._versions(read_tags.HAS_ANY_KEY)
 
-    def check_exists(self) -> None:
-        if self.exists():
-            return
-        with self.connection.client("listing the registered models") as client:
-            names = [model.name for model in client.search_registered_models(max_results=1000)]
-        raise InputError(
-            f"There is no registered model {self.name!r}."
-            + (suggestion(self.name, names) or " Check the name, and MLFLOW_TRACKING_URI.")
-        )
+    def with_build(self, build: str | None) -> list[Version]:
+        return self._versions(read_tags.has_build(build)) if build else []
 
-    def set_alias(self, alias: str, number: int) -> None:
-        with self.connection.client(f"moving {self.name}@{alias}") as client:
-            client.set_registered_model_alias(self.name, alias, str(number))
-
-    def model_tags(self) -> Mapping[str, str]:
-        model = self._model()
-        return model.tags if model else {}
-
-    def set_model_tag(self, tag: str, value: str) -> None:
-        with self.connection.client(f"tagging {self.name}") as client:
-            client.set_registered_model_tag(self.name, tag, value)
-
-    def delete_model_tag(self, tag: str) -> None:
-        with self.connection.client(f"tagging {self.name}") as client:
-            client.delete_registered_model_tag(self.name, tag)
-
-    def with_tag(self, tag: str, value: str | None = None) -> list[Version]:
-        """The versions whose tag has this value, or any, oldest first."""
-        return list(map(_as_version, self._tagged(tag, value)))
+    def all_with_mark(self, mark: str) -> list[Version]:
+        return self._versions(read_tags.has_mark(mark))
 
     def with_mark(self, marks: Sequence[str]) -> Version | None:
-        """The version that is known to be the result for one of these marks."""
+        """Return the version that is known to be the result for one of these marks."""
         for mark in marks:
-            if found := self.with_tag(tags.mark(mark)):
+            if found := self.all_with_mark(mark):
                 return found[-1]
         return None
 
-    def remember(self, version: Version, marks: Sequence[str]) -> None:
-        """Make this the one version that has these marks."""
-        for tag in _mark_tags(marks):
-            numbers = {marked.version for marked in self.with_tag(tag)}
-            if version.version not in numbers:
-                self.set_tag(version.version, tag, "true")
-            for other in numbers - {version.version}:  # a forced run has found another result
-                self.delete_tag(other, tag)
+    def rolled_back_from(self, alias: str) -> list[Version]:
+        return self._versions(read_tags.was_rolled_back(alias))
+
+    def pruned(self, number: int) -> PrunedRecord | None:
+        """Return what is kept of a version, if prune has deleted it."""
+        record = next((each for each in self.model().pruned if each.version == number), None)
+        return record if record and not self.has(number) else None
+
+    def find_pruned(self, marks: Sequence[str], key: str | None) -> PrunedRecord | None:
+        """Return the pruned version that has one of these marks, or was the last with this key."""
+        for record in reversed(self.model().pruned):
+            is_same = not set(marks).isdisjoint(record.marks)
+            if not is_same and key and record.key == key:
+                is_same = not self.with_key(key)
+            if is_same and not self.has(record.version):
+                return record
+        return None
 
     def version_of(self, average: UploadedAverage) -> Version | None:
-        """The version of an upload's build, which may have come from another run's upload."""
-        return next(map(_as_version, self._of_build(average.key, average.build.id)), None)
+        """Return the version of an upload's build, which another run may have uploaded too."""
+        records = self._of_build(average.key, average.build.id)
+        return records[0].version if records else None
+
+    def uses(self, average: UploadedAverage) -> bool:
+        """Whether a version has this upload's files."""
+        return any(version.run_id == average.run_id for version in self.with_key(average.key))
 
     def create(
-        self, average: UploadedAverage, evaluation: Evaluation | None, description: str
+        self, average: UploadedAverage, first_tags: dict[str, str], description: str
     ) -> Version:
-        """Register an uploaded result. Of several versions of its build, the lowest stays."""
+        """Register an uploaded result. If its build now has several versions, return the oldest."""
         name, doing = self.name, f"registering a version of {self.name}"
         with self.connection.client(doing) as client:
             location = client.get_logged_model(average.model_id).artifact_location
-        if self._model() is None:
+        if self._registered_model() is None:
             self.connection.create(
-                doing, lambda client: client.create_registered_model(name), self._model
+                doing, lambda client: client.create_registered_model(name), self._registered_model
             )
         self.connection.create(
             doing,
@@ -171,55 +142,68 @@ class Registry:
                 name,
                 location,
                 run_id=average.run_id,
-                tags=_first_tags(average, evaluation),
+                tags=first_tags,
                 description=description,
                 model_id=average.model_id,
             ),
             lambda: self.version_of(average),
         )
-        kept = self._of_build(average.key, average.build.id)[0]
-        return _as_version(kept, created=kept.source == location)
+        oldest = self._of_build(average.key, average.build.id)[0]
+        return dataclasses.replace(oldest.version, created=oldest.source == location)
+
+    def describe(self, number: int, description: str) -> None:
+        with self.connection.client(f"describing version {number} of {self.name}") as client:
+            client.update_model_version(self.name, str(number), description)
+
+    def delete(self, number: int) -> None:
+        with self.connection.client(f"deleting version {number} of {self.name}") as client:
+            client.delete_model_version(self.name, str(number))
 
     def is_settled(self, version: Version, marks: Sequence[str]) -> bool:
-        """Whether `remove_copies` and `remember` would find nothing to do."""
-        has_marks = all(self.with_tag(tag) == [version] for tag in _mark_tags(marks))
-        return has_marks and not self._copies_of(version)
+        """Whether the version alone has these marks, and has no duplicates."""
+        has_marks = all(self.all_with_mark(mark) == [version] for mark in dict.fromkeys(marks))
+        return has_marks and not self._duplicates_of(version)
 
-    def _copies_of(self, version: Version) -> list[ModelVersion]:
-        """The later versions of a version's build, but none that a person made with its tags."""
-        marks = self.tags_of(version.version)
-        later = self._of_build(marks[tags.KEY], marks.get(tags.BUILD))[1:]
-        return [found for found in later if self._is_from_our_upload(found)]
-
-    def _is_from_our_upload(self, found: ModelVersion) -> bool:
-        if _as_listed(found).is_copy or not found.run_id:
-            return False
-        run = find_run(self.connection, found.run_id)
-        return run is not None and tags.SCHEMA in run.data.tags
-
-    def remove_copies(self, version: Version) -> None:
+    def remove_duplicates(self, version: Version) -> None:
         """Delete what a retried request or a race registered again, unless it has an alias."""
-        copies = self._copies_of(version)
+        duplicates = self._duplicates_of(version)
         doing = f"removing a repeated version of {self.name}"
         with best_effort(), self.connection.client(doing) as client:
-            for copy in copies:
+            for number in map(str, duplicates):
                 try:
-                    if not client.get_model_version(self.name, copy.version).aliases:
-                        client.delete_model_version(self.name, copy.version)
+                    if not client.get_model_version(self.name, number).aliases:
+                        client.delete_model_version(self.name, number)
                 except MlflowException as error:
                     if not is_missing(error):
                         raise
 
-    def uses(self, average: UploadedAverage) -> bool:
-        """Whether a version has this upload's files."""
-        versions = self._tagged(tags.KEY, average.key)
-        return any(version.run_id == average.run_id for version in versions)
+    def _duplicates_of(self, version: Version) -> list[int]:
+        """Return the later versions of a version's build that avgtasks itself registered."""
+        record = self.read(version.version)
+        later = self._of_build(record.key, record.build)[1:] if record.key else []
+        return [other.number for other in later if self._is_from_our_upload(other)]
 
-    def _get(self, number: int) -> ModelVersion:
-        with self.connection.client(f"reading version {number} of {self.name}") as client:
-            return client.get_model_version(self.name, str(number))
+    def _is_from_our_upload(self, record: VersionRecord) -> bool:
+        # Anyone can copy a version's tags, so its run has to be ours too.
+        if record.is_copy or not record.version.run_id:
+            return False
+        run = find_run(self.connection, record.version.run_id)
+        return run is not None and tags.SCHEMA in run.data.tags
 
-    def _model(self) -> RegisteredModel | None:
+    def _of_build(self, key: str, build: str | None) -> list[VersionRecord]:
+        return [each for each in self._search(read_tags.has_key(key)) if each.build == build]
+
+    def _versions(self, condition: str) -> list[Version]:
+        return [record.version for record in self._search(condition)]
+
+    def _search(self, condition: str) -> list[VersionRecord]:
+        # A filter cannot quote every name, so the name is compared here.
+        with self.connection.client(f"searching the versions of {self.name}") as client:
+            found = every_page(client.search_model_versions, condition)
+            records = [VersionRecord(version) for version in found if version.name == self.name]
+        return sorted(records, key=lambda record: record.number)
+
+    def _registered_model(self) -> RegisteredModel | None:
         with self.connection.client(f"reading the registered model {self.name}") as client:
             try:
                 return client.get_registered_model(self.name)
@@ -227,63 +211,3 @@ class Registry:
                 if not is_missing(error):
                     raise
                 return None
-
-    def _of_build(self, key: str, build: str | None) -> list[ModelVersion]:
-        return [
-            found for found in self._tagged(tags.KEY, key) if found.tags.get(tags.BUILD) == build
-        ]
-
-    def _tagged(self, tag: str, value: str | None) -> list[ModelVersion]:
-        condition = "LIKE '%'" if value is None else f"= '{value}'"
-        return self._search(f"tags.`{tag}` {condition}")
-
-    def _search(self, condition: str) -> list[ModelVersion]:
-        # A filter cannot quote every name, so the name is compared here.
-        with self.connection.client(f"searching the versions of {self.name}") as client:
-            found = every_page(client.search_model_versions, condition)
-            ours = [version for version in found if version.name == self.name]
-        return sorted(ours, key=lambda version: int(version.version))
-
-
-def _as_version(found: ModelVersion, created: bool = False) -> Version:
-    return Version(found.name, int(found.version), created, found.run_id or None)
-
-
-def _as_listed(found: ModelVersion) -> VersionRecord:
-    created = datetime.fromtimestamp(found.creation_timestamp // 1000, UTC)
-    stage = None if found.current_stage in ("None", "Archived") else found.current_stage
-    source, description = str(found.source), found.description
-    return VersionRecord(_as_version(found), found.tags, created, source, stage, description)
-
-
-def _mark_tags(marks: Sequence[str]) -> dict[str, str]:
-    return dict.fromkeys(map(tags.mark, marks), "true")
-
-
-def _first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict[str, str]:
-    used = average.selection.used
-    inputs = json.dumps([{"uri": r.uri, "digest": r.digest, "weight": r.weight} for r in used])
-    first = {
-        tags.SCHEMA: str(tags.CURRENT_SCHEMA),
-        tags.KEY: average.key,
-        tags.FLAVOR: average.build.flavor,
-        tags.VERIFIED: "true" if all(ref.verified for ref in used) else "unverified",
-        tags.INPUTS: inputs if len(inputs) <= TAG_CHARACTERS else f"see {tags.LINEAGE_FILE}",
-    }
-    if base := average.selection.base:
-        first[tags.BASE] = json.dumps({"uri": base.uri, "digest": base.digest})
-        if not base.verified:
-            first[tags.VERIFIED] = "unverified"
-    if average.build.id and average.build.weights:
-        first |= {tags.BUILD: average.build.id, tags.WEIGHTS: average.build.weights}
-    if evaluation:
-        first[tags.SCORES] = scores_tag(evaluation)
-    return first | _mark_tags(average.marks)
-
-
-def scores_tag(evaluation: Evaluation) -> str:
-    """As many of the scores as a tag holds. The run has them all."""
-    scores = evaluation.metrics
-    while len(text := json.dumps(scores)) > TAG_CHARACTERS:
-        scores.popitem()
-    return text

@@ -8,7 +8,7 @@ from support.team import GATED
 
 from avgtasks.pipeline.session import Session
 from avgtasks.reports.history import timeline_of
-from avgtasks.tracking import history
+from avgtasks.tracking.history import ModelHistory
 from avgtasks.tracking.registry import Registry
 
 
@@ -45,7 +45,7 @@ def test_promotions_a_loser_and_a_rollback(team, cli):
     assert f"{team.name}@champion is version 1, since" in text
     assert "champion is version 1" in Path("pictures/champion.svg").read_text()
     with Session() as session:
-        past = history.read(Registry(session.connection, team.name), session.artifacts)
+        past = ModelHistory.read(Registry(session.connection, team.name))
     line = timeline_of(past, "champion")
     assert [point.version for point in line.holder] == [1, 1, 3, 1]
     assert all(math.isclose(p.score, losses[p.version - 1], rel_tol=1e-5) for p in line.holder)
@@ -55,7 +55,7 @@ def test_promotions_a_loser_and_a_rollback(team, cli):
     cli("prune", team.name, "--keep", 0, "--yes")
     assert (team.versions(), shown(cli, team)["reasons"]) == ([1, 4], before)
     with Session() as session:
-        past = history.read(Registry(session.connection, team.name), session.artifacts)
+        past = ModelHistory.read(Registry(session.connection, team.name))
     assert timeline_of(past, "champion").promotions == line.promotions
 
     team.client.set_registered_model_alias(team.name, "champion", "4")

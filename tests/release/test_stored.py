@@ -1,23 +1,16 @@
-"""What a release stored must open in every later one."""
+"""What a release stored must open in every later one. Use only the public surface here."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from avgtasks import InputError, Recipe, load_weights
-from avgtasks.pipeline.session import Session
-from avgtasks.records import Version
-from avgtasks.tracking import lineage
+from avgtasks import Recipe, load_weights
 
 RELEASES = sorted(Path(__file__).parent.glob("schema-*"))
-
-
-def lineage_of_version_1(team):
-    with Session() as session:
-        return lineage.read(session.artifacts, Version(team.name, 1, False, None))
 
 
 def train(team, file):
@@ -42,10 +35,14 @@ def restore(team, folder):
     return train(team, folder / "checkpoints.json")
 
 
-def run_stored_recipe(team, cli, folder, run_id, *flags):
+def stored_recipe(team, folder, run_id):
     text = (folder / "recipe.yaml").read_text().replace("RUN_ID", run_id).replace("NAME", team.name)
     (team.folder / "recipe.yaml").write_text(text)
-    return json.loads(cli("run", team.folder / "recipe.yaml", "--json", *flags).out)
+    return team.folder / "recipe.yaml"
+
+
+def run_stored_recipe(team, cli, folder, run_id, *flags):
+    return json.loads(cli("run", stored_recipe(team, folder, run_id), "--json", *flags).out)
 
 
 @pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
@@ -54,17 +51,29 @@ def test_a_stored_recipe_finds_its_stored_version_and_verdict(team, cli, folder)
     outcome = run_stored_recipe(team, cli, folder, run_id)
     assert (outcome["version"], outcome["reason"][:11]) == (1, "Nothing new")
 
-    average = lineage_of_version_1(team)
     document = json.loads((folder / "model/avgtasks.json").read_text())
     assert (
         Recipe.model_validate(document["recipe"]).promote
         == Recipe.from_yaml(team.folder / "recipe.yaml").promote
     )
-    assert len(average.trials) == len(document["average"]["trials"]) > 0
-    expected = sum(
-        ref.weight * team.states[run_id][ref.step]["last.bias"]
-        for ref in average.selection.checkpoints
-    )
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_a_stored_lineage_gives_the_candidates_and_the_inputs(team, cli, folder):
+    run_id = restore(team, folder)
+    # A promotion describes the version with a report that is made from its lineage file.
+    team.client.delete_registered_model_alias(team.name, "champion")
+    cli("promote", stored_recipe(team, folder, run_id), "--version", 1)
+    report = team.version(1).description
+    trials = json.loads((folder / "model/avgtasks.json").read_text())["average"]["trials"]
+    assert int(re.search(r"The search tried (\d+) candidates", report)[1]) == len(trials) > 0
+    steps = dict(re.findall(r"^  (epoch_\d) +(\d) ", report.split("**Candidates")[0], re.M))
+
+    # `history` reads that file too, for a version with more inputs than a tag holds.
+    team.client.set_model_version_tag(team.name, "1", "avgtasks.inputs", "see avgtasks.json")
+    (version,) = json.loads(cli("history", team.name, "--json").out)["versions"]
+    weights = {int(steps[Path(each["uri"]).stem]): each["weight"] for each in version["inputs"]}
+    expected = sum(w * team.states[run_id][step]["last.bias"] for step, w in weights.items())
     torch.testing.assert_close(load_weights(f"models:/{team.name}@champion")["last.bias"], expected)
 
 
@@ -113,8 +122,8 @@ def test_a_copy_that_the_first_release_promoted_can_be_rolled_back(team, cli):
     assert (cli("rollback", team.name).status, team.holder()) == (0, 1)
 
 
-def test_a_version_from_a_later_schema_asks_for_an_upgrade(team):
-    restore(team, RELEASES[0])
+def test_a_version_from_a_later_schema_asks_for_an_upgrade(team, cli):
+    run_id = restore(team, RELEASES[0])
     Path("model/avgtasks.json").write_text('{"schema": 999}')
-    with pytest.raises(InputError, match="Upgrade"):
-        lineage_of_version_1(team)
+    done = cli("promote", stored_recipe(team, RELEASES[0], run_id), "--version", 1)
+    assert (done.status, "Upgrade" in done.err) == (2, True)

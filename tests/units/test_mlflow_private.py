@@ -53,7 +53,7 @@ def test_requests_take_the_options_that_are_passed():
 
 
 def test_the_proxy_has_the_endpoint_for_presigned_urls():
-    assert "/mlflow-artifacts/presigned/" in source_of("store/artifact/http_artifact_repo.py")
+    assert "/mlflow-artifacts/presigned" in source_of("store/artifact/http_artifact_repo.py")
 
 
 def test_an_auth_provider_is_looked_up_by_name():

@@ -29,7 +29,6 @@ from avgtasks.records import (
     Version,
 )
 from avgtasks.storage.failures import NoAccessError
-from avgtasks.tracking import pruned
 from avgtasks.tracking.registry import Registry
 
 # The level of the interval in a report, where the gate itself asks for none.
@@ -42,7 +41,7 @@ def evaluate(
     """Score the result, its best input and the alias's holder with the gate's evaluator."""
     if isinstance(average, RegisteredAverage):
         registry = Registry(session.connection, average.version.name)
-        if record := pruned.record_of(registry, average.version.version):
+        if record := registry.pruned(average.version.version):
             return record.as_evaluation()
     code = session.code_hash(config.code, config.scoring_parts)
     with session.downloading():

@@ -23,7 +23,6 @@ from avgtasks.pipeline.evaluate.context import EvaluationContext
 from avgtasks.pipeline.evaluate.scorers import GateScorer
 from avgtasks.records import Version
 from avgtasks.storage.failures import NoAccessError
-from avgtasks.tracking import tags
 from avgtasks.tracking.flavors import transformers
 from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS
 from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export
@@ -55,8 +54,9 @@ class VersionMatcher:
 
     def compare(self, version: Version) -> tuple[bool, ScoreResult | None]:
         """Return whether a version matches the export, and its own scores if it was scored."""
+        registry = self._context.registry
         # The first release's exports took fewer kinds of input. That alone makes no new version.
-        strict = self._forced or tags.BUILD in self._context.registry.tags_of(version.version)
+        strict = self._forced or not registry.read(version.version).is_from_first_release
         try:
             if not self._behaves_alike(version, strict):
                 return False, None

@@ -18,7 +18,6 @@ from avgtasks.pipeline.evaluate.context import EvaluationContext
 from avgtasks.pipeline.evaluate.existing_version import VersionMatcher
 from avgtasks.pipeline.evaluate.scorers import GateScorer
 from avgtasks.records import Build, ScratchAverage, Version
-from avgtasks.tracking import tags
 from avgtasks.tracking.flavors.common import PICKLE, PT2
 from avgtasks.tracking.flavors.export import Export, Exporter
 from avgtasks.utils.progress import status
@@ -62,7 +61,7 @@ def prepare(
     exporter = Exporter(
         path, template, config.model_spec, context.loader, context.code, session.scratch
     )
-    earlier = registry.with_tag(tags.KEY, average.key)
+    earlier = registry.with_key(average.key)
     attempts = _ExportAttempts(exporter, scorer, has_example=bool(config.model.example))
     export, result = attempts.best_export()
     calls = attempts.recorder.calls

@@ -27,7 +27,7 @@ from avgtasks.records import Version
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.input_format import may_describe_a_model, plan_with_weights
 from avgtasks.settings.options import Options
-from avgtasks.tracking import lineage, tags, verdicts
+from avgtasks.tracking import lineage
 from avgtasks.tracking.flavors.common import PICKLE, PT2
 from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export
 
@@ -116,7 +116,7 @@ class ModelScorer:
         Raises for the alias's holder if nothing shows that its weights belong in that model.
         """
         config, registry, number = self._config, self._context.registry, version.version
-        latest = verdicts.latest_scored(registry, number)
+        latest = registry.read(number).latest_scored()
         todays = identity.of_model_section(identity.model_section(config.model))
         if latest:
             todays_code = self._session.code_hash(config.code, config.model_parts)
@@ -126,7 +126,7 @@ class ModelScorer:
             is_recorded = section is not None and identity.of_model_section(section) == todays
         if is_recorded:
             return "its recorded model section is the recipe's"
-        recorded = verdicts.stored_scores(registry, number)
+        recorded = registry.read(number).scores
         if gate.same_scores(scores.metrics, recorded):
             return "that gives the scores on its record"
         if not is_holder:
@@ -191,7 +191,7 @@ class CommandScorer:
         scores, basis = self._run(plan, version.uri), f"the command, given {form}{evidence}"
         if doubt is None:
             return ScoreResult(scores, basis)
-        recorded = verdicts.stored_scores(self._context.registry, version.version)
+        recorded = self._context.registry.read(version.version).scores
         if gate.same_scores(scores.metrics, recorded):
             return ScoreResult(scores, f"{basis}; that gives the scores on its record")
         raise InputError(
@@ -231,7 +231,7 @@ class CommandScorer:
     @functools.cached_property
     def _latest_input(self) -> Checkpoint | None:
         """An input of one of the latest versions, for a version whose own inputs are gone."""
-        latest = self._context.registry.with_tag(tags.KEY)[::-1][:_VERSIONS_SEARCHED]
+        latest = self._context.registry.with_any_key()[::-1][:_VERSIONS_SEARCHED]
         return next(filter(None, map(self._input_of, latest)), None)
 
     def _input_of(self, version: Version) -> Checkpoint | None:

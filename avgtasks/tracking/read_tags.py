@@ -1,0 +1,314 @@
+"""Reading the tags of a registered model and its versions into records. `write_tags` writes them.
+
+docs/lineage.md describes the tags. Only this module knows the ways in which they may be incomplete:
+
+- The first release (0.1) kept no history. It has a standing verdict for each alias, without a time
+  or scores, and it noted a rollback only in a tag. Its versions have no build.
+- A run that was killed may have written a standing verdict or a rollback's tag, and no event.
+- MLflow's copy of a version has the original's tags, with a past that is not its own.
+
+A tag is parsed only when it is asked for, so a damaged one breaks only what needs it.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, Literal
+
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+from pydantic import TypeAdapter
+
+from avgtasks.records import Evaluation, RegisteredAverage, Selection, Version
+from avgtasks.tracking.tags import RegistryTag as Tag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """One event in a version's history, as it is stored. docs/lineage.md describes the fields."""
+
+    event: Literal["verdict", "override", "confirmed", "rollback"] = "verdict"
+    time: str | None = field(default=None, compare=False)
+    alias: str | None = None
+    promoted: bool
+    reason: str
+    final: bool = True
+    holder: int | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    device: str | None = None
+    settings: str | None = None
+    code: str | None = None
+    model: str | None = None
+    model_code: str | None = None
+
+    @classmethod
+    def of_rollback(cls, version: Version, alias: str, new_holder: int) -> "Event":
+        subject = f"Version {version.version} of {version.name}"
+        reason = f"{subject} was rolled back: {alias} is version {new_holder} again."
+        return cls(event="rollback", alias=alias, promoted=False, reason=reason, holder=new_holder)
+
+    @property
+    def is_rollback(self) -> bool:
+        return self.event == "rollback"
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), ensure_ascii=False)
+
+
+_EVENT = TypeAdapter(Event)
+
+
+@dataclass(frozen=True)
+class DatedEvent:
+    """An event with what is needed to put it in order among those of other versions."""
+
+    version: int
+    # If the event has no time of its own, this is when the version was registered.
+    time: datetime
+    stored: Event
+    # The version that got the alias through this event, if the alias moved.
+    moved_to: int | None
+
+    @property
+    def has_own_time(self) -> bool:
+        return self.stored.time is not None
+
+
+def _dated(number: int, created: datetime, events: Iterable[Event]) -> list[DatedEvent]:
+    dated: list[DatedEvent] = []
+    for event in events:
+        moved_to = None
+        if event.is_rollback:
+            moved_to = event.holder
+        elif event.promoted and event.event != "confirmed":
+            has_moved_before = any(e.moved_to and e.stored.alias == event.alias for e in dated)
+            is_holder_judged_again = event.holder == number and has_moved_before
+            moved_to = None if is_holder_judged_again else number
+        time = datetime.fromisoformat(event.time) if event.time else created
+        dated.append(DatedEvent(number, time, event, moved_to))
+    return dated
+
+
+def _suffixes(tags: Iterable[str], prefix: str) -> list[str]:
+    """Return what follows a prefix in each tag that has it, in alphabetical order."""
+    return [tag.removeprefix(prefix) for tag in sorted(tags) if tag.startswith(prefix)]
+
+
+class VersionRecord:
+    """What the registry holds on one version, whoever registered it."""
+
+    def __init__(self, found: ModelVersion) -> None:
+        self._tags: Mapping[str, str] = found.tags
+        self.number = int(found.version)
+        self.version = Version(found.name, self.number, False, found.run_id or None)
+        self.created = datetime.fromtimestamp(found.creation_timestamp // 1000, UTC)
+        self.source = str(found.source)
+        self.description: str | None = found.description
+        # Stages, such as "Production", are MLflow's older way to mark versions.
+        is_staged = found.current_stage not in ("None", "Archived")
+        self.stage: str | None = found.current_stage if is_staged else None
+
+        self.key = self._tags.get(Tag.KEY)
+        self.build = self._tags.get(Tag.BUILD)
+        self.weights_hash = self._tags.get(Tag.WEIGHTS)
+        self.flavor = self._tags.get(Tag.FLAVOR)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is MLflow's copy of one of our versions, with its tags and no files."""
+        return self.key is not None and self.source.startswith("models:/")
+
+    @property
+    def is_ours(self) -> bool:
+        return self.key is not None and not self.is_copy
+
+    @property
+    def is_from_first_release(self) -> bool:
+        return self.key is not None and self.build is None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The latest scores."""
+        return dict(json.loads(self._tags.get(Tag.SCORES, "{}")))
+
+    @property
+    def inputs(self) -> list[dict[str, Any]] | None:
+        """Each input's `uri`, `digest` and `weight`, or None if only the lineage file has them."""
+        text = self._tags.get(Tag.INPUTS, "[]")
+        return list(json.loads(text)) if text.startswith("[") else None
+
+    @property
+    def base(self) -> dict[str, Any] | None:
+        """The `uri` and `digest` of a merge's base."""
+        return dict(json.loads(self._tags[Tag.BASE])) if Tag.BASE in self._tags else None
+
+    @property
+    def marks(self) -> list[str]:
+        return _suffixes(self._tags, Tag.MARK)
+
+    @property
+    def key_in_place_of_marks(self) -> str | None:
+        """The key, if the version has only the first release's marks, which no run now computes."""
+        has_met_a_later_release = any(event.code for event in self.own_events)
+        return self.key if self.is_from_first_release and not has_met_a_later_release else None
+
+    @property
+    def promoted_to(self) -> list[str]:
+        """The aliases that avgtasks has ever given to it."""
+        return _suffixes(self._tags, Tag.PREVIOUS)
+
+    @property
+    def rolled_back_from(self) -> list[str]:
+        """The aliases that a rollback took from it, and that it has not won again."""
+        return _suffixes(self._tags, Tag.ROLLED_BACK)
+
+    def predecessor(self, alias: str) -> int | None:
+        """Return the version that this one replaced when it last won the alias."""
+        previous = self._tags.get(Tag.PREVIOUS + alias, "")
+        if not previous.isdigit():
+            return None
+        # A copy brings along the original's predecessor, whose number may be another model's.
+        has_won_here = any(event.promoted and event.alias == alias for event in self.own_events)
+        return int(previous) if has_won_here or not self.is_copy else None
+
+    @cached_property
+    def appended_events(self) -> tuple[Event, ...]:
+        """The events that have a history tag, oldest first."""
+        positions = sorted(_suffixes(self._tags, Tag.HISTORY), key=int)
+        texts = (self._tags[Tag.HISTORY + position] for position in positions)
+        return tuple(_EVENT.validate_python(json.loads(text)) for text in texts)
+
+    @cached_property
+    def unappended_events(self) -> tuple[Event, ...]:
+        """The standing verdicts that have no history tag."""
+        # Compared as text, so that the time counts and a score of NaN equals itself.
+        appended = {event.to_json() for event in self.appended_events}
+        standing = map(self.standing_verdict, [None, *_suffixes(self._tags, Tag.VERDICT_FOR)])
+        return tuple(event for event in standing if event and event.to_json() not in appended)
+
+    @property
+    def events(self) -> tuple[Event, ...]:
+        """Every event in the tags, oldest first. A copy has those of its original too."""
+        return self.appended_events + self.unappended_events
+
+    @property
+    def own_events(self) -> list[Event]:
+        """All that has happened to this very version, oldest first."""
+        events = list(self.events)
+        if self.is_copy:
+            return list(filter(self._came_after_the_copy, events))
+        for alias in self.rolled_back_from:
+            if not any(event.is_rollback and event.alias == alias for event in events):
+                new_holder = int(self._tags[Tag.ROLLED_BACK + alias])
+                events.append(Event.of_rollback(self.version, alias, new_holder))
+        return events
+
+    def _came_after_the_copy(self, event: Event) -> bool:
+        if event.time and (time := datetime.fromisoformat(event.time)) != self.created:
+            return time > self.created
+        # Times are in whole seconds, and the first release kept none.
+        return event.reason.startswith(f"Version {self.number} of {self.version.name} ")
+
+    @property
+    def dated_events(self) -> list[DatedEvent]:
+        return _dated(self.number, self.created, self.own_events)
+
+    @property
+    def has_final_verdict(self) -> bool:
+        return any(event.final for event in self.own_events)
+
+    def standing_verdict(self, alias: str | None) -> Event | None:
+        """Return why the version won the alias that it holds, or else its latest verdict."""
+        text = self._tags.get(Tag.verdict(alias))
+        return _EVENT.validate_python(json.loads(text) | {"alias": alias}) if text else None
+
+    def latest_verdict(self, alias: str | None) -> Event | None:
+        verdicts = [e for e in self.events if e.alias == alias and not e.is_rollback]
+        return verdicts[-1] if verdicts else None
+
+    def latest_scored(self) -> Event | None:
+        """Return the latest event that says which model the version was scored as."""
+        return next((event for event in reversed(self.events) if event.model), None)
+
+    def scores_at(self, event: Event) -> dict[str, float]:
+        """Return the scores of one of its events. The first release kept only the latest."""
+        is_from_first_release = event.time is None and event.event == "verdict"
+        return self.scores if is_from_first_release else event.scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrunedRecord:
+    """What a registered model keeps of a pruned version, so that its result is not made again."""
+
+    version: int
+    created: str
+    run_id: str | None = None
+    scores: dict[str, float]
+    # The events by which it won or lost an alias, which the model's history needs.
+    moves: tuple[Event, ...]
+    # The newest comes last.
+    marks: tuple[str, ...] = ()
+    # A version from the first release is found by its key, until a run has added its marks. The
+    # key then goes, since it does not cover the model's code and would hide a corrected factory.
+    key: str | None = None
+
+    @property
+    def dated_events(self) -> list[DatedEvent]:
+        return _dated(self.version, datetime.fromisoformat(self.created), self.moves)
+
+    def as_average(self, name: str, marks: tuple[str, ...]) -> RegisteredAverage:
+        """Return a stand-in for the result, which the later stages hand on untouched."""
+        version = Version(name, self.version, False, None)
+        return RegisteredAverage(
+            key=self.key or "", selection=Selection(), best_input=None, marks=marks, version=version
+        )
+
+    def as_evaluation(self) -> Evaluation:
+        return Evaluation(self.scores, None)
+
+
+PRUNED_RECORD = TypeAdapter(PrunedRecord)
+
+
+class ModelRecord:
+    """What the registry holds on a registered model itself. It outlives the model's versions."""
+
+    def __init__(self, found: RegisteredModel | None) -> None:
+        self.exists = found is not None
+        self._tags: Mapping[str, str] = found.tags if found else {}
+        aliases = found.aliases if found else {}
+        # The number of the version that has each alias.
+        self.holders: dict[str, int] = {alias: int(aliases[alias]) for alias in sorted(aliases)}
+
+    @cached_property
+    def pruned(self) -> list[PrunedRecord]:
+        """The pruned versions, oldest first. One may still exist, if prune was interrupted."""
+        texts = [text for tag, text in self._tags.items() if tag.startswith(Tag.PRUNED)]
+        records = [PRUNED_RECORD.validate_python(json.loads(text)) for text in texts]
+        return sorted(records, key=lambda record: record.version)
+
+    def held_back_as(self, alias: str, weights_hash: str) -> str | None:
+        """Return the number under which these weights were rolled back from the alias, if any."""
+        return self._tags.get(Tag.held_back(alias, weights_hash))
+
+
+# Filters for MLflow's search of versions.
+HAS_ANY_KEY = f"tags.`{Tag.KEY}` LIKE '%'"
+
+
+def has_key(key: str) -> str:
+    return f"tags.`{Tag.KEY}` = '{key}'"
+
+
+def has_build(build: str) -> str:
+    return f"tags.`{Tag.BUILD}` = '{build}'"
+
+
+def has_mark(mark: str) -> str:
+    return f"tags.`{Tag.MARK}{mark}` LIKE '%'"
+
+
+def was_rolled_back(alias: str) -> str:
+    return f"tags.`{Tag.ROLLED_BACK}{alias}` LIKE '%'"

@@ -1,0 +1,190 @@
+"""Writing the tags of a registered model and its versions. `read_tags` reads them.
+
+Hold the model's lock. Later releases must read these tags, so their names and JSON never change.
+"""
+
+import dataclasses
+import itertools
+import json
+import textwrap
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+from avgtasks.records import Evaluation, UploadedAverage, Version
+from avgtasks.tracking import tags
+from avgtasks.tracking.read_tags import PRUNED_RECORD, Event, PrunedRecord, VersionRecord
+from avgtasks.tracking.registry import Registry
+from avgtasks.tracking.tags import RegistryTag as Tag
+
+# The longest value that every one of MLflow's databases takes for a tag.
+_TAG_CHARACTERS = 5000
+# These limits keep an event, and a pruned version's record, within one tag.
+_REASON_CHARACTERS = 2500
+_PRUNED_REASON_CHARACTERS = 300
+_PRUNED_MOVES = 6
+_PRUNED_MARKS = 60
+
+
+def first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict[str, str]:
+    """Return the tags with which a new version is created."""
+    used, base, build = average.selection.used, average.selection.base, average.build
+    inputs = json.dumps([{"uri": r.uri, "digest": r.digest, "weight": r.weight} for r in used])
+    is_verified = all(ref.verified for ref in used) and (base is None or base.verified)
+    first = {
+        tags.SCHEMA: str(tags.CURRENT_SCHEMA),
+        Tag.KEY: average.key,
+        Tag.FLAVOR: build.flavor,
+        Tag.VERIFIED: "true" if is_verified else "unverified",
+        Tag.INPUTS: inputs if len(inputs) <= _TAG_CHARACTERS else f"see {tags.LINEAGE_FILE}",
+    }
+    if base:
+        first[Tag.BASE] = json.dumps({"uri": base.uri, "digest": base.digest})
+    if build.id and build.weights:
+        first |= {Tag.BUILD: build.id, Tag.WEIGHTS: build.weights}
+    if evaluation:
+        first[Tag.SCORES] = _scores_json(evaluation)
+    return first | {Tag.MARK + mark: "true" for mark in average.marks}
+
+
+def _scores_json(evaluation: Evaluation) -> str:
+    """Return as many of the scores as a tag holds. The version's run has them all."""
+    scores = evaluation.metrics
+    while len(text := json.dumps(scores)) > _TAG_CHARACTERS:
+        scores.popitem()
+    return text
+
+
+def assign_marks(registry: Registry, version: Version, marks: Sequence[str]) -> None:
+    """Make this the one version that has these marks."""
+    for mark in dict.fromkeys(marks):
+        numbers = {marked.version for marked in registry.all_with_mark(mark)}
+        if version.version not in numbers:
+            _set(registry, version.version, Tag.MARK + mark, "true")
+        for other in numbers - {version.version}:  # a forced run has found another result
+            _delete(registry, other, Tag.MARK + mark)
+
+
+def append_event(
+    registry: Registry,
+    number: int,
+    event: Event,
+    evaluation: Evaluation | None = None,
+    stands: bool = False,
+) -> None:
+    """Add an event to a version's history, and keep `evaluation` as its latest scores.
+
+    With `stands`, the event also becomes the version's standing verdict.
+    """
+    record = registry.read(number)
+    positions = itertools.count(len(record.appended_events) + 1)
+
+    def append(event: Event) -> None:
+        _set(registry, number, f"{Tag.HISTORY}{next(positions):04}", event.to_json())
+
+    # First save the standing verdicts that are not in the history, as one may be replaced below.
+    for earlier in record.unappended_events:
+        append(earlier)
+    if evaluation:
+        _set(registry, number, Tag.SCORES, _scores_json(evaluation))
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    event = dataclasses.replace(event, time=now, reason=event.reason[:_REASON_CHARACTERS])
+    is_repeated = record.events[-1:] == (event,)
+    if is_repeated and not event.final:  # each scheduled run meets the same obstacle
+        return
+    if stands:
+        _set(registry, number, Tag.verdict(event.alias), event.to_json())
+    append(event)
+
+
+def set_predecessor(registry: Registry, number: int, alias: str, previous: int | None) -> None:
+    """Note which version this one replaces as the alias's holder."""
+    _set(registry, number, Tag.PREVIOUS + alias, str(previous or "none"))
+
+
+def set_rolled_back(registry: Registry, number: int, alias: str, new_holder: int) -> None:
+    _set(registry, number, Tag.ROLLED_BACK + alias, str(new_holder))
+
+
+def clear_rolled_back(registry: Registry, number: int, alias: str) -> None:
+    _delete(registry, number, Tag.ROLLED_BACK + alias)
+
+
+def hold_back(registry: Registry, number: int, alias: str, hashes: Iterable[str]) -> None:
+    """Note on the registered model that a version's weights were rolled back from the alias."""
+    for weights_hash in hashes:
+        _set_on_model(registry, Tag.held_back(alias, weights_hash), str(number))
+
+
+def clear_held_back(registry: Registry, alias: str, hashes: Iterable[str]) -> None:
+    """Undo `hold_back` for these weights, if it was done."""
+    model = registry.model()
+    for weights_hash in hashes:
+        if model.held_back_as(alias, weights_hash) is not None:
+            _delete_on_model(registry, Tag.held_back(alias, weights_hash))
+
+
+def record_pruned(registry: Registry, record: VersionRecord) -> None:
+    """Keep on the registered model what must outlive a version that is about to be deleted."""
+    own_scores = {
+        name: score
+        for name, score in record.scores.items()
+        if not name.startswith(("best_input/", "holder/"))
+    }
+    moves = [_shortened(e) for e in record.own_events if e.promoted or e.is_rollback]
+    pruned = PrunedRecord(
+        version=record.number,
+        created=record.created.isoformat(),
+        run_id=record.version.run_id,
+        scores=own_scores,
+        moves=tuple(moves[-_PRUNED_MOVES:]),
+    )
+    # A result that never got its verdict may be made again, so that a later run can judge it.
+    if record.has_final_verdict:
+        key = record.key_in_place_of_marks
+        pruned = dataclasses.replace(pruned, marks=tuple(record.marks), key=key)
+    _store_pruned(registry, pruned)
+
+
+def _shortened(event: Event) -> Event:
+    """Return an event with a short reason, and without its hashes."""
+    reason = textwrap.shorten(event.reason, _PRUNED_REASON_CHARACTERS, placeholder=" …")
+    return dataclasses.replace(
+        event, reason=reason, settings=None, code=None, model=None, model_code=None
+    )
+
+
+def add_marks_to_pruned(registry: Registry, pruned: PrunedRecord, marks: Sequence[str]) -> None:
+    if new := [mark for mark in dict.fromkeys(marks) if mark not in pruned.marks]:
+        _store_pruned(registry, dataclasses.replace(pruned, marks=(*pruned.marks, *new), key=None))
+
+
+def _store_pruned(registry: Registry, pruned: PrunedRecord) -> None:
+    """Write the record. If it is too long, its last scores go first, and then its oldest moves."""
+    document = PRUNED_RECORD.dump_python(pruned, exclude_none=True)
+    document["marks"] = list(pruned.marks[-_PRUNED_MARKS:])
+    while len(text := json.dumps(document, ensure_ascii=False)) > _TAG_CHARACTERS:
+        if document["scores"]:
+            document["scores"].popitem()
+        else:
+            document["moves"] = document["moves"][1:]
+    _set_on_model(registry, f"{Tag.PRUNED}{pruned.version}", text)
+
+
+def _set(registry: Registry, number: int, tag: str, value: str) -> None:
+    with registry.connection.client(f"tagging version {number} of {registry.name}") as client:
+        client.set_model_version_tag(registry.name, str(number), tag, value)
+
+
+def _delete(registry: Registry, number: int, tag: str) -> None:
+    with registry.connection.client(f"tagging version {number} of {registry.name}") as client:
+        client.delete_model_version_tag(registry.name, str(number), tag)
+
+
+def _set_on_model(registry: Registry, tag: str, value: str) -> None:
+    with registry.connection.client(f"tagging {registry.name}") as client:
+        client.set_registered_model_tag(registry.name, tag, value)
+
+
+def _delete_on_model(registry: Registry, tag: str) -> None:
+    with registry.connection.client(f"tagging {registry.name}") as client:
+        client.delete_registered_model_tag(registry.name, tag)
