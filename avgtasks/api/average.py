@@ -86,7 +86,7 @@ def average(
         weights: How much each checkpoint counts: "uniform"; "linear" (1, 2, 3, ... from the
             oldest); "sqrt" (the i-th counts sqrt(i) - sqrt(i - 1)); "ema:DECAY" (each counts
             DECAY times as much as the next); or a number for each input, in the order given
-            (within a folder or a glob, oldest first).
+            (within one folder, oldest first).
             For the method "mean", they are scaled to sum to 1.
         dtype: The dtype of the result's floating-point tensors: "float32", "float16",
             "bfloat16", or "same" for the widest among each tensor's inputs.

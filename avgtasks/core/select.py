@@ -78,11 +78,14 @@ def _with_weights(
 ) -> Selection:
     """Return the selection with these checkpoints, oldest first, and each one's weight.
 
-    A scheme such as `linear` follows the steps. Numbers follow the paths as they are typed, and
-    within one folder or glob the steps. There is one for each that was chosen, or that was found.
+    A scheme such as `linear` follows the steps. Numbers follow the paths as they are typed, a
+    glob's folders by name, and the checkpoints in one folder oldest first. There is one number for
+    each checkpoint that was chosen, or for each that was found.
     """
     chosen = set(members)
-    typed = typed or sorted(members, key=lambda listed: listed.typed_at)
+    if not typed:  # runs are taken oldest first, unless their files are named one by one
+        are_named = all(listed.named for listed in members)
+        typed = sorted(members, key=lambda listed: listed.typed_at if are_named else 0)
     chosen_as_typed = [listed for listed in typed if listed in chosen]
 
     def oldest_first(weighting: Weighting) -> Weighting:

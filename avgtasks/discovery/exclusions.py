@@ -218,10 +218,10 @@ class FileScreen:
         if twin := self.twin_of(ref, taken):
             if self._keep_named_copies and listed.named and self._listed[twin].named:
                 self.notices.append(
-                    f"{ref.label} has the weights of {twin.label}; both count, as both were named."
+                    f"{ref.uri} has the weights of {twin.uri}; both count, as both were named."
                 )
                 return None
-            self.notices.append(f"{ref.label} has the weights of {twin.label}; it counts once.")
+            self.notices.append(f"{ref.uri} has the weights of {twin.uri}; it counts once.")
             return f"it has the same weights as {twin.uri}"
         return None
 

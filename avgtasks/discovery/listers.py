@@ -157,13 +157,22 @@ class PathLister:
             result.unfinished += unfinished.watch(series, running=False)
         typed = sorted(series.listed, key=lambda listed: listed.typed_at)
         result.typed += typed
-        kept = set(typed)
-        if request.settings.has_numbers and typed != [each for each in by_name if each in kept]:
-            series.notices.append(
-                "The weights go to the checkpoints of a folder or a glob oldest first, which is "
-                "not the order of their names."
-            )
+        if request.settings.has_numbers:
+            series.notices += _weight_order_notices(typed, by_name, series.listed)
         settle(series, request if self.of_recipe else _without_idle_last(series, request))
+
+
+def _weight_order_notices(
+    typed: Sequence[Listed], by_name: Sequence[Listed], by_age: Sequence[Listed]
+) -> list[str]:
+    """Return which order numbers follow, if a folder or a glob could be read in two."""
+    found = [listed for listed in typed if not listed.named]
+    kept = set(found)
+    if found != [listed for listed in by_age if listed in kept]:
+        return ["The weights follow the folders' names, which are not oldest first."]
+    if found != [listed for listed in by_name if listed in kept]:
+        return ["The weights go to a folder's checkpoints oldest first, not by their names."]
+    return []
 
 
 def _without_idle_last(series: Series, request: Request) -> Request:

@@ -23,8 +23,6 @@ class Roots:
     nodes: list[Node] = field(default_factory=list)
     # Those that were given by name, and not by a glob.
     named: set[Node] = field(default_factory=set)
-    # The position of the argument that gave each one.
-    typed_at: dict[Node, int] = field(default_factory=dict)
     # The arguments that lead nowhere.
     unmatched: list[str] = field(default_factory=list)
 
@@ -47,7 +45,7 @@ def roots_of(
     if len(alive := [text for text in arguments if not _is_dead_alias(text, series)]) > 1:
         arguments = alive
     roots = Roots()
-    for position, argument in enumerate(arguments):
+    for argument in arguments:
         try:
             items = _items(argument, series, open_uri)
         except MissingError:
@@ -56,7 +54,6 @@ def roots_of(
             items = []
         nodes = [Node.of(item, _path_of(item.name)) for item in items]
         roots.nodes += nodes
-        roots.typed_at |= dict.fromkeys(nodes, position)
         if not nodes:
             roots.unmatched.append(argument)
         elif not globs.is_glob(argument) or nodes[0].uri == globs.plain(argument).rstrip("/"):

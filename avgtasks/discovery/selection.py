@@ -33,7 +33,9 @@ def weighted(refs: Sequence[Ref], weighting: Weighting, merge: Merge = PLAIN) ->
 
 
 def at_one_step(one: Ref, other: Ref) -> bool:
-    return one.step is not None and (one.origin, one.step) == (other.origin, other.step)
+    """Whether two checkpoints have one step, and are not known to be of two trainings."""
+    are_of_two_trainings = one.origin and other.origin and one.origin != other.origin
+    return one.step is not None and one.step == other.step and not are_of_two_trainings
 
 
 class Chooser:

@@ -29,7 +29,7 @@ class Listed:
     node: Node | None = None
     # Whether the user gave this very file or folder.
     named: bool = False
-    # The position of the path or glob that led to it, among those that were typed.
+    # Its position among the inputs as they are typed. Those found in one folder share one.
     typed_at: int = 0
     # What it sorts by, if anything: its step, or such as its epoch and then its batch.
     place: tuple[float, ...] | None = None

@@ -70,10 +70,11 @@ def test_a_signature_is_sent_and_never_shown(web, open_uri):
 def test_an_input_behind_a_closed_door_is_not_taken_for_gone(web, open_uri):
     session = SimpleNamespace(checkpoints=OpenCheckpoints(open_uri, print))
     ref = SimpleNamespace(uri=f"{web.url}/best.pt")
-    assert surviving_input(session, None, ref, None) is None
+    average = SimpleNamespace(selection=SimpleNamespace(base=None))
+    assert surviving_input(session, average, ref, None) is None
     web.status = 403
     with pytest.raises(InputError, match="No access"):
-        surviving_input(session, None, ref, None)
+        surviving_input(session, average, ref, None)
 
 
 def test_failures_say_whose_fault_they_are(web, open_uri):
