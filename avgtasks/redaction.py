@@ -15,7 +15,9 @@ MASK = "***"
 
 _BY_FORM = [
     # A URL's password. It is neither a port before a path with an @, nor the :: of a chain.
-    re.compile(r"://[^\s/:@]*:(?!:|\d+/)(?P<secret>[^\s'\"]{1,500})@"),
+    re.compile(r"://[^\s/:]{0,200}:(?!:|\d+[/?#])(?P<secret>[^\s'\"]{1,500})@"),
+    # As curl takes it. Docker's `--user` has two numbers.
+    re.compile(r"(?<!\S)(--user|-u)[ =]['\"]?[^\s:]{1,200}:(?!//|\d+\s)(?P<secret>[^\s'\"]+)"),
     # On the web, the user's name is often the token.
     re.compile(r"https?://(?P<secret>[^\s/:@'\"]+):?@", re.I),
     re.compile(r"[?&](?:[\w-]*signature|sig|key)=(?P<secret>[^\s&'\"]+)", re.I),
@@ -27,17 +29,19 @@ _BY_FORM = [
     ),
 ]
 _BY_NAME = [
-    # `NAME=value`, `"NAME": "value"`, `--NAME value`, and an HTTP header. As a lookahead, it also
-    # finds a name inside another's value, as in `--model_args=size=7,token=abc`.
+    # A name and its value. As a lookahead, this also finds a name inside another's value, as in
+    # `--model_args=size=7,token=abc`.
     re.compile(
         r"""(?<![\w.-])(?=
-            (?:(?P<name>[\w.-]+)(?:=|\\?['"]\s*:\s*)
-              |(?P<flag>--?\w[\w.-]*)(?:['"],)?(?:\s|\\\n)+(?!-)
-              |(?P<header>(?i:authorization|cookie|api-key|x-[\w-]+)):\s*
-               (?:(?i:bearer|basic|token)\s+)?)
-            (?:'(?P<single>[^']{0,4000})'
-              |\\?"(?P<double>[^"]{0,4000}?)\\?"
-              |(?P<bare>(?:\\.|[^\s'"\\]){1,4000}))
+            (?: (?P<name>[\w.-]+) (?:=|\\?['"]\s*:\s*)               # NAME=, or "NAME":
+              | (?P<flag>--?\w[\w.-]*|[A-Z_]+\.[A-Z_.]+)             # --NAME, or yacs' GROUP.NAME
+                (?:['"],)? (?:\s|\\\n)+ (?!-)
+              | (?:(?<=['"{])|(?<=,\ )|(?=(?i:authorization:)))      # an HTTP header, or {NAME:
+                (?P<header>[\w-]+) :\s* (?:(?i:bearer|basic|token)\s+)? )
+            (?: '(?P<single>[^']{0,4000})'
+              | \\?"(?P<double>[^"]{0,4000}?)\\?"
+              # Without quotes, it ends before the next setting and before a closing brace.
+              | (?P<bare>(?:\\.|(?![,;&][\w.-]+=|,\ \w+:|\}(?:['"\s]|$))[^\s'"\\]){1,4000}) )
         )""",
         re.X,
     ),
@@ -49,8 +53,12 @@ _BY_NAME = [
 _SECRET_NAME = re.compile(
     r"(password|passwd|passphrase|apikey|(^|_)(secret|credentials?|auth(orization)?|cookie|jwt))$"
     r"|(^|_)(api|access|secret|private|account|subscription|licen[sc]e|auth)_key$"
-    r"|(^|(db|pg|sql|user|admin)_?)(pass|pwd|pw)$|(^|_)(hf|api|auth|access)?token$"
+    r"|(^|(db|pg|sql|redis|smtp|mail|proxy|user|admin)_?)(pass|pwd|pw)$|(^|_)(hf|api|auth|access)?token$"
 )
+# As in `DB_PASSWORD_PROD` and `API_KEY_2`, which are secrets like the names without it.
+_QUALIFIER = re.compile(r"(_(\d+|prod(uction)?|stag(e|ing)|dev|test|value))+$")
+# Each value below such a key is a secret, whatever its own key.
+_GROUP_NAME = re.compile(r"(?i)(api_?keys|secrets|passwords)$")
 _VOCABULARY_NAME = re.compile(
     r"(^|_)(pad|[bes]os|eo[dt]|unk|sep|cls|mask|start|end|stop|blank|special|class|image|video"
     r"|audio|placeholder|query|decoder|per|first|last|next|new|max|min)_token$"
@@ -61,13 +69,17 @@ _AMBIGUOUS_NAME = re.compile(r"(^|_)(key|token|pat|pass|pwd)$")
 _SWITCH = re.compile(r"--?(no|use|with|add|skip)[-_]")
 
 # The rest match a value.
-_RANDOM = re.compile(r"(?=[A-Za-z]{0,15}\d)(?=\d{0,15}[A-Za-z])[A-Za-z0-9]{16}")
+_LONG_WORD = re.compile(r"[A-Za-z0-9]{16,}")
+# A random word switches between digits, capitals and small letters far more often than
+# `top1AccuracyValidation` does.
+_FEWEST_RANDOM_RUNS = 8
 # A shell's variable or one of our placeholders, which only stands for a value.
-_REFERENCE = re.compile(r"\$([A-Z\d_]+|[a-z_]+|[{(].*)|\{[\w.:]+\}.*")
+_REFERENCE = re.compile(r"\$([A-Z\d_]+|[a-z_]+|[{(].*)|\{[\w.:]+(\}.*)?")
 _SETTING = re.compile(
-    r"(?i:true|false|none|null|yes|no|auto|basic|bearer|oauth2?|kerberos)|\d{0,3}"
+    r"(?i)true|false|none|null|yes|no|auto|empty|anon|(google_)?default|cls|\d{0,3}"
+    r"|basic|bearer|iam|oauth2?|kerberos"
 )
-_PATH = re.compile(r"(~|\.{1,2}|/[a-z]+)/[\w./-]+|[\w./-]+\.(json|ya?ml|txt|pem|env)")
+_PATH = re.compile(r"(~|\.{1,2}|/[A-Za-z]+)/[\w./-]+|[\w./-]+\.(json|ya?ml|txt|pem|env)")
 _IN_VOCABULARY = re.compile(r"<.*>|\[.*\]|\d{1,6}")
 # A shorter secret is masked only beside its name, since it may as well be part of any word.
 _SHORTEST_ALONE = 6
@@ -83,8 +95,7 @@ def redact(text: object) -> str:
 
 def remember(secret: str) -> None:
     """Have `redact` mask a secret wherever it turns up."""
-    # A program may have decoded it, or split it from the settings that follow.
-    _remembered.update((secret, unquote(secret), re.split("[,;&]", secret)[0]))
+    _remembered.update((secret, unquote(secret)))  # a program may have decoded a URL
 
 
 def masked(document: Any) -> Any:
@@ -98,7 +109,9 @@ def masked(document: Any) -> Any:
         # Elsewhere, a password that is also the model's name would give itself away.
         repeated = secrets if name in ("command", "args") else repeated
         if isinstance(value, dict):
-            return {key: mask(item, str(key), repeated) for key, item in value.items()}
+            return {
+                key: mask(item, _name_below(name, key), repeated) for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [mask(item, own, repeated) for own, item in _named_items(value, name)]
         if _is_secret(name, value):
@@ -112,7 +125,7 @@ def secrets_in(value: object, name: str = "", path: str = "") -> Iterator[tuple[
     """Yield each secret in some JSON values, after the dotted path of its key."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from secrets_in(item, str(key), f"{path}.{key}".removeprefix("."))
+            yield from secrets_in(item, _name_below(name, key), f"{path}.{key}".removeprefix("."))
     elif isinstance(value, list | tuple):
         for item_name, item in _named_items(value, name):
             yield from secrets_in(item, item_name, path)
@@ -121,6 +134,13 @@ def secrets_in(value: object, name: str = "", path: str = "") -> Iterator[tuple[
             yield path, str(value)
         if isinstance(value, str):
             yield from ((path, value[start:end]) for start, end in _spans(value))
+
+
+def _name_below(parent: str, key: object) -> str:
+    """Return the name that a mapping's value goes by, as in `{api_keys: {openai: ...}}`."""
+    if _GROUP_NAME.search(parent):
+        return "secret"
+    return parent if key == "value" else str(key)
 
 
 def _named_items(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[tuple[str, Any]]:
@@ -139,13 +159,19 @@ def _is_secret(name: str, value: object) -> bool:
     if type(value) not in (str, int) or _REFERENCE.fullmatch(text) or _SETTING.fullmatch(text):
         return False
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).strip("_").lower()
-    if _RANDOM.search(text):
+    words = _QUALIFIER.sub("", words)
+    if _looks_random(text):
         return bool(_SECRET_NAME.search(words) or _AMBIGUOUS_NAME.search(words))
     if words.endswith("token") and (
         _VOCABULARY_NAME.search(words) or _IN_VOCABULARY.fullmatch(text)
     ):
         return False
     return bool(_SECRET_NAME.search(words)) and not (_SWITCH.match(name) or _PATH.fullmatch(text))
+
+
+def _looks_random(text: str) -> bool:
+    runs = (len(re.findall("[a-z]+|[A-Z]+|[0-9]+", word)) for word in _LONG_WORD.findall(text))
+    return max(runs, default=0) >= _FEWEST_RANDOM_RUNS
 
 
 @functools.lru_cache(maxsize=1)
