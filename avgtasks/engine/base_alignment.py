@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from avgtasks.engine import names
 from avgtasks.engine.key_prefixes import pair_names
+from avgtasks.engine.tied_weights import declared_in_config, group_by_storage
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.sections import is_extra_state
@@ -12,18 +13,20 @@ from avgtasks.formats.tensors import StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
 # A base must match this share of the tensors of the smaller side, and of the inputs' elements.
-_FEWEST_TENSORS, _FEWEST_ELEMENTS = 0.25, 0.02
+# They are low because a fine-tune may add large parts, or keep only a part of its base.
+_FEWEST_TENSORS = 0.25
+_FEWEST_ELEMENTS = 0.02
 _RIGHT_BASE = "Give the model that the inputs were fine-tuned from as the base."
 
 
 def base_weights(base: Checkpoint, section: str | None) -> dict[str, Weight]:
-    """A base's weights by flat name: the section's if it has that section, and else all."""
+    """Return a base's weights by flat name: those of the section if it has that, and else all."""
     chosen = names.matching(base, section) if section else None
     return names.named_weights(chosen or base.sections, base.name)
 
 
 def floats_in(weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
-    """The tensors that a merge can apply to."""
+    """Return the tensors that a merge can apply to."""
     return {
         name: weight
         for name, weight in weights.items()
@@ -33,68 +36,81 @@ def floats_in(weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
 
 
 @dataclass
-class Side:
-    """A checkpoint, and those of its tensors that are lined up."""
+class ModelTensors:
+    """A checkpoint, and those of its tensors that take part in a merge."""
 
     checkpoint: Checkpoint
     tensors: Tensors
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
 
-def counterparts(model: Side, base: Side, tied: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """The base's name for each of a model's weights that it has, whatever their shapes.
+
+def counterparts(
+    model: ModelTensors, base: ModelTensors, tied: Mapping[str, Sequence[str]]
+) -> dict[str, str]:
+    """Map each of a model's weights that the base has to the base's name, whatever their shapes.
 
     `tied` has, for each name, all the names of that weight. They get one counterpart.
     """
-    shapes = ({name: t.shape for name, t in side.tensors.items()} for side in (model, base))
-    direct = pair_names(next(shapes), next(shapes), base.checkpoint.name)
+    direct = pair_names(model.shapes, base.shapes, base.checkpoint.name)
     pairs = {}
     for name in model.tensors:
         if found := [direct[twin] for twin in tied.get(name, [name]) if twin in direct]:
             pairs[name] = found[0]
     unused = base.tensors.keys() - pairs.values()
     for name in [name for name in model.tensors if name not in pairs]:
-        if twin := stored_once(name, model.tensors[name].shape, base, unused):
+        if twin := find_tied_counterpart(name, model.tensors[name].shape, base, unused):
             pairs |= dict.fromkeys(tied.get(name, [name]), twin)
     return pairs
 
 
-def stored_once(name: str, shape: tuple[int, ...], base: Side, unused: set[str]) -> str | None:
-    """The name under which the base has a token head or embedding that it lacks by this name."""
-    config = base.checkpoint.config
-    # transformers calls some heads otherwise in memory than on disk, as `lm_head` and `embed_out`.
-    heads = [other for other, t in base.tensors.items() if t.shape == shape and _is_lm_head(other)]
-    if len(shape) == 2 and _is_lm_head(name) and len(heads) == 1:
+def find_tied_counterpart(
+    name: str, shape: tuple[int, ...], base: ModelTensors, unused: set[str]
+) -> str | None:
+    """Return the base's name for a token head or embedding that it stores under another name.
+
+    `unused` has the base's names that no weight of the model is paired with yet.
+    """
+    if len(shape) != 2:
+        return None
+    same_shape = {other: tensor for other, tensor in base.tensors.items() if tensor.shape == shape}
+    # transformers calls some heads `lm_head` in memory, and `embed_out` on disk.
+    heads = list(filter(_is_lm_head, same_shape))
+    if _is_lm_head(name) and len(heads) == 1:
         return heads[0]
-    if len(shape) != 2 or (config is not None and config.get("tie_word_embeddings") is False):
+    if declared_in_config(base.checkpoint) is False:
         return None
 
-    def is_twin(other: str) -> bool:
+    def may_be_tied(other: str) -> bool:
         embedding, head = (name, other) if names.is_embedding(name) else (other, name)
-        if not (
-            names.is_embedding(embedding) and (names.is_token_head(head) or names.is_head(head))
-        ):
+        is_head = names.is_token_head(head) or names.is_head(head)
+        if not (names.is_embedding(embedding) and is_head):
             return False
         # Without a config, the only sign of a tie is that each side has one of the two names.
-        return other in unused or (config is not None and names.is_token_head(name))
+        has_config = base.checkpoint.config is not None
+        return other in unused or (has_config and names.is_token_head(name))
 
-    twins = [other for other, t in base.tensors.items() if t.shape == shape and is_twin(other)]
-    return twins[0] if len({base.tensors[other].identity() for other in twins}) == 1 else None
+    groups = group_by_storage({n: tensor for n, tensor in same_shape.items() if may_be_tied(n)})
+    return groups[0][0] if len(groups) == 1 else None
 
 
 def _is_lm_head(name: str) -> bool:
     return name.endswith(("lm_head.weight", "embed_out.weight"))
 
 
-def line_up(
-    model: Side, base: Side, tied: Mapping[str, Sequence[str]], *, strict: bool
+def align(
+    model: ModelTensors, base: ModelTensors, tied: Mapping[str, Sequence[str]], *, strict: bool
 ) -> dict[str, str]:
-    """Like `counterparts`, without new heads. Raises if the base does not fit.
+    """Map each of a model's weights to the base's name for it. Raises if the base does not fit.
 
-    Unless `strict`, any tensor of another shape counts as new, except a vocabulary's.
+    A head with another number of rows is new, and is left out. Unless `strict`, so is any tensor of
+    another shape. Another size of vocabulary is always refused.
     """
     pairs = counterparts(model, base, tied)
     misfits = [
-        name for name, other in pairs.items() if not fits(model.tensors[name], base.tensors[other])
+        name for name, other in pairs.items() if not _fits(model.tensors[name], base.tensors[other])
     ]
 
     def described(name: str) -> str:
@@ -104,16 +120,15 @@ def line_up(
             f"{other.dtype.name} {other.shape} in the base, {base.checkpoint.name}"
         )
 
-    resized = [
-        name
-        for name in misfits
-        if model.tensors[name].shape[1:] == base.tensors[pairs[name]].shape[1:]
-        and model.tensors[name].shape != base.tensors[pairs[name]].shape
-    ]
-    tokens = (base.checkpoint.config or {}).get("vocab_size")
+    def differs_only_in_rows(name: str) -> bool:
+        own, other = model.tensors[name].shape, base.tensors[pairs[name]].shape
+        return own != other and own[1:] == other[1:]
+
+    resized = list(filter(differs_only_in_rows, misfits))
+    vocab_size = (base.checkpoint.config or {}).get("vocab_size")
     for name in resized:
-        is_table = base.tensors[pairs[name]].shape[:1] == (tokens,) and not names.is_head(name)
-        if is_table or names.has_token_rows(name):
+        has_row_per_token = base.tensors[pairs[name]].shape[:1] == (vocab_size,)
+        if names.has_token_rows(name) or (has_row_per_token and not names.is_head(name)):
             raise MismatchError(
                 f"The vocabularies differ: {described(name)}. No row is cut or made up, even for "
                 "padding. Resize the embeddings to one vocabulary first."
@@ -128,13 +143,13 @@ def line_up(
     return pairs
 
 
-def fits(a: StoredTensor, b: StoredTensor) -> bool:
-    """Whether one tensor can be taken from the other."""
+def _fits(a: StoredTensor, b: StoredTensor) -> bool:
+    """Whether one tensor can be subtracted from the other."""
     return (a.shape, a.dtype.is_complex) == (b.shape, b.dtype.is_complex)
 
 
 def _heads_among(resized: Sequence[str], tensors: Tensors) -> set[str]:
-    """Of the tensors that differ only in their number of rows, those of output layers.
+    """Return the output layers among the tensors that differ only in their number of rows.
 
     A layer with another name counts if it is the only one, and has a bias, unlike an embedding.
     """
@@ -144,7 +159,8 @@ def _heads_among(resized: Sequence[str], tensors: Tensors) -> set[str]:
     return set(filter(names.is_head, resized))
 
 
-def _require_enough(pairs: Mapping[str, str], model: Side, base: Side) -> None:
+def _require_enough(pairs: Mapping[str, str], model: ModelTensors, base: ModelTensors) -> None:
+    """Raise if so little matches that the base must be another model."""
     matched = sum(model.tensors[name].elements for name in pairs)
     elements = sum(tensor.elements for tensor in model.tensors.values())
     fewest = max(1, _FEWEST_TENSORS * min(len(model.tensors), len(base.tensors)))

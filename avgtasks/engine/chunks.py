@@ -14,9 +14,10 @@ from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import fill_together
 
+# A job, and the part of its tensors that a chunk covers.
 Piece = tuple[Job, Box]
 _CACHE_LINE = 64
-_MOST_BYTES = 2**20  # of one input in a chunk
+_MOST_BYTES = 2**20  # of one input in a chunk, so that a thread's buffers stay small
 
 
 class Buffers:
@@ -26,16 +27,17 @@ class Buffers:
         self._by_purpose: dict[object, memoryview] = {}
 
     def get(self, purpose: object, size: int) -> memoryview:
-        """This many bytes, aligned, with whatever was left in them."""
+        """Return an aligned buffer of this many bytes, with whatever was left in it."""
         buffer = self._by_purpose.get(purpose)
         if buffer is None or len(buffer) < size:
             raw = np.empty(size + _CACHE_LINE, np.uint8)
-            buffer = self._by_purpose[purpose] = raw[-raw.ctypes.data % _CACHE_LINE :].data
+            padding = -raw.ctypes.data % _CACHE_LINE
+            buffer = self._by_purpose[purpose] = raw[padding:].data
         return buffer[:size]
 
 
 class ReadContext:
-    """What the chunks of one pass share. `base` and `inputs` are names, for messages."""
+    """What the chunks of one pass share: checksums, digests, and names for messages."""
 
     def __init__(self, inputs: list[str], base: str | None, digests: Digests | None) -> None:
         self.inputs, self.base = inputs, base
@@ -43,13 +45,13 @@ class ReadContext:
 
 
 class Chunk:
-    """The same elements of each input, oldest first, and then of a merge's base.
+    """The same elements of each operand: the inputs, oldest first, and then a merge's base.
 
-    It is a box of a large tensor, or small ones end to end.
+    It covers either a box of one large tensor, or several small tensors end to end.
     """
 
-    def __init__(self, pieces: list[Piece], reading: ReadContext) -> None:
-        self.pieces, self._reading = pieces, reading
+    def __init__(self, pieces: list[Piece], context: ReadContext) -> None:
+        self.pieces, self._context = pieces, context
         self.job, first = pieces[0]
         self.elements = sum(box.elements for _, box in pieces)
         # The row-major index of the first element, where a formula needs it.
@@ -64,8 +66,8 @@ class Chunk:
         """Read one operand's elements. The first time, they are also checked and hashed."""
         is_new = index not in self._checked
         self._checked.add(index)
-        checksums = self._reading.checksums if is_new else None
-        digests = self._reading.digests if is_new else None
+        checksums = self._context.checksums if is_new else None
+        digests = self._context.digests if is_new else None
         tensors = [operands[index] for operands in self._operands]
         size, start = self.dtypes[index].itemsize, 0
         is_filled = self._are_whole and fill_together(
@@ -82,12 +84,12 @@ class Chunk:
                 digests.add(tensor, box.start, data)
 
     def locate(self, index: int, element: int) -> tuple[str, str]:
-        """The operand's name and the element's key."""
+        """Return the name of an operand's checkpoint, and the key of the tensor with an element."""
         ends = itertools.accumulate(box.elements for _, box in self.pieces)
         job = next(job for (job, _), end in zip(self.pieces, ends, strict=True) if element < end)
-        if self._reading.base and index == len(job.tensors):
-            return self._reading.base, job.name
-        inputs = self._reading.inputs[-len(job.tensors) :]  # all, or the newest alone
+        if self._context.base and index == len(job.tensors):
+            return self._context.base, job.name
+        inputs = self._context.inputs[-len(job.tensors) :]  # all, or the newest alone
         return inputs[index], job.name
 
 
@@ -105,14 +107,14 @@ def _cut(job: Job, limit: int, in_runs: bool) -> Iterator[Box]:
 
 
 @functools.lru_cache(maxsize=64)
-def _widest(dtypes: tuple[Dtype, ...]) -> int:
+def _largest_itemsize(dtypes: tuple[Dtype, ...]) -> int:
     return max(dtype.itemsize for dtype in dtypes)
 
 
 def grouped_pieces(
     jobs: Iterable[Job], formulas: Mapping[Job, Formula], most_elements: int
 ) -> Iterator[list[Piece]]:
-    """The pieces of each chunk. Small ones share a chunk if they are computed alike."""
+    """Yield the pieces of each chunk. Small tensors share a chunk if they are computed alike."""
     waiting: dict[object, list[Piece]] = defaultdict(list)
     filled: dict[object, int] = defaultdict(int)
     for job in jobs:
@@ -120,10 +122,12 @@ def grouped_pieces(
         needs_indexes = bool(formula and formula.thinning)
         dtypes = job.dtype, *[tensor.dtype for tensor in job.operands]
         kind = job.rule, job.coefficients, formula, dtypes
-        limit = min(most_elements, _MOST_BYTES // _widest(dtypes))
+        limit = min(most_elements, _MOST_BYTES // _largest_itemsize(dtypes))
         for box in _cut(job, limit, needs_indexes):
-            # The end of a large tensor is read while its start is, and keeps small ones together.
-            if needs_indexes or 2 * box.elements > limit or box.start != 0:
+            # The short end of a large tensor does not wait for small ones. It is best read right
+            # after the rest of that tensor, and would part small ones that lie together on disk.
+            is_small_tensor = box.start == 0 and 2 * box.elements <= limit
+            if needs_indexes or not is_small_tensor:
                 yield [(job, box)]
                 continue
             if filled[kind] + box.elements > limit:

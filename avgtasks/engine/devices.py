@@ -1,4 +1,4 @@
-"""What the name of a device means on this machine."""
+"""Turning a device setting into a device of this machine."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from avgtasks.utils.lazy import torch
 
 
 def resolve_device(name: str) -> torch.device:
-    """Where a model runs for `auto`, `cpu`, `cuda` or `cuda:N`. Raises if there is no such GPU."""
+    """Return the device for `auto`, `cpu`, `cuda` or `cuda:N`. Raises if there is no such GPU."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
@@ -21,12 +21,15 @@ def resolve_device(name: str) -> torch.device:
 
 
 def gpu_for_arithmetic(name: str) -> torch.device | None:
-    """The GPU that averages, or None for the CPU. `auto` is the CPU: the disk is the limit."""
+    """Return the GPU to average on, or None for the CPU.
+
+    `auto` means the CPU here, because the disk limits an average and a GPU would not speed it up.
+    """
     return resolve_device(name) if name.startswith("cuda") else None
 
 
 def describe_device(device: torch.device | None) -> str:
-    """A device for a report, such as "cuda:1 (NVIDIA H100)"."""
+    """Return a device's name for a report, such as "cuda:1 (NVIDIA H100)"."""
     if device is None or device.type != "cuda":
         return "cpu"
     return f"{device} ({torch.cuda.get_device_name(device)})"

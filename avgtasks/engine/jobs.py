@@ -1,6 +1,7 @@
-"""What a merge does to each element of one weight, as plain numbers that a kernel can take.
+"""Jobs, which say how each weight of the result is computed, and the formulas of merged weights.
 
-An element's index is its row-major position. A complex number counts as two elements.
+A formula is plain numbers, so that the C kernel and torch can both apply it. In a formula, an
+element's index is its row-major position, and a complex number counts as two elements.
 """
 
 import hashlib
@@ -13,18 +14,20 @@ from avgtasks.formats.tensors import StoredTensor
 
 
 class Cutoff(NamedTuple):
-    """Keeps a difference above this magnitude, and one equal to it at an index below `end`."""
+    """A rule that keeps differences above `magnitude`, and equal ones at an index below `end`."""
 
     magnitude: float
     end: int
 
 
 class Draw(NamedTuple):
-    """Keeps a difference at random. In 32-bit arithmetic that wraps, with logical shifts:
+    """A rule that keeps differences at random, by a hash of each element's index.
+
+    In 32-bit arithmetic that wraps, with logical shifts:
 
     h = index * STEP + key; h = (h ^ h >> 16) * MIXERS[0]; h = (h ^ h >> 15) * MIXERS[1]
 
-    It is kept if h, as a signed number, is below `bound`.
+    A difference is kept if h, as a signed number, is below `bound`.
     """
 
     key: int
@@ -32,20 +35,24 @@ class Draw(NamedTuple):
 
     @classmethod
     def of(cls, stream: str, density: float) -> "Draw":
-        """The draws that a text stands for, each of which keeps with this probability."""
+        """Return the draws that the text `stream` seeds, which keep a share of `density`."""
         digest = hashlib.sha256(stream.encode(errors="backslashreplace")).digest()
-        return cls(int.from_bytes(digest[:4], "little"), int(density * 2**32) - 2**31)
+        key = int.from_bytes(digest[:4], "little")
+        lowest_int32 = -(2**31)
+        return cls(key, lowest_int32 + int(density * 2**32))
 
 
+# The constants of `Draw`. Changing them would change every result of DARE.
 STEP = 0x9E3779B9
 MIXERS = (0x7FEB352D, 0x846CA68B)
 
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    """`base_factor * base + scale * M`, where v_i is `weights[i]` times input i less the base.
+    """The arithmetic of a merge on each element of one weight: `base_factor * base + scale * M`.
 
-    M is the sum of the v_i, in the inputs' order. Each operation is rounded on its own.
+    M is the sum, in the inputs' order, of the terms v_i = `weights[i]` * (input i - base). Each
+    operation is rounded on its own.
     """
 
     weights: tuple[float, ...]
@@ -64,6 +71,7 @@ class Formula:
 if TYPE_CHECKING:  # statistics use the kernel, which takes jobs
     from avgtasks.engine.statistics import Statistics
 
+# How the inputs are combined. All but "mean" are for tensors that have no mean, such as integers.
 Rule = Literal["mean", "equal", "newest", "floor"]
 ALONE = (1.0,)  # the coefficients of a job with one tensor
 
@@ -78,10 +86,10 @@ class Merging:
     weights: tuple[float, ...]
     scale: float
     density: float
-    # For each input, what its random draws derive from.
+    # For each input, the text that seeds its random draws.
     streams: tuple[str, ...]
     statistics: "Statistics" = field(compare=False)
-    # Gives a job's whole result as a live tensor, for the rare rule that depends on it.
+    # Computes a job's whole result as a live tensor. Spectral norm needs that of its weight.
     evaluate: Callable[["Job"], Any] = field(compare=False)
 
 
@@ -96,14 +104,15 @@ class Job:
     # One for each tensor. A mean divides by their sum.
     coefficients: tuple[float, ...]
     dtype: Dtype
-    # For a job that depends on values, which a plan does not read: gives the job to run instead.
+    # Set if the right job depends on values, which planning does not read. The loop calls it
+    # just before the pass, and runs the job that it returns.
     settle: Callable[["Job"], "Job"] | None = None
-    # Takes the place of the mean, unless the tensor turns out not to be a weight.
+    # Set if the weight is merged with a base, instead of averaged.
     merging: Merging | None = None
 
     @property
     def operands(self) -> tuple[StoredTensor, ...]:
-        """Every tensor that it reads: the inputs', then the base's."""
+        """Every tensor that the job reads: the inputs', and then the base's."""
         return (*self.tensors, self.merging.base) if self.merging else self.tensors
 
     @property
@@ -118,7 +127,7 @@ class Job:
         return max(index for index, coefficient in enumerate(self.coefficients) if coefficient)
 
     def copying(self, tensor: StoredTensor) -> "Job":
-        """The job that gives this tensor's values, in the same dtype as before."""
+        """Return a job that copies this tensor's values, in this job's dtype."""
         rule: Rule = "mean" if self.rule == "mean" else "newest"
         return replace(
             self, rule=rule, tensors=(tensor,), coefficients=ALONE, settle=None, merging=None
@@ -127,7 +136,7 @@ class Job:
 
 @dataclass(frozen=True)
 class PlanEntry:
-    """A name among all the jobs of a plan."""
+    """One job among all those of a plan, with access to the other tensors of its module."""
 
     name: str
     jobs: Mapping[str, Job]
@@ -146,14 +155,14 @@ class PlanEntry:
 
     @property
     def leaf(self) -> str:
+        """The last part of the name, such as `weight`."""
         return self.name.rpartition(".")[2]
 
     def sibling(self, *leaves: str) -> Job | None:
-        """The job of the first of these names that the same module has."""
+        """Return the job of the first of these names that the same module has, or None."""
         prefix = self.name.removesuffix(self.leaf)
-        return next(
-            (self.jobs[prefix + leaf] for leaf in leaves if prefix + leaf in self.jobs), None
-        )
+        present = (prefix + leaf for leaf in leaves if prefix + leaf in self.jobs)
+        return next((self.jobs[name] for name in present), None)
 
     @property
     def in_parametrisation(self) -> bool:

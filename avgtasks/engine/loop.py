@@ -22,25 +22,26 @@ from avgtasks.storage.disk import pooled_handle
 from avgtasks.utils.progress import Progress
 
 _CHUNKS_AT_A_TIME = 32  # so that each thread reads runs long enough for read-ahead
-_MOST_THREADS = 8
+_MOST_THREADS = 8  # each has its own buffers, so this also bounds the memory
 # Threads that run for less than this share of the time are waiting for their inputs.
 _BUSY_SHARE = 0.75
 _POLL_SECONDS = 0.1
 
 
 def usable_cores() -> int:
-    """How many cores this process may run on."""
+    """Return how many cores this process may run on."""
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
 class Pass:
-    """How one pass over the data runs. None of it changes the result."""
+    """The settings of one pass over the data. None of them changes the result."""
 
-    # More are added while these wait for the disk.
+    # How many threads start. More are added while these wait for the disk.
     threads: int = field(default_factory=lambda: min(usable_cores(), _MOST_THREADS))
-    # The kernel does best with few, long reads. torch goes over a chunk often, in the cache.
+    # The kernel does best with few, long reads. torch goes over a chunk several times, so its
+    # chunks must fit the processor's cache.
     chunk_elements: int = 2**19 if kernel.VARIANT else 2**17
     progress: Progress | None = None
     digests: Digests | None = None
@@ -55,7 +56,7 @@ class _Work:
         self, plan: Plan, regions: Mapping[Job, Region], formulas: Mapping[Job, Formula], how: Pass
     ) -> None:
         names = [checkpoint.name for checkpoint in plan.checkpoints]
-        self.reading = ReadContext(names, plan.base.name if plan.base else None, how.digests)
+        self.context = ReadContext(names, plan.base.name if plan.base else None, how.digests)
         self.stop, self.bytes_taken = threading.Event(), 0
         self._regions, self._formulas, self._how = regions, formulas, how
         self._gpu = gpu_for_arithmetic(plan.options.device)
@@ -73,10 +74,10 @@ class _Work:
                     self._write(chunk.pieces, worker.compute(chunk, formula, self._force_float32))
 
     def _take(self) -> list[Chunk]:
-        """The next few chunks; none once the pass is over or has failed."""
+        """Return the next few chunks, or none once the pass is over or has failed."""
         with self._lock:
             taken = itertools.islice(self._chunks, _CHUNKS_AT_A_TIME)
-            batch = [Chunk(pieces, self.reading) for pieces in taken]
+            batch = [Chunk(pieces, self.context) for pieces in taken]
             for chunk in batch:
                 self.bytes_taken += chunk.elements * sum(dtype.itemsize for dtype in chunk.dtypes)
         return [] if self.stop.is_set() else batch
@@ -94,7 +95,7 @@ class _Work:
 
 
 def _formulas(jobs: Iterable[Job], threads: int) -> dict[Job, Formula]:
-    """The formula of each merged job. Methods that need statistics read their tensors here."""
+    """Return each merged job's formula. Methods that need statistics read their tensors here."""
 
     def formula_of(job: Job) -> Formula:
         assert job.merging
@@ -115,8 +116,9 @@ def _run_threads(work: _Work, threads: int, report: Callable[[], None]) -> None:
                 finished, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
                 for future in finished:
                     future.result()
-                cores_used = (time.process_time() - busy) / max(time.monotonic() - wall, 1e-9)
-                if 0 < len(pending) < _MOST_THREADS and cores_used < _BUSY_SHARE * threads:
+                elapsed, computed = time.monotonic() - wall, time.process_time() - busy
+                are_waiting = computed < _BUSY_SHARE * threads * elapsed
+                if are_waiting and 0 < len(pending) < _MOST_THREADS:
                     pending.add(pool.submit(work.run))
                 report()
         finally:
@@ -128,7 +130,8 @@ def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
     expect(tensor for job in regions for tensor in job.operands)
     regions = {job.settle(job) if job.settle else job: region for job, region in regions.items()}
     elements = sum(region.elements for region in regions.values())
-    threads = min(how.threads, 1 + elements // (how.chunk_elements * _CHUNKS_AT_A_TIME))
+    batches = 1 + elements // (how.chunk_elements * _CHUNKS_AT_A_TIME)
+    threads = min(how.threads, batches)
     to_read = sum(
         region.elements * sum(tensor.dtype.itemsize for tensor in job.operands)
         for job, region in regions.items()
@@ -141,7 +144,7 @@ def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
     try:
         work = _Work(plan, regions, _formulas(regions, threads), how)
         _run_threads(work, threads, report)
-        work.reading.checksums.verify()
+        work.context.checksums.verify()
     finally:
         pooled_handle.cache_clear()
     for checkpoint in filter(None, [*plan.checkpoints, plan.base]):

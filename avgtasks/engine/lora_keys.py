@@ -10,42 +10,46 @@ _DOWN = re.compile(
     r"(?:(?P<module>.+)[._])?(?i:lora)(?:_embedding|_linear_layer|_layer|\d+)?[._]?"
     r"(?P<side>A|a|down)(?:\.[\w-]+)?(?:[._]weight)?"
 )
-# With anything between the two words, they may also be a LoRA model's ordinary layers.
+# With other words between `lora` and the side, a key may also be an ordinary layer's.
 _MAYBE_DOWN = re.compile(r"(?:.+[._])?(?i:lora).*[._](?P<side>A|a|down)(?:[._]weight)?")
 _UP = {"A": "B", "a": "b", "down": "up"}
+# The factors of LoHa, LoKr, VeRA, RandLoRA and VB-LoRA.
 _OTHER_FACTORS = ("hada_w", "lokr_w", "vera_lambda", "randlora_lambda", "vblora_")
+# An `alpha` beside one of these is an adapter's scale.
 _BESIDE_ALPHA = (
     *("lora_down.weight", "lora_A.weight", "lora.down.weight"),
     *("hada_w1_a", "lokr_w1", "lokr_w1_a"),
 )
 
 
-class Pair(NamedTuple):
+class FactorPair(NamedTuple):
     """The keys of one module's factors. Its update is a multiple of `up @ down`."""
 
     module: str
     down: str
     up: str
-    # Where its alpha would be.
+    # The key that its alpha has, if it is stored.
     alpha: str
 
     def key(self, leaf: str) -> str:
-        """The key of another tensor of the same module."""
+        """Return the key of another tensor of the same module."""
         return f"{self.module}.{leaf}".removeprefix(".")
 
 
-def pairs_in(keys: Collection[str]) -> list[Pair]:
-    """Each LoRA factor that has its partner."""
+def pairs_in(keys: Collection[str]) -> list[FactorPair]:
+    """Return each pair of LoRA factors among the keys."""
     pairs = []
     for match, up in _partnered(_DOWN, keys):
-        module, beside = match["module"] or "", match.string[: match.start("side")] + "alpha"
-        alpha = beside if beside in keys else f"{module}.alpha".removeprefix(".")
-        pairs.append(Pair(module, match.string, up, alpha))
+        module = match["module"] or ""
+        alpha = match.string[: match.start("side")] + "alpha"  # such as `fc.lora_alpha`
+        if alpha not in keys:
+            alpha = f"{module}.alpha".removeprefix(".")
+        pairs.append(FactorPair(module, match.string, up, alpha))
     return pairs
 
 
 def _partnered(down: re.Pattern[str], keys: Collection[str]) -> Iterator[tuple[re.Match[str], str]]:
-    """The match of each key that has this form and a partner, with the partner's key."""
+    """Yield the match of each down factor whose up factor is there, with the up factor's key."""
     for key in keys:
         if "lora" in key.lower() and not key.endswith(".bias") and (match := down.fullmatch(key)):
             up = key[: match.start("side")] + _UP[match["side"]] + key[match.end("side") :]
@@ -54,7 +58,7 @@ def _partnered(down: re.Pattern[str], keys: Collection[str]) -> Iterator[tuple[r
 
 
 def other_factors(keys: Collection[str]) -> list[str]:
-    """The keys of adapters that have other factors, such as LoHa, or LoRA's in an unknown form."""
+    """Return the keys of other adapters' factors, such as LoHa's, or LoRA's in an unknown form."""
     others = [key for key in keys if any(sign in key for sign in _OTHER_FACTORS)]
     if others or pairs_in(keys):
         return others

@@ -5,11 +5,11 @@ import fnmatch
 import functools
 import importlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from avgtasks.engine import base_alignment, names, tied_weights, vocabularies
-from avgtasks.engine.base_alignment import Side
-from avgtasks.engine.jobs import Job, Merging
+from avgtasks.engine.base_alignment import ModelTensors
+from avgtasks.engine.jobs import Formula, Job, Merging
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.lora.applied import full_models
 from avgtasks.engine.methods import mean
@@ -37,10 +37,10 @@ def plan_merge(
 ) -> Plan:
     """Validate the inputs, oldest first, and the base, and plan their merge.
 
-    `weights` are raw, as `Merge.shares` gives them. Plans that share `statistics` and opened
-    checkpoints reuse what earlier passes found.
-    With a base, each adapter stands as a full model in the plan's `checkpoints`.
-    No tensor data is read, except to tell whether a weight is a copy of another.
+    `weights` are not normalised, as `Merge.shares` gives them. Plans that share `statistics` and
+    opened checkpoints reuse what earlier passes found. With a base, each adapter stands as a full
+    model in the plan's `checkpoints`. No tensor data is read, except to tell whether a weight is a
+    copy of another.
     """
     count = len(checkpoints)
     if count != len(weights):
@@ -49,7 +49,7 @@ def plan_merge(
     is_uniform = len(set(weights)) == 1 and weights[0] > 0
     merge.check(has_base=base is not None, weights="uniform" if is_uniform else numbers)
     merge.check_count(count)
-    planner = _Planner(merge, tuple(weights), base, statistics or Statistics())
+    planner = _MergePlanner(merge, tuple(weights), base, statistics or Statistics())
     if base is None:
         return plan_average(
             checkpoints, weights, options, one_run, planner if merge.layers else None
@@ -61,9 +61,10 @@ def plan_merge(
     models, notices = full_models(checkpoints, base, options.section, planner.statistics)
     planner.base_section = section = options.section
     if section and names.matching(base, section):
-        has_section = any(names.matching(model, section) for model in models)
-        if not has_section and all(len(model.sections) == 1 for model in models):
-            options = dataclasses.replace(options, section=None)  # it is meant for the base
+        inputs_have_it = any(names.matching(model, section) for model in models)
+        inputs_need_one = any(len(model.sections) != 1 for model in models)
+        if not (inputs_have_it or inputs_need_one):  # the section is meant for the base alone
+            options = dataclasses.replace(options, section=None)
     plain = planner.plain_coefficients(planner.weights)
     plan = validate(models, options, plain, imply_ties=True, adapt=planner)
     plan.notices += notices
@@ -72,8 +73,8 @@ def plan_merge(
 
 
 @dataclasses.dataclass
-class _Planner:
-    """Gives each weight of a plan its layer's settings, and its base."""
+class _MergePlanner:
+    """The `adapt` step of `validate`, which gives each job its layer's settings and its base."""
 
     merge: Merge
     weights: tuple[float, ...]
@@ -86,34 +87,48 @@ class _Planner:
         groups = tied_weights.group_across_inputs(
             {n: job.tensors for n, job in jobs.items()}, plan.newest, self.statistics
         )
-        layer_of, notices = assign(self.merge.layers, groups, plan.newest.name)
+        layer_of, notices = _assign_layers(self.merge.layers, groups, plan.newest.name)
         plan.notices += notices
-        # Those that `keys="common"` takes from the newest have only its tensor.
+        # A weight that `keys="common"` takes from the newest has one tensor, and is not merged.
         shared = {name: job for name, job in jobs.items() if len(job.tensors) == len(self.weights)}
         if self.base:
-            self._line_up(plan, self.base, shared, groups)
+            self._align_with_base(plan, self.base, shared, groups)
         evaluate = functools.partial(_evaluate, dataclasses.replace(plan, entries={}))
         for name, job in shared.items():
             layer, weights = layer_of.get(name), self.weights
             if layer and layer.weights:
                 weights = self.merge.shares(layer.weights, len(weights))
             job.coefficients = self.plain_coefficients(weights)
-            if name in plan.in_base and not self._is_plain(job, layer, plan):
-                seed = self.merge.value("seed")
-                streams = () if seed is None else range(len(weights))
+            if name in plan.in_base and not self._is_plain_mean(job, layer, plan):
                 job.merging = Merging(
-                    importlib.import_module(f"avgtasks.engine.methods.{self.merge.method}").formula,
-                    plan.in_base[name],
-                    weights,
-                    self._value("scale", layer),
-                    self._value("density", layer),
-                    tuple(f"{seed} {position} {groups[name][0]}" for position in streams),
-                    self.statistics,
-                    evaluate,
+                    method=self._method_formula(),
+                    base=plan.in_base[name],
+                    weights=weights,
+                    scale=self._value("scale", layer),
+                    density=self._value("density", layer),
+                    streams=self._random_streams(groups[name][0]),
+                    statistics=self.statistics,
+                    evaluate=evaluate,
                 )
 
+    def _method_formula(self) -> Callable[[Job, Merging], Formula]:
+        module = importlib.import_module(f"avgtasks.engine.methods.{self.merge.method}")
+        formula: Callable[[Job, Merging], Formula] = module.formula
+        return formula
+
+    def _random_streams(self, name: str) -> tuple[str, ...]:
+        """Return the text that seeds each input's draws for a weight, if the method has a seed."""
+        seed = self.merge.value("seed")
+        if seed is None:
+            return ()
+        return tuple(f"{seed} {position} {name}" for position in range(len(self.weights)))
+
     def plain_coefficients(self, weights: Sequence[float]) -> tuple[float, ...]:
-        """Those of a tensor that is not merged. Only the method `mean` weighs it unequally."""
+        """Return the coefficients of a tensor that is averaged, and not merged.
+
+        The weights of methods that need a base scale differences, so those methods take an equal
+        mean here.
+        """
         if METHODS[self.merge.method].needs_base:
             return tuple(float(weight != 0) for weight in weights)
         return mean.coefficients(weights)
@@ -122,7 +137,7 @@ class _Planner:
         value = self.merge.value(parameter, layer)
         return 1.0 if value is None else value
 
-    def _is_plain(self, job: Job, layer: Layer | None, plan: Plan) -> bool:
+    def _is_plain_mean(self, job: Job, layer: Layer | None, plan: Plan) -> bool:
         """Whether the inputs' mean is the result, and the base would only add rounding."""
         ends_at_the_mean = self.merge.method in ("mean", "slerp")
         base = plan.in_base[job.name].identity()
@@ -132,7 +147,7 @@ class _Planner:
             or all(tensor.identity() == base for tensor in job.tensors)
         )
 
-    def _line_up(
+    def _align_with_base(
         self,
         plan: Plan,
         base: Checkpoint,
@@ -143,8 +158,8 @@ class _Planner:
         ours = base_alignment.floats_in({name: job.tensors[-1] for name, job in jobs.items()})
         theirs = base_alignment.floats_in(base_alignment.base_weights(base, self.base_section))
         strict = plan.options.keys == "strict"
-        pairs = base_alignment.line_up(
-            Side(plan.newest, ours), Side(base, theirs), groups, strict=strict
+        pairs = base_alignment.align(
+            ModelTensors(plan.newest, ours), ModelTensors(base, theirs), groups, strict=strict
         )
         plan.base, plan.in_base = base, {name: theirs[other] for name, other in pairs.items()}
         if new := [n for n in ours if n not in pairs and not names.is_running_statistic(n)]:
@@ -154,7 +169,8 @@ class _Planner:
             )
         used = {tensor.identity() for tensor in plan.in_base.values()}
         known = {*pairs.values(), *plan.entries}
-        if dropped := [n for n, t in theirs.items() if n not in known and t.identity() not in used]:
+        dropped = [n for n, t in theirs.items() if n not in known and t.identity() not in used]
+        if dropped:
             plan.notices.append(f"Left out, as only the base has them: {listing(dropped)}.")
 
     def require_same_tokens(self, base: Checkpoint, model: Checkpoint, section: str | None) -> None:
@@ -171,13 +187,14 @@ class _Planner:
 
 
 def _evaluate(plan: Plan, job: Job) -> object:
+    """Compute one job's result as a live tensor."""
     return in_memory(dataclasses.replace(plan, entries={job.name: job}))[job.name]
 
 
-def assign(
+def _assign_layers(
     layers: Sequence[Layer], tied: Mapping[str, Sequence[str]], model: str
 ) -> tuple[dict[str, Layer], list[str]]:
-    """The first layer that matches any name of each weight, and a notice for each layer.
+    """Return the first layer that matches any name of each weight, and a notice for each layer.
 
     `tied` has, for each name, all the names of that weight. Raises if a pattern matches none.
     """

@@ -1,4 +1,8 @@
-"""One flat name for each weight, the same whatever wrapper or container it was saved in."""
+"""The names of weights: one flat name for each, and what kind of layer a name suggests.
+
+A flat name is the same whatever wrapper or container the weight was saved in. A section is one
+state dict within a checkpoint, such as `state_dict` or `ema`.
+"""
 
 import itertools
 import os
@@ -12,11 +16,20 @@ from avgtasks.formats.sections import CONTAINERS, COPY_WORDS, words
 from avgtasks.formats.tensors import StoredTensor
 
 Sections = dict[SectionPath, dict[str, Weight]]
+# What torch.compile inserts, at the start of a key or after a dot.
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+
+_EMBEDDING_WORDS = set("emb embed embedding embeddings wte shared".split())
+_TOKEN_WORDS = set("tok token tokens word words vocab lm mlm predictions".split())
+_POSITION_WORDS = set("pos position positions positional wpe patch type".split())
+_HEAD_WORDS = set(
+    "head heads classifier classification cls class score logits fc out output outputs qa".split()
+)
+_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var", "moving_variance")
 
 
 def clean_keys(keys: Collection[str]) -> list[str]:
-    """The keys without what torch.compile and DataParallel add."""
+    """Return the keys without the prefixes that torch.compile and DataParallel add."""
     cleaned = [_COMPILED.sub("", key) if "_orig_mod" in key else key for key in keys]
     while cleaned and all(key.startswith("module.") for key in cleaned):
         cleaned = [key.removeprefix("module.") for key in cleaned]
@@ -24,12 +37,12 @@ def clean_keys(keys: Collection[str]) -> list[str]:
 
 
 def section_names(checkpoint: Checkpoint) -> list[str]:
-    """The dotted name of each section, as messages show it."""
+    """Return the dotted name of each section, as messages show it."""
     return [".".join(path) or "(top level)" for path in checkpoint.sections]
 
 
 def matching(checkpoint: Checkpoint, section: str) -> Sections:
-    """The sections at or below a dotted name; outer containers may be left out."""
+    """Return the sections at or below a dotted name, which may leave out outer containers."""
     for skipped in range(max(map(len, checkpoint.sections))):
         found = {
             path: weights
@@ -49,7 +62,7 @@ def matching(checkpoint: Checkpoint, section: str) -> Sections:
 
 
 def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: bool) -> Sections:
-    """The sections that a name selects, or all of them for None.
+    """Return the sections that a name selects, or all of them for None. Raises if there is none.
 
     With `bare_ok`, a bare state dict stands for any section.
     """
@@ -67,7 +80,7 @@ def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: boo
 
 
 def named_weights(sections: Sections, name: str) -> dict[str, Weight]:
-    """The sections' weights by flat name, without the path that all the sections share.
+    """Return the sections' weights by flat name, without the path that all the sections share.
 
     The result may be a section itself, so it must not be changed.
     """
@@ -87,7 +100,7 @@ def named_weights(sections: Sections, name: str) -> dict[str, Weight]:
 
 
 def weights_of(checkpoint: Checkpoint, section: str | None) -> dict[str, Weight]:
-    """A checkpoint's weights by flat name, from one section or from all."""
+    """Return a checkpoint's weights by flat name, from one section or from all."""
     return named_weights(chosen_sections(checkpoint, section, bare_ok=True), checkpoint.name)
 
 
@@ -105,26 +118,18 @@ def require_one_model(sections: Sections, name: str) -> None:
 def are_copies(a: SectionPath, b: SectionPath, sections: Sections) -> bool:
     """Whether two sections are copies of one model, rather than parts of it."""
     shared = len(os.path.commonprefix([a, b]))
-    marks = [words(" ".join(path[shared:])) & COPY_WORDS for path in (a, b)]
-    if marks[0] != marks[1]:
-        # An EMA twin may rename its keys and leave the buffers out; its shapes give it away.
+    own_paths = a[shared:], b[shared:]
+    a_words, b_words = (words(" ".join(path)) & COPY_WORDS for path in own_paths)
+    if a_words != b_words:
+        # An EMA may rename its keys and leave the buffers out, but most of its shapes still match.
         fewer, more = sorted((_shapes(sections[a]), _shapes(sections[b])), key=Counter.total)
-        return 2 * (fewer & more).total() > fewer.total()
-    is_the_model = any(path[shared:] and path[shared] in CONTAINERS for path in (a, b))
-    return is_the_model and set(clean_keys(sections[a])) == set(clean_keys(sections[b]))
+        return (fewer & more).total() > fewer.total() / 2
+    is_whole_model = any(path and path[0] in CONTAINERS for path in own_paths)
+    return is_whole_model and set(clean_keys(sections[a])) == set(clean_keys(sections[b]))
 
 
 def _shapes(weights: Mapping[str, Weight]) -> Counter[tuple[int, ...]]:
     return Counter(w.shape for w in weights.values() if isinstance(w, StoredTensor))
-
-
-_EMBEDDING_WORDS = set("emb embed embedding embeddings wte shared".split())
-_TOKEN_WORDS = set("tok token tokens word words vocab lm mlm predictions".split())
-_POSITION_WORDS = set("pos position positions positional wpe patch type".split())
-_HEAD_WORDS = set(
-    "head heads classifier classification cls class score logits fc out output outputs qa".split()
-)
-_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var", "moving_variance")
 
 
 def _layer_words(name: str) -> set[str]:
@@ -132,30 +137,31 @@ def _layer_words(name: str) -> set[str]:
 
 
 def is_embedding(name: str) -> bool:
-    """Whether it is called a table of tokens' vectors."""
+    """Whether a name is that of a token embedding."""
     found = _layer_words(name)
     return bool(found & _EMBEDDING_WORDS) and not found & (_POSITION_WORDS | {"out", "head"})
 
 
 def is_token_head(name: str) -> bool:
-    """Whether it is called the layer that scores each token, which is often tied."""
+    """Whether a name is that of the layer that scores each token, which is often tied."""
     found = words(" ".join(name.split(".")[-3:]))
     if is_embedding(name) or found & {"classifier", "classification"}:
         return False
-    return {"embed", "out"} <= found or bool(found & _TOKEN_WORDS)
+    is_embed_out = {"embed", "out"} <= found  # GPT-NeoX's name for its head
+    return is_embed_out or bool(found & _TOKEN_WORDS)
 
 
 def has_token_rows(name: str) -> bool:
-    """Whether its rows stand for tokens."""
+    """Whether a name is that of a tensor whose rows stand for tokens."""
     return is_embedding(name) or is_token_head(name)
 
 
 def is_head(name: str) -> bool:
-    """Whether it is called an output layer, and lies in no numbered block."""
-    parts = name.split(".")
-    return bool(words(name) & _HEAD_WORDS) and not any(part.isdigit() for part in parts[1:-2])
+    """Whether a name is that of an output layer of the whole model."""
+    is_in_numbered_block = any(part.isdigit() for part in name.split(".")[1:-2])
+    return bool(words(name) & _HEAD_WORDS) and not is_in_numbered_block
 
 
 def is_running_statistic(name: str) -> bool:
-    """Whether it is a norm layer's mean or variance of its inputs."""
+    """Whether a name is that of a norm layer's running mean or variance."""
     return name.endswith(_STATISTICS)

@@ -1,4 +1,7 @@
-"""Laying out a folder like the newest input's tree: its parts averaged, and the rest copied."""
+"""Computing a plan into a file, a folder or memory.
+
+The output is laid out first, with an empty region for each job. The loop then fills the regions.
+"""
 
 from __future__ import annotations
 
@@ -25,122 +28,23 @@ from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.scratch import require_space
 from avgtasks.utils.lazy import torch
 
+# What an output is:
+#   torch         the newest's torch file, with the weights replaced
+#   bare torch    a torch file with only the weights
+#   safetensors   a safetensors file
+#   folder        a folder like the newest's, with its other files
+#   model folder  a folder without the training state, as a registry wants it
+#   entries       a bare torch file with just the plan's entries, which need not make a model
+Kind = Literal["torch", "bare torch", "safetensors", "folder", "model folder", "entries"]
+_BARE = ("bare torch", "safetensors")
+# A step that completes a file once its regions are filled, such as writing a zip's CRCs.
 Finish = Callable[[], None]
 Placeholders = Mapping[StoredTensor, Placeholder]
 
 
-def can_mirror(part: Checkpoint) -> bool:
-    """Whether a part can be written in its own format."""
-    is_safetensors = part.format == safetensors_file.FORMAT
-    return is_safetensors or bool(part.pickled or part.shards or part.distributed)
-
-
-def training_state_of(tree: Checkpoint) -> Mapping[str, Opener]:
-    """The optimizer's files and the like that a mirror gets. A Hugging Face model gets none."""
-    top = tree.parts.get(ROOT) if tree.parts else tree
-    return {} if top and top.shards else tree.training_state
-
-
-def lay_out_folder(staging: Staging, placement: Placement, *, model_only: bool) -> list[Finish]:
-    """Lay out a folder like the newest input, and copy its other files.
-
-    `model_only` leaves out the training state, and any folders around a lone model.
-    """
-    tree, placeholders = placement.plan.newest, placement.by_tensor()
-    if placement.plan.options.section is not None and not tree.pickled:
-        raise InputError(
-            "A folder needs all of its weights. To average one section, write a .pt or "
-            ".safetensors file."
-        )
-    parts, copied = tree.parts or {ROOT: tree}, dict(tree.sidecars)
-    if not model_only:
-        copied |= training_state_of(tree)
-    elif len(parts) == 1 and tree.shards:
-        ((path, part),) = parts.items()
-        parts, copied = {ROOT: part}, _below(_prefix(path), copied)
-
-    finishes = []
-    for path, part in parts.items():
-        if part.shards:
-            own = names.named_weights(part.sections, part.name)
-            weights = _replaced(own, placeholders) if len(parts) > 1 else placement.weights
-            for config in huggingface.write(staging, _prefix(path), part, placeholders, weights):
-                copied.pop(config, None)
-        else:
-            finishes += _lay_out_part(staging, path, part, placeholders)
-    for path, open_file in copied.items():
-        source = open_file()
-        with staging.create_briefly(path) as file:
-            copy_range(ByteRange(source, 0, source.size), file.write)
-        source.check_unchanged()
-    return finishes
-
-
-def _lay_out_part(
-    staging: Staging, path: str, part: Checkpoint, placeholders: Placeholders
-) -> list[Finish]:
-    if not can_mirror(part):
-        raise InputError(
-            f"{part.name} is of a kind ({part.format}) that cannot be written into a folder. "
-            "Write a .pt or .safetensors file."
-        )
-    if part.distributed:
-        return [dcp_write.rewrite(staging, _prefix(path), part.distributed, placeholders)]
-    if part.pickled:
-        return [torch_write.rewrite(staging.create(path), part.pickled, placeholders)]
-    weights = _replaced(part.sections[()], placeholders)
-    safetensors_file.write(staging.create(path), weights, part.metadata)
-    return []
-
-
-def _replaced(
-    weights: Mapping[str, Weight], placeholders: Placeholders
-) -> dict[str, Placeholder | ExtraState]:
-    return {k: placeholders[w] if isinstance(w, StoredTensor) else w for k, w in weights.items()}
-
-
-def _prefix(path: str) -> str:
-    return "" if path == ROOT else f"{path}/"
-
-
-def _below(prefix: str, files: Mapping[str, Opener]) -> dict[str, Opener]:
-    return {path[len(prefix) :]: file for path, file in files.items() if path.startswith(prefix)}
-
-
-def file_with_master_weights(newest: Checkpoint) -> str | None:
-    """The name of a file which shows that the optimizer has its own copy of the weights."""
-    return next((file.name for file in _files(newest) if has_master_weights(file)), None)
-
-
-def _files(newest: Checkpoint) -> Iterator[Checkpoint]:
-    """A checkpoint's weight files, then one of each kind of its optimizer's files."""
-    yield from newest.parts.values() or [newest]
-    state = training_state_of(newest) if newest.parts else _optimizers_beside(newest)
-    kinds = {re.sub(r"\d", "", path): path for path in state if filenames.has_weight_suffix(path)}
-    for path in kinds.values():
-        with suppress(InputError):  # it is not averaged, so it may be in any format
-            yield read_file(state[path]())
-
-
-def _optimizers_beside(file: Checkpoint) -> Mapping[str, Opener]:
-    """The files next to a torch file on this machine that are named as an optimizer's."""
-    if not (file.pickled and isinstance(source := file.sources[0], FileSource)):
-        return {}
-    folder = LocalFolder(Path(source.path).parent, str(Path(source.name).parent))
-    with suppress(OSError):  # a folder may let a file be read, and not be listed
-        return {n: functools.partial(folder.file, n) for n in folder.files if "optim" in n.lower()}
-    return {}
-
-
-# A "model folder" is a "folder" without the training state, as a registry wants it. "entries" is
-# a bare torch file with just what a plan has, which need not make a model.
-Kind = Literal["torch", "bare torch", "safetensors", "folder", "model folder", "entries"]
-_BARE = ("bare torch", "safetensors")
-
-
 def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
-    """What to write, going by the output's name and the newest input's format."""
-    # A project may have its own suffix for torch files, even one that others use for more.
+    """Return what to write, going by the output's name and the newest input's format."""
+    # A project may give its torch files a suffix that usually means another format.
     is_like_input = bool(newest.pickled) and newest.sources[0].name.endswith(output.suffix)
     if filenames.promises_other_format(output.name) and not is_like_input:
         raise InputError(
@@ -152,14 +56,14 @@ def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
     could_be_folder = bool(newest.parts or newest.shards)
     if len(newest.parts) == 1 and not newest.shards:  # one file has room for all of its weights
         is_named_as_file = any(suffix[1:].isalpha() for suffix in output.suffixes)
-        could_be_folder = can_mirror(newest) and not (weights_only or is_named_as_file)
+        could_be_folder = _can_keep_format(newest) and not (weights_only or is_named_as_file)
     if could_be_folder and not filenames.has_weight_suffix(output.name):
         return "folder"
     return "torch" if newest.pickled and not weights_only else "bare torch"
 
 
 def notices(plan: Plan, kind: Kind) -> list[str]:
-    """What a user should know about the parts and the optimizer, given this kind of output."""
+    """Return what a user should know about the parts and the optimizer, for this kind of output."""
     found = []
     if kind in _BARE and (others := parts.beside_root(plan)):
         found.append(
@@ -168,9 +72,9 @@ def notices(plan: Plan, kind: Kind) -> list[str]:
         )
     if kind == "folder" and plan.options.section is not None:
         found.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
-    if kind in ("torch", "folder") and (keeper := file_with_master_weights(plan.newest)):
+    if kind in ("torch", "folder") and (evidence := _file_with_master_weights(plan.newest)):
         found.append(
-            f"Resuming with the optimizer's state would undo the average: going by {keeper}, the "
+            f"Resuming with the optimizer's state would undo the average: going by {evidence}, the "
             "optimizer has its own master weights, which are the newest's. Load the weights "
             "alone, with a new optimizer."
         )
@@ -178,7 +82,7 @@ def notices(plan: Plan, kind: Kind) -> list[str]:
 
 
 def bare_kind(plan: Plan) -> Kind:
-    """The kind of file for the weights alone: safetensors, if that can hold every entry."""
+    """Return the kind of file for the weights alone: safetensors, if that can hold every entry."""
     for entry in plan.entries.values():
         if not (isinstance(entry, Job) and safetensors_file.can_hold(entry.dtype)):
             return "bare torch"
@@ -220,11 +124,11 @@ def _lay_out(staging: Staging, placement: Placement, kind: Kind) -> list[Finish]
             template = placement.plan.checkpoints[placement.plan.template]
             assert template.pickled
             return [torch_write.rewrite(staging.create(), template.pickled, placement.by_tensor())]
-        return lay_out_folder(staging, placement, model_only=kind == "model folder")
+        return _lay_out_folder(staging, placement, model_only=kind == "model folder")
 
 
 def in_memory(plan: Plan, how: loop.Pass | None = None) -> dict[str, Any]:
-    """The average as a state dict, with its ties."""
+    """Compute a plan into a state dict, in which tied weights share their memory."""
     placement = Placement(plan, keep_strides=False)
     flat = {}
     for region in placement.regions.values():
@@ -249,5 +153,115 @@ def _memory_writer(memory: memoryview) -> Write:
 
 
 def dry_run(plan: Plan) -> None:
-    """Raise whatever an average would, and keep nothing."""
+    """Compute a plan and keep nothing, so as to raise whatever a real average would."""
     loop.fill(plan, Placement(plan, keep_strides=True).regions, loop.Pass())
+
+
+def _can_keep_format(part: Checkpoint) -> bool:
+    """Whether a part can be written in its own format."""
+    is_safetensors = part.format == safetensors_file.FORMAT
+    return is_safetensors or bool(part.pickled or part.shards or part.distributed)
+
+
+def _training_state_of(tree: Checkpoint) -> Mapping[str, Opener]:
+    """Return the optimizer's files and the like to copy. A Hugging Face model gets none."""
+    top = tree.parts.get(ROOT) if tree.parts else tree
+    return {} if top and top.shards else tree.training_state
+
+
+def _lay_out_folder(staging: Staging, placement: Placement, *, model_only: bool) -> list[Finish]:
+    """Lay out a folder like the newest input, and copy its other files.
+
+    `model_only` leaves out the training state, and any folders around a lone model.
+    """
+    tree, placeholders = placement.plan.newest, placement.by_tensor()
+    if placement.plan.options.section is not None and not tree.pickled:
+        raise InputError(
+            "A folder needs all of its weights. To average one section, write a .pt or "
+            ".safetensors file."
+        )
+    parts, copied = tree.parts or {ROOT: tree}, dict(tree.sidecars)
+    if not model_only:
+        copied |= _training_state_of(tree)
+    elif len(parts) == 1 and tree.shards:
+        ((path, part),) = parts.items()
+        parts, copied = {ROOT: part}, _files_below(_prefix(path), copied)
+
+    finishes = []
+    for path, part in parts.items():
+        if part.shards:
+            own = names.named_weights(part.sections, part.name)
+            weights = _with_placeholders(own, placeholders) if len(parts) > 1 else placement.weights
+            for config in huggingface.write(staging, _prefix(path), part, placeholders, weights):
+                copied.pop(config, None)
+        else:
+            finishes += _lay_out_part(staging, path, part, placeholders)
+    for path, open_file in copied.items():
+        source = open_file()
+        with staging.create_briefly(path) as file:
+            copy_range(ByteRange(source, 0, source.size), file.write)
+        source.check_unchanged()
+    return finishes
+
+
+def _lay_out_part(
+    staging: Staging, path: str, part: Checkpoint, placeholders: Placeholders
+) -> list[Finish]:
+    if not _can_keep_format(part):
+        raise InputError(
+            f"{part.name} is of a kind ({part.format}) that cannot be written into a folder. "
+            "Write a .pt or .safetensors file."
+        )
+    if part.distributed:
+        return [dcp_write.rewrite(staging, _prefix(path), part.distributed, placeholders)]
+    if part.pickled:
+        return [torch_write.rewrite(staging.create(path), part.pickled, placeholders)]
+    weights = _with_placeholders(part.sections[()], placeholders)
+    safetensors_file.write(staging.create(path), weights, part.metadata)
+    return []
+
+
+def _with_placeholders(
+    weights: Mapping[str, Weight], placeholders: Placeholders
+) -> dict[str, Placeholder | ExtraState]:
+    return {k: placeholders[w] if isinstance(w, StoredTensor) else w for k, w in weights.items()}
+
+
+def _prefix(path: str) -> str:
+    return "" if path == ROOT else f"{path}/"
+
+
+def _files_below(prefix: str, files: Mapping[str, Opener]) -> dict[str, Opener]:
+    return {path[len(prefix) :]: file for path, file in files.items() if path.startswith(prefix)}
+
+
+def _file_with_master_weights(newest: Checkpoint) -> str | None:
+    """Return the name of a file which shows that the optimizer has its own copy of the weights.
+
+    Training that resumes with such an optimizer would overwrite the average.
+    """
+    return next(
+        (file.name for file in _weight_and_optimizer_files(newest) if has_master_weights(file)),
+        None,
+    )
+
+
+def _weight_and_optimizer_files(newest: Checkpoint) -> Iterator[Checkpoint]:
+    """Yield a checkpoint's weight files, and then one of each kind of its optimizer's files."""
+    yield from newest.parts.values() or [newest]
+    state = _training_state_of(newest) if newest.parts else _optimizers_beside(newest)
+    # Files that differ only in their numbers are the ranks of one optimizer, so one will do.
+    kinds = {re.sub(r"\d", "", path): path for path in state if filenames.has_weight_suffix(path)}
+    for path in kinds.values():
+        with suppress(InputError):  # it is not averaged, so it may be in any format
+            yield read_file(state[path]())
+
+
+def _optimizers_beside(file: Checkpoint) -> Mapping[str, Opener]:
+    """Return the files next to a local torch file that are named as an optimizer's."""
+    if not (file.pickled and isinstance(source := file.sources[0], FileSource)):
+        return {}
+    folder = LocalFolder(Path(source.path).parent, str(Path(source.name).parent))
+    with suppress(OSError):  # a folder may let a file be read, and not be listed
+        return {n: functools.partial(folder.file, n) for n in folder.files if "optim" in n.lower()}
+    return {}

@@ -1,4 +1,7 @@
-"""Which of a tree's parts make the one model that a single file, or a registry, has room for."""
+"""Narrowing a plan for a folder with several files of weights, its parts, to a single model.
+
+One output file, or a registered version, has room for only one state dict.
+"""
 
 import dataclasses
 
@@ -10,14 +13,14 @@ from avgtasks.formats.folders import section_paths
 
 
 def beside_root(plan: Plan) -> list[str]:
-    """The parts that `root_model` leaves out."""
+    """Return the parts that `root_model` leaves out."""
     if ROOT not in plan.newest.parts or plan.options.section is not None:
         return []
     return [path for path in plan.newest.parts if path != ROOT]
 
 
 def root_model(plan: Plan) -> Plan:
-    """The plan for just the model in a tree's top folder, if it has one. A section overrides it."""
+    """Return the plan for just the model in the top folder, if any, unless a section is set."""
     if not (others := beside_root(plan)):
         return plan
     starts = section_paths(plan.newest.parts)
@@ -35,7 +38,7 @@ def _is_below(path: tuple[str, ...], prefixes: tuple[str, ...]) -> bool:
 
 
 def one_model(plan: Plan) -> Plan:
-    """The plan for one state dict. Raises if its weights would be shards, or copies, of a model."""
+    """Return the plan for one state dict. Raises if its weights are shards or copies of a model."""
     plan = root_model(plan)
     tree = plan.newest
     planned = {".".join(path) + "." for path in plan.sections[-1]}
@@ -48,7 +51,8 @@ def one_model(plan: Plan) -> Plan:
             "make one state dict. Write a folder, to average each against its like, or "
             "consolidate each checkpoint with the trainer's own tool."
         )
-    if len({filenames.stem(path) for path in used}) < len(used):
+    has_part_in_two_formats = len({filenames.stem(path) for path in used}) < len(used)
+    if has_part_in_two_formats:
         raise InputError(
             f"{tree.name} holds a part twice: {listing(used)}. Write a folder, or choose one "
             "with --section NAME (in a recipe, average.section)."

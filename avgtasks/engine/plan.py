@@ -1,4 +1,4 @@
-"""Validation: from the inputs' metadata to one job for each weight."""
+"""Checking that the inputs can be averaged, and planning one job for each weight."""
 
 import functools
 from collections import defaultdict
@@ -21,6 +21,7 @@ from avgtasks.settings.options import Options
 
 __all__ = ["Job", "Plan", "validate"]
 
+# Parts of the keys that bitsandbytes, GPTQ, AWQ, compressed-tensors and torch.ao write.
 _QUANTISED_PARTS = set(
     "absmax quant_map quant_state SCB qweight qzeros weight_packed _packed_params".split()
 )
@@ -29,7 +30,11 @@ _PROBLEMS_SHOWN = 40
 
 @dataclass(eq=False)
 class Plan:
-    """All that a result is made of. `sections` and `named` have an item for each checkpoint."""
+    """A result that is not computed yet: its inputs, and a job for each of its weights.
+
+    `sections` and `named` have an item for each checkpoint: its chosen sections, and their weights
+    by flat name.
+    """
 
     checkpoints: list[Checkpoint]
     options: Options
@@ -38,7 +43,7 @@ class Plan:
     # In the order of the newest input's keys.
     entries: dict[str, Job | ExtraState] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
-    # The input whose other contents a torch output keeps.
+    # The position of the input whose other contents, such as its optimizer, a torch output keeps.
     template: int = -1
     # The entries that may turn out not to be weights, once their values are read.
     suspects: list[non_weights.NonWeight] = field(default_factory=list)
@@ -58,11 +63,11 @@ class Plan:
         return {name: entry for name, entry in self.entries.items() if isinstance(entry, Job)}
 
     def only(self, wanted: Collection[str]) -> "Plan":
-        """The same plan with only these entries, in this order."""
+        """Return the same plan with only these entries, in this order."""
         return replace(self, entries={name: self.entries[name] for name in wanted})
 
     def with_results(self, results: Mapping[str, StoredTensor]) -> "Plan":
-        """The same plan, with some weights copied from elsewhere instead of computed."""
+        """Return the same plan, with some weights copied from elsewhere instead of computed."""
         copies = {
             name: Job(name, "newest", (tensor,), ALONE, tensor.dtype)
             for name, tensor in results.items()
@@ -108,11 +113,11 @@ def validate(
     plan = Plan(list(checkpoints), options, sections, named)
 
     implied = tied_weights.implied_ties(checkpoints, named) if imply_ties else {}
-    named = [_like_newest(by_name, named[-1], implied) for by_name in named]
+    named = [_with_newest_names(by_name, named[-1], implied) for by_name in named]
     problems, unmatched = _mismatches(checkpoints, named)
     if problems and options.keys == "strict":
         raise _mismatch_error(plan, problems)
-    if unmatched >= named[-1].keys():
+    if unmatched.issuperset(named[-1]):
         raise MismatchError(
             f"{listing(c.name for c in checkpoints)} have no weight in common. "
             "Check that they are checkpoints of one model."
@@ -121,10 +126,10 @@ def validate(
         if isinstance(weight, ExtraState):
             plan.entries[name] = weight
         elif name in unmatched or is_extra_state(name):
-            plan.entries[name] = _job(name, [weight], ALONE, options)
+            plan.entries[name] = _plan_job(name, [weight], ALONE, options)
         else:
             inputs = [by_name[name] for by_name in named]
-            plan.entries[name] = _job(name, inputs, coefficients, options)
+            plan.entries[name] = _plan_job(name, inputs, coefficients, options)
     followed = _keep_ties(plan, unmatched)
     if adapt:
         adapt(plan)
@@ -136,10 +141,10 @@ def validate(
     return plan
 
 
-def _like_newest(
+def _with_newest_names(
     weights: dict[str, Weight], newest: Mapping[str, Weight], implied: Mapping[str, str]
 ) -> dict[str, Weight]:
-    """An input's weights, with those names of its tied weights that the newest has."""
+    """Return an input's weights, with each tied one under the names that the newest has for it."""
     if not implied:
         return weights
     weights = {name: weights[twin] for name, twin in implied.items()} | weights
@@ -166,7 +171,8 @@ def _keep_ties(plan: Plan, unmatched: set[str]) -> dict[str, str]:
 
 def refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
     """Raise if the weights are quantised or flattened into shards."""
-    scaled = any("scale" in key for key in weights)
+    has_scales = any("scale" in key for key in weights)
+    # One search of all the keys is much quicker than splitting each of them.
     every_key = "\n".join(weights)
     may_be_quantised = any(part in every_key for part in _QUANTISED_PARTS)
     for key, weight in weights.items():
@@ -174,17 +180,23 @@ def refuse_encoded(name: str, weights: Mapping[str, Weight]) -> None:
             raise per_rank_error(name, repr(key))
         if may_be_quantised and not _QUANTISED_PARTS.isdisjoint(key.split(".")):
             raise quantised_error(name, key)
-        if isinstance(weight, StoredTensor) and weight.dtype.itemsize == 1:
-            kind = weight.dtype.name
-            is_code = kind.startswith("float") or (kind != "bool" and key.endswith("weight"))
-            if kind.startswith(("float4", "float8_e8")) or (
-                scaled and is_code and not is_extra_state(key)
-            ):
-                raise quantised_error(name, key)
+        if not isinstance(weight, StoredTensor) or weight.dtype.itemsize != 1:
+            continue
+        if _is_quantised(key, weight.dtype, has_scales):
+            raise quantised_error(name, key)
+
+
+def _is_quantised(key: str, dtype: Dtype, has_scales: bool) -> bool:
+    """Whether a tensor of one-byte elements holds codes, which mean nothing without their scale."""
+    if dtype.name.startswith(("float4", "float8_e8")):  # these exist only for block scaling
+        return True
+    is_float8 = dtype.name.startswith("float")
+    is_integer_weight = dtype.name != "bool" and key.endswith("weight")
+    return has_scales and (is_float8 or is_integer_weight) and not is_extra_state(key)
 
 
 def _difference(weight: Weight, newest: Weight) -> str | None:
-    """Why a weight cannot be averaged with the newest's, or None if it can."""
+    """Return why a weight cannot be averaged with the newest's, or None if it can."""
     if isinstance(weight, ExtraState) or isinstance(newest, ExtraState):
         return None
     if weight.shape != newest.shape:
@@ -196,7 +208,7 @@ def _difference(weight: Weight, newest: Weight) -> str | None:
 
 
 def _layout(weights: Mapping[str, Weight]) -> tuple[object, ...]:
-    """Equal for inputs with the same tensors in the same order, which is quick to see."""
+    """Return the tensors' names, shapes and dtypes, in a form that is quick to compare."""
     tensors = tensors_in(weights)
     return list(tensors), [t.shape for t in tensors.values()], [t.dtype for t in tensors.values()]
 
@@ -204,7 +216,7 @@ def _layout(weights: Mapping[str, Weight]) -> tuple[object, ...]:
 def _mismatches(
     checkpoints: Sequence[Checkpoint], named: Sequence[Mapping[str, Weight]]
 ) -> tuple[dict[str, list[str]], set[str]]:
-    """The inputs that have each problem, and the keys involved."""
+    """Return the inputs that have each problem, and the keys that are involved."""
     problems, unmatched, newest = defaultdict(list), set(), named[-1]
     expected_layout = _layout(newest)
     for checkpoint, weights in zip(checkpoints[:-1], named, strict=False):
@@ -226,7 +238,7 @@ def _mismatches(
 
 
 def _mismatch_error(plan: Plan, problems: Mapping[str, list[str]]) -> MismatchError:
-    """The error that lists each problem with the inputs that have it."""
+    """Return the error that lists each problem with the inputs that have it."""
     lines = [f"  {problem} in {listing(files, 4)}" for problem, files in problems.items()]
     if len(lines) > _PROBLEMS_SHOWN:
         lines[_PROBLEMS_SHOWN:] = [f"  and {len(lines) - _PROBLEMS_SHOWN} more differences"]
@@ -242,13 +254,13 @@ def _mismatch_error(plan: Plan, problems: Mapping[str, list[str]]) -> MismatchEr
 
 
 def _widest(a: Dtype, b: Dtype) -> Dtype:
-    """The wider of two float dtypes, or fp32 for two kinds of one width."""
+    """Return the wider of two float dtypes, or fp32 for two kinds of one width."""
     if a == b or a.itemsize != b.itemsize:
         return max(a, b, key=lambda dtype: dtype.itemsize)
     return dtypes.FLOAT32
 
 
-def _job(
+def _plan_job(
     name: str, inputs: Sequence[Weight], coefficients: tuple[float, ...], options: Options
 ) -> Job:
     """Choose a weight's rule and the dtype of its result."""
@@ -268,7 +280,7 @@ def _job(
 
 
 def _notices(plan: Plan, unmatched: set[str], tied: Mapping[str, str]) -> list[str]:
-    """What the user should know about weights that are not averaged as they are stored."""
+    """Return notices about the weights that are not averaged as they are stored."""
     notices, newest = [], plan.named[-1]
     if kept := [key for key in newest if key in unmatched]:
         notices.append(f"Taken from the newest, not averaged: {listing(kept, len(kept))}.")

@@ -1,4 +1,8 @@
-"""A tensor's values in blocks that are the same however the tensor is stored."""
+"""What merge methods need to know about whole tensors: TIES's cutoffs, and cosines.
+
+Tensors are streamed, so memory does not grow with their size. The results do not depend on how a
+tensor is stored, or on the processor.
+"""
 
 import itertools
 import math
@@ -14,74 +18,121 @@ from avgtasks.engine.values import Floats, convert
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.tensors import StoredTensor
 
+T = TypeVar("T")
+IndexPair = tuple[int, int]
+
 # Inner products are summed block by block, so their last bits depend on this number.
-BLOCK_ELEMENTS = 2**16
+_BLOCK_ELEMENTS = 2**16
+# Between these magnitudes, a block's products neither overflow nor vanish.
+_SMALLEST, _LARGEST = 2.0**-300, 2.0**300
 
-
-def blocks(
-    tensor: StoredTensor, dtype: "type[np.floating[Any]]", elements: int = BLOCK_ELEMENTS
-) -> Iterator[npt.NDArray[Any]]:
-    """The values in row-major order, as reals of this dtype. Each block overwrites the last."""
-    stored = tensor.dtype
-    raw = np.empty(min(elements, tensor.elements) * stored.itemsize, np.uint8).data
-    values = np.empty(len(raw) // stored.real_size, dtype)
-    for size in _fill_repeatedly(tensor, raw, elements):
-        filled = values[: size // stored.real_size]
-        convert(raw[:size], stored, filled)
-        yield filled
-
-
-def _fill_repeatedly(tensor: StoredTensor, buffer: memoryview, elements: int) -> Iterator[int]:
-    """Read the next block into the buffer, and give its size in bytes."""
-    if tensor.unbroken:
-        for box in slabs((tensor.elements,), elements):
-            size = box.elements * tensor.dtype.itemsize
-            tensor.fill(box, buffer[:size])
-            yield size
-        return
-    size = 0
-    for piece in tensor.pieces():
-        while piece:
-            part, piece = piece[: len(buffer) - size], piece[len(buffer) - size :]
-            buffer[size : size + len(part)] = part
-            size += len(part)
-            if size == len(buffer):
-                yield size
-                size = 0
-    if size:
-        yield size
-
-
-ALL = Cutoff(0.0, 0)  # a zero adds nothing, whether it is kept or not
+# The cutoff that keeps every difference. A zero adds nothing, whether it is kept or not.
+_KEEP_ALL = Cutoff(0.0, 0)
+# These bound the memory that finding a cutoff takes: the magnitudes that are held at once, the
+# bits that one histogram counts, the elements of one read, and all the histograms that are kept.
 MOST_HELD = 2**18
 _BITS_A_PASS = 15
 _READ_ELEMENTS = 2**17
+_HISTOGRAM_BYTES = 16 * 2**20
 
 
-class Histogram(NamedTuple):
+class Statistics:
+    """A cache of what was found out about opened checkpoints, for any plan that is made of them.
+
+    Results belong to tensors, not to a plan, so other settings and other subsets of the inputs
+    reuse them. It keeps those checkpoints open. Threads may share it.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Any] = {}
+        self._histograms: dict[Hashable, _Histogram] = {}
+        self._histogram_bytes = 0
+
+    def remember(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Return the result of `find`, which is called only if the key is new."""
+        if key not in self._known:
+            self._known[key] = find()
+        found: T = self._known[key]
+        return found
+
+    def cutoff(
+        self, tensor: StoredTensor, base: StoredTensor, density: float, wide: bool
+    ) -> Cutoff:
+        """Return the cutoff that keeps the largest `density` of the differences from the base."""
+        pair = tensor.identity(), base.identity(), wide
+        if pair[0] == pair[1]:
+            return _KEEP_ALL
+        differences = _Differences(tensor, base, wide)
+        kept = max(1, math.floor(density * differences.count))
+
+        def histogram() -> _Histogram:
+            """Return the first pass's counts, which serve any density and are kept if they fit."""
+            found = self._histograms.get(pair) or differences.histogram()
+            if pair not in self._histograms and self._histogram_bytes < _HISTOGRAM_BYTES:
+                self._histograms[pair] = found
+                self._histogram_bytes += found.bins.nbytes + found.counts.nbytes
+            return found
+
+        return self.remember(("cutoff", pair, kept), lambda: differences.cutoff(kept, histogram))
+
+    def cosines(
+        self, tensors: Sequence[StoredTensor], origin: StoredTensor | None = None
+    ) -> list[float | None]:
+        """Return the cosine of each pair of tensors less the origin, or None where one is zero."""
+        start = origin.identity() if origin else None
+        keys = {
+            (i, j): ("product", frozenset((tensors[i].identity(), tensors[j].identity())), start)
+            for i, j in itertools.combinations_with_replacement(range(len(tensors)), 2)
+        }
+        if missing := [pair for pair, key in keys.items() if key not in self._known]:
+            found = _inner_products(tensors, origin, missing)
+            self._known.update({keys[pair]: value for pair, value in found.items()})
+        known = {pair: self._known[key] for pair, key in keys.items()}
+        return [
+            _cosine(known[i, j], known[i, i] * known[j, j])
+            for i, j in itertools.combinations(range(len(tensors)), 2)
+        ]
+
+
+def _cosine(product: Fraction, squares: Fraction) -> float | None:
+    if not squares:
+        return None
+    size = math.sqrt(min(float(product * product / squares), 1.0))
+    return size if product >= 0 else -size
+
+
+class _Histogram(NamedTuple):
     """How many magnitudes are in each bin that has any, from the highest bin down."""
 
     bins: Any
     counts: Any
-    # A bin is the bits without this many of the lowest.
+    # A magnitude's bin is its bits, shifted right by this many.
     shift: int
 
 
-class Differences:
-    """The magnitudes of a tensor less its base, in fp64 if `wide` and else in fp32."""
+class _Differences:
+    """The magnitudes of a tensor less its base, in fp64 if `wide` and else in fp32.
+
+    The k-th largest is found exactly, by radix selection. The bits of a float that is not negative
+    sort as the float does. So each pass counts the next few bits of the magnitudes that are still
+    in question, until few enough are left to hold in memory.
+    """
 
     def __init__(self, tensor: StoredTensor, base: StoredTensor, wide: bool) -> None:
         self._tensor, self._base = tensor, base
         self._dtype = np.float64 if wide else np.float32
         self._size = 8 if wide else 4
-        self._all_bits = 8 * self._size - 1
+        self._all_bits = 8 * self._size - 1  # without the sign
         self.count = tensor.elements * (2 if tensor.dtype.is_complex else 1)
 
-    def cutoff(self, kept: int, first: Callable[[], Histogram]) -> Cutoff:
-        """What keeps this many; of equals, the first. `first` gives the result of `histogram()`."""
+    def cutoff(self, kept: int, first: Callable[[], _Histogram]) -> Cutoff:
+        """Return the cutoff that keeps this many magnitudes; of equal ones, the earliest.
+
+        `first` returns the result of `histogram()`, which the caller may have kept.
+        """
         if kept >= self.count:
-            return ALL
-        # In question are the `count` magnitudes in one bin, of which `kept` are still to keep.
+            return _KEEP_ALL
+        # The cutoff lies among the `count` magnitudes in bin `chosen`, of which `kept` are to stay.
         chosen, shift, count = 0, self._all_bits, self.count
         while count > MOST_HELD and shift:
             found = first() if shift == self._all_bits else self._refined(chosen, shift)
@@ -91,35 +142,38 @@ class Differences:
             kept -= int(reached[at]) - count
         if shift:
             return self._among_few(chosen, shift, kept)
-        return self._among_equals(chosen, kept) if chosen else ALL
+        return self._among_equals(chosen, kept) if chosen else _KEEP_ALL
 
-    def histogram(self) -> Histogram:
-        """The counts of the highest bits of every magnitude."""
+    def histogram(self) -> _Histogram:
+        """Count the highest bits of every magnitude."""
         shift = self._all_bits - _BITS_A_PASS
         counts = np.zeros(2**_BITS_A_PASS, np.int64)
         for bits in self._bits():
             counts += np.bincount(np.right_shift(bits, shift, out=bits), minlength=len(counts))
         return _sparse(counts, 0, shift)
 
-    def _refined(self, chosen: int, shift: int) -> Histogram:
-        """The counts of the next bits of the magnitudes in one bin."""
+    def _refined(self, chosen: int, shift: int) -> _Histogram:
+        """Count the next bits of the magnitudes in one bin."""
         finer = max(shift - _BITS_A_PASS, 0)
         counts, first = np.zeros(2 ** (shift - finer), np.int64), chosen << (shift - finer)
         extremes: set[int] = set()
         for _, bits in self._in_bin(chosen, shift):
             counts += np.bincount((bits >> finer) - first, minlength=len(counts))
-            extremes = {min(int(bits.min()), *extremes, 2**63), max(int(bits.max()), *extremes, 0)}
+            extremes |= {int(bits.min()), int(bits.max())}
+            extremes = {min(extremes), max(extremes)}
         if len(extremes) == 1:  # all equal, as in a frozen layer: further passes would tell nothing
             return _sparse(counts.sum(keepdims=True), extremes.pop(), 0)
         return _sparse(counts, first, finer)
 
     def _among_few(self, chosen: int, shift: int, kept: int) -> Cutoff:
+        """Return the cutoff within a bin that is small enough to hold in memory."""
         indexes, bits = map(np.concatenate, zip(*self._in_bin(chosen, shift), strict=True))
         threshold = np.partition(bits, -kept)[-kept]
         equals_kept = kept - int(np.count_nonzero(bits > threshold))
         return self._cutoff(int(threshold), int(indexes[bits == threshold][equals_kept - 1]))
 
     def _among_equals(self, bits: int, kept: int) -> Cutoff:
+        """Return the cutoff within a bin whose magnitudes are all the same."""
         for indexes, _ in self._in_bin(bits, 0):
             if kept <= len(indexes):
                 break
@@ -130,7 +184,7 @@ class Differences:
         return Cutoff(float(np.array(bits, f"i{self._size}").view(f"f{self._size}")), last + 1)
 
     def _in_bin(self, chosen: int, shift: int) -> Iterator[tuple[Any, Any]]:
-        """The indexes and the bits of the magnitudes in one bin, for each block that has some."""
+        """Yield the indexes and the bits of the magnitudes in one bin, block by block."""
         start = 0
         for bits in self._bits():
             places = np.flatnonzero(bits >> shift == chosen)
@@ -139,8 +193,8 @@ class Differences:
             start += len(bits)
 
     def _bits(self) -> Iterator[Any]:
-        """Each block's magnitudes, as integers. A mask's -inf less -inf counts as 0."""
-        both = (blocks(t, self._dtype, _READ_ELEMENTS) for t in (self._tensor, self._base))
+        """Yield each block's magnitudes, as integers. A mask's -inf less -inf counts as 0."""
+        both = (_blocks(t, self._dtype, _READ_ELEMENTS) for t in (self._tensor, self._base))
         for values, base in zip(*both, strict=True):
             with np.errstate(invalid="ignore", over="ignore"):
                 np.abs(np.subtract(values, base, out=values), out=values)
@@ -149,22 +203,19 @@ class Differences:
             yield values.view(f"i{self._size}")
 
 
-def _sparse(counts: Any, first_bin: int, shift: int) -> Histogram:
+def _sparse(counts: Any, first_bin: int, shift: int) -> _Histogram:
+    """Return the histogram of these counts, without its empty bins."""
     used = np.flatnonzero(counts)[::-1]
-    return Histogram(used + first_bin, counts[used], shift)
+    return _Histogram(used + first_bin, counts[used], shift)
 
 
-IndexPair = tuple[int, int]
-# Between these magnitudes, a block's products neither overflow nor vanish.
-_SMALLEST, _LARGEST = 2.0**-300, 2.0**300
-
-
-def inner_products(
+def _inner_products(
     tensors: Sequence[StoredTensor], origin: StoredTensor | None, pairs: Sequence[IndexPair]
 ) -> dict[IndexPair, Fraction]:
-    """The inner product of each pair of positions, once the origin is taken from both.
+    """Return the inner product of each pair of positions, with the origin subtracted from both.
 
-    What is not finite counts as 0: it is a mask, or else the merge itself will refuse it.
+    Each block is summed pairwise in fp64, and the blocks' sums are added exactly. What is not
+    finite counts as 0: it is a mask, or else the merge itself will refuse it.
     """
     used = sorted({position for pair in pairs for position in pair})
     totals = dict.fromkeys(pairs, Fraction(0))
@@ -182,19 +233,19 @@ def inner_products(
 def _from_origin(
     tensors: Sequence[StoredTensor], origin: StoredTensor | None
 ) -> Iterator[Sequence[Floats]]:
-    """The same block of each tensor, less the origin's."""
-    rows = zip(*(blocks(tensor, np.float64) for tensor in tensors), strict=True)
+    """Yield the same block of each tensor, less the origin's."""
+    rows = zip(*(_blocks(tensor, np.float64) for tensor in tensors), strict=True)
     if origin is None:
         yield from rows
         return
-    for row, start in zip(rows, blocks(origin, np.float64), strict=True):
+    for row, start in zip(rows, _blocks(origin, np.float64), strict=True):
         with np.errstate(invalid="ignore", over="ignore"):
             differences = [np.subtract(values, start, out=values) for values in row]
         yield differences
 
 
 def _in_safe_range(values: Floats) -> tuple[Any, Fraction | int]:
-    """A block's finite values as an array, and the power of two that it was divided by."""
+    """Return a block's finite values, scaled if need be, and the power of two that undoes that."""
     largest = max(values.max(), -values.min())
     if not math.isfinite(largest):
         largest = np.abs(np.nan_to_num(values, copy=False, posinf=0, neginf=0)).max()
@@ -204,70 +255,38 @@ def _in_safe_range(values: Floats) -> tuple[Any, Fraction | int]:
     return np.ldexp(values, -exponent), Fraction(2) ** exponent
 
 
-T = TypeVar("T")
-_HISTOGRAM_BYTES = 16 * 2**20
+def _blocks(
+    tensor: StoredTensor, dtype: "type[np.floating[Any]]", elements: int = _BLOCK_ELEMENTS
+) -> Iterator[npt.NDArray[Any]]:
+    """Yield the values in row-major order, as reals of `dtype`. Each block overwrites the last.
 
-
-class Statistics:
-    """Remembers what was found out about opened checkpoints, for any plan that is made of them.
-
-    Results belong to tensors, not to a plan, so other settings and other subsets of the inputs
-    reuse them. It keeps those checkpoints open. Threads may share it.
+    The blocks are the same however the tensor is stored.
     """
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Any] = {}
-        self._histograms: dict[Hashable, Histogram] = {}
-        self._histogram_bytes = 0
-
-    def remember(self, key: Hashable, find: Callable[[], T]) -> T:
-        """What `find` gives, which is called only if the key is new."""
-        if key not in self._known:
-            self._known[key] = find()
-        found: T = self._known[key]
-        return found
-
-    def cutoff(
-        self, tensor: StoredTensor, base: StoredTensor, density: float, wide: bool
-    ) -> Cutoff:
-        """What keeps this share of a tensor's differences from the base, the largest first."""
-        pair = tensor.identity(), base.identity(), wide
-        if pair[0] == pair[1]:
-            return ALL
-        differences = Differences(tensor, base, wide)
-        kept = max(1, math.floor(density * differences.count))
-
-        def histogram() -> Histogram:
-            """The first pass, which serves every density. It is kept while there is room."""
-            found = self._histograms.get(pair) or differences.histogram()
-            if pair not in self._histograms and self._histogram_bytes < _HISTOGRAM_BYTES:
-                self._histograms[pair] = found
-                self._histogram_bytes += found.bins.nbytes + found.counts.nbytes
-            return found
-
-        return self.remember(("cutoff", pair, kept), lambda: differences.cutoff(kept, histogram))
-
-    def cosines(
-        self, tensors: Sequence[StoredTensor], origin: StoredTensor | None = None
-    ) -> list[float | None]:
-        """The cosine of each pair of tensors, seen from the origin; None where one is zero."""
-        start = origin.identity() if origin else None
-        keys = {
-            (i, j): ("product", frozenset((tensors[i].identity(), tensors[j].identity())), start)
-            for i, j in itertools.combinations_with_replacement(range(len(tensors)), 2)
-        }
-        if missing := [pair for pair, key in keys.items() if key not in self._known]:
-            found = inner_products(tensors, origin, missing)
-            self._known.update({keys[pair]: value for pair, value in found.items()})
-        known = {pair: self._known[key] for pair, key in keys.items()}
-        return [
-            _cosine(known[i, j], known[i, i] * known[j, j])
-            for i, j in itertools.combinations(range(len(tensors)), 2)
-        ]
+    stored = tensor.dtype
+    raw = np.empty(min(elements, tensor.elements) * stored.itemsize, np.uint8).data
+    values = np.empty(len(raw) // stored.real_size, dtype)
+    for size in _fill_repeatedly(tensor, raw, elements):
+        filled = values[: size // stored.real_size]
+        convert(raw[:size], stored, filled)
+        yield filled
 
 
-def _cosine(product: Fraction, squares: Fraction) -> float | None:
-    if not squares:
-        return None
-    size = math.sqrt(min(float(product * product / squares), 1.0))
-    return size if product >= 0 else -size
+def _fill_repeatedly(tensor: StoredTensor, buffer: memoryview, elements: int) -> Iterator[int]:
+    """Read each block into the buffer, and yield its size in bytes."""
+    if tensor.unbroken:
+        for box in slabs((tensor.elements,), elements):
+            size = box.elements * tensor.dtype.itemsize
+            tensor.fill(box, buffer[:size])
+            yield size
+        return
+    size = 0
+    for piece in tensor.pieces():
+        while piece:
+            part, piece = piece[: len(buffer) - size], piece[len(buffer) - size :]
+            buffer[size : size + len(part)] = part
+            size += len(part)
+            if size == len(buffer):
+                yield size
+                size = 0
+    if size:
+        yield size

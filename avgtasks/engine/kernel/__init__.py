@@ -20,13 +20,14 @@ if find_spec("avgtasks.engine.kernel._native"):
 
     VARIANT = "AVX2" if _native.HAS_AVX2 else "portable"
 
+# The numbers by which the C code knows each dtype, and each kind of thinning.
 _KINDS = {dtypes.FLOAT16: 0, dtypes.BFLOAT16: 1, dtypes.FLOAT32: 2, dtypes.FLOAT64: 3}
 _CUTOFF, _DRAW = 1, 2
 
 
 class _Settings(NamedTuple):
     is_wide: bool
-    # That of a mean, or the least one of an election.
+    # For a mean, the sum of the coefficients. For a sign election, the smallest allowed divisor.
     divisor: float
     scale: float = 1.0
     base_factor: float = 1.0
@@ -35,7 +36,7 @@ class _Settings(NamedTuple):
 
 
 def describe() -> str:
-    """What does the arithmetic here, as `avgtasks --version` says it."""
+    """Return what does the arithmetic on this machine, for `avgtasks --version`."""
     if VARIANT:
         return f"the C kernel ({VARIANT})"
     return "torch, which is slower. For the C kernel, install again with a C compiler at hand"
@@ -53,18 +54,18 @@ def widen(data: memoryview, dtype: Dtype, target: memoryview) -> None:
 
 
 class Kernel:
-    """Computes chunks on one thread. Each method gives None for a chunk that it declines."""
+    """The C kernel for one thread. Each method returns None for a chunk that it declines."""
 
     def __init__(self, variant: Variant, buffers: Buffers) -> None:
         self._avx2, self._buffers = variant == "AVX2", buffers
 
     def mean(self, chunk: Chunk, is_wide: bool) -> memoryview | None:
-        """The weighted mean, as bytes that the next chunk overwrites."""
+        """Return the weighted mean, as bytes that the next chunk overwrites."""
         settings = _Settings(is_wide, math.fsum(chunk.coefficients))
         return self._combine(chunk, [(weight,) for weight in chunk.coefficients], None, settings)
 
     def merged(self, chunk: Chunk, formula: Formula) -> memoryview | None:
-        """The formula's result, as bytes that the next chunk overwrites."""
+        """Return the formula's result, as bytes that the next chunk overwrites."""
         rules = [_thinning(rule) for rule in formula.thinning] or [()] * len(formula.weights)
         factors = [(weight, *rule) for weight, rule in zip(formula.weights, rules, strict=True)]
         least = min(filter(None, formula.weights), default=1.0)
@@ -87,26 +88,28 @@ class Kernel:
         base: tuple[memoryview, int] | None,
         settings: _Settings,
     ) -> memoryview | None:
-        """Read the inputs a few at a time, so that memory does not grow with their number."""
+        """Read and add the inputs a few at a time, so memory does not grow with their number."""
         count, step, carried = chunk.elements, _native.MOST_TERMS, None
         result = self._buffers.get("result", count * chunk.dtype.itemsize)
         if len(factors) > step:
-            carried = self._buffers.get("sums", -(-count // _native.BLOCK) * _native.CARRIED_BYTES)
+            blocks = math.ceil(count / _native.BLOCK)
+            carried = self._buffers.get("sums", blocks * _native.CARRIED_BYTES)
         for first in range(0, len(factors), step):
             terms = [
                 (self._read(chunk, first + row, row), *factor)
                 for row, factor in enumerate(factors[first : first + step])
             ]
-            target = (result, _KINDS[chunk.dtype]) if first + step >= len(factors) else None
+            is_first, is_last = first == 0, first + step >= len(factors)
+            target = (result, _KINDS[chunk.dtype]) if is_last else None
             if not _native.combine(
-                self._avx2, count, chunk.start, terms, first == 0, base, carried, target, settings
+                self._avx2, count, chunk.start, terms, is_first, base, carried, target, settings
             ):
                 return None
         return result
 
 
 def _thinning(rule: Cutoff | Draw) -> tuple[Any, ...]:
-    """The rest of a Term in _native.c: its thinning, magnitude, limit and key."""
+    """Return the last fields of a Term in _native.c: its thinning, magnitude, limit and key."""
     if isinstance(rule, Cutoff):
         return _CUTOFF, rule.magnitude, rule.end, 0
     return _DRAW, 0.0, rule.bound, rule.key

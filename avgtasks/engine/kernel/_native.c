@@ -21,7 +21,7 @@ enum { FP16, BF16, FP32, FP64, KINDS };
 enum { KEEP_ALL, CUTOFF, DRAW };
 static const int ITEM_SIZE[KINDS] = {2, 2, 4, 8};
 static const double LARGEST[KINDS] = {65504, 0x1.FEp127, FLT_MAX, DBL_MAX};
-/* As in formulas.py. */
+/* As in jobs.py. */
 static const uint32_t DRAW_STEP = 0x9E3779B9, DRAW_MIXERS[2] = {0x7FEB352D, 0x846CA68B};
 
 typedef struct {

@@ -1,4 +1,8 @@
-"""LoRA adapters. mean(B) @ mean(A) is not mean(B @ A), but joining the factors is exact."""
+"""Averaging LoRA adapters.
+
+The product of the mean factors, mean(B) @ mean(A), is not the mean update, mean(B @ A). The two are
+close within one run. Across runs, the factors are joined into a higher rank, which is exact.
+"""
 
 from collections.abc import Callable, Sequence
 

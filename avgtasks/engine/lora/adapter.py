@@ -1,4 +1,4 @@
-"""Each module's rank and scale, as a PEFT config gives them."""
+"""The LoRA factors in one file or PEFT folder, and the rank and scale of each pair."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from avgtasks.engine import live, lora_keys, names
 from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.lora_keys import Pair
+from avgtasks.engine.lora_keys import FactorPair
 from avgtasks.engine.values import only_value, sample
 from avgtasks.errors import InputError, NonFiniteError
 from avgtasks.formats import filenames
@@ -24,92 +24,29 @@ from avgtasks.formats.tensors import StoredTensor, expect
 from avgtasks.utils.lazy import torch
 
 Config = Mapping[str, Any]
-KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+_SCALING_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+# diffusers keeps a PEFT config for each component here, with the component before each key.
+DIFFUSERS_CONFIG = "lora_adapter_metadata"
+_PEFT_PREFIX = "base_model.model."
+# The values of `init_lora_weights` that leave the base's weights as they are, unlike PiSSA.
+_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+# The settings, and the parts of keys, that show an update to be more than `up @ down`.
+_VARIANTS = ("use_dora", "lora_bias", "use_bdlora", "kasa_config", "arrow_config")
+_VARIANT_KEYS = ("dora_scale", "lora_magnitude_vector", "lora_mid", "lora_E")
+_SCALE_ENDINGS = ("alpha", "rank", "scaling", ".scale", "lora_scale")
 _FACTORS_SAMPLED = 4
 # A factors start at random and move slowly, so neighbours in a run stay near 1, and others near 0.
 _ONE_START_COSINE = 0.5
 
 
 class Scaling(NamedTuple):
-    """A pair of factors' update is `scale * up @ down`, for each expert if there are several."""
+    """A pair's rank and scale. Its update is `scale * up @ down`, for each expert if it has any."""
 
     rank: int
     scale: float
-    # What a config's patterns call the pair. Several names, if it is one of some alike parameters.
+    # The name that a config's patterns match. There are several if the keys do not show which of
+    # a module's `target_parameters` the pair is for.
     names: frozenset[str] = frozenset()
-
-
-def of_modules(config: Config, rows: Mapping[str, int]) -> dict[str, Scaling]:
-    """Each module's scaling. `rows` has the length of its A factor, by its name in the model."""
-    found = {}
-    wrappers: dict[str, list[str]] = {}
-    for module, length in rows.items():
-        # PEFT wraps a module once for each of its targeted parameters.
-        owner = module.replace(".base_layer", "")
-        if _parameters(config, owner):
-            wrappers.setdefault(owner, []).append(module)
-        else:
-            found[module] = _scaling(config, [module], length)
-    for owner, modules in wrappers.items():
-        ranks = {name: _setting(config, "r", name) for name in _parameters(config, owner)}
-        # Keys do not say which parameter a wrapper is for, but its length is rank times experts.
-        experts = sum(rows[module] for module in modules) / sum(ranks.values())
-        by_length = len(modules) == len(ranks) and len(set(ranks.values())) > 1
-        for module in modules:
-            names = [n for n, r in ranks.items() if not by_length or r * experts == rows[module]]
-            options = {_scaling(config, [name], ranks[name])[:2] for name in names}
-            if len(options) != 1 or rows[module] % ranks[names[0]]:
-                raise InputError(
-                    f"The LoRA config gives the parameters of {owner!r} different ranks or alphas, "
-                    "and the keys do not say which is which. Merge each adapter into its base, and "
-                    "average the merged models."
-                )
-            found[module] = _scaling(config, names, ranks[names[0]])
-    return found
-
-
-def _parameters(config: Config, module: str) -> list[str]:
-    """The full names of the `target_parameters` that a module may have, unless it is a target."""
-    targets = config.get("target_modules") or ()
-    if isinstance(targets, str):
-        if re.fullmatch(targets, module):
-            return []
-    elif any(f".{module}".endswith(f".{target}") for target in targets):
-        return []
-    wanted = config.get("target_parameters") or ()
-    names = {target: f"{module}.{target.rpartition('.')[2]}" for target in wanted}
-    return sorted({name for target, name in names.items() if f".{name}".endswith(f".{target}")})
-
-
-def _setting(config: Config, key: str, name: str) -> Any:
-    """A module's `r` or `lora_alpha`: that of the first pattern that matches, or the adapter's."""
-    patterns = config.get("rank_pattern" if key == "r" else "alpha_pattern") or {}
-    for pattern, value in patterns.items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", name):
-            return value
-    return config[key]
-
-
-def _scaling(config: Config, names: Sequence[str], rank: int) -> Scaling:
-    divisor = math.sqrt(rank) if config.get("use_rslora") else rank
-    return Scaling(rank, _setting(config, "lora_alpha", names[0]) / divisor, frozenset(names))
-
-
-def unscaled(ranks: Mapping[str, int]) -> dict[str, Any]:
-    """The keys of a config that give each name its rank, and a scale of 1."""
-    usual = max(ranks.values())
-    # Unanchored, `fc` would also set the rank of `block.fc`.
-    others = {f"^{re.escape(name)}": rank for name, rank in ranks.items() if rank != usual}
-    return dict(zip(KEYS, (usual, usual, False, others, others), strict=True))
-
-
-# diffusers keeps a PEFT config for each component here, with the component before each key.
-DIFFUSERS_CONFIG = "lora_adapter_metadata"
-_PEFT_PREFIX = "base_model.model."
-_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-_VARIANTS = ("use_dora", "lora_bias", "use_bdlora", "kasa_config", "arrow_config")
-_VARIANT_KEYS = ("dora_scale", "lora_magnitude_vector", "lora_mid", "lora_E")
-_SCALE_ENDINGS = ("alpha", "rank", "scaling", ".scale", "lora_scale")
 
 
 @dataclass(eq=False)
@@ -119,7 +56,7 @@ class Adapter:
     name: str
     part: Checkpoint
     tensors: dict[str, StoredTensor]
-    pairs: list[Pair]
+    pairs: list[FactorPair]
 
     @property
     def is_peft_lora(self) -> bool:
@@ -132,10 +69,11 @@ class Adapter:
         return has_peft_keys and not self.configs()
 
     def configured_scaling(self) -> list[Any]:
-        return [(self.part.adapter_config or {}).get(key) for key in KEYS]
+        """Return the values of the PEFT config that set ranks and scales."""
+        return [(self.part.adapter_config or {}).get(key) for key in _SCALING_KEYS]
 
     def configs(self) -> dict[str, dict[str, Any]]:
-        """Each PEFT config, by the prefix of the keys that it is for."""
+        """Return each PEFT config, by the prefix of the keys that it is for."""
         found: dict[str, dict[str, Any]] = {"": dict(self.part.adapter_config or {})}
         for key, value in json.loads(self.part.metadata.get(DIFFUSERS_CONFIG, "{}")).items():
             component, dot, setting = key.rpartition(".")
@@ -143,7 +81,7 @@ class Adapter:
         return {prefix: config for prefix, config in found.items() if "lora_alpha" in config}
 
     def scalings(self) -> dict[str, Scaling]:
-        """Each pair's scaling, by its A factor's key: from a config, else from `alpha`, else 1."""
+        """Return each pair's scaling by its A factor's key: from a config, else `alpha`, else 1."""
         alphas = {pair: self.alpha_of(pair) for pair in self.pairs}
         expect(alpha for alpha in alphas.values() if alpha)
         found = {}
@@ -157,15 +95,15 @@ class Adapter:
                 if pair.down.startswith(prefix)
             }
             rows = {module: self._rows(pair) for pair, module in modules.items()}
-            configured = of_modules(config, rows)
+            configured = _scalings_of_modules(config, rows)
             found |= {pair.down: configured[module] for pair, module in modules.items()}
         return found
 
-    def _rows(self, pair: Pair) -> int:
+    def _rows(self, pair: FactorPair) -> int:
         return max(self.tensors[pair.down].shape[0], 1)  # AdaLoRA may prune every row
 
-    def alpha_of(self, pair: Pair) -> StoredTensor | None:
-        """A pair's fixed scale. Beside a base weight, an `alpha` may be learned."""
+    def alpha_of(self, pair: FactorPair) -> StoredTensor | None:
+        """Return a pair's fixed scale, or None. Beside a base weight, an `alpha` may be learned."""
         alpha = self.tensors.get(pair.alpha)
         if alpha is None or alpha.elements != 1 or lora_keys.has_base(pair.key(""), self.tensors):
             return None
@@ -181,7 +119,7 @@ class Adapter:
         return values
 
     def obstacle(self) -> str | None:
-        """Why an adapter of a higher rank cannot stand in for this one, or None if it can."""
+        """Return why an adapter of a higher rank cannot stand in for this one, or None."""
         for config in self.configs().values():
             changes_base = config.get("init_lora_weights", True) not in _KEEPS_THE_BASE
             if changes_base or any(map(config.get, _VARIANTS)):
@@ -217,7 +155,7 @@ class Adapter:
 
 
 def counterparts(checkpoints: Sequence[Checkpoint], section: str | None) -> Iterator[list[Adapter]]:
-    """Each adapter among the newest input's parts, with that of each other input, oldest first."""
+    """Yield each adapter of the newest input, in a list with that of each input, oldest first."""
     if not lora_keys.pairs_in(names.weights_of(checkpoints[-1], section)):
         return
     chosen = [set(names.weights_of(checkpoint, section).values()) for checkpoint in checkpoints]
@@ -232,7 +170,7 @@ def counterparts(checkpoints: Sequence[Checkpoint], section: str | None) -> Iter
 
 
 def _same_parts(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
-    """The inputs' parts that belong together; or the whole inputs, if their trees differ."""
+    """Return the inputs' parts that belong together, or the whole inputs if their trees differ."""
     trees = [checkpoint.parts or {"": checkpoint} for checkpoint in checkpoints]
     if all(len(tree) == 1 for tree in trees):
         return [[part for tree in trees for part in tree.values()]]
@@ -258,3 +196,67 @@ def share_a_start(adapters: Sequence[Adapter]) -> bool:
         a.shape == b.shape and a @ b > _ONE_START_COSINE * np.sqrt((a @ a) * (b @ b))
         for a, b in itertools.pairwise(rows)
     )
+
+
+def _scalings_of_modules(config: Config, rows: Mapping[str, int]) -> dict[str, Scaling]:
+    """Return each module's scaling. `rows` has the length of each module's A factor."""
+    found = {}
+    wrappers: dict[str, list[str]] = {}
+    for module, length in rows.items():
+        # PEFT wraps a module once for each of its targeted parameters.
+        owner = module.replace(".base_layer", "")
+        if _target_parameters(config, owner):
+            wrappers.setdefault(owner, []).append(module)
+        else:
+            found[module] = _scaling(config, [module], length)
+    for owner, modules in wrappers.items():
+        ranks = {name: _setting(config, "r", name) for name in _target_parameters(config, owner)}
+        # Keys do not say which parameter a wrapper is for, but its length is rank times experts.
+        experts = sum(rows[module] for module in modules) / sum(ranks.values())
+        by_length = len(modules) == len(ranks) and len(set(ranks.values())) > 1
+        for module in modules:
+            names = [n for n, r in ranks.items() if not by_length or r * experts == rows[module]]
+            options = {_scaling(config, [name], ranks[name])[:2] for name in names}
+            if len(options) != 1 or rows[module] % ranks[names[0]]:
+                raise InputError(
+                    f"The LoRA config gives the parameters of {owner!r} different ranks or alphas, "
+                    "and the keys do not say which is which. Merge each adapter into its base, and "
+                    "average the merged models."
+                )
+            found[module] = _scaling(config, names, ranks[names[0]])
+    return found
+
+
+def _target_parameters(config: Config, module: str) -> list[str]:
+    """Return the full names of a module's `target_parameters`; none if it is a target itself."""
+    targets = config.get("target_modules") or ()
+    if isinstance(targets, str):
+        if re.fullmatch(targets, module):
+            return []
+    elif any(f".{module}".endswith(f".{target}") for target in targets):
+        return []
+    wanted = config.get("target_parameters") or ()
+    names = {target: f"{module}.{target.rpartition('.')[2]}" for target in wanted}
+    return sorted({name for target, name in names.items() if f".{name}".endswith(f".{target}")})
+
+
+def _setting(config: Config, key: str, name: str) -> Any:
+    """Return a module's `r` or `lora_alpha`, from the first matching pattern or the default."""
+    patterns = config.get("rank_pattern" if key == "r" else "alpha_pattern") or {}
+    for pattern, value in patterns.items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", name):
+            return value
+    return config[key]
+
+
+def _scaling(config: Config, names: Sequence[str], rank: int) -> Scaling:
+    divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+    return Scaling(rank, _setting(config, "lora_alpha", names[0]) / divisor, frozenset(names))
+
+
+def unscaled_config(ranks: Mapping[str, int]) -> dict[str, Any]:
+    """Return the keys of a PEFT config that give each name its rank, and a scale of 1."""
+    usual = max(ranks.values())
+    # Unanchored, `fc` would also set the rank of `block.fc`.
+    others = {f"^{re.escape(name)}": rank for name, rank in ranks.items() if rank != usual}
+    return dict(zip(_SCALING_KEYS, (usual, usual, False, others, others), strict=True))

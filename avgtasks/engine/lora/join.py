@@ -1,4 +1,4 @@
-"""One adapter of a higher rank, whose update is the mean of some adapters' updates."""
+"""Joining LoRA adapters into one of a higher rank, whose update is the mean of their updates."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import json
 from collections.abc import Mapping, Sequence
 
 from avgtasks.engine import live
-from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG, Adapter, Scaling, unscaled
+from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG, Adapter, Scaling, unscaled_config
 from avgtasks.engine.lora.substitution import substituted
-from avgtasks.engine.lora_keys import Pair
+from avgtasks.engine.lora_keys import FactorPair
 from avgtasks.engine.values import are_identical
 from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats.checkpoint import Checkpoint
@@ -23,7 +23,7 @@ _STALE_METADATA = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256
 
 
 def joined(adapters: Sequence[Adapter], weights: Sequence[float]) -> tuple[list[Checkpoint], int]:
-    """Each input's part with the joined factors in place of its own, and their highest rank.
+    """Return each input's part with the joined factors in place of its own, and the highest rank.
 
     The mean of those parts has the joined factors, and the mean of whatever else they hold.
     """
@@ -37,19 +37,22 @@ def joined(adapters: Sequence[Adapter], weights: Sequence[float]) -> tuple[list[
     results: dict[str, Scaling] = {}
     for pair in newest.pairs:
         scalings = [found[pair.down] for found in by_input]
-        results[pair.down] = _sum(pair, scalings)
+        results[pair.down] = _joined_scaling(pair, scalings)
         tensors[pair.down], tensors[pair.up] = map(
-            stored, _factors(pair, adapters, scalings, shares)
+            stored, _joined_factors(pair, adapters, scalings, shares)
         )
         if newest.alpha_of(pair):
             alpha = torch.tensor(results[pair.down].rank, dtype=torch.float32)
             tensors[pair.alpha] = stored(alpha)
-    parts = [_described(_with_tensors(adapter, tensors), adapter, results) for adapter in adapters]
+    parts = [
+        _with_joined_config(_with_tensors(adapter, tensors), adapter, results)
+        for adapter in adapters
+    ]
     return parts, max(result.rank for result in results.values())
 
 
 def with_part(whole: Checkpoint, old: Checkpoint, new: Checkpoint) -> Checkpoint:
-    """A checkpoint with one of its parts, or itself, replaced."""
+    """Return a checkpoint with one of its parts, or itself, replaced."""
     if whole is old:
         return new
     return with_parts(whole, {path: new if p is old else p for path, p in whole.parts.items()})
@@ -73,8 +76,8 @@ def _check_same_targets(adapter: Adapter, newest: Adapter) -> None:
         )
 
 
-def _sum(pair: Pair, scalings: Sequence[Scaling]) -> Scaling:
-    """The scaling of a joined pair."""
+def _joined_scaling(pair: FactorPair, scalings: Sequence[Scaling]) -> Scaling:
+    """Return the scaling of a joined pair: the sum of the ranks, and a scale of 1."""
     names = [own.names for own in scalings if own.names]
     shared = frozenset.intersection(*names) if names else frozenset()
     if names and not shared:
@@ -85,10 +88,13 @@ def _sum(pair: Pair, scalings: Sequence[Scaling]) -> Scaling:
     return Scaling(sum(own.rank for own in scalings), 1.0, shared)
 
 
-def _factors(
-    pair: Pair, adapters: Sequence[Adapter], scalings: Sequence[Scaling], shares: Sequence[float]
+def _joined_factors(
+    pair: FactorPair,
+    adapters: Sequence[Adapter],
+    scalings: Sequence[Scaling],
+    shares: Sequence[float],
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The factors concatenated along the rank, with each share and scale folded into B."""
+    """Return the factors concatenated along the rank, with each share and scale folded into B."""
     downs, ups = [], []
     for adapter, own, share in zip(adapters, scalings, shares, strict=True):
         # With experts, A's rows go expert by expert, and B's columns rank by rank.
@@ -105,7 +111,7 @@ def _factors(
 
 
 def _with_tensors(adapter: Adapter, tensors: Mapping[str, StoredTensor]) -> Checkpoint:
-    """An adapter's part with some of its tensors replaced, by key."""
+    """Return an adapter's part with some of its tensors replaced, by key."""
     part = adapter.part
     new: dict[StoredTensor, StoredTensor] = {}
     for key in tensors.keys() & adapter.tensors.keys():
@@ -118,13 +124,15 @@ def _with_tensors(adapter: Adapter, tensors: Mapping[str, StoredTensor]) -> Chec
     return substituted(part, new)
 
 
-def _described(part: Checkpoint, adapter: Adapter, results: Mapping[str, Scaling]) -> Checkpoint:
-    """The part with a config and metadata that state the joined ranks."""
+def _with_joined_config(
+    part: Checkpoint, adapter: Adapter, results: Mapping[str, Scaling]
+) -> Checkpoint:
+    """Return the part with a config and metadata that state the joined ranks."""
     settings: dict[str, object] = {}
     for prefix in adapter.configs():
         own = [result for down, result in results.items() if down.startswith(prefix)]
         if ranks := {name: result.rank for result in own for name in sorted(result.names)}:
-            settings |= {prefix + key: value for key, value in unscaled(ranks).items()}
+            settings |= {prefix + key: value for key, value in unscaled_config(ranks).items()}
     if part.adapter_config is not None:
         return dataclasses.replace(part, adapter_config=part.adapter_config | settings)
     metadata = {key: value for key, value in part.metadata.items() if key not in _STALE_METADATA}

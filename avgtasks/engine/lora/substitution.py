@@ -1,4 +1,4 @@
-"""A checkpoint with other tensors in the places of some of its own."""
+"""Replacing a checkpoint's tensors with others, such as weights that have a LoRA update added."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from avgtasks.engine import live
 from avgtasks.engine.lora.adapter import Adapter
-from avgtasks.engine.lora_keys import Pair
+from avgtasks.engine.lora_keys import FactorPair
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import dtypes
 from avgtasks.formats.boxes import Box
@@ -21,9 +21,14 @@ from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.source import Source
 from avgtasks.utils.lazy import torch
 
+# The layout of fp64. With its implicit leading bit, it holds integers of 53 bits exactly.
+_MANTISSA_BITS = 52
+_EXACT_BITS = _MANTISSA_BITS + 1
+_EXPONENT_BIAS = 1023
+
 
 def substituted(checkpoint: Checkpoint, new: Mapping[StoredTensor, StoredTensor]) -> Checkpoint:
-    """The same layout, config and other files, with each key of `new` replaced by its value."""
+    """Return the checkpoint with each tensor that is a key of `new` replaced by its value."""
     if checkpoint.parts:
         parts = {path: substituted(part, new) for path, part in checkpoint.parts.items()}
         return with_parts(checkpoint, parts)
@@ -45,7 +50,7 @@ def substituted(checkpoint: Checkpoint, new: Mapping[StoredTensor, StoredTensor]
 
 
 def with_added(model: Checkpoint, added: Mapping[str, StoredTensor], origin: str) -> Checkpoint:
-    """A model with more tensors, which come from the adapter called `origin`.
+    """Return the model with more tensors, which come from the adapter called `origin`.
 
     A torch file's tree has no place for them, so it becomes a bare state dict.
     """
@@ -64,17 +69,14 @@ def with_added(model: Checkpoint, added: Mapping[str, StoredTensor], origin: str
     )
 
 
-_EXACT_BITS = 53
-
-
-class Factors:
-    """An adapter's factors, of which each thread holds the pair that it used last."""
+class FactorCache:
+    """A reader of an adapter's factors, in which each thread keeps the pair that it used last."""
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self._last = adapter, threading.local()
 
-    def of(self, pair: Pair, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Two factors whose product, along the rank, is the update before scaling."""
+    def of(self, pair: FactorPair, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return two factors whose product, along the rank, is the update before scaling."""
         if getattr(self._last, "pair", None) != pair:
             down, up = (self.adapter.load_factor(key).double() for key in (pair.down, pair.up))
             left, right = _exactly_multipliable(up.flatten(1), down.flatten(1))
@@ -93,26 +95,36 @@ def _exactly_multipliable(
     """
     shift = (_exponents(left, 0) - _exponents(right, 1).T) // 2  # evens out each rank's two sides
     left, right = left * _powers(-shift), right * _powers(shift.T)
-    bits = (_EXACT_BITS - (len(right) - 1).bit_length()) // 2
+    bits_for_the_sum = (len(right) - 1).bit_length()
+    bits = (_EXACT_BITS - bits_for_the_sum) // 2
     rows, columns = _powers(_exponents(left, 1) - bits), _powers(_exponents(right, 0) - bits)
     return left.div_(rows).round_().mul_(rows), right.div_(columns).round_().mul_(columns)
 
 
 def _exponents(values: torch.Tensor, axis: int) -> torch.Tensor:
-    """The least powers of two that exceed every magnitude along an axis."""
+    """Return the exponents of the least powers of two above every magnitude along an axis."""
     return torch.frexp(values.abs().amax(axis, keepdim=True)).exponent.long()
 
 
 def _powers(exponents: torch.Tensor) -> torch.Tensor:
-    """Exact powers of two in fp64, made from their bits."""
-    return ((exponents.clamp(-1022, 1023) + 1023) << 52).view(torch.float64)
+    """Return exact powers of two in fp64, made from their bits."""
+    biased = exponents.clamp(1 - _EXPONENT_BIAS, _EXPONENT_BIAS) + _EXPONENT_BIAS
+    return (biased << _MANTISSA_BITS).view(torch.float64)
 
 
-class Updated(StoredTensor):
-    """`weight + scale * up @ down`. It reads as fp64, so that a merge rounds only once."""
+class UpdatedWeight(StoredTensor):
+    """The tensor `weight + scale * up @ down`, which is computed a box at a time as it is read.
+
+    It reads as fp64, so that a merge rounds only once.
+    """
 
     def __init__(
-        self, weight: StoredTensor, factors: Factors, pair: Pair, scale: float, transposed: bool
+        self,
+        weight: StoredTensor,
+        factors: FactorCache,
+        pair: FactorPair,
+        scale: float,
+        transposed: bool,
     ) -> None:
         super().__init__(dtypes.FLOAT64, weight.shape, ())
         self._weight, self._factors, self._pair = weight, factors, pair
@@ -133,5 +145,5 @@ class Updated(StoredTensor):
         rows, *others = (slice(at, at + n) for at, n in zip(box.corner, box.shape, strict=True))
         values = torch.frombuffer(buffer, dtype=torch.float64)
         torch.mm(left[rows], right[:, *others].flatten(1), out=values.view(box.shape[0], -1))
-        # Taking +0 from a weight keeps even a -0.
+        # Adding 0 makes a zero update +0, and subtracting that keeps even a weight of -0.
         torch.sub(weight.double(), values.mul_(-self._scale).add_(0.0), out=values)

@@ -7,7 +7,7 @@ from avgtasks.engine.methods import task_arithmetic
 
 
 def formula(job: Job, merging: Merging) -> Formula:
-    """Task arithmetic on the differences that are kept."""
+    """Return task arithmetic on the differences that are kept."""
     summed = task_arithmetic.formula(job, merging)
     if merging.density == 1:
         return summed

@@ -5,5 +5,5 @@ from avgtasks.engine.methods import dare_linear, ties
 
 
 def formula(job: Job, merging: Merging) -> Formula:
-    """The elected terms' sum, which is not divided by their weights."""
+    """Return the sum of the elected terms, which is not divided by their weights."""
     return ties.with_election(dare_linear.formula(job, merging))

@@ -1,4 +1,4 @@
-"""The weighted mean: sum(weight * input) / sum(weight). With a base, the way from it to that."""
+"""The weighted mean: sum(weight * input) / sum(weight). With a base, a step toward that mean."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from avgtasks.engine.jobs import Formula, Job, Merging
 
 
 def coefficients(weights: Sequence[float]) -> tuple[float, ...]:
-    """What each input is multiplied by, before the sum is divided by their total.
+    """Return what each input is multiplied by, before the sum is divided by their total.
 
     The largest is 1. So equal weights need no multiplication, and no product can overflow.
     """
@@ -16,6 +16,6 @@ def coefficients(weights: Sequence[float]) -> tuple[float, ...]:
 
 
 def formula(job: Job, merging: Merging) -> Formula:
-    """base + scale * (mean - base): WiSE-FT below 1, and ExPO above."""
+    """Return base + scale * (mean - base), which is WiSE-FT below a scale of 1 and ExPO above."""
     weights = coefficients(merging.weights)
     return Formula(weights, merging.scale / math.fsum(weights), job.is_wide)

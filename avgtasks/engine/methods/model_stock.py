@@ -6,9 +6,9 @@ from avgtasks.engine.jobs import Formula, Job, Merging
 
 
 def formula(job: Job, merging: Merging) -> Formula:
-    """base + t * mean(input - base), with t from the differences' mean cosine."""
+    """Return base + t * mean(input - base), with t from the differences' mean cosine."""
     count, cosines = len(job.tensors), merging.statistics.cosines(job.tensors, merging.base)
-    # Below 0, the ratio would leave the way from the base to the mean, and has a pole.
+    # A negative cosine would lead away from the mean, and could make the divisor 0.
     cosine = max(math.fsum(cosine or 0 for cosine in cosines) / len(cosines), 0)
     ratio = count * cosine / (1 + (count - 1) * cosine)
     return Formula((1.0,) * count, ratio / count, job.is_wide)

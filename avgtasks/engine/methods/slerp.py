@@ -4,11 +4,11 @@ import math
 
 from avgtasks.engine.jobs import ALONE, Formula, Job, Merging
 
-_PARALLEL_COSINE = 0.9995
+_PARALLEL_COSINE = 0.9995  # above this, the arc's formula would divide by nearly 0
 
 
 def formula(job: Job, merging: Merging) -> Formula:
-    """The arc, or the straight line where the two tensors span no plane."""
+    """Return the point on the arc, or on the straight line if the tensors are parallel."""
     position = merging.scale
     (cosine,) = merging.statistics.cosines([merging.base, *job.tensors])
     if cosine is None or abs(cosine) > _PARALLEL_COSINE:

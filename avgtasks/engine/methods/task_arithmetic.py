@@ -4,7 +4,7 @@ from avgtasks.engine.jobs import Formula, Job, Merging
 
 
 def formula(job: Job, merging: Merging) -> Formula:
-    """The weighted sum of the differences. Equal weights become part of the scale."""
+    """Return the weighted sum of the differences. Equal weights become part of the scale."""
     weights, scale = merging.weights, merging.scale
     if len(set(weights)) == 1:
         weights, scale = (1.0,) * len(weights), scale * weights[0]

@@ -7,15 +7,17 @@ from avgtasks.engine.methods import task_arithmetic
 
 
 def with_election(summed: Formula) -> Formula:
-    """A sum of only the terms with the elected sign.
+    """Return the formula that sums only the terms with the elected sign.
 
-    Where weighted terms nearly cancel, their rounding in fp32 would decide that sign.
+    It needs fp64 if the terms are weighted: where they nearly cancel, fp32's rounding would decide
+    the sign.
     """
-    return replace(summed, elects=True, wide=summed.wide or not set(summed.weights) <= {0, 1})
+    is_weighted = any(weight not in (0, 1) for weight in summed.weights)
+    return replace(summed, elects=True, wide=summed.wide or is_weighted)
 
 
 def formula(job: Job, merging: Merging) -> Formula:
-    """The elected terms' weighted mean, in which a factor common to the weights cancels."""
+    """Return the elected terms' weighted mean, in which a factor common to the weights cancels."""
     elected = with_election(task_arithmetic.formula(job, merging))
     cutoffs = tuple(
         merging.statistics.cutoff(tensor, merging.base, merging.density, elected.wide)

@@ -1,4 +1,7 @@
-"""The table of tensors that a mean would spoil. docs/methods.md shows it, row for row."""
+"""Tensors that are saved with the weights but that a mean would spoil, such as masks.
+
+Planning finds suspects by their names and shapes. Their values confirm them just before the pass.
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -12,6 +15,7 @@ from avgtasks.engine.non_weights import masks, spectral
 from avgtasks.engine.values import are_identical, only_value
 from avgtasks.errors import listing
 
+_NAMES_SHOWN = 24
 _COUNTERS = set(
     "step steps global_step num_steps n_steps iter iters iteration iterations epoch num_updates "
     "n_updates updates n_averaged num_batches_tracked calls_since_last_redraw initted".split()
@@ -25,13 +29,18 @@ def _newest(entry: PlanEntry, job: Job) -> Job:
 
 
 @dataclass(frozen=True)
-class Kind:
-    """One row. `matches` sees only names and shapes; `confirms` and `settles` may read values."""
+class NonWeightKind:
+    """One row of the table.
+
+    `matches` sees only names and shapes. `confirms` and `settles` may read values.
+    """
 
     title: str
+    # How such a tensor is recognised, in the words of the docs.
     signs: str
     matches: Callable[[PlanEntry], bool]
     confirms: Callable[[PlanEntry], bool] = lambda entry: True
+    # What becomes of it, in words, and the function that returns the job which does that.
     result: str = "taken from the newest"
     settles: Callable[[PlanEntry, Job], Job] = _newest
 
@@ -40,7 +49,7 @@ def _is_placeholder(entry: PlanEntry) -> bool:
     return entry.leaf in ("_float_tensor", "dummy_param") and entry.tensor.elements == 1
 
 
-def _has_no_mean(entry: PlanEntry) -> bool:
+def _is_not_finite(entry: PlanEntry) -> bool:
     """Whether some input's value is not finite in the result's dtype."""
     dtype = live.to_torch(entry.job.dtype)
     return not all(live.load(t).to(dtype).double().isfinite().all() for t in entry.job.tensors)
@@ -52,14 +61,15 @@ def _finite_newest(entry: PlanEntry, job: Job) -> Job:
 
 
 def _orthogonal_base(entry: PlanEntry) -> Job | None:
-    """The job of the `base` that this tensor is, or that it is measured from."""
+    """Return the job of the `base` of the orthogonal parametrisation that a tensor belongs to."""
     if entry.leaf not in ("base", "original"):
         return None
     base = entry.job if entry.leaf == "base" else entry.sibling("0.base")
     if base is None or PlanEntry(base.name, entry.jobs).original is None:
         return None
     shape = base.tensors[-1].shape
-    return base if len(shape) > 1 and shape[-1] == shape[-2] else None
+    is_square = len(shape) > 1 and shape[-1] == shape[-2]
+    return base if is_square else None
 
 
 def _bases_differ(entry: PlanEntry) -> bool:
@@ -67,7 +77,7 @@ def _bases_differ(entry: PlanEntry) -> bool:
     return base is not None and not are_identical(base.tensors)
 
 
-def _is_observed(entry: PlanEntry) -> bool:
+def _is_observer_state(entry: PlanEntry) -> bool:
     if entry.leaf in ("min_val", "max_val", "histogram"):
         return all(map(entry.sibling, ("min_val", "max_val", "eps")))
     # A fake quantiser that learns its scale has no `observer_enabled`.
@@ -76,9 +86,8 @@ def _is_observed(entry: PlanEntry) -> bool:
 
 def _is_random_projection(entry: PlanEntry) -> bool:
     is_frozen = not _FROZEN_PROJECTIONS.isdisjoint(entry.name.split(".")[-2:])
-    return len(entry.tensor.shape) > 1 and (
-        is_frozen or f".{entry.name}".endswith(_RANDOM_FEATURES)
-    )
+    is_random_features = f".{entry.name}".endswith(_RANDOM_FEATURES)
+    return len(entry.tensor.shape) > 1 and (is_frozen or is_random_features)
 
 
 def _is_counter(entry: PlanEntry) -> bool:
@@ -90,23 +99,24 @@ def _are_whole_numbers(entry: PlanEntry) -> bool:
     return all(only_value(tensor).is_integer() for tensor in entry.job.tensors)
 
 
-MASKS = Kind(
+MASKS = NonWeightKind(
     "Masks",
     "`mask` in its own name or at the end of its holder's, and only 0 and 1 in every input. "
     "Integers and bools also need the weight that they mask.",
     masks.is_mask,
     masks.is_confirmed,
 )
-PLACEHOLDERS = Kind(
+PLACEHOLDERS = NonWeightKind(
     "Placeholders",
     "`_float_tensor` (fairseq) or `dummy_param`, with one element that is not finite in some input",
     _is_placeholder,
-    _has_no_mean,
+    _is_not_finite,
     result="taken from the newest, or 0 if not finite",
     settles=_finite_newest,
 )
+# docs/methods.md shows this table, row for row. The first row that matches a tensor applies.
 TABLE = (
-    Kind(
+    NonWeightKind(
         "Spectral-norm vectors",
         "`weight_u` and `weight_v` beside `weight_orig` or `weight_bar`; a parametrisation's `_u` "
         "and `_v`",
@@ -114,7 +124,7 @@ TABLE = (
         result="fitted to the averaged weight",
         settles=spectral.refitted,
     ),
-    Kind(
+    NonWeightKind(
         "Other spectral-norm tensors",
         "BigGAN's `u0` and `sv0`; a `u` or `v` of length 1 beside its partner, or beside a "
         "`weight` that it fits",
@@ -122,36 +132,36 @@ TABLE = (
         spectral.is_confirmed,
     ),
     MASKS,
-    Kind(
+    NonWeightKind(
         "Adapter alphas",
         "A scalar `alpha` beside LoRA, LoHa or LoKr factors that are stored without their base",
         lambda entry: entry.tensor.elements == 1 and is_alpha(entry.name, entry.jobs),
     ),
     PLACEHOLDERS,
-    Kind(
+    NonWeightKind(
         "Orthogonal weights with different bases",
         "A parametrisation's square `base` and its `original`, if the bases differ",
         lambda entry: _orthogonal_base(entry) is not None,
         _bases_differ,
     ),
-    Kind(
+    NonWeightKind(
         "Quantisation observers",
         "`min_val`, `max_val` and `histogram` beside `eps`; `scale` and `zero_point` beside "
         "`observer_enabled`",
-        _is_observed,
+        _is_observer_state,
     ),
-    Kind(
+    NonWeightKind(
         "Random projections",
         "`fast_attention.projection_matrix` (Performer), `feature_map.omega`, and the frozen "
         "matrices of VeRA and RandLoRA",
         _is_random_projection,
     ),
-    Kind(
+    NonWeightKind(
         "Feature queues",
         "`queue` or `*_queue` beside `queue_ptr` (MoCo)",
         lambda entry: entry.leaf.endswith("queue") and entry.sibling("queue_ptr") is not None,
     ),
-    Kind(
+    NonWeightKind(
         "Float counters",
         "One element with a name like `step`, `num_updates` or `n_averaged`, and a whole number in "
         "every input",
@@ -161,14 +171,11 @@ TABLE = (
 )
 
 
-_NAMES_SHOWN = 24
-
-
 @dataclasses.dataclass(eq=False)
 class NonWeight:
     """A tensor whose name, siblings and shape fit a row of the table."""
 
-    kind: Kind
+    kind: NonWeightKind
     entry: PlanEntry
     _confirmed: bool | None = None
 
@@ -179,15 +186,17 @@ class NonWeight:
         return self._confirmed
 
     def settle(self, job: Job) -> Job:
+        """Return the job that the row prescribes if the values confirm it, or else `job`."""
         return self.kind.settles(self.entry, job) if self.is_confirmed() else job
 
 
 def find(jobs: Mapping[str, Job], *, with_integers: bool) -> list[NonWeight]:
-    """The tensors that fit a row. Reads no tensor data."""
+    """Return the tensors that fit a row of the table. No tensor data is read."""
     found = []
     for name, job in jobs.items():
         is_layer = name.endswith((".weight", ".bias")) and "mask" not in name
-        if is_layer or not (job.rule == "mean" or with_integers):
+        is_skipped_integer = job.rule != "mean" and not with_integers
+        if is_layer or is_skipped_integer:
             continue
         entry = PlanEntry(name, jobs)
         if kind := next((kind for kind in TABLE if kind.matches(entry)), None):
@@ -196,7 +205,7 @@ def find(jobs: Mapping[str, Job], *, with_integers: bool) -> list[NonWeight]:
 
 
 def corrected_jobs(found: Iterable[NonWeight]) -> dict[str, Job]:
-    """The jobs that replace the plain ones: of these tensors, and of the weights that they mask."""
+    """Return new jobs for these tensors, and for the weights that they mask."""
     jobs = {}
     for item in found:
         entry = item.entry
@@ -206,8 +215,8 @@ def corrected_jobs(found: Iterable[NonWeight]) -> dict[str, Job]:
     return jobs
 
 
-def differing(found: Iterable[NonWeight]) -> dict[Kind, list[str]]:
-    """The names of the tensors that differ between the inputs, by kind."""
+def differing(found: Iterable[NonWeight]) -> dict[NonWeightKind, list[str]]:
+    """Return the names of the tensors that differ between the inputs, by kind."""
     by_kind = defaultdict(list)
     for item in found:
         if not are_identical(item.entry.job.tensors) and item.is_confirmed():
@@ -216,7 +225,7 @@ def differing(found: Iterable[NonWeight]) -> dict[Kind, list[str]]:
 
 
 def notices(found: Iterable[NonWeight]) -> list[str]:
-    """For each kind, a notice that names the tensors which differ between the inputs."""
+    """Return a notice for each kind, which names the tensors that differ between the inputs."""
     return [
         f"{kind.title} are not averaged, but {kind.result}: {listing(names, _NAMES_SHOWN)}."
         for kind, names in differing(found).items()

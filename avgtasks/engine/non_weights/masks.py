@@ -1,4 +1,4 @@
-"""Masks of zeros and ones, and the weights behind them."""
+"""Recognising pruning masks of zeros and ones, and averaging the weights behind them."""
 
 import dataclasses
 import functools
@@ -20,12 +20,12 @@ _MASK_WORDS = {"mask", "masks"}
 
 
 def is_mask(entry: PlanEntry) -> bool:
-    """Whether it is called a mask, or is among masks. Integers and bools need their weight."""
+    """Whether a tensor is named as a mask. One of integers or bools must also mask some weight."""
     if "mask" not in entry.name.lower():
         return False
-    # What lies in `pruning_masks` may be one, unlike the layers of a `mask_head`.
+    # A tensor in `pruning_masks` may be a mask, unlike the layers of a `mask_head`.
     holders = {_last_word(part) for part in entry.module.split(".")}
-    if not (words(entry.leaf) | holders) & _MASK_WORDS:
+    if _MASK_WORDS.isdisjoint(words(entry.leaf) | holders):
         return False
     return entry.tensor.dtype.is_floating_point or masked_by(entry) is not None
 
@@ -44,7 +44,7 @@ def _last_word(name: str) -> str:
 
 
 def masked_by(entry: PlanEntry) -> Job | None:
-    """The job of the weight that a mask multiplies, element by element or row by row."""
+    """Return the job of the weight that a mask multiplies, element by element or row by row."""
     stem = entry.leaf.removesuffix("mask").removesuffix("_") or "weight"
     weight = entry.original or entry.sibling(f"{stem}_orig", stem) or _sparsified(entry)
     if weight is None or weight.name == entry.name or weight.rule != "mean":
@@ -55,7 +55,7 @@ def masked_by(entry: PlanEntry) -> Job | None:
 
 
 def _sparsified(entry: PlanEntry) -> Job | None:
-    """The weight of a mask in a torch.ao sparsifier's own state, like `state.fc.weight.mask`."""
+    """Return the weight of a mask in a torch.ao sparsifier's state, like `state.fc.weight.mask`."""
     _, found, target = f".{entry.module}".partition(".state.")
     if not found:
         return None
@@ -66,21 +66,21 @@ def _sparsified(entry: PlanEntry) -> Job | None:
 
 
 def with_pruned_as_zero(weight: Job, mask: Job, is_mask: Callable[[], bool]) -> Job:
-    """The weight's job, where an input's value counts as 0 if only that input's mask hid it.
+    """Return the weight's job, in which a value counts as 0 if only its own input's mask hid it.
 
-    A hidden value is stale and had no effect. It would come to life under the newest's mask.
+    A hidden value is stale, and had no effect in its own model. Under the newest's mask it would.
     """
     if len(weight.tensors) != len(mask.tensors):
         return weight
     applies = functools.cache(lambda: not are_identical(mask.tensors) and is_mask())
-    masks = [_spread(tensor, weight.tensors[-1].shape) for tensor in mask.tensors]
+    masks = [_broadcast(tensor, weight.tensors[-1].shape) for tensor in mask.tensors]
     kept = mask.newest_used
-    older = (_Pruned(weight.tensors[i], masks[i], masks[kept], applies) for i in range(kept))
+    older = (_PrunedWeight(weight.tensors[i], masks[i], masks[kept], applies) for i in range(kept))
     return dataclasses.replace(weight, tensors=(*older, *weight.tensors[kept:]))
 
 
-def _spread(mask: StoredTensor, shape: Shape) -> StoredTensor:
-    """A mask of rows as one of the weight's shape."""
+def _broadcast(mask: StoredTensor, shape: Shape) -> StoredTensor:
+    """Return a mask with one value for each row as a mask of the weight's shape."""
     if mask.shape == shape:
         return mask
     rest, zeros = shape[1:], (0,) * (len(shape) - 1)
@@ -93,7 +93,7 @@ def _spread(mask: StoredTensor, shape: Shape) -> StoredTensor:
     return StoredTensor(mask.dtype, shape, views)
 
 
-class _Pruned(StoredTensor):
+class _PrunedWeight(StoredTensor):
     """A weight that reads as 0 where its own mask hides it and the result's mask does not."""
 
     def __init__(
@@ -119,16 +119,16 @@ class _Pruned(StoredTensor):
 
     def permuted(self, order: Shape) -> StoredTensor:
         weight, own, kept = (t.permuted(order) for t in (self._weight, self._own, self._kept))
-        return _Pruned(weight, own, kept, self._applies)
+        return _PrunedWeight(weight, own, kept, self._applies)
 
     def fill(self, box: Box, buffer: memoryview, checksums: Checksums | None = None) -> None:
         self._weight.fill(box, buffer, checksums)
         if self._applies():
-            revived = _shown(self._kept, box) & ~_shown(self._own, box)
+            revived = _read_mask(self._kept, box) & ~_read_mask(self._own, box)
             np.frombuffer(buffer, np.uint8).reshape(box.elements, -1)[revived] = 0
 
 
-def _shown(mask: StoredTensor, box: Box) -> npt.NDArray[np.bool_]:
+def _read_mask(mask: StoredTensor, box: Box) -> npt.NDArray[np.bool_]:
     data = bytearray(box.elements * mask.dtype.itemsize)
     mask.fill(box, memoryview(data))
     return as_floats(memoryview(data), mask.dtype).astype(np.bool_)

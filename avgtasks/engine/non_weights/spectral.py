@@ -1,4 +1,8 @@
-"""Spectral norm divides a weight by u·Wv. A mean of unit vectors is short, so that is too small."""
+"""Recognising the singular vectors of spectral norm, and fitting them to the averaged weight.
+
+Spectral norm divides a weight by u·Wv. A mean of unit vectors is shorter than 1, so averaged
+vectors would make that divisor too small.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,9 @@ from avgtasks.engine.jobs import Job, PlanEntry
 from avgtasks.engine.values import are_identical
 from avgtasks.utils.lazy import torch
 
+# The power iteration starts from the newest's vectors, which are close, so it ends quickly.
 _MOST_ITERATIONS = 50
-_SETTLED_GAIN = 1e-5
+_SETTLED_GAIN = 1e-5  # it stops once the singular value grows by less than this share
 _UNIT_TOLERANCE = 0.005  # bf16 has two or three digits
 
 
@@ -30,7 +35,8 @@ def is_other_vector(entry: PlanEntry) -> bool:
     """Whether this is named and shaped as a singular vector or value of its module's weight."""
     prefix, bar, kind = entry.leaf.rstrip("0123456789_").rpartition("_")
     size = entry.tensor.elements
-    if kind not in ("u", "v", "sv") or size != max(entry.tensor.shape, default=1):
+    is_vector = size == max(entry.tensor.shape, default=1)
+    if kind not in ("u", "v", "sv") or not is_vector:
         return False
     if kind == "sv":
         return size == 1 and _has_biggan_pair(entry)
@@ -39,6 +45,7 @@ def is_other_vector(entry: PlanEntry) -> bool:
         return True
     weight = entry.sibling("weight", "module.weight")
     shape = weight.tensors[-1].shape if weight else ()
+    # As a matrix, the weight has its first or second axis on one side, and the rest on the other.
     sides = shape[:2] if len(shape) > 1 else ()
     return any(size == side or size * side == math.prod(shape) for side in sides)
 
@@ -49,7 +56,7 @@ def _has_biggan_pair(entry: PlanEntry) -> bool:
 
 
 def is_confirmed(entry: PlanEntry) -> bool:
-    """Whether a vector is no learned one: it has BigGAN's partner, or length 1."""
+    """Whether the values show a singular vector: it has BigGAN's partner, or length 1."""
     if _has_biggan_pair(entry):
         return True
     # One length may be 1 by chance, and the oldest input may be from before the first iteration.
@@ -58,11 +65,12 @@ def is_confirmed(entry: PlanEntry) -> bool:
 
 
 def refitted(entry: PlanEntry, job: Job) -> Job:
-    """The job that gives this singular vector of the averaged weight."""
+    """Return the job that gives this singular vector of the averaged weight."""
     stem, newest = entry.leaf[:-2], job.copying(job.tensors[job.newest_used])
     left, right = entry.sibling(f"{stem}_u"), entry.sibling(f"{stem}_v")
     weight = entry.sibling(f"{stem}_orig", f"{stem}_bar")
-    if not stem and entry.module.endswith(".0"):  # a later one sees the weight transformed
+    # Only the first parametrisation sees the stored weight. A later one sees it transformed.
+    if not stem and entry.module.endswith(".0"):
         weight = entry.original
     if not (left and right and weight) or not job.dtype.is_floating_point:
         return newest
@@ -72,7 +80,8 @@ def refitted(entry: PlanEntry, job: Job) -> Job:
     vectors = _fit(weight, _load(left, left.newest_used), _load(right, right.newest_used))
     if vectors is None:
         return newest
-    return job.copying(live.InMemory(job.name)(vectors[entry.leaf.endswith("_v")]))
+    u, v = vectors
+    return job.copying(live.InMemory(job.name)(v if entry.leaf.endswith("_v") else u))
 
 
 def _load(job: Job, index: int) -> torch.Tensor:
@@ -80,7 +89,7 @@ def _load(job: Job, index: int) -> torch.Tensor:
 
 
 def _fit(weight: Job, u: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Go on with the power iteration on the mean weight. None if shapes or values forbid it."""
+    """Continue the power iteration on the averaged weight. Returns None if that is impossible."""
     mean = _load(weight, weight.newest_used)
     axes = [axis for axis, size in enumerate(mean.shape) if size == len(u)]
     if not axes or len(u) * len(v) != mean.numel():
