@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from avgtasks.engine import loop, outputs
-from avgtasks.engine.digests import Fingerprint, tensors_in
+from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.key_prefixes import wrapper_prefix
 from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Job, Plan, validate
+from avgtasks.engine.tied_weights import group_by_storage
+from avgtasks.engine.values import are_identical
 from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import filenames, safetensors_file
 from avgtasks.formats.checkpoint import Checkpoint
@@ -74,17 +76,15 @@ def plan_with_weights(stored: Plan, template: Checkpoint, section: str | None, n
     replacements = {prefix + key: tensor for key, tensor in replacements.items()}
 
     # Of tied names, either side may store just one.
-    by_slot: dict[object, StoredTensor] = {}
-    for key, slot in slots.items():
-        if key in replacements and replacements[key].shape == slot.shape:
-            by_slot.setdefault(slot.identity(), replacements[key])
-    results = {
-        key: by_slot[at] for key, slot in slots.items() if (at := slot.identity()) in by_slot
-    }
+    fitting = {k: t for k, t in replacements.items() if k in slots and t.shape == slots[k].shape}
+    results: dict[str, StoredTensor] = {}
+    for tied in group_by_storage(slots):
+        if stored_as := [key for key in tied if key in fitting]:
+            results |= dict.fromkeys(tied, fitting[stored_as[0]])
     problems = [f"{key!r} is missing, or has another shape" for key in slots if key not in results]
     for key, tensor in replacements.items():
         places = [results[key]] if key in results else results.values()
-        if not any(_are_equal(tensor, placed) for placed in places):
+        if not any(are_identical([tensor, placed], trust_crcs=False) for placed in places):
             problems.append(f"{key!r} has no place")
     if problems:
         raise MismatchError(
@@ -92,13 +92,6 @@ def plan_with_weights(stored: Plan, template: Checkpoint, section: str | None, n
             f"reads: {listing(problems, 4)}."
         )
     return plan.with_results(results)
-
-
-def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
-    if one.shape != other.shape:
-        return False
-    is_same = one.identity() == other.identity()
-    return is_same or Fingerprint({"": one}).matches(Fingerprint({"": other}))
 
 
 def may_describe_a_model(checkpoint: Checkpoint) -> bool:

@@ -15,6 +15,7 @@ from avgtasks.engine.plan import validate
 from avgtasks.engine.states import as_checkpoint, fill_into, plan_one, skeleton, with_tensors
 from avgtasks.errors import DamagedError, InputError, MismatchError
 from avgtasks.formats.opening import open_checkpoint
+from avgtasks.search.input_format import plan_with_weights
 from avgtasks.settings.options import Options
 from avgtasks.storage.disk import open_local
 
@@ -132,3 +133,16 @@ def test_filling_verifies_checksums(chunk):
     path.write_bytes(path.read_bytes().replace(b"\0\0\x80\x3f" * 2, bytes(8), 1))
     with pytest.raises(DamagedError, match="fails its CRC check"):
         fill_into(plan_one(opened(path)), [("w", torch.zeros(1000))], Pass(1, chunk))
+
+
+def test_stored_weights_replace_both_names_of_a_templates_tie():
+    tied, new = torch.zeros(2, 2), torch.ones(2, 2)
+    template = as_checkpoint({"net.embed.weight": tied, "net.head.weight": tied}, "template")
+
+    def replaced(state):
+        stored = plan_one(as_checkpoint(state, "stored"))
+        return in_memory(plan_with_weights(stored, template, None, "stored"))
+
+    assert all(torch.equal(tensor, new) for tensor in replaced({"head.weight": new}).values())
+    with pytest.raises(MismatchError, match="has no place"):
+        replaced({"embed.weight": new, "head.weight": new + 1})

@@ -1,7 +1,7 @@
 /* The arithmetic in one precision. Included twice, with REAL and NAME defined for fp32 and fp64.
 
-   Each operation is rounded on its own, in the order of with_torch.py,
-   so all give the same bits. The loops are plain so that the compiler can vectorise them. */
+   Each operation is rounded on its own, in the order of with_torch.py, so both give the same bits.
+   The loops are plain so that the compiler can vectorise them. */
 
 /* One block's running sums. A mean has only the total. */
 typedef struct {
