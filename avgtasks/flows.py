@@ -4,14 +4,14 @@ from prefect import flow, get_run_logger
 
 from avgtasks import tasks
 from avgtasks.orchestration.approval import already_asked, check_can_pause, wait_for_approval
-from avgtasks.orchestration.gpu_job import GpuJob, Mailbox, Order, warn_without_gpu
+from avgtasks.orchestration.gpu_job import GpuJob, JobRequest, Mailbox, warn_without_gpu
 from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
 from avgtasks.orchestration.prefect_private import masking_flow
 from avgtasks.orchestration.sessions import flow_session
 from avgtasks.pipeline import driver
 from avgtasks.pipeline.driver import Built, Result, Stages
 from avgtasks.pipeline.session import Session
-from avgtasks.pipeline.shards import Spread
+from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
 from avgtasks.records import (
     Evaluation,
@@ -131,7 +131,7 @@ class _TaskStages(Stages):
         return tasks.fetch(self.recipe, selection, wait=wait)
 
     def average(
-        self, selection: Selection, cluster: Spread | None = None
+        self, selection: Selection, cluster: Dispatcher | None = None
     ) -> ScratchAverage | RegisteredAverage:
         return tasks.average(self.recipe, selection, dask=self._dask, force=self.force)
 
@@ -151,11 +151,11 @@ class _TaskStages(Stages):
 
     def build(self, selection: Selection) -> Built:
         if self._job:
-            return self._job.run(Order(selection, self.force))
+            return self._job.run(JobRequest(selection, self.force))
         return super().build(selection)
 
     def score(self, version: RegisteredAverage) -> Evaluation | None:
-        return self._job.run(Order(version)).scores if self._job else super().score(version)
+        return self._job.run(JobRequest(version)).scores if self._job else super().score(version)
 
     def wait_for_approval(self, version: Version, verdict: Verdict, round: int) -> Verdict | None:
         if other := already_asked(version):

@@ -97,6 +97,11 @@ class Ref:
         """What it shares with the other checkpoints of its training; None if that is unknown."""
         return self.training or self.run_id
 
+    def shares_step_with(self, other: "Ref") -> bool:
+        """Whether two checkpoints have the same step, and may come from the same training."""
+        are_of_two_trainings = self.origin and other.origin and self.origin != other.origin
+        return self.step is not None and self.step == other.step and not are_of_two_trainings
+
 
 def from_one_training(refs: Sequence[Ref]) -> bool:
     """Whether a lister has found that these checkpoints all come from one training."""
@@ -144,7 +149,7 @@ class Selection:
     @property
     def merged(self) -> Merged | None:
         """The base and the settings in effect, for a user."""
-        merge = self.merge.settled()
+        merge = self.merge.canonical()
         values = merge.value("scale"), merge.density, merge.seed
         return Merged(self.base.uri, merge.method, *values) if self.base else None
 

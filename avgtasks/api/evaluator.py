@@ -6,8 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from avgtasks.core.scoring import Scorer, kept_scores
-from avgtasks.core.search import SearchResult, search
+from avgtasks.core.search import Scorer, SearchResult, kept_scores, search
 from avgtasks.core.workspace import Workspace
 from avgtasks.errors import InputError
 from avgtasks.evaluators.command import CommandEvaluator

@@ -9,7 +9,7 @@ import numpy as np
 
 from avgtasks.api.stores import any_store
 from avgtasks.core.workspace import Workspace
-from avgtasks.discovery.choosing import Request
+from avgtasks.discovery.choosing import SelectionRequest
 from avgtasks.discovery.listers import Listing, PathLister
 from avgtasks.discovery.trainings import with_shared_training
 from avgtasks.engine import names, review, same_init
@@ -36,7 +36,7 @@ def inspect(
     lister = PathLister(SourceSettings(paths=tuple(arguments), step_format=step_format))
     settings = Settings(options=Options(section=section, device="cpu"))
     with any_store() as open_uri:
-        return _report(lister.list(Workspace(open_uri), Request(settings)), settings)
+        return _report(lister.list(Workspace(open_uri), SelectionRequest(settings)), settings)
 
 
 def _report(listing: Listing, settings: Settings) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def init(arguments: Namespace) -> Printed:
             "paths, or give one run and add the others to source.runs."
         )
     configure_mlflow()
-    from avgtasks.pipeline.drafting import draft_for_paths, draft_for_run
+    from avgtasks.pipeline.init_source import draft_for_paths, draft_for_run
     from avgtasks.pipeline.session import Session
 
     with Session() as session:

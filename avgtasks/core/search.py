@@ -1,30 +1,93 @@
-"""Search: letting an evaluator rank the checkpoints, and choose the best mix of them."""
+"""Scoring one mix of checkpoints with the user's evaluator, and keeping its scores."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from avgtasks.core.scoring import Scorer, score_mix
 from avgtasks.core.workspace import Workspace
-from avgtasks.discovery.selection import Chooser, best_first, weighted
+from avgtasks.discovery.choosing import Selector, best_first, weighted
 from avgtasks.engine import outputs
-from avgtasks.errors import InputError, NonFiniteError
-from avgtasks.records import Ref, Selection, Skipped, Trial, from_one_training, single_scores
+from avgtasks.errors import InputError, NonFiniteError, TooLargeError
+from avgtasks.models.score import Scores
+from avgtasks.records import Mix, Ref, Selection, Skipped, Trial, from_one_training, single_scores
 from avgtasks.search import strategies
-from avgtasks.search.kept_scores import KeptScores
+from avgtasks.search.candidates import Candidate
+from avgtasks.search.kept_scores import KeptScores, can_keep
 from avgtasks.search.merges import FixedMerge
 from avgtasks.search.strategies import SearchSettings, SearchSpace, single
-from avgtasks.search.trials import ScoreMixes
+from avgtasks.search.trials import Measure, ScoreMixes
 from avgtasks.settings.evaluation import Mode
 from avgtasks.settings.job import Settings
 from avgtasks.settings.merge import METHODS
 
+if TYPE_CHECKING:
+    from avgtasks.models.load import ModelLoader
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    """A function, a command or lm-evaluation-harness, as a search calls it."""
+
+    # Takes a candidate's model or its path, and what errors call the candidate.
+    evaluate: Callable[[Any, str], Scores]
+    # Where a candidate is written for an evaluator of files. None for one of models.
+    folder: Path | None = None
+    # Needed for an evaluator of models, and to refresh BatchNorm.
+    loader: ModelLoader | None = None
+
+    def score(self, candidate: Candidate) -> Scores:
+        if self.folder is None:
+            return self.evaluate(candidate.model(), candidate.name)
+        with candidate.path(self.folder) as path:
+            return self.evaluate(path, candidate.name)
+
+
+def score_mix(
+    workspace: Workspace, selection: Selection, settings: Settings, scorer: Scorer, mix: Mix
+) -> Measure:
+    """Score a mix of a selection's checkpoints. A merge that overflows gets NaN."""
+    batches = settings.refresh_batchnorm if mix.refreshed else None
+    try:
+        plan = workspace.plan(selection.as_mix(mix).only_used(), settings.options)
+        candidate = Candidate(plan, f"the candidate {mix.name!r}", scorer.loader, batches)
+        return Measure.of(scorer.score(candidate), settings.metric or "score")
+    except TooLargeError:
+        return Measure(math.nan)
+
+
+def kept_scores(
+    workspace: Workspace,
+    selection: Selection,
+    settings: Settings,
+    evaluator: object,
+    named_files: Sequence[Path] = (),
+    *,
+    recheck: bool = False,
+) -> KeptScores:
+    """Return the scores that earlier searches of these files have kept.
+
+    `evaluator` is any JSON value that changes when the evaluator does, or None if there is no
+    telling; nothing is kept then. `KeptScores` explains `named_files` and `recheck`.
+    """
+    if evaluator is None or not can_keep(selection.with_base):
+        return KeptScores(None)
+    config, base = workspace.template(selection, settings.options.section).config, selection.base
+    base_identity = base and (base.digest or (base.uri, base.stamp))
+    context = [evaluator, settings.metric, repr(settings.options), config, base_identity]
+    return KeptScores(context, named_files, recheck=recheck)
+
+
 # Two candidates may well score the same. More suggest that the evaluator ignores its weights.
 _SUSPICIOUS_TIES = 3
 # Hands a selection to other machines, and gives the function that has them score its mixes.
-Cluster = Callable[[Selection], AbstractContextManager[ScoreMixes]]
+RemoteScoring = Callable[[Selection], AbstractContextManager[ScoreMixes]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +108,7 @@ def search(
     settings: Settings,
     scorer: Scorer,
     kept: KeptScores,
-    cluster: Cluster | None = None,
+    cluster: RemoteScoring | None = None,
 ) -> SearchResult:
     """Rescore the checkpoints, search their mixes, or both. No candidate is scored twice."""
 
@@ -106,7 +169,7 @@ def _rescore(selection: Selection, settings: Settings, score: ScoreMixes) -> Sea
             ref, metric=value if math.isfinite(value) else None, weight=0.0
         )
         runs.setdefault(ref.origin if rules.per_run else None, []).append(scored)
-    chooser = Chooser(rules, settings.direction)
+    chooser = Selector(rules, settings.direction)
     chosen = chooser.choose(list(runs.values()))
     if len(chosen) < (needed := rules.best or rules.last or 1):
         raise InputError(

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from avgtasks.core.workspace import Workspace
-from avgtasks.discovery.choosing import Choice, Request, choose
+from avgtasks.discovery.choosing import Choice, SelectionRequest, choose, weighted
 from avgtasks.discovery.exclusions import open_base
 from avgtasks.discovery.listers import Lister, Listing
 from avgtasks.discovery.names import MOMENTS, parse
 from avgtasks.discovery.open_checkpoints import stamp_of
-from avgtasks.discovery.selection import weighted
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.trainings import with_shared_training
 from avgtasks.errors import InputError, listing
@@ -30,7 +29,7 @@ def select(workspace: Workspace, lister: Lister, settings: Settings) -> Selectio
     While a trainer has saved too few, the selection has none, and its `waiting` says so.
     """
     base = open_base(settings.base, workspace.add) if settings.base else None
-    found = lister.list(workspace, Request(settings, base))
+    found = lister.list(workspace, SelectionRequest(settings, base))
     _check_count_before_opening(found, settings)
     choice = choose(found.series, found.refs, found.request, found.running)
     skipped, runs = _skipped(found, choice), _considered_runs(found, choice.refs)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from avgtasks import storage
+from avgtasks.discovery.choosing import weighted
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
-from avgtasks.discovery.selection import weighted
 from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.lora.applied import full_models
 from avgtasks.engine.merge import Statistics, plan_merge

@@ -1,25 +1,29 @@
 """From ordered series to the chosen checkpoints, with the evidence: for folders and for runs."""
 
+import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from avgtasks.discovery import ambiguity, ordering
 from avgtasks.discovery.ambiguity import About, Ambiguity
 from avgtasks.discovery.exclusions import FileScreen, set_aside_base
-from avgtasks.discovery.selection import Chooser
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
 from avgtasks.discovery.steps import may_be_from_a_shell, natural_order
 from avgtasks.errors import listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Ref, Skipped
-from avgtasks.settings.job import Settings
+from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.job import Rules, Settings
+from avgtasks.settings.merge import PLAIN, Merge
+from avgtasks.settings.options import Weighting, parse_steps
 
 
 @dataclass(frozen=True)
-class Request:
+class SelectionRequest:
     """What is asked of the checkpoints."""
 
     settings: Settings
@@ -43,7 +47,7 @@ class Choice:
     unfinished: list[str] = field(default_factory=list)
 
 
-def settle(series: Series, request: Request) -> None:
+def resolve_ambiguities(series: Series, request: SelectionRequest) -> None:
     """Refuse the doubts that the request depends on, and leave out what has no place for it."""
     if request.base:
         set_aside_base(series, request.base)
@@ -78,7 +82,7 @@ def _by_oddity(some: Sequence[Listed]) -> dict[str | None, list[Listed]]:
     return groups
 
 
-def _matters(doubt: Ambiguity, request: Request) -> bool:
+def _matters(doubt: Ambiguity, request: SelectionRequest) -> bool:
     if doubt.about is About.RUNS:
         return request.settings.needs_order
     if doubt.about is About.JOINED:
@@ -88,7 +92,7 @@ def _matters(doubt: Ambiguity, request: Request) -> bool:
     return doubt.about is About.LEVEL or request.settings.needs_steps
 
 
-def _place_without_names(series: Series, request: Request) -> None:
+def _place_without_names(series: Series, request: SelectionRequest) -> None:
     """Take the order from the user, or else from the headers; refuse if neither gives one."""
     paths = [listed.path for listed in series.listed]
     given = all(listed.named for listed in series.listed)
@@ -124,7 +128,7 @@ def _has_ten_before_nine(paths: Sequence[str]) -> bool:
 def choose(
     all_series: Sequence[Series],
     refs: Mapping[Listed, Ref],
-    request: Request,
+    request: SelectionRequest,
     running: Collection[str],
 ) -> Choice:
     """Apply a request to series that are settled, and check their order.
@@ -142,7 +146,7 @@ def choose(
         by_age=settings.takes_the_newest,
         base=request.base,
     )
-    chooser = Chooser(settings.rules, settings.rules.direction, screen)
+    chooser = Selector(settings.rules, settings.rules.direction, screen)
     runs = [chooser.in_range([refs[listed] for listed in series.listed]) for series in all_series]
     if settings.rules.rescore:
         chosen = chooser.take([ref for run in runs for ref in run], None, ranked=False)
@@ -164,7 +168,11 @@ def choose(
 
 
 def _check_order(
-    series: Series, in_range: list[Listed], chosen: list[Listed], request: Request, choice: Choice
+    series: Series,
+    in_range: list[Listed],
+    chosen: list[Listed],
+    request: SelectionRequest,
+    choice: Choice,
 ) -> None:
     """Add the evidence for a series' order, and refuse what the witnesses contradict."""
     if series.basis is None:
@@ -191,3 +199,89 @@ def _check_order(
         raise Ambiguity(About.STEPS, problem, ambiguity.offers(formats)).refusal(request.remedy)
     if request.settings.needs_order:
         choice.notices.append(f"{problem} The order is still that of {series.basis}.")
+
+
+class CheckpointFilter(Protocol):
+    def prepare(self, refs: Sequence[Ref]) -> None:
+        """Get ready to be asked about these."""
+
+    def objection(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
+        """Why a checkpoint cannot join those already taken, or None."""
+
+
+def best_first(refs: Sequence[Ref], mode: Mode) -> list[Ref]:
+    """Those that have a score, best first. Of two equal ones, the newer comes first."""
+    sign = 1 if mode == "min" else -1
+    scored = [ref for ref in reversed(refs) if ref.metric is not None]
+    return sorted(scored, key=lambda ref: sign * (ref.metric or 0))
+
+
+def weighted(refs: Sequence[Ref], weighting: Weighting, merge: Merge = PLAIN) -> list[Ref]:
+    """The checkpoints with their weights in a mean, or in another merge."""
+    weights = merge.amounts(weighting, len(refs))
+    return [dataclasses.replace(r, weight=w) for r, w in zip(refs, weights, strict=True)]
+
+
+class Selector:
+    """Narrows the checkpoints of each run, oldest first, and notes why each other one is out."""
+
+    def __init__(
+        self, rules: Rules, mode: Mode | None, screen: CheckpointFilter | None = None
+    ) -> None:
+        self._rules, self._mode, self._screen = rules, mode, screen
+        self.skipped: list[Skipped] = []
+
+    def in_range(self, run: Sequence[Ref]) -> list[Ref]:
+        """Apply `steps` and `every` to one run."""
+        rules, kept = self._rules, list(run)
+        if rules.steps is not None:
+            low, high = parse_steps(rules.steps)
+            inside = [ref for ref in kept if ref.step is not None and low <= ref.step <= high]
+            kept = self._keep(kept, inside, f"not within steps {rules.steps}")
+        if rules.every:
+            # Copies of one checkpoint share a step, and count as one.
+            places = [ref.uri if ref.step is None else ref.step for ref in kept]
+            newest_first = list(dict.fromkeys(places))[::-1]
+            wanted = set(newest_first[:: rules.every])
+            thinned = [ref for ref, place in zip(kept, places, strict=True) if place in wanted]
+            kept = self._keep(kept, thinned, f"every: {rules.every} counts back from the newest")
+        return kept
+
+    def choose(self, runs: Sequence[Sequence[Ref]]) -> list[Ref]:
+        """Apply `per_run`, then `best` or `last`."""
+        rules = self._rules
+        if rules.per_run:
+            ranked = self._mode is not None
+            runs = [self.take(run, rules.per_run, ranked, " of its run") for run in runs]
+        pool = [ref for run in runs for ref in run]
+        return self.take(pool, rules.best or rules.last, bool(rules.best))
+
+    def take(self, refs: Sequence[Ref], count: int | None, ranked: bool, of: str = "") -> list[Ref]:
+        """The best or the last `count` that the screen lets through, oldest first."""
+        order = best_first(refs, self._mode) if ranked and self._mode else list(reversed(refs))
+        self._keep(refs, order, "it has no score")
+        if count is None:  # of two copies, the one with a step has the right place
+            order.sort(key=lambda ref: ref.step is None)
+        if self._screen:
+            self._screen.prepare(order[:count])
+        taken: list[Ref] = []
+        for ref in order:
+            reason = None
+            if len(taken) == count:
+                reason = f"not among the {'best' if ranked else 'last'} {count}{of}"
+                # Where the cut falls within one step, a copy is harmless and a rival is not.
+                if self._screen and not ranked and ref.shares_step_with(taken[-1]):
+                    reason = self._screen.objection(ref, taken) or reason
+            elif self._screen:
+                reason = self._screen.objection(ref, taken)
+            if reason:
+                self.skipped.append(Skipped(ref.uri, reason))
+            else:
+                taken.append(ref)
+        chosen = set(taken)
+        return [ref for ref in refs if ref in chosen]
+
+    def _keep(self, refs: Sequence[Ref], kept: Sequence[Ref], reason: str) -> list[Ref]:
+        wanted = set(kept)
+        self.skipped += [Skipped(ref.uri, reason) for ref in refs if ref not in wanted]
+        return [ref for ref in refs if ref in wanted]

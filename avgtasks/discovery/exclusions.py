@@ -10,7 +10,6 @@ from typing import TypeVar
 from avgtasks import storage
 from avgtasks.discovery.ambiguity import About, Ambiguity, offers
 from avgtasks.discovery.names import COUNTS_TRAINING, LABELS, Label, parse, words_in
-from avgtasks.discovery.selection import at_one_step
 from avgtasks.discovery.series import OPENING_THREADS, Listed, Series
 from avgtasks.discovery.step_format import format_for
 from avgtasks.discovery.steps import families_of, own_names
@@ -228,7 +227,7 @@ class FileScreen:
     def twin_of(self, ref: Ref, taken: Sequence[Ref]) -> Ref | None:
         """The one with the same weights. Raises if another has its step, where that matters."""
         for other in () if self._keep_copies else taken:
-            same_step = at_one_step(ref, other)
+            same_step = ref.shares_step_with(other)
             if self._fingerprint(ref).matches(self._fingerprint(other), trust_crcs=same_step):
                 return other
             if same_step and (ref.run_id or self._by_age):

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from avgtasks.discovery import globs, paths, resuming, unfinished
 from avgtasks.discovery.ambiguity import About
-from avgtasks.discovery.choosing import Request, settle
+from avgtasks.discovery.choosing import SelectionRequest, resolve_ambiguities
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.trainings import by_folder, folder_of, trainings_by_name
@@ -31,7 +31,7 @@ class Listing:
     """Every checkpoint that a source offers, in order, ready to be chosen from."""
 
     # What was asked, with what the lister has added to it.
-    request: Request
+    request: SelectionRequest
     # One for each run or folder that is chosen from by itself.
     series: list[Series] = field(default_factory=list)
     refs: dict[Listed, Ref] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Listing:
     remedy_for_one: str = HOW_TO_SAVE_MORE
 
     @classmethod
-    def for_recipe(cls, request: Request, source: SourceSettings) -> "Listing":
+    def for_recipe(cls, request: SelectionRequest, source: SourceSettings) -> "Listing":
         """Return an empty listing for a run that nobody watches, and which is therefore strict."""
         remedy = "Choose one series with source.pattern"
         if source.paths:
@@ -72,7 +72,7 @@ class Listing:
 
 
 class Lister(Protocol):
-    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+    def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
         """List a source, and raise if it can be read in two ways that the request depends on."""
 
 
@@ -90,7 +90,7 @@ class PathLister:
     # After `list`: every checkpoint that was found, chosen or not.
     found: Sequence[Listed] = ()
 
-    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+    def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
         source, rules = self.source, request.settings.rules
         if rules.metric:
             raise InputError(
@@ -110,7 +110,7 @@ class PathLister:
         self.found = result.typed
 
         stretches = [
-            resuming.Stretch(folder_of(series.listed[0]), series.listed)
+            resuming.Segment(folder_of(series.listed[0]), series.listed)
             for series in result.series
             if series.listed
         ]
@@ -159,7 +159,9 @@ class PathLister:
         result.typed += typed
         if request.settings.has_numbers:
             series.notices += _weight_order_notices(typed, by_name, series.listed)
-        settle(series, request if self.of_recipe else _without_idle_last(series, request))
+        resolve_ambiguities(
+            series, request if self.of_recipe else _without_idle_last(series, request)
+        )
 
 
 def _weight_order_notices(
@@ -175,7 +177,7 @@ def _weight_order_notices(
     return []
 
 
-def _without_idle_last(series: Series, request: Request) -> Request:
+def _without_idle_last(series: Series, request: SelectionRequest) -> SelectionRequest:
     """Drop `last` if it takes every checkpoint, as the last three of three seeds does.
 
     Which of them is the newest then makes no difference.
@@ -210,7 +212,7 @@ class StateDictLister:
     items: Sequence[Any]
     found: Sequence[Listed] = ()
 
-    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+    def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
         limits.check("The input", "the number of checkpoints", len(self.items), limits.INPUTS)
         opened = [checkpoints.add(item, f"state dict {at}") for at, item in enumerate(self.items)]
         _refuse_views_of_one_model(self.items, opened)
@@ -218,7 +220,7 @@ class StateDictLister:
             Listed(each.name, "", functools.partial(_itself, each), named=True) for each in opened
         ]
         series = Series(listed=[*members], basis="the inputs as they were given", settled=True)
-        settle(series, request)
+        resolve_ambiguities(series, request)
         refs = _refs_of(series.listed, {}, by_path=False)
         return Listing(request=request, series=[series], refs=refs, typed=members)
 

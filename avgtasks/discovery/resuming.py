@@ -11,7 +11,7 @@ from avgtasks.errors import InputError, listing
 
 
 @dataclass
-class Stretch:
+class Segment:
     """The checkpoints of one run or one folder, and what to call that in a message."""
 
     name: str
@@ -26,7 +26,7 @@ def replaced_by(name: str) -> str:
     return f"{name} resumed the training before it, and replaces it"
 
 
-def join(all_series: Sequence[Series], stretches: Sequence[Stretch]) -> Series:
+def join(all_series: Sequence[Series], stretches: Sequence[Segment]) -> Series:
     """One series of the stretches, oldest first. Each replaces the earlier from its first step."""
     joined = Series(settled=all(series.settled for series in all_series))
     for series in all_series:
@@ -54,7 +54,7 @@ def join(all_series: Sequence[Series], stretches: Sequence[Stretch]) -> Series:
     return joined
 
 
-def overlaps(stretches: Sequence[Stretch]) -> list[str]:
+def overlaps(stretches: Sequence[Segment]) -> list[str]:
     """The notice, if needed, that some steps count twice."""
     steps = {s.name: s.steps for s in stretches if s.steps}
     by_start = sorted(steps.items(), key=lambda named: min(named[1]))

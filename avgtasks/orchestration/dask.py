@@ -16,7 +16,7 @@ from avgtasks.errors import InputError, UnavailableError
 from avgtasks.orchestration.deployments import store_code
 from avgtasks.orchestration.sessions import open_session
 from avgtasks.pipeline.session import Session
-from avgtasks.pipeline.shards import Spread, Work
+from avgtasks.pipeline.shards import Dispatcher, WorkerSetup
 from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Selection
 from avgtasks.utils.progress import waiting_for
@@ -33,7 +33,7 @@ class _Job:
     id: str
     connection: str | None
     address: dict[str, str]
-    work: Work
+    work: WorkerSetup
     config: AverageConfig
     selection: Selection
 
@@ -80,7 +80,7 @@ def _end_on_worker(job_id: str) -> None:
 
 
 @contextmanager
-def dask_cluster(session: Session, config: AverageConfig, scheduler: str) -> Iterator[Spread]:
+def dask_cluster(session: Session, config: AverageConfig, scheduler: str) -> Iterator[Dispatcher]:
     """Connect to a scheduler, and give the way to hand work to it."""
     if find_spec("prefect_dask") is None:
         raise InputError("--dask needs prefect-dask. Install avgtasks with its `dask` extra.")
@@ -92,7 +92,7 @@ def dask_cluster(session: Session, config: AverageConfig, scheduler: str) -> Ite
     with DaskTaskRunner(address=scheduler, client_kwargs={"timeout": _CONNECT_SECONDS}) as runner:
 
         @contextmanager
-        def spread(work: Work, selection: Selection) -> Iterator[Callable[..., list[Any]]]:
+        def spread(work: WorkerSetup, selection: Selection) -> Iterator[Callable[..., list[Any]]]:
             job = _Job(uuid.uuid4().hex, *address, work, travelling, selection)
             try:
                 yield lambda items: _do_all(runner, scheduler, job, items)

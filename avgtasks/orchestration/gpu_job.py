@@ -44,7 +44,7 @@ _ORDER_FILE, _REPLY_FILE = "Order.json", "Delivery.json"
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class JobRequest:
     """What a GPU job is to do: build the result of a selection, or only score a version."""
 
     subject: Selection | RegisteredAverage
@@ -62,7 +62,7 @@ class GpuJob:
     # The job's other parameters, such as MLflow's address.
     parameters: dict[str, Any]
 
-    def run(self, order: Order) -> Built:
+    def run(self, order: JobRequest) -> Built:
         """Start a job with this order, and wait for its reply."""
         parameters = {"recipe": self.recipe.model_dump(exclude_defaults=True), **self.parameters}
         # A deployment from before 0.2.0 may hold a secret, and has stored it already.
@@ -97,21 +97,21 @@ class Mailbox:
     def __init__(self, session: Session, register: Register, model_id: str) -> None:
         self._session, self._register, self._model_id = session, register, model_id
 
-    def write_order(self, order: Order) -> None:
+    def write_order(self, order: JobRequest) -> None:
         if isinstance(order.subject, Selection):
             document = {"selection": dataclasses.asdict(order.subject), "average": None}
         else:
             document = {"selection": None, "average": lineage.to_document(order.subject)}
         self._write(_ORDER_FILE, document | {"force": order.force})
 
-    def read_order(self) -> Order:
+    def read_order(self) -> JobRequest:
         document = self._read(_ORDER_FILE)
         if document["selection"]:
             selection = TypeAdapter(Selection).validate_python(document["selection"])
-            return Order(selection, document["force"])
+            return JobRequest(selection, document["force"])
         version = lineage.from_document(document["average"], self._register.name)
         assert isinstance(version, RegisteredAverage)
-        return Order(version)
+        return JobRequest(version)
 
     def write_reply(self, built: Built) -> None:
         assert not isinstance(built.result, ScratchAverage)
@@ -146,7 +146,7 @@ def _own_version() -> str:
     return importlib.metadata.version("avgtasks")
 
 
-def warn_without_gpu(order: Order, device: str) -> Order:
+def warn_without_gpu(order: JobRequest, device: str) -> JobRequest:
     """Say in the job's log, and in the result's report, if the job is about to use the CPU."""
     if device != "auto" or torch.cuda.is_available():
         return order

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from avgtasks.core.scoring import Scorer, kept_scores, score_mix
-from avgtasks.core.search import SearchResult, search
-from avgtasks.discovery.selection import best_first
+from avgtasks.core.search import Scorer, SearchResult, kept_scores, score_mix, search
+from avgtasks.discovery.choosing import best_first
 from avgtasks.engine.devices import describe_device, gpu_for_arithmetic
 from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.parts import one_model
@@ -19,7 +18,7 @@ from avgtasks.models.build import no_model
 from avgtasks.pipeline import identity, shards
 from avgtasks.pipeline.fetch import fetch, with_digests
 from avgtasks.pipeline.session import Session
-from avgtasks.pipeline.shards import Spread
+from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import (
     Mix,
@@ -36,7 +35,9 @@ from avgtasks.tracking.registry import Registry
 from avgtasks.utils.live_functions import LiveFunction
 
 
-def file_marks(session: Session, config: AverageConfig, selection: Selection) -> tuple[str, ...]:
+def file_cache_keys(
+    session: Session, config: AverageConfig, selection: Selection
+) -> tuple[str, ...]:
     """What stands for the result of these very files and this code, without reading the files."""
     return identity.marks_of_files(config, selection, _code_hashes(session, config))
 
@@ -56,13 +57,13 @@ def average(
     session: Session,
     config: AverageConfig,
     selection: Selection,
-    cluster: Spread | None = None,
+    cluster: Dispatcher | None = None,
     force: bool = False,
 ) -> ScratchAverage | RegisteredAverage:
     """The result; or its version, if these weights, settings and code are known to have one."""
     device = gpu_for_arithmetic(config.average.device)
     selection = selection.map_refs(lambda ref: _trusted(session, ref))
-    marks = file_marks(session, config, selection)
+    marks = file_cache_keys(session, config, selection)
     with session.downloading():
         if config.settings.uses_evaluator:
             selection = fetch(session, config.average.section, selection, wait=True)
@@ -91,7 +92,7 @@ def search_with_recipe(
     session: Session,
     config: AverageConfig,
     selection: Selection,
-    cluster: Spread | None = None,
+    cluster: Dispatcher | None = None,
     force: bool = False,
 ) -> SearchResult:
     """Rescore and search with the recipe's evaluator. `force` drops the scores of earlier runs."""
@@ -158,7 +159,7 @@ def _trusted(session: Session, ref: Ref) -> Ref:
 
 
 def _as_given(
-    session: Session, config: AverageConfig, selection: Selection, cluster: Spread | None
+    session: Session, config: AverageConfig, selection: Selection, cluster: Dispatcher | None
 ) -> ScratchAverage:
     section, refreshed = config.average.section, config.average.refresh_batchnorm is not None
     plan = session.checkpoints.plan(selection, config.average.options)

@@ -11,7 +11,7 @@ from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.pipeline import average, fetch, promote, register
 from avgtasks.pipeline.discover import discover, validate
 from avgtasks.pipeline.session import Session
-from avgtasks.pipeline.shards import Spread
+from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import AverageConfig, GateConfig
 from avgtasks.records import (
@@ -62,7 +62,7 @@ class Stages:
         return fetch.fetch(self.session, self.recipe.average.section, selection, wait)
 
     def average(
-        self, selection: Selection, cluster: Spread | None = None
+        self, selection: Selection, cluster: Dispatcher | None = None
     ) -> ScratchAverage | RegisteredAverage:
         return average.average(self.session, self.average_config, selection, cluster, self.force)
 
@@ -115,7 +115,7 @@ def run(stages: Stages) -> Outcome:
         return Outcome(stages.recipe.registry.name, None, False, False, selection.waiting)
 
     session, config = stages.session, stages.average_config
-    marks = average.file_marks(session, config, selection)
+    marks = average.file_cache_keys(session, config, selection)
     known = None if stages.force else average.find_version(session, config, marks)
     built = Built(known, None) if known else stages.build(stages.validate(selection))
     version, scores = stages.register(built.result, built.scores), built.scores

@@ -54,7 +54,7 @@ def _shaping(config: AverageConfig) -> list[object]:
 
 def _merging(selection: Selection) -> list[object]:
     """The base's digest and the settings in effect. A plain mean without a base has neither."""
-    merge = selection.merge.settled()
+    merge = selection.merge.canonical()
     if selection.base is None and merge.is_plain:
         return []
     return [selection.base and selection.base.digest, dataclasses.asdict(merge)]

@@ -17,9 +17,13 @@ from avgtasks.records import Selection
 from avgtasks.tracking.results import Results
 
 # Prepares a machine once, and gives the function that does one item there.
-Work = Callable[[Session, AverageConfig, Selection], AbstractContextManager[Callable[[Any], Any]]]
+WorkerSetup = Callable[
+    [Session, AverageConfig, Selection], AbstractContextManager[Callable[[Any], Any]]
+]
 # Gives the function that does a batch of items, somewhere, and returns their results in order.
-Spread = Callable[[Work, Selection], AbstractContextManager[Callable[[Sequence[Any]], list[Any]]]]
+Dispatcher = Callable[
+    [WorkerSetup, Selection], AbstractContextManager[Callable[[Sequence[Any]], list[Any]]]
+]
 # The hash of each of a shard's tensors, in each input and then in the base.
 Hashes = list[dict[str, str]]
 _FEWEST_SHARDS = 16
@@ -87,7 +91,7 @@ def average_shard(
 
 @contextmanager
 def computed(
-    session: Session, config: AverageConfig, selection: Selection, plan: Plan, spread: Spread
+    session: Session, config: AverageConfig, selection: Selection, plan: Plan, spread: Dispatcher
 ) -> Iterator[tuple[Plan, Selection]]:
     """Have the shards computed. Gives a plan that gathers them, and the inputs with digests."""
     with Results(session.connection, config.register.experiment).mailbox() as mailbox:

@@ -1,14 +1,15 @@
 """What the user wants: the schema, its YAML, and drafts."""
 
-from avgtasks.recipe.judging import Evaluate, Promote
 from avgtasks.recipe.schema import Recipe
 from avgtasks.recipe.sections import (
     AverageSection,
+    Evaluate,
     Model,
+    Promote,
     Register,
     Select,
+    SourceSection,
 )
-from avgtasks.recipe.source import SourceSection
 from avgtasks.settings.evaluation import usual_mode
 
 __all__ = [

@@ -15,16 +15,16 @@ from pydantic import (
 from avgtasks import storage
 from avgtasks.errors import InputError
 from avgtasks.recipe import yaml_file
-from avgtasks.recipe.explanations import explain
-from avgtasks.recipe.fields import Section, Text, as_validation
-from avgtasks.recipe.judging import Evaluate, Promote
+from avgtasks.recipe.fields import Section, Text, as_validation, explain
 from avgtasks.recipe.sections import (
     AverageSection,
+    Evaluate,
     Model,
+    Promote,
     Register,
     Select,
+    SourceSection,
 )
-from avgtasks.recipe.source import SourceSection
 from avgtasks.redaction import masked
 from avgtasks.settings.job import Settings
 

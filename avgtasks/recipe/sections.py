@@ -1,31 +1,100 @@
-"""The sections of a recipe, each with the rules among its own keys."""
+"""The `source` section: where the checkpoints are, and which runs they belong to."""
 
 import dataclasses
 import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from avgtasks import storage
 from avgtasks.recipe.fields import (
     ANY_CASE,
+    Alias,
+    Amount,
     Arguments,
+    Command,
     Count,
     Device,
     Function,
     ModelName,
+    ModelUris,
+    Paths,
+    RunIds,
+    Seconds,
     Section,
+    StepFormat,
     Steps,
     Text,
+    Texts,
     Uri,
     Weights,
     as_validation,
 )
-from avgtasks.settings.evaluation import USUAL_BUDGET, Mode, SearchMethod
+from avgtasks.settings.evaluation import USUAL_BUDGET, Mode, SearchMethod, required_mode, usual_mode
 from avgtasks.settings.job import Rules, Settings
 from avgtasks.settings.merge import Layer
 from avgtasks.settings.options import Dtype, Integers, Keys, Options
+from avgtasks.settings.sources import SourceSettings
+
+
+class SourceSection(Section):
+    """Where the checkpoints are: at paths, in runs, in an experiment or in registered versions."""
+
+    runs: RunIds = ()
+    experiment: Text | None = None
+    filter: str | None = None
+    models: ModelUris = ()
+    pattern: Text | None = None
+    step_format: StepFormat | None = None
+    paths: Paths = ()
+    relative_to: Text | None = None
+    resumed: bool = False
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = [kind for kind in (self.runs, self.experiment, self.models) if kind]
+        if len(given) > 1 or not (given or self.paths):
+            raise ValueError(
+                "give exactly one of runs, experiment and models; or paths, alone or beside runs "
+                "or experiment."
+            )
+        if self.filter and not self.experiment:
+            raise ValueError("filter goes with experiment; remove it, or name an experiment.")
+        if self.pattern and self.models:
+            raise ValueError("pattern chooses among a run's checkpoints; remove it.")
+        if self.step_format and self.models:
+            raise ValueError("versions are taken in the order given; remove step_format.")
+        if self.models and (self.paths or self.resumed):
+            raise ValueError("models goes with neither paths nor resumed; remove one of them.")
+        if self.relative_to and not self.paths:
+            raise ValueError("relative_to goes with paths; remove it, or give paths.")
+        if (placeholders := self.settings.placeholders) and not self.settings.has_runs:
+            raise ValueError(f"{{{placeholders[0]}}} in paths needs a run; add runs or experiment.")
+        return self
+
+    @property
+    def settings(self) -> SourceSettings:
+        return SourceSettings(**self.model_dump())
+
+    def for_run(self, run_id: str) -> Self:
+        """Return the source for a run that has just finished. A resumed job keeps its others."""
+        if self.resumed and self.experiment:
+            return self
+        runs = tuple(dict.fromkeys((*self.runs, run_id))) if self.resumed else (run_id,)
+        return self.model_copy(
+            update={"runs": runs, "experiment": None, "filter": None, "models": ()}
+        )
+
+    def anchored(self, folder: Path) -> Self:
+        """Return the source with its relative paths starting at a recipe's folder."""
+        if all(map(storage.is_absolute, self.paths)):
+            return self
+        start = (self.relative_to or ".").replace("\\", "/")
+        if not storage.is_absolute(start):
+            start = os.path.normpath(folder / start)
+        return self.model_copy(update={"relative_to": start})
+
 
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"]
 
@@ -140,3 +209,99 @@ class Register(Section):
 
     name: ModelName
     experiment: Text = "avgtasks"
+
+
+class Harness(Section):
+    """Which of lm-evaluation-harness's tasks to run, and how."""
+
+    tasks: Texts
+    include_path: Text | None = None
+    limit: Count | None = None
+    num_fewshot: Annotated[int, Field(ge=0)] | None = None
+    batch_size: Count = 1
+    apply_chat_template: bool = False
+    tokenizer: Text | None = None
+
+
+class NamesEvaluator(Section):
+    """The keys that name an evaluator, which `evaluate` and `promote` share."""
+
+    function: Function | None = None
+    args: Arguments = Field(default={})
+    command: Command | None = None
+    timeout: Seconds | None = None
+    lm_eval: Harness | None = None
+
+    @property
+    def has_evaluator(self) -> bool:
+        return bool(self.function or self.command or self.lm_eval)
+
+    @model_validator(mode="after")
+    def _one_evaluator(self) -> Self:
+        if sum(map(bool, (self.function, self.command, self.lm_eval))) > 1:
+            raise ValueError("give only one of function, command and lm_eval.")
+        if self.args and not self.function:
+            section = type(self).__name__.lower()
+            raise ValueError(f"args are for {section}.function; add it, or remove them.")
+        if self.timeout and not self.command:
+            raise ValueError("timeout is for a command; add one, or remove it.")
+        return self
+
+
+class Evaluate(NamesEvaluator):
+    """How to score a model, and which score counts."""
+
+    metric: Text
+    mode: Annotated[Mode | None, ANY_CASE] = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if not self.has_evaluator:
+            raise ValueError("one of function, command and lm_eval is required; add it.")
+        with as_validation():
+            required_mode(self.metric, self.mode)
+        return self
+
+    @property
+    def direction(self) -> Mode:
+        """Whether the metric should be low or high."""
+        return required_mode(self.metric, self.mode)
+
+
+class Guard(Section):
+    """How far another metric may move from that of the alias's holder."""
+
+    max_drop: Amount | None = None
+    max_rise: Amount | None = None
+
+    @model_validator(mode="after")
+    def _bounds_something(self) -> Self:
+        if self.max_drop is None and self.max_rise is None:
+            raise ValueError("give max_drop or max_rise.")
+        return self
+
+
+def _expand_guards(guards: Any) -> Any:
+    """Give every guard its long form."""
+    if not isinstance(guards, dict):
+        return guards or {}
+    return {metric: _expand_guard(str(metric), bound) for metric, bound in guards.items()}
+
+
+def _expand_guard(metric: str, bound: Any) -> Any:
+    """Turn a bare number, which is how much worse a metric may get, into a bound."""
+    if isinstance(bound, dict | Guard):
+        return bound
+    if (mode := usual_mode(metric)) is None:
+        raise ValueError(f"say which way {metric!r} must not move, with max_drop or max_rise.")
+    return {"max_rise" if mode == "min" else "max_drop": bound}
+
+
+class Promote(NamesEvaluator):
+    """Which alias to move, and what the average must show first."""
+
+    alias: Alias = "champion"
+    min_gain: Amount = 0.0
+    confidence: Annotated[float, Field(ge=0.5, le=0.999)] | None = None
+    guards: Annotated[dict[str, Guard], BeforeValidator(_expand_guards)] = Field(default={})
+    approval: bool = False

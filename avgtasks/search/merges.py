@@ -33,7 +33,7 @@ class FixedMerge:
         merge = self.merge
         if searches_scale and merge.scale is None and METHODS[merge.method].sums:
             merge = dataclasses.replace(merge, scale=_scale(merge.method, 1.0, count))
-        return merge.settled()
+        return merge.canonical()
 
     def allows(self, merge: Merge) -> bool:
         """Whether a merge has every setting that the user gave."""
@@ -105,7 +105,7 @@ class MergeSearch:
         own = self._fixed.merge
         scale = scale if own.scale is None else own.scale
         try:
-            merge = Merge(method, scale, own.density or density, own.seed, own.layers).settled()
+            merge = Merge(method, scale, own.density or density, own.seed, own.layers).canonical()
         except InputError:
             return []
         mix = dataclasses.replace(like, merge=merge)

@@ -150,7 +150,7 @@ class Merge:
         """The weights of those layers that give a number for each input."""
         return [layer.weights for layer in self.layers if isinstance(layer.weights, tuple)]
 
-    def settled(self) -> "Merge":
+    def canonical(self) -> "Merge":
         """One spelling for equal merges: `PLAIN`, or one with every default filled in."""
         if self.is_plain:
             return PLAIN
@@ -160,7 +160,7 @@ class Merge:
     def with_value(self, parameter: str, value: float) -> "Merge":
         """The settled merge with another `scale` or `density`."""
         changed: dict[str, Any] = {parameter: value}
-        return replace(self, **changed).settled()
+        return replace(self, **changed).canonical()
 
     def reordered(self, reorder: Callable[[Weighting], Weighting]) -> "Merge":
         """The merge with each layer's weights passed through a function."""

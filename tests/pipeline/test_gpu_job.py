@@ -7,7 +7,7 @@ import pytest
 from support.team import GATED
 
 from avgtasks import InputError, Recipe
-from avgtasks.orchestration.gpu_job import Mailbox, Order
+from avgtasks.orchestration.gpu_job import JobRequest, Mailbox
 from avgtasks.pipeline.driver import Stages
 from avgtasks.pipeline.session import Session
 from avgtasks.tracking.results import Results
@@ -19,12 +19,12 @@ def test_records_arrive_whole_but_only_from_the_same_version(team):
         stages, mailbox = Stages(session, recipe), Mailbox(session, recipe.registry, model_id)
         built = stages.build(selection := stages.discover())
         version = built.result.registered(stages.register(built.result, built.scores))
-        for order in (Order(selection, force=True), Order(version)):
+        for order in (JobRequest(selection, force=True), JobRequest(version)):
             mailbox.write_order(order)
             assert mailbox.read_order().force == order.force
         assert mailbox.read_order().subject.selection == version.selection
-        mailbox.write_order(Order(selection))
-        assert mailbox.read_order() == Order(selection)
+        mailbox.write_order(JobRequest(selection))
+        assert mailbox.read_order() == JobRequest(selection)
         mailbox.write_reply(built)
         assert mailbox.read_reply() == built
 

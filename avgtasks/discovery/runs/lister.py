@@ -5,14 +5,14 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from avgtasks.discovery import paths, resuming
-from avgtasks.discovery.choosing import Request, settle
+from avgtasks.discovery.choosing import SelectionRequest, resolve_ambiguities
 from avgtasks.discovery.listers import Listing
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
-from avgtasks.discovery.resuming import Stretch
+from avgtasks.discovery.resuming import Segment
 from avgtasks.discovery.runs.finder import RunFinder, why_empty
 from avgtasks.discovery.runs.guess_output_dir import logged_folders
 from avgtasks.discovery.runs.logged_scores import UnmatchedError, match_scores
-from avgtasks.discovery.runs.resumed import Handover
+from avgtasks.discovery.runs.resumed import CheckpointOwners
 from avgtasks.discovery.runs.series import RunSeries, abandoned
 from avgtasks.discovery.runs.tracker import Run, Tracker
 from avgtasks.discovery.series import Listed, Series
@@ -38,7 +38,7 @@ class RunLister:
     source: SourceSettings
     tracker: Tracker
 
-    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+    def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
         source, rules = self.source, request.settings.rules
         finder = RunFinder(self.tracker, checkpoints, source)
         found = finder.find(all_matching=bool(rules.per_run))
@@ -101,7 +101,7 @@ class VersionLister:
     source: SourceSettings
     tracker: Tracker
 
-    def list(self, checkpoints: OpenCheckpoints, request: Request) -> Listing:
+    def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
         if request.settings.rules.metric:
             raise InputError("Registered versions have no logged steps. Use select.rescore: true.")
         result = Listing.for_recipe(request, self.source)
@@ -122,8 +122,8 @@ def _add_series(
     if series.running:
         result.running.add(series.run.id)
     result.unfinished += series.unfinished
-    settle(series, result.request)
-    handover = Handover(series, later, rules)
+    resolve_ambiguities(series, result.request)
+    handover = CheckpointOwners(series, later, rules)
     stale: list[Listed] = []
     why_stale = ""
     if not series.earlier:  # else the handover accounts for the files that lie beyond
@@ -165,7 +165,7 @@ def _join_as_one_training(result: Listing, runs: Sequence[Run]) -> None:
     result.running -= {run.id for run in runs[:-1]}
     members = [listed for series in result.series for listed in series.listed]
     stretches = [
-        Stretch(run.title, [each for each in members if result.refs[each].run_id == run.id])
+        Segment(run.title, [each for each in members if result.refs[each].run_id == run.id])
         for run in runs
     ]
     joined = resuming.join(result.series, stretches)
@@ -177,7 +177,7 @@ def _join_as_one_training(result: Listing, runs: Sequence[Run]) -> None:
 
 def _overlap_notices(found: Sequence[RunSeries], per_run: bool) -> list[str]:
     """Return the notice, if needed, that one of several runs may have resumed another."""
-    stretches = [Stretch(series.run.title, series.listed) for series in found]
+    stretches = [Segment(series.run.title, series.listed) for series in found]
     start_alike = len({min(stretch.steps) for stretch in stretches if stretch.steps}) == 1
     is_sweep = per_run and start_alike
     return [] if is_sweep else resuming.overlaps(stretches)

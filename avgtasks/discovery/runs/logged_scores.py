@@ -27,7 +27,7 @@ class UnmatchedError(InputError):
 
 
 @dataclass(frozen=True)
-class Matched:
+class MatchedScores:
     rule: str
     # A number, or the reason why there is none.
     scores: Mapping[Listed, float | str]
@@ -41,7 +41,7 @@ class Matched:
 Locate = Callable[[Listed], int | str]
 
 
-def match_scores(series: RunSeries, metric: str, offset: int | None) -> Matched:
+def match_scores(series: RunSeries, metric: str, offset: int | None) -> MatchedScores:
     """Give each checkpoint its score or the reason why it has none, or raise `UnmatchedError`."""
     run_id, known = series.run.id, series.metrics
     if offset is None and (linked := _linked_to_models(series, metric)):
@@ -80,7 +80,7 @@ def match_scores(series: RunSeries, metric: str, offset: int | None) -> Matched:
         repeated += ", unless the file is from before the run went back"
     logged_at = {s: step for s, step in zip(scores, steps, strict=True) if isinstance(step, int)}
     rule = f"A checkpoint's {metric} is {rule}{repeated}."
-    return Matched(rule, scores, found_offset, logged_at)
+    return MatchedScores(rule, scores, found_offset, logged_at)
 
 
 def _check_restart(
@@ -96,7 +96,7 @@ def _check_restart(
         )
 
 
-def _linked_to_models(series: RunSeries, metric: str) -> Matched | None:
+def _linked_to_models(series: RunSeries, metric: str) -> MatchedScores | None:
     claims = {}
     for saved in series.listed:
         linked = series.models[saved].metrics if series.models else None
@@ -117,7 +117,7 @@ def _linked_to_models(series: RunSeries, metric: str) -> Matched | None:
     sole = {s: point for s, point in claims.items() if owners[point.step, point.timestamp] == 1}
     scores |= {saved: finite(metric, point.value) for saved, point in sole.items()}
     rule = f"A logged model's {metric} is the value linked to it, at the highest step."
-    return Matched(rule, scores) if sole else None
+    return MatchedScores(rule, scores) if sole else None
 
 
 def _known_rule(

@@ -13,7 +13,7 @@ from avgtasks.discovery.series import Listed
 from avgtasks.settings.job import Rules
 
 
-class Handover:
+class CheckpointOwners:
     """The owner of each checkpoint in a series, and those that a later run has replaced."""
 
     def __init__(self, series: RunSeries, later: Sequence[Run], rules: Rules) -> None:

@@ -20,7 +20,7 @@ _TICK = 0.01
 _AFTERMATH = 60.0
 
 
-class Rival(NamedTuple):
+class OtherRun(NamedTuple):
     """Another run that may have saved to the folder."""
 
     run: Run
@@ -44,7 +44,7 @@ def save_times(listed: Sequence[Listed]) -> dict[Listed, float]:
 
 
 def skip_those_of_rivals(
-    series: RunSeries, times: Mapping[Listed, float], find_rivals: Callable[[], list[Rival]]
+    series: RunSeries, times: Mapping[Listed, float], find_rivals: Callable[[], list[OtherRun]]
 ) -> None:
     """Leave out the files that another run saved, before this one began or after it."""
     first, last = series.all_runs[0], series.run
@@ -64,7 +64,7 @@ def skip_those_of_rivals(
         )
 
 
-def _has_saved(rival: Rival, time: float, first: Run, last: Run) -> bool:
+def _has_saved(rival: OtherRun, time: float, first: Run, last: Run) -> bool:
     if precedes(time, first):
         is_earlier = rival.run.started_at < first.started_at
         return is_earlier and (rival.is_known or is_during(time, rival.run))
@@ -147,7 +147,7 @@ class RunPaths:
         hint = suggestion(name, values).strip()
         return f"{{{name}}} is empty or was not logged" + (f" ({hint})" if hint else "")
 
-    def _rivals(self, sharing: Sequence[Run]) -> list[Rival]:
+    def _rivals(self, sharing: Sequence[Run]) -> list[OtherRun]:
         """The experiment's other runs that these paths lead to the same place."""
         experiment, places = sharing[-1].experiment_id, self.places(sharing[-1])
         with self._lock:
@@ -155,7 +155,7 @@ class RunPaths:
                 self._neighbours[experiment] = self._tracker.neighbours(sharing[-1])
         family = {id for run in sharing for id in (run.id, run.parent_id)}
         return [
-            Rival(other, is_known=bool(self._source.placeholders))
+            OtherRun(other, is_known=bool(self._source.placeholders))
             for other in self._neighbours[experiment]
             if other.id not in family and other.metrics
             if other.parent_id != sharing[-1].id

@@ -48,7 +48,7 @@ register:
 
 
 @dataclass(frozen=True)
-class Training:
+class SourceSummary:
     """What a draft needs to know of a run, or of some paths."""
 
     source: SourceSettings
@@ -68,7 +68,7 @@ FindOffset = Callable[[SourceSettings, str], int | None]
 
 
 def draft(
-    training: Training,
+    training: SourceSummary,
     discover: Discover,
     open_ref: Callable[[Ref], Checkpoint],
     find_offset: FindOffset,
@@ -111,7 +111,7 @@ def _select(
     discover: Discover,
     find_offset: FindOffset,
     source: SourceSettings,
-    training: Training,
+    training: SourceSummary,
     section: str | None = None,
 ) -> tuple[list[str], Sequence[Ref]]:
     """The lines of the first selection that works, and what it selects."""
@@ -152,7 +152,9 @@ def _select(
 
 
 def _widened(
-    select: dict[str, Any], training: Training, discover: Callable[[dict[str, Any]], Sequence[Ref]]
+    select: dict[str, Any],
+    training: SourceSummary,
+    discover: Callable[[dict[str, Any]], Sequence[Ref]],
 ) -> dict[str, Any]:
     """A selection that works, with as many checkpoints as suit the series and can be had."""
     longest = max(_families(training.paths).values(), default=0)

@@ -16,8 +16,8 @@ from avgtasks.discovery.runs.series import RunSeries
 from avgtasks.discovery.runs.tracker import Run
 from avgtasks.errors import InputError, listing
 from avgtasks.pipeline.discover import discover
+from avgtasks.pipeline.init_recipe import SourceSummary, draft
 from avgtasks.pipeline.session import Session
-from avgtasks.recipe.drafts import Training, draft
 from avgtasks.settings.sources import SourceSettings, escaped, names_in
 from avgtasks.storage.failures import DeniedError, NoDriverError
 from avgtasks.storage.uris import refuse_secrets
@@ -36,7 +36,7 @@ def draft_for_paths(session: Session, paths: Sequence[str]) -> str:
     folders = series.listed[0].uri.removesuffix(series.listed[0].path).split("/")
     name = next((n for n in reversed(folders) if n and n.lower() not in _GENERIC_NAMES), "")
     found = [listed.path for listed in series.listed]
-    return _draft(session, Training(source, f"the checkpoints in {first}", name, [], found))
+    return _draft(session, SourceSummary(source, f"the checkpoints in {first}", name, [], found))
 
 
 def draft_for_run(session: Session, run_id: str, paths: Sequence[str]) -> str:
@@ -49,7 +49,7 @@ def draft_for_run(session: Session, run_id: str, paths: Sequence[str]) -> str:
     source = _source(paths, run) if paths else _where_it_saved(session, run)
     found = _finder(session, source).find(all_matching=False)
     fullest = max(found, key=lambda series: len(series.listed))
-    training = Training(
+    training = SourceSummary(
         source,
         f"the run {run.name}",
         tracker.experiment_name(run),
@@ -60,7 +60,7 @@ def draft_for_run(session: Session, run_id: str, paths: Sequence[str]) -> str:
     return _draft(session, training)
 
 
-def _draft(session: Session, training: Training) -> str:
+def _draft(session: Session, training: SourceSummary) -> str:
     def find_offset(source: SourceSettings, metric: str) -> int | None:
         found = _finder(session, source).find(all_matching=False)
         return match_scores(found[0], metric, None).offset if len(found) == 1 else None
