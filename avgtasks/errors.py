@@ -1,4 +1,4 @@
-"""The error family. Every message names the cause and the remedy."""
+"""The package's exceptions, and helpers for their messages, which name a cause and a remedy."""
 
 import difflib
 from collections.abc import Iterable
@@ -75,24 +75,27 @@ class OutOfMemoryError(AvgtasksError):
 
 
 def damaged(name: str, cause: object) -> DamagedError:
+    """Return the error for a corrupt file or folder."""
     error = DamagedError(f"{name} is damaged: {cause}. Copy it again, or leave it out.")
     error.name = name
     return error
 
 
 def root_cause(error: BaseException) -> str:
-    """The message of the first error in a chain, which is usually the telling one."""
+    """Return the message of the first error in a chain, which usually says the most."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     return str(error) or type(error).__name__
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
+    """Return items for a message, as in "a, b and 3 more", or "none"."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return (", ".join(names[:most]) + rest) or "none"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" for the closest known word, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

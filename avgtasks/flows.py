@@ -97,12 +97,12 @@ def gpu_job(
         workspace=workspace,
     ) as session:
         box = Mailbox(session, recipe.registry, mailbox)
-        order = warn_without_gpu(box.read_order(), recipe.average.device)
-        stages = _TaskStages(session, recipe, order.force, dask)
-        if isinstance(order.subject, Selection):
-            box.write_reply(stages.build(order.subject))
+        request = warn_without_gpu(box.read_request(), recipe.average.device)
+        stages = _TaskStages(session, recipe, request.force, dask)
+        if isinstance(request.subject, Selection):
+            box.write_reply(stages.build(request.subject))
         else:
-            box.write_reply(Built(order.subject, stages.score(order.subject)))
+            box.write_reply(Built(request.subject, stages.score(request.subject)))
 
 
 class _TaskStages(Stages):

@@ -1,4 +1,8 @@
-"""Small frozen records that pass between stages: URIs, digests and numbers, never tensors."""
+"""Small frozen records that pass between stages: URIs, digests and numbers, never tensors.
+
+Their fields are public, or are stored by name in each version's lineage file. So a field cannot be
+renamed, and a new one needs a default.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +15,8 @@ from avgtasks.settings.merge import PLAIN, Merge
 
 @dataclass(frozen=True)
 class AveragedInput:
+    """One checkpoint of a result, as `avgtasks.average` reports it."""
+
     path: str
     step: int | None
     weight: float
@@ -18,23 +24,27 @@ class AveragedInput:
 
 @dataclass(frozen=True)
 class Skipped:
+    """A file or folder that was found and left out, and why."""
+
     uri: str
     reason: str
 
 
 @dataclass(frozen=True)
 class ScoredCandidate:
+    """A mix that a search has scored, as `avgtasks.average` reports it."""
+
     name: str
-    # How many are in it.
+    # How many checkpoints are in it.
     checkpoints: int
     score: float
-    # Whether it is the result; or after `best` alone, a part of it.
+    # Whether it is the result. With `best` and no search, whether it is a part of the result.
     chosen: bool
 
 
 @dataclass(frozen=True)
 class Merged:
-    """What a merge was made with. A parameter that its method does not take is None."""
+    """The base and the settings of a merge. A parameter that its method does not take is None."""
 
     base: str
     method: str
@@ -43,7 +53,7 @@ class Merged:
     seed: int | None
 
     def describe(self, *, before_search: bool = False) -> str:
-        """The base and the settings on one line, unless a search has yet to choose those."""
+        """Return one line with the base, and the settings unless a search will choose them."""
         settings = Merge(self.method, self.scale, self.density, self.seed).describe()
         shown = "the search tries its settings" if before_search else settings
         return f"Base: {self.base} ({shown})"
@@ -53,14 +63,14 @@ class Merged:
 class Averaged:
     """What `avgtasks.average` wrote, or would write. The inputs are oldest first."""
 
-    # None if none was given.
+    # The path that was written, or None if the result is in `state_dict`.
     output: str | None
     inputs: tuple[AveragedInput, ...]
     notices: tuple[str, ...]
     skipped: tuple[Skipped, ...] = ()
-    # What gave the order, and what the other witnesses say of it.
+    # Sentences that say what gave the order, and whether headers and save times agree with it.
     evidence: tuple[str, ...] = ()
-    # What an evaluator scored: the chosen first, and then the best first.
+    # What an evaluator scored: the chosen first, and then the others from best to worst.
     candidates: tuple[ScoredCandidate, ...] = ()
     # The settings that were given or found, if there is a base.
     merge: Merged | None = None
@@ -70,22 +80,25 @@ class Averaged:
 
 @dataclass(frozen=True)
 class Ref:
-    """A checkpoint, in MLflow or at a path."""
+    """A reference to a checkpoint, in MLflow or at a path."""
 
     uri: str
     run_id: str | None = None
     step: int | None = None
+    # Its score: the logged value of `select.metric`, or the evaluator's after a rescoring.
     metric: float | None = None
     # Its share of a mean, or its weight in another merge. With zero, only a layer can use it.
     weight: float = 0.0
     # A short name for reports.
     label: str = ""
-    # Changes when the stored files do; None where the store cannot tell.
+    # The version of its files, which changes when they do. None if the store cannot tell.
     stamp: str | None = None
+    # The hash of its weights, once they have been read.
     digest: str | None = None
     # Whether the format has checksums over the weights.
     verified: bool = False
-    # Names its training where `run_id` does not: the first of some resumed runs, or a folder.
+    # The training that it comes from, where `run_id` does not say: a folder, or the first of
+    # several runs that resumed each other.
     training: str | None = None
     # Like `stamp`, but the same on every mount of a disk. Only paths on disk have one.
     signature: str | None = None
@@ -94,7 +107,7 @@ class Ref:
 
     @property
     def origin(self) -> str | None:
-        """What it shares with the other checkpoints of its training; None if that is unknown."""
+        """The name of the training that it comes from, or None if that is unknown."""
         return self.training or self.run_id
 
     def shares_step_with(self, other: "Ref") -> bool:
@@ -110,7 +123,7 @@ def from_one_training(refs: Sequence[Ref]) -> bool:
 
 @dataclass(frozen=True)
 class ConsideredRun:
-    """A run that a source led to."""
+    """A training run that a source led to, whether or not its checkpoints were taken."""
 
     run_id: str
     name: str
@@ -128,18 +141,28 @@ class Selection:
     waiting: str | None = None
     # The checkpoints that have a score but were not chosen, for the report's plot.
     others: tuple[Ref, ...] = ()
-    # What gave the order, and what the other witnesses say of it.
+    # Sentences that say what gave the order, and whether headers and save times agree with it.
     evidence: tuple[str, ...] = ()
     runs: tuple[ConsideredRun, ...] = ()
+    # The model that the checkpoints were fine-tuned from, if one was given.
     base: Ref | None = None
-    # As the user gave it, with a layer's numbers oldest first; after a search, the winner's.
+    # The user's merge, with each layer's weights oldest first. After a search, the winner's.
     merge: Merge = PLAIN
 
     @property
     def used(self) -> list[Ref]:
         """The checkpoints that the result is made of."""
-        in_layers = {at for each in self.merge.numbered_layers for at, w in enumerate(each) if w}
-        return [ref for at, ref in enumerate(self.checkpoints) if ref.weight or at in in_layers]
+        used_by_layers = {
+            position
+            for weights in self.merge.numbered_layers
+            for position, weight in enumerate(weights)
+            if weight
+        }
+        return [
+            ref
+            for position, ref in enumerate(self.checkpoints)
+            if ref.weight or position in used_by_layers
+        ]
 
     @property
     def with_base(self) -> tuple[Ref, ...]:
@@ -148,13 +171,14 @@ class Selection:
 
     @property
     def merged(self) -> Merged | None:
-        """The base and the settings in effect, for a user."""
+        """The base and the settings in effect, as a user sees them. None without a base."""
+        if self.base is None:
+            return None
         merge = self.merge.canonical()
-        values = merge.value("scale"), merge.density, merge.seed
-        return Merged(self.base.uri, merge.method, *values) if self.base else None
+        return Merged(self.base.uri, merge.method, merge.value("scale"), merge.density, merge.seed)
 
     def map_refs(self, change: Callable[[Ref], Ref]) -> Self:
-        """The selection with each checkpoint, and the base, passed through a function."""
+        """Return the selection with each checkpoint, and the base, passed through a function."""
         changed = tuple(map(change, self.checkpoints))
         return replace(self, checkpoints=changed, base=self.base and change(self.base))
 
@@ -162,6 +186,7 @@ class Selection:
         return replace(self, checkpoints=tuple(checkpoints))
 
     def only_used(self) -> Self:
+        """Return the selection without the checkpoints that add nothing to the result."""
         return self.with_checkpoints(self.used)
 
     def as_mix(self, mix: "Mix") -> Self:
@@ -175,28 +200,31 @@ class Selection:
         return self.as_mix(Mix(PLAIN.amounts("uniform", len(self.checkpoints))))
 
     def with_notices(self, *notices: str) -> Self:
+        """Return the selection with these notices added, each once and without secrets."""
         return replace(self, notices=tuple(dict.fromkeys((*self.notices, *map(redact, notices)))))
 
 
 @dataclass(frozen=True)
 class Mix:
-    """A share for each of a search's checkpoints, most of them perhaps zero, and their merge."""
+    """A candidate of a search: a weight for each checkpoint, often zero, and how to merge them."""
 
     weights: tuple[float, ...]
+    # Whether BatchNorm's statistics are computed again after averaging.
     refreshed: bool = False
     label: str = field(default="", compare=False)
     merge: Merge = PLAIN
 
     @property
     def name(self) -> str:
-        """What reports call it. The first release's labels already mention a refresh."""
+        """The name that reports show."""
         name = self.label if self.merge.is_plain else f"{self.label}, {self.merge.describe()}"
         ending = ", BatchNorm refreshed"
+        # The labels that the first release stored already end in it.
         return name + ending if self.refreshed and ending not in name else name
 
     @property
     def amounts(self) -> tuple[float, ...]:
-        """The weights as its method uses them. Beyond a mean, they are 1 on average."""
+        """The weights as the method uses them. Except for a mean, the nonzero ones average 1."""
         if self.merge.method == "mean":
             return self.weights
         largest, count = max(self.weights), len(self.members)
@@ -218,17 +246,21 @@ class Mix:
 
 @dataclass(frozen=True)
 class Trial:
+    """A mix and the score that the evaluator gave it."""
+
     candidate: Mix
     score: float
 
 
 def single_scores(trials: Iterable[Trial]) -> dict[int, float]:
-    """The score of each checkpoint that was tried alone, by its position."""
+    """Return the score of each checkpoint that was tried alone, by its position."""
     return {t.candidate.single: t.score for t in trials if t.candidate.single is not None}
 
 
 @dataclass(frozen=True)
 class Version:
+    """A version of a registered model. `created` says whether this run made it."""
+
     name: str
     version: int
     created: bool
@@ -241,10 +273,11 @@ class Version:
 
 @dataclass(frozen=True)
 class Build:
-    """One export of a result. A key has several if the model's behaviour has changed."""
+    """One export of a result. A result has several if its model's behaviour has changed."""
 
+    # The form that the model is stored in.
     flavor: str
-    # The same for exports of the same weights by the same code. The first release had none.
+    # A hash that exports of the same weights by the same code share. The first release had none.
     id: str | None = None
     # The hash of the result's tensors, whatever their names.
     weights: str | None = None
@@ -256,21 +289,27 @@ class Average:
 
     # What `load_weights` takes. It follows from the place.
     uri: str = field(init=False)
-    # The same for the same inputs and settings.
+    # The hash of the inputs' weights and of the settings.
     key: str
     selection: Selection
+    # The checkpoint that the result has to beat: the best scored, or else the newest.
     best_input: Ref | None
+    # Whether BatchNorm's statistics were computed again after averaging.
     refreshed: bool = False
+    # The candidates that a search scored.
     trials: tuple[Trial, ...] = ()
-    # Hashes of what is known to give this result, so that a rerun need not compute it.
+    # Cache keys: hashes of files, settings and code that are known to give this result. A later
+    # run with one of these keys finds the version, and computes nothing.
     marks: tuple[str, ...] = ()
     # Where it was averaged, such as "cpu". None in what the first release made.
     device: str | None = None
 
     def uploaded(self, model_id: str, run_id: str, build: "Build") -> "UploadedAverage":
+        """Return this result as the logged model that it was uploaded to."""
         return UploadedAverage(model_id=model_id, run_id=run_id, build=build, **self._lineage())
 
     def registered(self, version: Version) -> "RegisteredAverage":
+        """Return this result as the version that it was registered as."""
         return RegisteredAverage(version=version, **self._lineage())
 
     def _lineage(self) -> dict[str, Any]:
@@ -284,7 +323,7 @@ class ScratchAverage(Average):
     """A result in this process's scratch space."""
 
     path: str
-    # The hash of the model's code when the marks were made. None if the recipe names none.
+    # The hash of the model's code when the cache keys were made. None if the recipe names none.
     model_code: str | None = None
     # Whether it is to be exported and compared again, whatever is known of it.
     forced: bool = False
@@ -327,7 +366,11 @@ class Interval:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Scores from one evaluator. `holder` is None where there is none or it cannot be scored."""
+    """The scores that one evaluator gave the average, its best input and the holder.
+
+    The holder is the version that has the alias now. `holder` is None if there is no such version,
+    or if it cannot be scored.
+    """
 
     average: dict[str, float]
     best_input: dict[str, float] | None
@@ -336,9 +379,10 @@ class Evaluation:
     # Why the holder has no scores.
     problem: str | None = None
     interval: Interval | None = None
-    # What `average` is the scores of: a build's id or a version's URI.
+    # The model that `average` has the scores of: a build's id or a version's URI.
     subject: str = ""
-    # How each of "average", "best_input" and "holder" was scored.
+    # For each of "average", "best_input" and "holder", the form in which it was scored, such as
+    # "its stored model (pt2)".
     basis: dict[str, str] = field(default_factory=dict)
     # Why the average must not be promoted, whatever its scores.
     flaw: str | None = None
@@ -357,13 +401,15 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a version was given the alias, and why."""
+
     promoted: bool
     reason: str
-    # False where the same question may get another answer later.
+    # False if a later run may decide otherwise, as when the holder could not be scored.
     final: bool = True
-    # No verdict yet: it takes fresh scores (the alias may have moved), or a person's approval.
+    # Set if there is no verdict yet: it takes fresh scores (the alias may have moved), or approval.
     needs: Literal["scores", "approval"] | None = None
-    # An earlier run gave this verdict, and nothing was done now.
+    # Whether an earlier run gave this verdict, so that nothing was done now.
     repeated: bool = False
     # The report as Markdown, and as a few lines of plain text.
     report: str = ""

@@ -174,12 +174,10 @@ def average(
 
         summary = None
         if evaluate and not dry_run:
-            from avgtasks.api.evaluator import (  # a plain average starts sooner
-                metric_of,
-                search_with,
-            )
+            # Imported late, so that a plain average starts sooner.
+            from avgtasks.api.evaluator import metric_of, search_with
 
-            # Beside the output, whose disk has room for a candidate.
+            # Candidates are written beside the output, whose disk has room for one.
             folder = _make_folder_for(target.path if target else cache_root() / "scratch" / "any")
             found = search_with(
                 evaluate,
@@ -194,7 +192,7 @@ def average(
             summary = SearchSummary(
                 found.selection, found.trials, found.winner, name, name, settings.direction
             )
-            selection = _without_unused(summary)
+            selection = _only_winning_inputs(summary)
             plan = workspace.plan(selection, settings.options)
         elif evaluate:
             selection = selection.with_notices(
@@ -222,6 +220,7 @@ def average(
 
 
 def _name_of_base(base: Input | None) -> str | None:
+    """Return the base's path or URI, or the name under which a state dict is opened."""
     if not isinstance(base, str | os.PathLike):
         return None if base is None else _BASE_IN_MEMORY
     if not os.fspath(base):
@@ -258,6 +257,7 @@ def _lister(
     target: Target | None,
     section: str | None,
 ) -> PathLister | StateDictLister:
+    """Return the lister for `average`'s inputs: one of paths, unless there is a state dict."""
     is_one = isinstance(inputs, str | os.PathLike | Mapping) or hasattr(inputs, "state_dict")
     items: list[Any] = [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
     if not all(isinstance(item, str | os.PathLike) for item in items):
@@ -296,6 +296,7 @@ def _picture_path(plot: StrPath, settings: Settings, force: bool) -> Path:
 
 
 def _make_folder_for(path: Path) -> Path:
+    """Create the folder that a path lies in, and return it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -305,7 +306,7 @@ def _make_folder_for(path: Path) -> Path:
     return path.parent
 
 
-def _without_unused(summary: SearchSummary) -> Selection:
+def _only_winning_inputs(summary: SearchSummary) -> Selection:
     """Return the inputs that the evaluator has kept, with the others among the skipped."""
     selection = summary.selection.with_notices(*summary.remarks())
     if summary.winner is None:

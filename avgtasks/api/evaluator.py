@@ -50,10 +50,12 @@ def search_with(
 
 
 def metric_of(settings: Settings) -> str:
+    """Return the name of the score that counts. A bare number is called "score"."""
     return legal_key(settings.metric or "score")
 
 
 def _call(function: Callable[[Path], Any], metric: str, path: Path, candidate: str) -> Scores:
+    """Score the candidate at a path with the user's function."""
     what = f"The evaluator {LiveFunction(function)}, given {candidate},"
     with blamed(what):
         return read_scores(function(path), metric, what)

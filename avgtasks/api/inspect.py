@@ -1,4 +1,4 @@
-"""What checkpoints hold, whether they can be averaged, and how far apart they are."""
+"""`avgtasks inspect`: what checkpoints hold, whether they can be averaged, and how they differ."""
 
 import math
 from collections import Counter, defaultdict
@@ -26,6 +26,7 @@ from avgtasks.settings.job import Settings
 from avgtasks.settings.options import Options
 from avgtasks.settings.sources import SourceSettings
 
+# Tensors are compared in pieces of this many elements, so memory does not grow with the model.
 _BOX_ELEMENTS = 2**18
 
 
@@ -41,10 +42,10 @@ def inspect(
 
 def _report(listing: Listing, settings: Settings) -> dict[str, Any]:
     (series,) = listing.series
-    others = [each for each in series.unplaced() if not each.named and each.is_other_data()]
-    found = [each for each in series.listed if each not in others] or series.listed
-    checkpoints = [given.open() for given in found]
-    described = [_describe(given.open()) | {"step": given.step} for given in found]
+    other_data = [each for each in series.unplaced() if not each.named and each.is_other_data()]
+    found = [each for each in series.listed if each not in other_data] or series.listed
+    checkpoints = [listed.open() for listed in found]
+    described = [_describe(listed.open()) | {"step": listed.step} for listed in found]
     report = {"checkpoints": described, "can_average": True, "problem": None}
     report["notices"] = series.notices
     weights = [1.0] * len(found)
@@ -92,13 +93,14 @@ def _describe_weights(weights: Mapping[str, Weight]) -> dict[str, Any]:
 
 
 def distances(plan: Plan) -> list[tuple[float | None, float | None]]:
-    """Each older input's relative L2 distance and cosine to the newest.
+    """Return each older input's relative L2 distance and cosine similarity to the newest.
 
-    Only matrices count where there are any: norm layers look alike after any start.
+    Only matrices count where there are any, since norm layers look alike in unrelated models.
     """
     count = len(plan.checkpoints)
     jobs = review.learned_jobs(plan)
     matrices = [job for job in jobs if len(job.tensors[0].shape) > 1]
+    # For each input: its squared norm, its dot product with the newest, and its squared distance.
     sums = np.zeros((count, 3))
     for job in matrices or jobs:
         for box in slabs(job.tensors[0].shape, _BOX_ELEMENTS):

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 @contextmanager
 def any_store() -> Iterator[storage.OpenUri]:
-    """Give the function that opens a path or a URI. What it opens can be read until leaving."""
+    """Yield a function that opens a path or a URI. What it opens is readable within the block."""
     with ExitStack() as stack:
         yield _Opener(stack).open
 
 
 class _Opener:
-    """Imports and starts only what a URI needs, so that a path needs nothing but torch."""
+    """An opener of URIs that imports and starts a store's client only when a URI needs it."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack, self._lock = stack, threading.Lock()
@@ -57,6 +57,7 @@ class _Opener:
     def _through_mlflow(
         self, downloads: "Downloads", scratch: Scratch, uri: str
     ) -> Source | Folder | None:
+        """Open a URI with MLflow's artifact stores, or return None if they do not know it."""
         if not find_spec("mlflow"):
             if uris.is_mlflows(uri):
                 raise InputError(f"{uri} is in MLflow. Run `pip install mlflow`.")

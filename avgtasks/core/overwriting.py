@@ -1,6 +1,6 @@
 """Writing a user's output. `--force` replaces what avgtasks wrote there, and nothing else.
 
-A weight file is known by its mark, and the files of a folder by the manifest among them.
+We know our own weight file by a marker in its metadata, and our own folder by its manifest.
 """
 
 import filecmp
@@ -46,12 +46,13 @@ def check_spares_inputs(output: Path, inputs: Iterable[str]) -> None:
     Files are compared by device and inode, so no link or other spelling hides them.
     """
     place = Path(os.path.realpath(output))
-    around = {_identity(path) for path in place.parents} - {None}
-    existing = {_identity(place / name, follow_links=False) for name in files_below(place)}
-    existing = {_identity(place), *existing} - {None}
+    parent_ids = {_file_id(path) for path in place.parents} - {None}
+    output_ids = {_file_id(place / name, follow_links=False) for name in files_below(place)}
+    output_ids = {_file_id(place), *output_ids} - {None}
     for name in inputs:
-        is_inside = _identity(Path(name)) in around
-        if is_inside or (existing and not existing.isdisjoint(_identities_in(Path(name)))):
+        is_inside_input = _file_id(Path(name)) in parent_ids
+        # An input is walked only if there is something at the output that it could share.
+        if is_inside_input or (output_ids and not output_ids.isdisjoint(_file_ids_in(Path(name)))):
             raise InputError(
                 f"Writing {output} would change the input {name}. Choose another output."
             )
@@ -79,7 +80,7 @@ def check_replaceable(output: Path, kind: outputs.Kind) -> None:
                 "or choose another output."
             )
         if name not in listed and _holds_weights(name) and not _is_average(path):
-            raise _other_weights(output, name)
+            raise _other_weights_error(output, name)
 
 
 def is_empty_file(path: Path) -> bool:
@@ -88,13 +89,14 @@ def is_empty_file(path: Path) -> bool:
 
 
 def not_ours(path: Path) -> InputError:
+    """Return the error for a file that avgtasks cannot prove to have written."""
     return InputError(
         f"{path} is not known to be avgtasks' own, so it is not replaced. Choose another output, "
         "or move or delete it yourself."
     )
 
 
-def _other_weights(folder: Path, name: Path) -> InputError:
+def _other_weights_error(folder: Path, name: Path) -> InputError:
     return InputError(
         f"{folder} is a folder that this result cannot replace: it holds other weights ({name}), "
         "which a loader could take for the result's. Choose another output, or move them away."
@@ -115,7 +117,7 @@ def _replaced_files(output: Path, kind: outputs.Kind, new: Path) -> list[Path]:
                 raise not_ours(old)
             replaced.append(name)
         elif _holds_weights(name):
-            raise _other_weights(output, name)
+            raise _other_weights_error(output, name)
     for name in files_below(new):
         if (output / name).is_dir():
             raise not_ours(output / name)
@@ -131,6 +133,7 @@ def _read_manifest(folder: Path) -> dict[Path, object]:
 
 
 def _describe(path: Path) -> dict[str, object] | None:
+    """Return a file's entry in the manifest, or None if it is not a plain file."""
     if not _is_plain_file(path):
         return None
     with path.open("rb") as file:
@@ -139,7 +142,7 @@ def _describe(path: Path) -> dict[str, object] | None:
 
 
 def _is_average(path: Path) -> bool:
-    """Whether a file has the mark that avgtasks puts on the weights that it writes."""
+    """Whether a file has the marker that avgtasks puts on the weights that it writes."""
     with suppress(InputError):
         if _is_plain_file(path):
             return opening.open_checkpoint(FileSource(path, str(path))).is_average
@@ -159,7 +162,8 @@ def _holds_weights(name: Path) -> bool:
     return filenames.is_weight_file(name.name) and not is_hidden
 
 
-def _identity(path: Path, follow_links: bool = True) -> tuple[int, int] | None:
+def _file_id(path: Path, follow_links: bool = True) -> tuple[int, int] | None:
+    """Return a path's device and inode, or None if nothing is there."""
     try:
         status = path.stat(follow_symlinks=follow_links)
     except OSError:  # a URI, a state dict's name, or an output that is yet to be made
@@ -167,9 +171,9 @@ def _identity(path: Path, follow_links: bool = True) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def _identities_in(path: Path) -> Iterator[tuple[int, int] | None]:
-    """Yield the identity of a file, or of a folder and of everything that it leads to."""
-    yield _identity(path)
+def _file_ids_in(path: Path) -> Iterator[tuple[int, int] | None]:
+    """Yield the id of a file, or of a folder and of everything that it leads to."""
+    yield _file_id(path)
     if os.path.isdir(path):
         for prefix, folder in walk(LocalFolder(path, str(path)), lambda _, below: below.folders):
-            yield from (_identity(path / prefix / name) for name in folder.entries)
+            yield from (_file_id(path / prefix / name) for name in folder.entries)

@@ -1,4 +1,4 @@
-"""Scoring one mix of checkpoints with the user's evaluator, and keeping its scores."""
+"""Search: letting an evaluator rank the checkpoints, and choose the best mix of them."""
 
 from __future__ import annotations
 
@@ -29,6 +29,11 @@ from avgtasks.settings.merge import METHODS
 
 if TYPE_CHECKING:
     from avgtasks.models.load import ModelLoader
+
+# Two candidates may well score the same. More suggest that the evaluator ignores its weights.
+_SUSPICIOUS_TIES = 3
+# Hands a selection to other machines, and gives the function that has them score its mixes.
+RemoteScoring = Callable[[Selection], AbstractContextManager[ScoreMixes]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +78,8 @@ def kept_scores(
 ) -> KeptScores:
     """Return the scores that earlier searches of these files have kept.
 
-    `evaluator` is any JSON value that changes when the evaluator does, or None if there is no
-    telling; nothing is kept then. `KeptScores` explains `named_files` and `recheck`.
+    `evaluator` is any JSON value that changes when the evaluator does. If there is no such value,
+    it is None, and nothing is kept. `KeptScores` explains `named_files` and `recheck`.
     """
     if evaluator is None or not can_keep(selection.with_base):
         return KeptScores(None)
@@ -84,13 +89,7 @@ def kept_scores(
     return KeptScores(context, named_files, recheck=recheck)
 
 
-# Two candidates may well score the same. More suggest that the evaluator ignores its weights.
-_SUSPICIOUS_TIES = 3
-# Hands a selection to other machines, and gives the function that has them score its mixes.
-RemoteScoring = Callable[[Selection], AbstractContextManager[ScoreMixes]]
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class SearchResult:
     """What an evaluator has chosen. The selection's weights are those of the result."""
 
@@ -191,6 +190,7 @@ def _rescore(selection: Selection, settings: Settings, score: ScoreMixes) -> Sea
 
 
 def _best_mix(selection: Selection, settings: Settings, score: ScoreMixes) -> SearchResult:
+    """Search the mixes of a selection's checkpoints, and give the selection the best one."""
     refs, mode = selection.checkpoints, settings.direction
     labels = _distinct_labels(refs)
     if len(refs) < METHODS[selection.merge.method].fewest_inputs:
@@ -217,6 +217,7 @@ def _best_mix(selection: Selection, settings: Settings, score: ScoreMixes) -> Se
 
 
 def _distinct_labels(refs: Sequence[Ref]) -> list[str]:
+    """Return the checkpoints' labels, numbered if any two are the same."""
     labels = [ref.label for ref in refs]
     if len(set(labels)) == len(labels):
         return labels
@@ -233,6 +234,7 @@ def _by_logged_score(refs: Sequence[Ref], mode: Mode | None) -> list[int]:
 
 
 def _tie_notices(scores: Sequence[float]) -> list[str]:
+    """Return a notice if so many candidates scored the same that the evaluator is suspect."""
     if len(scores) < _SUSPICIOUS_TIES or len(set(scores)) > 1:
         return []
     return [

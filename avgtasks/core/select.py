@@ -65,6 +65,7 @@ def _check_count_before_opening(found: Listing, settings: Settings) -> None:
 
 
 def _stamped(ref: Ref, checkpoint: Checkpoint) -> Ref:
+    """Return a ref with the version of its files, and whether they have checksums."""
     return dataclasses.replace(ref, stamp=stamp_of(checkpoint), verified=checkpoint.verified)
 
 
@@ -152,6 +153,7 @@ def _needed(found: Listing, settings: Settings) -> int:
 
 
 def _remedy(found: Listing, needed: int, settings: Settings) -> str:
+    """Return the last sentence of the error for too few checkpoints."""
     rules, count = settings.rules, len(found.refs)
     if rules.metric and count >= needed:
         return "Ask for fewer, or rank them all with select.rescore: true."
@@ -184,6 +186,7 @@ def _considered_runs(found: Listing, chosen: Sequence[Ref]) -> tuple[ConsideredR
 
 
 def _notices(found: Listing, choice: Choice, members: Sequence[Listed]) -> list[str]:
+    """Return the notices for idle runs, unfinished saves, and several saves of each run."""
     notices = []
     count = len(found.series)
     if found.runs and (unused := count - len({ref.origin for ref in choice.refs})):
@@ -195,9 +198,12 @@ def _notices(found: Listing, choice: Choice, members: Sequence[Listed]) -> list[
     by_folder = defaultdict(list)
     for listed in members:
         folder, _, name = listed.uri.rpartition("/")
-        if not listed.named and not parse(name).numbers and MOMENTS & set(parse(name).words):
+        parsed = parse(name)
+        is_like_best_or_last = not parsed.numbers and MOMENTS & set(parsed.words)
+        if is_like_best_or_last and not listed.named:
             by_folder[folder].append(listed.uri)
-    if len(twice := [uris for uris in by_folder.values() if len(uris) > 1]) > 1:
+    twice = [uris for uris in by_folder.values() if len(uris) > 1]
+    if len(twice) > 1:
         notices.append(
             f"Several saves of each run are averaged together, as are {listing(twice[0])}. "
             "For one of each, give a glob."

@@ -19,13 +19,16 @@ from avgtasks.settings.options import Options
 
 
 class Workspace(OpenCheckpoints):
-    """What `select`, `search` and `write` share. It turns a selection's records into tensors."""
+    """The open checkpoints that `select`, `search` and `write` share.
+
+    It turns the records of a selection into tensors and plans.
+    """
 
     def __init__(
         self, open_uri: storage.OpenUri, discard: Callable[[str], None] | None = None
     ) -> None:
         super().__init__(open_uri, discard)
-        # What one candidate's merge has learned of whole tensors serves the next.
+        # Statistics of whole tensors, such as TIES' thresholds, are reused by later candidates.
         self._statistics = Statistics()
 
     def plan(self, selection: Selection, options: Options) -> Plan:
@@ -49,7 +52,7 @@ class Workspace(OpenCheckpoints):
         return found
 
     def model(self, selection: Selection, ref: Ref, section: str | None) -> Checkpoint:
-        """Return a chosen checkpoint; or with a base, the full model that an adapter stands for."""
+        """Return a chosen checkpoint. With a base, an adapter gives the base plus its update."""
         if selection.base is None:
             return self.chosen(ref)
         inputs, base = self.all_chosen((*selection.checkpoints, ref)), self.chosen(selection.base)
@@ -65,25 +68,27 @@ class Workspace(OpenCheckpoints):
 
 
 def first_plan(workspace: Workspace, selection: Selection, settings: Settings) -> Plan:
-    """Plan the result; or where an evaluator has yet to choose, a mean of all the checkpoints.
+    """Plan the result, or a mean of all the checkpoints if an evaluator has yet to choose.
 
-    That shows their faults before it sees any. The merge's own settings are then checked on as
-    many checkpoints as will be kept.
+    That mean shows faults in the checkpoints before any is scored. The merge's own settings are
+    then checked on as many checkpoints as will be kept.
     """
     if not settings.uses_evaluator:
         return workspace.plan(selection, settings.options)
     plan, merge = workspace.plan(selection.as_plain_mean(), settings.options), selection.merge
     if not merge.is_plain:
-        count = None if settings.searches else settings.rules.best or settings.rules.last
-        count = count or int(min(len(selection.checkpoints), METHODS[merge.method].most_inputs))
-        some = selection.with_checkpoints(
-            weighted(selection.checkpoints[-count:], "uniform", merge)
-        )
-        notices = workspace.plan(some, settings.options).notices
+        asked_for = None if settings.searches else settings.rules.best or settings.rules.last
+        most_possible = int(min(len(selection.checkpoints), METHODS[merge.method].most_inputs))
+        count = asked_for or most_possible
+        newest = weighted(selection.checkpoints[-count:], "uniform", merge)
+        notices = workspace.plan(selection.with_checkpoints(newest), settings.options).notices
         plan.notices = list(dict.fromkeys(plan.notices + notices))
     return plan
 
 
 def plan_notices(plan: Plan, settings: Settings) -> list[str]:
     """Return what a user should know of a plan's inputs. This reads a small sample of them."""
-    return [*plan.notices, *review(plan), *([] if settings.uses_evaluator else idle_base(plan))]
+    notices = [*plan.notices, *review(plan)]
+    if not settings.uses_evaluator:  # a search may yet find a use for the base
+        notices += idle_base(plan)
+    return notices

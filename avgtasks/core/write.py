@@ -62,7 +62,8 @@ def _is_result_at(output: Path, listed: Listed) -> bool:
 def output_notices(plan: Plan, target: Target) -> list[str]:
     """Return what the user should know about this kind of output."""
     kind, notices = target.kind_for(plan), []
-    if kind == "torch" and len(plan.entries) < sum(map(len, plan.newest.sections.values())):
+    weights_in_newest = sum(map(len, plan.newest.sections.values()))
+    if kind == "torch" and len(plan.entries) < weights_in_newest:
         notices.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
     if plan.newest.adapter_config and kind != "folder":
         notices.append("The adapter's config is not in this file. PEFT needs a folder as output.")

@@ -21,37 +21,40 @@ from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Selection
 from avgtasks.utils.progress import waiting_for
 
-_CONNECT_SECONDS, _LOOK_SECONDS = 15, 5
+_CONNECT_SECONDS = 15
+_POLL_SECONDS = 0.1
+# Asking whether there are workers takes a request, so it is done less often.
+_WORKER_CHECK_SECONDS = 5
 # Enough for a cluster that starts its machines when work arrives.
-_WORKER_SECONDS = 1800
+_NO_WORKER_TIMEOUT_SECONDS = 1800
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class _DaskJob:
     """All that a worker needs to prepare itself for a batch of items."""
 
     id: str
     connection: str | None
     address: dict[str, str]
-    work: WorkerSetup
+    set_up: WorkerSetup
     config: AverageConfig
     selection: Selection
 
 
 class _Worker:
-    """Keeps one job's session between calls, which take turns at its one model."""
+    """A worker's state: the session of one job. Calls take turns, since it has one model."""
 
     def __init__(self) -> None:
-        self._lock, self._held = threading.Lock(), ExitStack()
+        self._lock, self._resources = threading.Lock(), ExitStack()
         self._prepared: dict[str, Callable[[Any], Any]] = {}
 
-    def do(self, job: _Job, item: Any) -> Any:
+    def run(self, job: _DaskJob, item: Any) -> Any:
         with self._lock:
             if job.id not in self._prepared:
-                self._let_go()
-                session = self._held.enter_context(open_session(job.connection, **job.address))
-                work = job.work(session, job.config, job.selection)
-                self._prepared[job.id] = self._held.enter_context(work)
+                self._release()
+                session = self._resources.enter_context(open_session(job.connection, **job.address))
+                setup = job.set_up(session, job.config, job.selection)
+                self._prepared[job.id] = self._resources.enter_context(setup)
             return self._prepared[job.id](item)
 
     def end(self, job_id: str) -> None:
@@ -59,20 +62,20 @@ class _Worker:
         if self._lock.acquire(blocking=False):
             try:
                 if job_id in self._prepared:
-                    self._let_go()
+                    self._release()
             finally:
                 self._lock.release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._prepared.clear()
-        self._held.close()
+        self._resources.close()
 
 
 _worker = _Worker()
 
 
-def _do_on_worker(job: _Job, item: Any) -> Any:
-    return _worker.do(job, item)
+def _run_on_worker(job: _DaskJob, item: Any) -> Any:
+    return _worker.run(job, item)
 
 
 def _end_on_worker(job_id: str) -> None:
@@ -81,34 +84,37 @@ def _end_on_worker(job_id: str) -> None:
 
 @contextmanager
 def dask_cluster(session: Session, config: AverageConfig, scheduler: str) -> Iterator[Dispatcher]:
-    """Connect to a scheduler, and give the way to hand work to it."""
+    """Connect to a Dask scheduler, and yield the function that hands work to it."""
     if find_spec("prefect_dask") is None:
         raise InputError("--dask needs prefect-dask. Install avgtasks with its `dask` extra.")
     from prefect_dask.task_runners import DaskTaskRunner
 
     code = store_code(session, config.code, config.register.experiment)
-    travelling = dataclasses.replace(config, code=code)
+    config_for_workers = dataclasses.replace(config, code=code)
     address = session.block, session.connection.address.for_other_machines()
     with DaskTaskRunner(address=scheduler, client_kwargs={"timeout": _CONNECT_SECONDS}) as runner:
 
         @contextmanager
-        def spread(work: WorkerSetup, selection: Selection) -> Iterator[Callable[..., list[Any]]]:
-            job = _Job(uuid.uuid4().hex, *address, work, travelling, selection)
+        def dispatch(
+            set_up: WorkerSetup, selection: Selection
+        ) -> Iterator[Callable[..., list[Any]]]:
+            job = _DaskJob(uuid.uuid4().hex, *address, set_up, config_for_workers, selection)
             try:
-                yield lambda items: _do_all(runner, scheduler, job, items)
-            except UnavailableError:
+                yield lambda items: _run_batch(runner, scheduler, job, items)
+            except UnavailableError:  # there is no worker to tell
                 raise
             except BaseException:
-                _end(runner, job)
+                _end_job(runner, job)
                 raise
-            _end(runner, job)
+            _end_job(runner, job)
 
-        yield spread
+        yield dispatch
 
 
-def _do_all(runner: Any, scheduler: str, job: _Job, items: Sequence[Any]) -> list[Any]:
-    name = job.work.__name__.replace("_", "-")
-    remote = task(name=name, cache_policy=NO_CACHE, persist_result=False)(_do_on_worker)
+def _run_batch(runner: Any, scheduler: str, job: _DaskJob, items: Sequence[Any]) -> list[Any]:
+    """Run a task for each item, and return their results in order."""
+    name = job.set_up.__name__.replace("_", "-")
+    remote = task(name=name, cache_policy=NO_CACHE, persist_result=False)(_run_on_worker)
     try:
         futures = [runner.submit(remote, {"job": job, "item": item}) for item in items]
     except OSError as error:
@@ -117,28 +123,29 @@ def _do_all(runner: Any, scheduler: str, job: _Job, items: Sequence[Any]) -> lis
         ) from None
     try:
         with waiting_for(f"the workers of the Dask scheduler at {scheduler}"):
-            return [_result(runner.client, scheduler, future) for future in futures]
+            return [_wait_for_result(runner.client, scheduler, future) for future in futures]
     finally:
         for future in futures:
             future.wrapped_future.cancel()
 
 
-def _result(client: Any, scheduler: str, future: Any) -> Any:
+def _wait_for_result(client: Any, scheduler: str, future: Any) -> Any:
     """Wait for a task, as long as the cluster has workers."""
     last_seen = time.monotonic()
     while not future.wrapped_future.done():
         waited = time.monotonic() - last_seen
-        if waited > _LOOK_SECONDS and client.status == "running" and client.nthreads():
+        if waited > _WORKER_CHECK_SECONDS and client.status == "running" and client.nthreads():
             last_seen = time.monotonic()
-        elif waited > _WORKER_SECONDS:
+        elif waited > _NO_WORKER_TIMEOUT_SECONDS:
             raise UnavailableError(
-                f"The Dask scheduler at {scheduler} has had no worker for {_WORKER_SECONDS} s. "
-                "Start one, then run again."
+                f"The Dask scheduler at {scheduler} has had no worker for "
+                f"{_NO_WORKER_TIMEOUT_SECONDS} s. Start one, then run again."
             )
-        time.sleep(0.1)
+        time.sleep(_POLL_SECONDS)
     return future.result()
 
 
-def _end(runner: Any, job: _Job) -> None:
+def _end_job(runner: Any, job: _DaskJob) -> None:
+    """Tell every worker to free what it holds for a job."""
     with suppress(OSError):  # a worker that cannot be told ends this job when it gets its next
         runner.client.run(_end_on_worker, job.id, on_error="ignore")

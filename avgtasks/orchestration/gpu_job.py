@@ -1,4 +1,7 @@
-"""Running the heavy stages as one job on another work pool. Records cross through MLflow."""
+"""Running the heavy stages as one job on another work pool.
+
+The flow and the job share no disk, so they exchange their records as files in MLflow.
+"""
 
 from __future__ import annotations
 
@@ -39,8 +42,9 @@ from avgtasks.utils.lazy import torch
 from avgtasks.utils.progress import waiting_for
 
 _POLL_SECONDS = 1
-_PARENT = "avgtasks-parent:"
-_ORDER_FILE, _REPLY_FILE = "Order.json", "Delivery.json"
+_PARENT_TAG = "avgtasks-parent:"
+# Every release uses these names, so a worker of another release is found out by the contents.
+_REQUEST_FILE, _REPLY_FILE = "Order.json", "Delivery.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +66,8 @@ class GpuJob:
     # The job's other parameters, such as MLflow's address.
     parameters: dict[str, Any]
 
-    def run(self, order: JobRequest) -> Built:
-        """Start a job with this order, and wait for its reply."""
+    def run(self, request: JobRequest) -> Built:
+        """Start a job with this request, and wait for its reply."""
         parameters = {"recipe": self.recipe.model_dump(exclude_defaults=True), **self.parameters}
         # A deployment from before 0.2.0 may hold a secret, and has stored it already.
         if not this_deployment.id:
@@ -71,7 +75,7 @@ class GpuJob:
         results = Results(self.session.connection, self.recipe.registry.experiment)
         with results.mailbox() as model_id, get_client(sync_client=True) as client:
             mailbox = Mailbox(self.session, self.recipe.registry, model_id)
-            mailbox.write_order(order)
+            mailbox.write_request(request)
             _cancel_orphans(client, self.deployment)
             child: FlowRun = call_sync(
                 run_deployment,
@@ -79,12 +83,13 @@ class GpuJob:
                 parameters={"mailbox": model_id, **parameters},
                 timeout=0,
                 idempotency_key=model_id,
-                tags=[f"{_PARENT}{flow_run.id}"],
+                tags=[f"{_PARENT_TAG}{flow_run.id}"],
             )
             with waiting_for(f"the GPU job {child.name}"):
                 _wait(client, child, self.timeout)
             built = mailbox.read_reply()
-        if built.scores and built.scores.device == "cpu" and self.recipe.average.device != "cpu":
+        scored_on_cpu = built.scores and built.scores.device == "cpu"
+        if scored_on_cpu and self.recipe.average.device != "cpu":
             get_run_logger().warning(
                 "The GPU job %s found no usable GPU, and used the CPU.", child.name
             )
@@ -97,15 +102,15 @@ class Mailbox:
     def __init__(self, session: Session, register: Register, model_id: str) -> None:
         self._session, self._register, self._model_id = session, register, model_id
 
-    def write_order(self, order: JobRequest) -> None:
-        if isinstance(order.subject, Selection):
-            document = {"selection": dataclasses.asdict(order.subject), "average": None}
+    def write_request(self, request: JobRequest) -> None:
+        if isinstance(request.subject, Selection):
+            document = {"selection": dataclasses.asdict(request.subject), "average": None}
         else:
-            document = {"selection": None, "average": lineage.to_document(order.subject)}
-        self._write(_ORDER_FILE, document | {"force": order.force})
+            document = {"selection": None, "average": lineage.to_document(request.subject)}
+        self._write(_REQUEST_FILE, document | {"force": request.force})
 
-    def read_order(self) -> JobRequest:
-        document = self._read(_ORDER_FILE)
+    def read_request(self) -> JobRequest:
+        document = self._read(_REQUEST_FILE)
         if document["selection"]:
             selection = TypeAdapter(Selection).validate_python(document["selection"])
             return JobRequest(selection, document["force"])
@@ -146,19 +151,19 @@ def _own_version() -> str:
     return importlib.metadata.version("avgtasks")
 
 
-def warn_without_gpu(order: JobRequest, device: str) -> JobRequest:
+def warn_without_gpu(request: JobRequest, device: str) -> JobRequest:
     """Say in the job's log, and in the result's report, if the job is about to use the CPU."""
     if device != "auto" or torch.cuda.is_available():
-        return order
+        return request
     cause = "the driver shows it no device" if torch.version.cuda else "its torch is a CPU build"
     warning = (
         f"The GPU job found no usable GPU ({cause}), so it ran on the CPU. Fix the pool's worker. "
         "With average.device: cuda, such a job fails instead."
     )
     get_run_logger().warning("%s", warning)
-    if isinstance(order.subject, Selection):
-        return dataclasses.replace(order, subject=order.subject.with_notices(warning))
-    return order
+    if isinstance(request.subject, Selection):
+        return dataclasses.replace(request, subject=request.subject.with_notices(warning))
+    return request
 
 
 def _wait(client: SyncPrefectClient, child: FlowRun, timeout: float) -> None:
@@ -201,7 +206,7 @@ def _cancel_orphans(client: SyncPrefectClient, deployment: str) -> None:
             state=filters.FlowRunFilterState(type=unfinished),
         )
     ):
-        parents = [tag.removeprefix(_PARENT) for tag in run.tags if tag.startswith(_PARENT)]
+        parents = [tag.removeprefix(_PARENT_TAG) for tag in run.tags if tag.startswith(_PARENT_TAG)]
         if any(parent == str(flow_run.id) or _has_ended(client, parent) for parent in parents):
             _cancel(client, run)
 

@@ -1,4 +1,9 @@
-"""Average: from chosen checkpoints to one result in scratch space."""
+"""The average stage: from the chosen checkpoints to one result in scratch space.
+
+A result that the registry already has is found by a cache key, and is not made again. The keys are
+tried from the cheapest on: those of the files' versions (by the driver), those of the weights'
+digests (before a search), and that of the result itself.
+"""
 
 import dataclasses
 import functools
@@ -38,19 +43,25 @@ from avgtasks.utils.live_functions import LiveFunction
 def file_cache_keys(
     session: Session, config: AverageConfig, selection: Selection
 ) -> tuple[str, ...]:
-    """What stands for the result of these very files and this code, without reading the files."""
+    """Return cache keys made from file versions and code, or () if a file has no version."""
     return identity.marks_of_files(config, selection, _code_hashes(session, config))
 
 
 def find_version(
-    session: Session, config: AverageConfig, marks: tuple[str, ...], key: str | None = None
+    session: Session,
+    config: AverageConfig,
+    cache_keys: tuple[str, ...],
+    result_key: str | None = None,
 ) -> RegisteredAverage | None:
-    """The version that is known to be the result for one of these marks, even a pruned one."""
+    """Return the version that is stored under one of these cache keys, even if it is pruned.
+
+    Records of the first release's pruned versions have no cache keys, so `result_key` finds them.
+    """
     registry = Registry(session.connection, config.register.name)
-    if version := registry.with_mark(marks):
-        return dataclasses.replace(lineage.read(session.artifacts, version), marks=marks)
-    record = registry.find_pruned(marks, key)
-    return record.as_average(registry.name, marks) if record else None
+    if version := registry.with_mark(cache_keys):
+        return dataclasses.replace(lineage.read(session.artifacts, version), marks=cache_keys)
+    record = registry.find_pruned(cache_keys, result_key)
+    return record.as_average(registry.name, cache_keys) if record else None
 
 
 def average(
@@ -60,31 +71,32 @@ def average(
     cluster: Dispatcher | None = None,
     force: bool = False,
 ) -> ScratchAverage | RegisteredAverage:
-    """The result; or its version, if these weights, settings and code are known to have one."""
+    """Compute the result, or return its version if the registry already has it."""
     device = gpu_for_arithmetic(config.average.device)
-    selection = selection.map_refs(lambda ref: _trusted(session, ref))
-    marks = file_cache_keys(session, config, selection)
+    selection = selection.map_refs(lambda ref: _without_stale_digest(session, ref))
+    cache_keys = file_cache_keys(session, config, selection)
     with session.downloading():
         if config.settings.uses_evaluator:
             selection = fetch(session, config.average.section, selection, wait=True)
-            marks += identity.marks_of_weights(config, selection, _code_hashes(session, config))
-            if not force and (found := find_version(session, config, marks)):
+            code_hashes = _code_hashes(session, config)
+            cache_keys += identity.marks_of_weights(config, selection, code_hashes)
+            if not force and (found := find_version(session, config, cache_keys)):
                 return found
             searched = search_with_recipe(session, config, selection, cluster, force)
             if searched.winner:
-                result = _best_mix(session, config, searched)
+                result = _average_of_winner(session, config, searched)
             else:
-                result = _as_given(session, config, searched.selection, cluster)
+                result = _average_as_weighted(session, config, searched.selection, cluster)
         else:
-            result = _as_given(session, config, selection, cluster)
+            result = _average_as_weighted(session, config, selection, cluster)
     model_code = session.code_hash(config.code, config.model_parts)
-    key_mark = identity.mark_of_key(result, model_code)
-    if not force and (found := find_version(session, config, (key_mark,), result.key)):
+    result_cache_key = identity.mark_of_key(result, model_code)
+    if not force and (found := find_version(session, config, (result_cache_key,), result.key)):
         shutil.rmtree(Path(result.path).parent)
-        return dataclasses.replace(found, marks=(*marks, key_mark))
+        return dataclasses.replace(found, marks=(*cache_keys, result_cache_key))
     where = "a Dask cluster" if cluster else describe_device(device)
     return dataclasses.replace(
-        result, marks=marks, device=where, model_code=model_code, forced=force
+        result, marks=cache_keys, device=where, model_code=model_code, forced=force
     )
 
 
@@ -111,7 +123,7 @@ def search_with_recipe(
 def score_candidate(
     session: Session, config: AverageConfig, selection: Selection
 ) -> Iterator[Callable[[Mix], Measure]]:
-    """Prepare a cluster's worker, and give the function that scores one mix there."""
+    """Prepare a cluster's worker, and yield the function that scores one mix there."""
     with _scorer(session, config, selection) as scorer:
         yield functools.partial(score_mix, session.checkpoints, selection, config.settings, scorer)
 
@@ -147,31 +159,35 @@ def _kept_scores(session: Session, config: AverageConfig, selection: Selection) 
 
 
 def _code_hashes(session: Session, config: AverageConfig) -> list[str | None]:
+    """Return the hashes of the code that builds the model, and of the code that chooses."""
     groups = config.model_parts, config.choosing_parts
     return [session.code_hash(config.code, parts) for parts in groups]
 
 
-def _trusted(session: Session, ref: Ref) -> Ref:
-    """Drop a digest that nothing ties to the bytes that this session will read."""
+def _without_stale_digest(session: Session, ref: Ref) -> Ref:
+    """Drop a ref's digest if its files may have changed since it was taken."""
     if ref.stamp or session.checkpoints.is_open(ref):
         return ref
     return dataclasses.replace(ref, digest=None)
 
 
-def _as_given(
+def _average_as_weighted(
     session: Session, config: AverageConfig, selection: Selection, cluster: Dispatcher | None
 ) -> ScratchAverage:
+    """Write the average with the weights that the selection has, and hash its inputs."""
     section, refreshed = config.average.section, config.average.refresh_batchnorm is not None
     plan = session.checkpoints.plan(selection, config.average.options)
     if cluster and not plan.newest.adapter_config:
-        with shards.computed(session, config, selection, plan, cluster) as (gathering, selection):
-            path = _write(session, config, gathering, refreshed)
+        in_shards = shards.average_in_shards(session, config, selection, plan, cluster)
+        with in_shards as (gathering_plan, selection):
+            path = _write(session, config, gathering_plan, refreshed)
     else:
-        weights = zip(
+        inputs = zip(
             selection.with_base, session.checkpoints.weights(selection, section), strict=True
         )
-        unhashed = [named for ref, named in weights if not ref.digest]
-        digests = Digests(tensor for named in unhashed for tensor in tensors_in(named).values())
+        # These are hashed as the average reads them, which saves a second pass.
+        unhashed = [weights for ref, weights in inputs if not ref.digest]
+        digests = Digests(tensor for weights in unhashed for tensor in tensors_in(weights).values())
         path = _write(session, config, plan, refreshed, digests)
         selection = with_digests(session, section, selection, digests)
     refs = selection.checkpoints
@@ -187,7 +203,10 @@ def _as_given(
     )
 
 
-def _best_mix(session: Session, config: AverageConfig, found: SearchResult) -> ScratchAverage:
+def _average_of_winner(
+    session: Session, config: AverageConfig, found: SearchResult
+) -> ScratchAverage:
+    """Write the mix that a search has chosen."""
     assert found.winner
     used = found.selection.only_used()
     refreshed = found.winner.candidate.refreshed
@@ -209,6 +228,7 @@ def _write(
     refreshed: bool,
     digests: Digests | None = None,
 ) -> str:
+    """Compute a plan into a new file, and return its path."""
     one_model(plan)  # raises for shards, and for two copies of a model
     folder = session.results.new_folder()
     if not refreshed:

@@ -1,4 +1,4 @@
-"""Discover and validate: choosing a recipe's checkpoints, and checking them from their metadata."""
+"""The discover and validate stages: choosing checkpoints, and checking their metadata."""
 
 import dataclasses
 import json
@@ -31,7 +31,7 @@ _SCALING_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern
 
 
 def discover(session: Session, source: SourceSettings, settings: Settings) -> Selection:
-    """Select the checkpoints, in records that mean the same on every worker."""
+    """Select the checkpoints, and return records that mean the same on every worker."""
     if settings.base and not storage.scheme_of(settings.base):
         base = os.path.abspath(storage.expand_home(settings.base))
         settings = dataclasses.replace(settings, base=base)

@@ -115,8 +115,8 @@ def run(stages: Stages) -> Outcome:
         return Outcome(stages.recipe.registry.name, None, False, False, selection.waiting)
 
     session, config = stages.session, stages.average_config
-    marks = average.file_cache_keys(session, config, selection)
-    known = None if stages.force else average.find_version(session, config, marks)
+    cache_keys = average.file_cache_keys(session, config, selection)
+    known = None if stages.force else average.find_version(session, config, cache_keys)
     built = Built(known, None) if known else stages.build(stages.validate(selection))
     version, scores = stages.register(built.result, built.scores), built.scores
 
@@ -162,7 +162,7 @@ def outcome_if_idle(session: Session, recipe: Recipe) -> Outcome | None:
 
 
 class _WorkNeeded(Exception):
-    pass
+    """Raised by `_IdleStages` to end the idle check, when the run has something to do."""
 
 
 class _IdleStages(Stages):

@@ -1,4 +1,4 @@
-"""A dry run: the stages of a real one, but those that would write to MLflow only look."""
+"""A dry run: the stages of a real run, except that nothing is written to MLflow."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ _NOT_REGISTERED = 0
 
 
 class DryRunStages(Stages):
-    """Stages that record nothing. After `driver.run`, these two say what a real run would do."""
+    """Stages that record nothing.
+
+    After `driver.run`, `would_register` and `would_promote` say what a real run would do.
+    """
 
     would_register = False
     would_promote = False
@@ -56,8 +59,10 @@ class DryRunStages(Stages):
 
     def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
         session, config = self.session, self.gate_config
-        may_stand = not (self.would_register or self.force)
-        if may_stand and (verdict := promote.verdict_on_record(session, config, version, scores)):
+        may_reuse_verdict = not (self.would_register or self.force)
+        if may_reuse_verdict and (
+            verdict := promote.verdict_on_record(session, config, version, scores)
+        ):
             return verdict
         if config.evaluate and scores is None:
             return Verdict(False, "", needs="scores")

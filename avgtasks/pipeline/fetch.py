@@ -1,4 +1,4 @@
-"""Fetch: bringing the chosen checkpoints' weights here, and taking their digests."""
+"""The fetch stage: downloading the chosen checkpoints' weights, and taking their digests."""
 
 import dataclasses
 import hashlib
@@ -16,7 +16,10 @@ from avgtasks.storage.downloads import missing_bytes
 from avgtasks.storage.scratch import entries_folder, require_space
 from avgtasks.utils.progress import status
 
+# A remembered digest of another length was cut short by a crash.
 _DIGEST_LENGTH = len("sha256:") + 64
+# The result is written once, and once more when it is exported or read back.
+_COPIES_OF_RESULT = 2
 
 
 def fetch(session: Session, section: str | None, selection: Selection, wait: bool) -> Selection:
@@ -26,9 +29,9 @@ def fetch(session: Session, section: str | None, selection: Selection, wait: boo
         by_input = [tensors_in(each) for each in session.checkpoints.weights(selection, section)]
         tensors = [tensor for named in by_input for tensor in named.values()]
         to_download = missing_bytes(extent for tensor in tensors for extent in tensor.extents())
-        # The result is written once, and once more when it is exported or read back.
         newest_and_base = by_input[len(selection.checkpoints) - 1 :]
-        to_write = 2 * max(sum(t.nbytes for t in named.values()) for named in newest_and_base)
+        sizes = [sum(tensor.nbytes for tensor in named.values()) for named in newest_and_base]
+        to_write = _COPIES_OF_RESULT * max(sizes)
         require_space(
             session.scratch.path(), to_download + to_write, "for the checkpoints and their average"
         )
@@ -39,7 +42,7 @@ def fetch(session: Session, section: str | None, selection: Selection, wait: boo
 def with_digests(
     session: Session, section: str | None, selection: Selection, digests: Digests
 ) -> Selection:
-    """Hash, and check, whatever an earlier pass has not."""
+    """Return the selection with every input's digest. Only what `digests` lacks is read."""
 
     def complete(ref: Ref, weights: dict[str, Weight]) -> Ref:
         if ref.digest:
@@ -49,7 +52,7 @@ def with_digests(
         if ref.stamp:
             with suppress(OSError):
                 entries_folder().mkdir(parents=True, exist_ok=True)
-                _memo(ref, section).write_text(digest)
+                _digest_file(ref, section).write_text(digest)
         return dataclasses.replace(ref, digest=digest)
 
     refs, weights = selection.with_base, session.checkpoints.weights(selection, section)
@@ -58,17 +61,22 @@ def with_digests(
     return selection.map_refs(completed.__getitem__)
 
 
-def _memo(ref: Ref, section: str | None) -> Path:
+def _digest_file(ref: Ref, section: str | None) -> Path:
+    """Return the file in this machine's cache that remembers a checkpoint's digest."""
     key = hashlib.sha256(repr((ref.uri, ref.stamp, section)).encode()).hexdigest()
     return entries_folder() / f"{key}.digest"
 
 
 def _with_known_digest(ref: Ref, section: str | None) -> Ref:
-    """The checkpoint with the digest that an earlier run took, so that a rolling window is cheap.
+    """Return a ref with the digest that an earlier run took, which makes a rolling window cheap.
 
-    Only where checksums guard the bytes; otherwise the digest must be of those that are read.
+    That is safe only if checksums guard the bytes. Otherwise the digest must be taken from the very
+    bytes that are read.
     """
+    if not ref.verified:
+        return ref
     with suppress(OSError):
-        if ref.verified and len(digest := _memo(ref, section).read_text()) == _DIGEST_LENGTH:
+        digest = _digest_file(ref, section).read_text()
+        if len(digest) == _DIGEST_LENGTH:
             return dataclasses.replace(ref, digest=digest)
     return ref

@@ -34,9 +34,11 @@ if TYPE_CHECKING:
 class Session:
     """The state of one run. Its stages may use it from several threads.
 
-    It ends with `close`, or when nothing refers to it any more. `results` is where averages go if
-    they have to outlive it. Such a session serves tasks whose end is unknown, so it keeps no
-    model from one task to the next.
+    It ends with `close`, or when nothing refers to it any more.
+
+    `results` is where averages go if they must outlive the session. That is so for tasks outside
+    our own flow, where we cannot tell which task is the last. Such a session also keeps no model in
+    memory from one task to the next.
     """
 
     def __init__(
@@ -47,9 +49,9 @@ class Session:
         results: Scratch | None = None,
     ) -> None:
         self.connection = Connection(address or Address.of_process())
-        # The name of the connection block, for the other machines that this run asks for help.
+        # The name of the connection block, which GPU jobs and Dask workers load too.
         self.block = block
-        # What a command has found before it started its flow, which need not look again.
+        # What a command selected before it started its flow, so that the flow need not look again.
         self.selection: Selection | None = None
         self.scratch = Scratch()
         self.results = results or self.scratch
@@ -77,23 +79,23 @@ class Session:
         self._clean_up()
 
     def downloading(self) -> AbstractContextManager[None]:
-        """Surround work that downloads: the cache stays bounded, and keeps nothing damaged."""
+        """Return a context for downloads, which keeps the cache bounded and free of damage."""
         return self._downloads.tidied()
 
     def code(self, code: Code) -> UserCode:
-        """A recipe's functions, which this run imports once."""
+        """Return a recipe's functions, which this run imports only once."""
         with self._lock:
             if code not in self._code:
-                loan = MlflowEnvGuard(self.connection.address)
-                self._code[code] = UserCode(self._folder_of(code), code.parts.functions, loan)
+                guard = MlflowEnvGuard(self.connection.address)
+                self._code[code] = UserCode(self._folder_of(code), code.parts.functions, guard)
             return self._code[code]
 
     def check_code(self, code: Code) -> None:
-        """Fail now if something that the recipe names is missing."""
+        """Raise now if a function, a program or a file that the recipe names is missing."""
         code.parts.check(self.code(code))
 
     def code_hash(self, code: Code, parts: Parts) -> str | None:
-        """The hash of what some of a recipe's code is made of, as this run first saw it."""
+        """Return the hash of some of a recipe's code, as this run first saw it."""
         if not parts:
             return None
         if (code, parts) not in self._code_hashes:
@@ -109,6 +111,7 @@ class Session:
         return self._code_hashes[code, parts]
 
     def _folder_of(self, code: Code) -> Path:
+        """Return the folder that holds a recipe's code. Stored code is downloaded first."""
         if not (code.parts or code.parts.uses_harness):  # then it need not be on this machine
             return self.scratch.new_folder()
         if not code.is_stored:
@@ -120,7 +123,7 @@ class Session:
     def loader(
         self, spec: ModelSpec, code: Code, described_by: Checkpoint | None
     ) -> Iterator[ModelLoader | None]:
-        """Borrow a loader, which no other thread has meanwhile. None if there is no model."""
+        """Yield a model loader that no other thread is using, or None if there is no model."""
         key = repr(spec), code, None if spec.factory else described_by
         loader = self._idle_loaders.pop(key, None)
         loader = loader or loader_for(spec, self.code(code), described_by, self.scratch)

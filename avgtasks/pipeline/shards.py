@@ -1,4 +1,8 @@
-"""Handing work to a cluster, and computing one average there in shards, without a shared disk."""
+"""Computing one average on a cluster, in shards, without a shared disk.
+
+Each worker averages some of the tensors, and uploads them to a temporary logged model in MLflow,
+the mailbox. The flow then gathers them from there.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,29 +20,32 @@ from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Selection
 from avgtasks.tracking.results import Results
 
-# Prepares a machine once, and gives the function that does one item there.
+# Prepares a worker once, and yields the function that handles one item there: a shard or a mix.
 WorkerSetup = Callable[
     [Session, AverageConfig, Selection], AbstractContextManager[Callable[[Any], Any]]
 ]
-# Gives the function that does a batch of items, somewhere, and returns their results in order.
+# Yields the function that sends a batch of items to the workers, and returns the results in order.
 Dispatcher = Callable[
     [WorkerSetup, Selection], AbstractContextManager[Callable[[Sequence[Any]], list[Any]]]
 ]
 # The hash of each of a shard's tensors, in each input and then in the base.
 Hashes = list[dict[str, str]]
+# Shards are many enough to keep a cluster busy, and small enough for a worker's disk.
 _FEWEST_SHARDS = 16
 _LARGEST_SHARD_BYTES = 2 * 2**30
 
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
+    """The names of some weights, and the file in the mailbox that their average goes to."""
+
     mailbox: str
     file: str
     names: tuple[str, ...]
 
 
 def _split(plan: Plan) -> list[list[str]]:
-    """The names in each shard. Neighbouring weights go together, and tied ones always do."""
+    """Return the names in each shard. Neighbouring weights go together, and tied ones must."""
     groups: dict[object, list[Job]] = {}
     for entry in plan.entries.values():
         if isinstance(entry, Job):
@@ -56,11 +63,14 @@ def _split(plan: Plan) -> list[list[str]]:
     return shards
 
 
-def _read_by(plan: Plan, weights: Sequence[Mapping[str, Weight]]) -> list[dict[str, StoredTensor]]:
-    """Those of each checkpoint's tensors that go into a plan, under its own names for them."""
+def _tensors_read_by(
+    plan: Plan, weights: Sequence[Mapping[str, Weight]]
+) -> list[dict[str, StoredTensor]]:
+    """Return each input's tensors that go into a plan, under that input's own names for them."""
     jobs = [entry for entry in plan.entries.values() if isinstance(entry, Job)]
     in_base = [plan.in_base[job.name] for job in jobs if job.name in plan.in_base]
-    read = {tensor.identity() for tensor in (*in_base, *(t for job in jobs for t in job.tensors))}
+    in_checkpoints = [tensor for job in jobs for tensor in job.tensors]
+    read = {tensor.identity() for tensor in (*in_base, *in_checkpoints)}
     return [
         {name: t for name, t in tensors_in(named).items() if t.identity() in read}
         for named in weights
@@ -71,13 +81,13 @@ def _read_by(plan: Plan, weights: Sequence[Mapping[str, Weight]]) -> list[dict[s
 def average_shard(
     session: Session, config: AverageConfig, selection: Selection
 ) -> Iterator[Callable[[Shard], Hashes]]:
-    """Open the checkpoints, and give the function that leaves a shard's average in its mailbox."""
+    """Prepare a worker, and yield the function that averages and uploads one shard."""
 
     def average(shard: Shard) -> Hashes:
         with session.downloading():
             plan = session.checkpoints.plan(selection, config.average.options).only(shard.names)
             weights = session.checkpoints.weights(selection, config.average.section)
-            inputs = _read_by(plan, weights)
+            inputs = _tensors_read_by(plan, weights)
             digests = Digests(tensor for tensors in inputs for tensor in tensors.values())
             file = session.scratch.new_folder() / shard.file
             outputs.write(plan, file, "entries", loop.Pass(digests=digests))
@@ -90,23 +100,35 @@ def average_shard(
 
 
 @contextmanager
-def computed(
-    session: Session, config: AverageConfig, selection: Selection, plan: Plan, spread: Dispatcher
+def average_in_shards(
+    session: Session, config: AverageConfig, selection: Selection, plan: Plan, dispatch: Dispatcher
 ) -> Iterator[tuple[Plan, Selection]]:
-    """Have the shards computed. Gives a plan that gathers them, and the inputs with digests."""
+    """Have the cluster compute the shards.
+
+    Yield a plan that only gathers them, and the selection with its digests.
+    """
     with Results(session.connection, config.register.experiment).mailbox() as mailbox:
         shards = [Shard(mailbox, f"{i}.pt", tuple(names)) for i, names in enumerate(_split(plan))]
-        with spread(average_shard, selection) as average:
+        with dispatch(average_shard, selection) as average:
             hashes: list[Hashes] = average(shards)
-        hashed, weights = {}, session.checkpoints.weights(selection, config.average.section)
-        for member, ref in enumerate(selection.with_base):
-            known = {name: value for shard in hashes for name, value in shard[member].items()}
-            tensors = tensors_in(weights[member])
-            unshared = {name: tensor for name, tensor in tensors.items() if name not in known}
-            known |= Digests().of_tensors(unshared)
-            hashed[ref] = dataclasses.replace(ref, digest=combine(tensors, known))
+        hashed = _with_digests(session, config, selection, hashes)
         gathered: dict[str, StoredTensor] = {}
         for shard in shards:
             stored = session.checkpoints.open(f"models:/{mailbox}/{shard.file}")
             gathered |= zip(shard.names, tensors_in(weights_of(stored, None)).values(), strict=True)
-        yield plan.with_results(gathered), selection.map_refs(hashed.__getitem__)
+        yield plan.with_results(gathered), hashed
+
+
+def _with_digests(
+    session: Session, config: AverageConfig, selection: Selection, by_shard: Sequence[Hashes]
+) -> Selection:
+    """Combine the workers' hashes into each input's digest. What no shard read is hashed here."""
+    weights = session.checkpoints.weights(selection, config.average.section)
+    hashed = {}
+    for position, ref in enumerate(selection.with_base):
+        hashes = {name: value for shard in by_shard for name, value in shard[position].items()}
+        tensors = tensors_in(weights[position])
+        unread = {name: tensor for name, tensor in tensors.items() if name not in hashes}
+        hashes |= Digests().of_tensors(unread)
+        hashed[ref] = dataclasses.replace(ref, digest=combine(tensors, hashes))
+    return selection.map_refs(hashed.__getitem__)

@@ -1,4 +1,4 @@
-"""What the user wants: the schema, its YAML, and drafts."""
+"""The recipe: its sections, the types of their values, and its YAML file."""
 
 from avgtasks.recipe.schema import Recipe
 from avgtasks.recipe.sections import (

@@ -1,4 +1,4 @@
-"""What sections are made of: the types of their values, and their base class."""
+"""The types of a recipe's values, the base class of its sections, and their error messages."""
 
 import os
 import re
@@ -35,7 +35,9 @@ from avgtasks.utils.live_functions import LiveFunction
 # pydantic puts a label for each side of a union in an error's location, among the real keys.
 _AS_TEXT = "<text>"
 _AS_NUMBERS = "<numbers>"
-UNION_LABELS = (_AS_TEXT, _AS_NUMBERS)
+_UNION_LABELS = (_AS_TEXT, _AS_NUMBERS)
+# A wrong value may be a whole section, so an error shows only its start.
+_VALUE_CHARACTERS_SHOWN = 60
 
 
 @contextmanager
@@ -58,7 +60,7 @@ def _checked_by(check: Callable[[Any], object]) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def _matching(pattern: str, remedy: str) -> AfterValidator:
+def _must_match(pattern: str, remedy: str) -> AfterValidator:
     """Make a validator that refuses text of another form, and names the remedy."""
 
     def validate(value: str) -> str:
@@ -70,7 +72,7 @@ def _matching(pattern: str, remedy: str) -> AfterValidator:
 
 
 def _as_paths(value: Any) -> Any:
-    """Take one path or several, as text or as path objects."""
+    """Return a list of paths, from one or several, given as text or as path objects."""
     if value is None:
         return ()
     paths = value if isinstance(value, list | tuple) else [value]
@@ -78,12 +80,16 @@ def _as_paths(value: Any) -> Any:
 
 
 def _as_path(value: Any) -> Any:
-    if isinstance(value, dict) and list(value.values()) == [None]:  # YAML's reading of {run_id}
-        return f"{{{next(iter(value))}}}"
+    # Without quotes, YAML reads the placeholder {run_id} as the mapping {"run_id": None}.
+    is_placeholder = isinstance(value, dict) and list(value.values()) == [None]
+    if is_placeholder:
+        (name,) = value
+        return f"{{{name}}}"
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _name_or_callable(value: Any, check_name: Callable[[Any], str]) -> str:
+    """Accept a function itself wherever its `module:name` is expected."""
     if isinstance(value, LiveFunction):
         return value
     return LiveFunction(value) if callable(value) else check_name(value)
@@ -98,25 +104,25 @@ Text = Annotated[str, Field(min_length=1)]
 StepFormat = Annotated[str, _checked_by(check_step_format)]
 Function = Annotated[
     str,
-    _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "write module:name, as in eval:score"),
+    _must_match(r"\w+(\.\w+)*:\w+(\.\w+)*", "write module:name, as in eval:score"),
     WrapValidator(_name_or_callable),
 ]
 Command = Annotated[str, _checked_by(split_command)]
 Seconds = Annotated[float, Field(gt=0)]
 Texts = Annotated[tuple[Text, ...], _one_or_more, Field(min_length=1)]
-RunId = Annotated[str, _matching(r"[\w-]+", "give the run's id, as MLflow shows it")]
+RunId = Annotated[str, _must_match(r"[\w-]+", "give the run's id, as MLflow shows it")]
 ModelUri = Annotated[
-    str, _matching(r"models:/.+", "write models:/NAME/VERSION or models:/NAME@ALIAS")
+    str, _must_match(r"models:/.+", "write models:/NAME/VERSION or models:/NAME@ALIAS")
 ]
 Alias = Annotated[
     str,
-    _matching(
+    _must_match(
         r"(?ai)(?!latest$|v\d+$)[\w-]+", "use letters, digits, - and _, but not latest or vN"
     ),
 ]
 Arguments = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value or {})]
 ModelName = Annotated[
-    str, _matching(r"[^/:@\s]([^/:@\n]*[^/:@\s])?", "use a name without /, : or @")
+    str, _must_match(r"[^/:@\s]([^/:@\n]*[^/:@\s])?", "use a name without /, : or @")
 ]
 Uri = Annotated[Text, _checked_by(refuse_secrets), BeforeValidator(_as_path)]
 Paths = Annotated[
@@ -161,10 +167,10 @@ class Section(pydantic.BaseModel):
 
 
 def explain(error: ValidationError) -> list[str]:
-    """Return a sentence for each distinct problem, led by its key."""
+    """Reword pydantic's errors for a recipe's author, as one `key: problem` line for each."""
     lines = []
     for problem in error.errors():
-        given = redact(repr(problem["input"]))[:60]
+        given = redact(repr(problem["input"]))[:_VALUE_CHARACTERS_SHOWN]
         match problem["type"]:
             case "value_error":  # our validators raise whole sentences
                 sentence = str(problem["ctx"]["error"])
@@ -175,6 +181,6 @@ def explain(error: ValidationError) -> list[str]:
             case _:
                 message = problem["msg"]
                 sentence = f"{message[0].lower()}{message[1:]}, not {given}."
-        key = ".".join(str(part) for part in problem["loc"] if part not in UNION_LABELS)
+        key = ".".join(str(part) for part in problem["loc"] if part not in _UNION_LABELS)
         lines.append(f"{key}: {sentence}" if key else sentence)
     return list(dict.fromkeys(lines))

@@ -97,7 +97,7 @@ class Recipe(Section):
         return masked(serialize(self))
 
     def _for_run(self, run_id: str | None) -> Self:
-        """Point the recipe at a run that has just finished. A sweep keeps its experiment."""
+        """Return the recipe pointed at a run that has just finished. A sweep's is unchanged."""
         if run_id is None or self.select.per_run:
             return self
         return self.model_copy(update={"source": self.source.for_run(run_id)})
@@ -138,5 +138,6 @@ class Recipe(Section):
             lines = [f"{file} is not a valid recipe:", *explain(error)]
             raise InputError("\n  ".join(lines)) from None
         folder = file.absolute().parent
-        source, average = recipe.source.anchored(folder), recipe.average.anchored(folder)
+        source = recipe.source.with_paths_from(folder)
+        average = recipe.average.with_paths_from(folder)
         return recipe.model_copy(update={"source": source, "average": average})

@@ -1,4 +1,8 @@
-"""The `source` section: where the checkpoints are, and which runs they belong to."""
+"""The sections of a recipe, each with the rules among its own keys.
+
+docs/recipe.md explains every key. `pipeline/identity.py` hashes these sections by the names of
+their fields and leaves out their defaults, so changing either makes every stored result look new.
+"""
 
 import dataclasses
 import os
@@ -53,8 +57,9 @@ class SourceSection(Section):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        given = [kind for kind in (self.runs, self.experiment, self.models) if kind]
-        if len(given) > 1 or not (given or self.paths):
+        kinds_given = [kind for kind in (self.runs, self.experiment, self.models) if kind]
+        is_empty = not (kinds_given or self.paths)
+        if len(kinds_given) > 1 or is_empty:
             raise ValueError(
                 "give exactly one of runs, experiment and models; or paths, alone or beside runs "
                 "or experiment."
@@ -78,7 +83,10 @@ class SourceSection(Section):
         return SourceSettings(**self.model_dump())
 
     def for_run(self, run_id: str) -> Self:
-        """Return the source for a run that has just finished. A resumed job keeps its others."""
+        """Return the source pointed at a run that has just finished.
+
+        With `resumed`, the run joins the earlier runs instead of replacing them.
+        """
         if self.resumed and self.experiment:
             return self
         runs = tuple(dict.fromkeys((*self.runs, run_id))) if self.resumed else (run_id,)
@@ -86,7 +94,7 @@ class SourceSection(Section):
             update={"runs": runs, "experiment": None, "filter": None, "models": ()}
         )
 
-    def anchored(self, folder: Path) -> Self:
+    def with_paths_from(self, folder: Path) -> Self:
         """Return the source with its relative paths starting at a recipe's folder."""
         if all(map(storage.is_absolute, self.paths)):
             return self
@@ -100,7 +108,7 @@ DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"]
 
 
 class Select(Section):
-    """Which checkpoints to use; by default, all of them."""
+    """Which checkpoints to use. By default, all of them."""
 
     best: Count | None = None
     last: Count | None = None
@@ -138,7 +146,7 @@ class AverageSection(Section):
     dtype: Annotated[Dtype, ANY_CASE] = "same"
     section: Text | None = None
     integers: Annotated[Integers | None, ANY_CASE] = None
-    # A model with an attribute called `keys` breaks dict(model), which Prefect calls.
+    # A pydantic model with an attribute called `keys` breaks dict(model), which Prefect calls.
     matching: Annotated[Keys, ANY_CASE] = Field(default="strict", alias="keys")
     device: Device = "auto"
     search: Annotated[SearchMethod, ANY_CASE] = "none"
@@ -174,7 +182,7 @@ class AverageSection(Section):
         )
         return dataclasses.replace(settings, refresh_batchnorm=self.refresh_batchnorm)
 
-    def anchored(self, folder: Path) -> Self:
+    def with_paths_from(self, folder: Path) -> Self:
         """Return the section with a relative base starting at a recipe's folder."""
         if not self.base or storage.is_absolute(self.base):
             return self
@@ -223,7 +231,7 @@ class Harness(Section):
     tokenizer: Text | None = None
 
 
-class NamesEvaluator(Section):
+class EvaluatorKeys(Section):
     """The keys that name an evaluator, which `evaluate` and `promote` share."""
 
     function: Function | None = None
@@ -238,7 +246,8 @@ class NamesEvaluator(Section):
 
     @model_validator(mode="after")
     def _one_evaluator(self) -> Self:
-        if sum(map(bool, (self.function, self.command, self.lm_eval))) > 1:
+        evaluators = [each for each in (self.function, self.command, self.lm_eval) if each]
+        if len(evaluators) > 1:
             raise ValueError("give only one of function, command and lm_eval.")
         if self.args and not self.function:
             section = type(self).__name__.lower()
@@ -248,7 +257,7 @@ class NamesEvaluator(Section):
         return self
 
 
-class Evaluate(NamesEvaluator):
+class Evaluate(EvaluatorKeys):
     """How to score a model, and which score counts."""
 
     metric: Text
@@ -269,7 +278,7 @@ class Evaluate(NamesEvaluator):
 
 
 class Guard(Section):
-    """How far another metric may move from that of the alias's holder."""
+    """How far another metric may move from the score of the version that has the alias."""
 
     max_drop: Amount | None = None
     max_rise: Amount | None = None
@@ -297,7 +306,7 @@ def _expand_guard(metric: str, bound: Any) -> Any:
     return {"max_rise" if mode == "min" else "max_drop": bound}
 
 
-class Promote(NamesEvaluator):
+class Promote(EvaluatorKeys):
     """Which alias to move, and what the average must show first."""
 
     alias: Alias = "champion"

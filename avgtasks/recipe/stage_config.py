@@ -1,4 +1,7 @@
-"""What the stages need of a recipe. Each gets its own sections, and cannot lean on the others."""
+"""The parts of a recipe that the stages get: `AverageConfig` and `GateConfig`.
+
+Each holds only its own sections, so a stage cannot come to depend on the others.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -32,16 +35,17 @@ class Code:
         parts = _model_parts(recipe.model, recipe.average)
         for section in (recipe.evaluate, recipe.promote):
             if section and section.has_evaluator:
-                parts += _spec(section, "").parts
+                parts += _evaluator_spec(section, "").parts
         return cls(recipe.code, parts)
 
     @property
     def runs_models(self) -> bool:
-        """Whether any of it is given a model. A command is given only files."""
+        """Whether any of this code is called with a model. A command gets only files."""
         return bool(self.parts.functions or self.parts.uses_harness)
 
     @property
     def is_stored(self) -> bool:
+        """Whether a deployment has stored the code in MLflow."""
         return (self.location or "").startswith("runs:/")
 
 
@@ -49,7 +53,7 @@ def _model_parts(model: Model, average: AverageSection) -> Parts:
     return Parts.of_functions(model.factory, model.example, average.refresh_batchnorm)
 
 
-def _spec(section: Evaluate | Promote, metric: str) -> EvaluatorSpec:
+def _evaluator_spec(section: Evaluate | Promote, metric: str) -> EvaluatorSpec:
     timeout = section.timeout or USUAL_TIMEOUT_SECONDS
     harness = section.lm_eval.model_dump() if section.lm_eval else None
     return EvaluatorSpec(metric, section.function, section.args, section.command, timeout, harness)
@@ -57,6 +61,8 @@ def _spec(section: Evaluate | Promote, metric: str) -> EvaluatorSpec:
 
 @dataclass(frozen=True)
 class _ModelSections:
+    """The sections that both averaging and the gate need, to build and score a model."""
+
     average: AverageSection
     model: Model
     evaluate: Evaluate | None
@@ -77,7 +83,8 @@ class _ModelSections:
 
     @property
     def search_evaluator(self) -> EvaluatorSpec:
-        return _spec(self.required_evaluate, self.required_evaluate.metric)
+        """The evaluator of the `evaluate` section, which scores a search's candidates."""
+        return _evaluator_spec(self.required_evaluate, self.required_evaluate.metric)
 
     @property
     def required_evaluate(self) -> Evaluate:
@@ -100,7 +107,7 @@ class AverageConfig(_ModelSections):
 
     @property
     def choosing_parts(self) -> Parts:
-        """The evaluator, if it chooses."""
+        """The evaluator's code, if the evaluator has a say in which checkpoints are mixed."""
         return self.search_evaluator.parts if self.settings.uses_evaluator else Parts()
 
 
@@ -135,6 +142,7 @@ class GateConfig(_ModelSections):
 
     @property
     def gate_evaluator(self) -> EvaluatorSpec:
+        """The evaluator of the `promote` section if it has one, or else that of `evaluate`."""
         if self.promote and self.is_held_out:
-            return _spec(self.promote, self.required_evaluate.metric)
+            return _evaluator_spec(self.promote, self.required_evaluate.metric)
         return self.search_evaluator

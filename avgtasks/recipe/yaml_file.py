@@ -90,20 +90,21 @@ def _decimal_tag(text: str) -> str | None:
 
 
 class _Loader(yaml.SafeLoader):
-    """Tags each scalar that its author has not, taking only decimal notation for a number."""
+    """A YAML loader that takes only decimal notation for a number, unless a tag says otherwise."""
 
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
         written_tag = self.peek_event().tag  # type: ignore[no-untyped-call]
         node = super().compose_scalar_node(anchor)
+        is_bare = written_tag is None and node.style is None  # it has neither a tag nor quotes
         if written_tag == "!":  # YAML's short way to say text
             node.tag = _STR
-        elif written_tag is None and node.style is None and node.tag in (_INT, _FLOAT, _STR):
+        elif is_bare and node.tag in (_INT, _FLOAT, _STR):
             node.tag = _decimal_tag(node.value) or _STR
         return node
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes the text that only `_Loader` would take for a number, such as 12e45."""
+    """A YAML dumper that also quotes text which only `_Loader` takes for a number, like 12e45."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         return self.represent_scalar(_STR, text, style="'" if _decimal_tag(text) else None)
@@ -113,7 +114,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 class _Reader:
-    """Turns one file's nodes into values, within the limits on their number and depth."""
+    """A converter of one file's YAML nodes to values, which limits their number and depth."""
 
     def __init__(self, file_name: str) -> None:
         self._file_name = file_name

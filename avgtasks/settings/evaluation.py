@@ -1,4 +1,4 @@
-"""How an evaluator is named and read: its command line, and which way its score is better."""
+"""An evaluator's settings: which way its score is better, and its command line."""
 
 import re
 import shlex
@@ -26,11 +26,11 @@ def usual_mode(metric: str) -> Mode | None:
         return None
     if name.endswith("loss"):  # a dice loss is a loss
         return "min"
-    lower = bool(words & _LOWER_IS_BETTER)
-    higher = bool(words & _HIGHER_IS_BETTER)
-    if lower == higher:
+    suggests_min = bool(words & _LOWER_IS_BETTER)
+    suggests_max = bool(words & _HIGHER_IS_BETTER)
+    if suggests_min == suggests_max:
         return None
-    return "min" if lower else "max"
+    return "min" if suggests_min else "max"
 
 
 def required_mode(metric: str | None, mode: Mode | None) -> Mode:
@@ -46,17 +46,20 @@ def required_mode(metric: str | None, mode: Mode | None) -> Mode:
 
 PLACEHOLDER = "{path}"
 USUAL_TIMEOUT_SECONDS = 6 * 3600.0
-_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1", "&>", "2>/dev/null"}
+_SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1", "&>", "2>/dev/null"}
 
 
 def split_command(command: str) -> list[str]:
-    """The program and its arguments, split as a shell would split them."""
+    """Return a command's program and arguments, split as a shell would split them.
+
+    Raise if it needs a real shell, or has no place for the candidate's path.
+    """
     joined = command.replace("\\\n", "")
     try:
         words = shlex.split(joined)
     except ValueError as error:
         raise InputError(f"The command cannot be split: {error}. Check its quotes.") from None
-    unquoted = _OPERATORS.intersection(joined.split())
+    unquoted = _SHELL_OPERATORS.intersection(joined.split())
     if operator := next((word for word in words if word in unquoted), None):
         raise InputError(
             f"The command has {operator}, but it runs without a shell. Put it in a script, or "

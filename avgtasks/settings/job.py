@@ -148,6 +148,7 @@ class Settings:
 
     @property
     def takes_the_newest(self) -> bool:
+        """Whether the rules choose checkpoints by counting back from the newest."""
         rules = self.rules
         is_ranked = rules.metric or rules.rescore
         return bool(rules.last or rules.every or (rules.per_run and not is_ranked))
@@ -160,9 +161,11 @@ class Settings:
 
     @property
     def needs_steps(self) -> bool:
+        """Whether the result depends on the checkpoints' order or on their steps."""
         return self.needs_order or self.rules.steps is not None or bool(self.rules.metric)
 
 
 def check_positive(name: str, value: float | None) -> None:
+    """Raise if a setting is given, and is not a finite number above zero."""
     if value is not None and not 0 < value < math.inf:
         raise InputError(f"{name} is {value}; give a number above 0.")

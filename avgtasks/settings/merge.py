@@ -29,13 +29,13 @@ class Method:
         return self.takes_weights if parameter == "weights" else parameter in self.defaults
 
 
-_DARE = {"scale": 1.0, "density": 0.2, "seed": 0}
+_DARE_DEFAULTS = {"scale": 1.0, "density": 0.2, "seed": 0}
 METHODS = {
     "mean": Method({"scale": 1.0}, needs_base=False),
     "task_arithmetic": Method({"scale": 1.0}, takes_negative_weights=True, sums=True),
     "ties": Method({"scale": 1.0, "density": 0.2}),
-    "dare_linear": Method(_DARE, takes_negative_weights=True, sums=True),
-    "dare_ties": Method(_DARE, sums=True),
+    "dare_linear": Method(_DARE_DEFAULTS, takes_negative_weights=True, sums=True),
+    "dare_ties": Method(_DARE_DEFAULTS, sums=True),
     "slerp": Method({"scale": 0.5}, takes_weights=False, most_inputs=1),
     "model_stock": Method(takes_weights=False, fewest_inputs=2),
 }
@@ -63,10 +63,10 @@ class Layer:
                 object.__setattr__(self, "weights", parse_weights(self.weights))
             except InputError as error:
                 raise InputError(f"In the layer {self.match!r}, {error}") from None
-        _check_numbers(self, _place(self))
+        _check_numbers(self, _where(self))
 
     def describe(self) -> str:
-        """What it sets, as in "weights 1,2 and scale 0.5"."""
+        """Return what it sets, as in "weights 1,2 and scale 0.5"."""
         weights = self.weights
         if isinstance(weights, tuple):
             weights = ",".join(f"{weight:g}" for weight in weights) + " (oldest first)"
@@ -75,15 +75,15 @@ class Layer:
 
 
 def layers_of(given: Iterable[Mapping[str, Any]]) -> tuple[Layer, ...]:
-    """Check layers that are given as a list of dicts."""
+    """Return the layers that a list of dicts describes, or raise if it is malformed."""
     example = '[{"match": "head.*", "scale": 1}]'
     is_list = isinstance(given, list | tuple)
     if not (is_list and all(isinstance(item, Mapping) and "match" in item for item in given)):
         raise InputError(f"layers is {given!r:.80}; give a list such as {example}.")
     known = [each.name for each in fields(Layer)]
-    for key in (key for item in given for key in item if key not in known):
-        hint = suggestion(str(key), known) or f" Its keys are {listing(known)}."
-        raise InputError(f"A layer has no key {key!r}.{hint}")
+    if unknown := [key for item in given for key in item if key not in known]:
+        hint = suggestion(str(unknown[0]), known) or f" Its keys are {listing(known)}."
+        raise InputError(f"A layer has no key {unknown[0]!r}.{hint}")
     return tuple(Layer(**item) for item in given)
 
 
@@ -113,9 +113,9 @@ class Merge:
         for settings in self._all_settings():
             for parameter in ("weights", "scale", "density", "seed"):
                 if getattr(settings, parameter, None) is not None:
-                    self._require_taken(parameter, _place(settings))
+                    self._require_taken(parameter, _where(settings))
         for layer in self.layers:
-            self._check_weights(layer.weights or "uniform", _place(layer))
+            self._check_weights(layer.weights or "uniform", _where(layer))
 
     @classmethod
     def of(
@@ -128,14 +128,20 @@ class Merge:
         *,
         search: str,
     ) -> "Merge":
-        """A user's merge. With no method, `auto` starts from one that takes what is given."""
+        """Return the merge that a user's settings describe.
+
+        If they name no method, an `auto` search starts from one that takes the given parameters.
+        """
         if method is None and search == "auto":
-            has_density = any(each is not None for each in (density, *(x.density for x in layers)))
-            method = "dare_ties" if seed is not None else "ties" if has_density else None
+            densities = [density, *(layer.density for layer in layers)]
+            if seed is not None:
+                method = "dare_ties"
+            elif any(each is not None for each in densities):
+                method = "ties"
         return cls(method or "mean", scale, density, seed, layers)
 
     def value(self, parameter: str, layer: Layer | None = None) -> float | None:
-        """The `scale`, `density` or `seed` in effect; None if the method does not take it."""
+        """Return the `scale`, `density` or `seed` in effect; None if the method lacks it."""
         given = (getattr(settings, parameter, None) for settings in (layer, self))
         default = METHODS[self.method].defaults.get(parameter)
         return next((value for value in given if value is not None), default)
@@ -151,19 +157,19 @@ class Merge:
         return [layer.weights for layer in self.layers if isinstance(layer.weights, tuple)]
 
     def canonical(self) -> "Merge":
-        """One spelling for equal merges: `PLAIN`, or one with every default filled in."""
+        """Return the one form that equal merges share: `PLAIN`, or every default filled in."""
         if self.is_plain:
             return PLAIN
         values: dict[str, Any] = {name: self.value(name) for name in METHODS[self.method].defaults}
         return replace(self, **values)
 
     def with_value(self, parameter: str, value: float) -> "Merge":
-        """The settled merge with another `scale` or `density`."""
+        """Return the canonical merge with another `scale` or `density`."""
         changed: dict[str, Any] = {parameter: value}
         return replace(self, **changed).canonical()
 
     def reordered(self, reorder: Callable[[Weighting], Weighting]) -> "Merge":
-        """The merge with each layer's weights passed through a function."""
+        """Return the merge with each layer's weights passed through a function."""
         layers = [
             replace(layer, weights=reorder(layer.weights)) if layer.weights else layer
             for layer in self.layers
@@ -171,20 +177,21 @@ class Merge:
         return replace(self, layers=tuple(layers))
 
     def describe(self) -> str:
-        """The method and its parameters, as in "ties, scale 1.2, density 0.2"."""
-        values = {name: self.value(name) for name in METHODS[self.method].defaults}
-        parts = [
-            f"{name} {value:{'' if name == 'seed' else 'g'}}" for name, value in values.items()
-        ]
-        return ", ".join([self.method, *parts])
+        """Return the method and its parameters, as in "ties, scale 1.2, density 0.2"."""
+        parts = [self.method]
+        for name in METHODS[self.method].defaults:
+            value = self.value(name)
+            # `g` would round a long seed.
+            parts.append(f"{name} {value}" if name == "seed" else f"{name} {value:g}")
+        return ", ".join(parts)
 
     def check(
         self, *, has_base: bool, weights: Weighting = "uniform", searches: bool = False
     ) -> None:
-        """Raise unless the settings suit a base or its lack, the inputs' weights, and a search."""
+        """Raise if the merge needs a base and has none, or conflicts with the weights or search."""
         if searches and (weighted := [layer for layer in self.layers if layer.weights]):
             raise InputError(
-                f"A search chooses the weights. Remove those{_place(weighted[0])}, or the search."
+                f"A search chooses the weights. Remove those{_where(weighted[0])}, or the search."
             )
         if not has_base:
             remedy = "Give the model that the inputs were fine-tuned from with --base"
@@ -195,7 +202,7 @@ class Merge:
             for settings in self._all_settings():
                 if settings.scale is not None:
                     raise InputError(
-                        f"scale{_place(settings)} has no effect without a base. {remedy} (in a "
+                        f"scale{_where(settings)} has no effect without a base. {remedy} (in a "
                         "recipe, average.base), or leave scale out."
                     )
         if weights != "uniform":
@@ -218,15 +225,16 @@ class Merge:
         for layer in self.layers:
             if isinstance(layer.weights, tuple) and len(layer.weights) != count:
                 raise InputError(
-                    f"There are {len(layer.weights)} weights{_place(layer)} for {count} "
+                    f"There are {len(layer.weights)} weights{_where(layer)} for {count} "
                     "checkpoints. Give one weight for each checkpoint."
                 )
 
     def shares(self, weighting: Weighting, count: int) -> tuple[float, ...]:
-        """Each input's weight, oldest first, as this method uses it.
+        """Return each input's weight, oldest first, as this method uses it.
 
-        Numbers stay as they are. Beyond `mean`, a scheme's add up to `count`, as "uniform" does,
-        so that it shifts weight between the inputs and leaves the size of the update to `scale`.
+        Explicit numbers stay as they are. For every method but `mean`, a scheme such as "linear" is
+        scaled to sum to `count`, as "uniform" does. It then shifts weight between the inputs, and
+        leaves the size of the update to `scale`.
         """
         found = shares(weighting, count)
         if isinstance(weighting, tuple) or self.method == "mean":
@@ -235,46 +243,50 @@ class Merge:
         return tuple(share * count / total for share in found)
 
     def amounts(self, weighting: Weighting, count: int) -> tuple[float, ...]:
-        """The weights as records and reports have them: a mean's add up to 1."""
+        """Return the weights as records and reports show them. A mean's sum to 1."""
         found = self.shares(weighting, count)
         return normalised(found) if self.method == "mean" else found
 
     def _all_settings(self) -> "list[Merge | Layer]":
         return [self, *self.layers]
 
-    def _require_taken(self, parameter: str, place: str) -> None:
+    def _require_taken(self, parameter: str, where: str) -> None:
+        """Raise if the method would ignore a parameter that was given."""
         if not METHODS[self.method].takes(parameter):
             others = [name for name, method in METHODS.items() if method.takes(parameter)]
             raise InputError(
-                f"The method {self.method} ignores {parameter}{place}. Leave it out, or use one "
+                f"The method {self.method} ignores {parameter}{where}. Leave it out, or use one "
                 f"of {listing(others)}."
             )
 
-    def _check_weights(self, weights: Weighting, place: str) -> None:
+    def _check_weights(self, weights: Weighting, where: str) -> None:
         is_negative = isinstance(weights, tuple) and any(weight < 0 for weight in weights)
         if is_negative and not METHODS[self.method].takes_negative_weights:
             others = [name for name, method in METHODS.items() if method.takes_negative_weights]
             raise InputError(
-                f"The method {self.method} takes no negative weights{place}. To subtract a "
+                f"The method {self.method} takes no negative weights{where}. To subtract a "
                 f"fine-tune, use one of {listing(others)}, with a base."
             )
 
 
-def _place(settings: Layer | Merge) -> str:
-    """Where a parameter was given, for a message."""
+def _where(settings: Layer | Merge) -> str:
+    """Return the words of a message that say in which layer a parameter was given, if any."""
     return f" in the layer {settings.match!r}" if isinstance(settings, Layer) else ""
 
 
-def _check_numbers(settings: Layer | Merge, place: str) -> None:
+def _check_numbers(settings: Layer | Merge, where: str) -> None:
     """Check `scale` and `density`, and make them floats, so that 1 and 1.0 are one setting."""
     wanted = {"scale": "a finite number", "density": "the share to keep, above 0 and at most 1"}
     for parameter, remedy in wanted.items():
         if (value := getattr(settings, parameter)) is None:
             continue
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not (is_number and math.isfinite(value) and (parameter == "scale" or 0 < value <= 1)):
-            raise InputError(f"{parameter}{place} is {value!r}; use {remedy}.")
+        is_finite = is_number and math.isfinite(value)
+        is_in_range = is_finite and (parameter == "scale" or 0 < value <= 1)
+        if not is_in_range:
+            raise InputError(f"{parameter}{where} is {value!r}; use {remedy}.")
         object.__setattr__(settings, parameter, float(value))
 
 
+# The weighted mean of the inputs.
 PLAIN = Merge()

@@ -11,6 +11,7 @@ from avgtasks.errors import InputError, listing
 Dtype = Literal["same", "float32", "float16", "bfloat16"]
 Integers = Literal["newest", "floor"]
 Keys = Literal["strict", "common"]
+# A scheme such as "linear" or "ema:0.9", or a number for each input.
 Weighting = str | tuple[float, ...]
 T = TypeVar("T")
 
@@ -82,8 +83,10 @@ def parse_weights(spec: str | Sequence[float]) -> Weighting:
         spec = spec.strip().lower()
         if spec in ("uniform", "linear", "sqrt"):
             return spec
-        if spec.startswith("ema:") and 0 < _number(spec[4:]) <= 1:
-            return f"ema:{float(spec[4:])}"
+        if spec.startswith("ema:"):
+            decay = _number(spec.removeprefix("ema:"))
+            if 0 < decay <= 1:
+                return f"ema:{decay}"
     numbers = tuple(map(_number, spec.split(",") if isinstance(spec, str) else spec))
     if not (all(map(math.isfinite, numbers)) and any(numbers)):
         raise InputError(
@@ -94,7 +97,7 @@ def parse_weights(spec: str | Sequence[float]) -> Weighting:
 
 
 def _number(value: str | float) -> float:
-    """The value as a float, or NaN, which fails every check of a range."""
+    """Return a value as a float, or else NaN, which fails every check of a range."""
     try:
         return float(value)
     except (TypeError, ValueError):
@@ -102,7 +105,7 @@ def _number(value: str | float) -> float:
 
 
 def shares(weighting: Weighting, count: int) -> tuple[float, ...]:
-    """Each input's weight, oldest first, before normalising."""
+    """Return each input's weight, oldest first, before normalising."""
     if isinstance(weighting, tuple):
         if len(weighting) != count:
             raise InputError(
@@ -117,11 +120,12 @@ def shares(weighting: Weighting, count: int) -> tuple[float, ...]:
         return tuple(map(float, ranks))
     if weighting == "sqrt":
         return tuple(math.sqrt(i / count) - math.sqrt((i - 1) / count) for i in ranks)
-    return tuple(float(weighting.removeprefix("ema:")) ** (count - i) for i in ranks)
+    decay = float(weighting.removeprefix("ema:"))
+    return tuple(decay ** (count - i) for i in ranks)
 
 
 def normalised(weights: Sequence[float]) -> tuple[float, ...]:
-    """The weights, scaled to sum to 1."""
+    """Return the weights scaled to sum to 1."""
     largest = max(weights)  # dividing by it first keeps the sum finite
     total = math.fsum(weight / largest for weight in weights)
     return tuple(weight / largest / total for weight in weights)

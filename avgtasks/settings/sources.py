@@ -36,7 +36,7 @@ class SourceSettings:
 
 
 def names_in(path: str) -> list[str]:
-    """The placeholders in a path, such as `params.output_dir`. Raises for an unknown one."""
+    """Return a path's placeholders, such as `params.output_dir`. Raise for an unknown one."""
     if "\0" in path:
         raise InputError("a path cannot hold a NUL character; remove it.")
     names = [match["name"] for match in _BRACES.finditer(path) if match["name"] is not None]
@@ -51,12 +51,14 @@ def names_in(path: str) -> list[str]:
 
 
 def filled(path: str, value_of: Callable[[str], str]) -> str:
-    """The path with each placeholder's value in its place."""
-    return _BRACES.sub(
-        lambda match: value_of(match["name"]) if match["name"] else match[0][0], path
-    )
+    """Return a path with its placeholders replaced by their values, and doubled braces undone."""
+
+    def replacement(match: re.Match[str]) -> str:
+        return value_of(match["name"]) if match["name"] else match[0][0]
+
+    return _BRACES.sub(replacement, path)
 
 
 def escaped(text: str) -> str:
-    """The text as a path that has no placeholders."""
+    """Return text with its braces doubled, so that none of it is taken for a placeholder."""
     return text.replace("{", "{{").replace("}", "}}")

@@ -19,16 +19,16 @@ def test_records_arrive_whole_but_only_from_the_same_version(team):
         stages, mailbox = Stages(session, recipe), Mailbox(session, recipe.registry, model_id)
         built = stages.build(selection := stages.discover())
         version = built.result.registered(stages.register(built.result, built.scores))
-        for order in (JobRequest(selection, force=True), JobRequest(version)):
-            mailbox.write_order(order)
-            assert mailbox.read_order().force == order.force
-        assert mailbox.read_order().subject.selection == version.selection
-        mailbox.write_order(JobRequest(selection))
-        assert mailbox.read_order() == JobRequest(selection)
+        for request in (JobRequest(selection, force=True), JobRequest(version)):
+            mailbox.write_request(request)
+            assert mailbox.read_request().force == request.force
+        assert mailbox.read_request().subject.selection == version.selection
+        mailbox.write_request(JobRequest(selection))
+        assert mailbox.read_request() == JobRequest(selection)
         mailbox.write_reply(built)
         assert mailbox.read_reply() == built
 
         file = Path(team.client.get_logged_model(model_id).artifact_location, "Order.json")
         file.write_text(json.dumps({"selection": None, "average": None}))
         with pytest.raises(InputError, match="the other has 0.1.0"):
-            mailbox.read_order()
+            mailbox.read_request()
