@@ -1,4 +1,8 @@
-"""From ordered series to the chosen checkpoints, with the evidence: for folders and for runs."""
+"""Choosing among listed checkpoints, for folders and for runs alike.
+
+A lister calls `resolve_ambiguities` on each series. `choose` then applies the rules of `select`
+with a `Selector`, and checks the order of what was chosen.
+"""
 
 import dataclasses
 import re
@@ -24,12 +28,12 @@ from avgtasks.settings.options import Weighting, parse_steps
 
 @dataclass(frozen=True)
 class SelectionRequest:
-    """What is asked of the checkpoints."""
+    """The settings to choose by, and how strict to be about an ambiguous layout."""
 
     settings: Settings
     # The merge's base, which may lie among the checkpoints.
     base: Checkpoint | None = None
-    # Whether two series in one place are refused even where every checkpoint is wanted.
+    # Whether to refuse two series in one place, even if every checkpoint is wanted.
     one_series: bool = False
     # What a user can do about an ambiguity, besides setting `step_format`.
     remedy: str = "Name only the files that you mean"
@@ -37,7 +41,7 @@ class SelectionRequest:
 
 @dataclass
 class Choice:
-    """The chosen checkpoints, oldest first, and an account of all the others."""
+    """The chosen checkpoints, oldest first, and why each of the others is left out."""
 
     refs: list[Ref] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -48,7 +52,10 @@ class Choice:
 
 
 def resolve_ambiguities(series: Series, request: SelectionRequest) -> None:
-    """Refuse the doubts that the request depends on, and leave out what has no place for it."""
+    """Raise for each ambiguity that the request depends on, and add notices for the others.
+
+    If the request goes by steps, checkpoints without one are left out of the series.
+    """
     if request.base:
         set_aside_base(series, request.base)
     for doubt in series.doubts:
@@ -58,12 +65,12 @@ def resolve_ambiguities(series: Series, request: SelectionRequest) -> None:
             series.notices.append(doubt.problem)
         elif doubt.mixes_series:
             series.notices.append(f"{doubt.problem} They are averaged together.")
-    if not series.placed() and (
-        request.settings.needs_order or request.settings.rules.steps is not None
-    ):
-        _place_without_names(series, request)
-    by_step = request.settings.takes_the_newest or request.settings.rules.steps is not None
-    if by_step and series.placed() and (unplaced := series.unplaced()):
+    settings = request.settings
+    has_step_range = settings.rules.steps is not None
+    if not series.placed() and (settings.needs_order or has_step_range):
+        _order_without_steps_in_names(series, request)
+    goes_by_step = settings.takes_the_newest or has_step_range
+    if goes_by_step and series.placed() and (unplaced := series.unplaced()):
         for reason, odd in _by_oddity(unplaced).items():
             series.skip(odd, reason or "it has no step among the others")
             why = f"as {reason}" if reason else "having no step"
@@ -83,6 +90,7 @@ def _by_oddity(some: Sequence[Listed]) -> dict[str | None, list[Listed]]:
 
 
 def _matters(doubt: Ambiguity, request: SelectionRequest) -> bool:
+    """Whether the result would depend on how an ambiguity is read."""
     if doubt.about is About.RUNS:
         return request.settings.needs_order
     if doubt.about is About.JOINED:
@@ -92,22 +100,22 @@ def _matters(doubt: Ambiguity, request: SelectionRequest) -> bool:
     return doubt.about is About.LEVEL or request.settings.needs_steps
 
 
-def _place_without_names(series: Series, request: SelectionRequest) -> None:
-    """Take the order from the user, or else from the headers; refuse if neither gives one."""
+def _order_without_steps_in_names(series: Series, request: SelectionRequest) -> None:
+    """Take the order from the user, or else from the headers. Raise if neither gives one."""
     paths = [listed.path for listed in series.listed]
-    given = all(listed.named for listed in series.listed)
+    are_named = all(listed.named for listed in series.listed)
     if len(paths) < 2 or series.basis:
         return
-    if given and not may_be_from_a_shell(paths):
+    if are_named and not may_be_from_a_shell(paths):
         series.basis, series.settled = "the inputs as they were given", True
         return
     ordering.place_by_headers(series)
     count = request.settings.rules.last or request.settings.rules.per_run or 0
     takes_all = count >= len(paths) and set(request.settings.weightings) == {"uniform"}
     if series.placed():
-        if given and paths != [listed.path for listed in series.listed]:
+        if are_named and paths != [listed.path for listed in series.listed]:
             series.notices.append(f"The inputs are in the order of {series.basis}, not as given.")
-    elif given and not _has_ten_before_nine(paths):
+    elif are_named and not _has_ten_before_nine(paths):
         series.basis = "the inputs as they were given"
         series.notices.append("Nothing shows these inputs' order, so the last given is the newest.")
     elif request.settings.needs_order and not takes_all:
@@ -120,7 +128,7 @@ def _place_without_names(series: Series, request: SelectionRequest) -> None:
 
 
 def _has_ten_before_nine(paths: Sequence[str]) -> bool:
-    """Whether names that are alike have their numbers in an order that only a shell would give."""
+    """Whether similar names are out of numeric order, as a shell's glob leaves them."""
     are_alike = len({re.sub(r"\d+", "0", path) for path in paths}) == 1
     return are_alike and list(paths) != sorted(paths, key=natural_order)
 
@@ -131,13 +139,13 @@ def choose(
     request: SelectionRequest,
     running: Collection[str],
 ) -> Choice:
-    """Apply a request to series that are settled, and check their order.
+    """Choose from series whose ambiguities are resolved, and check their order.
 
     `running` has the ids of the runs whose newest files may be incomplete.
     """
     settings = request.settings
     listed_of = {ref: listed for listed, ref in refs.items()}
-    screen = FileScreen(
+    file_filter = FileScreen(
         listed_of,
         settings.options.section,
         running=running,
@@ -146,22 +154,22 @@ def choose(
         by_age=settings.takes_the_newest,
         base=request.base,
     )
-    chooser = Selector(settings.rules, settings.rules.direction, screen)
-    runs = [chooser.in_range([refs[listed] for listed in series.listed]) for series in all_series]
+    selector = Selector(settings.rules, settings.rules.direction, file_filter)
+    runs = [selector.in_range([refs[listed] for listed in series.listed]) for series in all_series]
     if settings.rules.rescore:
-        chosen = chooser.take([ref for run in runs for ref in run], None, ranked=False)
+        chosen = selector.take([ref for run in runs for ref in run], None, ranked=False)
     else:
-        chosen = chooser.choose(runs)
+        chosen = selector.choose(runs)
 
-    choice = Choice(chosen, unfinished=screen.unfinished)
+    choice = Choice(chosen, unfinished=file_filter.unfinished)
     used = {listed_of[ref] for ref in chosen}
     for series, run in zip(all_series, runs, strict=True):
         choice.skipped += series.skipped
         choice.notices += series.notices
         if own := [listed for listed in series.listed if listed in used]:
             _check_order(series, [listed_of[ref] for ref in run], own, request, choice)
-    choice.notices += screen.notices
-    choice.skipped += chooser.skipped
+    choice.notices += file_filter.notices
+    choice.skipped += selector.skipped
     choice.skipped += [other for series in all_series for other in series.other_files]
     choice.evidence = list(dict.fromkeys(choice.evidence))
     return choice
@@ -174,7 +182,7 @@ def _check_order(
     request: SelectionRequest,
     choice: Choice,
 ) -> None:
-    """Add the evidence for a series' order, and refuse what the witnesses contradict."""
+    """Add the evidence for a series' order. Raise if headers or save times contradict it."""
     if series.basis is None:
         choice.evidence.append("Nothing gives an order, and the choice needs none.")
         return
@@ -188,12 +196,12 @@ def _check_order(
         ordered = [listed for listed in ordered if listed in used]
     if len(ordered) < 2:
         return
-    testimony = ordering.check_order(ordered, chosen)
-    choice.evidence += testimony.evidence
-    if not (problem := testimony.objection or testimony.remark):
+    check = ordering.check_order(ordered, chosen)
+    choice.evidence += check.evidence
+    if not (problem := check.objection or check.remark):
         return
     choice.evidence.append(problem)
-    if request.settings.needs_order and testimony.objection and not series.settled:
+    if request.settings.needs_order and check.objection and not series.settled:
         spots = [listed.spot for listed in series.listed if listed.spot]
         formats = [format_for(spots, [listed.path for listed in series.listed])] if spots else []
         raise Ambiguity(About.STEPS, problem, ambiguity.offers(formats)).refusal(request.remedy)
@@ -202,33 +210,38 @@ def _check_order(
 
 
 class CheckpointFilter(Protocol):
+    """The part of choosing that has to read files, such as finding copies."""
+
     def prepare(self, refs: Sequence[Ref]) -> None:
-        """Get ready to be asked about these."""
+        """Open these checkpoints ahead of the questions about them."""
 
     def objection(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
-        """Why a checkpoint cannot join those already taken, or None."""
+        """Return why a checkpoint cannot join those already taken, or None if it can."""
 
 
 def best_first(refs: Sequence[Ref], mode: Mode) -> list[Ref]:
-    """Those that have a score, best first. Of two equal ones, the newer comes first."""
+    """Return the checkpoints that have a score, best first. The newer wins a tie."""
     sign = 1 if mode == "min" else -1
     scored = [ref for ref in reversed(refs) if ref.metric is not None]
     return sorted(scored, key=lambda ref: sign * (ref.metric or 0))
 
 
 def weighted(refs: Sequence[Ref], weighting: Weighting, merge: Merge = PLAIN) -> list[Ref]:
-    """The checkpoints with their weights in a mean, or in another merge."""
+    """Return the checkpoints with their weights in a mean, or in another merge."""
     weights = merge.amounts(weighting, len(refs))
     return [dataclasses.replace(r, weight=w) for r, w in zip(refs, weights, strict=True)]
 
 
 class Selector:
-    """Narrows the checkpoints of each run, oldest first, and notes why each other one is out."""
+    """The rules of `select`, applied to each run's checkpoints, which come oldest first.
+
+    It reads no files itself. `skipped` collects why each checkpoint is left out.
+    """
 
     def __init__(
-        self, rules: Rules, mode: Mode | None, screen: CheckpointFilter | None = None
+        self, rules: Rules, mode: Mode | None, file_filter: CheckpointFilter | None = None
     ) -> None:
-        self._rules, self._mode, self._screen = rules, mode, screen
+        self._rules, self._mode, self._filter = rules, mode, file_filter
         self.skipped: list[Skipped] = []
 
     def in_range(self, run: Sequence[Ref]) -> list[Ref]:
@@ -256,24 +269,30 @@ class Selector:
         pool = [ref for run in runs for ref in run]
         return self.take(pool, rules.best or rules.last, bool(rules.best))
 
-    def take(self, refs: Sequence[Ref], count: int | None, ranked: bool, of: str = "") -> list[Ref]:
-        """The best or the last `count` that the screen lets through, oldest first."""
+    def take(
+        self, refs: Sequence[Ref], count: int | None, ranked: bool, scope: str = ""
+    ) -> list[Ref]:
+        """Return the best or the last `count` that pass the filter, oldest first.
+
+        `scope` ends the reason that the others get, as in "not among the last 3 of its run".
+        """
         order = best_first(refs, self._mode) if ranked and self._mode else list(reversed(refs))
         self._keep(refs, order, "it has no score")
         if count is None:  # of two copies, the one with a step has the right place
             order.sort(key=lambda ref: ref.step is None)
-        if self._screen:
-            self._screen.prepare(order[:count])
+        if self._filter:
+            self._filter.prepare(order[:count])
         taken: list[Ref] = []
         for ref in order:
             reason = None
             if len(taken) == count:
-                reason = f"not among the {'best' if ranked else 'last'} {count}{of}"
-                # Where the cut falls within one step, a copy is harmless and a rival is not.
-                if self._screen and not ranked and ref.shares_step_with(taken[-1]):
-                    reason = self._screen.objection(ref, taken) or reason
-            elif self._screen:
-                reason = self._screen.objection(ref, taken)
+                reason = f"not among the {'best' if ranked else 'last'} {count}{scope}"
+                # If the cut falls between two files of one step, the filter raises unless they
+                # hold the same weights.
+                if self._filter and not ranked and ref.shares_step_with(taken[-1]):
+                    reason = self._filter.objection(ref, taken) or reason
+            elif self._filter:
+                reason = self._filter.objection(ref, taken)
             if reason:
                 self.skipped.append(Skipped(ref.uri, reason))
             else:
@@ -282,6 +301,7 @@ class Selector:
         return [ref for ref in refs if ref in chosen]
 
     def _keep(self, refs: Sequence[Ref], kept: Sequence[Ref], reason: str) -> list[Ref]:
+        """Return `kept` in the order of `refs`, and note the reason for the rest."""
         wanted = set(kept)
         self.skipped += [Skipped(ref.uri, reason) for ref in refs if ref not in wanted]
         return [ref for ref in refs if ref in wanted]

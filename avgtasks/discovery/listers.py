@@ -43,12 +43,13 @@ class Listing:
     runs: list[ConsideredRun] = field(default_factory=list)
     ignored_runs: list[ConsideredRun] = field(default_factory=list)
 
-    # The rest says what to do if there are too few. Unless the settings ask for more, it takes:
+    # The remaining fields serve the message for too few checkpoints.
+    # How many are needed, unless the settings ask for more.
     fewest: int = 1
-    # The runs that are going, and the URIs of the saves that are.
+    # The ids of the runs that are still going, and the URIs of the saves that are being written.
     running: set[str] = field(default_factory=set)
     unfinished: list[str] = field(default_factory=list)
-    # Why each path that leads nowhere does so.
+    # A sentence for each path that does not exist or matches nothing.
     missing: list[str] = field(default_factory=list)
     # Why the logged scores of a run cannot be used.
     score_errors: list[InputError] = field(default_factory=list)
@@ -59,7 +60,7 @@ class Listing:
 
     @classmethod
     def for_recipe(cls, request: SelectionRequest, source: SourceSettings) -> "Listing":
-        """Return an empty listing for a run that nobody watches, and which is therefore strict."""
+        """Return an empty listing for a recipe, which runs unattended and so is stricter."""
         remedy = "Choose one series with source.pattern"
         if source.paths:
             remedy += " (or set source.resumed, if one folder resumes another)"
@@ -72,6 +73,8 @@ class Listing:
 
 
 class Lister(Protocol):
+    """A kind of source: paths, state dicts, training runs or registered versions."""
+
     def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
         """List a source, and raise if it can be read in two ways that the request depends on."""
 
@@ -109,18 +112,18 @@ class PathLister:
             self._put_in_order(series, checkpoints, result)
         self.found = result.typed
 
-        stretches = [
+        segments = [
             resuming.Segment(folder_of(series.listed[0]), series.listed)
             for series in result.series
             if series.listed
         ]
-        if source.resumed and stretches:
-            result.series = [resuming.join(result.series, stretches)]
+        if source.resumed and segments:
+            result.series = [resuming.join(result.series, segments)]
         for series in result.series:
             trainings = trainings_by_name(series, each_folder_apart or bool(source.step_format))
             if source.resumed:
-                trainings = dict.fromkeys(series.listed, stretches[0].name) if stretches else {}
-            is_mixed = len(stretches) > 1 or len(by_folder(series.listed)) > 1
+                trainings = dict.fromkeys(series.listed, segments[0].name) if segments else {}
+            is_mixed = len(segments) > 1 or len(by_folder(series.listed)) > 1
             result.refs |= _refs_of(series.listed, trainings, by_path=is_mixed)
         if self.of_recipe:
             places = listing(map(globs.plain, paths.places_of(source, {})), 3)
@@ -160,14 +163,14 @@ class PathLister:
         if request.settings.has_numbers:
             series.notices += _weight_order_notices(typed, by_name, series.listed)
         resolve_ambiguities(
-            series, request if self.of_recipe else _without_idle_last(series, request)
+            series, request if self.of_recipe else _without_redundant_last(series, request)
         )
 
 
 def _weight_order_notices(
     typed: Sequence[Listed], by_name: Sequence[Listed], by_age: Sequence[Listed]
 ) -> list[str]:
-    """Return which order numbers follow, if a folder or a glob could be read in two."""
+    """Return a notice that says which order numeric weights follow, if two are plausible."""
     found = [listed for listed in typed if not listed.named]
     kept = set(found)
     if found != [listed for listed in by_age if listed in kept]:
@@ -177,7 +180,7 @@ def _weight_order_notices(
     return []
 
 
-def _without_idle_last(series: Series, request: SelectionRequest) -> SelectionRequest:
+def _without_redundant_last(series: Series, request: SelectionRequest) -> SelectionRequest:
     """Drop `last` if it takes every checkpoint, as the last three of three seeds does.
 
     Which of them is the newest then makes no difference.

@@ -1,4 +1,8 @@
-"""The checkpoints that one run has indexed, kept open from one stage to the next."""
+"""The checkpoints that one job has indexed, and how it tells that their files are unchanged.
+
+A stamp is the version of a checkpoint's files as this machine sees them. A signature does the same
+job for files on disk, but is equal on every machine that mounts the disk.
+"""
 
 import hashlib
 import os
@@ -19,9 +23,15 @@ from avgtasks.storage.disk import FileSource
 from avgtasks.storage.scratch import entries_folder
 from avgtasks.storage.source import Folder, Source
 
+# A file up to this size, such as a config or an index, is hashed whole.
+_SMALL_BYTES = 2**20
+# Of a larger file without checksums, this many evenly spread pieces are hashed.
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_ZIP_MAGIC = b"PK\3\4"
+
 
 class OpenCheckpoints:
-    """The checkpoints that one job has indexed.
+    """The checkpoints that one job has indexed, kept open from one stage to the next.
 
     `open_uri` finds a URI's files, and `discard` drops the downloads of a file or a folder.
     """
@@ -50,7 +60,9 @@ class OpenCheckpoints:
     def add(self, item: object, name: str = "") -> Checkpoint:
         """Open a path, a URI or a state dict as one checkpoint. `name` is for a state dict."""
         if isinstance(item, str | os.PathLike):
-            known = self._by_uri.get(uri := os.fspath(item))
+            uri = os.fspath(item)
+            known = self._by_uri.get(uri)
+            # A state dict that was added earlier is found by its name, and has no files to open.
             checkpoint = known if known and not known.sources else self.open(uri)
         elif isinstance(item, Mapping):
             checkpoint = as_checkpoint(item, name)
@@ -75,7 +87,7 @@ class OpenCheckpoints:
         return not any(source.spoiled for source in checkpoint.sources)
 
     def chosen(self, ref: Ref) -> Checkpoint:
-        """The checkpoint as it was when it was chosen."""
+        """Return a ref's checkpoint. Raise if its files have changed since it was chosen."""
         checkpoint = self._by_uri[ref.uri] if self.is_open(ref) else self.open(ref.uri)
         if ref.stamp and not self.is_open(ref):
             if ref.signature and ref.signature == signature_of(checkpoint):
@@ -85,6 +97,7 @@ class OpenCheckpoints:
         return checkpoint
 
     def all_chosen(self, refs: Sequence[Ref]) -> list[Checkpoint]:
+        """Return the checkpoints of several refs, opening them in parallel if need be."""
         if all(map(self.is_open, refs)):
             return [self._by_uri[ref.uri] for ref in refs]
         with ThreadPoolExecutor(OPENING_THREADS) as pool:
@@ -94,33 +107,33 @@ class OpenCheckpoints:
         self._by_uri.clear()
 
 
-# Configs and indexes are smaller than this.
-_SMALL_BYTES = 2**20
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
-
-
 def stamp_of(checkpoint: Checkpoint) -> str | None:
     """Return what changes when a checkpoint's files do. A state dict has no files."""
     return checkpoint.stamp if checkpoint.sources else None
 
 
 def signature_of(checkpoint: Checkpoint) -> str | None:
-    """A hash that two checkpoints share only if they are the same. None unless it is on disk."""
+    """Return a hash that only copies of one checkpoint share, or None if there is none.
+
+    Only a checkpoint on disk has one.
+    """
     files = [source for source in checkpoint.sources if isinstance(source, FileSource)]
     if len(files) < len(checkpoint.sources):
         return None
     described = [sorted(checkpoint.parts), *map(_describe, files)]
     signature = hashlib.sha256(repr(described).encode()).hexdigest()
-    return None if _was_touched(checkpoint, signature) else signature
+    return None if _changed_in_place(checkpoint, signature) else signature
 
 
 def _describe(file: FileSource) -> object:
+    """Return what identifies a file's contents, without reading all of a large one."""
     if file.size <= _SMALL_BYTES:
         return hashlib.sha256(file.read(0, file.size)).hexdigest()
-    if file.read(0, 4) == b"PK\3\4" and (archive := ZipReader(file)).has_crcs:
+    is_zip = file.read(0, len(_ZIP_MAGIC)) == _ZIP_MAGIC
+    if is_zip and (archive := ZipReader(file)).has_crcs:
         return int(file.saved_at or 0), archive.directory()
-    # Nothing in the file vouches for its bytes, so only the change time, which no one can set,
-    # shows an overwrite. The samples tell apart two files that were written at one moment.
+    # The file has no checksums, so only its change time, which no one can set, shows an
+    # overwrite. The samples tell apart two files that were written at one moment.
     status = os.stat(file.path)
     file.check_unchanged()
     starts = [(file.size - _SAMPLE_BYTES) * at // (_SAMPLES - 1) for at in range(_SAMPLES)]
@@ -128,13 +141,16 @@ def _describe(file: FileSource) -> object:
     return file.size, status.st_mtime_ns, status.st_ctime_ns, samples.hexdigest()
 
 
-def _was_touched(checkpoint: Checkpoint, signature: str) -> bool:
-    """Whether this machine has seen it change in place, though its checksums say otherwise."""
+def _changed_in_place(checkpoint: Checkpoint, signature: str) -> bool:
+    """Whether this machine has seen the checkpoint with this signature and another stamp.
+
+    The first stamp that is seen is recorded in the cache folder.
+    """
     key = hashlib.sha256(repr((checkpoint.name, signature)).encode()).hexdigest()
-    memo = entries_folder() / f"{key}.stamp"
+    stamp_file = entries_folder() / f"{key}.stamp"
     with suppress(OSError):
-        return memo.read_text() != checkpoint.stamp
+        return stamp_file.read_text() != checkpoint.stamp
     with suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(checkpoint.stamp or "")
+        stamp_file.parent.mkdir(parents=True, exist_ok=True)
+        stamp_file.write_text(checkpoint.stamp or "")
     return False

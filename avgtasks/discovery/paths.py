@@ -149,7 +149,7 @@ def _own_folders(found: FoundCheckpoints) -> dict[Node, Node]:
 
 
 def _take_folders_like_the_rest(found: FoundCheckpoints) -> None:
-    """Where one of a series of folders holds only its weights so far, take that folder too."""
+    """Take a folder that holds only its weights so far as a whole, if its siblings are."""
     shapes = {parse(node.name).shape for node in found.checkpoints if node.folder}
     for at, node in enumerate(found.checkpoints):
         home = found.homes.get(node)
@@ -211,6 +211,7 @@ def _one_spelling(place: str) -> str:
 
 
 def missing_path_error(problem: str, source: SourceSettings) -> InputError:
+    """Return the error for a path of `source.paths` that leads nowhere."""
     remedy = "Check source.paths, and that this machine has that disk or bucket"
     if source.relative_to:
         remedy += f". A relative path starts at {source.relative_to}; see source.relative_to"

@@ -1,4 +1,4 @@
-"""A job that was resumed: joining its stretches into one series, or noticing that it may be one."""
+"""A training that was resumed: joining its segments into one series, or noticing an overlap."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from avgtasks.errors import InputError, listing
 
 @dataclass
 class Segment:
-    """The checkpoints of one run or one folder, and what to call that in a message."""
+    """The checkpoints of one run or one folder of a training, and what messages call them."""
 
     name: str
     listed: list[Listed]
@@ -23,11 +23,15 @@ class Segment:
 
 
 def replaced_by(name: str) -> str:
+    """Return the reason for leaving out a checkpoint that a later segment has replaced."""
     return f"{name} resumed the training before it, and replaces it"
 
 
-def join(all_series: Sequence[Series], stretches: Sequence[Segment]) -> Series:
-    """One series of the stretches, oldest first. Each replaces the earlier from its first step."""
+def join(all_series: Sequence[Series], segments: Sequence[Segment]) -> Series:
+    """Join segments, given oldest first, into one series.
+
+    Each segment replaces the checkpoints of the earlier ones from its own first step on.
+    """
     joined = Series(settled=all(series.settled for series in all_series))
     for series in all_series:
         for doubt in series.doubts:
@@ -36,27 +40,27 @@ def join(all_series: Sequence[Series], stretches: Sequence[Segment]) -> Series:
         joined.skipped += series.skipped
         joined.other_files += series.other_files
         joined.notices += series.notices
-    stretches = [stretch for stretch in stretches if stretch.listed]
-    for stretch in stretches:
-        if not stretch.steps and len(stretches) > 1:
+    segments = [segment for segment in segments if segment.listed]
+    for segment in segments:
+        if not segment.steps and len(segments) > 1:
             raise InputError(
-                f"source.resumed needs steps, and the checkpoints of {stretch.name} show none, as "
-                f"in {stretch.listed[0].uri}. Set source.step_format, or remove resumed."
+                f"source.resumed needs steps, and the checkpoints of {segment.name} show none, as "
+                f"in {segment.listed[0].uri}. Set source.step_format, or remove resumed."
             )
-        start = min(stretch.steps, default=math.inf)
-        behind = [listed for listed in joined.listed if (listed.step or 0) >= start]
-        joined.skip(behind, replaced_by(stretch.name))
-        joined.listed += stretch.listed
-        if stretch.steps:
+        start = min(segment.steps, default=math.inf)
+        replaced = [listed for listed in joined.listed if (listed.step or 0) >= start]
+        joined.skip(replaced, replaced_by(segment.name))
+        joined.listed += segment.listed
+        if segment.steps:
             joined.skip(joined.unplaced(), "it has no step")
     bases = dict.fromkeys(series.basis for series in all_series if series.listed and series.basis)
     joined.basis = " and ".join(bases) or None
     return joined
 
 
-def overlaps(stretches: Sequence[Segment]) -> list[str]:
-    """The notice, if needed, that some steps count twice."""
-    steps = {s.name: s.steps for s in stretches if s.steps}
+def overlaps(segments: Sequence[Segment]) -> list[str]:
+    """Return a notice if two segments cover the same steps, which would then count twice."""
+    steps = {segment.name: segment.steps for segment in segments if segment.steps}
     by_start = sorted(steps.items(), key=lambda named: min(named[1]))
     for (one, before), (other, after) in itertools.pairwise(by_start):
         low, high = max(min(before), min(after)), min(max(before), max(after))

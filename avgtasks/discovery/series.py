@@ -19,7 +19,7 @@ OPENING_THREADS = 4
 
 @dataclass(eq=False)
 class Listed:
-    """A checkpoint that a listing shows. It is opened only when something needs its header."""
+    """A checkpoint that was found. It is opened only when something needs its header."""
 
     uri: str
     path: str
@@ -31,7 +31,7 @@ class Listed:
     named: bool = False
     # Its position among the inputs as they are typed. Those found in one folder share one.
     typed_at: int = 0
-    # What it sorts by, if anything: its step, or such as its epoch and then its batch.
+    # Its sort key, such as (step,) or (epoch, batch). None if its position is unknown.
     place: tuple[float, ...] | None = None
     # Where its path has that number.
     spot: Spot | None = None
@@ -39,10 +39,10 @@ class Listed:
     oddity: str | None = None
     # Whether a trainer may be writing it in place, which only its own files can show.
     watched: bool = False
-    # If so, the checkpoint before it, which shows where a complete one has values.
+    # If so, the checkpoint before it. Zeros where that one has values show an unfinished write.
     follows: "Listed | None" = None
     _checkpoint: Checkpoint | None = None
-    # Kept, so that a later look does not quietly take the new version.
+    # The error is kept, so that opening it again does not quietly take the new version.
     _change: ChangedError | None = None
 
     @property
@@ -51,6 +51,7 @@ class Listed:
         return self.node.folder if self.node else None
 
     def open(self) -> Checkpoint:
+        """Return the checkpoint, which is indexed on the first call."""
         if self._change:
             raise self._change
         try:
@@ -61,17 +62,18 @@ class Listed:
         return self._checkpoint
 
     def header(self) -> Checkpoint | None:
-        """The opened checkpoint, or None if it is at fault; that is reported if it is chosen."""
+        """Return the opened checkpoint, or None if it has a fault. That is raised if chosen."""
         try:
             return self.open()
         except (InputError, ChangedError):
             return None
 
     def counters(self) -> dict[str, int]:
+        """Return the counters that the trainer saved in it, such as `epoch`."""
         return header.counters if (header := self.header()) else {}
 
     def is_average(self) -> bool:
-        """Whether it has the mark that avgtasks puts on its outputs."""
+        """Whether it has the marker that avgtasks puts on its outputs."""
         return bool((header := self.header()) and header.is_average)
 
     def is_other_data(self) -> bool:
@@ -81,13 +83,13 @@ class Listed:
         return not may_hold_weights(self.node)
 
     def known_time(self) -> float | None:
-        """When it was saved, if that is known without a request."""
+        """Return when it was saved, if that is known without a request."""
         if self._checkpoint:
             return self._checkpoint.saved_at
         return self.node.local_time() if self.node else None
 
     def saved_at(self) -> float | None:
-        """When its first weights were written. In a remote store, that takes a request."""
+        """Return when its first weights were written. In a remote store, that is a request."""
         first = next(self.node.leaves(), None) if self.node else None
         if first is None or first.is_local:
             return first.local_time() if first else None
@@ -101,7 +103,7 @@ class Listed:
         self.step, self.place = step, None if step is None else (step,)
 
     def label(self) -> str:
-        """A short name for reports: the last part of the path that has a number."""
+        """Return a short name for reports: the last part of the path that has a number."""
         parts = [filenames.stem(part) for part in (self.path or self.uri).split("/")]
         if numbered := [part for part in parts if parse(part).numbers]:
             return numbered[-1]
@@ -110,7 +112,7 @@ class Listed:
 
 @dataclass(kw_only=True, eq=False)
 class Series:
-    """Checkpoints, oldest first once they are in order, and why the others are left out."""
+    """Checkpoints, oldest first once they are ordered, and why the other files are left out."""
 
     listed: list[Listed] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -124,26 +126,29 @@ class Series:
     settled: bool = False
 
     def take_over(self, findings: FoundCheckpoints) -> None:
-        """Note what a search has left out, and its doubts."""
+        """Add what a search of folders has left out, and what it found ambiguous."""
         self.skipped += findings.skipped
         self.other_files += findings.other_files
         self.doubts += findings.doubts
         self.notices += findings.notices
 
     def skip(self, unwanted: Collection[Listed], reason: str) -> None:
+        """Remove some checkpoints from the series, and note why."""
         self.skipped += [Skipped(listed.uri, reason) for listed in unwanted]
         gone = set(unwanted)
         self.listed = [listed for listed in self.listed if listed not in gone]
 
     def sort(self) -> None:
-        """Sort those that have a place; the others stay where they are."""
+        """Sort the checkpoints that have a `place`. The others stay where they are."""
         placed = iter(sorted(self.placed(), key=lambda listed: listed.place or ()))
         self.listed = [next(placed) if listed.place else listed for listed in self.listed]
 
     def placed(self) -> list[Listed]:
+        """Return the checkpoints whose position in the order is known."""
         return [listed for listed in self.listed if listed.place]
 
     def unplaced(self) -> list[Listed]:
+        """Return the checkpoints whose position in the order is unknown."""
         return [listed for listed in self.listed if not listed.place]
 
     def newest_lacks_files(self) -> bool:
@@ -152,6 +157,7 @@ class Series:
 
 
 def _file_kinds(listed: Listed) -> set[str]:
+    """Return the names of a checkpoint's files, without their numbers."""
     if listed.node is None or listed.node.folder is None:
         return {parse(listed.path.rpartition("/")[2]).shape}
     below = [

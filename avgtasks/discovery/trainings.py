@@ -60,6 +60,7 @@ def with_shared_training(
 
 
 def _show_one_training(refs: Sequence[Ref], members: Sequence[Listed], settings: Settings) -> bool:
+    """Whether the chosen checkpoints' steps, folder or adapters show a single training."""
     # With a base, adapters stand for whole models.
     if not settings.base and (adapters := _adapters([m.open() for m in members], settings)):
         # Averaging the factors of two trainings is wrong, so a number in a name is not enough.
@@ -69,6 +70,7 @@ def _show_one_training(refs: Sequence[Ref], members: Sequence[Listed], settings:
 
 
 def _adapters(checkpoints: Sequence[Checkpoint], settings: Settings) -> list[list[Adapter]]:
+    """Return each adapter's counterparts in all the checkpoints. Empty if they hold none."""
     with parsing(checkpoints[-1].name):
         return list(counterparts(checkpoints, settings.options.section))
 
@@ -104,6 +106,7 @@ def folder_of(listed: Listed) -> str:
 
 
 def by_folder(members: Sequence[Listed]) -> dict[str, list[Listed]]:
+    """Group checkpoints by `folder_of`."""
     groups = defaultdict(list)
     for listed in members:
         groups[folder_of(listed)].append(listed)
@@ -111,6 +114,7 @@ def by_folder(members: Sequence[Listed]) -> dict[str, list[Listed]]:
 
 
 def _is_save(name: str) -> bool:
+    """Whether a name is like `epoch_3.pt` or `checkpoint-500`."""
     return bool(_SAVE.search(filenames.stem(name)))
 
 

@@ -1,4 +1,7 @@
-"""Drafting a commented recipe, from choices that have been tried against its source."""
+"""`avgtasks init`, second half: writing a commented recipe for the source that was found.
+
+Each choice in it is first tried on the checkpoints, so the recipe runs as it is.
+"""
 
 import json
 import math
@@ -11,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from avgtasks.discovery.runs.series import HELD_OUT
 from avgtasks.engine.names import require_one_model, section_names
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import pt2
@@ -22,8 +26,11 @@ from avgtasks.settings.job import Rules, Settings
 from avgtasks.settings.options import Options
 from avgtasks.settings.sources import SourceSettings
 
-# Half of a series: a search has a choice, and early checkpoints do not drag a plain mean down.
-_FEWEST, _USUAL, _MOST = 3, 4, 12
+# A new recipe takes half of a series, within these bounds. A search then has a choice, and early
+# checkpoints do not drag a plain mean down.
+_FEWEST_CHECKPOINTS, _USUAL_CHECKPOINTS, _MOST_CHECKPOINTS = 3, 4, 12
+# Each metric that is tried costs a request for its history.
+_METRICS_TRIED = 3
 _TEMPLATE = """\
 # A recipe for {title}. Check it with `avgtasks plan`.
 source:
@@ -49,7 +56,7 @@ register:
 
 @dataclass(frozen=True)
 class SourceSummary:
-    """What a draft needs to know of a run, or of some paths."""
+    """What was found in a run or at some paths, as far as a new recipe depends on it."""
 
     source: SourceSettings
     title: str
@@ -61,29 +68,31 @@ class SourceSummary:
     is_sweep: bool = False
 
 
-# Gives the checkpoints that some settings select, or raises.
+# Returns the checkpoints that some settings select, or raises.
 Discover = Callable[[SourceSettings, Settings], Sequence[Ref]]
-# Gives the offset that the evidence settled between a source's steps and a metric's, if any.
+# Returns the `select.step_offset` that had to be inferred for a source and a metric, if any.
 FindOffset = Callable[[SourceSettings, str], int | None]
 
 
 def draft(
-    training: SourceSummary,
+    summary: SourceSummary,
     discover: Discover,
     open_ref: Callable[[Ref], Checkpoint],
     find_offset: FindOffset,
 ) -> str:
-    """The text of a recipe that runs as it is."""
-    source = replace(training.source, pattern=_main_series(training.paths))
-    select, refs = _select(discover, find_offset, source, training)
+    """Return the text of a recipe that runs as it is."""
+    source = replace(summary.source, pattern=_pattern_of_main_series(summary.paths))
+    select, refs = _working_selection(discover, find_offset, source, summary)
     newest = open_ref(refs[-1])
-    if section := _section(newest):  # checkpoints that differ may be the same in this section
-        select, _ = _select(discover, find_offset, source, training, section)
+    if section := _section_to_name(
+        newest
+    ):  # checkpoints that differ may be the same in this section
+        select, _ = _working_selection(discover, find_offset, source, summary, section)
     choices = _one_line(listing(section_names(newest)))
-    name = re.sub(r"[^\w-]+", "-", training.name.rpartition("/")[2]).strip("-").lower()
+    name = re.sub(r"[^\w-]+", "-", summary.name.rpartition("/")[2]).strip("-").lower()
     return _TEMPLATE.format(
-        title=_one_line(training.title),
-        source="".join(f"  {line}\n" for line in _source_lines(source, training.name)),
+        title=_one_line(summary.title),
+        source="".join(f"  {line}\n" for line in _source_lines(source, summary.name)),
         select="".join(f"  {line}\n" for line in select),
         section=f"  section: {_scalar(section)}    # one of: {choices}\n" if section else "",
         name=_scalar(name or "model"),
@@ -92,6 +101,7 @@ def draft(
 
 
 def _source_lines(source: SourceSettings, experiment: str) -> list[str]:
+    """Return the lines of the `source` section."""
     lines = []
     if source.runs:
         lines.append(f"runs: [{json.dumps(source.runs[0])}]")
@@ -107,25 +117,24 @@ def _source_lines(source: SourceSettings, experiment: str) -> list[str]:
     return lines
 
 
-def _select(
+def _working_selection(
     discover: Discover,
     find_offset: FindOffset,
     source: SourceSettings,
-    training: SourceSummary,
+    summary: SourceSummary,
     section: str | None = None,
 ) -> tuple[list[str], Sequence[Ref]]:
-    """The lines of the first selection that works, and what it selects."""
-    held_out = [
-        name
-        for name in training.metrics
-        if re.match(r"(?i)val|eval|dev", name) and usual_mode(name)
-    ]
+    """Return the `select` lines of the first selection that works, and what it selects.
+
+    It tries the best by each validation metric, then the newest, and then all checkpoints.
+    """
+    held_out = [name for name in summary.metrics if HELD_OUT.match(name) and usual_mode(name)]
     held_out.sort(key=lambda name: ("loss" not in name.lower(), name))
-    best, last = {"best": _FEWEST}, {"last": _FEWEST}
-    if training.is_sweep:
+    best, last = {"best": _FEWEST_CHECKPOINTS}, {"last": _FEWEST_CHECKPOINTS}
+    if summary.is_sweep:
         best = last = {"per_run": 1}
     ranked: list[dict[str, Any]] = [
-        {**best, "metric": name, "mode": usual_mode(name)} for name in held_out[:3]
+        {**best, "metric": name, "mode": usual_mode(name)} for name in held_out[:_METRICS_TRIED]
     ]
     failures: list[InputError] = []
 
@@ -139,7 +148,7 @@ def _select(
             failures.append(error)
             continue
         if refs:
-            widened = _widened(select, training, selected)
+            widened = _widened(select, summary, selected)
             lines = [f"{key}: {_scalar(str(value))}" for key, value in widened.items()]
             if select in ranked and (offset := find_offset(source, select["metric"])) is not None:
                 lines.append(f"step_offset: {offset}    # a score's step, less its checkpoint's")
@@ -153,13 +162,14 @@ def _select(
 
 def _widened(
     select: dict[str, Any],
-    training: SourceSummary,
+    summary: SourceSummary,
     discover: Callable[[dict[str, Any]], Sequence[Ref]],
 ) -> dict[str, Any]:
-    """A selection that works, with as many checkpoints as suit the series and can be had."""
-    longest = max(_families(training.paths).values(), default=0)
+    """Return a working selection with as many checkpoints as suit the series and can be had."""
+    longest = max(_families(summary.paths).values(), default=0)
+    wanted = min(max(longest // 2, _USUAL_CHECKPOINTS), _MOST_CHECKPOINTS)
     for key in select.keys() & {"best", "last"}:
-        for count in range(min(max(longest // 2, _USUAL), _MOST), _FEWEST, -1):
+        for count in range(wanted, _FEWEST_CHECKPOINTS, -1):
             wider: dict[str, Any] = select | {key: count}
             with suppress(InputError):
                 if discover(wider):
@@ -168,17 +178,18 @@ def _widened(
 
 
 def _families(paths: list[str]) -> Counter[str]:
-    """How many paths there are of each kind, where only their numbers differ."""
+    """Count the paths of each kind, where only their numbers differ."""
     return Counter(re.sub(r"\d+(\.\d+)?(-v\d+)?", "*", path) for path in paths)
 
 
 def _scalar(value: str) -> str:
+    """Return text as a YAML value, in quotes only if it needs them."""
     plain = re.fullmatch(r"[A-Za-z0-9][\w./-]*", value, re.ASCII) and value.lower() != "null"
     return value if plain else _quoted(value)
 
 
 def _quoted(value: str) -> str:
-    """The text in YAML's double quotes and in ASCII. JSON would split an emoji in two."""
+    """Return text in YAML's double quotes and in ASCII. JSON would split an emoji in two."""
     return yaml.safe_dump(value, default_style='"', width=math.inf).strip()
 
 
@@ -186,13 +197,14 @@ def _one_line(text: object) -> str:
     return " ".join(str(text).split())
 
 
-def _main_series(paths: list[str]) -> str | None:
-    """A pattern for the longest series, if the run has several."""
+def _pattern_of_main_series(paths: list[str]) -> str | None:
+    """Return a pattern for the longest series, or None unless there are several."""
     numbered = [family for family, count in _families(paths).most_common() if count > 1]
     return numbered[0] if len(numbered) > 1 else None
 
 
-def _section(checkpoint: Checkpoint) -> str | None:
+def _section_to_name(checkpoint: Checkpoint) -> str | None:
+    """Return a value for `average.section`, if the checkpoint holds several models."""
     if ROOT in checkpoint.parts:  # the model is the one in the top folder
         return None
     try:
@@ -205,6 +217,7 @@ def _section(checkpoint: Checkpoint) -> str | None:
 
 
 def _model_note(checkpoint: Checkpoint) -> str:
+    """Return the comment that says whether these checkpoints need a `model` section."""
     is_exported = checkpoint.format == pt2.FORMAT
     if is_exported and pt2.exported_in_train_mode(checkpoint.sources[0]):
         return "required: these models were exported in train mode"

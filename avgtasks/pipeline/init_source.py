@@ -1,4 +1,8 @@
-"""Finding the source for a new recipe: a run's artifacts, its trainer's folder, or given paths."""
+"""`avgtasks init`, first half: finding the source for a new recipe.
+
+That is a run's artifacts, its trainer's folder, or the paths that were given. `init_recipe.py` then
+writes the recipe.
+"""
 
 import dataclasses
 import os
@@ -23,33 +27,35 @@ from avgtasks.storage.failures import DeniedError, NoDriverError
 from avgtasks.storage.uris import refuse_secrets
 from avgtasks.tracking.tracker import MlflowTracker
 
+# A model is named after the nearest folder that has none of these names.
 _GENERIC_NAMES = {"checkpoints", "checkpoint", "ckpt", "ckpts", "output", "outputs", "out", "saved"}
 
 
 def draft_for_paths(session: Session, paths: Sequence[str]) -> str:
-    """The text of a recipe for some paths, which asks no server."""
-    source = _source(paths, None)
+    """Return the text of a recipe for some paths. This needs no MLflow server."""
+    source = _source_for_paths(paths, None)
     series = PathLister(source, of_recipe=True).unordered(session.checkpoints)
     first = globs.plain(places_of(source, {})[0])
     if not series.listed:
         raise InputError(f"{first} holds no checkpoints. Check the folder, or name the files.")
     folders = series.listed[0].uri.removesuffix(series.listed[0].path).split("/")
-    name = next((n for n in reversed(folders) if n and n.lower() not in _GENERIC_NAMES), "")
+    specific = [folder for folder in folders if folder and folder.lower() not in _GENERIC_NAMES]
+    name = specific[-1] if specific else ""
     found = [listed.path for listed in series.listed]
     return _draft(session, SourceSummary(source, f"the checkpoints in {first}", name, [], found))
 
 
 def draft_for_run(session: Session, run_id: str, paths: Sequence[str]) -> str:
-    """The text of a recipe for a run, whose checkpoints are at these paths or are looked for."""
+    """Return the text of a recipe for a run. Without paths, its checkpoints are looked for."""
     tracker = MlflowTracker(session.artifacts)
     try:
         run = tracker.run(run_id)
     except InputError as error:
         raise InputError(f"{error} Nor is {run_id} a file or a folder here.") from None
-    source = _source(paths, run) if paths else _where_it_saved(session, run)
+    source = _source_for_paths(paths, run) if paths else _find_source_of_run(session, run)
     found = _finder(session, source).find(all_matching=False)
     fullest = max(found, key=lambda series: len(series.listed))
-    training = SourceSummary(
+    summary = SourceSummary(
         source,
         f"the run {run.name}",
         tracker.experiment_name(run),
@@ -57,28 +63,29 @@ def draft_for_run(session: Session, run_id: str, paths: Sequence[str]) -> str:
         [listed.path for listed in fullest.listed],
         is_sweep=sum(bool(series.listed) for series in found) > 1,
     )
-    return _draft(session, training)
+    return _draft(session, summary)
 
 
-def _draft(session: Session, training: SourceSummary) -> str:
+def _draft(session: Session, summary: SourceSummary) -> str:
     def find_offset(source: SourceSettings, metric: str) -> int | None:
         found = _finder(session, source).find(all_matching=False)
         return match_scores(found[0], metric, None).offset if len(found) == 1 else None
 
     return draft(
-        training,
+        summary,
         lambda source, settings: discover(session, source, settings).checkpoints,
         session.checkpoints.chosen,
         find_offset,
     )
 
 
-def _source(paths: Sequence[str], run: Run | None) -> SourceSettings:
-    """The source for paths as they are typed here, which holds wherever the recipe is saved."""
-    written = tuple(_written(path, run) for path in paths)
+def _source_for_paths(paths: Sequence[str], run: Run | None) -> SourceSettings:
+    """Return a source for paths typed in this folder, which works wherever it is saved."""
+    written = tuple(_as_recipe_path(path, run) for path in paths)
     for path in written:
         refuse_secrets(path)
-    if (names := [name for path in written for name in names_in(path)]) and not run:
+    names = [name for path in written for name in names_in(path)]
+    if names and not run:
         raise InputError(f"{{{names[0]}}} needs a run. Give its id, and the paths after --paths.")
     may_be_relative = any(path.startswith("{") for path in written)
     return SourceSettings(
@@ -88,8 +95,8 @@ def _source(paths: Sequence[str], run: Run | None) -> SourceSettings:
     )
 
 
-def _written(path: str, run: Run | None) -> str:
-    """A path as absolute, with placeholders for the run's id and name."""
+def _as_recipe_path(path: str, run: Run | None) -> str:
+    """Return a path as an absolute one, with placeholders for the run's id and name."""
     if not path:
         raise InputError("A path is empty. Give a file, a folder, a glob or a URI.")
     text = escaped(path) if os.path.lexists(path) else path
@@ -97,12 +104,12 @@ def _written(path: str, run: Run | None) -> str:
         text = f"{escaped(os.getcwd())}/{text.removeprefix('./')}"
     if run is None:
         return text
-    *above, last = text.replace(run.id, "{run_id}").split("/")
-    return "/".join("{run_name}" if name == run.name else name for name in (*above, last))
+    names = text.replace(run.id, "{run_id}").split("/")
+    return "/".join("{run_name}" if name == run.name else name for name in names)
 
 
-def _where_it_saved(session: Session, run: Run) -> SourceSettings:
-    """The first source with a series: the run's artifacts, or else a folder that it points to."""
+def _find_source_of_run(session: Session, run: Run) -> SourceSettings:
+    """Return the first source with a series: the run's artifacts, or else a guessed folder."""
     source = SourceSettings(runs=(run.id,))
     finder = _finder(session, source)
     found = finder.find(all_matching=False)
@@ -136,8 +143,10 @@ def _where_it_saved(session: Session, run: Run) -> SourceSettings:
 
 
 def _is_output(source: SourceSettings, found: Sequence[RunSeries]) -> bool:
-    """Whether a run wrote what is at a guessed path. It may as well have read it."""
-    return any(map(names_output, source.placeholders)) or any(
+    """Whether a run wrote the checkpoints at a guessed path, and did not only read them."""
+    if any(map(names_output, source.placeholders)):
+        return True
+    return any(
         not shared_folders.precedes(time, series.run)
         for series in found
         for time in shared_folders.save_times(series.listed).values()

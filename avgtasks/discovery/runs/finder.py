@@ -1,4 +1,4 @@
-"""From a source to its runs' checkpoints: the latest, a sweep's children, a resumed job."""
+"""Finding the runs that a source means: the latest, a sweep's children, or a resumed job's."""
 
 import itertools
 from collections import defaultdict
@@ -16,12 +16,13 @@ from avgtasks.records import ConsideredRun
 from avgtasks.settings.sources import SourceSettings
 
 _RUN_THREADS = 4
+# An experiment may have thousands of runs, so a plan lists only this many that were too old.
 _OLDER_RUNS_NAMED = 10
 _NO_TRAINING = "it holds no checkpoints of its own"
 
 
 class RunFinder:
-    """Finds the series of a source's runs, and notes the runs that it ignores."""
+    """A finder of the series of a source's runs. It notes each run that it ignores, and why."""
 
     def __init__(
         self, tracker: Tracker, checkpoints: OpenCheckpoints, source: SourceSettings
@@ -30,11 +31,14 @@ class RunFinder:
         self._paths = RunPaths(tracker, checkpoints, source)
         self.ignored: list[ConsideredRun] = []
         self.notices: list[str] = []
-        # The runs that stand for their children, by id.
+        # The parents of sweeps, by id. Their children are taken in their place.
         self.parents: dict[str, Run] = {}
 
     def find(self, all_matching: bool) -> list[RunSeries]:
-        """The runs that the source names; or its experiment's latest, or all of its runs."""
+        """Return the series of the named runs, or of the experiment's latest run.
+
+        With `all_matching`, return those of every run in the experiment that fits the filter.
+        """
         source = self._source
         if source.runs:
             named = [self._tracker.run(id) for id in dict.fromkeys(source.runs)]
@@ -46,10 +50,11 @@ class RunFinder:
             found = self._latest()
         for series in found:
             self._check_missing(series)
-        self._check_apart(found)
+        self._check_no_shared_files(found)
         return found
 
     def series_of(self, run: Run) -> RunSeries:
+        """Return one run's checkpoints: those at `source.paths`, or else its artifacts."""
         source = self._source
         if source.paths:
             return self._paths.series_of([run])
@@ -62,7 +67,10 @@ class RunFinder:
         return self._tracker.newest_first(source.experiment or "", source.filter, lazily=lazily)
 
     def _latest(self) -> list[RunSeries]:
-        """The newest run that is going or holds checkpoints; failing that, every run."""
+        """Return the newest run that is going or holds checkpoints.
+
+        If there is none, return the runs that were looked at, so that the error can name them.
+        """
         candidates, empty = self._newest_first(lazily=True), []
         for run in candidates:
             found = self._with_children([run])
@@ -85,22 +93,22 @@ class RunFinder:
         return found
 
     def _with_children(self, given: Sequence[Run]) -> list[RunSeries]:
-        """Each run's series, and in place of a sweep's parent those of its children."""
+        """Return each run's series. A sweep's parent is replaced by its children."""
         known: dict[str, RunSeries] = {}
         ids = {run.id for run in given}
         with ThreadPoolExecutor(_RUN_THREADS) as pool:
 
             def expanded(some: Sequence[Run]) -> list[RunSeries]:
                 new = [run for run in some if run.id not in known]
-                known.update((s.run.id, s) for s in pool.map(self.series_of, new))
+                known.update((series.run.id, series) for series in pool.map(self.series_of, new))
                 own = [known[run.id] for run in new]
                 found = []
                 for series, children in zip(own, pool.map(self._children, own), strict=True):
-                    if self._source.experiment and any(c.id in ids for c in children):
-                        # The filter has chosen among them.
+                    if self._source.experiment and any(child.id in ids for child in children):
+                        # `source.filter` has chosen among the children.
                         children = [child for child in children if child.id in ids]
                     below = expanded(children)
-                    if any(self._is_trial(known[c.id], series) for c in children):
+                    if any(self._is_trial(known[child.id], series) for child in children):
                         self.parents[series.run.id] = series.run
                         self._ignore(
                             series.run, "it is a sweep's parent; its children stand for it"
@@ -114,7 +122,7 @@ class RunFinder:
         return self._as_one_job(found) if self._source.resumed else found
 
     def _children(self, series: RunSeries) -> list[Run]:
-        """A run's children, unless it has a series that cannot be theirs."""
+        """Return a run's children, unless it has a series of its own that cannot be theirs."""
         if len(series.listed) > 1 and not self._source.placeholders:
             return []
         return self._tracker.children(series.run)
@@ -129,7 +137,7 @@ class RunFinder:
         return not parent.listed and (child.running or not parent.run.metrics)
 
     def _as_one_job(self, found: list[RunSeries]) -> list[RunSeries]:
-        """The runs in the order in which they began, with one series for those of one folder."""
+        """Return the runs in the order in which they began, with one series for each folder."""
         trained = [series for series in found if self._has_trained(series)] or found
         for series in found:
             if series not in trained:
@@ -141,31 +149,33 @@ class RunFinder:
         for series in found:
             sharing[self._paths.places(series.run) or series.run.id].append(series)
         return [
-            self._paths.series_of([series.run for series in group]) if group[1:] else group[0]
+            group[0] if len(group) == 1 else self._paths.series_of([each.run for each in group])
             for group in sharing.values()
         ]
 
     def _has_trained(self, series: RunSeries) -> bool:
-        """Whether a run has trained, unlike an evaluation or a false start."""
+        """Whether a run has trained, unlike one that only evaluated or failed at its start."""
         is_named = series.run.id in self._source.runs
         if series.running or (is_named and series.missing):
             return True
         if not self._source.paths:
             return bool(series.listed)
-        if any(series.run.metric_steps().values()) or (series.listed and self._source.placeholders):
+        has_logged_steps = any(series.run.metric_steps().values())
+        has_own_folder = series.listed and self._source.placeholders
+        if has_logged_steps or has_own_folder:
             return True
-        # A path that is the same for every run says nothing of this one.
+        # The path is the same for every run, so only the save times tie its files to this one.
         return any(is_during(time, series.run) for time in save_times(series.listed).values())
 
     def _check_missing(self, series: RunSeries) -> None:
-        """Raise for a path that leads nowhere, unless the run is going or only came in a search."""
+        """Raise for a path that leads nowhere, unless its run is still going or is not needed."""
         run = series.run
         has_crashed = self._source.resumed and run.status != "FINISHED"
         is_wanted = series.listed or (run.id in self._source.runs and not has_crashed)
         if series.missing and is_wanted and not series.running:
             raise missing_path_error(f"For {series.run.title}, {series.missing[0]}", self._source)
 
-    def _check_apart(self, found: Sequence[RunSeries]) -> None:
+    def _check_no_shared_files(self, found: Sequence[RunSeries]) -> None:
         """Raise if the paths lead several runs to the same files."""
         if not self._source.paths or len(found) < 2:
             return
@@ -186,7 +196,7 @@ class RunFinder:
 
 
 def why_empty(series: RunSeries) -> str:
-    """Why a run gave no checkpoint."""
+    """Return why a run gave no checkpoint."""
     if series.missing and not series.listed:
         return f"it holds no checkpoints: {series.missing[0]}"
     return "none of its checkpoints is chosen" if series.listed else "it holds no checkpoints"

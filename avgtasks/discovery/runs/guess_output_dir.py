@@ -1,4 +1,4 @@
-"""Where a run's trainer may have kept its checkpoints, by what it logged or by its habits."""
+"""Guessing where a run's trainer kept its checkpoints, for `avgtasks init` and for hints."""
 
 import itertools
 import os
@@ -17,6 +17,7 @@ _FOLDER_KEY = re.compile(
 # These name what a run read.
 _INPUT_KEY = re.compile(r"(?i)resum|pretrain|data|cache|init|load|base_?model|teacher|name_or|from")
 _LIKELIEST = re.compile(r"(?i)(checkpoints?|ckpts?|save)[\W_]?dir|dirpath|out|^run_id$")
+# These bound the search for a run's folder, which may start in a large home folder.
 _DEEPEST, _MOST_FOLDERS = 4, 5000
 
 
@@ -26,18 +27,21 @@ def names_output(placeholder: str) -> bool:
 
 
 def logged_folders(run: Run) -> dict[str, str]:
-    """The params and tags that may name the folder that a run wrote to, the likeliest first."""
-    found = {
-        name: value
-        for name, value in run.placeholder_values().items()
-        if _FOLDER_KEY.search(name) and not _INPUT_KEY.search(name)
-        if value != "None" and not {"{", "}"} & set(name)
-    }
+    """Return the params and tags that may name a run's output folder, the likeliest first."""
+    found = {}
+    for name, value in run.placeholder_values().items():
+        names_a_folder = _FOLDER_KEY.search(name) and not _INPUT_KEY.search(name)
+        can_be_placeholder = "{" not in name and "}" not in name
+        if names_a_folder and can_be_placeholder and value != "None":
+            found[name] = value
     return dict(sorted(found.items(), key=lambda named: not names_output(named[0])))
 
 
 def likely_sources(run: Run, tracking_uri: str) -> Iterator[SourceSettings]:
-    """Sources that may lead to a run's checkpoints, and then to those of later runs."""
+    """Yield sources that may lead to a run's checkpoints.
+
+    They use placeholders, so that they fit later runs too.
+    """
     run_id, starts = run.id, _starts(run)
     # Lightning puts this below `default_root_dir`, or below a tracking folder.
     lightning = f"{escaped(run.experiment_id)}/{{run_id}}/checkpoints"
@@ -55,14 +59,14 @@ def likely_sources(run: Run, tracking_uri: str) -> Iterator[SourceSettings]:
 
 
 def _starts(run: Run) -> list[str]:
-    """Where a relative path may have started: the run does not say."""
+    """Return the folders that a relative path may have started at. MLflow does not record it."""
     script = run.tags.get("mlflow.source.name", "")
     beside_script = [os.path.dirname(script)] if os.path.isabs(script) else []
     return list(dict.fromkeys([os.getcwd(), *filter(os.path.isdir, beside_script)]))
 
 
 def _near(start: str, run: Run) -> Iterator[str]:
-    """The folders a few levels down that have the run's id or name, with that as a placeholder."""
+    """Yield the folders near `start` that have the run's id or name, with a placeholder for it."""
     for folder in itertools.islice(_folders_below(start), _MOST_FOLDERS):
         above, name = os.path.split(os.path.relpath(folder, start))
         if name == run.id:

@@ -13,7 +13,7 @@ from avgtasks.discovery.runs.finder import RunFinder, why_empty
 from avgtasks.discovery.runs.guess_output_dir import logged_folders
 from avgtasks.discovery.runs.logged_scores import UnmatchedError, match_scores
 from avgtasks.discovery.runs.resumed import CheckpointOwners
-from avgtasks.discovery.runs.series import RunSeries, abandoned
+from avgtasks.discovery.runs.series import RunSeries, stale_checkpoints
 from avgtasks.discovery.runs.tracker import Run, Tracker
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.errors import InputError, listing
@@ -46,7 +46,8 @@ class RunLister:
         result.notices += finder.notices
         result.running |= {run.id for run in finder.parents.values() if run.is_running}
 
-        all_runs = sorted((r for s in found for r in s.all_runs), key=lambda run: run.started_at)
+        all_runs = [run for series in found for run in series.all_runs]
+        all_runs.sort(key=lambda run: run.started_at)
         savers = [run for series in found if series.listed for run in series.all_runs]
         for series in found:
             later = all_runs[all_runs.index(series.run) + 1 :] if source.resumed else []
@@ -123,23 +124,23 @@ def _add_series(
         result.running.add(series.run.id)
     result.unfinished += series.unfinished
     resolve_ambiguities(series, result.request)
-    handover = CheckpointOwners(series, later, rules)
+    ownership = CheckpointOwners(series, later, rules)
     stale: list[Listed] = []
     why_stale = ""
-    if not series.earlier:  # else the handover accounts for the files that lie beyond
-        stale, why_stale = abandoned(series, rules, by_age=settings.needs_order)
+    if not series.earlier:  # in a shared folder, `ownership.replaced` has the stale files
+        stale, why_stale = stale_checkpoints(series, rules, by_age=settings.needs_order)
     scores = _logged_scores(result, series) if rules.metric and series.listed else {}
     series.skip(stale, why_stale)  # only now: their steps are evidence for the scores
-    for listed, why in handover.replaced.items():
+    for listed, why in ownership.replaced.items():
         series.skip([listed], why)
 
     for listed in series.listed:
-        score = handover.unscored.get(listed, scores.get(listed))
+        score = ownership.unscored.get(listed, scores.get(listed))
         if isinstance(score, str):  # the reason why it has none
             if rules.metric and (rules.best or rules.per_run):
                 result.skipped.append(Skipped(listed.uri, score))
             score = None
-        owner = handover.owners[listed]
+        owner = ownership.owners[listed]
         label = f"{owner.name}/{listed.label()}" if names_its_run else listed.label()
         result.refs[listed] = Ref(listed.uri, owner.id, listed.step, score, label=label)
     result.series.append(series)
@@ -164,11 +165,11 @@ def _join_as_one_training(result: Listing, runs: Sequence[Run]) -> None:
     # A run that was killed never ends, but only the last can still be going.
     result.running -= {run.id for run in runs[:-1]}
     members = [listed for series in result.series for listed in series.listed]
-    stretches = [
+    segments = [
         Segment(run.title, [each for each in members if result.refs[each].run_id == run.id])
         for run in runs
     ]
-    joined = resuming.join(result.series, stretches)
+    joined = resuming.join(result.series, segments)
     result.series = [joined]
     result.refs = {
         each: dataclasses.replace(result.refs[each], training=runs[0].id) for each in joined.listed
@@ -177,7 +178,7 @@ def _join_as_one_training(result: Listing, runs: Sequence[Run]) -> None:
 
 def _overlap_notices(found: Sequence[RunSeries], per_run: bool) -> list[str]:
     """Return the notice, if needed, that one of several runs may have resumed another."""
-    stretches = [Segment(series.run.title, series.listed) for series in found]
-    start_alike = len({min(stretch.steps) for stretch in stretches if stretch.steps}) == 1
+    segments = [Segment(series.run.title, series.listed) for series in found]
+    start_alike = len({min(segment.steps) for segment in segments if segment.steps}) == 1
     is_sweep = per_run and start_alike
-    return [] if is_sweep else resuming.overlaps(stretches)
+    return [] if is_sweep else resuming.overlaps(segments)

@@ -1,4 +1,4 @@
-"""A run's checkpoints, from among its artifacts and its logged models."""
+"""A run's series of checkpoints, from among its artifacts and its logged models."""
 
 import functools
 import re
@@ -20,16 +20,21 @@ from avgtasks.errors import ChangedError, InputError, listing
 from avgtasks.records import Skipped
 from avgtasks.settings.job import Rules
 
+# How the names of metrics on held-out data start.
+HELD_OUT = re.compile(r"(?i)val|eval|dev")
+
 
 @dataclass(kw_only=True, eq=False)
 class RunSeries(Series):
+    """The checkpoints of a run, or of several that resumed each other in one folder."""
+
     run: Run
     tracker: Tracker
     # Empty where the checkpoints are files.
     models: dict[Listed, LoggedModel] = field(default_factory=dict)
     # The runs that `run` resumed, oldest first, where they all saved to one folder.
     earlier: list[Run] = field(default_factory=list)
-    # Why each path that leads nowhere does so.
+    # A sentence for each path that does not exist or matches nothing.
     missing: list[str] = field(default_factory=list)
     # The URIs of the saves that have begun, and are not listed yet.
     unfinished: list[str] = field(default_factory=list)
@@ -49,7 +54,7 @@ class RunSeries(Series):
         return {name: value for run in self.all_runs for name, value in run.metrics.items()}
 
     def history(self, metric: str) -> MetricHistory:
-        """A metric's points. A later run's replace an earlier one's, from its first step on."""
+        """Return a metric's values. A later run's replace an earlier's from its first step on."""
         if not self.earlier:
             return self.history_of(self.run, metric)
         points: list[MetricPoint] = []
@@ -61,19 +66,24 @@ class RunSeries(Series):
         return MetricHistory(points)
 
     def history_of(self, run: Run, metric: str) -> MetricHistory:
+        """Return one run's values of a metric, which are requested only once."""
         if (key := (run.id, metric)) not in self._histories:
             self._histories[key] = self.tracker.history(run, metric)
         return self._histories[key]
 
 
 def first_step(history: MetricHistory) -> int | None:
-    """Where a run's training began. A value at step 0 far before the rest is a summary."""
+    """Return the step where a run's training began.
+
+    A value at step 0, far before the others, is a summary that was logged without a step.
+    """
     steps = history.steps
-    if len(steps) > 1 and steps[0] == 0 and history.zero_is_doubtful:
-        return steps[1]
-    if len(steps) > 2 and steps[0] == 0 and steps[1] > steps[2] - steps[1]:
-        return steps[1]
-    return steps[0] if steps else None
+    if not steps:
+        return None
+    if steps[0] != 0 or len(steps) == 1:
+        return steps[0]
+    first_gap_is_longer = len(steps) > 2 and steps[1] > steps[2] - steps[1]
+    return steps[1] if history.zero_is_doubtful or first_gap_is_longer else 0
 
 
 def find_series(
@@ -83,7 +93,7 @@ def find_series(
     pattern: str | None,
     step_format: str | None = None,
 ) -> RunSeries:
-    """The run's files or its logged models, whichever are more, oldest first."""
+    """Return a run's files or its logged models, whichever are more, oldest first."""
     pattern = normalised_pattern(pattern)
     by_format = StepFormat(step_format) if step_format else None
     series = RunSeries(run=run, tracker=tracker)
@@ -105,25 +115,25 @@ def find_series(
         series.skip(files, "a file beside the run's logged models; see source.pattern")
         series.models, series.doubts = models, []
     if series.models and not by_format:
-        _number_models(series)
+        _set_steps_of_models(series)
     else:
         put_in_order(series, by_format)
-        number_the_rest(series)
-    keep_the_numbered(series)
+        take_steps_from_headers(series)
+    skip_those_without_steps(series)
     if series.running and series.newest_lacks_files():
         series.skip(series.listed[-1:], "it is still being uploaded")
     return series
 
 
-def keep_the_numbered(series: RunSeries) -> None:
-    """Leave out what has no step beside a series that has, unless the user named it."""
+def skip_those_without_steps(series: RunSeries) -> None:
+    """Leave out checkpoints without a step if the others have one, unless they were named."""
     if series.placed() and not any(doubt.about is About.SERIES for doubt in series.doubts):
         series.skip([each for each in series.unplaced() if not each.named], "it has no step")
     skip_earlier_saves(series)
 
 
-def number_the_rest(series: RunSeries) -> None:
-    """Scores are logged by step, so a file without one in its name gets that of its header."""
+def take_steps_from_headers(series: RunSeries) -> None:
+    """Give each file without a step in its name that of its header, as scores go by step."""
     if not series.placed():
         ordering.place_by_headers(series)
     elif not any(doubt.about is About.SERIES for doubt in series.doubts):
@@ -136,6 +146,7 @@ def _logged_models(
     pattern: str | None,
     step_format: StepFormat | None,
 ) -> dict[Listed, LoggedModel]:
+    """Return the run's logged models that are ready and match, and note why others are not."""
     logged = series.tracker.logged_models(series.run)
     matches, models = matcher(pattern, [model.name for model in logged]), {}
     for model in logged:
@@ -152,7 +163,8 @@ def _logged_models(
     return models
 
 
-def _number_models(series: RunSeries) -> None:
+def _set_steps_of_models(series: RunSeries) -> None:
+    """Order logged models by the first numbering that tells them apart, or else by time."""
     declared, models = series.run.model_steps(), list(series.models.values())
     numberings: dict[str, Sequence[int | None]] = {
         "the steps that the models were logged with": [declared.get(m.id) for m in models],
@@ -164,15 +176,13 @@ def _number_models(series: RunSeries) -> None:
     series.basis = "the times at which the models were logged"
     for basis, steps in numberings.items():
         # Step 0 throughout is only MLflow's default.
-        if any(steps) and len(set(steps) - {None}) >= min(2, len(models)):
+        tells_them_apart = len(set(steps) - {None}) >= min(2, len(models))
+        if any(steps) and tells_them_apart:
             for listed, step in zip(series.models, steps, strict=True):
                 listed.set_step(step)
             series.basis = basis
             series.sort()
             return
-
-
-_HELD_OUT = re.compile(r"(?i)val|eval|dev")
 
 
 class _ListedSave:
@@ -198,6 +208,7 @@ class _ListedSave:
 
 
 def evidence_of(series: RunSeries, metric: str | None) -> Evidence:
+    """Return what the rules that match checkpoints to scores need to know of a run."""
     return Evidence(
         [_ListedSave(listed) for listed in series.listed],
         series.history(metric) if metric else MetricHistory(()),
@@ -206,16 +217,16 @@ def evidence_of(series: RunSeries, metric: str | None) -> Evidence:
     )
 
 
-def abandoned(series: RunSeries, rules: Rules, by_age: bool) -> tuple[list[Listed], str]:
-    """The checkpoints beyond the step where a resumed run now is, and the reason to give.
+def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[list[Listed], str]:
+    """Return the checkpoints left over from before a run went back, and the reason to give.
 
-    Raises if there may be some, unless `select.steps` says which to take. `by_age` is whether
-    the newest are wanted: a slight doubt matters only then.
+    Raise if there may be some, unless `select.steps` says which to take. `by_age` says that the
+    newest checkpoints are wanted, since weak signs matter only then.
     """
     listed = series.listed
     if len(listed) < 2 or any(saved.step is None for saved in listed):
         return [], ""
-    metric = telling_metric(series, rules.metric)
+    metric = metric_for_rewinds(series, rules.metric)
     evidence = evidence_of(series, metric)
     if not (branch := abandoned_branch(evidence, metric or "", by_age, bool(rules.metric))):
         return [], ""
@@ -235,12 +246,16 @@ def abandoned(series: RunSeries, rules: Rules, by_age: bool) -> tuple[list[Liste
     )
 
 
-def telling_metric(series: RunSeries, ranked_by: str | None) -> str | None:
-    """The metric to look for a rewind in. Any shows it, and a held-out one has few points."""
+def metric_for_rewinds(series: RunSeries, ranked_by: str | None) -> str | None:
+    """Return the metric in whose steps to look for a run going back.
+
+    Any metric would show it. Prefer the one that is fetched anyway, and then a validation metric,
+    which has few values.
+    """
     steps = (pair for run in series.all_runs for pair in run.metric_steps().items())
     return min(
         # One that is only at step 0 is a summary.
         (name for name, step in steps if step and not name.startswith("system/")),
-        key=lambda name: (name != ranked_by, not _HELD_OUT.match(name), name),
+        key=lambda name: (name != ranked_by, not HELD_OUT.match(name), name),
         default=None,
     )

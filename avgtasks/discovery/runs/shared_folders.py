@@ -8,53 +8,62 @@ from typing import NamedTuple
 
 from avgtasks.discovery import paths, unfinished
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
-from avgtasks.discovery.runs.series import RunSeries, keep_the_numbered, number_the_rest
+from avgtasks.discovery.runs.series import (
+    RunSeries,
+    skip_those_without_steps,
+    take_steps_from_headers,
+)
 from avgtasks.discovery.runs.tracker import Run, Tracker
 from avgtasks.discovery.series import OPENING_THREADS, Listed
 from avgtasks.errors import listing, suggestion
 from avgtasks.settings.sources import SourceSettings
 
 # A file's time comes from a coarser clock than a run's.
-_TICK = 0.01
+_CLOCK_TICK_SECONDS = 0.01
 # A trainer may save its final model just after it has ended its run.
-_AFTERMATH = 60.0
+_LATE_SAVE_SECONDS = 60.0
 
 
 class OtherRun(NamedTuple):
     """Another run that may have saved to the folder."""
 
     run: Run
-    # Whether its own placeholders lead there, and not only a path that is the same for all.
-    is_known: bool
+    # Whether its own params or tags lead there. A path without placeholders fits every run.
+    has_same_placeholders: bool
 
 
 def precedes(time: float, run: Run) -> bool:
-    """Whether a file was saved before a run began. Object stores round down to seconds."""
-    return time + (1 if time == int(time) else _TICK) < run.started_at
+    """Whether a file was saved before a run began."""
+    is_whole_second = time == int(time)  # object stores round down to seconds
+    resolution = 1 if is_whole_second else _CLOCK_TICK_SECONDS
+    return time + resolution < run.started_at
 
 
 def is_during(time: float, run: Run) -> bool:
+    """Whether a file was saved while a run was going."""
     return not precedes(time, run) and time <= run.ended_at
 
 
 def save_times(listed: Sequence[Listed]) -> dict[Listed, float]:
+    """Return when each checkpoint was saved, where its store knows that."""
     with ThreadPoolExecutor(OPENING_THREADS) as pool:
         times = zip(listed, pool.map(Listed.saved_at, listed), strict=True)
         return {saved: time for saved, time in times if time is not None}
 
 
-def skip_those_of_rivals(
-    series: RunSeries, times: Mapping[Listed, float], find_rivals: Callable[[], list[OtherRun]]
+def _skip_saves_of_other_runs(
+    series: RunSeries, times: Mapping[Listed, float], find_others: Callable[[], list[OtherRun]]
 ) -> None:
     """Leave out the files that another run saved, before this one began or after it."""
     first, last = series.all_runs[0], series.run
     outside = any(precedes(time, first) or time > last.ended_at for time in times.values())
     if not (outside or series.running):
         return
-    rivals = sorted(find_rivals(), key=lambda rival: -rival.run.started_at)
+    others = sorted(find_others(), key=lambda other: -other.run.started_at)
     by_saver = defaultdict(list)
     for listed, time in times.items():
-        if saver := next((r.run for r in rivals if _has_saved(r, time, first, last)), None):
+        savers = (other.run for other in others if _has_saved(other, time, first, last))
+        if saver := next(savers, None):
             by_saver[saver.title].append(listed)
     for saver_title, foreign in by_saver.items():
         series.skip(foreign, f"it was saved by {saver_title}, which used the same folder")
@@ -64,16 +73,18 @@ def skip_those_of_rivals(
         )
 
 
-def _has_saved(rival: OtherRun, time: float, first: Run, last: Run) -> bool:
+def _has_saved(other: OtherRun, time: float, first: Run, last: Run) -> bool:
+    """Whether another run saved the file of this time, and none of our runs `first` to `last`."""
     if precedes(time, first):
-        is_earlier = rival.run.started_at < first.started_at
-        return is_earlier and (rival.is_known or is_during(time, rival.run))
-    is_later = rival.run.started_at > last.started_at and is_during(time, rival.run)
-    # A run that was killed never ends.
-    return is_later and (time > last.ended_at or (rival.is_known and last.is_running))
+        is_earlier = other.run.started_at < first.started_at
+        return is_earlier and (other.has_same_placeholders or is_during(time, other.run))
+    is_later = other.run.started_at > last.started_at and is_during(time, other.run)
+    # A run that was killed never ends in MLflow. A later run in its very folder suggests that.
+    may_be_killed = other.has_same_placeholders and last.is_running
+    return is_later and (time > last.ended_at or may_be_killed)
 
 
-def skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
+def _skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
     """Leave out old files that the run has yet to overwrite, and mention any other odd times."""
     first, last = series.all_runs[0], series.run
     timed = [listed for listed in series.listed if listed in times]
@@ -87,7 +98,7 @@ def skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
             f"{listing((listed.uri for listed in leftovers), 3)}."
         )
     old = [listed for listed in old if listed not in leftovers]
-    late = [listed for listed in timed if times[listed] > last.ended_at + _AFTERMATH]
+    late = [listed for listed in timed if times[listed] > last.ended_at + _LATE_SAVE_SECONDS]
     for odd, when in (
         (old, f"before {first.title} began"),
         (late, f"after {last.title} ended"),
@@ -100,7 +111,7 @@ def skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
 
 
 class RunPaths:
-    """Follows runs to their folders."""
+    """A recipe's `source.paths`, filled in and listed for each of its runs."""
 
     def __init__(
         self, tracker: Tracker, checkpoints: OpenCheckpoints, source: SourceSettings
@@ -110,13 +121,13 @@ class RunPaths:
         self._neighbours: dict[str, list[Run]] = {}
 
     def places(self, run: Run) -> tuple[str, ...]:
-        """The paths for a run; none if it lacks a placeholder's value."""
+        """Return the paths for a run, or () if it lacks a placeholder's value."""
         values = run.placeholder_values()
         has_all = all(name in values for name in self._source.placeholders)
         return paths.places_of(self._source, values) if has_all else ()
 
     def series_of(self, sharing: Sequence[Run]) -> RunSeries:
-        """The checkpoints of a run, or of a resumed job's runs that all saved to one place."""
+        """Return the checkpoints of a run, or of resumed runs that all saved to one place."""
         source, checkpoints = self._source, self._checkpoints
         *earlier, run = sharing
         series = RunSeries(run=run, earlier=earlier, tracker=self._tracker)
@@ -131,33 +142,33 @@ class RunPaths:
         is_private = all(run.id in place for place in places)
         times = {} if is_private else save_times(series.listed)
         if times:
-            skip_those_of_rivals(series, times, lambda: self._rivals(sharing))
+            _skip_saves_of_other_runs(series, times, lambda: self._other_runs(sharing))
         paths.order_inputs(series, step_format)
         if series.listed:
-            number_the_rest(series)
-        keep_the_numbered(series)
-        skip_leftovers(series, times)
+            take_steps_from_headers(series)
+        skip_those_without_steps(series)
+        _skip_leftovers(series, times)
         series.unfinished = unfinished.begun(series, checkpoints.open_uri)
         series.unfinished += unfinished.watch(series, series.running)
         return series
 
     def _lacking_value(self, run: Run) -> str:
+        """Return the sentence that names the first placeholder that a run has no value for."""
         values = run.placeholder_values()
         name = next(name for name in self._source.placeholders if name not in values)
         hint = suggestion(name, values).strip()
         return f"{{{name}}} is empty or was not logged" + (f" ({hint})" if hint else "")
 
-    def _rivals(self, sharing: Sequence[Run]) -> list[OtherRun]:
-        """The experiment's other runs that these paths lead to the same place."""
+    def _other_runs(self, sharing: Sequence[Run]) -> list[OtherRun]:
+        """Return the experiment's other runs for which the paths lead to the same place."""
         experiment, places = sharing[-1].experiment_id, self.places(sharing[-1])
         with self._lock:
             if experiment not in self._neighbours:
                 self._neighbours[experiment] = self._tracker.neighbours(sharing[-1])
         family = {id for run in sharing for id in (run.id, run.parent_id)}
-        return [
-            OtherRun(other, is_known=bool(self._source.placeholders))
-            for other in self._neighbours[experiment]
-            if other.id not in family and other.metrics
-            if other.parent_id != sharing[-1].id
-            if self.places(other) == places
-        ]
+        others = []
+        for other in self._neighbours[experiment]:
+            is_related = other.id in family or other.parent_id == sharing[-1].id
+            if other.metrics and not is_related and self.places(other) == places:
+                others.append(OtherRun(other, bool(self._source.placeholders)))
+        return others
