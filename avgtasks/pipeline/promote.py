@@ -290,7 +290,7 @@ class _Promotion:
             place = len(self._registry.read(version.version).events) + 1
             (folder := root / "verdicts" / f"{place:04}").mkdir(parents=True)
             title = f"{version.name}, version {version.version}"
-            plots.draw(report.findings(), folder / "report.png", title, report.verdict)
+            plots.draw(report.search_summary(), folder / "report.png", title, report.verdict)
             (folder / "report.md").write_text(text.markdown(report), encoding="utf-8")
             if stands:
                 link(folder, root / "report")

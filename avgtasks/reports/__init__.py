@@ -1,1 +1,1 @@
-"""What a person reads before trusting a result."""
+"""The text and the pictures of a result's report and of a model's history."""

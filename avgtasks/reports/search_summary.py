@@ -1,4 +1,4 @@
-"""What was tried and what came of it, as the picture and the table of candidates show it."""
+"""What a search tried and what it chose, for the report's sentences, table and picture."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,8 @@ from avgtasks.utils.tables import number
 
 @dataclass(frozen=True)
 class SearchSummary:
+    """The checkpoints, the scored candidates and the winner. Without a search, there is none."""
+
     selection: Selection
     trials: Sequence[Trial]
     winner: Trial | None
@@ -21,12 +23,20 @@ class SearchSummary:
     # The gate's score of the average, the best input and the holder, by a name to show.
     contenders: Mapping[str, float] = field(default_factory=dict)
 
+    @property
+    def sign(self) -> int:
+        """The factor that turns a score into one of which lower is better."""
+        return -1 if self.mode == "max" else 1
+
     def is_winner(self, trial: Trial) -> bool:
         return self.winner is not None and trial.candidate == self.winner.candidate
 
     def candidates(self) -> list[ScoredCandidate]:
-        """The chosen first, and then the best first. Without a winner, the used are the chosen."""
-        sign, used = -1 if self.mode == "max" else 1, {ref.label for ref in self.selection.used}
+        """Return the chosen candidates, and then the others from the best to the worst.
+
+        Without a winner, the checkpoints that were averaged count as chosen.
+        """
+        used = {ref.label for ref in self.selection.used}
         rows = [
             ScoredCandidate(
                 trial.candidate.name,
@@ -38,12 +48,13 @@ class SearchSummary:
         ]
 
         def order(row: ScoredCandidate) -> tuple[bool, float]:
-            return not row.chosen, sign * row.score if math.isfinite(row.score) else math.inf
+            loss = self.sign * row.score if math.isfinite(row.score) else math.inf
+            return not row.chosen, loss
 
         return sorted(rows, key=order)
 
-    def account(self) -> str:
-        """A few sentences on the search and its winner."""
+    def describe(self) -> str:
+        """Return a few sentences on the search and its winner."""
         assert self.winner
         mix, count = self.winner.candidate, len(self.selection.checkpoints)
         tried = f"The search tried {len(self.trials)} candidates from {count} checkpoints"
@@ -54,13 +65,13 @@ class SearchSummary:
         return " ".join([f"{tried}.", *self.remarks()])
 
     def remarks(self) -> list[str]:
-        """What may surprise about the winner."""
+        """Return a sentence on what may surprise about the winner, if anything does."""
         if self.winner is None:
             return []
         if (mix := self.winner.candidate).single is not None:
             return [f"No mix beat {mix.label}, so that alone is the result."]
-        sign = -1 if self.mode == "max" else 1
-        better = [t.candidate for t in self.trials if sign * t.score < sign * self.winner.score]
+        winners_loss = self.sign * self.winner.score
+        better = [t.candidate for t in self.trials if self.sign * t.score < winners_loss]
         if alone := [other.label for other in better if other.single is not None]:
             return [f"{alone[0]} scored better as it was saved, without the settings given."]
         if mix.merge.scale == 0 and not mix.merge.layers:
@@ -71,6 +82,7 @@ class SearchSummary:
 
 
 def candidate_rows(candidates: Sequence[ScoredCandidate]) -> list[Sequence[str]]:
+    """Return a table's rows: each candidate's name, its number of checkpoints and its score."""
     return [
         [row.name + (" (chosen)" if row.chosen else ""), str(row.checkpoints), number(row.score)]
         for row in candidates

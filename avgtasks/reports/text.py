@@ -15,11 +15,19 @@ from avgtasks.utils.tables import number, table
 _BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000
 _BRIEF_ROWS = 12
 _MOST_ROWS = 500
+_NOTICE_CHARACTERS = 600
+_MARKDOWN_SYNTAX = re.compile(
+    r"[\\`*\[\]<>|~&#$]"
+    r"|(?<![^\W_])_|_(?![^\W_])"  # an underscore is plain only between two letters or digits
+    r"|:(?=//)"  # a URL would become a link
+)
 Row = Sequence[str]
 
 
 @dataclass(frozen=True)
 class Report:
+    """A result with its scores and its verdict."""
+
     config: GateConfig
     average: Average
     evaluation: Evaluation | None
@@ -35,16 +43,17 @@ class Report:
 
     @property
     def winner(self) -> Trial | None:
+        """The search's candidate that became the result, if there was a search."""
         selection = self.average.selection
         weights = tuple(ref.weight for ref in selection.checkpoints)
-        mine = weights, selection.merge, self.average.refreshed
+        result = weights, selection.merge, self.average.refreshed
         for trial in self.average.trials:
             mix = trial.candidate
-            if (mix.amounts, mix.merge, mix.refreshed) == mine:
+            if (mix.amounts, mix.merge, mix.refreshed) == result:
                 return trial
         return None
 
-    def findings(self) -> SearchSummary:
+    def search_summary(self) -> SearchSummary:
         evaluate = self.config.evaluate
         return SearchSummary(
             self.average.selection,
@@ -57,7 +66,7 @@ class Report:
         )
 
     def contenders(self) -> dict[str, dict[str, float]]:
-        """The scores of the average, the best input and the holder, by a name to show."""
+        """Return the scores of the average, the best input and the holder, by a name to show."""
         scores, best = self.evaluation, self.average.best_input
         if scores is None:
             return {}
@@ -72,28 +81,32 @@ class Report:
 def escaped(text: str) -> str:
     """Escape text for Markdown, so that no link, tag, emphasis or table cell comes from it."""
     flat = " ".join(text.split())
-    return re.sub(r"[\\`*\[\]<>|~&#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", flat)
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", flat)
 
 
-def _section(title: str, header: Row, rows: Sequence[Row], brief: bool) -> list[str]:
+def _titled_table(title: str, header: Row, rows: Sequence[Row], brief: bool) -> list[str]:
+    """Return the Markdown blocks of a table with a title."""
     shown = [header, *rows[: _BRIEF_ROWS if brief else _MOST_ROWS]]
     if brief:  # MLflow shows a description's tables with no space between the columns
-        body = textwrap.indent(table(*([" ".join(c.split()) for c in row] for row in shown)), "  ")
+        flat_rows = [[" ".join(cell.split()) for cell in row] for row in shown]
+        body = textwrap.indent(table(*flat_rows), "  ")
     else:
         lines = [f"| {' | '.join(map(escaped, row))} |" for row in shown]
         body = "\n".join([lines[0], "|" + " --- |" * len(header), *lines[1:]])
-    more = len(rows) + 1 - len(shown)
-    return [f"**{escaped(title)}**", body, *([f"And {more} more."] if more else [])]
+    blocks = [f"**{escaped(title)}**", body]
+    if left_out := len(rows) - len(shown[1:]):
+        blocks.append(f"And {left_out} more.")
+    return blocks
 
 
-def _optional(value: float | None) -> str:
+def _number_or_blank(value: float | None) -> str:
     return "" if value is None else number(value)
 
 
-def _method(report: Report) -> str:
+def _describe_method(report: Report) -> str:
     selection = report.average.selection
     if report.winner:
-        sentences = [report.findings().account()]
+        sentences = [report.search_summary().describe()]
     else:
         refreshed = ", with BatchNorm refreshed" if report.average.refreshed else ""
         count = len(selection.used)
@@ -104,7 +117,7 @@ def _method(report: Report) -> str:
     return " ".join(sentences)
 
 
-def _interval(report: Report) -> list[str]:
+def _describe_interval(report: Report) -> list[str]:
     scores = report.evaluation
     if not (scores and (interval := scores.interval)):
         return []
@@ -115,8 +128,8 @@ def _interval(report: Report) -> list[str]:
     ]
 
 
-def _bases(report: Report) -> list[str]:
-    """How each score was established, and where."""
+def _describe_scoring(report: Report) -> list[str]:
+    """Return sentences on how each score was established, and on which device."""
     scores, lines = report.evaluation, []
     if scores is None:
         return []
@@ -128,41 +141,47 @@ def _bases(report: Report) -> list[str]:
 
 
 def _score_rows(report: Report) -> list[Row]:
+    """Return a row for each metric, with the main one first."""
     contenders = report.contenders().values()
     names = sorted(next(iter(contenders), {}), key=lambda name: name != report.metric)
-    return [[name, *(_optional(scores.get(name)) for scores in contenders)] for name in names]
+    return [
+        [name, *(_number_or_blank(scores.get(name)) for scores in contenders)] for name in names
+    ]
 
 
 def markdown(report: Report, *, brief: bool = False) -> str:
+    """Return the report as Markdown. With `brief`, it fits into a description in MLflow."""
     config, selection = report.config, report.average.selection
-    blocks = [f"**{escaped(report.verdict)}**", escaped(_method(report))]
+    blocks = [f"**{escaped(report.verdict)}**", escaped(_describe_method(report))]
     if selection.notices:
-        blocks.append("\n".join(f"- {escaped(notice[:600])}" for notice in selection.notices))
+        blocks.append(
+            "\n".join(f"- {escaped(notice[:_NOTICE_CHARACTERS])}" for notice in selection.notices)
+        )
     if config.evaluate and (contenders := report.contenders()):
         function = config.gate_evaluator.name
-        blocks += _section(
+        blocks += _titled_table(
             f"Scores from {function}", ["metric", *contenders], _score_rows(report), brief
         )
-        blocks += _interval(report)
-        blocks.append("\n".join(f"- {escaped(line)}" for line in _bases(report)))
+        blocks += _describe_interval(report)
+        blocks.append("\n".join(f"- {escaped(line)}" for line in _describe_scoring(report)))
     inputs = [
         [
             ref.label,
             "" if ref.step is None else str(ref.step),
-            _optional(ref.metric),
+            _number_or_blank(ref.metric),
             f"{ref.weight:.4g}",
         ]
         for ref in (selection.used if brief else selection.checkpoints)
     ]
     origins = dict.fromkeys(f"run {r.run_id}" for r in selection.checkpoints if r.run_id)
     title = f"Inputs, from {listing(origins, 3)}" if origins else "Inputs"
-    blocks += _section(
+    blocks += _titled_table(
         title, ["checkpoint", "step", report.ranking_metric, "weight"], inputs, brief
     )
     if report.average.trials and config.evaluate:
         title = f"Candidates, scored by {config.search_evaluator.name}"
-        rows = candidate_rows(report.findings().candidates())
-        blocks += _section(title, ["candidate", "checkpoints", report.metric], rows, brief)
+        rows = candidate_rows(report.search_summary().candidates())
+        blocks += _titled_table(title, ["candidate", "checkpoints", report.metric], rows, brief)
     if brief:
         ending = "The whole report is among the run's artifacts."
         while len("\n\n".join([*blocks, ending])) > _BRIEF_CHARACTERS:
@@ -170,16 +189,16 @@ def markdown(report: Report, *, brief: bool = False) -> str:
         blocks.append(ending)
     elif selection.skipped:
         skipped = [[skip.uri, skip.reason] for skip in selection.skipped]
-        blocks += _section("Left out", ["checkpoint", "reason"], skipped, brief)
+        blocks += _titled_table("Left out", ["checkpoint", "reason"], skipped, brief)
     return "\n\n".join(blocks) + "\n"
 
 
 def summary(report: Report) -> str:
-    """For a terminal: what was averaged, the scores, and what to know. No verdict."""
-    lines = [_method(report)]
+    """Return what was averaged, the scores and the notices, for a terminal."""
+    lines = [_describe_method(report)]
     contenders = report.contenders()
     width = max(map(len, contenders), default=0)
     for name, scores in contenders.items():
         lines.append(f"  {name:{width}}  {report.metric} {number(scores[report.metric])}")
     notices = [f"Note: {notice}" for notice in report.average.selection.notices]
-    return "\n".join([*lines, *_interval(report), *notices])
+    return "\n".join([*lines, *_describe_interval(report), *notices])

@@ -25,28 +25,30 @@ WORKSPACE = "MLFLOW_WORKSPACE"
 
 @dataclass(frozen=True)
 class Address:
+    """Where a run finds MLflow, and how it signs in."""
+
     tracking_uri: str
-    # None where the registry is the tracking server's own.
+    # None if the tracking server holds the registry too.
     registry_uri: str | None = None
-    # None where the process's own apply.
+    # None if MLflow's client takes them from the environment, as it usually does.
     credentials: Credentials | None = None
     # What stores read from the environment, such as S3 keys.
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
-    # Whether this is only MLflow's default, which nobody asked for.
+    # Whether no tracking URI was set, so that this is only MLflow's default.
     is_default: bool = False
 
     @classmethod
     def of_process(cls) -> "Address":
-        """The address that MLflow's own client would use, had no recipe's code changed it."""
+        """Return the address that MLflow's client would use, had no recipe's code changed it."""
         with variables_lock():
-            return _lent.get() or _hidden.address or _read_from_mlflow()
+            return _address_of_caller.get() or _ProcessAddress.saved or _read_from_mlflow()
 
     def with_tracking_uri(self, uri: str) -> "Address":
         return replace(self, tracking_uri=_absolute(uri), is_default=False)
 
     @property
     def public_uri(self) -> str | None:
-        return _public(self.tracking_uri)
+        return _without_credentials(self.tracking_uri)
 
     @property
     def workspace(self) -> str | None:
@@ -55,34 +57,37 @@ class Address:
         return self.variables.get(WORKSPACE) or own or None
 
     def for_other_machines(self) -> dict[str, str]:
-        """What of this address a flow's parameters may hold, by their names. It has no secret."""
+        """Return the parts of this address that are no secret, as a flow's parameters."""
         parts = {
             "tracking_uri": self.public_uri,
-            "registry_uri": self.registry_uri and _public(self.registry_uri),
+            "registry_uri": self.registry_uri and _without_credentials(self.registry_uri),
             "workspace": self.workspace,
         }
         return {name: value for name, value in parts.items() if value}
 
 
-def _public(uri: str) -> str | None:
-    """A URI without its credentials, or None if it would be of no use without them."""
+def _without_credentials(uri: str) -> str | None:
+    """Return a URI without its credentials, or None if it would be of no use without them."""
     plain = re.sub(r"(?<=://)[^/]*@", "", uri)
     if plain.startswith(("http://", "https://", "sqlite:")):
         return plain
-    return plain if plain == uri and "?" not in plain else None
+    # A database's URI may also have its password in the query.
+    may_have_secret = plain != uri or "?" in plain
+    return None if may_have_secret else plain
 
 
-class _Hidden:
-    """The process's address, while a recipe's code sees another."""
+class _ProcessAddress:
+    """The process's own address, saved for other threads while a recipe's code sees a run's."""
 
-    address: Address | None = None
+    saved: Address | None = None
 
 
-_hidden = _Hidden()
-_lent: ContextVar[Address | None] = ContextVar("lent_address", default=None)
+# The address of the run whose code is executing in this thread.
+_address_of_caller: ContextVar[Address | None] = ContextVar("address_of_caller", default=None)
 
 
 def _absolute(uri: str) -> str:
+    """Make a SQLite URI absolute, so that it survives a change of the working directory."""
     path = uri.removeprefix("sqlite:///")
     return uri if path == uri else f"sqlite:///{Path(path).absolute()}"
 
@@ -100,9 +105,10 @@ def _read_from_mlflow() -> Address:
 
 
 class MlflowEnvGuard:
-    """Shows a run's address to the recipe's code, and takes back what that code changes.
+    """A context in which the recipe's code runs, with MLflow set to the run's address.
 
-    The code sees its own changes again the next time that it runs. Nobody else does.
+    On leaving, it undoes the code's changes to MLflow's settings. The code sees those changes
+    again the next time that it runs, and nobody else does.
     """
 
     def __init__(self, address: Address) -> None:
@@ -117,38 +123,41 @@ class MlflowEnvGuard:
             signed_in(address.credentials, only_at=address.tracking_uri),
         ):
             with variables_lock():
-                outer = _hidden.address
-                _hidden.address = outer or _read_from_mlflow()
+                outer = _ProcessAddress.saved
+                _ProcessAddress.saved = outer or _read_from_mlflow()
                 uris = mlflow.get_tracking_uri(), mlflow.get_registry_uri()
                 before = _settings()
                 os.environ.update(self._changes)
                 if mlflow.get_tracking_uri() != self._changes[_TRACKING]:
                     mlflow.set_tracking_uri(self._changes[_TRACKING])
-            token = _lent.set(address)
+            token = _address_of_caller.set(address)
             try:
                 yield
             finally:
-                _lent.reset(token)
+                _address_of_caller.reset(token)
                 with variables_lock():
                     self._changes |= dict(_settings().items() - before.items())
                     _restore(before, *uris)
-                    _hidden.address = outer
+                    _ProcessAddress.saved = outer
 
 
 def _settings() -> dict[str, str]:
-    """The variables that could send a run to another server or store."""
+    """Return the variables that could send a run to another server or store."""
     names = [name for name in os.environ if name.startswith(("MLFLOW_", "AWS_"))]
     return {name: os.environ[name] for name in names if name != AUTH_VARIABLE}
 
 
 def _restore(settings: dict[str, str], tracking_uri: str, registry_uri: str) -> None:
+    """Put back the variables that `_settings` returned, and MLflow's two URIs."""
+
     def restore_variables() -> None:
         for name in _settings().keys() - settings.keys():
             del os.environ[name]
         os.environ.update(settings)
 
     restore_variables()
-    # MLflow also keeps each URI in a global, which wins. It was either unset or this URI.
+    # MLflow also keeps each URI in a global, which wins over the environment. That global was
+    # either unset or this URI, so both are tried. Setting it also changes the environment.
     for read, write, uri in (
         (mlflow.get_tracking_uri, mlflow.set_tracking_uri, tracking_uri),
         (mlflow.get_registry_uri, mlflow.set_registry_uri, registry_uri),

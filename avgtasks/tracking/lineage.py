@@ -1,4 +1,4 @@
-"""The file in each version that says where it came from."""
+"""Writing and reading avgtasks.json, the file in each version that says how it was made."""
 
 import dataclasses
 import json
@@ -23,27 +23,29 @@ from avgtasks.tracking import tags
 from avgtasks.tracking.artifacts import Artifacts
 
 _AVERAGE = TypeAdapter(Average)
+# The fields of a result that are stored under their own names.
 _SHARED_FIELDS = ("key", "uri", "selection", "best_input", "refreshed", "trials", "device")
 
 
 def to_document(average: UploadedAverage | RegisteredAverage) -> dict[str, Any]:
-    """A result as versions store it, and as a GPU job exchanges it."""
+    """Return a result as versions store it, and as a GPU job exchanges it."""
     fields = dataclasses.asdict(average)
     document = {name: fields[name] for name in _SHARED_FIELDS} | {"seen": average.marks}
     if isinstance(average, UploadedAverage):
-        build = {"flavor": average.build.flavor, "build": average.build.id}
-        place = {"run_id": average.run_id, "version": None}
-        return document | build | {"weights": average.build.weights} | place
+        build = average.build
+        document |= {"flavor": build.flavor, "build": build.id, "weights": build.weights}
+        return document | {"run_id": average.run_id, "version": None}
     version = average.version
     return document | {"flavor": None, "run_id": version.run_id, "version": version.version}
 
 
 def from_document(document: dict[str, Any], name: str) -> UploadedAverage | RegisteredAverage:
-    """The reverse of `to_document`, for a result of the registered model `name`."""
+    """Return the result that `to_document` stored. `name` is its registered model's."""
     average = _AVERAGE.validate_python(document | {"marks": document["seen"]})
     if document["version"] is not None:
         return average.registered(Version(name, document["version"], False, document["run_id"]))
     model_id = document["uri"].removeprefix("models:/")
+    # The first release stored neither the build nor the hash of the weights.
     build = Build(document["flavor"], document.get("build"), document.get("weights"))
     return average.uploaded(model_id, document["run_id"], build)
 
@@ -63,14 +65,14 @@ def write(
 
 
 def read(artifacts: Artifacts, version: Version) -> RegisteredAverage:
-    """How a version was made. One that avgtasks did not make has no inputs."""
+    """Return how a version was made. One that avgtasks did not make has no inputs."""
     if (document := _document_of(artifacts, version)) is None:
         return RegisteredAverage(key="", selection=Selection(), best_input=None, version=version)
     return from_document(document["average"], version.name).registered(version)
 
 
 def model_section(artifacts: Artifacts, version: Version) -> dict[str, Any] | None:
-    """The `model` section of the recipe that made a version, if avgtasks made it."""
+    """Return the `model` section of the recipe that made a version, if avgtasks made it."""
     document = _document_of(artifacts, version)
     return None if document is None else dict(document["recipe"].get("model") or {})
 

@@ -1,6 +1,6 @@
-"""How long MLflow's client waits for a silent server. By its own settings that is 20 minutes.
+"""How long MLflow's client waits for a silent server. By default, it waits for 20 minutes.
 
-It reads them from the environment alone, so they are changed only in processes that are ours.
+It reads its time-outs only from the environment, so they are changed only in our own processes.
 """
 
 import os
@@ -20,14 +20,14 @@ def shorten_waits() -> None:
 
 
 def transfer_seconds() -> int:
-    """The time-out for a file, which a proxy passes on whole before it answers."""
+    """Return the time-out for a file, which a proxy passes on whole before it answers."""
     setting = os.environ.get(_TIMEOUT, _CALL_SECONDS)
     return int(_TRANSFER_SECONDS if setting == _CALL_SECONDS else setting)
 
 
 @contextmanager
 def uploading() -> Iterator[None]:
-    """Give MLflow's own requests the time-out for a file."""
+    """Give MLflow's own requests the time-out for a file, unless the user has set another."""
     if os.environ.get(_TIMEOUT) != _CALL_SECONDS:
         yield
         return
