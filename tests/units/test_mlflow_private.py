@@ -30,7 +30,7 @@ def source_of(module):
 
 def test_no_other_module_imports_a_private_name():
     for path in Path(avgtasks.__file__).parent.rglob("*.py"):
-        if path.name in ("mlflow_private.py", "credentials.py"):
+        if path == Path(private.__file__):
             continue
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
