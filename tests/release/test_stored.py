@@ -67,7 +67,7 @@ def test_a_stored_lineage_gives_the_candidates_and_the_inputs(team, cli, folder)
     report = team.version(1).description
     trials = json.loads((folder / "model/avgtasks.json").read_text())["average"]["trials"]
     assert int(re.search(r"The search tried (\d+) candidates", report)[1]) == len(trials) > 0
-    steps = dict(re.findall(r"^  (epoch_\d) +(\d) ", report.split("**Candidates")[0], re.M))
+    steps = dict(re.findall(r"^ +(epoch_\d) +(\d) ", report.split("**Candidates")[0], re.M))
 
     # `history` reads that file too, for a version with more inputs than a tag holds.
     team.client.set_model_version_tag(team.name, "1", "avgtasks.inputs", "see avgtasks.json")
