@@ -3,9 +3,9 @@
 MLflow may change any of them in any release. tests/units/test_mlflow_private.py fails when one is
 gone. Import them from here only, and add one only where MLflow offers no public way.
 
-Two more are used in place, and have the same test. `flavors/served_pipeline.py` calls
+One more is used in place, and has the same test. `flavors/served_pipeline.py` calls
 `mlflow.transformers._load_pyfunc`, because that file is copied into versions and runs without
-avgtasks. Discovery calls `run.data.to_proto()` for the step of each metric's latest point.
+avgtasks.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from typing import Any
 
 import requests
 from mlflow import MlflowClient
-from mlflow.entities import RunStatus
+from mlflow.entities import RunData, RunStatus
 from mlflow.store.artifact.artifact_repository_registry import (
     get_artifact_repository,
     get_registered_artifact_repositories,
@@ -69,6 +69,11 @@ def end_run(client: MlflowClient, run_id: str, status: str, end_time: int) -> No
     """
     store = client._tracking_client.store
     store.update_run_info(run_id, RunStatus.from_string(status), end_time, None)
+
+
+def latest_steps(data: RunData) -> dict[str, int]:
+    """Return the step of each metric's latest point. The public `data.metrics` has only values."""
+    return {point.key: point.step for point in data.to_proto().metrics}
 
 
 def has_repository_for(scheme: str) -> bool:

@@ -14,6 +14,7 @@ from avgtasks.storage.source import Folder
 from avgtasks.tracking import runs, tags
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.connection import every_page
+from avgtasks.tracking.mlflow_private import latest_steps
 
 _PARENT_TAG = "mlflow.parentRunId"
 _SMALL_PAGE, _LARGEST_PAGE = 20, 1000
@@ -108,7 +109,7 @@ class MlflowTracker:
             params=data.params,
             tags=data.tags,
             metrics=data.metrics,
-            metric_steps=lambda: {point.key: point.step for point in data.to_proto().metrics},
+            metric_steps=lambda: latest_steps(data),
             model_steps=functools.partial(self._model_steps, run),
         )
 

@@ -113,5 +113,4 @@ def test_the_transformers_flavor_has_its_loader_and_its_signatures():
 
 
 def test_a_runs_latest_metrics_have_their_steps():
-    (point,) = RunData([Metric("loss", 1.0, 0, 7)]).to_proto().metrics
-    assert (point.key, point.step) == ("loss", 7)
+    assert private.latest_steps(RunData([Metric("loss", 1.0, 0, 7)])) == {"loss": 7}
