@@ -175,5 +175,5 @@ def _file_ids_in(path: Path) -> Iterator[tuple[int, int] | None]:
     """Yield the id of a file, or of a folder and of everything that it leads to."""
     yield _file_id(path)
     if os.path.isdir(path):
-        for prefix, folder in walk(LocalFolder(path, str(path)), lambda _, below: below.folders):
+        for prefix, folder in walk(LocalFolder(path, str(path)), enter_twice=True):
             yield from (_file_id(path / prefix / name) for name in folder.entries)

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from avgtasks.discovery import globs
 from avgtasks.discovery.ambiguity import Ambiguity
 from avgtasks.discovery.folder_kind import Levels, saves_beside_model
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import natural_order
-from avgtasks.discovery.walking import UNREADABLE, Node, walk
+from avgtasks.discovery.walking import NO_CHECKPOINT_INSIDE, UNREADABLE, Node, fill_tree
 from avgtasks.errors import listing
 from avgtasks.formats import dcp, filenames
 from avgtasks.records import Skipped
@@ -46,7 +47,9 @@ def find_checkpoints(
     def descend(node: Node) -> bool:
         return not step_format.find(node.path) if step_format else bool(saves_beside_model(node))
 
-    walk([root for root in roots if root.folder], descend)
+    for root in roots:
+        if root.folder:
+            fill_tree(root, descend)
     finder = _Finder(step_format)
     findings = finder.find(roots)
     if final_models and len(ends := finder.with_final_model) > 1:
@@ -108,8 +111,8 @@ class _Finder:
             findings.skipped.append(Skipped(node.uri, "it does not match step_format"))
             return
         if node.path and not node.children and not node.others:
-            findings.other_files.append(Skipped(node.uri, "it holds no checkpoint"))
-        findings.other_files += [Skipped(*other) for other in node.others]
+            findings.other_files.append(Skipped(node.uri, NO_CHECKPOINT_INSIDE))
+        findings.other_files += node.others
         children = sorted(node.children, key=lambda child: natural_order(child.name))
         if node.describes_itself and not self._format:
             saves = saves_beside_model(node)
@@ -133,9 +136,8 @@ def matcher(pattern: str | None, paths: Iterable[str]) -> Callable[[str], bool]:
     """A test of whether the pattern, as read for these paths, fits a path."""
     if not pattern:
         return lambda path: True
-    literal = pattern.replace("[", "[[]")
-    reading = literal if any(_fits(path, literal) for path in paths) else pattern
-    return lambda path: _fits(path, reading) or _fits(path, literal)
+    patterns = globs.fnmatch_patterns(pattern, lambda each: any(_fits(p, each) for p in paths))
+    return lambda path: any(_fits(path, each) for each in patterns)
 
 
 def _fits(path: str, pattern: str) -> bool:

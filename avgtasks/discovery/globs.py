@@ -1,50 +1,53 @@
-"""Globs in the paths and URIs that a user types, over any store.
-
-Brackets may be part of a name, so they are a set of characters only if no name has them.
-"""
+"""Globs in the paths and URIs that a user types, on disk and in any store that lists folders."""
 
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from urllib.parse import unquote
 
 from avgtasks import storage
 from avgtasks.storage import uris
 from avgtasks.storage.source import Folder, Source
-from avgtasks.utils import limits
+from avgtasks.storage.walk import ShellFolder, real_path, visible_subfolders, walk
 
 # No path holds a NUL, so it can mark the character after it as plain text.
 _QUOTE = "\0"
 _WILDCARD = re.compile(r"(?<!\0)[*?\[]")
-# The store and its bucket, host, run or model, which nothing lists.
+# The scheme and the bucket, host, run or model. Nothing lists those, so they have no wildcards.
 _AUTHORITY = re.compile(r"[^/]*/+[^/]*")
 _FILE_URI = re.compile(r"file:(//(localhost)?)?(?=/)", re.I)
+_PERCENT_ESCAPES = re.compile(r"(%[\da-fA-F]{2})+")
 
 
 def quoted(text: str, *, quote_tilde: bool = False) -> str:
-    """The text as a part of a glob that matches only itself. A leading `~` may still expand."""
+    """Return text as a part of a glob that matches only itself.
+
+    A leading `~` still stands for the home folder, unless `quote_tilde` is set.
+    """
     special = r"[*?\[]|^~" if quote_tilde else r"[*?\[]"
     return re.sub(special, lambda found: _QUOTE + found[0], text)
 
 
 def plain(pattern: str) -> str:
-    """The reverse of `quoted`."""
+    """Return a glob without the marks that `quoted` put in it."""
     return pattern.replace(_QUOTE, "")
 
 
 def as_path(pattern: str) -> str:
-    """The path of a `file://` URI, or one with `~` expanded. Any other URI stays as it is."""
+    """Return the path of a `file://` URI, or a path with `~` expanded. Other URIs are unchanged."""
     if not (prefix := _FILE_URI.match(pattern)):
-        return os.path.expanduser(pattern) if _QUOTE not in pattern.partition("/")[0] else pattern
+        first_name = pattern.partition("/")[0]
+        return pattern if _QUOTE in first_name else os.path.expanduser(pattern)
     path = pattern[prefix.end() :]
     if os.path.lexists(plain(path)):
         return path
-    return re.sub(r"(%[\da-fA-F]{2})+", lambda escapes: quoted(unquote(escapes[0])), path)
+    return _PERCENT_ESCAPES.sub(lambda escapes: quoted(unquote(escapes[0])), path)
 
 
 def is_glob(argument: str) -> bool:
-    """Whether an argument has wildcards, and is not itself the name of a file here."""
+    """Whether an argument has wildcards, and is not itself the name of a local file."""
     argument = _with_path_last(as_path(argument))
     match storage.scheme_of(argument):
         case "":
@@ -55,101 +58,114 @@ def is_glob(argument: str) -> bool:
 
 
 def _with_path_last(pattern: str) -> str:
-    """In `zip://*.pt::ARCHIVE`, the wildcards come first."""
+    """Move the wildcards of a chained URI, such as `zip://*.pt::ARCHIVE`, to its end."""
     return uris.with_path_last(pattern) if storage.scheme_of(pattern) else pattern
 
 
-def _matching(names: Iterable[str], pattern: str) -> list[str]:
-    visible = [name for name in names if pattern.startswith(".") or not name.startswith(".")]
-    return fnmatch.filter(visible, re.sub(r"\0(.)", r"[\1]", pattern))
+def fnmatch_patterns(pattern: str, matches_anything: Callable[[str], bool]) -> list[str]:
+    """Return the `fnmatch` patterns that a glob stands for. A name must match any one of them.
 
-
-def _readings(pattern: str) -> Iterable[str]:
-    """The pattern with its brackets taken literally, and then as it is."""
-    return dict.fromkeys((re.sub(r"(?<!\0)\[", quoted("["), pattern), pattern))
-
-
-def _parts(pattern: str) -> list[str]:
-    names = [name for name in pattern.split("/") if name]
-    return [*names, "*"] if names[-1] == "**" else names
-
-
-def expand_in_store(pattern: str, open_uri: storage.OpenUri) -> list[Source | Folder]:
-    """The files and folders that a URI with wildcards matches."""
-    authority = _AUTHORITY.match(pattern := _with_path_last(pattern))
-    wildcard = _WILDCARD.search(pattern, authority.end() if authority else 0)
-    assert wildcard
-    cut = pattern.rindex("/", 0, wildcard.start())
-    items = [open_uri(plain(pattern[:cut]))]
-    for name in _parts(pattern[cut:]):
-        folders = [item for item in items if isinstance(item, Folder)]
-        if name == "**":
-            items = [below for folder in folders for below in _tree_of(folder, 0)]
-        else:
-            items = _children_matching(folders, name)
-    return [item for item in items if isinstance(item, Folder) or not pattern.endswith("/")]
-
-
-def _children_matching(folders: list[Folder], pattern: str) -> list[Source | Folder]:
-    if exact := [f.child(plain(pattern)) for f in folders if plain(pattern) in f.entries]:
-        return exact
-    for reading in _readings(pattern):
-        if found := [f.child(name) for f in folders for name in _matching(f.entries, reading)]:
-            return found
-    return []
-
-
-def _tree_of(folder: Folder, depth: int) -> Iterator[Folder]:
-    limits.check(folder.name, "the depth of its folders", depth, limits.NESTING)
-    yield folder
-    for name in _matching(folder.folders, "*"):
-        yield from _tree_of(folder.folder(name), depth + 1)
+    Brackets may be part of a name, as in `lr[1]`, so they always match themselves. They are also
+    a set of characters, but only if no name has them: `matches_anything` is asked about that.
+    """
+    brackets_as_set = re.sub(r"\0(.)", r"[\1]", pattern)
+    brackets_as_text = re.sub(r"\0(.)|(\[)", r"[\1\2]", pattern)
+    if brackets_as_text == brackets_as_set or matches_anything(brackets_as_text):
+        return [brackets_as_text]
+    return [brackets_as_text, brackets_as_set]
 
 
 def expand_on_disk(pattern: str) -> list[str]:
-    """The paths on this machine that a glob matches. `**` enters no folder twice."""
-    paths = ["/" if pattern.startswith("/") else ""]
-    for name in _parts(pattern):
-        if name == "**":
-            seen: set[str] = set()
-            paths = [below for path in paths for below in _folders_from(path, seen)]
-        else:
-            paths = _entries_matching(paths, name)
-    return [path for path in paths if os.path.isdir(path) or not pattern.endswith("/")]
+    """Return the local paths that a glob matches, broken links included."""
+    top = ShellFolder("/" if pattern.startswith("/") else "")
+    matches = _expand(top, pattern)
+    return [folder.path_of(name) for folder, name in matches if isinstance(folder, ShellFolder)]
 
 
-def _entries_matching(folders: list[str], pattern: str) -> list[str]:
-    if exact := [path for f in folders if os.path.exists(path := os.path.join(f, plain(pattern)))]:
-        return exact
-    for reading in _readings(pattern):
-        found = [
-            os.path.join(folder, name)
-            for folder in folders
-            for name in _matching(_names_in(folder), reading)
-        ]
-        if found:
-            return found
-    return []
-
-
-def _folders_from(top: str, seen: set[str]) -> Iterator[str]:
-    """A folder and those below it. A link is followed last, and only to somewhere new."""
-    above = os.path.realpath(top) + os.sep
-    pending, links = [top], list[str]()
-    while pending or links:
-        folder = (pending or links).pop()
-        real = os.path.realpath(folder)
-        if real in seen or (folder != top and above.startswith(real.rstrip(os.sep) + os.sep)):
-            continue
-        seen.add(real)
-        yield folder
-        for name in _names_in(folder):
-            if not name.startswith(".") and os.path.isdir(path := os.path.join(folder, name)):
-                (links if os.path.islink(path) else pending).append(path)
-
-
-def _names_in(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder or ".")
-    except (NotADirectoryError, FileNotFoundError, PermissionError):
+def expand_in_store(pattern: str, open_uri: storage.OpenUri) -> list[Source | Folder]:
+    """Return the files and folders that a URI with wildcards matches."""
+    pattern = _with_path_last(pattern)
+    authority = _AUTHORITY.match(pattern)
+    first_wildcard = _WILDCARD.search(pattern, authority.end() if authority else 0)
+    assert first_wildcard
+    # The folders above the first wildcard may be closed to listing, so they are opened by URI.
+    cut = pattern.rindex("/", 0, first_wildcard.start())
+    top = open_uri(plain(pattern[:cut]))
+    if not isinstance(top, Folder):
         return []
+    return [folder.child(name) for folder, name in _expand(top, pattern[cut:])]
+
+
+def _expand(top: Folder, pattern: str) -> list[tuple[Folder, str]]:
+    """Return each match of a glob below a folder, as the folder that holds it and its name."""
+    parts = [part for part in pattern.split("/") if part]
+    if parts[-1] == "**":
+        parts.append("*")
+    folders = [top]
+    for part in parts[:-1]:
+        if part == "**":
+            folders = _with_folders_below(folders)
+        else:
+            matches = _entries_matching(folders, part)
+            folders = [folder.folder(name) for folder, name in matches if _is_folder(folder, name)]
+    matches = _entries_matching(folders, parts[-1])
+    if pattern.endswith("/"):
+        return [(folder, name) for folder, name in matches if _is_folder(folder, name)]
+    return matches
+
+
+def _entries_matching(folders: Sequence[Folder], part: str) -> list[tuple[Folder, str]]:
+    """Return the entries of some folders that match one name of a glob."""
+    if exact := [(folder, plain(part)) for folder in folders if _exists(folder, plain(part))]:
+        return exact
+    wants_hidden = part.startswith(".")
+
+    def matching(pattern: str) -> list[tuple[Folder, str]]:
+        return [
+            (folder, name)
+            for folder in folders
+            for name in fnmatch.filter(folder.entries, pattern)
+            if wants_hidden or not name.startswith(".")
+        ]
+
+    patterns = fnmatch_patterns(part, lambda pattern: bool(matching(pattern)))
+    return [entry for pattern in patterns for entry in matching(pattern)]
+
+
+def _with_folders_below(tops: Sequence[Folder]) -> list[Folder]:
+    """Return what `**` stands for: these folders and the visible ones below them, each once."""
+    found: dict[Path | str, Folder] = {}
+    for top in sorted(tops, key=_is_behind_a_link):
+        found.setdefault(_identity(top), top)
+
+    def new_subfolders(prefix: str, folder: Folder) -> dict[str, Folder]:
+        subfolders = visible_subfolders(prefix, folder)
+        return {name: below for name, below in subfolders.items() if _identity(below) not in found}
+
+    for top in list(found.values()):
+        for _, folder in walk(top, new_subfolders, enter_twice=False, in_threads=True):
+            found[_identity(folder)] = folder
+    return list(found.values())
+
+
+def _identity(folder: Folder) -> Path | str:
+    return real_path(folder) or folder.name
+
+
+def _is_behind_a_link(folder: Folder) -> bool:
+    if not isinstance(folder, ShellFolder):
+        return False
+    return os.path.realpath(folder.path) != os.path.abspath(folder.path)
+
+
+# On disk, a name is looked up without a listing. That allows `..`, and parents that are closed.
+def _exists(folder: Folder, name: str) -> bool:
+    if isinstance(folder, ShellFolder):
+        return os.path.exists(folder.path_of(name))
+    return name in folder.entries
+
+
+def _is_folder(folder: Folder, name: str) -> bool:
+    if isinstance(folder, ShellFolder):
+        return os.path.isdir(folder.path_of(name))
+    return folder.entries[name] is None

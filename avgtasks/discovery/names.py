@@ -119,6 +119,11 @@ def words_in(text: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(text)]
 
 
+def mask_digits(text: str) -> str:
+    """Return text with a 0 for each run of digits, so that `epoch_9` and `epoch_10` are equal."""
+    return re.sub(r"\d+", "0", text)
+
+
 def are_indices(values: Iterable[float]) -> bool:
     """Whether numbers count up from 0 or 1 without a gap, as both parts and epochs may."""
     distinct = sorted(set(values))

@@ -10,7 +10,7 @@ from avgtasks.discovery import globs
 from avgtasks.discovery.names import MOMENTS, parse
 from avgtasks.discovery.series import Series
 from avgtasks.discovery.steps import natural_order
-from avgtasks.discovery.walking import Node, Sorter, may_hold_weights
+from avgtasks.discovery.walking import Node, WeightFileFilter, may_hold_weights
 from avgtasks.errors import listing
 from avgtasks.formats import filenames
 from avgtasks.records import Skipped
@@ -101,7 +101,7 @@ def _items(argument: str, series: Series, open_uri: storage.OpenUri) -> list[Sou
 
 def _without_other_files(roots: list[Node], named: set[Node], series: Series) -> list[Node]:
     """The roots less the logs and the like that a loose glob matches, ours or the shell's."""
-    reasons = Sorter().reasons([root for root in roots if not root.folder])
+    reasons = WeightFileFilter().reasons([root for root in roots if not root.folder])
     reasons = {
         root: reason
         for root, reason in reasons.items()

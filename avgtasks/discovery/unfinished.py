@@ -13,13 +13,14 @@ from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.disk import LocalFolder
 from avgtasks.storage.source import Folder, Source
+from avgtasks.storage.walk import walk
 
 BEING_WRITTEN = "it is still being written"
 # A save that has made no progress for this long is dead.
 _PATIENCE_SECONDS = 600
 _TEMPORARY = re.compile(r"^(\.|te?mp[-_])|\.(partial|part|tmp|temp|incomplete)$", re.I)
 _SAMPLE_BYTES = 4096
-_DEEPEST = 3
+_MAX_DEPTH = 3
 
 
 def watch(series: Series, running: bool) -> list[str]:
@@ -66,21 +67,25 @@ def is_recent(node: Node | None) -> bool:
     if node is None:
         return False
     try:
-        times = list(_times(node.locate(), _DEEPEST))
+        times = list(_write_times(node.locate()))
     except (InputError, ChangedError, FileNotFoundError):
         return True
     return any(abs(time.time() - saved_at) < _PATIENCE_SECONDS for saved_at in times)
 
 
-def _times(item: Source | Folder, depth: int) -> Iterator[float]:
+def _write_times(item: Source | Folder) -> Iterator[float]:
+    """Yield when a file was last written, or each file and empty folder near a folder's top."""
     if isinstance(item, Source):
         item.check_unchanged()
-        yield from [item.saved_at] if item.saved_at else []
-    elif isinstance(item, LocalFolder) and not item.entries:
-        yield item.path.stat().st_mtime
-    elif depth:
-        for name in item.entries:
-            yield from _times(item.child(name), depth - 1)
+        if item.saved_at:
+            yield item.saved_at
+        return
+    for prefix, folder in walk(item, enter_twice=True, max_depth=_MAX_DEPTH):
+        if isinstance(folder, LocalFolder) and not folder.entries:
+            yield folder.path.stat().st_mtime
+        elif prefix.count("/") < _MAX_DEPTH:
+            for name in folder.files:
+                yield from _write_times(folder.child(name))
 
 
 def require_filled(listed: Listed, before: Listed) -> None:

@@ -26,7 +26,7 @@ _MOST_LISTED = 20
 def read(root: Folder) -> Checkpoint:
     """Return the checkpoint that all the parts in and below a folder make."""
     contents = _FolderContents()
-    for prefix, folder in walk(root, contents.subfolders):
+    for prefix, folder in walk(root, contents.subfolders, enter_twice=True):
         contents.add(prefix, folder)
     return contents.as_checkpoint(root)
 
@@ -39,15 +39,14 @@ class _FolderContents:
         self._openers: dict[str, Opener] = {}
         self._others: dict[FileRole, list[str]] = defaultdict(list)
 
-    def subfolders(self, prefix: str, folder: Folder) -> list[str]:
+    def subfolders(self, prefix: str, folder: Folder) -> dict[str, Folder]:
         """Return the subfolders to look into. Note those that hold other copies of a model."""
         names = [name for name in folder.folders if not name.startswith((".", "__pycache__"))]
-        if not huggingface.is_model_folder(folder):
-            return names
-        self._others[FileRole.STALE] += [
-            f"{prefix}{n}/" for n in names if huggingface.is_trainers_copy(n)
-        ]
-        return [name for name in names if not huggingface.is_trainers_copy(name)]
+        if huggingface.is_model_folder(folder):
+            copies = [name for name in names if huggingface.is_trainers_copy(name)]
+            self._others[FileRole.STALE] += [f"{prefix}{name}/" for name in copies]
+            names = [name for name in names if name not in copies]
+        return {name: folder.folder(name) for name in names}
 
     def add(self, prefix: str, folder: Folder) -> None:
         """Take in the files of one folder."""

@@ -270,5 +270,5 @@ def _added_models(
 
 
 def _files_in(root: Folder) -> Iterator[str]:
-    for prefix, folder in walk(root, lambda _, below: below.folders):
+    for prefix, folder in walk(root, enter_twice=True):
         yield from (prefix + name for name in folder.files)
