@@ -1,4 +1,4 @@
-"""Reading each save's score at its step, also where a step was logged more than once."""
+"""Looking up each checkpoint's score at its step, also where a step was logged more than once."""
 
 from collections.abc import Sequence
 
@@ -8,69 +8,85 @@ from avgtasks.discovery.scores.evidence import (
     MetricPoint,
     Rewind,
     Save,
-    spread,
+    even_sample,
+    is_evenly_spaced,
+    is_near,
     stride,
 )
-from avgtasks.discovery.scores.matching import is_near
+from avgtasks.discovery.scores.rules import MIN_SAVES_FOR_SCHEDULE
 
-_INFINITE = 1.79e308  # MLflow stores an infinity as the largest float
+# MLflow stores an infinity as the largest float.
+_INFINITE = 1.79e308
+# How many checkpoints are asked for their time, to see whether they were saved after a restart.
 _RESTART_SAMPLE = 4
+# With scores closer together than this, the files' times are too coarse to show a late save.
+_MIN_PERIOD_SECONDS = 1
 
 
 def unexplained_restart(steps: Sequence[int | None], evidence: Evidence) -> Rewind | None:
-    """Where the logged steps started over, unless the saves are seen to have done so too."""
+    """Return where the logged steps started over, unless the saves are seen to have done so too."""
     history = evidence.history
     saved = sorted({step for step in steps if step is not None})
     restarts = [rewind for rewind in history.rewinds if rewind.to_start]
     if not restarts or not saved:
         return None
     # With saves beyond every score, even one value logged again is no mere correction.
-    if saved[-1] > history.steps[-1] + (0 if evidence.finished else history.stride):
+    awaited_steps = 0 if evidence.finished else history.stride
+    if saved[-1] > history.steps[-1] + awaited_steps:
         return restarts[0]
     restart = next((rewind for rewind in _resumes(evidence) if rewind.to_start), None)
     if restart is None:
         return None
-    head = history.points[-1].step
+    current_step = history.points[-1].step
     redone = [
         (save, step)
         for save, step in zip(evidence.saves, steps, strict=True)
-        if step is not None and step <= head and step in history.values
+        if step is not None and step <= current_step and step in history.values
     ]
-    points = [_point_by_time(*pair, evidence) for pair in spread(redone, _RESTART_SAMPLE)]
+    points = [
+        _point_logged_with(save, step, evidence)
+        for save, step in even_sample(redone, _RESTART_SAMPLE)
+    ]
     if any(point and point.time >= restart.time for point in points):
         return None
-    some_are_newer = any(points) and not all(points)
-    covers_all = head == history.steps[-1] >= saved[-1] and _is_regular(saved, head)
-    return None if covers_all and not some_are_newer else restart
+    only_some_are_from_before = any(points) and not all(points)
+    has_caught_up = current_step == history.steps[-1] >= saved[-1]
+    all_were_saved_again = has_caught_up and _misses_no_save(saved, current_step)
+    return None if all_were_saved_again and not only_some_are_from_before else restart
 
 
 def read_scores(steps: Sequence[int | str], evidence: Evidence, metric: str) -> list[float | str]:
-    """Each save's score at its step, or why it has none. A step that is text says why."""
+    """Return each save's score at its step, or the reason why it has none.
+
+    A step that is text is such a reason already, and is passed on.
+    """
     history = evidence.history
     resumed_at = min((rewind.step for rewind in _resumes(evidence)), default=None)
     saved = sorted({step for step in steps if isinstance(step, int)})
-    replaces_all = _is_regular(saved, history.steps[-1] - (not evidence.finished))
+    # A loop that saves on a schedule replaces every file when it goes over its steps again.
+    due_until = history.steps[-1] if evidence.finished else history.steps[-1] - 1
+    resume_replaces_files = _misses_no_save(saved, due_until)
     # Where a resumed run is at work, a file and a score may each be the old one or the new one.
-    head = history.points[-1].step
-    ahead = next((step for step in history.steps if step > head), None)
-    in_progress = () if evidence.finished else (head, ahead)
-    saved_again = _awaits_new_score(steps, evidence)
+    current_step = history.points[-1].step
+    next_step = next((step for step in history.steps if step > current_step), None)
+    steps_in_progress = () if evidence.finished else (current_step, next_step)
+    saved_again = _save_awaiting_new_score(steps, evidence)
 
     def score(save: Save, step: int) -> float | str:
         if not (points := history.at(step)):
             return f"no {metric} was logged at step {step}"
-        if step == 0 and history.zero_is_doubtful:
+        if step == 0 and history.step_zero_is_unreliable:
             return f"the {metric} at step 0 may be a baseline or a summary, and not its own"
         if save is saved_again:
             return f"it was saved again after the {metric} of step {step} was logged"
         if resumed_at is None or step < resumed_at:
-            return finite(metric, _corrected(points, history).value)
-        undisputed = len({point.value for point in points}) == 1
-        if undisputed and (evidence.finished or step != ahead):
+            return finite(metric, _latest_own_point(points, history).value)
+        has_one_value = len({point.value for point in points}) == 1
+        if has_one_value and (evidence.finished or step != next_step):
             return finite(metric, points[-1].value)
-        if point := _point_by_time(save, step, evidence):
+        if point := _point_logged_with(save, step, evidence):
             return finite(metric, point.value)
-        if replaces_all and step not in in_progress:
+        if resume_replaces_files and step not in steps_in_progress:
             return finite(metric, points[-1].value)
         return f"step {step} was trained twice, and which {metric} is this file's is unknown"
 
@@ -80,8 +96,13 @@ def read_scores(steps: Sequence[int | str], evidence: Evidence, metric: str) -> 
     ]
 
 
-def _corrected(points: Sequence[MetricPoint], history: MetricHistory) -> MetricPoint:
-    """A step's latest point, unless a trainer reloaded its best model and scored that here."""
+def finite(metric: str, value: float) -> float | str:
+    """Return a score if it is finite, or else the reason to leave its checkpoint unscored."""
+    return value if abs(value) < _INFINITE else f"its {metric} is not finite"
+
+
+def _latest_own_point(points: Sequence[MetricPoint], history: MetricHistory) -> MetricPoint:
+    """Return a step's latest point, unless the trainer reloaded its best model and scored that."""
     latest = points[-1]
     if len(points) > 1 and latest is history.points[-1]:
         elsewhere = (value for step, value in history.values.items() if step != latest.step)
@@ -89,41 +110,43 @@ def _corrected(points: Sequence[MetricPoint], history: MetricHistory) -> MetricP
     return latest
 
 
-def finite(metric: str, value: float) -> float | str:
-    return value if abs(value) < _INFINITE else f"its {metric} is not finite"
-
-
 def _resumes(evidence: Evidence) -> list[Rewind]:
-    """The rewinds, but for one value that a finished run logged again: that is a correction."""
-    rewinds = evidence.history.rewinds
-    return [
-        rewind for rewind in rewinds if not (rewind.lone and rewind.repeats and evidence.finished)
-    ]
+    """Return the rewinds, except one value that a finished run logged again to correct it."""
+
+    def is_correction(rewind: Rewind) -> bool:
+        return rewind.lone and rewind.repeats and evidence.finished
+
+    return [rewind for rewind in evidence.history.rewinds if not is_correction(rewind)]
 
 
-def _point_by_time(save: Save, step: int, evidence: Evidence) -> MetricPoint | None:
-    """The one among a step's points that was logged when the save was made."""
+def _point_logged_with(save: Save, step: int, evidence: Evidence) -> MetricPoint | None:
+    """Return the one among a step's points that was logged when the save was made."""
     if not evidence.saved_in_training or (saved_at := save.saved_at) is None:
         return None
-    newest_first = reversed(evidence.history.at(step))
-    return next((p for p in newest_first if is_near(saved_at, p, evidence.period)), None)
+    for point in reversed(evidence.history.at(step)):
+        if is_near(saved_at, point, evidence.period):
+            return point
+    return None
 
 
-def _awaits_new_score(steps: Sequence[int | str], evidence: Evidence) -> Save | None:
-    """The newest save, if it came long after its step's score, though the first one did not."""
-    first, last, history = steps[0], steps[-1], evidence.history
-    if evidence.finished or evidence.period < 1 or isinstance(first, str) or isinstance(last, str):
+def _save_awaiting_new_score(steps: Sequence[int | str], evidence: Evidence) -> Save | None:
+    """Return the newest save, if it came long after its step's score, unlike the first save."""
+    first_step, last_step, history = steps[0], steps[-1], evidence.history
+    if evidence.finished or evidence.period < _MIN_PERIOD_SECONDS:
+        return None
+    if isinstance(first_step, str) or isinstance(last_step, str) or not history.at(last_step):
+        return None
+    if not _point_logged_with(evidence.saves[0], first_step, evidence):
         return None
     newest = evidence.saves[-1]
-    if not history.at(last) or not _point_by_time(evidence.saves[0], first, evidence):
-        return None
-    is_late = (newest.saved_at or 0) > history.at(last)[-1].time + evidence.period
+    is_late = (newest.saved_at or 0) > history.at(last_step)[-1].time + evidence.period
     return newest if is_late else None
 
 
-def _is_regular(steps: Sequence[int], until: int) -> bool:
-    """Whether sorted steps are evenly spaced and miss no turn. A final save may come early."""
-    inner = steps[:-1] if len(steps) > 3 and steps[-1] - steps[-2] < stride(steps) else steps
-    every = stride(inner)
-    evenly = bool(inner) and list(inner) == list(range(inner[0], inner[-1] + 1, every))
-    return evenly and steps[-1] + every > until
+def _misses_no_save(saved: Sequence[int], due_until: int) -> bool:
+    """Whether saves are evenly spaced up to a step. A final save may come early."""
+    if not saved:
+        return False
+    ends_early = len(saved) > MIN_SAVES_FOR_SCHEDULE and saved[-1] - saved[-2] < stride(saved)
+    regular = saved[:-1] if ends_early else saved
+    return is_evenly_spaced(regular) and saved[-1] + stride(regular) > due_until

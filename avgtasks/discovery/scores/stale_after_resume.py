@@ -5,113 +5,135 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from avgtasks.discovery.scores.evidence import Evidence, Rewind, Save, spread
-from avgtasks.discovery.scores.matching import SAMPLE
+from avgtasks.discovery.scores.evidence import TIME_SAMPLE, Evidence, Rewind, Save, even_sample
 
-# How many of the highest checkpoints are asked for their time, at most.
-_SEARCHED = 64
-# Times that are closer than this may be in either order.
+# How many of the highest checkpoints are asked for their time, at most. Each may take a request.
+_MOST_SAVES_SEARCHED = 64
+# Times that are closer than this many seconds may be in either order.
 _SAME_TIME = 1.0
+# With fewer saves, there is no usual interval to compare a pause with.
+_MIN_SAVES_FOR_TIMES = 3
+# The shortest pause that suggests a resume, in usual intervals between two saves. In training,
+# the first save after a resume takes about one interval. The files of one upload follow each other
+# evenly in any order, so there it takes a pause that is clearly longer than one.
+_PAUSE_IN_TRAINING = 0.5
+_PAUSE_IN_UPLOAD = 2
 
 
 class Branch(NamedTuple):
-    """The saves from place `start` on are, or may be, from a branch that the run has left."""
+    """The saves from index `start` on, which are or may be from a branch that the run has left."""
 
     start: int
+    # What shows it, as a clause for a message.
     witness: str
     certain: bool
-    # The highest step may only have been overtaken by a correction or an upload.
-    slight: bool = False
+    # The sign may only be a corrected score or a repeated upload.
+    is_weak: bool = False
 
 
 def abandoned_branch(evidence: Evidence, metric: str, by_age: bool, ranked: bool) -> Branch | None:
-    """The saves that are, or may be, beyond the step where the run now is.
+    """Return the saves that are, or may be, beyond the step where the run now is.
 
-    `by_age` is whether the newest are wanted, and `ranked` whether the best are. A doubt is
-    raised only where it bears on that.
+    `by_age` says that the newest checkpoints are wanted, and `ranked` that the best are. A weak
+    sign is reported only where it could change that choice.
     """
-    history = evidence.history
-    if rewind := history.open_rewind:
-        branch = _by_metric(evidence, metric, rewind)
-        return branch if branch and (by_age or not branch.slight) else None
+    if rewind := evidence.history.open_rewind:
+        branch = _branch_by_metric(evidence, metric, rewind)
+        return branch if branch and (by_age or not branch.is_weak) else None
     # A resumed run may have saved a file again, but not yet logged its new score.
     may_be_misranked = ranked and not evidence.finished and evidence.period > _SAME_TIME
-    return _by_times(evidence) if by_age or may_be_misranked else None
+    return _branch_by_times(evidence) if by_age or may_be_misranked else None
 
 
-def _by_metric(evidence: Evidence, metric: str, rewind: Rewind) -> Branch | None:
-    """What lies beyond the step where the run now is, if a metric's steps went back."""
+def _branch_by_metric(evidence: Evidence, metric: str, rewind: Rewind) -> Branch | None:
+    """Return the saves beyond the step where the run now is, given that a metric went back."""
     saves, history = evidence.saves, evidence.history
-    head, top = history.points[-1].step, history.steps[-1]
-    names = [save.step or 0 for save in saves]
-    first_at, top_at = saves[0].saved_at, None
-    if first_at is not None:
-        top_at = saves[-1].saved_at
-    if first_at and top_at and _went_on(first_at, top_at, rewind, evidence):
+    current_step, highest_step = history.points[-1].step, history.steps[-1]
+    name_steps = [save.step or 0 for save in saves]
+    first_time = saves[0].saved_at
+    highest_time = None if first_time is None else saves[-1].saved_at
+    if first_time and highest_time and _names_went_on(first_time, highest_time, rewind, evidence):
         return None
-    witness = f"{metric} went back from step {top} to {rewind.step}, and is at {head}"
-    same_unit = abs(names[-1] - top) <= history.stride
+    sign = f"{metric} went back from step {highest_step} to {rewind.step}, and is at {current_step}"
+    same_unit = abs(name_steps[-1] - highest_step) <= history.stride
+    # A finished run may have scored and uploaded its best checkpoint once more.
+    may_be_final_evaluation = rewind.lone and evidence.finished
 
-    if top_at is not None and (place := _saved_after(top_at, saves)) is not None:
-        around_the_rewind = top_at < rewind.time < (saves[place].saved_at or 0) + evidence.period
-        if around_the_rewind or (same_unit and abs(names[place] - head) <= 1):
-            # In a finished run, it may be the best checkpoint, scored and uploaded once more.
-            once_more = rewind.lone and evidence.finished
-            late = evidence.ended_at is not None and rewind.time > evidence.ended_at
-            if once_more and late:
+    if highest_time is not None and (index := _last_saved_after(highest_time, saves)) is not None:
+        resaved_time = saves[index].saved_at or 0
+        rewind_lies_between = highest_time < rewind.time < resaved_time + evidence.period
+        is_at_current_step = same_unit and abs(name_steps[index] - current_step) <= 1
+        if rewind_lies_between or is_at_current_step:
+            came_after_the_end = evidence.ended_at is not None and rewind.time > evidence.ended_at
+            if may_be_final_evaluation and came_after_the_end:
                 return None
-            return Branch(place + 1, witness, certain=not rewind.lone, slight=rewind.lone)
-    if rewind.lone and evidence.finished:
+            return Branch(index + 1, sign, certain=not rewind.lone, is_weak=rewind.lone)
+    if may_be_final_evaluation:
         return None
     if rewind.to_start and not same_unit:  # the names went on, or the metric counts within epochs
         return None
-    # Where the run is, in the names' unit.
-    position = head if same_unit or top <= 0 else names[-1] * head / top
-    start = sum(name <= position for name in names)
+
+    if same_unit or highest_step <= 0:
+        current_name_step: float = current_step
+    else:
+        current_name_step = name_steps[-1] * current_step / highest_step
+    start = sum(step <= current_name_step for step in name_steps)
     if start == len(saves):
         return None
-    certain = names[-1] == top and rewind.repeats and not (rewind.lone or rewind.to_start)
-    return Branch(start, witness, certain, slight=rewind.lone or not rewind.repeats)
+    is_weak = rewind.lone or not rewind.repeats
+    certain = name_steps[-1] == highest_step and not is_weak and not rewind.to_start
+    return Branch(start, sign, certain, is_weak)
 
 
-def _by_times(evidence: Evidence) -> Branch | None:
-    """A doubt, if lower steps were saved well after the highest one. A copy can look the same."""
+def _branch_by_times(evidence: Evidence) -> Branch | None:
+    """Return an uncertain branch if lower steps were saved well after the highest one.
+
+    It is never certain, because a copy of the files can look the same.
+    """
     saves = evidence.saves
-    if len(saves) < 3 or (top_at := saves[-1].saved_at) is None:
+    if len(saves) < _MIN_SAVES_FOR_TIMES or (highest_time := saves[-1].saved_at) is None:
         return None
-    places = sorted({*spread(range(len(saves)), SAMPLE // 2), *range(len(saves))[-SAMPLE:]})
-    times = {place: time for place in places if (time := saves[place].saved_at) is not None}
-    later = [place for place, time in times.items() if time > top_at + _SAME_TIME]
+    indices = range(len(saves))
+    sample = sorted({*even_sample(indices, TIME_SAMPLE // 2), *indices[-TIME_SAMPLE:]})
+    times = {index: time for index in sample if (time := saves[index].saved_at) is not None}
+    later = [index for index, time in times.items() if time > highest_time + _SAME_TIME]
     # A run may end by uploading its best checkpoint once more.
-    if len(later) <= evidence.finished or not _rising([times[place] for place in later]):
+    later_saves_allowed = 1 if evidence.finished else 0
+    later_times = [times[index] for index in later]
+    if len(later) <= later_saves_allowed or later_times != sorted(later_times):
         return None
-    paces = [
+
+    intervals = [
         abs(times[high] - times[low]) / (high - low)
         for low, high in itertools.pairwise(times)
         if (low in later) == (high in later)
     ]
-    # Files that are uploaded in one go come after the scores and follow each other evenly.
-    turns = 0.5 if evidence.saved_in_training else 2 + len(saves) - len(times)
-    pause = times[later[0]] - max(time for place, time in times.items() if place not in later)
-    if pause < turns * statistics.median_low(paces or [0]):
+    usual_interval = statistics.median_low(intervals or [0])
+    if evidence.saved_in_training:
+        intervals_needed = _PAUSE_IN_TRAINING
+    else:
+        # Each file whose time was not read may have been uploaded during the pause.
+        unread_count = len(saves) - len(times)
+        intervals_needed = _PAUSE_IN_UPLOAD + unread_count
+    pause = later_times[0] - max(time for index, time in times.items() if index not in later)
+    if pause < intervals_needed * usual_interval:
         return None
-    witness = f"step {saves[later[-1]].step} was saved after step {saves[-1].step}"
-    return Branch(later[-1] + 1, witness, certain=False)
+    sign = f"step {saves[later[-1]].step} was saved after step {saves[-1].step}"
+    return Branch(later[-1] + 1, sign, certain=False)
 
 
-def _went_on(first_at: float, top_at: float, rewind: Rewind, evidence: Evidence) -> bool:
+def _names_went_on(
+    first_time: float, highest_time: float, rewind: Rewind, evidence: Evidence
+) -> bool:
     """Whether the highest checkpoint was saved after the rewind, and not by a late upload."""
-    saved_over_time = top_at - first_at > max(evidence.period, _SAME_TIME)
-    return saved_over_time and first_at < rewind.time < top_at
+    saved_over_time = highest_time - first_time > max(evidence.period, _SAME_TIME)
+    return saved_over_time and first_time < rewind.time < highest_time
 
 
-def _saved_after(top_at: float, saves: Sequence[Save]) -> int | None:
-    """The place of the highest checkpoint that was saved after the last one."""
-    for place in range(len(saves) - 2, -1, -1)[:_SEARCHED]:
-        if (saves[place].saved_at or top_at) > top_at + _SAME_TIME:
-            return place
+def _last_saved_after(highest_time: float, saves: Sequence[Save]) -> int | None:
+    """Return the index of the last checkpoint that was saved after the one at the highest step."""
+    below_the_highest = range(len(saves) - 1)
+    for index in reversed(below_the_highest[-_MOST_SAVES_SEARCHED:]):
+        if (saves[index].saved_at or highest_time) > highest_time + _SAME_TIME:
+            return index
     return None
-
-
-def _rising(times: Sequence[float]) -> bool:
-    return all(earlier <= later for earlier, later in itertools.pairwise(times))
