@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from avgtasks import storage
 from avgtasks.discovery.runs.tracker import Run
 from avgtasks.settings.sources import SourceSettings, escaped
+from avgtasks.storage.source import Folder
+from avgtasks.storage.walk import ShellFolder, visible_subfolders, walk
 
 # Such as `output_dir`, `checkpoint/dirpath`, `trainer.default_root_dir` and `ckptPath`.
 _FOLDER_KEY = re.compile(
@@ -77,12 +79,15 @@ def _near(start: str, run: Run) -> Iterator[str]:
 
 
 def _folders_below(start: str) -> Iterator[str]:
-    """The visible folders below one, the shallower first."""
-    level = [start]
-    for _ in range(_DEEPEST):
-        parents, level = level, []
-        for parent in parents:
-            _, names, _ = next(os.walk(parent), ("", [], []))
-            found = [f"{parent}/{name}" for name in sorted(names) if not name.startswith(".")]
-            yield from found
-            level += found
+    """Yield the visible folders below one, the shallower first."""
+    # The deepest folders are named by their parents' listings, and need not be entered.
+    top = ShellFolder(start)
+    for prefix, folder in walk(top, _subfolders, enter_twice=True, max_depth=_DEEPEST - 1):
+        yield from (below.name for below in _subfolders(prefix, folder).values())
+
+
+def _subfolders(prefix: str, folder: Folder) -> dict[str, Folder]:
+    try:
+        return visible_subfolders(prefix, folder)
+    except OSError:  # a broken mount nearby must not stop a guess
+        return {}
