@@ -1,6 +1,12 @@
-"""The checkpoints beside a series that training did not save as members of it."""
+"""Leaving out what only looks like a member of a series.
+
+That is an earlier average, a recovery file, the base of a merge, a copy of another member, or a
+file that is unfinished. The `set_aside` functions go by listings and a few headers. `FileScreen`
+opens the checkpoints that are about to be chosen.
+"""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,8 +29,12 @@ from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Ref
 from avgtasks.storage.failures import MissingError
 
-OUR_AVERAGE = "it is an average that avgtasks wrote"
-_NOT_TRAINED = {
+T = TypeVar("T")
+
+_OUR_AVERAGE = "it is an average that avgtasks wrote"
+_THE_BASE = "it is the base"
+# For each reason to leave a file out, the words in its name that show it.
+_WORDS_BY_REASON = {
     "its name says that it is an average": "avg ave average averaged mean swa soup",
     "its name says that it is a recovery or temporary file": (
         "recovery recover tmp temp partial incomplete unfinished autosave backup bak "
@@ -36,84 +46,97 @@ _OTHER_MEANING = re.compile(
     r"(average|avg|ave|mean|temp)(([a-z_]*[a-z]\d?)?[\W_]?\d+\.\d|[\W_]?pool)", re.I
 )
 # With more families than this, as in a sweep, each is checked only when it is chosen.
-_FAMILIES_TO_PROBE = 16
+_MOST_FAMILIES_TO_OPEN = 16
+# An average needs two inputs, so among fewer files than this, none that was named can be spared.
+_MIN_FILES_TO_SPARE_ONE = 3
 
 
-def set_aside_strangers(series: Series) -> list[Listed]:
-    """Return those that training saved. Of the rest, what the user named stays, with no place."""
+def set_aside_non_members(series: Series) -> list[Listed]:
+    """Leave out averages, recovery files and data files, and return the other checkpoints.
+
+    Those that the user named stay in the series, but are not returned, and so get no step.
+    """
     members = list(series.listed)
 
-    def set_aside(strangers: list[Listed], reason: str) -> None:
-        if strangers and len(strangers) < len(members):
-            gone = set(strangers)
-            members[:] = [listed for listed in members if listed not in gone]
-            for listed in strangers:
-                listed.oddity = reason
-            if found := [listed for listed in strangers if not listed.named]:
-                series.skip(found, reason)
-                series.notices.append(f"Left out, as {reason}: {listing(f.uri for f in found)}.")
+    def set_aside(unwanted: list[Listed], reason: str) -> None:
+        if not unwanted or len(unwanted) == len(members):
+            return
+        gone = set(unwanted)
+        members[:] = [listed for listed in members if listed not in gone]
+        for listed in unwanted:
+            listed.oddity = reason
+        if found := [listed for listed in unwanted if not listed.named]:
+            series.skip(found, reason)
+            uris = listing(listed.uri for listed in found)
+            series.notices.append(f"Left out, as {reason}: {uris}.")
 
-    for reason, words in _NOT_TRAINED.items():
+    for reason, words in _WORDS_BY_REASON.items():
         set_aside(_marked_by_name(members, set(words.split())), reason)
-    set_aside(_families_that(members, Listed.is_average), OUR_AVERAGE)
-    unreadable = _families_that(members, Listed.is_other_data, numbered=True)
-    set_aside(unreadable, "it holds no weights that can be read")
+    set_aside(_members_that(Listed.is_average, _families_to_open(members)), _OUR_AVERAGE)
+    # A lone file without a number is looked at when it is chosen.
+    numbered = [family for family in _families_to_open(members) if parse(family[0].label()).numbers]
+    set_aside(_members_that(Listed.is_other_data, numbered), "it holds no weights that can be read")
     return members
 
 
-def _marked_by_name(members: Sequence[Listed], marks: set[str]) -> list[Listed]:
-    """Those with one of these words in their names, unless they are the series themselves."""
-    paths = ["/".join(names) for names in own_names([listed.path for listed in members])]
-    marked = {
-        listed: path for listed, path in zip(members, paths, strict=True) if _has(path, marks)
-    }
-    others = [path for listed, path in zip(members, paths, strict=True) if listed not in marked]
-    if not (marked and others):
+def _marked_by_name(members: Sequence[Listed], words: set[str]) -> list[Listed]:
+    """Return those with one of these words in their names, unless they are the series itself."""
+    marked: dict[Listed, str] = {}
+    other_paths = []
+    for listed, names in zip(members, own_names([each.path for each in members]), strict=True):
+        path = "/".join(names)
+        if _has_word(path, words):
+            marked[listed] = path
+        else:
+            other_paths.append(path)
+    if not (marked and other_paths):
         return []
-    if _are_saves(others):
+    if _look_like_a_series(other_paths):
         return list(marked)
-    if _are_saves(list(marked.values())) and len(marked) > 1:  # as `crash_detector_N` are
+    if len(marked) > 1 and _look_like_a_series(list(marked.values())):  # `crash_detector_N`
         return []
-    others_have_numbers = any(character.isdigit() for path in others for character in path)
-    return list(marked) if others_have_numbers or len(marked) < len(others) else []
+    others_have_numbers = any(map(_has_digit, other_paths))
+    return list(marked) if others_have_numbers or len(marked) < len(other_paths) else []
 
 
-def _has(path: str, marks: set[str]) -> bool:
-    words = words_in(_OTHER_MEANING.sub("_", path))
+def _has_word(path: str, words: set[str]) -> bool:
+    """Whether a path has one of these words, other than in a score's name such as `avg_loss`."""
+    in_path = words_in(_OTHER_MEANING.sub("_", path))
     return any(
-        word in marks and LABELS.get(following) is not Label.SCORE
-        for word, following in zip(words, [*words[1:], ""], strict=False)
+        word in words and LABELS.get(following) is not Label.SCORE
+        for word, following in itertools.pairwise([*in_path, ""])
     )
 
 
-def _are_saves(paths: Sequence[str]) -> bool:
-    """Whether some of these are numbered as a training's are, and not just as `resnet50` is."""
+def _has_digit(path: str) -> bool:
+    return any(character.isdigit() for character in path)
+
+
+def _look_like_a_series(paths: Sequence[str]) -> bool:
+    """Whether some paths are numbered as a training's saves are, and not just as `resnet50` is."""
     names = [parse(name) for path in paths for name in path.split("/")]
     if any(name.last(*COUNTS_TRAINING, Label.CHECKPOINT) or name.text.isdigit() for name in names):
         return True
-    numbered = [path for path in paths if any(character.isdigit() for character in path)]
+    numbered = [path for path in paths if _has_digit(path)]
     return bool(numbered) and any(len(family) > 1 for family in families_of(numbered))
 
 
-def _families_that(
-    members: Sequence[Listed], test: Callable[[Listed], bool], *, numbered: bool = False
-) -> list[Listed]:
-    """The members that pass a test, among the families whose first and last members do."""
-    families = [[members[at] for at in f] for f in families_of([each.path for each in members])]
-    if not 1 < len(families) <= _FAMILIES_TO_PROBE:
+def _families_to_open(members: Sequence[Listed]) -> list[list[Listed]]:
+    """Return the members by family, or [] if there is only one family or there are too many."""
+    families = families_of([listed.path for listed in members])
+    if not 1 < len(families) <= _MOST_FAMILIES_TO_OPEN:
         return []
-    if numbered:  # a lone file is looked at when it is chosen
-        families = [family for family in families if parse(family[0].label()).numbers]
+    return [[members[index] for index in family] for family in families]
+
+
+def _members_that(test: Callable[[Listed], bool], families: list[list[Listed]]) -> list[Listed]:
+    """Return the members that pass a test, in the families whose first and last members do."""
     suspects = [family for family in families if test(family[-1]) and test(family[0])]
     return [listed for family in suspects for listed in family if test(listed)]
 
 
-T = TypeVar("T")
-THE_BASE = "it is the base"
-
-
 def open_base(uri: str, open_uri: Callable[[str], T]) -> T:
-    """Open the base. If it is missing, the error says that it is the base, and how to name one."""
+    """Open the base of a merge. If it is missing, the error says so, and how to name one."""
     try:
         return open_uri(uri)
     except MissingError as error:
@@ -124,44 +147,54 @@ def open_base(uri: str, open_uri: Callable[[str], T]) -> T:
 
 def set_aside_base(series: Series, base: Checkpoint) -> None:
     """Leave out the base's own files where a folder or a glob gave them, before order matters."""
-    place = _place(base.name)
+    base_location = f"{_location(base.name)}/"
     for listed in list(series.listed):
-        own = _place(listed.uri)
-        is_related = f"{own}/".startswith(f"{place}/") or place.startswith(f"{own}/")
-        if is_related and _is_the_base(listed, base) and not listed.named:
-            series.skip([listed], THE_BASE)
-            series.notices.append(left_out_notice(listed.uri))
+        location = f"{_location(listed.uri)}/"
+        overlaps = location.startswith(base_location) or base_location.startswith(location)
+        if overlaps and _is_the_base(listed, base) and not listed.named:
+            series.skip([listed], _THE_BASE)
+            series.notices.append(_base_notice(listed.uri))
 
 
-def left_out_notice(uri: str) -> str:
-    return f"Left out of the inputs, as {THE_BASE}: {uri}."
+def _base_notice(uri: str) -> str:
+    return f"Left out of the inputs, as {_THE_BASE}: {uri}."
 
 
 def _is_the_base(listed: Listed, base: Checkpoint) -> bool:
-    """Whether its weights are in the base's files. Raises if the base is only a part of it."""
+    """Whether its weights are in the base's files. Raise if the base is only a part of it."""
     if (checkpoint := listed.header()) is None:
         return False
-    ours, theirs = _weight_files(checkpoint), _weight_files(base)
-    if theirs < ours:
+    own_files, base_files = _weight_files(checkpoint), _weight_files(base)
+    if base_files < own_files:
         raise InputError(
             f"{listed.uri} looks like one checkpoint of several parts, but it holds the base. "
             f"Name the fine-tunes in it, or use the glob {listed.uri.rstrip('/')}/*."
         )
-    return ours == theirs
+    return own_files == base_files
 
 
 def _weight_files(checkpoint: Checkpoint) -> set[str]:
-    tensors = (t for weights in checkpoint.sections.values() for t in tensors_in(weights).values())
-    names = {source.name for tensor in tensors for source, _ in tensor.extents()}
-    return set(map(_place, names))
+    names = {
+        source.name
+        for weights in checkpoint.sections.values()
+        for tensor in tensors_in(weights).values()
+        for source, _ in tensor.extents()
+    }
+    return set(map(_location, names))
 
 
-def _place(uri: str) -> str:
+def _location(uri: str) -> str:
+    """Return a spelling of a path or a URI that is the same for all ways to name one file."""
     return uri.rstrip("/") if storage.scheme_of(uri) else os.path.realpath(uri)
 
 
 class FileScreen:
-    """A `Screen` that reads headers, and as few weights as it takes to tell two files apart."""
+    """A `Screen` that reads headers, and as few weights as it takes to tell two files apart.
+
+    `running` has the ids of the runs whose newest files may be incomplete. `keep_copies` lets
+    checkpoints with the same weights all count, and `keep_named_copies` does so for those that
+    the user named. `by_age` says that the newest are wanted.
+    """
 
     def __init__(
         self,
@@ -181,10 +214,11 @@ class FileScreen:
         self._fingerprints: dict[Ref, Fingerprint] = {}
         self._failures: dict[Ref, BaseException] = {}
         self.notices: list[str] = []
+        # The URIs of those that are still being written.
         self.unfinished: list[str] = []
 
     def prepare(self, refs: Sequence[Ref]) -> None:
-        """Open these side by side: in some stores, that downloads them whole."""
+        """Open these in threads, since in some stores that downloads them whole."""
         pool = ThreadPoolExecutor(OPENING_THREADS)
         try:
             opening = {ref: pool.submit(self._listed[ref].open) for ref in refs}
@@ -197,60 +231,63 @@ class FileScreen:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def objection(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
+        """Return why a checkpoint cannot join those that are taken already, or None if it can."""
         listed = self._listed[ref]
         try:
-            self._fingerprint(ref)
+            fingerprint = self._fingerprint(ref)
         except (InputError, ChangedError) as error:
-            if excuse := self._excuse(ref, error):
-                return excuse
+            if reason := self._reason_to_skip_unreadable(ref, error):
+                return reason
             raise
         # A shell's glob names our earlier output too, which does not make it the newest.
         is_wanted = listed.named and not (self._by_age and listed.node)
         if listed.is_average() and not is_wanted and self._has_trained_checkpoints:
-            self.notices.append(f"Left out, as {OUR_AVERAGE}: {ref.uri}.")
-            return OUR_AVERAGE
-        if self._base and self._base.matches(self._fingerprint(ref)):
+            self.notices.append(f"Left out, as {_OUR_AVERAGE}: {ref.uri}.")
+            return _OUR_AVERAGE
+        if self._base and self._base.matches(fingerprint):
             if not (listed.named or self._keep_copies):
-                self.notices.append(left_out_notice(ref.uri))
-                return THE_BASE
+                self.notices.append(_base_notice(ref.uri))
+                return _THE_BASE
             self.notices.append(f"The base is also an input: {ref.uri} has its weights.")
-        if twin := self.twin_of(ref, taken):
-            if self._keep_named_copies and listed.named and self._listed[twin].named:
-                self.notices.append(
-                    f"{ref.uri} has the weights of {twin.uri}; both count, as both were named."
-                )
-                return None
-            self.notices.append(f"{ref.uri} has the weights of {twin.uri}; it counts once.")
-            return f"it has the same weights as {twin.uri}"
-        return None
+        if self._keep_copies or not (original := self._with_same_weights(ref, taken)):
+            return None
+        same_weights = f"{ref.uri} has the weights of {original.uri}"
+        if self._keep_named_copies and listed.named and self._listed[original].named:
+            self.notices.append(f"{same_weights}; both count, as both were named.")
+            return None
+        self.notices.append(f"{same_weights}; it counts once.")
+        return f"it has the same weights as {original.uri}"
 
-    def twin_of(self, ref: Ref, taken: Sequence[Ref]) -> Ref | None:
-        """The one with the same weights. Raises if another has its step, where that matters."""
-        for other in () if self._keep_copies else taken:
+    def _with_same_weights(self, ref: Ref, taken: Sequence[Ref]) -> Ref | None:
+        """Return the taken checkpoint that this one is a copy of, if any.
+
+        Raise if one has its step but other weights, in a run or where the newest are wanted.
+        """
+        for other in taken:
             same_step = ref.shares_step_with(other)
             if self._fingerprint(ref).matches(self._fingerprint(other), trust_crcs=same_step):
                 return other
             if same_step and (ref.run_id or self._by_age):
-                raise self._tie(ref, other)
+                raise self._same_step_error(ref, other)
         return None
 
-    def _tie(self, ref: Ref, other: Ref) -> InputError:
-        """The error for two checkpoints at one step, with a format for the family of each."""
-        listed = list(self._listed.values())
-        paths, formats = [each.path for each in listed], []
+    def _same_step_error(self, ref: Ref, other: Ref) -> InputError:
+        """Return the error for two checkpoints at one step, with a format for each one's family."""
+        checkpoints = list(self._listed.values())
+        paths = [listed.path for listed in checkpoints]
+        formats = []
         for family in sorted(families_of(paths), key=len, reverse=True):
-            members = [listed[at] for at in family]
-            spots = [member.spot for member in members if member.spot]
-            if len(spots) > 1 and (self._listed[ref] in members) != (
-                self._listed[other] in members
-            ):
-                formats.append(format_for(spots, paths))
+            members = [checkpoints[index] for index in family]
+            spans = [member.spot for member in members if member.spot]
+            has_only_one = (self._listed[ref] in members) != (self._listed[other] in members)
+            if has_only_one and len(spans) > 1:
+                formats.append(format_for(spans, paths))
         problem = f"{ref.uri} and {other.uri} are both at step {ref.step}, with different weights."
         remedy = "Choose one series with " + ("source.pattern" if ref.run_id else "a glob")
         return Ambiguity(About.SERIES, problem, offers(formats)).refusal(remedy)
 
-    def _excuse(self, ref: Ref, error: Exception) -> str | None:
-        """Why a checkpoint that does not open is only left out; None if it stops everything."""
+    def _reason_to_skip_unreadable(self, ref: Ref, error: Exception) -> str | None:
+        """Return why a checkpoint that does not open is left out, or None if its error stands."""
         listed = self._listed[ref]
         if isinstance(error, DamagedError | ChangedError):
             is_running = ref.run_id in self._running
@@ -259,13 +296,16 @@ class FileScreen:
                 return BEING_WRITTEN
             if is_running:
                 return f"it may still be uploading: {error}"
-        if listed.named and (listed.place or not listed.node or len(self._listed) < 3):
+        # A named file is spared only if a shell's glob may have named it along with the others.
+        is_file_without_step = listed.node is not None and not listed.place
+        can_be_spared = is_file_without_step and len(self._listed) >= _MIN_FILES_TO_SPARE_ONE
+        if listed.named and not can_be_spared:
             return None
         if isinstance(error, NoWeightsError):
             if listed.named or listed.place:
                 self.notices.append(f"Left out, holding no model weights: {ref.uri}.")
             return NO_WEIGHTS
-        # A named file is excused only beside a numbered series, where a shell's glob may name it.
+        # If it was named, the others must be a numbered series.
         others = [each for each in self._listed.values() if each.place or not listed.named]
         if not listed.place and len(others) > 1 and listed.is_other_data():
             self.notices.append(f"Left out: {error}")
@@ -278,11 +318,13 @@ class FileScreen:
         return any(header and not header.is_average for header in headers)
 
     def _fingerprint(self, ref: Ref) -> Fingerprint:
+        """Return a checkpoint's fingerprint. Raise if it does not open, or is unfinished."""
         if ref in self._failures:
             raise self._failures[ref]
         if ref not in self._fingerprints:
-            weights = weights_of(self._listed[ref].open(), self._section)
-            if before := self._listed[ref].follows:
-                require_filled(self._listed[ref], before)
+            listed = self._listed[ref]
+            weights = weights_of(listed.open(), self._section)
+            if listed.follows:
+                require_filled(listed, listed.follows)
             self._fingerprints[ref] = Fingerprint(weights)
         return self._fingerprints[ref]

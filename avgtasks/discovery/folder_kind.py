@@ -1,7 +1,7 @@
-"""Whether a folder is one checkpoint in parts, or holds a series of them.
+"""Deciding whether a folder is one checkpoint in several parts, or holds a series of them.
 
 Names decide where they can. `model_1` and `model_2` may be two parts or two epochs, so there the
-tensors' shapes and the folder's own name are asked; if they do not tell either, that is a doubt.
+tensors' shapes and the folder's own name decide. If they do not either, that is an `Ambiguity`.
 """
 
 import enum
@@ -12,20 +12,29 @@ from collections.abc import Iterator, Sequence
 from avgtasks.discovery.ambiguity import About, Ambiguity, offers
 from avgtasks.discovery.names import COUNTS_TRAINING, MOMENTS, Label, Name, are_indices, parse
 from avgtasks.discovery.step_format import Spot, format_for
+from avgtasks.discovery.step_inference import COUNTS_RUNS
 from avgtasks.discovery.walking import Node
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.names import weights_of
 from avgtasks.errors import InputError
 from avgtasks.formats import filenames, opening
 
-_TRAININGS = (Label.RUN, Label.VARIANT)
-_MODELS = frozenset("model net network weights state dict params e".split())
-# Accelerate writes this beside the models of each checkpoint.
-_ACCELERATE = "random_states_0.pkl"
+# The words in the names of a series' members. A part's name says more, as `expert_0` does.
+_GENERIC_WORDS = frozenset("model net network weights state dict params e".split())
+# Accelerate writes this beside the models of each checkpoint, and its other state as `custom_*`.
+_ACCELERATE_FILE = "random_states_0.pkl"
+_ACCELERATE_STATE_PREFIX = "custom_"
+_FOLDER_OF_SAVES = re.compile(r"(checkpoint|ckpt|snapshot)s?")
+_SHARD_NUMBER = re.compile(r"0\d+-of-\d")
+# At most this many files are opened to see whether they are one network.
+_MOST_COMPARED = 4
+
+# The name and the shape of each tensor.
+_Tensors = set[tuple[str, tuple[int, ...]]]
 
 
-class _Inside(enum.IntEnum):
-    """What the names in a folder say, from the weakest sign of a series to the strongest."""
+class _SeriesSign(enum.IntEnum):
+    """How strongly the names in a folder suggest a series, from the weakest to the strongest."""
 
     NOTHING = 0
     # `model_1` and `model_2`
@@ -35,11 +44,11 @@ class _Inside(enum.IntEnum):
     # `model_500` and `model_1000`
     NUMBERS = 3
     # `step_500`, or a date
-    SERIES = 4
+    STEPS = 4
 
 
 def saves_beside_model(node: Node) -> set[str]:
-    """The entries of a model's folder that are checkpoints of its training, as in a Trainer's."""
+    """Return the entries of a model folder that are its training's saves, as in a Trainer's."""
     folder = node.folder
     assert folder
     if opening.MLMODEL in folder.entries:
@@ -49,212 +58,244 @@ def saves_beside_model(node: Node) -> set[str]:
     # DeepSpeed keeps its state of this very checkpoint in one folder, `global_stepN`.
     if len(subfolders) == 1 and min(subfolders).startswith("global_step"):
         subfolders = set()
+    is_top_of_run = not node.path
     for name in folder.folders:
-        # Anything may be in a run's top folder; elsewhere, a listing is worth it only by name.
-        likely = not node.path or re.fullmatch(r"(checkpoint|ckpt|snapshot)s?", name)
-        if likely and any(map(_is_numbered_save, folder.folder(name).entries)):
+        # Anything may be in a run's top folder. Elsewhere, only a likely name is worth a listing.
+        is_worth_listing = is_top_of_run or _FOLDER_OF_SAVES.fullmatch(name)
+        if is_worth_listing and any(map(_is_numbered_save, folder.folder(name).entries)):
             subfolders.add(name)
-    return subfolders | files if subfolders or len(files) > 1 else set()
+    if not subfolders and len(files) < 2:
+        return set()
+    return subfolders | files
 
 
 def _is_numbered_save(name: str) -> bool:
-    """Whether a name in a model's folder is that of a checkpoint, and not of a part."""
-    if name.startswith((".", "custom_")) or filenames.is_training_state(name):
+    """Whether a name in a model folder is that of a checkpoint, and not of a part."""
+    if name.startswith((".", _ACCELERATE_STATE_PREFIX)) or filenames.is_training_state(name):
         return False
     is_numbered = bool(parse(name).last(*COUNTS_TRAINING, Label.CHECKPOINT))
     return is_numbered and not filenames.is_plain_data(name)
 
 
-class Levels:
-    """Picks the folders that are checkpoints, and notes the `doubts` about others."""
+class FolderClassifier:
+    """A classifier of folders, which keeps a list of those that it cannot decide."""
 
     def __init__(self) -> None:
         self.doubts: list[Ambiguity] = []
-        self._inside: dict[Node, _Inside] = {}
+        self._signs: dict[Node, _SeriesSign] = {}
 
     def checkpoints_among(self, siblings: Sequence[Node]) -> set[Node]:
-        """Those of some folders that are one checkpoint each."""
+        """Return the folders among some siblings that are one checkpoint each."""
         folders = [node for node in siblings if node.folder]
-        structure = {node: _structure(node) for node in folders}
-        repeats = Counter(structure.values())
-        families = Counter(parse(node.name).shape for node in folders)
-        verdicts: dict[object, bool] = {}
-        whole = set()
-        for node in folders:
-            shape = parse(node.name).shape
-            if node.describes_itself:
-                is_whole = not saves_beside_model(node)
-            elif (kind := (shape, structure[node])) in verdicts:
-                is_whole = verdicts[kind]
-            else:
-                repeated = repeats[structure[node]] > 1
-                is_whole = verdicts[kind] = self._is_one(node, repeated, families[shape] > 1)
-            if is_whole:
-                whole.add(node)
-        # `best/` has the structure of the others; and a folder that is half written, their name.
-        in_parts = [node for node in whole if not node.describes_itself]
-        shapes = {parse(node.name).shape for node in in_parts}
-        structures = {structure[node] for node in in_parts}
-        for node in folders:
-            like_them = parse(node.name).shape in shapes and self._says(node) < _Inside.NUMBERS
-            if not node.describes_itself and (like_them or structure[node] in structures):
-                whole.add(node)
-        return whole
+        shape = {node: parse(node.name).shape for node in folders}
+        contents = {node: _weight_paths(node) for node in folders}
+        shape_counts, content_counts = Counter(shape.values()), Counter(contents.values())
+        plain_folders = [node for node in folders if not node.describes_itself]
 
-    def _is_one(self, node: Node, repeated: bool, in_family: bool) -> bool:
-        inside, name = self._says(node), parse(node.name)
-        if len(_structure(node)) < 2 or inside is _Inside.SERIES:
+        # Deciding may open files, so it is done once for all folders that are alike.
+        verdicts: dict[tuple[str, frozenset[str]], bool] = {}
+        for node in plain_folders:
+            if (shape[node], contents[node]) not in verdicts:
+                verdicts[shape[node], contents[node]] = self._is_one_checkpoint(
+                    node,
+                    contents_repeat=content_counts[contents[node]] > 1,
+                    name_repeats=shape_counts[shape[node]] > 1,
+                )
+        in_parts = [node for node in plain_folders if verdicts[shape[node], contents[node]]]
+
+        # `best/` has the contents of the others, and a folder that is half written has their name.
+        known_contents = {contents[node] for node in in_parts}
+        known_shapes = {shape[node] for node in in_parts}
+
+        def is_checkpoint(node: Node) -> bool:
+            if node.describes_itself:
+                return not saves_beside_model(node)
+            if contents[node] in known_contents:
+                return True
+            return shape[node] in known_shapes and self._sign_below(node) < _SeriesSign.NUMBERS
+
+        return set(filter(is_checkpoint, folders))
+
+    def _is_one_checkpoint(self, node: Node, *, contents_repeat: bool, name_repeats: bool) -> bool:
+        """Whether the weights in a folder are the parts of one checkpoint.
+
+        `contents_repeat` says that a sibling has weights at the same paths, and `name_repeats`
+        that a sibling's name differs only in numbers.
+        """
+        sign, name = self._sign_below(node), parse(node.name)
+        if len(_weight_paths(node)) < 2 or sign is _SeriesSign.STEPS:
             return False
         assert node.folder
-        children = [child.name for child in node.children]
-        if _ACCELERATE in node.folder.entries or filenames.rank_siblings(children):
+        child_names = [child.name for child in node.children]
+        if _ACCELERATE_FILE in node.folder.entries or filenames.rank_siblings(child_names):
             return True
-        if inside is _Inside.NUMBERS:
-            family = next(_numbered_families(node.children), [])
-            if not (family and name.last(*COUNTS_TRAINING, Label.CHECKPOINT)):
-                return False
-            is_one = _differ(family[-2:])  # as `head_512` and `head_1024` do
-            if repeated and not is_one:
-                self._doubt(node, family)
-            return is_one
-        counts_steps = bool(name.last(*COUNTS_TRAINING))
-        if in_family and counts_steps:
+        if sign is _SeriesSign.NUMBERS:
+            return self._numbers_are_sizes(node, name, contents_repeat)
+        if name_repeats and name.last(*COUNTS_TRAINING):
             return True
-        if inside is _Inside.WHOLE_MODELS:
+        if sign is _SeriesSign.WHOLE_MODELS:
             return False
-        if inside is _Inside.INDICES:
-            return self._has_numbered_parts(node, name, in_family)
-        if all(parse(child).last(Label.PART) for child in children):
+        if sign is _SeriesSign.INDICES:
+            return self._indices_number_parts(node, name, name_repeats)
+        if all(parse(child).last(Label.PART) for child in child_names):
             return True
-        may_be_saved = any(number.label not in _TRAININGS for number in name.numbers)
-        if repeated and (may_be_saved or any(child.folder is None for child in node.children)):
+        name_may_have_step = any(number.label not in COUNTS_RUNS for number in name.numbers)
+        holds_weight_files = any(child.folder is None for child in node.children)
+        if contents_repeat and (name_may_have_step or holds_weight_files):
             return True
-        if (repeated or name.numbers) and _differ(node.children):
+        if (contents_repeat or name.numbers) and _are_different_networks(node.children):
             return True
         if name.is_only_a_step:
-            self._doubt(node, [])
+            self._note_ambiguity(node, [])
         return False
 
-    def _has_numbered_parts(self, node: Node, name: Name, in_family: bool) -> bool:
-        indexed = next(_indexed(node.children), [])
-        if name.is_only_a_step or (indexed and _differ(indexed[-2:])):
+    def _numbers_are_sizes(self, node: Node, name: Name, contents_repeat: bool) -> bool:
+        """Whether a checkpoint's folder has parts such as `head_512` and `head_1024`."""
+        family = next(_numbered_families(node.children), [])
+        if not (family and name.last(*COUNTS_TRAINING, Label.CHECKPOINT)):
+            return False
+        if _are_different_networks(family[-2:]):
             return True
-        counts = [n for n in name.numbers if n.label not in (*_TRAININGS, Label.SCORE)]
-        is_saved = bool(name.last(Label.CHECKPOINT)) or "ckpt" in name.words
-        # A series has no member without a number: `model`, `model_1` are two models.
-        if is_saved and counts and indexed and not parse(indexed[0].name).numbers:
+        if contents_repeat:
+            self._note_ambiguity(node, family)
+        return False
+
+    def _indices_number_parts(self, node: Node, name: Name, name_repeats: bool) -> bool:
+        """Whether the likes of `model_1` and `model_2` in a folder are parts, and not epochs."""
+        if name.is_only_a_step:
+            return True
+        family = next(filter(_are_indexed, _numbered_families(node.children)), None)
+        if not family:
+            return False
+        if _are_different_networks(family[-2:]):
+            return True
+        name_may_have_step = any(n.label not in (*COUNTS_RUNS, Label.SCORE) for n in name.numbers)
+        is_called_checkpoint = bool(name.last(Label.CHECKPOINT)) or "ckpt" in name.words
+        # A series has no member without a number, so `model` and `model_1` are two models.
+        first_has_no_number = not parse(family[0].name).numbers
+        if is_called_checkpoint and name_may_have_step and first_has_no_number:
             return True
         # Nor do the members of a series have names like `qf1` and `expert_0`.
-        if is_saved and in_family and indexed and not set(parse(indexed[-1].name).words) <= _MODELS:
+        are_named_as_parts = not set(parse(family[-1].name).words) <= _GENERIC_WORDS
+        if is_called_checkpoint and name_repeats and are_named_as_parts:
             return True
-        if counts and indexed and (in_family or is_saved):
-            self._doubt(node, indexed)
+        if name_may_have_step and (name_repeats or is_called_checkpoint):
+            self._note_ambiguity(node, family)
         return False
 
-    def _says(self, node: Node) -> _Inside:
-        """The strongest sign of a series in the names below a folder."""
-        if node not in self._inside:
+    def _sign_below(self, node: Node) -> _SeriesSign:
+        """Return the strongest sign of a series in the names at any depth below a folder."""
+        if node not in self._signs:
             signs = [_sign_in(node.children, parse(node.name))]
             for child in node.children:
                 if child.describes_itself and saves_beside_model(child):
-                    signs.append(_Inside.SERIES)
+                    signs.append(_SeriesSign.STEPS)
                 elif child.folder and not child.describes_itself:
-                    signs.append(self._says(child))
-            self._inside[node] = max(signs)
-        return self._inside[node]
+                    signs.append(self._sign_below(child))
+            self._signs[node] = max(signs)
+        return self._signs[node]
 
-    def _doubt(self, node: Node, indexed: list[Node]) -> None:
-        # Its siblings hold the same steps, so a format for its content names this folder.
-        inner = _format_of(indexed)
-        formats = [_format_of([node]), inner and f"{node.name}/{inner}"]
-        names = " and ".join(child.name for child in (indexed or node.children)[:2])
+    def _note_ambiguity(self, node: Node, family: list[Node]) -> None:
+        # Its siblings hold the same steps, so a format for its content must name this folder.
+        inner_format = _format_of(family)
+        formats = [_format_of([node]), inner_format and f"{node.name}/{inner_format}"]
+        names = " and ".join(child.name for child in (family or node.children)[:2])
         problem = (
             f"{node.uri} may be one checkpoint, or hold several: {names} have the same shapes."
         )
         self.doubts.append(Ambiguity(About.LEVEL, problem, offers(formats)))
 
 
-def _structure(node: Node) -> frozenset[str]:
-    """The paths of the weights in a folder."""
+def _weight_paths(node: Node) -> frozenset[str]:
+    """Return the paths of the weights in a folder, from that folder."""
     return frozenset(leaf.path.removeprefix(node.path) for leaf in node.leaves())
 
 
-def _sign_in(children: Sequence[Node], own: Name) -> _Inside:
-    own_numbers = {number.value for number in own.numbers}
-    sign = _Inside.NOTHING
+def _sign_in(children: Sequence[Node], folder_name: Name) -> _SeriesSign:
+    """Return the strongest sign of a series in the names of a folder's own entries."""
+    folder_numbers = {number.value for number in folder_name.numbers}
+    sign = _SeriesSign.NOTHING
     for child in children:
         name = parse(child.name)
-        number = name.last(*COUNTS_TRAINING, Label.CHECKPOINT, Label.DATE)
-        if number and number.value not in own_numbers and not child.name.startswith("custom_"):
-            return _Inside.SERIES
-        if MOMENTS.intersection(name.words) or name.last(*_TRAININGS):
-            sign = _Inside.WHOLE_MODELS
+        step = name.last(*COUNTS_TRAINING, Label.CHECKPOINT, Label.DATE)
+        has_own_step = step is not None and step.value not in folder_numbers
+        if has_own_step and not child.name.startswith(_ACCELERATE_STATE_PREFIX):
+            return _SeriesSign.STEPS
+        if MOMENTS.intersection(name.words) or name.last(*COUNTS_RUNS):
+            sign = _SeriesSign.WHOLE_MODELS
     for family in _numbered_families(children):
-        if not _count_from_one(family):
-            return _Inside.NUMBERS
-        sign = max(sign, _Inside.INDICES)
-    # `best/encoder.pt` is a part, and so is `best_encoder.pt` beside `best_decoder.pt`.
-    moments = {frozenset(MOMENTS.intersection(parse(child.name).words)) for child in children}
-    if sign is _Inside.WHOLE_MODELS and len(moments) == 1 and any(moments):
-        return _Inside.NOTHING
+        if not _are_indexed(family):
+            return _SeriesSign.NUMBERS
+        sign = max(sign, _SeriesSign.INDICES)
+    # `best_encoder.pt` and `best_decoder.pt` are parts, unlike `best.pt` and `last.pt`.
+    word_sets = {MOMENTS.intersection(parse(child.name).words) for child in children}
+    all_have_the_same_word = len(word_sets) == 1 and any(word_sets)
+    if sign is _SeriesSign.WHOLE_MODELS and all_have_the_same_word:
+        return _SeriesSign.NOTHING
     return sign
 
 
 def _numbered_families(children: Sequence[Node]) -> Iterator[list[Node]]:
-    """The entries whose names differ only in numbers, less those that are labelled as parts."""
+    """Yield each sorted group of entries that differ only in numbers, but for labelled parts."""
     families = defaultdict(list)
     for child in children:
         name = parse(child.name)
-        if not name.last(Label.PART) and not re.search(r"0\d+-of-\d", name.text):
+        if not name.last(Label.PART) and not _SHARD_NUMBER.search(name.text):
             families[tuple(name.words)].append(child)
     for family in families.values():
         if len({parse(child.name).text for child in family}) > 1:
-            yield sorted(family, key=lambda child: [n.value for n in parse(child.name).numbers])
+            yield sorted(family, key=_numbers_in)
 
 
-def _count_from_one(family: Sequence[Node]) -> bool:
-    """Whether the numbers could be those of parts. `text_encoder` is followed by 1 or by 2."""
-    rows = [[number.value for number in parse(child.name).numbers] for child in family]
+def _numbers_in(node: Node) -> list[float]:
+    return [number.value for number in parse(node.name).numbers]
+
+
+def _are_indexed(family: Sequence[Node]) -> bool:
+    """Whether a family's numbers count up from 0 or 1, as those of parts do."""
+    rows = [_numbers_in(child) for child in family]
     if len(rows[0]) < len(rows[-1]):
-        return any(are_indices([first, *(row[-1] for row in rows[1:] if row)]) for first in (0, 1))
-    columns = [column for column in zip(*rows, strict=False) if len(set(column)) > 1]
-    return all(map(are_indices, columns))
+        # The first has no index: `text_encoder` is followed by `_1` or by `_2`.
+        later = [row[-1] for row in rows[1:] if row]
+        return are_indices([0, *later]) or are_indices([1, *later])
+    varying = [column for column in zip(*rows, strict=False) if len(set(column)) > 1]
+    return all(map(are_indices, varying))
 
 
-def _indexed(children: Sequence[Node]) -> Iterator[list[Node]]:
-    return (family for family in _numbered_families(children) if _count_from_one(family))
-
-
-def _differ(nodes: Sequence[Node]) -> bool:
-    """Whether some files or folders are different networks, rather than states of one."""
-    layouts = []
-    for node in nodes[:4]:
+def _are_different_networks(nodes: Sequence[Node]) -> bool:
+    """Whether some files or folders hold different networks, rather than states of one."""
+    networks = []
+    for node in nodes[:_MOST_COMPARED]:
         try:
             checkpoint = opening.open_checkpoint(next(node.leaves()).locate())
             tensors = tensors_in(weights_of(checkpoint, None))
-        except InputError:  # reported if the checkpoint is chosen
+        except InputError:  # it is reported if the checkpoint is chosen
             continue
-        layouts.append({(name, tensor.shape) for name, tensor in tensors.items()})
-    return any(_are_unlike(layouts[0], other) for other in layouts[1:])
+        networks.append({(name, tensor.shape) for name, tensor in tensors.items()})
+    return any(_differ(networks[0], other) for other in networks[1:])
 
 
-def _are_unlike(
-    one: set[tuple[str, tuple[int, ...]]], other: set[tuple[str, tuple[int, ...]]]
-) -> bool:
-    """A checkpoint may gain a head or an EMA copy, which also renames its other weights."""
-    fewer, more = sorted(
-        (Counter(shape for _, shape in each) for each in (one, other)), key=Counter.total
-    )
-    if one == other or 2 * (fewer & more).total() <= fewer.total():
-        return one != other
-    return fewer.total() == more.total() and not one & other
+def _differ(one: _Tensors, other: _Tensors) -> bool:
+    """Whether two sets of tensors are different networks.
+
+    A checkpoint may gain a head or an EMA copy, which can also rename its other weights. So two
+    that have most of their shapes in common differ only if they are of one size and share nothing.
+    """
+    if one == other:
+        return False
+    one_shapes = Counter(shape for _, shape in one)
+    other_shapes = Counter(shape for _, shape in other)
+    common_count = (one_shapes & other_shapes).total()
+    if common_count <= min(len(one), len(other)) / 2:
+        return True
+    return len(one) == len(other) and one.isdisjoint(other)
 
 
 def _format_of(nodes: Sequence[Node]) -> str | None:
-    """A format that takes the last number in these names for the step."""
-    spots = []
+    """Return a format that takes the last number in these names for the step."""
+    spans = []
     for node in nodes:
         if numbers := parse(node.name).numbers:
             offset = len(node.path) - len(node.name)
-            spots.append(Spot(node.path, offset + numbers[-1].start, offset + numbers[-1].end))
-    return format_for(spots, []) if spots else None
+            spans.append(Spot(node.path, offset + numbers[-1].start, offset + numbers[-1].end))
+    return format_for(spans, []) if spans else None

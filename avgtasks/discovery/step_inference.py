@@ -1,18 +1,59 @@
-"""Which of the numbers in a family of like names counts the training."""
+"""Inferring which number is the step, among paths that differ only in their numbers.
+
+Such paths are a *family*. Their numbers make a table, with a row for each path and a `Column`
+for each place that has a number. `step_counter_of` picks the column that gives the order.
+"""
 
 import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
-from avgtasks.discovery.names import COUNTS_TRAINING, Label, Name, Number, are_indices, parse
+from avgtasks.discovery.names import (
+    COUNTS_TRAINING,
+    ONE_DAY,
+    ONE_MONTH,
+    ONE_YEAR,
+    Label,
+    Name,
+    Number,
+    are_indices,
+    parse,
+)
 
-_NEVER_COUNTS = (Label.PART, Label.SCORE, Label.NOISE)
-_OTHER_TRAINING = (Label.RUN, Label.VARIANT)
-_MONTH, _YEAR = 10**8, 10**10
-# Day first or month first: the name does not tell.
-_LOCAL_DATE = re.compile(r"\d\d?[-_.]\d\d?[-_.](19|20)\d\d(?!\d)")
+_NEVER_A_STEP = (Label.PART, Label.SCORE, Label.NOISE)
+# These number whole trainings, and not the saves within one.
+COUNTS_RUNS = (Label.RUN, Label.VARIANT)
+# Steps that went on to look like a date, as 20010101 does, would have been at least this large.
+_MIN_STEP_NEAR_DATES = 10**6
+
+# A date such as 01-02-2026, which may have the day first or the month first.
+_YEAR_LAST_DATE = re.compile(r"\d\d?[-_.]\d\d?[-_.](19|20)\d\d(?!\d)")
+# Dates without a year are taken as they stand if they span less than half a year, and as running
+# over the new year if they then span only a few months.
+_HALF_A_YEAR_MONTHS, _HALF_A_YEAR_DAYS = 6, 183
+_MOST_MONTHS_OVER_NEW_YEAR = 3
+_PLAUSIBLE_YEARS = range(2000, 2050)
+# The ways to read several plain numbers as one date. Of two that fit equally, the first counts.
+_CLOCKS = (" %H%M", " %H%M%S")
+_DATE_FORMATS = (
+    "%Y %m",
+    *(day + clock for day in ("%y%m%d", "%m%d") for clock in _CLOCKS),
+    *(day + clock for day in ("%d%m%Y", "%m%d%Y") for clock in ("", *_CLOCKS)),
+    *(day + clock for day in ("%d%m%y", "%m%d%y") for clock in _CLOCKS),
+)
+
+
+class Unit(NamedTuple):
+    """What a step counts. Only steps in the same unit can be compared."""
+
+    # STEP, EPOCH, DATE or NONE.
+    label: Label
+    # How many unlabelled numbers vary: `ckpt_3` counts epochs, and `ckpt_3_900` updates.
+    # It is 0 for a step that starts again in each epoch.
+    width: int
 
 
 @dataclass(eq=False)
@@ -28,18 +69,19 @@ class Column:
         labels = {number.label for number in self.numbers}
         if len(labels) == 1:
             return labels.pop()
-        return next((label for label in _NEVER_COUNTS if label in labels), Label.NONE)
+        return next((label for label in _NEVER_A_STEP if label in labels), Label.NONE)
 
     @functools.cached_property
     def values(self) -> list[float]:
-        values = [number.value for number in self.numbers]
-        if self.label is not Label.DATE:  # among plain numbers, 20010101 only looks like a date
-            dates = [number.label is Label.DATE for number in self.numbers]
-            return [v // 10**6 if is_date else v for v, is_date in zip(values, dates, strict=True)]
-        if _months_spanned(over_new_year := _over_new_year(values)) <= 3 < _months_spanned(values):
-            values = over_new_year
-        has_clock = any(value % 10**6 for value in values)
-        return values if has_clock else [value // 10**6 for value in values]
+        """The values to sort by. Dates are YYYYMMDD, and then hhmmss if any has a time."""
+        if self.label is not Label.DATE:
+            # Among plain numbers, 20010101 only looks like a date.
+            return [n.value // ONE_DAY if n.label is Label.DATE else n.value for n in self.numbers]
+        dates = [number.value for number in self.numbers]
+        if _months_spanned(dates) > _MOST_MONTHS_OVER_NEW_YEAR and _fit_over_new_year(dates):
+            dates = _over_new_year(dates)
+        any_has_time = any(date % ONE_DAY for date in dates)
+        return dates if any_has_time else [date // ONE_DAY for date in dates]
 
     @property
     def varies(self) -> bool:
@@ -54,218 +96,253 @@ class Column:
         """Each number as it is written, with its leading zeros."""
         return [str(number.value).zfill(number.end - number.start) for number in self.numbers]
 
+    def ordered_by(self, other: "Column") -> list[float]:
+        """Return its values, in the order of another column's."""
+        return [value for _, value in sorted(zip(other.values, self.values, strict=True))]
+
     def rises_with(self, other: "Column") -> bool:
-        values = [value for _, value in sorted(zip(other.values, self.values, strict=True))]
+        values = self.ordered_by(other)
         return values == sorted(values)
 
 
 @dataclass
-class Counter:
-    """How a family is ordered: by `column`, within `outer` if it starts again in each epoch."""
+class StepCounter:
+    """The columns by which a family is ordered."""
 
     column: Column
+    # The column to sort by first, if `column` starts again in each epoch.
     outer: Column | None = None
     # The columns that tell one series in the family from another.
-    splitting: list[Column] = field(default_factory=list)
-    # Why this reading is uncertain, and the columns that may be the step.
-    doubt: str | None = None
+    series_columns: list[Column] = field(default_factory=list)
+    # Why this order is uncertain, if it is, and the columns that may then be the step.
+    problem: str | None = None
     candidates: list[Column] = field(default_factory=list)
-    # How many unlabelled numbers vary: `ckpt_3` counts epochs, and `ckpt_3_900` updates.
+    # How many unlabelled numbers vary.
     width: int = 1
 
     @property
-    def unit(self) -> tuple[Label, int]:
-        """The same for counters whose numbers can be compared."""
-        return unit_of(self.column.label), 0 if self.outer else self.width
+    def unit(self) -> Unit:
+        has_unit = self.column.label in (*COUNTS_TRAINING, Label.DATE)
+        return Unit(self.column.label if has_unit else Label.NONE, 0 if self.outer else self.width)
 
-    def key(self, member: int) -> tuple[float, ...]:
-        return tuple(column.values[member] for column in (self.outer, self.column) if column)
-
-
-def unit_of(label: Label) -> Label:
-    return label if label in (*COUNTS_TRAINING, Label.DATE) else Label.NONE
+    def key(self, row: int) -> tuple[float, ...]:
+        """Return what one of the family's paths sorts by."""
+        return tuple(column.values[row] for column in (self.outer, self.column) if column)
 
 
-def counter_of(family: Sequence[Sequence[Name]]) -> Counter | None:
-    """The counter of paths that have one shape; None if nothing in them could be one."""
+def step_counter_of(family: Sequence[Sequence[Name]]) -> StepCounter | None:
+    """Return the columns that order a family, or None if none of its numbers can be a step."""
     columns = []
     for level in range(-len(family[0]), 0):
         rows = (path[level].numbers for path in family)
         columns += [Column(level, numbers) for numbers in zip(*rows, strict=True)]
-    varying = [column for column in columns if column.varies]
-    free = [c for c in varying if c.label not in (*_NEVER_COUNTS, *COUNTS_TRAINING)]
     labelled = [column for column in columns if column.label in COUNTS_TRAINING]
-    counter: Counter | None
-    if any(column.varies for column in labelled):
-        counter = _labelled_counter([c for c in labelled if c.varies], free, columns)
-    elif labelled and free:
-        counter = _beside_a_constant(_step_or_epoch(labelled), free, columns, family[0])
+    # These vary, and nothing says whether they are a step or not.
+    unknown = [
+        column
+        for column in columns
+        if column.varies and column.label not in (*_NEVER_A_STEP, *COUNTS_TRAINING)
+    ]
+    if labelled_and_varying := [column for column in labelled if column.varies]:
+        counter = _counter_by_label(labelled_and_varying, unknown, columns)
+    elif labelled and unknown:
+        counter = _counter_beside_constant(_innermost(labelled), unknown, columns, family[0])
+    elif unknown:
+        counter = _counter_without_label(unknown, family[0])
     else:
-        counter = _unlabelled_counter(free, family[0]) if free else None
-    if counter:
-        tied = len({counter.key(member) for member in range(len(family))}) < len(family)
-        for column in varying:
-            if column in (counter.column, counter.outer):
-                continue
-            # A fraction that comes again and again is a setting, such as a decay, and no score.
-            is_setting = column.label is Label.SCORE and 2 * len(set(column.values)) <= len(family)
-            out_of_turn = column.label is Label.DATE and not column.rises_with(counter.column)
-            names_a_run = out_of_turn or column.label in _OTHER_TRAINING
-            if not tied and _is_decaying_rate(column, counter.column, columns):
-                continue
-            if (
-                names_a_run
-                or _counts_restarts(column, counter, columns)
-                or (tied and (column in free or is_setting))
-            ):
-                counter.splitting.append(column)
+        return None
+    counter.series_columns = _series_columns(counter, unknown, columns)
     return counter
 
 
-def _counts_restarts(column: Column, counter: Counter, columns: list[Column]) -> bool:
-    """Whether a column numbers stretches in which the counter starts anew, as `task1_ep0` does."""
+def _series_columns(
+    counter: StepCounter, unknown: list[Column], columns: list[Column]
+) -> list[Column]:
+    """Return the columns whose values stand for different series, as a seed's do."""
+    row_count = len(counter.column.values)
+    steps_repeat = len({counter.key(row) for row in range(row_count)}) < row_count
+
+    def separates_series(column: Column) -> bool:
+        if not steps_repeat and _is_decaying_rate(column, counter.column, columns):
+            return False
+        is_start_date = column.label is Label.DATE and not column.rises_with(counter.column)
+        if is_start_date or column.label in COUNTS_RUNS:
+            return True
+        if _counts_restarts(column, counter, columns):
+            return True
+        # A fraction that comes twice or more on average is a setting, such as a decay.
+        is_setting = column.label is Label.SCORE and 2 * len(set(column.values)) <= row_count
+        return steps_repeat and (column in unknown or is_setting)
+
+    others = [column for column in columns if column not in (counter.column, counter.outer)]
+    return [column for column in others if column.varies and separates_series(column)]
+
+
+def _counts_restarts(column: Column, counter: StepCounter, columns: list[Column]) -> bool:
+    """Whether a column numbers phases in which the step starts anew, as in `task1_ep0`."""
     is_index = column.label is Label.NONE and not column.is_distinct and are_indices(column.values)
-    inner = counter.outer or counter.column
-    precedes = columns.index(column) < columns.index(inner)
-    return is_index and precedes and not counter.doubt and not column.rises_with(inner)
+    step = counter.outer or counter.column
+    precedes_step = columns.index(column) < columns.index(step)
+    return is_index and precedes_step and not counter.problem and not column.rises_with(step)
 
 
-def _is_decaying_rate(column: Column, counter: Column, columns: list[Column]) -> bool:
+def _is_decaying_rate(column: Column, step: Column, columns: list[Column]) -> bool:
     """Whether a column follows the step and falls with it, as in `ep9_lr0.1` and `ep10_lr0.01`."""
-    rates = [rate for _, rate in sorted(zip(counter.values, column.values, strict=True))]
+    rates = column.ordered_by(step)
     are_rates = column.label is Label.VARIANT and all(0 < rate < 1 for rate in rates)
-    follows = columns.index(column) > columns.index(counter)
-    return are_rates and follows and rates == sorted(rates, reverse=True)
+    follows_step = columns.index(column) > columns.index(step)
+    return are_rates and follows_step and rates == sorted(rates, reverse=True)
 
 
-def _step_or_epoch(labelled: list[Column]) -> Column:
-    """The finest of the labelled numbers in the innermost name that has any."""
+def _innermost(labelled: list[Column]) -> Column:
+    """Return the step, or else the epoch, of the innermost name that has either."""
     innermost = [column for column in labelled if column.level == labelled[-1].level]
-    return ([column for column in innermost if column.label is Label.STEP] or innermost)[-1]
+    steps = [column for column in innermost if column.label is Label.STEP]
+    return (steps or innermost)[-1]
 
 
-def _labelled_counter(labelled: list[Column], free: list[Column], columns: list[Column]) -> Counter:
-    inner = _step_or_epoch(labelled)
+def _counter_by_label(
+    labelled: list[Column], unknown: list[Column], columns: list[Column]
+) -> StepCounter:
+    """Return the counter of a family in which a labelled step or epoch varies."""
+    inner = _innermost(labelled)
     epochs = [column for column in labelled if column.label is Label.EPOCH]
     if inner.label is Label.EPOCH and not inner.is_distinct:
-        # Several saves in an epoch, as in `epoch_1_batch_500`.
-        later = [c for c in free if columns.index(c) > columns.index(inner)]
-        batches = [c for c in later if c.label is Label.BATCH or _counts_batches(c)]
-        inner = batches[0] if batches else inner
+        # There are several saves in an epoch, as in `epoch_1_batch_500`.
+        later = [column for column in unknown if columns.index(column) > columns.index(inner)]
+        inner = next(filter(_may_count_batches, later), inner)
     if not epochs or inner is epochs[-1]:
-        return Counter(inner)
+        return StepCounter(inner)
     epoch = epochs[-1]
     pairs = set(zip(epoch.values, inner.values, strict=True))
-    if inner.rises_with(epoch) and len(pairs) == len(set(inner.values)):
-        return Counter(inner)
-    newest_epoch, newest_step = max(pairs)
-    passed_before = any(step >= newest_step for at, step in pairs if at < newest_epoch)
-    if passed_before and not epoch.is_distinct:
-        return Counter(inner, outer=epoch)
-    doubt = "the epochs in their names give one order, and the steps another"
-    return Counter(inner, outer=epoch, doubt=doubt, candidates=[inner, epoch])
+    each_step_has_one_epoch = len(pairs) == len(set(inner.values))
+    if inner.rises_with(epoch) and each_step_has_one_epoch:
+        return StepCounter(inner)
+    last_epoch, last_step = max(pairs)
+    steps_restart = any(step >= last_step for its_epoch, step in pairs if its_epoch < last_epoch)
+    if steps_restart and not epoch.is_distinct:
+        return StepCounter(inner, outer=epoch)
+    problem = "the epochs in their names give one order, and the steps another"
+    return StepCounter(inner, outer=epoch, problem=problem, candidates=[inner, epoch])
 
 
-def _counts_batches(column: Column) -> bool:
-    return column.label is Label.NONE and not are_indices(column.values)
+def _may_count_batches(column: Column) -> bool:
+    if column.label is Label.NONE:
+        return not are_indices(column.values)
+    return column.label is Label.BATCH
 
 
-def _beside_a_constant(
-    constant: Column, free: list[Column], columns: list[Column], path: Sequence[Name]
-) -> Counter:
-    """The counter where every name has one epoch or step, which may be only a setting."""
-    free = [c for c in free if c.label not in _OTHER_TRAINING and c.level >= constant.level]
+def _counter_beside_constant(
+    constant: Column, unknown: list[Column], columns: list[Column], path: Sequence[Name]
+) -> StepCounter:
+    """Return the counter where every name has the same epoch or step, which may be a setting."""
+    unknown = [
+        column
+        for column in unknown
+        if column.label not in COUNTS_RUNS and column.level >= constant.level
+    ]
     if path[constant.level].is_only_a_step:  # in `epoch_3/model_1.pt`, 1 numbers a part
-        free = [c for c in free if c.level == constant.level or not are_indices(c.values)]
-    if not free:
-        return Counter(constant)
-    if columns.index(free[-1]) < columns.index(constant) and are_indices(free[-1].values):
-        doubt = f"their names all have one {constant.label.name.lower()}"
-        return Counter(constant, doubt=doubt, candidates=free[-1:])
-    return _unlabelled_counter(free, path)
+        unknown = [
+            column
+            for column in unknown
+            if column.level == constant.level or not are_indices(column.values)
+        ]
+    if not unknown:
+        return StepCounter(constant)
+    last = unknown[-1]
+    if columns.index(last) < columns.index(constant) and are_indices(last.values):
+        problem = f"their names all have one {constant.label.name.lower()}"
+        return StepCounter(constant, problem=problem, candidates=[last])
+    return _counter_without_label(unknown, path)
 
 
-def _unlabelled_counter(free: list[Column], path: Sequence[Name]) -> Counter:
-    free = [column for column in free if column.label not in _OTHER_TRAINING] or free
-    free = [column for column in free if column.level == free[-1].level]
-    first, last = free[0], free[-1]
-    rising = [column for column in free if column.rises_with(first)]
-    if first.label is Label.DATE and first.is_distinct and rising != free:
-        free = rising = [first]
-    counter = Counter(rising[-1], width=len(free))
-    texts = [" ".join(row) for row in zip(*(column.digits for column in free), strict=True)]
-    in_order = are_dates_in_order(texts)
-    if in_order and rising != free:
-        return Counter(last, outer=first)
-    if in_order is False or (rising != free and _LOCAL_DATE.search(path[last.level].text)):
-        counter.doubt = "their dates may have the day first or the month first"
-    elif rising != free and (distinct := [column for column in free if column.is_distinct]):
-        counter.doubt = "the numbers in their names give different orders"
-        counter.column, counter.candidates = distinct[0], distinct
-    elif rising != free:
-        counter.column = last
-    elif last.label is not Label.DATE and _has_stray_dates(last):
-        counter.doubt = "some of their numbers are dates, and the others are not"
+def _counter_without_label(unknown: list[Column], path: Sequence[Name]) -> StepCounter:
+    """Return the counter where only numbers that are not labelled as a step vary."""
+    unknown = [column for column in unknown if column.label not in COUNTS_RUNS] or unknown
+    unknown = [column for column in unknown if column.level == unknown[-1].level]
+    first, last = unknown[0], unknown[-1]
+    rising = [column for column in unknown if column.rises_with(first)]
+    if first.label is Label.DATE and first.is_distinct and rising != unknown:
+        unknown = rising = [first]
+    give_one_order = rising == unknown
+    texts = [" ".join(row) for row in zip(*(column.digits for column in unknown), strict=True)]
+    sort_as_dates = _sort_in_order_of_time(texts)
+    if sort_as_dates and not give_one_order:  # as in `241231_0900`
+        return StepCounter(last, outer=first)
+
+    counter = StepCounter(rising[-1], width=len(unknown))
+    has_year_last = not give_one_order and _YEAR_LAST_DATE.search(path[last.level].text)
+    if sort_as_dates is False or has_year_last:
+        counter.problem = "their dates may have the day first or the month first"
+    elif not give_one_order:
+        if distinct := [column for column in unknown if column.is_distinct]:
+            counter.problem = "the numbers in their names give different orders"
+            counter.column, counter.candidates = distinct[0], distinct
+        else:
+            counter.column = last
+    elif last.label is not Label.DATE and _mixes_dates_and_steps(last):
+        counter.problem = "some of their numbers are dates, and the others are not"
     elif last.label is Label.VARIANT or (last.label is Label.RUN and last.level < -1):
-        counter.doubt = "the numbers in their names count trainings, not steps"
+        # `version_3.pt` may be a save, but `version_3/model.pt` is a training.
+        counter.problem = "the numbers in their names count trainings, not steps"
         counter.candidates = [last]
-    elif last.label is Label.DATE and _year_is_unclear([n.value for n in last.numbers]):
-        counter.doubt, counter.candidates = "their dates have no year", [last]
+    elif last.label is Label.DATE and _year_is_unclear([number.value for number in last.numbers]):
+        counter.problem = "their dates have no year"
+        counter.candidates = [last]
     return counter
 
 
-def _has_stray_dates(column: Column) -> bool:
+def _mixes_dates_and_steps(column: Column) -> bool:
     """Whether some numbers are dates, and the rest far too small to be steps that led to them."""
     others = [value for value in column.values if not parse(str(value)).last(Label.DATE)]
-    return 0 < len(others) < len(column.numbers) and max(others) < 10**6
+    return 0 < len(others) < len(column.numbers) and max(others) < _MIN_STEP_NEAR_DATES
 
 
 def _over_new_year(dates: list[float]) -> list[float]:
-    """Dates without a year, as if they ran from one autumn into the next spring."""
-    return [date + 12 * _MONTH if date < 7 * _MONTH else date for date in dates]
+    """Return dates that have no year, with January to June moved after December."""
+    july = 7 * ONE_MONTH
+    return [date + 12 * ONE_MONTH if date < july else date for date in dates]
+
+
+def _fit_over_new_year(dates: list[float]) -> bool:
+    return _months_spanned(_over_new_year(dates)) <= _MOST_MONTHS_OVER_NEW_YEAR
 
 
 def _months_spanned(dates: list[float]) -> float:
-    return max(dates) // _MONTH - min(dates) // _MONTH
+    return max(dates) // ONE_MONTH - min(dates) // ONE_MONTH
 
 
 def _year_is_unclear(dates: list[float]) -> bool:
-    fits = _months_spanned(dates) < 6 or _months_spanned(_over_new_year(dates)) <= 3
-    return max(dates) < _YEAR and not fits
+    have_no_year = max(dates) < ONE_YEAR
+    are_close = _months_spanned(dates) < _HALF_A_YEAR_MONTHS or _fit_over_new_year(dates)
+    return have_no_year and not are_close
 
 
-_CLOCKS = (" %H%M", " %H%M%S")
-_LARGEST_UNIT_FIRST = ("%Y %m", *(day + clock for day in ("%y%m%d", "%m%d") for clock in _CLOCKS))
-_OTHER_FORMS = (
-    *(day + clock for day in ("%d%m%Y", "%m%d%Y") for clock in ("", *_CLOCKS)),
-    *(day + clock for day in ("%d%m%y", "%m%d%y") for clock in _CLOCKS),
-)
-_HALF_A_YEAR = 183
+def _sort_in_order_of_time(texts: Sequence[str]) -> bool | None:
+    """Whether sorting texts such as `241231 0900` puts them in the order of time.
 
-
-def are_dates_in_order(texts: Sequence[str]) -> bool | None:
-    """Whether texts such as `241231 0900`, once sorted, are in the order of time.
-
-    None if they are no dates. Of several ways to read them, the one that spans least time counts,
-    since a training seldom takes years.
+    Return None if they are not dates. Of several ways to read them, the one that spans the least
+    time counts, since a training seldom takes years.
     """
-    forms = (*_LARGEST_UNIT_FIRST, *_OTHER_FORMS)
-    readings = [dates for form in forms if (dates := _read(sorted(texts), form))]
+    ordered = sorted(texts)
+    readings = [dates for form in _DATE_FORMATS if (dates := _parse_dates(ordered, form))]
     if not readings:
         return None
     dates = min(readings, key=lambda dates: max(dates) - min(dates))
     return dates == sorted(dates)
 
 
-def _read(texts: Sequence[str], form: str) -> list[datetime]:
-    """The dates, if every text has exactly this form."""
+def _parse_dates(texts: Sequence[str], form: str) -> list[datetime]:
+    """Return the dates, or [] unless every text has exactly this form and they are plausible."""
     has_year = "%y" in form.lower()
-    year, form = ("", form) if has_year else ("2000 ", f"%Y {form}")
+    if not has_year:
+        texts = [f"2000 {text}" for text in texts]  # a leap year, so that 29 February parses
+        form = f"%Y {form}"
     try:
-        dates = [datetime.strptime(year + text, form) for text in texts]
+        dates = [datetime.strptime(text, form) for text in texts]
     except ValueError:
         return []
-    is_exact = [date.strftime(form) for date in dates] == [year + text for text in texts]
-    is_plausible = all(2000 <= date.year < 2050 for date in dates)
-    may_wrap = not has_year and (max(dates) - min(dates)).days > _HALF_A_YEAR
-    return dates if is_exact and is_plausible and not may_wrap else []
+    is_exact = [date.strftime(form) for date in dates] == list(texts)
+    is_plausible = all(date.year in _PLAUSIBLE_YEARS for date in dates)
+    may_cross_new_year = not has_year and (max(dates) - min(dates)).days > _HALF_A_YEAR_DAYS
+    return dates if is_exact and is_plausible and not may_cross_new_year else []

@@ -1,10 +1,14 @@
-"""What a set of paths says about each one's place in training."""
+"""Reading each checkpoint's position in training from a set of paths.
+
+`read_paths` groups the paths into families, which differ only in their numbers. The longest
+family is the main series, and the other paths are fitted to it where they can be.
+"""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from avgtasks.discovery.names import (
     COUNTS_TRAINING,
@@ -13,30 +17,34 @@ from avgtasks.discovery.names import (
     Label,
     Name,
     Number,
-    Style,
+    NumberStyle,
     parse,
     words_in,
 )
 from avgtasks.discovery.step_format import Spot
-from avgtasks.discovery.step_inference import Column, Counter, counter_of, unit_of
+from avgtasks.discovery.step_inference import Column, StepCounter, Unit, step_counter_of
 
-_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}((?:_\d{3})+)(?![\d.]\d|\d)")
-# These differ between the callbacks that save one series.
-_FILLERS = frozenset("val valid eval global".split()) | MOMENTS
-_Path = list[Name]
+# Digits that may be one number with underscores between its thousands, as `1_500` may.
+_GROUPED_DIGITS = re.compile(r"(?<![\d.])\d{1,3}(?:_\d{3})+(?![\d.]\d|\d)")
+# A number of three digits on its own, as a series has before it reaches `1_000`.
+_HUNDREDS = re.compile(r"(?<!\d)(?<!\d_)\d{3}(?!\d|_\d)")
+# These words differ between the callbacks that save one series.
+_CALLBACK_WORDS = frozenset("val valid eval global".split()) | MOMENTS
+
+_ParsedPath = list[Name]
 
 
 @dataclass(frozen=True)
 class Position:
-    """One path's place in training."""
+    """One path's position in training."""
 
     # It sorts by this, among the paths of its unit.
     key: tuple[float, ...]
     # None where no single whole number gives the order.
     step: int | None
-    spot: Spot
-    unit: tuple[Label, int]
-    # The same for the paths of one series: their folder, and what else their names share.
+    span: Spot
+    unit: Unit
+    # These two are the same for the paths of one series: their folder, and the rest of their names.
     folder: str
     series: str
     # Whether its name has a seed or the like that others lack, so that it continues none of them.
@@ -45,18 +53,23 @@ class Position:
 
 @dataclass
 class StepOrder:
-    """A place for each path that has one, and what is uncertain about them."""
+    """The order that a set of paths shows, and what is uncertain about it."""
 
-    places: list[Position | None]
-    # The unit of the longest series. Steps in another cannot be compared with its steps.
-    unit: tuple[Label, int] | None = None
-    doubt: str | None = None
-    # With a doubt, each way to read the longest series.
+    # For each path, its position if it has one.
+    positions: list[Position | None]
+    # The unit of the main series. Steps in another unit cannot be compared with its steps.
+    unit: Unit | None = None
+    # Why the order is uncertain, if it is, and then each way to read the main series.
+    problem: str | None = None
     candidates: list[list[Spot]] = field(default_factory=list)
 
     @property
     def steps(self) -> list[int | None]:
-        return [place.step if place and place.unit == self.unit else None for place in self.places]
+        """Each path's step, if it has one in the unit of the main series."""
+        return [
+            position.step if position and position.unit == self.unit else None
+            for position in self.positions
+        ]
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
@@ -67,8 +80,9 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 def may_be_from_a_shell(paths: Sequence[str]) -> bool:
     """Whether paths are sorted as a shell sorts a glob's. Most locales ignore case and signs."""
-    plain = [re.sub(r"[\W_]", "", path).lower() for path in paths]
-    return any(list(texts) == sorted(texts) for texts in (paths, plain, [p.lower() for p in paths]))
+    in_lower_case = [path.lower() for path in paths]
+    without_signs = [re.sub(r"[\W_]", "", path).lower() for path in paths]
+    return any(list(texts) == sorted(texts) for texts in (paths, in_lower_case, without_signs))
 
 
 def epoch_in(path: str) -> int | None:
@@ -82,7 +96,7 @@ def step_in(path: str) -> int | None:
 
 
 def _last_labelled(path: str, label: Label) -> int | None:
-    style = Style(thousands="_000" in path)
+    style = NumberStyle(thousands="_000" in path)
     numbers = [number for name in path.split("/") for number in parse(name, style).numbers]
     values = [n.value for n in numbers if n.label is label and isinstance(n.value, int)]
     return values[-1] if values else None
@@ -94,176 +108,199 @@ def steps_of(paths: Sequence[str]) -> list[int | None]:
 
 
 def own_names(paths: Sequence[str]) -> list[list[str]]:
-    """Each path's names, less the folders that all share and that say nothing of a step."""
+    """Split each path into names, without the folders that all share, unless those show a step."""
     split = [path.split("/") for path in paths]
     shared = len(os.path.commonprefix([names[:-1] for names in split]))
     if shared and parse(split[0][shared - 1]).is_only_a_step:
         shared -= 1
-    elif len(set(paths)) == 1 and not parse(split[0][-1]).numbers:
+    elif len(set(paths)) == 1 and not parse(split[0][-1]).numbers:  # as in `500/model.pt`
         shared = max(shared - 1, 0)
     return [names[shared:] for names in split]
 
 
 def families_of(paths: Sequence[str]) -> list[list[int]]:
-    """The positions of the paths, grouped where they differ only in numbers."""
-    return _families(_parsed(paths))
+    """Return the indices of the paths, grouped where the paths differ only in numbers."""
+    return _families(_parse_paths(paths))
 
 
 def read_paths(paths: Sequence[str], *, named: bool = False) -> StepOrder:
-    """Position each path by its names. With `named`, they are as the user or a shell gave them."""
-    reading, parsed = StepOrder([None] * len(paths)), _parsed(paths)
-    counted: list[tuple[list[int], Counter]] = []
-    alone: list[int] = []
+    """Return the order that paths show. `named` says that the user or a shell gave each one."""
+    parsed = _parse_paths(paths)
+    counted: list[tuple[list[int], StepCounter]] = []
+    lone: list[int] = []
     for family in _families(parsed):
-        if counter := counter_of([_from_first_number(parsed[member]) for member in family]):
+        if counter := step_counter_of([_from_first_number(parsed[index]) for index in family]):
             counted.append((family, counter))
         else:
-            alone += family
-    counted.sort(key=lambda found: _precedence(parsed[found[0][0]], *found))
-    for family, counter in counted:
-        for row, member in enumerate(family):
-            reading.places[member] = _place(paths[member], parsed[member], counter, row)
+            lone += family
+    counted.sort(key=lambda found: _main_series_first(parsed, *found))
 
-    main = counted[0][0] if counted else list(range(len(paths)))
-    constants = _shared_values([parsed[member] for member in main]) if len(main) > 1 else set()
+    order = StepOrder([None] * len(paths))
+    for family, counter in counted:
+        for row, index in enumerate(family):
+            order.positions[index] = _position(paths[index], parsed[index], counter, row)
+    main = list(range(len(paths)))
     if counted:
-        counter = counted[0][1]
-        reading.unit, reading.doubt = counter.unit, counter.doubt
-        reading.candidates = [
-            [_spot(paths[at], column, row) for row, at in enumerate(main)]
+        main, counter = counted[0]
+        order.unit, order.problem = counter.unit, counter.problem
+        order.candidates = [
+            [_span(paths[index], column, row) for row, index in enumerate(main)]
             for column in counter.candidates
         ]
-    for member in alone:
-        if lone := _lone_counter(parsed[member], reading.unit, constants):
-            reading.places[member] = _place(paths[member], parsed[member], lone, 0)
+
+    constants = _shared_values([parsed[index] for index in main]) if len(main) > 1 else set()
+    for index in lone:
+        if counter := _counter_of_lone_path(parsed[index], order.unit, constants):
+            order.positions[index] = _position(paths[index], parsed[index], counter, 0)
     if counted:
-        _fit_to_main(reading, main, alone, named, named and not may_be_from_a_shell(paths))
-    elif units := [place.unit for place in reading.places if place]:
-        reading.unit = max(units, key=lambda unit: (unit[0] is not Label.NONE, units.count(unit)))
-    return reading
+        typed_by_hand = named and not may_be_from_a_shell(paths)
+        _fit_to_main_series(order, main, set(lone), named=named, typed_by_hand=typed_by_hand)
+    elif units := [position.unit for position in order.positions if position]:
+        order.unit = max(units, key=lambda unit: (unit.label is not Label.NONE, units.count(unit)))
+    return order
 
 
-def _parsed(paths: Sequence[str]) -> list[_Path]:
-    """The paths' names, in the style that makes the fewest families of them."""
+def _parse_paths(paths: Sequence[str]) -> list[_ParsedPath]:
+    """Parse the paths' own names, in the style that makes the fewest families of them."""
     split = own_names(paths)
 
-    def parsed_as(style: Style) -> list[_Path]:
+    def parsed_as(style: NumberStyle) -> list[_ParsedPath]:
         return [[parse(name, style) for name in names] for names in split]
 
-    styles = [Style(), Style(clock=False), Style(dates=False)]
-    plain = parsed_as(Style(dates=False))
-    if len(_families(plain)) == 1 and sum(len(name.numbers) for name in plain[0]) == 1:
-        return plain  # a single number rises as a date would
-    grouped = [match for names in split for match in _THOUSANDS.finditer("/".join(names))]
+    without_dates = parsed_as(NumberStyle(dates=False))
+    is_one_family = len(_families(without_dates)) == 1
+    if is_one_family and sum(len(name.numbers) for name in without_dates[0]) == 1:
+        return without_dates  # a single number rises as a date would
+    return min(map(parsed_as, _styles(split)), key=lambda parsed: len(_families(parsed)))
+
+
+def _styles(split_paths: Sequence[Sequence[str]]) -> list[NumberStyle]:
+    """Return the styles in which these paths may write numbers, the likeliest first."""
+    usual = [NumberStyle(), NumberStyle(clock=False), NumberStyle(dates=False)]
+    thousands = NumberStyle(thousands=True)
     # `1_000` is a thousand, but `3_900` may be an epoch and a step, and `16_000` a size and a step.
-    if grouped and all(match[0].endswith("0") for match in grouped):
-        are_round = any("000" in match[0] for match in grouped)
-        rise = len({match[0].partition("_")[0] for match in grouped}) > 1
-        hundreds = any(re.search(r"(?<!\d)(?<!\d_)\d{3}(?!\d|_\d)", names[-1]) for names in split)
-        if (are_round and rise) or all(step_in(match.string) is not None for match in grouped):
-            styles.insert(0, Style(thousands=True))
-        elif are_round or hundreds:
-            styles.append(Style(thousands=True))
-    elif any("_000" in match[0] for match in grouped):
-        styles.append(Style(thousands=True))
-    return min(map(parsed_as, styles), key=lambda parsed: len(_families(parsed)))
+    matches = [m for names in split_paths for m in _GROUPED_DIGITS.finditer("/".join(names))]
+    groups = [match[0] for match in matches]
+    if not groups or not all(group.endswith("0") for group in groups):
+        return [*usual, thousands] if any("_000" in group for group in groups) else usual
+    some_are_round = any("000" in group for group in groups)
+    thousands_vary = len({group.partition("_")[0] for group in groups}) > 1
+    if (some_are_round and thousands_vary) or all(step_in(m.string) is not None for m in matches):
+        return [thousands, *usual]
+    if some_are_round or any(_HUNDREDS.search(names[-1]) for names in split_paths):
+        return [*usual, thousands]
+    return usual
 
 
-def _from_first_number(path: _Path) -> _Path:
-    return path[next((at for at, name in enumerate(path) if name.numbers), -1) :]
+def _from_first_number(path: _ParsedPath) -> _ParsedPath:
+    """Return a path from its first name that has a number, or else only its last name."""
+    start = next((index for index, name in enumerate(path) if name.numbers), -1)
+    return path[start:]
 
 
-def _families(parsed: Sequence[_Path]) -> list[list[int]]:
+def _families(parsed: Sequence[_ParsedPath]) -> list[list[int]]:
     families = defaultdict(list)
-    for position, path in enumerate(parsed):
-        families[tuple(name.shape for name in _from_first_number(path))].append(position)
+    for index, path in enumerate(parsed):
+        families[tuple(name.shape for name in _from_first_number(path))].append(index)
     return list(families.values())
 
 
-def _precedence(path: _Path, family: list[int], counter: Counter) -> tuple[bool, int, int]:
-    """Sorts the main series first."""
-    return any(MOMENTS.intersection(name.words) for name in path), -len(family), counter.width
+def _main_series_first(
+    parsed: Sequence[_ParsedPath], family: list[int], counter: StepCounter
+) -> tuple[bool, int, int]:
+    """Return a sort key for a family. The longest leads, unless it is a series of `best_N`."""
+    is_best_or_last = any(MOMENTS.intersection(name.words) for name in parsed[family[0]])
+    return is_best_or_last, -len(family), counter.width
 
 
-def _shared_values(paths: Sequence[_Path]) -> set[float]:
-    """The numbers in every path, as is the 16 in each `vit_b_16_N`."""
+def _shared_values(paths: Sequence[_ParsedPath]) -> set[float]:
+    """Return the numbers that are in every path, as the 16 is in each `vit_b_16_N`."""
     return set.intersection(*({n.value for name in path for n in name.numbers} for path in paths))
 
 
-def _lone_counter(
-    path: _Path, unit: tuple[Label, int] | None, constants: set[float]
-) -> Counter | None:
-    """The counter of a path that has no like to be compared with."""
-    wanted = [unit[0]] if unit and unit[0] is not Label.NONE else []
-    for level in range(-1, -len(path) - 1, -1):
-        for label in (*wanted, *COUNTS_TRAINING):
+def _counter_of_lone_path(
+    path: _ParsedPath, main_unit: Unit | None, constants: set[float]
+) -> StepCounter | None:
+    """Return the counter of a path that has no family to be compared with."""
+    preferred = [main_unit.label] if main_unit and main_unit.label is not Label.NONE else []
+    innermost_first = range(-1, -len(path) - 1, -1)
+    for level in innermost_first:
+        for label in (*preferred, *COUNTS_TRAINING):
             if number := path[level].last(label):
-                return Counter(Column(level, [number]))
-    for level in range(-1, -len(path) - 1, -1):
-        if numbers := [
-            n for n in path[level].numbers if _may_count(n) and n.value not in constants
-        ]:
-            return Counter(Column(level, numbers[-1:]), width=len(numbers) if unit else 1)
+                return StepCounter(Column(level, [number]))
+    for level in innermost_first:
+        numbers = [n for n in path[level].numbers if _may_be_step(n) and n.value not in constants]
+        if numbers:
+            return StepCounter(Column(level, numbers[-1:]), width=len(numbers) if main_unit else 1)
     return None
 
 
-def _may_count(number: Number) -> bool:
+def _may_be_step(number: Number) -> bool:
     return number.label in (Label.NONE, Label.CHECKPOINT, Label.DATE) and not number.in_word
 
 
-def _spot(path: str, column: Column, row: int) -> Spot:
-    offset = sum(len(name) + 1 for name in path.split("/")[: column.level])
+def _span(path: str, column: Column, row: int) -> Spot:
+    offset = sum(len(name) + len("/") for name in path.split("/")[: column.level])
     return Spot(path, offset + column.numbers[row].start, offset + column.numbers[row].end)
 
 
-def _place(path: str, names: _Path, counter: Counter, row: int) -> Position:
+def _position(path: str, names: _ParsedPath, counter: StepCounter, row: int) -> Position:
+    """Return the position of the path that is one row of a counter's family."""
     level, key = counter.column.level, counter.key(row)
-    whole = not counter.outer and isinstance(key[0], int)
-    folders = []
-    for name in names[:level]:
-        number = name.last(*COUNTS_TRAINING, Label.CHECKPOINT)
-        own_folder = name.is_only_a_step or (number and number.value in key)
-        if (not own_folder and not set(name.words) <= MOMENTS) or not name.words:
-            folders.append(name.text)
-    inside = [name.text for name in names[len(names) + level + 1 :]]
-    splits = [str(c.values[row]) for c in counter.splitting if c.level == level]
-    series = " ".join([*_telling_words(names[level].shape), *splits, *inside])
-    spot = _spot(path, counter.column, row)
-    step = int(key[0]) if whole else None
-    is_variant = any(column.label is Label.VARIANT for column in counter.splitting)
-    return Position(key, step, spot, counter.unit, "/".join(folders), series, is_variant)
+    above, (own, *below) = names[:level], names[level:]
+    folders = [name.text for name in above if _may_name_a_training(name, key)]
+    series_values = [str(c.values[row]) for c in counter.series_columns if c.level == level]
+    series = [*_series_words(own.shape), *series_values, *(name.text for name in below)]
+    has_whole_step = not counter.outer and isinstance(key[0], int)
+    return Position(
+        key=key,
+        step=int(key[0]) if has_whole_step else None,
+        span=_span(path, counter.column, row),
+        unit=counter.unit,
+        folder="/".join(folders),
+        series=" ".join(series),
+        is_variant=any(column.label is Label.VARIANT for column in counter.series_columns),
+    )
 
 
-def _telling_words(text: str) -> list[str]:
-    """The words that tell one series from another."""
-    text = re.sub(r"(=|loss_?)(nan|inf)", "", text)  # a score all the same
-    return [word for word in words_in(text) if word not in LABELS and word not in _FILLERS]
+def _may_name_a_training(folder: Name, key: tuple[float, ...]) -> bool:
+    """Whether a folder above a checkpoint tells trainings apart, unlike `epoch_3` or `best`."""
+    if not folder.words:
+        return True
+    number = folder.last(*COUNTS_TRAINING, Label.CHECKPOINT)
+    repeats_the_step = number is not None and number.value in key
+    return not (folder.is_only_a_step or repeats_the_step or set(folder.words) <= MOMENTS)
 
 
-def _fit_to_main(
-    reading: StepOrder, main: list[int], alone: list[int], named: bool, typed: bool
+def _series_words(text: str) -> list[str]:
+    """Return the words in a name that tell one series from another."""
+    text = re.sub(r"(=|loss_?)(nan|inf)", "", text)  # these are scores, and not words
+    return [word for word in words_in(text) if word not in LABELS and word not in _CALLBACK_WORDS]
+
+
+def _fit_to_main_series(
+    order: StepOrder, main: list[int], lone: set[int], *, named: bool, typed_by_hand: bool
 ) -> None:
-    """Let `best_5` join the main series, and take the place from a stranger such as `vgg_16`."""
-    leaders = [place for member in main if (place := reading.places[member])]
-    leader, keys = leaders[0], {place.key for place in leaders}
-    in_main, lone = set(main), set(alone)
-    for member, place in enumerate(reading.places):
-        if place is None or member in in_main:
+    """Let `best_5` join the main series, and take the position from the likes of `vgg_16`."""
+    members = [position for index in main if (position := order.positions[index])]
+    example, keys = members[0], {position.key for position in members}
+    in_main = set(main)
+    for index, position in enumerate(order.positions):
+        if position is None or index in in_main:
             continue
-        same_unit = place.unit == leader.unit
-        if MOMENTS.intersection(words_in(place.spot.path.rpartition("/")[2])):
-            unlabelled = Label.NONE in (unit_of(place.unit[0]), unit_of(leader.unit[0]))
-            joins = same_unit or (unlabelled and place.key in keys)
-            joined = Position(
-                place.key, place.step, place.spot, leader.unit, place.folder, leader.series
-            )
-            reading.places[member] = joined if joins else None
-        elif member in lone:
-            # What a shell may have named is not thereby the newest.
-            trusted = typed or (named and place.key < max(keys))
-            if not (same_unit and (trusted or _start(place) == _start(leader))):
-                reading.places[member] = None
+        same_unit = position.unit == example.unit
+        if MOMENTS.intersection(words_in(position.span.path.rpartition("/")[2])):
+            either_is_unlabelled = Label.NONE in (position.unit.label, example.unit.label)
+            joins = same_unit or (either_is_unlabelled and position.key in keys)
+            joined = replace(position, unit=example.unit, series=example.series, is_variant=False)
+            order.positions[index] = joined if joins else None
+        elif index in lone:
+            # A file that a shell's glob may have named must not thereby become the newest.
+            is_trusted = typed_by_hand or (named and position.key < max(keys))
+            starts_alike = _words_before_step(position) == _words_before_step(example)
+            if not (same_unit and (is_trusted or starts_alike)):
+                order.positions[index] = None
 
 
-def _start(place: Position) -> list[str]:
-    return _telling_words(place.spot.before.rpartition("/")[2])
+def _words_before_step(position: Position) -> list[str]:
+    return _series_words(position.span.before.rpartition("/")[2])

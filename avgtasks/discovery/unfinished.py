@@ -1,4 +1,4 @@
-"""Telling a checkpoint that a trainer is still writing from a finished one, and from a dead one."""
+"""Recognising checkpoints that a trainer is still writing, or that it never finished."""
 
 import itertools
 import re
@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from avgtasks import storage
+from avgtasks.discovery.names import mask_digits
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.walking import Node
 from avgtasks.errors import ChangedError, InputError, damaged
@@ -16,50 +17,59 @@ from avgtasks.storage.source import Folder, Source
 from avgtasks.storage.walk import walk
 
 BEING_WRITTEN = "it is still being written"
-# A save that has made no progress for this long is dead.
-_PATIENCE_SECONDS = 600
-_TEMPORARY = re.compile(r"^(\.|te?mp[-_])|\.(partial|part|tmp|temp|incomplete)$", re.I)
-_SAMPLE_BYTES = 4096
+# A save that has made no progress for this long has stopped for good.
+_STALLED_AFTER_SECONDS = 600
+# What trainers add to a name until the save is complete.
+_TEMPORARY_MARK = re.compile(r"^(\.|te?mp[-_])|\.(partial|part|tmp|temp|incomplete)$", re.I)
+# How far below a checkpoint's folder its files' times are read.
 _MAX_DEPTH = 3
+# The end of a tensor is its last sixteenth, but at least 4 elements and at most one page.
+_END_FRACTION = 16
+_MIN_END_ELEMENTS = 4
+_MAX_END_BYTES = 4096
+# A file is cut short if at least this share of its weights is zeros at its end.
+_BLANK_PERCENT = 1
+
+# The path of a tensor's section, and then its name.
+_TensorKey = tuple[str, ...]
 
 
 def watch(series: Series, running: bool) -> list[str]:
-    """Prepare an ordered series for files that are written in place.
+    """Mark an ordered series as one that a trainer may be writing in place.
 
-    Leaves out a newest folder that is not complete yet, and returns its URI.
+    If its newest folder is not complete yet, leave that out. Return the URIs that are left out.
     """
     placed = Series(listed=series.placed())
-    partial = placed.listed[-1:] if placed.newest_lacks_files() else []
-    if partial and not (running or is_recent(partial[0].node)):
-        partial = []
-    series.skip(partial, BEING_WRITTEN)
-    ordered = series.placed() or series.listed
-    for before, listed in itertools.pairwise(ordered):
+    incomplete = []
+    if placed.newest_lacks_files() and (running or is_recent(placed.listed[-1].node)):
+        incomplete.append(placed.listed[-1])
+    series.skip(incomplete, BEING_WRITTEN)
+    for before, listed in itertools.pairwise(series.placed() or series.listed):
         listed.follows = before
     for listed in series.listed:
         listed.watched = True
-    return [listed.uri for listed in partial]
+    return [listed.uri for listed in incomplete]
 
 
 def begun(series: Series, open_uri: storage.OpenUri) -> list[str]:
-    """The saves that have a name like the series', and no weights yet or a temporary suffix."""
+    """Return the URIs of recent saves that are named like the series, but have no weights yet."""
     names = [name for listed in series.listed for name in listed.path.split("/")]
-    shapes = {_shape(name) for name in (*names, "checkpoint-0") if re.search(r"\d", name)}
-    found = []
+    # A Hugging Face Trainer's first save is recognised even before there is a series.
+    names.append("checkpoint-0")
+    masked_names = {mask_digits(name) for name in names if re.search(r"\d", name)}
+    uris = []
     for other in series.other_files:
-        if _shape(_TEMPORARY.sub("", other.uri.rpartition("/")[2])) in shapes:
-            try:
-                item = open_uri(other.uri)
-            except InputError:  # it has its final name by now
-                found.append(other.uri)
-                continue
-            if is_recent(Node.of(item, "")):
-                found.append(other.uri)
-    return found
-
-
-def _shape(name: str) -> str:
-    return re.sub(r"\d+", "0", name)
+        final_name = _TEMPORARY_MARK.sub("", other.uri.rpartition("/")[2])
+        if mask_digits(final_name) not in masked_names:
+            continue
+        try:
+            item = open_uri(other.uri)
+        except InputError:  # it has its final name by now
+            uris.append(other.uri)
+            continue
+        if is_recent(Node.of(item, "")):
+            uris.append(other.uri)
+    return uris
 
 
 def is_recent(node: Node | None) -> bool:
@@ -70,7 +80,7 @@ def is_recent(node: Node | None) -> bool:
         times = list(_write_times(node.locate()))
     except (InputError, ChangedError, FileNotFoundError):
         return True
-    return any(abs(time.time() - saved_at) < _PATIENCE_SECONDS for saved_at in times)
+    return any(abs(time.time() - saved_at) < _STALLED_AFTER_SECONDS for saved_at in times)
 
 
 def _write_times(item: Source | Folder) -> Iterator[float]:
@@ -96,22 +106,23 @@ def require_filled(listed: Listed, before: Listed) -> None:
     checkpoint = listed.open()
     if checkpoint.verified or not (listed.node and listed.node.is_local):
         return
-    tensors = _tensors(checkpoint)
-    zeros = [key for key, tensor in tensors.items() if _ends_in_zeros(tensor)]
-    if not zeros or not (earlier := before.header()):
+    tensors = _float_tensors(checkpoint)
+    zeroed = [key for key, tensor in tensors.items() if _ends_in_zeros(tensor)]
+    if not zeroed or not (earlier_checkpoint := before.header()):
         return
-    known = _tensors(earlier)
-    blank = [key for key in zeros if key in known and not _ends_in_zeros(known[key])]
+    earlier = _float_tensors(earlier_checkpoint)
+    newly_zeroed = [key for key in zeroed if key in earlier and not _ends_in_zeros(earlier[key])]
+    if not newly_zeroed:
+        return
     # Training can zero a tensor too, so a file at rest is refused only if its whole end is blank.
-    if blank and (_is_a_blank_end(tensors, zeros, blank) or is_recent(listed.node)):
-        cause = f"{blank[0][-1]!r} ends in zeros, unlike in {before.uri}, as if its save stopped"
+    if _has_blank_end(tensors, zeroed, newly_zeroed) or is_recent(listed.node):
+        name = newly_zeroed[0][-1]
+        cause = f"{name!r} ends in zeros, unlike in {before.uri}, as if its save stopped"
         raise damaged(listed.uri, cause)
 
 
-_Key = tuple[str, ...]
-
-
-def _tensors(checkpoint: Checkpoint) -> dict[_Key, StoredTensor]:
+def _float_tensors(checkpoint: Checkpoint) -> dict[_TensorKey, StoredTensor]:
+    """Return the floating-point tensors that are stored in one piece, and are not empty."""
     return {
         (*path, name): weight
         for path, section in checkpoint.sections.items()
@@ -122,22 +133,29 @@ def _tensors(checkpoint: Checkpoint) -> dict[_Key, StoredTensor]:
 
 
 def _ends_in_zeros(tensor: StoredTensor) -> bool:
-    view, size = tensor.unbroken, tensor.dtype.itemsize
+    view, itemsize = tensor.unbroken, tensor.dtype.itemsize
     assert view
-    sample = bytearray(min(tensor.nbytes, _SAMPLE_BYTES, max(4 * size, tensor.nbytes // 16)))
-    view.byte_range.fill(view.offset * size + tensor.nbytes - len(sample), memoryview(sample))
+    wanted_bytes = max(tensor.nbytes // _END_FRACTION, _MIN_END_ELEMENTS * itemsize)
+    sample = bytearray(min(wanted_bytes, _MAX_END_BYTES, tensor.nbytes))
+    end = view.offset * itemsize + tensor.nbytes
+    view.byte_range.fill(end - len(sample), memoryview(sample))
     return not any(sample)
 
 
-def _is_a_blank_end(
-    tensors: dict[_Key, StoredTensor], zeros: list[_Key], blank: list[_Key]
+def _has_blank_end(
+    tensors: dict[_TensorKey, StoredTensor],
+    zeroed: list[_TensorKey],
+    newly_zeroed: list[_TensorKey],
 ) -> bool:
-    """Whether a hundredth of the weights or more lies after the last values in its file."""
-    extents = {key: next(tensor.extents()) for key, tensor in tensors.items()}
-    values_until: dict[Source, int] = {}
-    for key in tensors.keys() - zeros:
-        source, (_, end) = extents[key]
-        values_until[source] = max(end, values_until.get(source, 0))
-    beyond = [key for key in blank if extents[key][1][0] >= values_until.get(extents[key][0], 0)]
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    return 100 * sum(tensors[key].nbytes for key in beyond) >= total
+    """Whether enough of the newly zeroed tensors lie after the last values in their files."""
+    values_end: dict[Source, int] = {}
+    for key in tensors.keys() - zeroed:
+        source, (_, end) = next(tensors[key].extents())
+        values_end[source] = max(end, values_end.get(source, 0))
+    blank_bytes = 0
+    for key in newly_zeroed:
+        source, (start, _) = next(tensors[key].extents())
+        if start >= values_end.get(source, 0):
+            blank_bytes += tensors[key].nbytes
+    total_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    return 100 * blank_bytes >= _BLANK_PERCENT * total_bytes

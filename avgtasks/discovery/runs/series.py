@@ -83,7 +83,7 @@ def first_step(history: MetricHistory) -> int | None:
     if steps[0] != 0 or len(steps) == 1:
         return steps[0]
     first_gap_is_longer = len(steps) > 2 and steps[1] > steps[2] - steps[1]
-    return steps[1] if history.zero_is_doubtful or first_gap_is_longer else 0
+    return steps[1] if history.step_zero_is_unreliable or first_gap_is_longer else 0
 
 
 def find_series(
