@@ -300,7 +300,7 @@ class Average:
     trials: tuple[Trial, ...] = ()
     # Cache keys: hashes of files, settings and code that are known to give this result. A later
     # run with one of these keys finds the version, and computes nothing.
-    marks: tuple[str, ...] = ()
+    cache_keys: tuple[str, ...] = ()
     # Where it was averaged, such as "cpu". None in what the first release made.
     device: str | None = None
 

@@ -8,7 +8,6 @@ count too.
 from __future__ import annotations
 
 import ast
-import hashlib
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -19,6 +18,7 @@ from pathlib import Path
 from avgtasks.errors import InputError
 from avgtasks.models.import_closure import import_closure
 from avgtasks.models.user_code import UserCode, module_of, user_code_lock
+from avgtasks.utils.hashing import hash_of
 from avgtasks.utils.lazy import torch
 from avgtasks.utils.live_functions import LiveFunction
 
@@ -83,7 +83,7 @@ def of_model(model: torch.nn.Module) -> str:
 
 
 def _hash(facts: Sequence[object]) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return hash_of(facts)[:16]
 
 
 def _sources(files: Mapping[Path, Path]) -> list[object]:

@@ -44,7 +44,7 @@ def file_cache_keys(
     session: Session, config: AverageConfig, selection: Selection
 ) -> tuple[str, ...]:
     """Return cache keys made from file versions and code, or () if a file has no version."""
-    return identity.marks_of_files(config, selection, _code_hashes(session, config))
+    return identity.cache_keys_of_files(config, selection, _code_hashes(session, config))
 
 
 def find_version(
@@ -58,8 +58,8 @@ def find_version(
     Records of the first release's pruned versions have no cache keys, so `result_key` finds them.
     """
     registry = Registry(session.connection, config.register.name)
-    if version := registry.with_mark(cache_keys):
-        return dataclasses.replace(lineage.read(session.artifacts, version), marks=cache_keys)
+    if version := registry.with_cache_key(cache_keys):
+        return dataclasses.replace(lineage.read(session.artifacts, version), cache_keys=cache_keys)
     record = registry.find_pruned(cache_keys, result_key)
     return record.as_average(registry.name, cache_keys) if record else None
 
@@ -79,7 +79,7 @@ def average(
         if config.settings.uses_evaluator:
             selection = fetch(session, config.average.section, selection, wait=True)
             code_hashes = _code_hashes(session, config)
-            cache_keys += identity.marks_of_weights(config, selection, code_hashes)
+            cache_keys += (identity.cache_key_of_digests(config, selection, code_hashes),)
             if not force and (found := find_version(session, config, cache_keys)):
                 return found
             searched = search_with_recipe(session, config, selection, cluster, force)
@@ -90,13 +90,13 @@ def average(
         else:
             result = _average_as_weighted(session, config, selection, cluster)
     model_code = session.code_hash(config.code, config.model_parts)
-    result_cache_key = identity.mark_of_key(result, model_code)
+    result_cache_key = identity.cache_key_of_result(result, model_code)
     if not force and (found := find_version(session, config, (result_cache_key,), result.key)):
         shutil.rmtree(Path(result.path).parent)
-        return dataclasses.replace(found, marks=(*cache_keys, result_cache_key))
+        return dataclasses.replace(found, cache_keys=(*cache_keys, result_cache_key))
     where = "a Dask cluster" if cluster else describe_device(device)
     return dataclasses.replace(
-        result, marks=cache_keys, device=where, model_code=model_code, forced=force
+        result, cache_keys=cache_keys, device=where, model_code=model_code, forced=force
     )
 
 
@@ -146,7 +146,9 @@ def _scorer(session: Session, config: AverageConfig, selection: Selection) -> It
 def _kept_scores(session: Session, config: AverageConfig, selection: Selection) -> KeptScores:
     spec, folder = config.search_evaluator, session.code(config.code).folder
     evaluator = [
-        identity.of_evaluator(config),
+        identity.model_section(config.model),
+        identity.evaluate_section(config.evaluate),
+        config.average.refresh_batchnorm,
         [session.code_hash(config.code, parts) for parts in (config.model_parts, spec.parts)],
         # The same code may read other data in another project.
         config.code.location or str(folder),

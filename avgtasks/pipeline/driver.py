@@ -182,7 +182,7 @@ class _IdleStages(Stages):
         version = result.version
         registry = Registry(self.session.connection, version.name)
         is_pruned = registry.pruned(version.version)
-        if not (is_pruned or registry.is_settled(version, result.marks)):
+        if not (is_pruned or registry.is_settled(version, result.cache_keys)):
             raise _WorkNeeded
         return version
 

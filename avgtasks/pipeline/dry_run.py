@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from avgtasks.pipeline import aliases, identity, promote
 from avgtasks.pipeline.driver import Result, Stages
 from avgtasks.pipeline.evaluate.export import PreparedExport
-from avgtasks.pipeline.upload import shipment_of, with_notices_of
+from avgtasks.pipeline.upload import export_for, with_notices_of
 from avgtasks.records import (
     Evaluation,
     Outcome,
@@ -43,7 +43,7 @@ class DryRunStages(Stages):
             return result
         session, config = self.session, self.gate_config
         with session.downloading():
-            found = shipment_of(session, config, result, scores)
+            found = export_for(session, config, result, scores)
         if isinstance(found, Version):
             return lineage.read(session.artifacts, found)
         Results(session.connection, config.register.experiment).find_experiment()  # or raise

@@ -1,7 +1,6 @@
 """The fetch stage: downloading the chosen checkpoints' weights, and taking their digests."""
 
 import dataclasses
-import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from avgtasks.pipeline.session import Session
 from avgtasks.records import Ref, Selection
 from avgtasks.storage.downloads import missing_bytes
 from avgtasks.storage.scratch import entries_folder, require_space
+from avgtasks.utils.hashing import hash_of
 from avgtasks.utils.progress import status
 
 # A remembered digest of another length was cut short by a crash.
@@ -63,7 +63,7 @@ def with_digests(
 
 def _digest_file(ref: Ref, section: str | None) -> Path:
     """Return the file in this machine's cache that remembers a checkpoint's digest."""
-    key = hashlib.sha256(repr((ref.uri, ref.stamp, section)).encode()).hexdigest()
+    key = hash_of((ref.uri, ref.stamp, section))
     return entries_folder() / f"{key}.digest"
 
 

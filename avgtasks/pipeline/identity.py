@@ -1,13 +1,14 @@
-"""What makes two results, or two verdicts, the same.
+"""The hashes that say when two results, or two verdicts, are the same.
 
-Registered versions store these hashes. Defaults are left out of them, so that a recipe key added
-later does not make every result look new.
+Registered versions store them, so no definition here may change: everyone would get a new version.
+Defaults are left out for that reason, so that a recipe key added later changes no hash.
+docs/architecture.md has a table of all hashes.
 """
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -17,136 +18,145 @@ from avgtasks.engine.names import weights_of
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.recipe import Evaluate, Model
 from avgtasks.recipe.stage_config import AverageConfig, GateConfig
-from avgtasks.records import Average, Ref, Selection
+from avgtasks.records import Average, Selection
 from avgtasks.settings.options import parse_weights
 
-# These count through the selection, which has the base's digest and a search's choices.
+# The selection stands in for these, since it has the base's digest and a search's choices.
 _MERGE_KEYS = ("base", "method", "scale", "density", "seed", "layers")
 
 
-def _hash(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+def result_key(config: AverageConfig, selection: Selection, refreshed: bool) -> str:
+    """Return the hash of a result's inputs, their weights and the settings that shape it.
+
+    A search that finds the same mix among more checkpoints gives the same key.
+    """
+    inputs = [(ref.digest, f"{ref.weight:.12g}") for ref in selection.used]
+    return _hash(inputs, refreshed, _output_settings(config), *_merge_settings(selection))
 
 
-def _given(section: BaseModel | None, *ignored: str) -> dict[str, Any] | None:
-    if section is None:
+def cache_keys_of_files(
+    config: AverageConfig, selection: Selection, code_hashes: Sequence[str | None]
+) -> tuple[str, ...]:
+    """Return cache keys made from file versions, or () if a store gives a file no version."""
+    refs = selection.with_base
+    if not all(ref.stamp for ref in refs):
+        return ()
+    on_this_machine = [(ref.uri, ref.stamp) for ref in refs]
+    on_any_machine = [ref.signature or (ref.uri, ref.stamp) for ref in refs]
+    # The key that all machines share comes first, since a forced run on any of them moves it.
+    first = _cache_key(config, selection, on_any_machine, code_hashes)
+    second = _cache_key(config, selection, on_this_machine, code_hashes)
+    return (first,) if first == second else (first, second)
+
+
+def cache_key_of_digests(
+    config: AverageConfig, selection: Selection, code_hashes: Sequence[str | None]
+) -> str:
+    """Return a cache key made from the inputs' digests, which saves repeating a search."""
+    inputs = [
+        [ref.digest, ref.scaling] if ref.scaling else ref.digest for ref in selection.with_base
+    ]
+    return _cache_key(config, selection, inputs, code_hashes)
+
+
+def cache_key_of_result(average: Average, model_code: str | None) -> str:
+    """Return a cache key made from a finished result and the code that builds its model."""
+    scalings = [ref.scaling for ref in average.selection.used if ref.scaling]
+    return _hash(average.key, model_code, *scalings)[:40]
+
+
+def build_id(key: str, model_code: str | None, weights: str, flavor: str, newest: int) -> str:
+    """Return an id for an export that differs from its key's versions up to number `newest`."""
+    return _hash(key, model_code, weights, flavor, newest)[:40]
+
+
+def of_tensors(checkpoint: Checkpoint) -> str:
+    """Return the hash of a checkpoint's tensors. Their names, order and ties do not count."""
+    hashes = Digests().of_tensors(tensors_in(weights_of(checkpoint, None)))
+    return _hash(sorted(set(hashes.values())))[:40]
+
+
+def of_mix(average: Average) -> str | None:
+    """Return the hash of only the inputs, their weights and the merge. None if they are unknown."""
+    selection = average.selection
+    if not selection.used:
         return None
-    return section.model_dump(mode="json", exclude_defaults=True, exclude=set(ignored))
+    inputs = sorted((ref.digest or "", f"{ref.weight:.12g}") for ref in selection.used)
+    merge = [] if selection.merge.is_plain else _merge_settings(selection)
+    return _hash(inputs, average.refreshed, *merge)[:40]
 
 
-def _evaluation(evaluate: Evaluate | None) -> object:
-    return evaluate and [_given(evaluate, "mode", "timeout"), evaluate.direction]
-
-
-def model_section(model: Model) -> dict[str, Any]:
-    """The keys of a `model` section that decide which model it is."""
-    return _given(model, "device_map") or {}
+def verdict_settings(config: GateConfig) -> str:
+    """Return the hash of the settings under which the gate reaches a verdict."""
+    promote = _without_defaults(config.promote, "approval", "timeout")
+    return _hash(evaluate_section(config.evaluate), promote)[:16]
 
 
 def of_model_section(section: dict[str, Any]) -> str:
+    """Return the hash of a `model` section, be it today's or one from a version's lineage."""
     return _hash({key: value for key, value in section.items() if key != "device_map"})[:16]
 
 
-def _shaping(config: AverageConfig) -> list[object]:
-    average = _given(config.average, "device", "weights", "budget", *_MERGE_KEYS)
+def model_section(model: Model) -> dict[str, Any]:
+    """Return the keys of a `model` section that decide which model it is."""
+    return _without_defaults(model, "device_map") or {}
+
+
+def evaluate_section(evaluate: Evaluate | None) -> object:
+    """Return the keys of an `evaluate` section that decide which model wins."""
+    if evaluate is None:
+        return None
+    return [_without_defaults(evaluate, "mode", "timeout"), evaluate.direction]
+
+
+def _cache_key(
+    config: AverageConfig,
+    selection: Selection,
+    inputs: Sequence[object],
+    code_hashes: Sequence[str | None],
+) -> str:
+    """Return the hash of `inputs`, and of all the settings and code that lead to a result."""
+    evaluate = evaluate_section(config.evaluate)
+    choosing = [
+        parse_weights(config.average.weights),
+        [config.average.budget, evaluate] if config.settings.searches else None,
+        [_without_defaults(config.select), evaluate] if config.select.rescore else None,
+    ]
+    if selection.base or selection.merge.layers:
+        # As it was given, since a search varies only what is not named.
+        choosing.append([config.average.method, dataclasses.asdict(selection.merge)])
+    if _weights_were_reordered(config, selection):
+        choosing.append([ref.weight for ref in selection.checkpoints])
+    return _hash(inputs, _output_settings(config), choosing, *filter(None, code_hashes))[:40]
+
+
+def _weights_were_reordered(config: AverageConfig, selection: Selection) -> bool:
+    """Whether the recipe's numbers follow its paths as typed, which are not oldest first."""
+    weights, refs = parse_weights(config.average.weights), selection.checkpoints
+    if isinstance(weights, str) or config.select.rescore or len(weights) != len(refs):
+        return False
+    return selection.merge.amounts(weights, len(refs)) != tuple(ref.weight for ref in refs)
+
+
+def _output_settings(config: AverageConfig) -> list[object]:
+    """Return the settings that change a result even when its inputs and weights stay the same."""
+    average = _without_defaults(config.average, "device", "weights", "budget", *_MERGE_KEYS)
     return [average, model_section(config.model)]
 
 
-def _merging(selection: Selection) -> list[object]:
-    """The base's digest and the settings in effect. A plain mean without a base has neither."""
+def _merge_settings(selection: Selection) -> list[object]:
+    """Return the base's digest and the merge's settings. A mean without a base has neither."""
     merge = selection.merge.canonical()
     if selection.base is None and merge.is_plain:
         return []
     return [selection.base and selection.base.digest, dataclasses.asdict(merge)]
 
 
-def of_evaluator(config: AverageConfig) -> str:
-    """Return the hash of the sections that decide how a search's candidates are scored."""
-    evaluate = _given(config.evaluate, "mode", "timeout")
-    return _hash(config.average.refresh_batchnorm, model_section(config.model), evaluate)
+def _without_defaults(section: BaseModel | None, *ignored: str) -> dict[str, Any] | None:
+    if section is None:
+        return None
+    return section.model_dump(mode="json", exclude_defaults=True, exclude=set(ignored))
 
 
-def result_key(config: AverageConfig, selection: Selection, refreshed: bool) -> str:
-    """The key of a result. A search that finds the same mix among more checkpoints shares it."""
-    inputs = [(ref.digest, f"{ref.weight:.12g}") for ref in selection.used]
-    return _hash(inputs, refreshed, _shaping(config), *_merging(selection))
-
-
-def _mark(
-    config: AverageConfig,
-    selection: Selection,
-    stands_for: Callable[[Ref], object],
-    code: Sequence[str | None],
-) -> str:
-    inputs = [stands_for(ref) for ref in selection.with_base]
-    evaluation = _evaluation(config.evaluate)
-    choosing = [
-        parse_weights(config.average.weights),
-        [config.average.budget, evaluation] if config.settings.searches else None,
-        [_given(config.select), evaluation] if config.select.rescore else None,
-    ]
-    if selection.base or selection.merge.layers:
-        # As it was given, since a search varies only what is not named.
-        choosing.append([config.average.method, dataclasses.asdict(selection.merge)])
-    if _were_reordered(config, selection):
-        choosing.append([ref.weight for ref in selection.checkpoints])
-    return _hash(inputs, _shaping(config), choosing, *filter(None, code))[:40]
-
-
-def _were_reordered(config: AverageConfig, selection: Selection) -> bool:
-    """Whether the recipe's numbers follow its paths as typed, which are not oldest first."""
-    weighting, refs = parse_weights(config.average.weights), selection.checkpoints
-    if isinstance(weighting, str) or config.select.rescore or len(weighting) != len(refs):
-        return False
-    return selection.merge.amounts(weighting, len(refs)) != tuple(ref.weight for ref in refs)
-
-
-def marks_of_files(
-    config: AverageConfig, selection: Selection, code: Sequence[str | None]
-) -> tuple[str, ...]:
-    """What stands for the result without reading weights. Empty unless every file is dated."""
-    if not all(ref.stamp for ref in selection.with_base):
-        return ()
-    anywhere = _mark(config, selection, lambda ref: ref.signature or (ref.uri, ref.stamp), code)
-    here = _mark(config, selection, lambda ref: (ref.uri, ref.stamp), code)
-    # The mark that all machines share comes first, since a forced run on any of them moves it.
-    return tuple(dict.fromkeys((anywhere, here)))
-
-
-def marks_of_weights(
-    config: AverageConfig, selection: Selection, code: Sequence[str | None]
-) -> tuple[str, ...]:
-    """What stands for the result of a search or a rescoring, without repeating it."""
-
-    def contents(ref: Ref) -> object:
-        return [ref.digest, ref.scaling] if ref.scaling else ref.digest
-
-    return (_mark(config, selection, contents, code),)
-
-
-def mark_of_key(average: Average, model_code: str | None) -> str:
-    """What stands for the version that this code exports from a result."""
-    scalings = [ref.scaling for ref in average.selection.used if ref.scaling]
-    return _hash(average.key, model_code, *scalings)[:40]
-
-
-def build_id(key: str, model_code: str | None, weights: str, flavor: str, newest: int) -> str:
-    """The id of an export that differs from all versions of its key up to number `newest`."""
-    return _hash(key, model_code, weights, flavor, newest)[:40]
-
-
-def of_tensors(checkpoint: Checkpoint) -> str:
-    """The hash of a checkpoint's tensors. Their names, order and ties do not count."""
-    hashes = Digests().of_tensors(tensors_in(weights_of(checkpoint, None)))
-    return _hash(sorted(set(hashes.values())))[:40]
-
-
-def of_mix(average: Average) -> str | None:
-    """The hash of the inputs, their shares and their merge, and nothing else. None if unknown."""
-    shares = sorted((ref.digest or "", f"{ref.weight:.12g}") for ref in average.selection.used)
-    merging = [] if average.selection.merge.is_plain else _merging(average.selection)
-    return _hash(shares, average.refreshed, *merging)[:40] if shares else None
-
-
-def verdict_settings(config: GateConfig) -> str:
-    return _hash(_evaluation(config.evaluate), _given(config.promote, "approval", "timeout"))[:16]
+def _hash(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

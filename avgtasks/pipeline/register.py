@@ -21,7 +21,7 @@ def register(
     if isinstance(average, RegisteredAverage):
         version = average.version
         if record := registry.pruned(version.version):
-            write_tags.add_marks_to_pruned(registry, record, average.marks)
+            write_tags.add_cache_keys_to_pruned(registry, record, average.cache_keys)
             return version
     elif found := registry.version_of(average):
         version = found
@@ -30,7 +30,7 @@ def register(
         description = text.markdown(text.Report(config, average, evaluation), brief=True)
         version = registry.create(average, write_tags.first_tags(average, evaluation), description)
     registry.remove_duplicates(version)
-    write_tags.assign_marks(registry, version, average.marks)
+    write_tags.assign_cache_keys(registry, version, average.cache_keys)
     if isinstance(average, UploadedAverage) and not registry.uses(average):
         # Another run registered the same result first.
         with best_effort():

@@ -6,9 +6,8 @@ from typing import Any
 
 from avgtasks.errors import UnavailableError
 from avgtasks.pipeline import identity
-from avgtasks.pipeline.evaluate import export as shipments
 from avgtasks.pipeline.evaluate.context import EvaluationContext
-from avgtasks.pipeline.evaluate.export import PreparedExport
+from avgtasks.pipeline.evaluate.export import PreparedExport, find, prepare
 from avgtasks.pipeline.register import scores_of
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import yaml_file
@@ -46,49 +45,51 @@ def upload(
     `recipe` is only put on record.
     """
     with session.downloading():
-        shipment = shipment_of(session, config, average, evaluation)
-        if isinstance(shipment, PreparedExport):
-            model_code = shipment.model_code
+        export = export_for(session, config, average, evaluation)
+        if isinstance(export, PreparedExport):
+            model_code = export.model_code
         else:
             model_code = session.code_hash(config.code, config.model_parts)
-        # A notebook may have redefined the factory since the marks were made.
-        marks = average.marks if model_code == average.model_code else ()
-        marks += (identity.mark_of_key(average, model_code),)
-        if isinstance(shipment, Version):
-            return dataclasses.replace(lineage.read(session.artifacts, shipment), marks=marks)
-        selection = with_notices_of(shipment, average, config)
-        average = dataclasses.replace(average, selection=selection, marks=marks)
-        evaluation = scores_of(shipment.build.id, evaluation)
+        # A notebook may have redefined the factory since the cache keys were made.
+        cache_keys = average.cache_keys if model_code == average.model_code else ()
+        cache_keys += (identity.cache_key_of_result(average, model_code),)
+        if isinstance(export, Version):
+            return dataclasses.replace(
+                lineage.read(session.artifacts, export), cache_keys=cache_keys
+            )
+        selection = with_notices_of(export, average, config)
+        average = dataclasses.replace(average, selection=selection, cache_keys=cache_keys)
+        evaluation = scores_of(export.build.id, evaluation)
         with status("Uploading the model"):
-            return _upload(session, config, recipe, average, shipment, evaluation)
+            return _upload(session, config, recipe, average, export, evaluation)
 
 
-def with_notices_of(shipment: PreparedExport, average: Average, config: GateConfig) -> Selection:
-    """A result's selection, with what its user should know of the export and the score."""
-    selection = average.selection.with_notices(*shipment.notices)
+def with_notices_of(export: PreparedExport, average: Average, config: GateConfig) -> Selection:
+    """Return a result's selection, with the notices about its export and its score."""
+    selection = average.selection.with_notices(*export.notices)
     is_optimistic = average.trials and not config.is_held_out
     return selection.with_notices(_OPTIMISTIC) if is_optimistic else selection
 
 
-def shipment_of(
+def export_for(
     session: Session, config: GateConfig, average: ScratchAverage, evaluation: Evaluation | None
 ) -> PreparedExport | Version:
-    """What the scores are of; or without any, a new export. A version of either comes first."""
+    """Return the export that was scored, or else a new one, or its version if it has one."""
     registry = Registry(session.connection, config.register.name)
-    shipment: PreparedExport | Version | None = None
+    export: PreparedExport | Version | None = None
     if evaluation:
         for version in registry.with_key(average.key):
             if version.uri == evaluation.subject:
                 return version
-        shipment = shipments.find(average, evaluation.subject)
-    if shipment is None:
+        export = find(average, evaluation.subject)
+    if export is None:
         template = session.checkpoints.template(average.selection, config.average.section)
         with session.loader(config.model_spec, config.code, template) as loader:
             context = EvaluationContext(session, config, loader, template)
-            shipment, _ = shipments.prepare(context, average)
-    if isinstance(shipment, PreparedExport) and (same := registry.with_build(shipment.build.id)):
+            export, _ = prepare(context, average)
+    if isinstance(export, PreparedExport) and (same := registry.with_build(export.build.id)):
         return same[0]
-    return shipment
+    return export
 
 
 def _upload(
@@ -96,14 +97,14 @@ def _upload(
     config: GateConfig,
     recipe: dict[str, Any],
     average: ScratchAverage,
-    shipment: PreparedExport,
+    export: PreparedExport,
     evaluation: Evaluation | None,
 ) -> UploadedAverage:
     name, open_uri = config.register.name, session.artifacts.open
     results = Results(session.connection, config.register.experiment)
-    link(Path(shipment.folder), folder := session.scratch.new_folder() / "model")
+    link(Path(export.folder), folder := session.scratch.new_folder() / "model")
     with results.new_run(f"{name}-average", name) as run_id:
-        uploaded = average.uploaded(results.new_model(name, run_id), run_id, shipment.build)
+        uploaded = average.uploaded(results.new_model(name, run_id), run_id, export.build)
         lineage.write(folder, recipe, uploaded, evaluation)
         results.upload_model(uploaded.model_id, folder)
         if not same_content(open_uri(str(folder)), open_uri(uploaded.uri)):

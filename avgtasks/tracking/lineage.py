@@ -30,7 +30,7 @@ _SHARED_FIELDS = ("key", "uri", "selection", "best_input", "refreshed", "trials"
 def to_document(average: UploadedAverage | RegisteredAverage) -> dict[str, Any]:
     """Return a result as versions store it, and as a GPU job exchanges it."""
     fields = dataclasses.asdict(average)
-    document = {name: fields[name] for name in _SHARED_FIELDS} | {"seen": average.marks}
+    document = {name: fields[name] for name in _SHARED_FIELDS} | {"seen": average.cache_keys}
     if isinstance(average, UploadedAverage):
         build = average.build
         document |= {"flavor": build.flavor, "build": build.id, "weights": build.weights}
@@ -41,7 +41,7 @@ def to_document(average: UploadedAverage | RegisteredAverage) -> dict[str, Any]:
 
 def from_document(document: dict[str, Any], name: str) -> UploadedAverage | RegisteredAverage:
     """Return the result that `to_document` stored. `name` is its registered model's."""
-    average = _AVERAGE.validate_python(document | {"marks": document["seen"]})
+    average = _AVERAGE.validate_python(document | {"cache_keys": document["seen"]})
     if document["version"] is not None:
         return average.registered(Version(name, document["version"], False, document["run_id"]))
     model_id = document["uri"].removeprefix("models:/")

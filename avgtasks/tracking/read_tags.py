@@ -145,12 +145,12 @@ class VersionRecord:
         return dict(json.loads(self._tags[Tag.BASE])) if Tag.BASE in self._tags else None
 
     @property
-    def marks(self) -> list[str]:
-        return _suffixes(self._tags, Tag.MARK)
+    def cache_keys(self) -> list[str]:
+        return _suffixes(self._tags, Tag.CACHE_KEY)
 
     @property
-    def key_in_place_of_marks(self) -> str | None:
-        """The key, if the version has only the first release's marks, which no run now computes."""
+    def key_for_lookup(self) -> str | None:
+        """The key, if all its cache keys are the first release's, which no run now computes."""
         has_met_a_later_release = any(event.code for event in self.own_events)
         return self.key if self.is_from_first_release and not has_met_a_later_release else None
 
@@ -248,9 +248,9 @@ class PrunedRecord:
     scores: dict[str, float]
     # The events by which it won or lost an alias, which the model's history needs.
     moves: tuple[Event, ...]
-    # The newest comes last.
-    marks: tuple[str, ...] = ()
-    # A version from the first release is found by its key, until a run has added its marks. The
+    # The newest comes last. They are stored as `marks`.
+    cache_keys: tuple[str, ...] = ()
+    # A version from the first release is found by its key, until a run has added cache keys. The
     # key then goes, since it does not cover the model's code and would hide a corrected factory.
     key: str | None = None
 
@@ -258,11 +258,15 @@ class PrunedRecord:
     def dated_events(self) -> list[DatedEvent]:
         return _dated(self.version, datetime.fromisoformat(self.created), self.moves)
 
-    def as_average(self, name: str, marks: tuple[str, ...]) -> RegisteredAverage:
+    def as_average(self, name: str, cache_keys: tuple[str, ...]) -> RegisteredAverage:
         """Return a stand-in for the result, which the later stages hand on untouched."""
         version = Version(name, self.version, False, None)
         return RegisteredAverage(
-            key=self.key or "", selection=Selection(), best_input=None, marks=marks, version=version
+            key=self.key or "",
+            selection=Selection(),
+            best_input=None,
+            cache_keys=cache_keys,
+            version=version,
         )
 
     def as_evaluation(self) -> Evaluation:
@@ -285,8 +289,11 @@ class ModelRecord:
     @cached_property
     def pruned(self) -> list[PrunedRecord]:
         """The pruned versions, oldest first. One may still exist, if prune was interrupted."""
-        texts = [text for tag, text in self._tags.items() if tag.startswith(Tag.PRUNED)]
-        records = [PRUNED_RECORD.validate_python(json.loads(text)) for text in texts]
+        records = []
+        for number in _suffixes(self._tags, Tag.PRUNED):
+            document = json.loads(self._tags[Tag.PRUNED + number])
+            document["cache_keys"] = document.pop("marks", ())
+            records.append(PRUNED_RECORD.validate_python(document))
         return sorted(records, key=lambda record: record.version)
 
     def held_back_as(self, alias: str, weights_hash: str) -> str | None:
@@ -306,8 +313,8 @@ def has_build(build: str) -> str:
     return f"tags.`{Tag.BUILD}` = '{build}'"
 
 
-def has_mark(mark: str) -> str:
-    return f"tags.`{Tag.MARK}{mark}` LIKE '%'"
+def has_cache_key(cache_key: str) -> str:
+    return f"tags.`{Tag.CACHE_KEY}{cache_key}` LIKE '%'"
 
 
 def was_rolled_back(alias: str) -> str:

@@ -88,13 +88,13 @@ class Registry:
     def with_build(self, build: str | None) -> list[Version]:
         return self._versions(read_tags.has_build(build)) if build else []
 
-    def all_with_mark(self, mark: str) -> list[Version]:
-        return self._versions(read_tags.has_mark(mark))
+    def all_with_cache_key(self, cache_key: str) -> list[Version]:
+        return self._versions(read_tags.has_cache_key(cache_key))
 
-    def with_mark(self, marks: Sequence[str]) -> Version | None:
-        """Return the version that is known to be the result for one of these marks."""
-        for mark in marks:
-            if found := self.all_with_mark(mark):
+    def with_cache_key(self, cache_keys: Sequence[str]) -> Version | None:
+        """Return the version that is known to be the result for one of these cache keys."""
+        for cache_key in cache_keys:
+            if found := self.all_with_cache_key(cache_key):
                 return found[-1]
         return None
 
@@ -106,10 +106,10 @@ class Registry:
         record = next((each for each in self.model().pruned if each.version == number), None)
         return record if record and not self.has(number) else None
 
-    def find_pruned(self, marks: Sequence[str], key: str | None) -> PrunedRecord | None:
-        """Return the pruned version that has one of these marks, or was the last with this key."""
+    def find_pruned(self, cache_keys: Sequence[str], key: str | None) -> PrunedRecord | None:
+        """Return the pruned version with one of these cache keys, or the last with this key."""
         for record in reversed(self.model().pruned):
-            is_same = not set(marks).isdisjoint(record.marks)
+            is_same = not set(cache_keys).isdisjoint(record.cache_keys)
             if not is_same and key and record.key == key:
                 is_same = not self.with_key(key)
             if is_same and not self.has(record.version):
@@ -159,10 +159,13 @@ class Registry:
         with self.connection.client(f"deleting version {number} of {self.name}") as client:
             client.delete_model_version(self.name, str(number))
 
-    def is_settled(self, version: Version, marks: Sequence[str]) -> bool:
-        """Whether the version alone has these marks, and has no duplicates."""
-        has_marks = all(self.all_with_mark(mark) == [version] for mark in dict.fromkeys(marks))
-        return has_marks and not self._duplicates_of(version)
+    def is_settled(self, version: Version, cache_keys: Sequence[str]) -> bool:
+        """Whether the version alone has these cache keys, and has no duplicates."""
+        has_cache_keys = all(
+            self.all_with_cache_key(cache_key) == [version]
+            for cache_key in dict.fromkeys(cache_keys)
+        )
+        return has_cache_keys and not self._duplicates_of(version)
 
     def remove_duplicates(self, version: Version) -> None:
         """Delete what a retried request or a race registered again, unless it has an alias."""

@@ -32,7 +32,9 @@ class RegistryTag:
 
     # Prefixes, with what follows each.
     HISTORY = "avgtasks.history."  # the event's position, from 0001 on
-    MARK = "avgtasks.seen."  # a hash of files or of a search that is known to give this version
+    CACHE_KEY = (
+        "avgtasks.seen."  # a hash of files or of a search that is known to give this version
+    )
     VERDICT_FOR = "avgtasks.verdict."  # an alias
     PREVIOUS = "avgtasks.previous."  # an alias
     ROLLED_BACK = "avgtasks.rolled_back."  # an alias

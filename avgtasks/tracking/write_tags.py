@@ -22,7 +22,7 @@ _TAG_CHARACTERS = 5000
 _REASON_CHARACTERS = 2500
 _PRUNED_REASON_CHARACTERS = 300
 _PRUNED_MOVES = 6
-_PRUNED_MARKS = 60
+_PRUNED_CACHE_KEYS = 60
 
 
 def first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict[str, str]:
@@ -43,7 +43,7 @@ def first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict[
         first |= {Tag.BUILD: build.id, Tag.WEIGHTS: build.weights}
     if evaluation:
         first[Tag.SCORES] = _scores_json(evaluation)
-    return first | {Tag.MARK + mark: "true" for mark in average.marks}
+    return first | {Tag.CACHE_KEY + cache_key: "true" for cache_key in average.cache_keys}
 
 
 def _scores_json(evaluation: Evaluation) -> str:
@@ -54,14 +54,14 @@ def _scores_json(evaluation: Evaluation) -> str:
     return text
 
 
-def assign_marks(registry: Registry, version: Version, marks: Sequence[str]) -> None:
-    """Make this the one version that has these marks."""
-    for mark in dict.fromkeys(marks):
-        numbers = {marked.version for marked in registry.all_with_mark(mark)}
+def assign_cache_keys(registry: Registry, version: Version, cache_keys: Sequence[str]) -> None:
+    """Make this the one version that has these cache keys."""
+    for cache_key in dict.fromkeys(cache_keys):
+        numbers = {found.version for found in registry.all_with_cache_key(cache_key)}
         if version.version not in numbers:
-            _set(registry, version.version, Tag.MARK + mark, "true")
+            _set(registry, version.version, Tag.CACHE_KEY + cache_key, "true")
         for other in numbers - {version.version}:  # a forced run has found another result
-            _delete(registry, other, Tag.MARK + mark)
+            _delete(registry, other, Tag.CACHE_KEY + cache_key)
 
 
 def append_event(
@@ -140,8 +140,8 @@ def record_pruned(registry: Registry, record: VersionRecord) -> None:
     )
     # A result that never got its verdict may be made again, so that a later run can judge it.
     if record.has_final_verdict:
-        key = record.key_in_place_of_marks
-        pruned = dataclasses.replace(pruned, marks=tuple(record.marks), key=key)
+        key = record.key_for_lookup
+        pruned = dataclasses.replace(pruned, cache_keys=tuple(record.cache_keys), key=key)
     _store_pruned(registry, pruned)
 
 
@@ -153,15 +153,18 @@ def _shortened(event: Event) -> Event:
     )
 
 
-def add_marks_to_pruned(registry: Registry, pruned: PrunedRecord, marks: Sequence[str]) -> None:
-    if new := [mark for mark in dict.fromkeys(marks) if mark not in pruned.marks]:
-        _store_pruned(registry, dataclasses.replace(pruned, marks=(*pruned.marks, *new), key=None))
+def add_cache_keys_to_pruned(
+    registry: Registry, pruned: PrunedRecord, cache_keys: Sequence[str]
+) -> None:
+    together = tuple(dict.fromkeys((*pruned.cache_keys, *cache_keys)))
+    if together != pruned.cache_keys:
+        _store_pruned(registry, dataclasses.replace(pruned, cache_keys=together, key=None))
 
 
 def _store_pruned(registry: Registry, pruned: PrunedRecord) -> None:
     """Write the record. If it is too long, its last scores go first, and then its oldest moves."""
     document = PRUNED_RECORD.dump_python(pruned, exclude_none=True)
-    document["marks"] = list(pruned.marks[-_PRUNED_MARKS:])
+    document["marks"] = list(document.pop("cache_keys")[-_PRUNED_CACHE_KEYS:])
     while len(text := json.dumps(document, ensure_ascii=False)) > _TAG_CHARACTERS:
         if document["scores"]:
             document["scores"].popitem()

@@ -52,7 +52,7 @@ def prepare(
     """
     session, config, registry = context.session, context.config, context.registry
     model_code = session.code_hash(config.code, config.model_parts)
-    known = registry.with_mark([identity.mark_of_key(average, model_code)])
+    known = registry.with_cache_key([identity.cache_key_of_result(average, model_code)])
     if known and not average.forced:
         return known, scorer.score_version(known, is_holder=False) if scorer else None
 
