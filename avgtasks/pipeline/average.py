@@ -116,7 +116,7 @@ def search_with_recipe(
         selection = selection.with_notices(f"Each checkpoint's {spec.metric} is from {spec.name}.")
     on_cluster = cluster and functools.partial(cluster, score_candidate)
     with _scorer(session, config, selection) as scorer:
-        return search(session.checkpoints, selection, settings, scorer, kept, on_cluster)
+        return search(session.workspace, selection, settings, scorer, kept, on_cluster)
 
 
 @contextmanager
@@ -125,13 +125,13 @@ def score_candidate(
 ) -> Iterator[Callable[[Mix], Measure]]:
     """Prepare a cluster's worker, and yield the function that scores one mix there."""
     with _scorer(session, config, selection) as scorer:
-        yield functools.partial(score_mix, session.checkpoints, selection, config.settings, scorer)
+        yield functools.partial(score_mix, session.workspace, selection, config.settings, scorer)
 
 
 @contextmanager
 def _scorer(session: Session, config: AverageConfig, selection: Selection) -> Iterator[Scorer]:
     spec, code = config.search_evaluator, session.code(config.code)
-    newest = session.checkpoints.template(selection, config.average.section)
+    newest = session.workspace.template(selection, config.average.section)
     with session.loader(config.model_spec, config.code, newest) as loader:
         if spec.command:
             yield Scorer(
@@ -156,7 +156,7 @@ def _kept_scores(session: Session, config: AverageConfig, selection: Selection) 
     files = list(named_files(folder, spec.command)) if spec.command else []
     # A hash cannot tell two closures apart by the data that they hold.
     is_live = any(isinstance(name, LiveFunction) for name in config.code.parts.functions)
-    workspace, settings = session.checkpoints, config.settings
+    workspace, settings = session.workspace, config.settings
     return kept_scores(workspace, selection, settings, evaluator, files, recheck=is_live)
 
 
@@ -168,7 +168,7 @@ def _code_hashes(session: Session, config: AverageConfig) -> list[str | None]:
 
 def _without_stale_digest(session: Session, ref: Ref) -> Ref:
     """Drop a ref's digest if its files may have changed since it was taken."""
-    if ref.stamp or session.checkpoints.is_open(ref):
+    if ref.stamp or session.workspace.is_open(ref):
         return ref
     return dataclasses.replace(ref, digest=None)
 
@@ -178,14 +178,14 @@ def _average_as_weighted(
 ) -> ScratchAverage:
     """Write the average with the weights that the selection has, and hash its inputs."""
     section, refreshed = config.average.section, config.average.refresh_batchnorm is not None
-    plan = session.checkpoints.plan(selection, config.average.options)
+    plan = session.workspace.plan(selection, config.average.options)
     if cluster and not plan.newest.adapter_config:
         in_shards = shards.average_in_shards(session, config, selection, plan, cluster)
         with in_shards as (gathering_plan, selection):
             path = _write(session, config, gathering_plan, refreshed)
     else:
         inputs = zip(
-            selection.with_base, session.checkpoints.weights(selection, section), strict=True
+            selection.with_base, session.workspace.weights(selection, section), strict=True
         )
         # These are hashed as the average reads them, which saves a second pass.
         unhashed = [weights for ref, weights in inputs if not ref.digest]
@@ -212,7 +212,7 @@ def _average_of_winner(
     assert found.winner
     used = found.selection.only_used()
     refreshed = found.winner.candidate.refreshed
-    plan = session.checkpoints.plan(used, config.average.options)
+    plan = session.workspace.plan(used, config.average.options)
     return ScratchAverage(
         path=_write(session, config, plan, refreshed),
         key=identity.result_key(config, used, refreshed),

@@ -42,12 +42,12 @@ def discover(session: Session, source: SourceSettings, settings: Settings) -> Se
     )
 
     def select_for_workers() -> Selection:
-        selection = select(session.checkpoints, _lister(session, source), settings)
+        selection = select(session.workspace, _lister(session, source), settings)
         base_is_a_path = not storage.scheme_of(settings.base or "")
 
         def complete(ref: Ref) -> Ref:
             is_at_a_path = base_is_a_path if ref is selection.base else bool(source.paths)
-            checkpoint = session.checkpoints.chosen(ref)
+            checkpoint = session.workspace.chosen(ref)
             config = checkpoint.adapter_config or {}
             scaling = {key: config[key] for key in _SCALING_KEYS if config.get(key)}
             return dataclasses.replace(
@@ -76,12 +76,12 @@ def validate(session: Session, config: AverageConfig, selection: Selection) -> S
         raise InputError(f"There are no checkpoints to average. {selection.waiting or ''}".strip())
     settings = config.settings
     with session.downloading():
-        plan = first_plan(session.checkpoints, selection, settings)
+        plan = first_plan(session.workspace, selection, settings)
         one_model(plan)  # raises for shards, and for two copies of a model
         notices = plan_notices(plan, settings)
         if not config.model.factory:
             check_buildable(
-                session.checkpoints.template(selection, settings.options.section),
+                session.workspace.template(selection, settings.options.section),
                 runs=config.code.runs_models,
                 refreshes=bool(settings.refresh_batchnorm),
             )

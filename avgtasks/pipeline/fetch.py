@@ -26,7 +26,7 @@ def fetch(session: Session, section: str | None, selection: Selection, wait: boo
     """Start the downloads. With `wait`, also finish them, verify them and take the digests."""
     selection = selection.map_refs(lambda ref: _with_known_digest(ref, section))
     with status("Fetching checkpoints"), session.downloading():
-        by_input = [tensors_in(each) for each in session.checkpoints.weights(selection, section)]
+        by_input = [tensors_in(each) for each in session.workspace.weights(selection, section)]
         tensors = [tensor for named in by_input for tensor in named.values()]
         to_download = missing_bytes(extent for tensor in tensors for extent in tensor.extents())
         newest_and_base = by_input[len(selection.checkpoints) - 1 :]
@@ -48,14 +48,14 @@ def with_digests(
         if ref.digest:
             return ref
         digest = digests.of(weights)
-        session.checkpoints.chosen(ref).check_unchanged()
+        session.workspace.chosen(ref).check_unchanged()
         if ref.stamp:
             with suppress(OSError):
                 entries_folder().mkdir(parents=True, exist_ok=True)
                 _digest_file(ref, section).write_text(digest)
         return dataclasses.replace(ref, digest=digest)
 
-    refs, weights = selection.with_base, session.checkpoints.weights(selection, section)
+    refs, weights = selection.with_base, session.workspace.weights(selection, section)
     with ThreadPoolExecutor(Pass().threads) as pool:
         completed = dict(zip(refs, pool.map(complete, refs, weights), strict=True))
     return selection.map_refs(completed.__getitem__)

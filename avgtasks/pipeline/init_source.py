@@ -34,7 +34,7 @@ _GENERIC_NAMES = {"checkpoints", "checkpoint", "ckpt", "ckpts", "output", "outpu
 def draft_for_paths(session: Session, paths: Sequence[str]) -> str:
     """Return the text of a recipe for some paths. This needs no MLflow server."""
     source = _source_for_paths(paths, None)
-    series = PathLister(source, of_recipe=True).unordered(session.checkpoints)
+    series = PathLister(source, of_recipe=True).unordered(session.workspace)
     first = globs.plain(places_of(source, {})[0])
     if not series.listed:
         raise InputError(f"{first} holds no checkpoints. Check the folder, or name the files.")
@@ -74,7 +74,7 @@ def _draft(session: Session, summary: SourceSummary) -> str:
     return draft(
         summary,
         lambda source, settings: discover(session, source, settings).checkpoints,
-        session.checkpoints.chosen,
+        session.workspace.chosen,
         find_offset,
     )
 
@@ -154,7 +154,7 @@ def _is_output(source: SourceSettings, found: Sequence[RunSeries]) -> bool:
 
 
 def _finder(session: Session, source: SourceSettings) -> RunFinder:
-    return RunFinder(MlflowTracker(session.artifacts), session.checkpoints, source)
+    return RunFinder(MlflowTracker(session.artifacts), session.workspace, source)
 
 
 def _count(found: Sequence[RunSeries]) -> int:

@@ -57,7 +57,7 @@ class Session:
         self.results = results or self.scratch
         self._downloads = Downloads(self.scratch)
         self.artifacts = Artifacts(self.connection, self._downloads, self.scratch)
-        self.checkpoints = Workspace(self.artifacts.open, self._downloads.discard)
+        self.workspace = Workspace(self.artifacts.open, self._downloads.discard)
         self._lock = threading.Lock()
         self._code: dict[Code, UserCode] = {}
         self._code_hashes: dict[object, str] = {}
@@ -75,7 +75,7 @@ class Session:
         while self._idle_loaders:
             self._idle_loaders.popitem()[1].release()
         self._code.clear()
-        self.checkpoints.clear()
+        self.workspace.clear()
         self._clean_up()
 
     def downloading(self) -> AbstractContextManager[None]:

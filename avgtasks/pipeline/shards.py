@@ -85,8 +85,8 @@ def average_shard(
 
     def average(shard: Shard) -> Hashes:
         with session.downloading():
-            plan = session.checkpoints.plan(selection, config.average.options).only(shard.names)
-            weights = session.checkpoints.weights(selection, config.average.section)
+            plan = session.workspace.plan(selection, config.average.options).only(shard.names)
+            weights = session.workspace.weights(selection, config.average.section)
             inputs = _tensors_read_by(plan, weights)
             digests = Digests(tensor for tensors in inputs for tensor in tensors.values())
             file = session.scratch.new_folder() / shard.file
@@ -114,7 +114,7 @@ def average_in_shards(
         hashed = _with_digests(session, config, selection, hashes)
         gathered: dict[str, StoredTensor] = {}
         for shard in shards:
-            stored = session.checkpoints.open(f"models:/{mailbox}/{shard.file}")
+            stored = session.workspace.open(f"models:/{mailbox}/{shard.file}")
             gathered |= zip(shard.names, tensors_in(weights_of(stored, None)).values(), strict=True)
         yield plan.with_results(gathered), hashed
 
@@ -123,7 +123,7 @@ def _with_digests(
     session: Session, config: AverageConfig, selection: Selection, by_shard: Sequence[Hashes]
 ) -> Selection:
     """Combine the workers' hashes into each input's digest. What no shard read is hashed here."""
-    weights = session.checkpoints.weights(selection, config.average.section)
+    weights = session.workspace.weights(selection, config.average.section)
     hashed = {}
     for position, ref in enumerate(selection.with_base):
         hashes = {name: value for shard in by_shard for name, value in shard[position].items()}

@@ -83,7 +83,7 @@ def export_for(
                 return version
         export = find(average, evaluation.subject)
     if export is None:
-        template = session.checkpoints.template(average.selection, config.average.section)
+        template = session.workspace.template(average.selection, config.average.section)
         with session.loader(config.model_spec, config.code, template) as loader:
             context = EvaluationContext(session, config, loader, template)
             export, _ = prepare(context, average)

@@ -47,7 +47,7 @@ def evaluate(
     with session.downloading():
         best_input = template = _best_input(session, config, average)
         if isinstance(average, ScratchAverage):
-            template = session.checkpoints.template(average.selection, config.average.section)
+            template = session.workspace.template(average.selection, config.average.section)
         elif template is None and config.gate_evaluator.function is None:
             template = any_surviving_input(session, average, config.average.section)
         with session.loader(config.model_spec, config.code, template) as loader:
@@ -90,7 +90,7 @@ def _best_input(session: Session, config: GateConfig, average: Average) -> Check
     if (ref := average.best_input) is None:
         return None
     if not isinstance(average, RegisteredAverage):
-        return session.checkpoints.model(average.selection, ref, config.average.section)
+        return session.workspace.model(average.selection, ref, config.average.section)
     return surviving_input(session, average, ref, config.average.section)
 
 

@@ -91,7 +91,7 @@ def _open_if_unchanged(
 ) -> Checkpoint | None:
     """Open a checkpoint, or return None unless it is still there with the same weights."""
     try:
-        checkpoint = session.checkpoints.open(ref.uri)
+        checkpoint = session.workspace.open(ref.uri)
         if ref.stamp and checkpoint.stamp == ref.stamp:
             return checkpoint
         return checkpoint if Digests().of(weights_in(checkpoint)) == ref.digest else None

@@ -113,7 +113,7 @@ class VersionMatcher:
         return self._weights_hash(self._export.folder) == self._weights_hash(folder)
 
     def _weights_hash(self, folder: Path) -> str:
-        return identity.of_tensors(self._context.session.checkpoints.open(str(folder)))
+        return identity.of_tensors(self._context.session.workspace.open(str(folder)))
 
     def _have_same_code(self, one: StoredModel, other: StoredModel) -> bool:
         """Whether two models have the same classes, settings and unsaved tensors."""

@@ -56,7 +56,7 @@ def prepare(
     if known and not average.forced:
         return known, scorer.score_version(known, is_holder=False) if scorer else None
 
-    template = session.checkpoints.template(average.selection, config.average.section)
+    template = session.workspace.template(average.selection, config.average.section)
     path = Path(average.path)
     exporter = Exporter(
         path, template, config.model_spec, context.loader, context.code, session.scratch

@@ -96,7 +96,7 @@ class ModelScorer:
             return result
         if self._loader is None:
             raise InputError(f"{version.uri} holds no model to run. Add model.factory.")
-        result = self.score_weights(self._session.checkpoints.open(version.uri), version.uri)
+        result = self.score_weights(self._session.workspace.open(version.uri), version.uri)
         reason = self._why_recipes_model_applies(version, result.scores, is_holder)
         return ScoreResult(result.scores, f"{result.basis}, as it has no stored model; {reason}")
 
@@ -141,7 +141,7 @@ class ModelScorer:
         context, spec = self._context, self._config.gate_evaluator
         described_by = context.template
         if spec.lm_eval and folder:
-            own = self._session.checkpoints.open(str(folder))
+            own = self._session.workspace.open(str(folder))
             if own.sidecars:
                 described_by = own
         return spec.for_models(context.code, context.device, described_by)
@@ -171,10 +171,7 @@ class CommandScorer:
 
     def score_version(self, version: Version, *, is_holder: bool) -> ScoreResult:
         folder = self._context.folder_of(version)
-        if folder:
-            weights = self._weights_in(folder)
-        else:
-            weights = self._session.checkpoints.open(version.uri)
+        weights = self._weights_in(folder) if folder else self._session.workspace.open(version.uri)
         stored = self._context.model_in(folder, version.uri)
         # Why the command may be scoring another model, and what shows that it is not.
         doubt, evidence = None, ""
@@ -218,7 +215,7 @@ class CommandScorer:
         template = self._context.template
         if template and template.adapter_config and (folder / "adapter").is_dir():
             folder = folder / "adapter"
-        return self._session.checkpoints.open(str(folder))
+        return self._session.workspace.open(str(folder))
 
     def _template_for(self, version: Version) -> tuple[Checkpoint | None, bool]:
         """Return the checkpoint whose format to use, and whether it may bring foreign settings."""
