@@ -104,19 +104,21 @@ def _order_without_steps_in_names(series: Series, request: SelectionRequest) -> 
     """Take the order from the user, or else from the headers. Raise if neither gives one."""
     paths = [listed.path for listed in series.listed]
     are_named = all(listed.named for listed in series.listed)
-    if len(paths) < 2 or series.basis:
+    if len(paths) < 2 or series.ordered_by:
         return
     if are_named and not may_be_from_a_shell(paths):
-        series.basis, series.settled = "the inputs as they were given", True
+        series.ordered_by, series.order_is_fixed = "the inputs as they were given", True
         return
     ordering.place_by_headers(series)
     count = request.settings.rules.last or request.settings.rules.per_run or 0
     takes_all = count >= len(paths) and set(request.settings.weightings) == {"uniform"}
     if series.placed():
         if are_named and paths != [listed.path for listed in series.listed]:
-            series.notices.append(f"The inputs are in the order of {series.basis}, not as given.")
+            series.notices.append(
+                f"The inputs are in the order of {series.ordered_by}, not as given."
+            )
     elif are_named and not _has_ten_before_nine(paths):
-        series.basis = "the inputs as they were given"
+        series.ordered_by = "the inputs as they were given"
         series.notices.append("Nothing shows these inputs' order, so the last given is the newest.")
     elif request.settings.needs_order and not takes_all:
         problem = (
@@ -183,10 +185,10 @@ def _check_order(
     choice: Choice,
 ) -> None:
     """Add the evidence for a series' order. Raise if headers or save times contradict it."""
-    if series.basis is None:
+    if series.ordered_by is None:
         choice.evidence.append("Nothing gives an order, and the choice needs none.")
         return
-    choice.evidence.append(f"The order is that of {series.basis}.")
+    choice.evidence.append(f"The order is that of {series.ordered_by}.")
     if unclear := [doubt.problem for doubt in series.doubts if doubt.about is not About.JOINED]:
         choice.evidence += [f"{problem} The choice does not depend on it." for problem in unclear]
         return
@@ -201,12 +203,12 @@ def _check_order(
     if not (problem := check.objection or check.remark):
         return
     choice.evidence.append(problem)
-    if request.settings.needs_order and check.objection and not series.settled:
+    if request.settings.needs_order and check.objection and not series.order_is_fixed:
         spots = [listed.spot for listed in series.listed if listed.spot]
         formats = [format_for(spots, [listed.path for listed in series.listed])] if spots else []
         raise Ambiguity(About.STEPS, problem, ambiguity.offers(formats)).refusal(request.remedy)
     if request.settings.needs_order:
-        choice.notices.append(f"{problem} The order is still that of {series.basis}.")
+        choice.notices.append(f"{problem} The order is still that of {series.ordered_by}.")
 
 
 class CheckpointFilter(Protocol):
@@ -215,7 +217,7 @@ class CheckpointFilter(Protocol):
     def prepare(self, refs: Sequence[Ref]) -> None:
         """Open these checkpoints ahead of the questions about them."""
 
-    def objection(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
+    def reason_to_skip(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
         """Return why a checkpoint cannot join those already taken, or None if it can."""
 
 
@@ -290,9 +292,9 @@ class Selector:
                 # If the cut falls between two files of one step, the filter raises unless they
                 # hold the same weights.
                 if self._filter and not ranked and ref.shares_step_with(taken[-1]):
-                    reason = self._filter.objection(ref, taken) or reason
+                    reason = self._filter.reason_to_skip(ref, taken) or reason
             elif self._filter:
-                reason = self._filter.objection(ref, taken)
+                reason = self._filter.reason_to_skip(ref, taken)
             if reason:
                 self.skipped.append(Skipped(ref.uri, reason))
             else:

@@ -230,7 +230,7 @@ class FileScreen:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def objection(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
+    def reason_to_skip(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
         """Return why a checkpoint cannot join those that are taken already, or None if it can."""
         listed = self._listed[ref]
         try:

@@ -222,7 +222,9 @@ class StateDictLister:
         self.found = members = [
             Listed(each.name, "", functools.partial(_itself, each), named=True) for each in opened
         ]
-        series = Series(listed=[*members], basis="the inputs as they were given", settled=True)
+        series = Series(
+            listed=[*members], ordered_by="the inputs as they were given", order_is_fixed=True
+        )
         resolve_ambiguities(series, request)
         refs = _refs_of(series.listed, {}, by_path=False)
         return Listing(request=request, series=[series], refs=refs, typed=members)

@@ -21,7 +21,7 @@ from avgtasks.errors import listing
 from avgtasks.formats import filenames
 from avgtasks.formats.sections import per_rank_error
 
-_BASIS = {
+_ORDERED_BY = {
     Label.STEP: "the steps in the names",
     Label.EPOCH: "the epochs in the names",
     Label.DATE: "the dates in the names",
@@ -48,7 +48,7 @@ def put_in_order(series: Series, step_format: StepFormat | None) -> None:
     if step_format:
         spans = [span for path in paths if (span := step_format.find(path))]
         positions = _place_by_spans(series.listed, spans)
-        series.basis, series.settled = f"step_format ({step_format.text})", True
+        series.ordered_by, series.order_is_fixed = f"step_format ({step_format.text})", True
     elif members := set_aside_non_members(series):
         positions = _place_by_names(series, members, paths)
     else:
@@ -65,7 +65,7 @@ def _place_by_names(
     all_named = all(listed.named for listed in members)
     order = read_paths([listed.path for listed in members], named=all_named)
     if order.problem and (confirmed := _place_by_confirmed_number(members, order)):
-        series.basis = "the numbers in the names that the saved counters confirm"
+        series.ordered_by = "the numbers in the names that the saved counters confirm"
         return confirmed
     positions = {}
     for listed, position in zip(members, order.positions, strict=True):
@@ -73,7 +73,7 @@ def _place_by_names(
             positions[listed] = position
             if position.unit == order.unit:
                 listed.step, listed.place, listed.spot = position.step, position.key, position.span
-    series.basis = _BASIS[order.unit.label] if order.unit else None
+    series.ordered_by = _ORDERED_BY[order.unit.label] if order.unit else None
     if order.problem:
         examples = listing((listed.uri for listed in members if listed.place), MOST_EXAMPLES)
         formats = ambiguity.offers(format_for(spans, all_paths) for spans in order.candidates)
@@ -127,7 +127,7 @@ def _note_several_series(
         for listed in series.unplaced():
             if listed in position_of:
                 listed.oddity = "it is numbered in another way than the longest series"
-        chosen_by_user = series.settled or (all_named and not may_be_from_a_shell(paths))
+        chosen_by_user = series.order_is_fixed or (all_named and not may_be_from_a_shell(paths))
         must_check_newest = bool(groups) and not chosen_by_user
         if must_check_newest and (found := ambiguity.unusual_newest(groups[0], positions, paths)):
             series.doubts.append(found)
@@ -139,9 +139,11 @@ def _note_several_series(
     if typed_in_order and is_soup and have_one_unit:
         return
     is_soup_in_one_folder = is_soup and len({group[0].folder for group in groups}) == 1
-    if not ambiguity.continue_each_other(groups, user_says_so=series.settled or typed_in_order):
+    if not ambiguity.continue_each_other(
+        groups, user_says_so=series.order_is_fixed or typed_in_order
+    ):
         series.doubts.append(ambiguity.several_series(groups, paths))
-    elif not series.settled and not is_soup_in_one_folder:
+    elif not series.order_is_fixed and not is_soup_in_one_folder:
         starts = listing((group[0].span.path for group in groups), MOST_EXAMPLES)
         problem = f"These are read as one training, since their steps follow on: {starts}."
         series.doubts.append(Ambiguity(About.JOINED, problem))
@@ -202,7 +204,7 @@ def place_by_headers(series: Series) -> None:
         if rises_with_epoch and tells_them_apart:
             for listed, header in holders.items():
                 listed.set_step(header[counter])
-            series.basis = _describe(counter)
+            series.ordered_by = _describe(counter)
             series.sort()
             return
 

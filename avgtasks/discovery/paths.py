@@ -109,11 +109,11 @@ def order_inputs(series: Series, step_format: StepFormat | None) -> None:
         put_in_order(series, step_format)
         return
     names = {model["name"] for model in models if model}
-    series.basis, series.settled = "the inputs as they were given", True
+    series.ordered_by, series.order_is_fixed = "the inputs as they were given", True
     if len(names) == 1 and None not in names:
         for listed, model in zip(series.listed, filter(None, models), strict=True):
             listed.set_step(int(model["version"]))
-        series.basis = "the versions' numbers"
+        series.ordered_by = "the versions' numbers"
         series.sort()
 
 

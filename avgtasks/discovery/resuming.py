@@ -32,7 +32,7 @@ def join(all_series: Sequence[Series], segments: Sequence[Segment]) -> Series:
 
     Each segment replaces the checkpoints of the earlier ones from its own first step on.
     """
-    joined = Series(settled=all(series.settled for series in all_series))
+    joined = Series(order_is_fixed=all(series.order_is_fixed for series in all_series))
     for series in all_series:
         for doubt in series.doubts:
             if doubt.about is not About.JOINED:
@@ -53,8 +53,10 @@ def join(all_series: Sequence[Series], segments: Sequence[Segment]) -> Series:
         joined.listed += segment.listed
         if segment.steps:
             joined.skip(joined.unplaced(), "it has no step")
-    bases = dict.fromkeys(series.basis for series in all_series if series.listed and series.basis)
-    joined.basis = " and ".join(bases) or None
+    orderings = dict.fromkeys(
+        series.ordered_by for series in all_series if series.listed and series.ordered_by
+    )
+    joined.ordered_by = " and ".join(orderings) or None
     return joined
 
 

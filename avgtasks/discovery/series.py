@@ -121,9 +121,9 @@ class Series:
     notices: list[str] = field(default_factory=list)
     doubts: list[Ambiguity] = field(default_factory=list)
     # What gave the order, as the end of the sentence "The order is that of ...".
-    basis: str | None = None
-    # Whether a `step_format` gave it, so that no witness can overrule it.
-    settled: bool = False
+    ordered_by: str | None = None
+    # Whether the user gave it, as with `step_format`, so headers and save times cannot overrule it.
+    order_is_fixed: bool = False
 
     def take_over(self, findings: FoundCheckpoints) -> None:
         """Add what a search of folders has left out, and what it found ambiguous."""

@@ -109,7 +109,9 @@ class VersionLister:
         for uri in dict.fromkeys(map(self.tracker.pinned, self.source.models)):
             listed = Listed(uri, uri, functools.partial(checkpoints.open, uri), named=True)
             result.refs[listed] = Ref(uri, label=uri.removeprefix("models:/"))
-        result.series = [Series(listed=[*result.refs], basis="source.models", settled=True)]
+        result.series = [
+            Series(listed=[*result.refs], ordered_by="source.models", order_is_fixed=True)
+        ]
         result.remedy_for_none = result.remedy_for_one = "Give more versions."
         return result
 

@@ -173,14 +173,14 @@ def _set_steps_of_models(series: RunSeries) -> None:
             max((metric.step for metric in model.metrics), default=None) for model in models
         ],
     }
-    series.basis = "the times at which the models were logged"
-    for basis, steps in numberings.items():
+    series.ordered_by = "the times at which the models were logged"
+    for ordered_by, steps in numberings.items():
         # Step 0 throughout is only MLflow's default.
         tells_them_apart = len(set(steps) - {None}) >= min(2, len(models))
         if any(steps) and tells_them_apart:
             for listed, step in zip(series.models, steps, strict=True):
                 listed.set_step(step)
-            series.basis = basis
+            series.ordered_by = ordered_by
             series.sort()
             return
 
@@ -234,7 +234,7 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
     if branch.certain:
         return beyond, f"it is from a branch that the run left: {branch.witness}"
     if rules.steps is not None:
-        series.settled = True  # so the same save times are no objection to the order either
+        series.order_is_fixed = True  # or else the same save times would fail the order's check
         return [], ""
     first, last = listed[0].step, listed[-1].step
     head = listed[max(0, branch.start - 1)].step
