@@ -189,7 +189,7 @@ def _location(uri: str) -> str:
 
 
 class FileScreen:
-    """A `Screen` that reads headers, and as few weights as it takes to tell two files apart.
+    """A `CheckpointFilter` that reads headers, and as few weights as tell two files apart.
 
     `running` has the ids of the runs whose newest files may be incomplete. `keep_copies` lets
     checkpoints with the same weights all count, and `keep_named_copies` does so for those that
