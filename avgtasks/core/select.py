@@ -8,7 +8,7 @@ from avgtasks.core.workspace import Workspace
 from avgtasks.discovery.choosing import Choice, SelectionRequest, choose, weighted
 from avgtasks.discovery.exclusions import open_base
 from avgtasks.discovery.listers import Lister, Listing
-from avgtasks.discovery.names import MOMENTS, parse
+from avgtasks.discovery.names import BEST_OR_LAST, parse
 from avgtasks.discovery.open_checkpoints import stamp_of
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.trainings import with_shared_training
@@ -199,7 +199,7 @@ def _notices(found: Listing, choice: Choice, members: Sequence[Listed]) -> list[
     for listed in members:
         folder, _, name = listed.uri.rpartition("/")
         parsed = parse(name)
-        is_like_best_or_last = not parsed.numbers and MOMENTS & set(parsed.words)
+        is_like_best_or_last = not parsed.numbers and BEST_OR_LAST & set(parsed.words)
         if is_like_best_or_last and not listed.named:
             by_folder[folder].append(listed.uri)
     twice = [uris for uris in by_folder.values() if len(uris) > 1]

@@ -20,7 +20,7 @@ from avgtasks.errors import InputError, listing
 MOST_EXAMPLES = 4
 
 
-class About(enum.Enum):
+class AmbiguityKind(enum.Enum):
     """What is uncertain."""
 
     # Whether a folder is one checkpoint or holds several.
@@ -39,7 +39,7 @@ class About(enum.Enum):
 class Ambiguity:
     """Something that the files leave open."""
 
-    about: About
+    kind: AmbiguityKind
     # A sentence for the user.
     problem: str
     # The values of `step_format` that would settle it.
@@ -58,7 +58,7 @@ class Ambiguity:
         )
 
 
-def offers(formats: Iterable[str | None]) -> tuple[str, ...]:
+def formats_to_offer(formats: Iterable[str | None]) -> tuple[str, ...]:
     """Return the first few distinct formats, without the Nones."""
     return tuple(itertools.islice(dict.fromkeys(filter(None, formats)), MOST_EXAMPLES))
 
@@ -122,7 +122,7 @@ def unusual_newest(
         f"{newest.span.path} has the highest step, but its name is unlike the others', such as "
         f"{last.span.path}, so it may be no regular checkpoint."
     )
-    return Ambiguity(About.RUNS, problem, _formats_for([series, comparable], paths))
+    return Ambiguity(AmbiguityKind.RUNS, problem, _formats_for([series, comparable], paths))
 
 
 def continue_each_other(groups: Sequence[Sequence[Position]], *, user_says_so: bool) -> bool:
@@ -157,10 +157,12 @@ def several_series(groups: Sequence[Sequence[Position]], paths: Sequence[str]) -
     differ_in_unit = len({group[0].unit for group in groups}) > 1
     if share_a_folder or differ_in_unit:
         problem = f"There are {count} series of checkpoints, as in {examples}."
-        return Ambiguity(About.SERIES, problem, formats, mixes_series=True)
+        return Ambiguity(AmbiguityKind.SERIES, problem, formats, mixes_series=True)
     problem = f"The checkpoints seem to be from {count} trainings, as in {examples}."
-    return Ambiguity(About.RUNS, problem, formats, mixes_series=bool(folders_of_series))
+    return Ambiguity(AmbiguityKind.RUNS, problem, formats, mixes_series=bool(folders_of_series))
 
 
 def _formats_for(groups: Iterable[Sequence[Position]], paths: Sequence[str]) -> tuple[str, ...]:
-    return offers(format_for([position.span for position in group], paths) for group in groups)
+    return formats_to_offer(
+        format_for([position.span for position in group], paths) for group in groups
+    )

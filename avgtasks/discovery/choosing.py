@@ -11,8 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from avgtasks.discovery import ambiguity, ordering
-from avgtasks.discovery.ambiguity import About, Ambiguity
+from avgtasks.discovery import ordering
+from avgtasks.discovery.ambiguity import Ambiguity, AmbiguityKind, formats_to_offer
 from avgtasks.discovery.exclusions import FileScreen, set_aside_base
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
@@ -58,46 +58,48 @@ def resolve_ambiguities(series: Series, request: SelectionRequest) -> None:
     """
     if request.base:
         set_aside_base(series, request.base)
-    for doubt in series.doubts:
-        if _matters(doubt, request):
-            raise doubt.refusal(request.remedy)
-        if doubt.about is About.JOINED and request.settings.needs_order:
-            series.notices.append(doubt.problem)
-        elif doubt.mixes_series:
-            series.notices.append(f"{doubt.problem} They are averaged together.")
+    for ambiguity in series.ambiguities:
+        if _matters(ambiguity, request):
+            raise ambiguity.refusal(request.remedy)
+        if ambiguity.kind is AmbiguityKind.JOINED and request.settings.needs_order:
+            series.notices.append(ambiguity.problem)
+        elif ambiguity.mixes_series:
+            series.notices.append(f"{ambiguity.problem} They are averaged together.")
     settings = request.settings
     has_step_range = settings.rules.steps is not None
     if not series.placed() and (settings.needs_order or has_step_range):
         _order_without_steps_in_names(series, request)
     goes_by_step = settings.takes_the_newest or has_step_range
     if goes_by_step and series.placed() and (unplaced := series.unplaced()):
-        for reason, odd in _by_oddity(unplaced).items():
+        for reason, odd in _by_outlier_reason(unplaced).items():
             series.skip(odd, reason or "it has no step among the others")
             why = f"as {reason}" if reason else "having no step"
             series.notices.append(f"Left out, {why}: {listing(each.uri for each in odd)}.")
     elif len(series.placed()) > 1:  # a shell's glob names whatever lies beside a series
-        for reason, odd in _by_oddity([each for each in series.unplaced() if each.named]).items():
+        for reason, odd in _by_outlier_reason(
+            [each for each in series.unplaced() if each.named]
+        ).items():
             if reason:
                 names = listing(each.uri for each in odd)
                 series.notices.append(f"Used because it was named, though {reason}: {names}.")
 
 
-def _by_oddity(some: Sequence[Listed]) -> dict[str | None, list[Listed]]:
+def _by_outlier_reason(some: Sequence[Listed]) -> dict[str | None, list[Listed]]:
     groups = defaultdict(list)
     for listed in some:
-        groups[listed.oddity].append(listed)
+        groups[listed.outlier_reason].append(listed)
     return groups
 
 
-def _matters(doubt: Ambiguity, request: SelectionRequest) -> bool:
+def _matters(ambiguity: Ambiguity, request: SelectionRequest) -> bool:
     """Whether the result would depend on how an ambiguity is read."""
-    if doubt.about is About.RUNS:
+    if ambiguity.kind is AmbiguityKind.RUNS:
         return request.settings.needs_order
-    if doubt.about is About.JOINED:
+    if ambiguity.kind is AmbiguityKind.JOINED:
         return False
-    if doubt.about is About.SERIES and request.one_series:
+    if ambiguity.kind is AmbiguityKind.SERIES and request.one_series:
         return True
-    return doubt.about is About.LEVEL or request.settings.needs_steps
+    return ambiguity.kind is AmbiguityKind.LEVEL or request.settings.needs_steps
 
 
 def _order_without_steps_in_names(series: Series, request: SelectionRequest) -> None:
@@ -125,8 +127,8 @@ def _order_without_steps_in_names(series: Series, request: SelectionRequest) -> 
             f"The newest of {listing(listed.uri for listed in series.listed)} is unknown: they "
             "have no step in their names or their headers, and save times do not survive a copy."
         )
-        formats = ambiguity.offers(formats_by_number(paths))
-        raise Ambiguity(About.STEPS, problem, formats).refusal(request.remedy)
+        formats = formats_to_offer(formats_by_number(paths))
+        raise Ambiguity(AmbiguityKind.STEPS, problem, formats).refusal(request.remedy)
 
 
 def _has_ten_before_nine(paths: Sequence[str]) -> bool:
@@ -189,7 +191,8 @@ def _check_order(
         choice.evidence.append("Nothing gives an order, and the choice needs none.")
         return
     choice.evidence.append(f"The order is that of {series.ordered_by}.")
-    if unclear := [doubt.problem for doubt in series.doubts if doubt.about is not About.JOINED]:
+    unclear = [each.problem for each in series.ambiguities if each.kind is not AmbiguityKind.JOINED]
+    if unclear:
         choice.evidence += [f"{problem} The choice does not depend on it." for problem in unclear]
         return
     ordered = [listed for listed in in_range if listed.place] or in_range
@@ -204,9 +207,10 @@ def _check_order(
         return
     choice.evidence.append(problem)
     if request.settings.needs_order and check.objection and not series.order_is_fixed:
-        spots = [listed.spot for listed in series.listed if listed.spot]
-        formats = [format_for(spots, [listed.path for listed in series.listed])] if spots else []
-        raise Ambiguity(About.STEPS, problem, ambiguity.offers(formats)).refusal(request.remedy)
+        spans = [listed.step_span for listed in series.listed if listed.step_span]
+        formats = [format_for(spans, [listed.path for listed in series.listed])] if spans else []
+        ambiguity = Ambiguity(AmbiguityKind.STEPS, problem, formats_to_offer(formats))
+        raise ambiguity.refusal(request.remedy)
     if request.settings.needs_order:
         choice.notices.append(f"{problem} The order is still that of {series.ordered_by}.")
 

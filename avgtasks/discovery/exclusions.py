@@ -14,13 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from avgtasks import storage
-from avgtasks.discovery.ambiguity import About, Ambiguity, offers
+from avgtasks.discovery.ambiguity import Ambiguity, AmbiguityKind, formats_to_offer
+from avgtasks.discovery.file_tree import NO_WEIGHTS, NOT_A_CHECKPOINT
 from avgtasks.discovery.names import COUNTS_TRAINING, LABELS, Label, parse, words_in
 from avgtasks.discovery.series import OPENING_THREADS, Listed, Series
 from avgtasks.discovery.step_format import format_for
 from avgtasks.discovery.steps import families_of, own_names
 from avgtasks.discovery.unfinished import BEING_WRITTEN, is_recent, require_filled
-from avgtasks.discovery.walking import NO_WEIGHTS, NOT_A_CHECKPOINT
 from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.digests import Fingerprint, tensors_in
 from avgtasks.engine.names import weights_of
@@ -64,7 +64,7 @@ def set_aside_non_members(series: Series) -> list[Listed]:
         gone = set(unwanted)
         members[:] = [listed for listed in members if listed not in gone]
         for listed in unwanted:
-            listed.oddity = reason
+            listed.outlier_reason = reason
         if found := [listed for listed in unwanted if not listed.named]:
             series.skip(found, reason)
             uris = listing(listed.uri for listed in found)
@@ -278,13 +278,13 @@ class FileScreen:
         formats = []
         for family in sorted(families_of(paths), key=len, reverse=True):
             members = [checkpoints[index] for index in family]
-            spans = [member.spot for member in members if member.spot]
+            spans = [member.step_span for member in members if member.step_span]
             has_only_one = (self._listed[ref] in members) != (self._listed[other] in members)
             if has_only_one and len(spans) > 1:
                 formats.append(format_for(spans, paths))
         problem = f"{ref.uri} and {other.uri} are both at step {ref.step}, with different weights."
         remedy = "Choose one series with " + ("source.pattern" if ref.run_id else "a glob")
-        return Ambiguity(About.SERIES, problem, offers(formats)).refusal(remedy)
+        return Ambiguity(AmbiguityKind.SERIES, problem, formats_to_offer(formats)).refusal(remedy)
 
     def _reason_to_skip_unreadable(self, ref: Ref, error: Exception) -> str | None:
         """Return why a checkpoint that does not open is left out, or None if its error stands."""

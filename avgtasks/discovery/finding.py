@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from avgtasks.discovery import globs
 from avgtasks.discovery.ambiguity import Ambiguity
+from avgtasks.discovery.file_tree import NO_CHECKPOINT_INSIDE, UNREADABLE, Node, fill_tree
 from avgtasks.discovery.folder_kind import FolderClassifier, saves_beside_model
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import natural_order
-from avgtasks.discovery.walking import NO_CHECKPOINT_INSIDE, UNREADABLE, Node, fill_tree
 from avgtasks.errors import listing
 from avgtasks.formats import dcp, filenames
 from avgtasks.records import Skipped
@@ -36,7 +36,7 @@ class FoundCheckpoints:
     # Files and folders that hold no weights.
     other_files: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    doubts: list[Ambiguity] = field(default_factory=list)
+    ambiguities: list[Ambiguity] = field(default_factory=list)
 
 
 def find_checkpoints(
@@ -83,7 +83,7 @@ class _Finder:
     def __init__(self, step_format: StepFormat | None, take_whole: Sequence[Node] = ()) -> None:
         self._step_format, self._take_whole = step_format, set(take_whole)
         self._classifier = FolderClassifier()
-        self._found = FoundCheckpoints(doubts=self._classifier.doubts)
+        self._found = FoundCheckpoints(ambiguities=self._classifier.ambiguities)
         # The trainers' folders whose final model is left out, for the checkpoints beside it.
         self.with_final_model: list[Node] = []
 
@@ -143,7 +143,7 @@ def normalised_pattern(pattern: str | None) -> str | None:
     return pattern and pattern.replace("\\", "/").removeprefix("./").strip("/")
 
 
-def matcher(pattern: str | None, paths: Iterable[str]) -> Callable[[str], bool]:
+def pattern_matcher(pattern: str | None, paths: Iterable[str]) -> Callable[[str], bool]:
     """Return a test of whether a path matches. `paths` are all those that it will be asked of."""
     if not pattern:
         return lambda path: True
@@ -172,10 +172,10 @@ def find_matching(
         if name not in start.folder.folders or start.entry(name).describes_itself:
             break
         start = start.entry(name)
-    return narrowed(find_checkpoints([start], step_format), pattern)
+    return filter_by_pattern(find_checkpoints([start], step_format), pattern)
 
 
-def narrowed(found: FoundCheckpoints, pattern: str | None) -> FoundCheckpoints:
+def filter_by_pattern(found: FoundCheckpoints, pattern: str | None) -> FoundCheckpoints:
     """Keep only the checkpoints, or their parts, that match a pattern, and return `found`.
 
     A path may match as a whole, or from below the root where it was found.
@@ -187,7 +187,9 @@ def narrowed(found: FoundCheckpoints, pattern: str | None) -> FoundCheckpoints:
     def spellings(path: str, checkpoint: Node) -> tuple[str, str]:
         return path, path.removeprefix(f"{found.roots[checkpoint].path}/")
 
-    is_match = matcher(pattern, [p for node in candidates for p in spellings(node.path, node)])
+    is_match = pattern_matcher(
+        pattern, [p for node in candidates for p in spellings(node.path, node)]
+    )
 
     def matches(checkpoint: Node, path: str) -> bool:
         return any(map(is_match, spellings(path, checkpoint)))
@@ -202,7 +204,7 @@ def narrowed(found: FoundCheckpoints, pattern: str | None) -> FoundCheckpoints:
         else:
             found.skipped.append(Skipped(node.uri, "it does not match source.pattern"))
     if len(found.checkpoints) < len(candidates):  # the user has chosen among them
-        found.doubts = []
+        found.ambiguities = []
     return found
 
 

@@ -9,11 +9,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from avgtasks.discovery.ambiguity import About, Ambiguity, offers
-from avgtasks.discovery.names import COUNTS_TRAINING, MOMENTS, Label, Name, are_indices, parse
-from avgtasks.discovery.step_format import Spot, format_for
+from avgtasks.discovery.ambiguity import Ambiguity, AmbiguityKind, formats_to_offer
+from avgtasks.discovery.file_tree import Node
+from avgtasks.discovery.names import BEST_OR_LAST, COUNTS_TRAINING, Label, Name, are_indices, parse
+from avgtasks.discovery.step_format import StepSpan, format_for
 from avgtasks.discovery.step_inference import COUNTS_RUNS
-from avgtasks.discovery.walking import Node
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.names import weights_of
 from avgtasks.errors import InputError
@@ -81,7 +81,7 @@ class FolderClassifier:
     """A classifier of folders, which keeps a list of those that it cannot decide."""
 
     def __init__(self) -> None:
-        self.doubts: list[Ambiguity] = []
+        self.ambiguities: list[Ambiguity] = []
         self._signs: dict[Node, _SeriesSign] = {}
 
     def checkpoints_among(self, siblings: Sequence[Node]) -> set[Node]:
@@ -203,7 +203,7 @@ class FolderClassifier:
         problem = (
             f"{node.uri} may be one checkpoint, or hold several: {names} have the same shapes."
         )
-        self.doubts.append(Ambiguity(About.LEVEL, problem, offers(formats)))
+        self.ambiguities.append(Ambiguity(AmbiguityKind.LEVEL, problem, formats_to_offer(formats)))
 
 
 def _weight_paths(node: Node) -> frozenset[str]:
@@ -221,14 +221,14 @@ def _sign_in(children: Sequence[Node], folder_name: Name) -> _SeriesSign:
         has_own_step = step is not None and step.value not in folder_numbers
         if has_own_step and not child.name.startswith(_ACCELERATE_STATE_PREFIX):
             return _SeriesSign.STEPS
-        if MOMENTS.intersection(name.words) or name.last(*COUNTS_RUNS):
+        if BEST_OR_LAST.intersection(name.words) or name.last(*COUNTS_RUNS):
             sign = _SeriesSign.WHOLE_MODELS
     for family in _numbered_families(children):
         if not _are_indexed(family):
             return _SeriesSign.NUMBERS
         sign = max(sign, _SeriesSign.INDICES)
     # `best_encoder.pt` and `best_decoder.pt` are parts, unlike `best.pt` and `last.pt`.
-    word_sets = {MOMENTS.intersection(parse(child.name).words) for child in children}
+    word_sets = {BEST_OR_LAST.intersection(parse(child.name).words) for child in children}
     all_have_the_same_word = len(word_sets) == 1 and any(word_sets)
     if sign is _SeriesSign.WHOLE_MODELS and all_have_the_same_word:
         return _SeriesSign.NOTHING
@@ -297,5 +297,5 @@ def _format_of(nodes: Sequence[Node]) -> str | None:
     for node in nodes:
         if numbers := parse(node.name).numbers:
             offset = len(node.path) - len(node.name)
-            spans.append(Spot(node.path, offset + numbers[-1].start, offset + numbers[-1].end))
+            spans.append(StepSpan(node.path, offset + numbers[-1].start, offset + numbers[-1].end))
     return format_for(spans, []) if spans else None

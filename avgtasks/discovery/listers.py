@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from avgtasks.discovery import globs, paths, resuming, unfinished
-from avgtasks.discovery.ambiguity import About
+from avgtasks.discovery.ambiguity import AmbiguityKind
 from avgtasks.discovery.choosing import SelectionRequest, resolve_ambiguities
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.series import Listed, Series
@@ -156,8 +156,8 @@ class PathLister:
         by_name, request = list(series.listed), result.request
         paths.order_inputs(series, paths.step_format_of(self.source))
         if self.of_recipe:
-            result.unfinished += unfinished.begun(series, checkpoints.open_uri)
-            result.unfinished += unfinished.watch(series, running=False)
+            result.unfinished += unfinished.saves_just_begun(series, checkpoints.open_uri)
+            result.unfinished += unfinished.mark_as_watched(series, running=False)
         typed = sorted(series.listed, key=lambda listed: listed.typed_at)
         result.typed += typed
         if request.settings.has_numbers:
@@ -187,7 +187,9 @@ def _without_redundant_last(series: Series, request: SelectionRequest) -> Select
     """
     settings = request.settings
     takes_all = settings.rules.last == len(series.listed) == len(series.placed())
-    if not takes_all or any(doubt.about is About.SERIES for doubt in series.doubts):
+    if not takes_all or any(
+        ambiguity.kind is AmbiguityKind.SERIES for ambiguity in series.ambiguities
+    ):
         return request
     return replace(request, settings=replace(settings, rules=replace(settings.rules, last=None)))
 

@@ -38,7 +38,7 @@ class Label(enum.Enum):
 LABELS = {word: label for label in Label for word in label.value.split()}
 COUNTS_TRAINING = (Label.STEP, Label.EPOCH)
 # A checkpoint with one of these in its name is often a copy of a numbered one.
-MOMENTS = frozenset("best last latest final".split())
+BEST_OR_LAST = frozenset("best last latest final".split())
 # Lightning adds `-v1`, `-v2` and so on to a name that it has used before.
 SAVED_AGAIN = re.compile(r"-v(\d+)(?=\.[A-Za-z]|/|$)")
 

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from avgtasks.discovery import ambiguity
-from avgtasks.discovery.ambiguity import MOST_EXAMPLES, About, Ambiguity
+from avgtasks.discovery.ambiguity import MOST_EXAMPLES, Ambiguity, AmbiguityKind, formats_to_offer
 from avgtasks.discovery.exclusions import set_aside_non_members
 from avgtasks.discovery.names import SAVED_AGAIN, Label, parse
 from avgtasks.discovery.series import OPENING_THREADS, Listed, Series
-from avgtasks.discovery.step_format import Spot, StepFormat, format_for, steps_at
+from avgtasks.discovery.step_format import StepFormat, StepSpan, format_for, steps_at
 from avgtasks.discovery.step_inference import Unit
 from avgtasks.discovery.steps import Position, StepOrder, may_be_from_a_shell, read_paths
 from avgtasks.errors import listing
@@ -72,13 +72,14 @@ def _place_by_names(
         if position:
             positions[listed] = position
             if position.unit == order.unit:
-                listed.step, listed.place, listed.spot = position.step, position.key, position.span
+                listed.step, listed.place = position.step, position.key
+                listed.step_span = position.span
     series.ordered_by = _ORDERED_BY[order.unit.label] if order.unit else None
     if order.problem:
         examples = listing((listed.uri for listed in members if listed.place), MOST_EXAMPLES)
-        formats = ambiguity.offers(format_for(spans, all_paths) for spans in order.candidates)
+        formats = formats_to_offer(format_for(spans, all_paths) for spans in order.candidates)
         problem = f"The order of {examples} is unclear: {order.problem}."
-        series.doubts.append(Ambiguity(About.STEPS, problem, formats))
+        series.ambiguities.append(Ambiguity(AmbiguityKind.STEPS, problem, formats))
     return positions
 
 
@@ -104,12 +105,12 @@ def _headers_confirm(checkpoints: Sequence[Listed], steps: Sequence[int]) -> boo
     return False
 
 
-def _place_by_spans(members: Sequence[Listed], spans: Sequence[Spot]) -> dict[Listed, Position]:
+def _place_by_spans(members: Sequence[Listed], spans: Sequence[StepSpan]) -> dict[Listed, Position]:
     """Give each member the step in its span, and return their positions."""
     positions = {}
     for listed, span, step in zip(members, spans, steps_at(spans), strict=True):
         listed.set_step(step)
-        listed.spot = span
+        listed.step_span = span
         folder, _, start_of_name = span.before.rpartition("/")
         shape = parse(f"{start_of_name}0{span.after}".replace("/", " ")).shape
         positions[listed] = Position((step,), step, span, Unit(Label.NONE, 1), folder, shape)
@@ -126,11 +127,11 @@ def _note_several_series(
     if len(groups) < 2:
         for listed in series.unplaced():
             if listed in position_of:
-                listed.oddity = "it is numbered in another way than the longest series"
+                listed.outlier_reason = "it is numbered in another way than the longest series"
         chosen_by_user = series.order_is_fixed or (all_named and not may_be_from_a_shell(paths))
         must_check_newest = bool(groups) and not chosen_by_user
         if must_check_newest and (found := ambiguity.unusual_newest(groups[0], positions, paths)):
-            series.doubts.append(found)
+            series.ambiguities.append(found)
         return
     keys = [position.key for position in positions]
     typed_in_order = all_named and keys == sorted(keys)
@@ -139,14 +140,13 @@ def _note_several_series(
     if typed_in_order and is_soup and have_one_unit:
         return
     is_soup_in_one_folder = is_soup and len({group[0].folder for group in groups}) == 1
-    if not ambiguity.continue_each_other(
-        groups, user_says_so=series.order_is_fixed or typed_in_order
-    ):
-        series.doubts.append(ambiguity.several_series(groups, paths))
+    user_says_so = series.order_is_fixed or typed_in_order
+    if not ambiguity.continue_each_other(groups, user_says_so=user_says_so):
+        series.ambiguities.append(ambiguity.several_series(groups, paths))
     elif not series.order_is_fixed and not is_soup_in_one_folder:
         starts = listing((group[0].span.path for group in groups), MOST_EXAMPLES)
         problem = f"These are read as one training, since their steps follow on: {starts}."
-        series.doubts.append(Ambiguity(About.JOINED, problem))
+        series.ambiguities.append(Ambiguity(AmbiguityKind.JOINED, problem))
 
 
 def skip_earlier_saves(series: Series) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 
 from avgtasks import storage
 from avgtasks.discovery import globs
+from avgtasks.discovery.file_tree import Node
 from avgtasks.discovery.finding import (
     FoundCheckpoints,
+    filter_by_pattern,
     find_checkpoints,
-    narrowed,
     normalised_pattern,
 )
 from avgtasks.discovery.names import parse
@@ -20,7 +21,6 @@ from avgtasks.discovery.roots import Roots, is_on_disk, roots_of
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.trainings import folder_of
-from avgtasks.discovery.walking import Node
 from avgtasks.errors import InputError, listing
 from avgtasks.records import Skipped
 from avgtasks.settings.sources import SourceSettings, filled
@@ -54,7 +54,7 @@ def add_checkpoints_at(
             "Check the pattern and the current folder."
         )
     found = find_checkpoints(roots.nodes, step_format, final_models=final_models)
-    found = narrowed(found, normalised_pattern(pattern))
+    found = filter_by_pattern(found, normalised_pattern(pattern))
     _take_folders_like_the_rest(found)
     series.take_over(found)
     if not of_recipe:

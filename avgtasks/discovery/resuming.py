@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from avgtasks.discovery.ambiguity import About
+from avgtasks.discovery.ambiguity import AmbiguityKind
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.errors import InputError, listing
 
@@ -34,9 +34,9 @@ def join(all_series: Sequence[Series], segments: Sequence[Segment]) -> Series:
     """
     joined = Series(order_is_fixed=all(series.order_is_fixed for series in all_series))
     for series in all_series:
-        for doubt in series.doubts:
-            if doubt.about is not About.JOINED:
-                raise doubt.refusal("source.resumed needs the steps. Set source.pattern")
+        for ambiguity in series.ambiguities:
+            if ambiguity.kind is not AmbiguityKind.JOINED:
+                raise ambiguity.refusal("source.resumed needs the steps. Set source.pattern")
         joined.skipped += series.skipped
         joined.other_files += series.other_files
         joined.notices += series.notices

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from avgtasks import storage
 from avgtasks.discovery import globs
-from avgtasks.discovery.names import MOMENTS, parse
+from avgtasks.discovery.file_tree import Node, WeightFileFilter, may_hold_weights
+from avgtasks.discovery.names import BEST_OR_LAST, parse
 from avgtasks.discovery.series import Series
 from avgtasks.discovery.steps import natural_order
-from avgtasks.discovery.walking import Node, WeightFileFilter, may_hold_weights
 from avgtasks.errors import listing
 from avgtasks.formats import filenames
 from avgtasks.records import Skipped
@@ -76,7 +76,7 @@ def _path_of(uri: str) -> str:
 def _skip_broken_alias(path: str, series: Series) -> bool:
     """Return whether a path is a link like `best.pt` whose target is gone, and note it if so."""
     is_broken_link = is_on_disk(path) and os.path.islink(path) and not os.path.exists(path)
-    if not is_broken_link or MOMENTS.isdisjoint(parse(os.path.basename(path)).words):
+    if not is_broken_link or BEST_OR_LAST.isdisjoint(parse(os.path.basename(path)).words):
         return False
     reason = f"it is a link to {os.readlink(path)}, which is gone"
     series.other_files.append(Skipped(path, reason))

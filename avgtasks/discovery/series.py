@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from avgtasks.discovery.ambiguity import Ambiguity
+from avgtasks.discovery.file_tree import Node, may_hold_weights
 from avgtasks.discovery.finding import FoundCheckpoints
 from avgtasks.discovery.names import parse
-from avgtasks.discovery.step_format import Spot
-from avgtasks.discovery.walking import Node, may_hold_weights
+from avgtasks.discovery.step_format import StepSpan
 from avgtasks.errors import ChangedError, InputError
 from avgtasks.formats import filenames, opening
 from avgtasks.formats.checkpoint import Checkpoint
@@ -34,9 +34,9 @@ class Listed:
     # Its sort key, such as (step,) or (epoch, batch). None if its position is unknown.
     place: tuple[float, ...] | None = None
     # Where its path has that number.
-    spot: Spot | None = None
+    step_span: StepSpan | None = None
     # Why it seems to be no member of the series, where more is known than that it has no step.
-    oddity: str | None = None
+    outlier_reason: str | None = None
     # Whether a trainer may be writing it in place, which only its own files can show.
     watched: bool = False
     # If so, the checkpoint before it. Zeros where that one has values show an unfinished write.
@@ -119,7 +119,7 @@ class Series:
     # What was seen beside them and holds no weights.
     other_files: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    doubts: list[Ambiguity] = field(default_factory=list)
+    ambiguities: list[Ambiguity] = field(default_factory=list)
     # What gave the order, as the end of the sentence "The order is that of ...".
     ordered_by: str | None = None
     # Whether the user gave it, as with `step_format`, so headers and save times cannot overrule it.
@@ -129,7 +129,7 @@ class Series:
         """Add what a search of folders has left out, and what it found ambiguous."""
         self.skipped += findings.skipped
         self.other_files += findings.other_files
-        self.doubts += findings.doubts
+        self.ambiguities += findings.ambiguities
         self.notices += findings.notices
 
     def skip(self, unwanted: Collection[Listed], reason: str) -> None:

@@ -18,7 +18,7 @@ _NUMBER = r"\d+(?:\.\d+)?"
 _WILDCARDS = {"*": "[^/]*?", "?": "[^/]"}
 
 
-class Spot(NamedTuple):
+class StepSpan(NamedTuple):
     """The characters of a path that are its step."""
 
     path: str
@@ -43,13 +43,13 @@ class StepFormat:
         tokens = _TOKEN.findall(text.removeprefix("./").rstrip("/"))
         self._pattern = re.compile(start + "".join(map(_as_regex, tokens)) + r"\Z", re.ASCII)
 
-    def find(self, path: str) -> Spot | None:
+    def find(self, path: str) -> StepSpan | None:
         """Return where a path has its step, or None if the path does not match."""
         match = self._pattern.search(path.removeprefix("./").rstrip("/"))
         if not match:
             return None
         offset = len("./") if path.startswith("./") else 0
-        return Spot(path, offset + match.start("step"), offset + match.end("step"))
+        return StepSpan(path, offset + match.start("step"), offset + match.end("step"))
 
 
 def _as_regex(token: str) -> str:
@@ -60,7 +60,7 @@ def _as_regex(token: str) -> str:
     return _WILDCARDS.get(token) or re.escape(token)
 
 
-def steps_at(spans: Sequence[Spot]) -> list[int]:
+def steps_at(spans: Sequence[StepSpan]) -> list[int]:
     """Return the number in each span. Dates are YYYYMMDD, and then hhmmss if any has a time."""
     style = NumberStyle(thousands=True)
     numbers = [parse(span.path[span.start : span.end], style).numbers[0] for span in spans]
@@ -68,7 +68,7 @@ def steps_at(spans: Sequence[Spot]) -> list[int]:
     return [int(number.value) // (ONE_DAY if are_days else 1) for number in numbers]
 
 
-def format_for(wanted: Sequence[Spot], paths: Sequence[str]) -> str | None:
+def format_for(wanted: Sequence[StepSpan], paths: Sequence[str]) -> str | None:
     """Return the shortest format that finds these spans, and none of the other paths.
 
     If each one matches another path too, return the strictest.
@@ -93,12 +93,12 @@ def formats_by_number(paths: Sequence[str]) -> list[str | None]:
     for column in zip(*max(numbers_by_kind.values(), key=len), strict=True):
         texts = {match[0] for match in column}
         if len(texts) > 1 and all(text.isdigit() for text in texts):
-            spans = [Spot(match.string, *match.span()) for match in column]
+            spans = [StepSpan(match.string, *match.span()) for match in column]
             formats.append(format_for(spans, paths))
     return formats
 
 
-def _candidate_formats(spans: Sequence[Spot]) -> Iterator[str]:
+def _candidate_formats(spans: Sequence[StepSpan]) -> Iterator[str]:
     """Yield formats for these spans, the shorter and looser first."""
     for wildcard in ("*", "{n}"):
         before = _common_pattern([span.before.removeprefix("./") for span in spans], wildcard)

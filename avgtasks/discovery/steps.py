@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from avgtasks.discovery.names import (
+    BEST_OR_LAST,
     COUNTS_TRAINING,
     LABELS,
-    MOMENTS,
     Label,
     Name,
     Number,
@@ -21,7 +21,7 @@ from avgtasks.discovery.names import (
     parse,
     words_in,
 )
-from avgtasks.discovery.step_format import Spot
+from avgtasks.discovery.step_format import StepSpan
 from avgtasks.discovery.step_inference import Column, StepCounter, Unit, step_counter_of
 
 # Digits that may be one number with underscores between its thousands, as `1_500` may.
@@ -29,7 +29,7 @@ _GROUPED_DIGITS = re.compile(r"(?<![\d.])\d{1,3}(?:_\d{3})+(?![\d.]\d|\d)")
 # A number of three digits on its own, as a series has before it reaches `1_000`.
 _HUNDREDS = re.compile(r"(?<!\d)(?<!\d_)\d{3}(?!\d|_\d)")
 # These words differ between the callbacks that save one series.
-_CALLBACK_WORDS = frozenset("val valid eval global".split()) | MOMENTS
+_CALLBACK_WORDS = frozenset("val valid eval global".split()) | BEST_OR_LAST
 
 _ParsedPath = list[Name]
 
@@ -42,7 +42,7 @@ class Position:
     key: tuple[float, ...]
     # None where no single whole number gives the order.
     step: int | None
-    span: Spot
+    span: StepSpan
     unit: Unit
     # These two are the same for the paths of one series: their folder, and the rest of their names.
     folder: str
@@ -61,7 +61,7 @@ class StepOrder:
     unit: Unit | None = None
     # Why the order is uncertain, if it is, and then each way to read the main series.
     problem: str | None = None
-    candidates: list[list[Spot]] = field(default_factory=list)
+    candidates: list[list[StepSpan]] = field(default_factory=list)
 
     @property
     def steps(self) -> list[int | None]:
@@ -209,7 +209,7 @@ def _main_series_first(
     parsed: Sequence[_ParsedPath], family: list[int], counter: StepCounter
 ) -> tuple[bool, int, int]:
     """Return a sort key for a family. The longest leads, unless it is a series of `best_N`."""
-    is_best_or_last = any(MOMENTS.intersection(name.words) for name in parsed[family[0]])
+    is_best_or_last = any(BEST_OR_LAST.intersection(name.words) for name in parsed[family[0]])
     return is_best_or_last, -len(family), counter.width
 
 
@@ -239,9 +239,9 @@ def _may_be_step(number: Number) -> bool:
     return number.label in (Label.NONE, Label.CHECKPOINT, Label.DATE) and not number.in_word
 
 
-def _span(path: str, column: Column, row: int) -> Spot:
+def _span(path: str, column: Column, row: int) -> StepSpan:
     offset = sum(len(name) + len("/") for name in path.split("/")[: column.level])
-    return Spot(path, offset + column.numbers[row].start, offset + column.numbers[row].end)
+    return StepSpan(path, offset + column.numbers[row].start, offset + column.numbers[row].end)
 
 
 def _position(path: str, names: _ParsedPath, counter: StepCounter, row: int) -> Position:
@@ -269,7 +269,7 @@ def _may_name_a_training(folder: Name, key: tuple[float, ...]) -> bool:
         return True
     number = folder.last(*COUNTS_TRAINING, Label.CHECKPOINT)
     repeats_the_step = number is not None and number.value in key
-    return not (folder.is_only_a_step or repeats_the_step or set(folder.words) <= MOMENTS)
+    return not (folder.is_only_a_step or repeats_the_step or set(folder.words) <= BEST_OR_LAST)
 
 
 def _series_words(text: str) -> list[str]:
@@ -289,7 +289,7 @@ def _fit_to_main_series(
         if position is None or index in in_main:
             continue
         same_unit = position.unit == example.unit
-        if MOMENTS.intersection(words_in(position.span.path.rpartition("/")[2])):
+        if BEST_OR_LAST.intersection(words_in(position.span.path.rpartition("/")[2])):
             either_is_unlabelled = Label.NONE in (position.unit.label, example.unit.label)
             joins = same_unit or (either_is_unlabelled and position.key in keys)
             joined = replace(position, unit=example.unit, series=example.series, is_variant=False)

@@ -13,7 +13,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from avgtasks.discovery.names import MOMENTS, parse
+from avgtasks.discovery.names import BEST_OR_LAST, parse
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.engine.lora.adapter import Adapter, counterparts, share_a_start
 from avgtasks.formats import filenames
@@ -23,7 +23,7 @@ from avgtasks.records import Ref, from_one_training
 from avgtasks.settings.job import Settings
 
 _SAVE = re.compile(r"(checkpoint|ckpt|step|epoch|iter(ation)?)\D?\d+", re.I)
-_ALIAS_WORDS = MOMENTS | {"model", "checkpoint", "ckpt"}
+_ALIAS_WORDS = BEST_OR_LAST | {"model", "checkpoint", "ckpt"}
 # A number after one of these counts trainings, not steps.
 _RUN_WORDS = set("run seed version v fold trial exp experiment job sweep lr".split())
 
@@ -31,7 +31,7 @@ _RUN_WORDS = set("run seed version v fold trial exp experiment job sweep lr".spl
 def trainings_by_name(series: Series, each_folder_is_one: bool) -> dict[Listed, str]:
     """Return the folder of each checkpoint whose name shows a save, unlike `seed_2.pt`.
 
-    `each_folder_is_one` says that the user has vouched for that, as `step_format` does.
+    `each_folder_is_one` means that the user calls each folder one training, as `step_format` does.
     """
     trainings: dict[Listed, str] = {}
     for folder, members in by_folder(series.listed).items():
@@ -122,4 +122,4 @@ def _is_alias(name: str) -> bool:
     """Whether a name is like `last.ckpt` or `best_epoch_3.pt`."""
     parsed = parse(_SAVE.sub("", filenames.stem(name)))
     own_words = set(parsed.words)
-    return bool(own_words & MOMENTS) and own_words <= _ALIAS_WORDS and not parsed.numbers
+    return bool(own_words & BEST_OR_LAST) and own_words <= _ALIAS_WORDS and not parsed.numbers

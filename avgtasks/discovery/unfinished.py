@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 
 from avgtasks import storage
+from avgtasks.discovery.file_tree import Node
 from avgtasks.discovery.names import mask_digits
 from avgtasks.discovery.series import Listed, Series
-from avgtasks.discovery.walking import Node
 from avgtasks.errors import ChangedError, InputError, damaged
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.tensors import StoredTensor
@@ -34,7 +34,7 @@ _BLANK_PERCENT = 1
 _TensorKey = tuple[str, ...]
 
 
-def watch(series: Series, running: bool) -> list[str]:
+def mark_as_watched(series: Series, running: bool) -> list[str]:
     """Mark an ordered series as one that a trainer may be writing in place.
 
     If its newest folder is not complete yet, leave that out. Return the URIs that are left out.
@@ -51,7 +51,7 @@ def watch(series: Series, running: bool) -> list[str]:
     return [listed.uri for listed in incomplete]
 
 
-def begun(series: Series, open_uri: storage.OpenUri) -> list[str]:
+def saves_just_begun(series: Series, open_uri: storage.OpenUri) -> list[str]:
     """Return the URIs of recent saves that are named like the series, but have no weights yet."""
     names = [name for listed in series.listed for name in listed.path.split("/")]
     # A Hugging Face Trainer's first save is recognised even before there is a series.

@@ -67,7 +67,7 @@ def test_an_odd_name_is_not_the_newest_without_a_word():
     assert taken(paths, last=2) == paths[2:]
 
 
-def test_a_shell_does_not_vouch_for_what_it_names():
+def test_a_file_that_a_shell_names_is_not_thereby_trusted():
     paths = save_in_order("model_8 model_9 model_10")
     save("run/ensemble_20.pt", 50)
     save("run/avg_30.pt", 60)

@@ -96,7 +96,7 @@ def test_two_readings_are_refused_with_a_format_that_works(names, meant):
     assert [f"run/{name}.pt" for name in meant.split()] in offered(last=2)
 
 
-def test_a_doubt_stops_only_what_depends_on_it():
+def test_an_ambiguity_stops_only_what_depends_on_it():
     paths = save_in_order("version_0/epoch_1 version_0/epoch_2 version_1/epoch_1 version_1/epoch_2")
     assert "two trainings" in planned().notices[0]
     assert taken(steps="2:") == paths[1::2]
@@ -153,13 +153,13 @@ def adam_after(steps):
     return optimizer.state_dict()
 
 
-@pytest.mark.parametrize("witness", ["global_step", "optimizer"])
-def test_names_that_rotate_are_contradicted(witness):
+@pytest.mark.parametrize("counter", ["global_step", "optimizer"])
+def test_names_that_rotate_are_contradicted(counter):
     for slot, step in enumerate((50, 60, 20, 30, 40)):
         save(
             f"run/ckpt_{slot}.pt",
             step,
-            **{witness: adam_after(step) if witness == "optimizer" else step},
+            **{counter: adam_after(step) if counter == "optimizer" else step},
         )
     with pytest.raises(InputError, match="goes back from 50 to 20"):
         planned(last=2)
@@ -198,12 +198,12 @@ def test_no_order_of_copying_a_few_files_is_refused():
 
 
 @pytest.mark.parametrize(
-    "stranger",
+    "name",
     ["avg_30", "swa_model_9", "recovery-3-500", "tmp_7", "9.pt.tmp", "vgg_16", "8_backup"],
 )
-def test_a_stranger_is_not_the_newest_unless_it_is_named(stranger):
+def test_a_file_beside_the_series_is_not_the_newest_unless_it_is_named(name):
     paths = save_in_order("0 1 2 3")
-    save(other := f"run/{stranger}{'' if '.' in stranger else '.pt'}", 99)
+    save(other := f"run/{name}{'' if '.' in name else '.pt'}", 99)
     for inputs in ("run", "run/*"):
         assert taken(inputs, last=2) == paths[2:]
         assert other in reasons(planned(inputs, last=2))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from avgtasks.discovery.scores.evidence import Evidence, MetricHistory, MetricPoint
 from avgtasks.discovery.scores.lookup import read_scores, unexplained_restart
-from avgtasks.discovery.scores.matching import settle
+from avgtasks.discovery.scores.matching import choose_rule
 from avgtasks.discovery.scores.stale_after_resume import abandoned_branch
 
 START = 1_800_000_000.0
@@ -229,10 +229,10 @@ def judge_scores(played):
     branch = abandoned_branch(evidence, "loss", by_age=False, ranked=True)
     if branch and not branch.certain:
         return "refused"
-    settled = settle(evidence)
-    if settled is None or unexplained_restart(settled.rule.steps, evidence):
+    chosen = choose_rule(evidence)
+    if chosen is None or unexplained_restart(chosen.rule.steps, evidence):
         return "refused"
-    steps = ["no step" if step is None else step for step in settled.rule.steps]
+    steps = ["no step" if step is None else step for step in chosen.rule.steps]
     given = zip(played.files, read_scores(steps, evidence, "loss"), strict=True)
     kept = list(given)[: branch.start if branch else None]
     scored = [(file, score) for file, score in kept if not isinstance(score, str)]

@@ -7,7 +7,7 @@ from support.loops import File, Loop, judge_newest, judge_scores, play, seen_wit
 
 from avgtasks.discovery.scores.evidence import Evidence, MetricHistory, MetricPoint
 from avgtasks.discovery.scores.lookup import read_scores, unexplained_restart
-from avgtasks.discovery.scores.matching import settle
+from avgtasks.discovery.scores.matching import choose_rule
 from avgtasks.discovery.scores.stale_after_resume import abandoned_branch
 
 UNBROKEN = ("finished", "running", "killed")
@@ -30,7 +30,7 @@ def untimed(names, steps, values=None, finished=True):
 
 
 def scores_of(evidence):
-    return read_scores(settle(evidence).rule.steps, evidence, "loss")
+    return read_scores(choose_rule(evidence).rule.steps, evidence, "loss")
 
 
 @pytest.mark.parametrize("times", loops.USABLE_TIMES)
@@ -60,7 +60,7 @@ def test_a_resume_that_has_logged_a_step_again_leaves_no_abandoned_file_in(sampl
 
 
 @pytest.mark.parametrize("times", loops.USABLE_TIMES + loops.OTHER_TIMES)
-def test_the_newest_of_an_unbroken_run_are_never_doubted(sample, times):
+def test_the_newest_of_an_unbroken_run_are_never_taken_for_abandoned(sample, times):
     for loop, run in sample:
         if loop.ending in UNBROKEN:
             evidence = seen_with(times, run, loop.seed).evidence()
@@ -87,7 +87,7 @@ def test_only_a_sample_of_a_long_run_is_opened():
 
     opened, run = set(), play(Loop(epochs=500, name_from=1, header_from=1, ending="running"))
     evidence = replace(run.evidence(), saves=[Watched(file) for file in run.files])
-    assert settle(evidence).rule.offset == -1
+    assert choose_rule(evidence).rule.offset == -1
     assert abandoned_branch(evidence, "loss", by_age=True, ranked=True) is None
     assert len(opened) <= 20
 
@@ -146,7 +146,7 @@ def test_a_restart_counts_only_if_the_files_started_again_too():
     ],
 )
 def test_plain_loops_that_count_alike_need_no_times(names, steps, finished):
-    assert settle(untimed(names, steps, finished=finished)).rule.offset == 0
+    assert choose_rule(untimed(names, steps, finished=finished)).rule.offset == 0
 
 
 @pytest.mark.parametrize(
@@ -159,15 +159,15 @@ def test_plain_loops_that_count_alike_need_no_times(names, steps, finished):
     ],
 )
 def test_a_running_loop_with_a_likely_twin_is_refused(names, steps, values):
-    assert settle(untimed(names, steps, values, finished=False)) is None
+    assert choose_rule(untimed(names, steps, values, finished=False)) is None
 
 
 def test_times_dispute_a_rule_that_the_numbers_barely_allow():
     """The first save is from before training, names count from 1, and steps from 0."""
     points = [MetricPoint(step, step % 3, 60.0 * (step + 1)) for step in range(18)]
     files = [File(name, False, {}, 60.0 * name + 1.5) for name in (0, 1, 6, 11, 16)]
-    settled = settle(Evidence(files, MetricHistory(points), finished=False))
-    assert settled is None or settled.rule.offset == -1
+    chosen = choose_rule(Evidence(files, MetricHistory(points), finished=False))
+    assert chosen is None or chosen.rule.offset == -1
 
 
 def test_an_upload_in_the_names_order_before_the_scores_is_no_resume():

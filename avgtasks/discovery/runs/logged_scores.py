@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from avgtasks.discovery.runs.series import RunSeries, evidence_of
 from avgtasks.discovery.scores.evidence import Evidence
 from avgtasks.discovery.scores.lookup import finite, read_scores, unexplained_restart
-from avgtasks.discovery.scores.matching import settle
+from avgtasks.discovery.scores.matching import choose_rule
 from avgtasks.discovery.series import Listed
 from avgtasks.discovery.steps import epoch_in, step_in
 from avgtasks.errors import InputError, listing, suggestion
@@ -71,10 +71,10 @@ def match_scores(series: RunSeries, metric: str, offset: int | None) -> MatchedS
         rule, locate = known_rule
         with ThreadPoolExecutor(_HEADER_THREADS) as pool:
             steps = list(pool.map(locate, series.listed))
-    elif settled := settle(evidence):
-        rule = settled.rule.text + (", as the save times show" if settled.by_times else "")
-        steps = ["it has no step" if step is None else step for step in settled.rule.steps]
-        found_offset = settled.rule.offset
+    elif chosen := choose_rule(evidence):
+        rule = chosen.rule.text + (", as the save times show" if chosen.by_times else "")
+        steps = ["it has no step" if step is None else step for step in chosen.rule.steps]
+        found_offset = chosen.rule.offset
     else:
         _check_restart(series, metric, [saved.step for saved in series.listed], evidence)
         raise _unmatched_error(series, metric, history)
@@ -83,7 +83,7 @@ def match_scores(series: RunSeries, metric: str, offset: int | None) -> MatchedS
         raise _unmatched_error(series, metric, history)
     scores = dict(zip(series.listed, read_scores(steps, evidence, metric), strict=True))
     repeated = "; where a step was logged again, the latest value" if count > len(history) else ""
-    if repeated and any(not rewind.lone for rewind in evidence.history.rewinds):
+    if repeated and any(not rewind.is_single_step for rewind in evidence.history.rewinds):
         repeated += ", unless the file is from before the run went back"
     logged_at = {
         saved: step for saved, step in zip(scores, steps, strict=True) if isinstance(step, int)

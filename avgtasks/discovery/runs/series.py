@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from avgtasks.discovery import ordering
-from avgtasks.discovery.ambiguity import About
-from avgtasks.discovery.finding import find_matching, matcher, normalised_pattern
+from avgtasks.discovery.ambiguity import AmbiguityKind
+from avgtasks.discovery.finding import find_matching, normalised_pattern, pattern_matcher
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.ordering import put_in_order, skip_earlier_saves
 from avgtasks.discovery.runs.tracker import LoggedModel, Run, Tracker
@@ -113,7 +113,7 @@ def find_series(
         series.skip(models, "a logged model beside the run's checkpoints; see source.pattern")
     else:
         series.skip(files, "a file beside the run's logged models; see source.pattern")
-        series.models, series.doubts = models, []
+        series.models, series.ambiguities = models, []
     if series.models and not by_format:
         _set_steps_of_models(series)
     else:
@@ -127,7 +127,9 @@ def find_series(
 
 def skip_those_without_steps(series: RunSeries) -> None:
     """Leave out checkpoints without a step if the others have one, unless they were named."""
-    if series.placed() and not any(doubt.about is About.SERIES for doubt in series.doubts):
+    if series.placed() and not any(
+        ambiguity.kind is AmbiguityKind.SERIES for ambiguity in series.ambiguities
+    ):
         series.skip([each for each in series.unplaced() if not each.named], "it has no step")
     skip_earlier_saves(series)
 
@@ -136,7 +138,7 @@ def take_steps_from_headers(series: RunSeries) -> None:
     """Give each file without a step in its name that of its header, as scores go by step."""
     if not series.placed():
         ordering.place_by_headers(series)
-    elif not any(doubt.about is About.SERIES for doubt in series.doubts):
+    elif not any(ambiguity.kind is AmbiguityKind.SERIES for ambiguity in series.ambiguities):
         ordering.place_beside_the_numbered(series)
 
 
@@ -148,7 +150,7 @@ def _logged_models(
 ) -> dict[Listed, LoggedModel]:
     """Return the run's logged models that are ready and match, and note why others are not."""
     logged = series.tracker.logged_models(series.run)
-    matches, models = matcher(pattern, [model.name for model in logged]), {}
+    matches, models = pattern_matcher(pattern, [model.name for model in logged]), {}
     for model in logged:
         uri = f"models:/{model.id}"
         if model.status != "READY":
@@ -232,7 +234,7 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
         return [], ""
     beyond = listed[branch.start :]
     if branch.certain:
-        return beyond, f"it is from a branch that the run left: {branch.witness}"
+        return beyond, f"it is from a branch that the run left: {branch.reason}"
     if rules.steps is not None:
         series.order_is_fixed = True  # or else the same save times would fail the order's check
         return [], ""
@@ -240,7 +242,7 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
     head = listed[max(0, branch.start - 1)].step
     raise InputError(
         f"Run {series.run.id} may have been resumed from an earlier checkpoint: "
-        f"{branch.witness}. Then {listing([saved.path for saved in beyond], 3)} would be from a "
+        f"{branch.reason}. Then {listing([saved.path for saved in beyond], 3)} would be from a "
         f'branch that it left. Set select.steps: "{first}:{head}" to leave that out, or '
         f'"{first}:{last}" to keep it.'
     )

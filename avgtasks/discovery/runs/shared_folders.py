@@ -148,8 +148,8 @@ class RunPaths:
             take_steps_from_headers(series)
         skip_those_without_steps(series)
         _skip_leftovers(series, times)
-        series.unfinished = unfinished.begun(series, checkpoints.open_uri)
-        series.unfinished += unfinished.watch(series, series.running)
+        series.unfinished = unfinished.saves_just_begun(series, checkpoints.open_uri)
+        series.unfinished += unfinished.mark_as_watched(series, series.running)
         return series
 
     def _lacking_value(self, run: Run) -> str:

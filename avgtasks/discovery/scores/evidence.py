@@ -36,7 +36,7 @@ class Rewind(NamedTuple):
     step: int
     time: float
     # Only this step has been logged since. That may be a corrected value rather than a resume.
-    lone: bool
+    is_single_step: bool
     # The step had a value already. If not, the scores may only have come in another order.
     repeats: bool
     # It went back to the first step, so the checkpoints may or may not have gone back too.

@@ -114,7 +114,7 @@ def _resumes(evidence: Evidence) -> list[Rewind]:
     """Return the rewinds, except one value that a finished run logged again to correct it."""
 
     def is_correction(rewind: Rewind) -> bool:
-        return rewind.lone and rewind.repeats and evidence.finished
+        return rewind.is_single_step and rewind.repeats and evidence.finished
 
     return [rewind for rewind in evidence.history.rewinds if not is_correction(rewind)]
 

@@ -47,15 +47,15 @@ _BASELINE_JUMP = 3
 _MIN_CHANGES = 3
 
 
-class Settled(NamedTuple):
-    """The chosen rule."""
+class ChosenRule(NamedTuple):
+    """The rule that ties a run's checkpoints to its scores."""
 
     rule: Rule
     # Whether it took the files' times to choose it.
     by_times: bool
 
 
-def settle(evidence: Evidence) -> Settled | None:
+def choose_rule(evidence: Evidence) -> ChosenRule | None:
     """Return the rule for a hand-written training loop, or None if the evidence cannot tell.
 
     Times that point at a rule with a worse fit decide nothing: either the times or the numbers
@@ -65,17 +65,17 @@ def settle(evidence: Evidence) -> Settled | None:
     fits = _fits(rules, evidence)
     best = _best(fits)
     if len(best) == 1 and fits[best[0]] == Fit.IDENTICAL and evidence.finished:
-        return Settled(best[0], by_times=False)
+        return ChosenRule(best[0], by_times=False)
     if not any(_timing(rule, evidence).near for rule in fits):
         if rule := _choose_by_numbers(best, fits, evidence):
             # The times may show a loop whose habits none of our schedules allows for.
             times_disagree = any(_timing(other, evidence).near for other in rules)
             if times_disagree and fits[rule] < Fit.ORDINARY:
                 return None
-            return Settled(rule, by_times=False)
+            return ChosenRule(rule, by_times=False)
         fits = _fits(rules_by_scale(evidence), evidence)
     rule = _choose_by_times(fits, evidence)
-    return Settled(rule, by_times=True) if rule else None
+    return ChosenRule(rule, by_times=True) if rule else None
 
 
 def _fits(rules: Sequence[Rule], evidence: Evidence) -> dict[Rule, Fit]:

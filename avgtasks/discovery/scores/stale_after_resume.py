@@ -25,7 +25,7 @@ class Branch(NamedTuple):
 
     start: int
     # What shows it, as a clause for a message.
-    witness: str
+    reason: str
     certain: bool
     # The sign may only be a corrected score or a repeated upload.
     is_weak: bool = False
@@ -54,10 +54,12 @@ def _branch_by_metric(evidence: Evidence, metric: str, rewind: Rewind) -> Branch
     highest_time = None if first_time is None else saves[-1].saved_at
     if first_time and highest_time and _names_went_on(first_time, highest_time, rewind, evidence):
         return None
-    sign = f"{metric} went back from step {highest_step} to {rewind.step}, and is at {current_step}"
+    reason = (
+        f"{metric} went back from step {highest_step} to {rewind.step}, and is at {current_step}"
+    )
     same_unit = abs(name_steps[-1] - highest_step) <= history.stride
     # A finished run may have scored and uploaded its best checkpoint once more.
-    may_be_final_evaluation = rewind.lone and evidence.finished
+    may_be_final_evaluation = rewind.is_single_step and evidence.finished
 
     if highest_time is not None and (index := _last_saved_after(highest_time, saves)) is not None:
         resaved_time = saves[index].saved_at or 0
@@ -67,7 +69,9 @@ def _branch_by_metric(evidence: Evidence, metric: str, rewind: Rewind) -> Branch
             came_after_the_end = evidence.ended_at is not None and rewind.time > evidence.ended_at
             if may_be_final_evaluation and came_after_the_end:
                 return None
-            return Branch(index + 1, sign, certain=not rewind.lone, is_weak=rewind.lone)
+            return Branch(
+                index + 1, reason, certain=not rewind.is_single_step, is_weak=rewind.is_single_step
+            )
     if may_be_final_evaluation:
         return None
     if rewind.to_start and not same_unit:  # the names went on, or the metric counts within epochs
@@ -80,9 +84,9 @@ def _branch_by_metric(evidence: Evidence, metric: str, rewind: Rewind) -> Branch
     start = sum(step <= current_name_step for step in name_steps)
     if start == len(saves):
         return None
-    is_weak = rewind.lone or not rewind.repeats
+    is_weak = rewind.is_single_step or not rewind.repeats
     certain = name_steps[-1] == highest_step and not is_weak and not rewind.to_start
-    return Branch(start, sign, certain, is_weak)
+    return Branch(start, reason, certain, is_weak)
 
 
 def _branch_by_times(evidence: Evidence) -> Branch | None:
@@ -118,8 +122,8 @@ def _branch_by_times(evidence: Evidence) -> Branch | None:
     pause = later_times[0] - max(time for index, time in times.items() if index not in later)
     if pause < intervals_needed * usual_interval:
         return None
-    sign = f"step {saves[later[-1]].step} was saved after step {saves[-1].step}"
-    return Branch(later[-1] + 1, sign, certain=False)
+    reason = f"step {saves[later[-1]].step} was saved after step {saves[-1].step}"
+    return Branch(later[-1] + 1, reason, certain=False)
 
 
 def _names_went_on(
