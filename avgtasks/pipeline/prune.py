@@ -43,7 +43,7 @@ def plan(session: Session, name: str, keep: int) -> PrunePlan:
     inspector = RunInspector(session.artifacts)
     for record in versions:
         if record.number not in kept:
-            reason = _why_it_has_not_lost(record) or _why_its_files_stay(inspector, record)
+            reason = _why_it_has_not_lost(record) or _why_it_is_not_ours_alone(inspector, record)
             if reason:
                 kept[record.number] = reason
     losers = [record for record in reversed(versions) if record.number not in kept]
@@ -82,8 +82,8 @@ def _why_it_has_not_lost(record: VersionRecord) -> str | None:
     return None
 
 
-def _why_its_files_stay(inspector: RunInspector, record: VersionRecord) -> str | None:
-    """Return why a version's files are not ours alone, or None if they are."""
+def _why_it_is_not_ours_alone(inspector: RunInspector, record: VersionRecord) -> str | None:
+    """Return why a version is not ours alone, or None if it is."""
     # Anyone can copy a version's tags, so its run has to show that.
     if not (run_id := record.version.run_id):
         return _NOT_OURS
@@ -94,6 +94,8 @@ def _why_its_files_stay(inspector: RunInspector, record: VersionRecord) -> str |
         return f"shares its files with {listing(others, 3)}"
     if usage.additions:
         return f"has a run that also holds {listing(usage.additions, 3)}"
+    if record.users_tags:
+        return f"is tagged with {listing(record.users_tags, 3)}"
     return None
 
 

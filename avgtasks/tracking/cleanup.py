@@ -18,7 +18,7 @@ from avgtasks.errors import DamagedError
 from avgtasks.redaction import redact
 from avgtasks.storage.source import Folder, read_json
 from avgtasks.storage.walk import walk
-from avgtasks.tracking import tags
+from avgtasks.tracking import mlflow_private, tags
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.connection import Connection, every_page
 from avgtasks.tracking.read_tags import PrunedRecord
@@ -37,7 +37,6 @@ _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 
 # What avgtasks itself puts in a result's run.
 _OUR_RUN_FILES = re.compile(r"recipe\.yaml|avgtasks\.json|(report|verdicts/\d+)/report\.(md|png)")
-_OUR_TAGS = ("avgtasks.", "mlflow.")
 # What a model from before 0.2.0 may hold. The lineage of later ones lists their files.
 _UNLISTED_MODEL_FILES = re.compile(
     r"MLmodel|avgtasks\.json|conda\.yaml|python_env\.yaml|requirements\.txt"
@@ -220,7 +219,9 @@ def _additions(
         return [f"a changed {tags.LINEAGE_FILE}"]
     added = list(_added_models(artifacts, models, lineage))
     added += [f"the file {p}" for p in _files_in(folder) if not _OUR_RUN_FILES.fullmatch(p)]
-    added += [f"the tag {name}" for name in run.data.tags if not name.startswith(_OUR_TAGS)]
+    added += [f"the tag {name}" for name in run.data.tags if not name.startswith(tags.OUR_PREFIXES)]
+    if run.inputs:
+        added += [f"the dataset {used.dataset.name}" for used in run.inputs.dataset_inputs]
     # Only the lineage tells which values are ours. It is gone where a prune was interrupted.
     if lineage:
         added += _added_values(run, lineage, scores, description)
@@ -234,7 +235,9 @@ def _added_values(
     first_scores = (lineage.get("evaluation") or {}).get("average") or ()
     prefixes = "", "best_input/", "holder/"
     our_metrics = {prefix + name for name in (*scores, *first_scores) for prefix in prefixes}
-    yield from (f"the metric {name}" for name in run.data.metrics if name not in our_metrics)
+    for name, step in mlflow_private.latest_steps(run.data).items():
+        if name not in our_metrics or step != 0:
+            yield f"the metric {name}"
 
     our_params = {"inputs"}
     for section, keys in lineage.get("recipe", {}).items():
@@ -250,7 +253,7 @@ def _added_values(
 def _added_models(
     artifacts: Artifacts, models: list[LoggedModel], lineage: dict[str, Any]
 ) -> Iterator[str]:
-    """Describe the models that were logged after ours, and the files that were added to ours."""
+    """Describe the models that were logged after ours, and what was added to ours."""
     if not lineage:
         # The upload did not finish. Its model was created along with the run, so it is the first.
         yield from (f"the model {model.name}" for model in models[1:])
@@ -261,12 +264,21 @@ def _added_models(
     count = uris.index(our_uri) + 1 if our_uri in uris else 0
     yield from (f"the model {model.name}" for model in models[count:])
     if count:
-        folder = artifacts.root_folder(models[count - 1].artifact_location, our_uri)
-        listed = lineage.get("files")
-        for path in _files_in(folder):
-            is_ours = path in listed if listed else _UNLISTED_MODEL_FILES.fullmatch(path)
-            if not (is_ours or _LEFT_BY_LOADING.fullmatch(path)):
-                yield f"the model's file {path}"
+        yield from _added_to_model(artifacts, models[count - 1], lineage.get("files"))
+
+
+def _added_to_model(
+    artifacts: Artifacts, model: LoggedModel, our_files: list[str] | None
+) -> Iterator[str]:
+    """Describe the files, params and tags in our logged model that are not ours."""
+    for path in _files_in(artifacts.root_folder(model.artifact_location, model.model_uri)):
+        is_ours = path in our_files if our_files else _UNLISTED_MODEL_FILES.fullmatch(path)
+        if not (is_ours or _LEFT_BY_LOADING.fullmatch(path)):
+            yield f"the model's file {path}"
+    yield from (f"the model's param {name}" for name in model.params)
+    for name in model.tags:
+        if not name.startswith(tags.OUR_PREFIXES):
+            yield f"the model's tag {name}"
 
 
 def _files_in(root: Folder) -> Iterator[str]:

@@ -22,6 +22,7 @@ from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from pydantic import TypeAdapter
 
 from avgtasks.records import Evaluation, RegisteredAverage, Selection, Version
+from avgtasks.tracking.tags import OUR_PREFIXES
 from avgtasks.tracking.tags import RegistryTag as Tag
 
 
@@ -127,6 +128,10 @@ class VersionRecord:
     @property
     def is_from_first_release(self) -> bool:
         return self.key is not None and self.build is None
+
+    @property
+    def users_tags(self) -> list[str]:
+        return sorted(name for name in self._tags if not name.startswith(OUR_PREFIXES))
 
     @property
     def scores(self) -> dict[str, float]:

@@ -5,6 +5,8 @@ CURRENT_SCHEMA = 1
 SCHEMA = "avgtasks.schema"
 # A file in each version, and in its run.
 LINEAGE_FILE = "avgtasks.json"
+# A tag that starts otherwise is a user's.
+OUR_PREFIXES = ("avgtasks.", "mlflow.")
 
 # Tags of runs and of logged models.
 MODEL = "avgtasks.model"
@@ -32,9 +34,7 @@ class RegistryTag:
 
     # Prefixes, with what follows each.
     HISTORY = "avgtasks.history."  # the event's position, from 0001 on
-    CACHE_KEY = (
-        "avgtasks.seen."  # a hash of files or of a search that is known to give this version
-    )
+    CACHE_KEY = "avgtasks.seen."  # a hash that is known to lead to this version
     VERDICT_FOR = "avgtasks.verdict."  # an alias
     PREVIOUS = "avgtasks.previous."  # an alias
     ROLLED_BACK = "avgtasks.rolled_back."  # an alias

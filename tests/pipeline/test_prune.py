@@ -7,6 +7,7 @@ from urllib.parse import urlparse
 
 import mlflow
 import pytest
+from mlflow.entities import Dataset, DatasetInput
 from support.team import GATED, MODEL
 
 from avgtasks import Recipe, load_weights, tasks
@@ -125,17 +126,23 @@ def test_a_version_whose_run_holds_anything_of_a_users_stays(any_team, cli):
             run.run_id, "mlflow.note.content", "Mine"
         ),
         "the tag paper": lambda run, _: client.set_tag(run.run_id, "paper", "table 2"),
+        "the metric loss": lambda run, _: client.log_metric(run.run_id, "loss", 1, step=5),
+        "the dataset test": lambda run, _: client.log_inputs(
+            run.run_id, [DatasetInput(Dataset("test", "0", "local", "{}"))]
+        ),
+        "the model's tag paper": lambda _, model: client.set_logged_model_tags(model, {"paper": 2}),
+        "the model's param lr": lambda _, model: client.log_model_params(model, {"lr": "1"}),
     }
-    for seed in range(len(added) + 1):
-        team.run(team.train(2, seed=seed))
+    for seed in range(len(added) + 2):
+        team.run(team.train(2, seed=seed), model=MODEL, evaluate=GATED["evaluate"])
+    client.set_model_version_tag(team.name, "12", "keep", "true")
     for number, add in enumerate(added.values(), 1):
         add(client.get_run(team.version(number).run_id).info, files_of(team, number).parent.name)
 
     done = pruning(cli, team, 0, "--yes")
-    assert [kept["reason"] for kept in done["kept"]] == [
-        f"has a run that also holds {what}" for what in added
-    ]
-    assert (done["versions"], team.versions()) == ([8], [1, 2, 3, 4, 5, 6, 7])
+    reasons = [f"has a run that also holds {what}" for what in added]
+    assert [kept["reason"] for kept in done["kept"]] == [*reasons, "is tagged with keep"]
+    assert (done["versions"], team.versions()) == ([13], list(range(1, 13)))
 
 
 @pytest.mark.parametrize("lists_its_files", [True, False])
