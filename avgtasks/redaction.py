@@ -16,6 +16,8 @@ MASK = "***"
 _BY_FORM = [
     # A URL's password. It is neither a port before a path with an @, nor the :: of a chain.
     re.compile(r"://[^\s/:]{0,200}:(?!:|\d+[/?#])(?P<secret>[^\s'\"]{1,500})@"),
+    # A bucket has no port, and its key may start like one.
+    re.compile(r"s3[an]?://\w+:(?P<secret>[^\s'\"]{1,500})@"),
     # As curl takes it. Docker's `--user` has two numbers.
     re.compile(r"(?<!\S)(--user|-u)[ =]['\"]?[^\s:]{1,200}:(?!//|\d+\s)(?P<secret>[^\s'\"]+)"),
     # On the web, the user's name is often the token.

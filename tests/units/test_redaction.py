@@ -46,6 +46,7 @@ def test_a_commands_secrets_are_masked_and_nothing_else(template, secret):
         ("eval 'PASSWORD=two words' x", "eval 'PASSWORD=***' x"),
         ("eval --password 'two words' x", "eval --password '***' x"),
         ("eval --password two\\ words x", "eval --password *** x"),
+        ("s3://AKIA:12/cret@bucket/val", "s3://AKIA:***@bucket/val"),
         ("mysql://me:p@ss/w:rd@db/val", "mysql://me:***@db/val"),
         ("host=db password=hunter2 dbname=val", "host=db password=*** dbname=val"),
         (f"eval -t hf_{RANDOM} --key {RANDOM}", "eval -t *** --key ***"),
