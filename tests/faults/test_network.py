@@ -38,7 +38,7 @@ class Job:
         self.files = {file: file.read_bytes() for file in self.folder.iterdir()}
 
     def run(self):
-        return self.team.run(self.run_id, select={"last": 3})
+        return self.team.run_flow(self.run_id, select={"last": 3})
 
     def assert_one_right_version(self):
         assert self.team.versions() == [1]
@@ -174,7 +174,7 @@ def test_a_server_restart(job, proxy, mlflow_server):
 
 
 def test_the_cache_is_bounded_and_survives_damage(job, monkeypatch):
-    job.team.run(job.run_id, register={"name": f"{job.team.name}-other"})
+    job.team.run_flow(job.run_id, register={"name": f"{job.team.name}-other"})
     for entry in entries_folder().iterdir():
         if entry.stat().st_size > WEIGHT_BYTES:
             with entry.open("r+b") as file:

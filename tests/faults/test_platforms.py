@@ -21,10 +21,10 @@ def test_a_proxy_that_makes_an_etag_for_each_request(proxied_team, proxy):
     proxy.spoil(
         "GET .*/artifacts/.*", lambda reply: reply.headers.update(etag=str(next(serial))), times=-1
     )
-    assert team.run(run_id).created
+    assert team.run_flow(run_id).created
     pulls = Counter(line for line, _ in proxy.log if line.startswith("GET") and "/epoch_" in line)
     assert sorted(n for line, n in pulls.items() if "/presigned/" not in line) == [1, 1, 1, 3]
-    assert not team.run(run_id).created
+    assert not team.run_flow(run_id).created
     team.assert_is_mean(1, run_id)
 
 

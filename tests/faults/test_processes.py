@@ -56,7 +56,7 @@ def test_a_rerun_completes_what_a_kill_left(proxied_team, proxy, prefect, tmp_pa
             "PATCH", f"/v2/concurrency_limits/{limit_name(team.name)}", json={"active_slots": 0}
         )
 
-    assert team.run(run_id, **GATED).promoted
+    assert team.run_flow(run_id, **GATED).promoted
     assert (team.versions(), team.holder()) == ([1], 1)
     assert json.loads(team.version(1).tags["avgtasks.verdict.champion"])["promoted"]
     assert os.listdir(tmp_path / "cache/scratch") == []
@@ -121,7 +121,7 @@ def test_a_full_disk_is_found_before_the_download(proxied_team, proxy, tmp_path)
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("avgtasks: Not enough disk space")
     assert proxy.downloaded() < 1_000_000
-    assert team.run(run_id).version == 1
+    assert team.run_flow(run_id).version == 1
     team.assert_is_mean(1, run_id)
 
 

@@ -78,7 +78,7 @@ def test_a_presigned_read_that_goes_silent(
         sign_urls(proxy, bucket)
         bucket.spoil("epoch_2", silence, times=-1, larger_than=1)
         with pytest.raises(AvgtasksError, match="epoch_2.pt.*timed out"):
-            proxied_team.run(run_id)
+            proxied_team.run_flow(run_id)
 
 
 @pytest.mark.parametrize("status", [400, 403])
@@ -87,7 +87,7 @@ def test_an_expired_url_is_signed_again(proxied_team, proxy, mlflow_server, stat
     with FaultProxy(mlflow_server.port) as bucket:
         sign_urls(proxy, bucket)
         bucket.spoil("epoch_2", answer(status, b"<Code>ExpiredToken</Code>"), larger_than=1)
-        proxied_team.run(run_id)
+        proxied_team.run_flow(run_id)
         assert (bucket.fired, proxy.downloaded()) == (1, 0)
         proxied_team.assert_is_mean(1, run_id)
 

@@ -18,7 +18,7 @@ def shown(cli, team):
 
 def test_promotions_a_loser_and_a_rollback(team, cli):
     runs = [team.train(noise=noise, seed=seed) for seed, noise in enumerate((0.2, 0.4, 0.05))]
-    losses = [team.run(run_id, **GATED).metrics["loss"] for run_id in runs]
+    losses = [team.run_flow(run_id, **GATED).metrics["loss"] for run_id in runs]
     assert "Version 3 of" in shown(cli, team)["reasons"]["champion"]
     cli("rollback", team.name)
     team.client.create_model_version(team.name, "s3://elsewhere/model")
@@ -62,15 +62,15 @@ def test_promotions_a_loser_and_a_rollback(team, cli):
     assert "set in MLflow" in shown(cli, team)["reasons"]["champion"]
     cli("history", team.name, "--plot", "by-hand.svg")
     assert "a move made elsewhere" in Path("by-hand.svg").read_text()
-    assert "version 4 has become champion" in team.run(runs[0], **GATED).reason
+    assert "version 4 has become champion" in team.run_flow(runs[0], **GATED).reason
     team.client.delete_registered_model_alias(team.name, "champion")
-    assert "No version has champion now" in team.run(runs[0], **GATED).reason
+    assert "No version has champion now" in team.run_flow(runs[0], **GATED).reason
     assert team.holder() is None
 
 
 def test_a_copy_has_none_of_the_originals_past(team, cli):
     for noise in (0.2, 0.05):
-        team.run(team.train(noise=noise), **GATED)
+        team.run_flow(team.train(noise=noise), **GATED)
     original, team.name = team.name, f"{team.name}-live"
     team.client.create_registered_model(team.name)
     team.client.create_model_version(team.name, "s3://elsewhere/model")
@@ -83,7 +83,7 @@ def test_a_copy_has_none_of_the_originals_past(team, cli):
 
 def test_names_are_text_and_a_wrong_one_is_explained(team, cli):
     team.name = f"""{team.name} it's "50_%" 模型"""
-    team.run(team.train())
+    team.run_flow(team.train())
     lookalike = team.name.replace("_", "x")
     team.client.create_registered_model(lookalike)
     team.client.create_model_version(lookalike, "s3://elsewhere/model")
@@ -96,14 +96,14 @@ def test_names_are_text_and_a_wrong_one_is_explained(team, cli):
 
 
 def test_inputs_that_no_tag_holds_come_from_the_lineage(team, cli):
-    team.run(team.train(40))
+    team.run_flow(team.train(40))
     assert team.version(1).tags["avgtasks.inputs"].startswith("see")
     assert len(shown(cli, team)["versions"][0]["inputs"]) == 40
 
 
 def test_runs_say_what_became_of_them_and_link_to_each_other(remote_team, prefect, cli):
     team, run_id = remote_team, remote_team.train(noise=0.2)
-    team.run(run_id, **GATED)
+    team.run_flow(run_id, **GATED)
     (result,) = team.result_runs()
     tags = result.data.tags
     flow_run = prefect.read_flow_run(tags["avgtasks.prefect.flow_run_id"])
@@ -120,11 +120,11 @@ def test_runs_say_what_became_of_them_and_link_to_each_other(remote_team, prefec
     artifacts = [each.data for each in prefect.read_artifacts(artifact_filter=its_own)]
     assert f"[Version 1 in MLflow]({url})" in artifacts
 
-    team.run(run_id, **GATED)
+    team.run_flow(run_id, **GATED)
     idle = filters.FlowRunFilter(name={"any_": [f"{team.name} v1: nothing new"]})
     assert len(prefect.read_flow_runs(flow_run_filter=idle)) == 1
 
-    better = team.run(team.train(noise=0.05), **GATED)
+    better = team.run_flow(team.train(noise=0.05), **GATED)
     team.client.update_run(better.run_id, name="mine")
     cli("rollback", team.name)
     renamed = team.client.get_run(better.run_id)

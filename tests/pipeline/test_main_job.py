@@ -70,7 +70,7 @@ def test_the_version_loads_without_the_training_code_at_any_batch_size(
 ):
     team = remote_team
     run_id = team.train()
-    outcome = team.run(run_id, model=MODEL | {"factory": factory})
+    outcome = team.run_flow(run_id, model=MODEL | {"factory": factory})
     assert team.version(1).tags["avgtasks.flavor"] == flavor
     assert ("it is a pickle" in outcome.summary) == (flavor == "pickle")
     model = project.build()
@@ -91,7 +91,7 @@ for rows in (1, 3, 200):
 
 def test_without_a_model_the_version_says_that_it_is_weights_only(any_team):
     run_id = any_team.train()
-    outcome = any_team.run(run_id, select={"steps": "1:2"})
+    outcome = any_team.run_flow(run_id, select={"steps": "1:2"})
     assert (outcome.created, outcome.promoted) == (True, False)
     assert "weights only" in any_team.version(1).description
     any_team.assert_is_mean(1, run_id, [1, 2])
@@ -118,26 +118,26 @@ def test_a_result_is_its_weights_and_settings_not_its_files(team):
     first, copy = team.train(), team.start()
     for epoch, state in team.states[first].items():
         team.log_epoch(copy, epoch, state, note="another file")
-    assert team.run(first).version == 1
-    assert team.run(copy, average={"device": "cpu", "weights": [2, 2, 2, 2]}).version == 1
-    assert team.run(copy, average={"weights": "linear"}).version == 2
+    assert team.run_flow(first).version == 1
+    assert team.run_flow(copy, average={"device": "cpu", "weights": [2, 2, 2, 2]}).version == 1
+    assert team.run_flow(copy, average={"weights": "linear"}).version == 2
     assert len(team.result_runs()) == 2
 
 
 def test_an_artifact_overwritten_with_as_many_bytes_is_a_new_input(any_team):
     run_id = any_team.train()
-    any_team.run(run_id)
+    any_team.run_flow(run_id)
     any_team.log_epoch(run_id, 2, noisy(0.1, seed=77))
-    assert any_team.run(run_id).version == 2
+    assert any_team.run_flow(run_id).version == 2
     any_team.assert_is_mean(2, run_id)
 
 
 def test_registered_versions_as_sources(team):
     for seed in (1, 2):
-        team.run(team.train(2, seed=seed))
+        team.run_flow(team.train(2, seed=seed))
     team.client.set_registered_model_alias(team.name, "staging", "2")
     uris = [f"models:/{team.name}@staging", f"models:/{team.name}/1"]
-    assert team.run({"models": uris}, average={"weights": [3, 1]}).version == 3
+    assert team.run_flow({"models": uris}, average={"weights": [3, 1]}).version == 3
     torch.testing.assert_close(
         team.weights(3), reference_mean([team.weights(1), team.weights(2)], [1, 3])
     )
@@ -146,7 +146,7 @@ def test_registered_versions_as_sources(team):
 
 def test_batchnorm_is_refreshed_and_nothing_else_changes(team):
     run_id = team.train()
-    team.run(run_id, model=MODEL, average={"refresh_batchnorm": "project:batches"})
+    team.run_flow(run_id, model=MODEL, average={"refresh_batchnorm": "project:batches"})
     plain, result = reference_mean(list(team.states[run_id].values())), team.weights(1)
     hidden = project.inputs(3) @ plain["first.weight"].T + plain["first.bias"]
     assert not torch.equal(result.pop("norm.running_var"), plain.pop("norm.running_var"))
@@ -169,7 +169,7 @@ def test_batchnorm_is_refreshed_and_nothing_else_changes(team):
 )
 def test_a_faulty_recipe_registers_nothing(team, sections, message):
     with pytest.raises(InputError, match=message):
-        team.run(team.train(2), **sections)
+        team.run_flow(team.train(2), **sections)
     assert (team.versions(), team.result_runs()) == ([], [])
 
 
@@ -186,4 +186,4 @@ def test_a_wrong_run_id_or_store_is_exit_2_and_creates_no_database(any_team, cli
 def test_names_with_quotes_stay_text(remote_team):
     remote_team.name += ' it\'s "5%" OR 1=1'
     run_id = remote_team.train(2)
-    assert [remote_team.run(run_id).created for _ in range(2)] == [True, False]
+    assert [remote_team.run_flow(run_id).created for _ in range(2)] == [True, False]

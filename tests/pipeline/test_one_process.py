@@ -171,7 +171,7 @@ def test_a_finished_run_keeps_no_model_module_or_file(remote_team, monkeypatch, 
     monkeypatch.setattr(sys, "built_models", built := [], raising=False)
     team.write_module("watched", WATCHED)
     sections = GATED | {"model": MODEL | {"factory": "watched:make"}}
-    team.run(team.train(), **sections)
+    team.run_flow(team.train(), **sections)
     assert os.listdir(tmp_path / "cache/scratch") == []
     recipe = Recipe.from_yaml(team.recipe(team.train(seed=1), **sections))
 
@@ -195,7 +195,7 @@ def test_a_key_mismatch_keeps_the_good_downloads(proxied_team):
     for epoch in range(2):
         team.log(run_id, f"epoch_{epoch}.pt", {f"w{epoch}": torch.ones(2), "b": torch.rand(2)})
     with pytest.raises(InputError, match="do not match"):
-        team.run(run_id)
+        team.run_flow(run_id)
     assert len(list(entries_folder().iterdir())) == 2
 
 
@@ -206,7 +206,7 @@ def test_a_registered_folder_that_holds_nan_is_left_out_of_a_search(team):
         torch.save(noisy(noise, number), f"v{number}/model.pt")
         team.client.create_model_version(source, os.path.abspath(f"v{number}"))
     uris = [f"models:/{source}/{number}" for number in (1, 2, 3)]
-    team.run({"models": uris}, average={"search": "greedy"}, model=MODEL, evaluate=EVALUATE)
+    team.run_flow({"models": uris}, average={"search": "greedy"}, model=MODEL, evaluate=EVALUATE)
     lineage = json.loads(Path(team.version(1).source, "avgtasks.json").read_text())
     assert [skip["uri"] for skip in lineage["average"]["selection"]["skipped"]] == [uris[1]]
 
@@ -235,7 +235,7 @@ def test_a_store_without_ranges_is_downloaded_several_files_at_a_time(team, tmp_
 
     _artifact_repository_registry.register("whole", Plugin)
     team.experiment = team.client.create_experiment(f"{team.name}-whole", f"whole://{tmp_path}/s")
-    team.run(run_id := team.train(3))
+    team.run_flow(run_id := team.train(3))
     team.assert_is_mean(1, run_id)
 
 

@@ -30,7 +30,7 @@ def events_of(prefect, team, count):
 
 def test_only_a_winner_gets_the_alias_and_a_rollback_sticks(team, cli, prefect):
     fair, worse, better = (team.train(noise=noise) for noise in (0.1, 0.3, 0.02))
-    assert [team.run(run_id, **GATED).promoted for run_id in (fair, worse, better)] == [
+    assert [team.run_flow(run_id, **GATED).promoted for run_id in (fair, worse, better)] == [
         True,
         False,
         True,
@@ -52,7 +52,7 @@ def test_only_a_winner_gets_the_alias_and_a_rollback_sticks(team, cli, prefect):
 
     assert (cli("rollback", team.name).status, team.holder()) == (0, 1)
     changed = GATED | {"promote": {"min_gain": 1e-9}}
-    assert "rolled back" in team.run(better, **changed).reason
+    assert "rolled back" in team.run_flow(better, **changed).reason
     assert team.holder() == 1
     assert "no recorded predecessor" in cli("rollback", team.name).err
     assert json.loads(cli("promote", team.recipe(better, **GATED), "--version", 3, "--json").out)[
@@ -190,7 +190,7 @@ def test_approval_pauses_the_run_for_a_person(team, prefect):
     paused = filters.FlowRunFilter(state={"type": {"any_": ["PAUSED"]}})
     with ThreadPoolExecutor() as pool:
         sections = GATED | {"promote": {"approval": True}}
-        running = pool.submit(copy_context().run, team.run, team.train(), **sections)
+        running = pool.submit(copy_context().run, team.run_flow, team.train(), **sections)
         waiting = wait_for(
             lambda: running.done() or prefect.read_flow_runs(flow_run_filter=paused), "a pause"
         )

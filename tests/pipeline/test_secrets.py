@@ -84,7 +84,7 @@ def test_secrets_in_a_command(team, secret, holding, cli):
 
 def test_an_evaluators_error_does_not_repeat_a_secret(team, secret, holding):
     with pytest.raises(InputError, match=r"no access with \*\*\*") as raised:
-        team.run(team.train(), **with_functions(secret, fail=True))
+        team.run_flow(team.train(), **with_functions(secret, fail=True))
     assert secret not in "".join(traceback.format_exception(raised.value))
     assert (holding(secret), bool(holding("no access with ***"))) == (set(), True)
 

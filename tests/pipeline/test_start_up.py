@@ -37,7 +37,7 @@ def test_plan_imports_neither_torch_nor_prefect(team):
 
 def test_nothing_new_is_found_without_them_too(team):
     run_id = team.train()
-    team.run(run_id, **GATED)
+    team.run_flow(run_id, **GATED)
     outcome, imported = without_a_server("run", team.recipe(run_id, **GATED))
     assert (outcome["version"], outcome["reason"][:11], imported) == (1, "Nothing new", [])
 
@@ -63,7 +63,7 @@ def test_work_that_is_due_is_left_to_the_flow(team, change):
             return outcome_if_idle(session, Recipe.from_yaml(team.recipe(run_id, **GATED)))
 
     run_id = team.train()
-    team.run(run_id, **GATED)
-    assert idle() == team.run(run_id, **GATED)
+    team.run_flow(run_id, **GATED)
+    assert idle() == team.run_flow(run_id, **GATED)
     change(team, run_id)
     assert idle() is None

@@ -62,7 +62,7 @@ def test_the_flow_reads_only_the_weights_from_s3(team, access):
         "name": team.name,
         "experiment": "direct results" if access == "direct" else "avgtasks",
     }
-    outcomes = [team.run(run_id, register=register, **GATED) for _ in range(2)]
+    outcomes = [team.run_flow(run_id, register=register, **GATED) for _ in range(2)]
     assert [(o.version, o.created, o.promoted) for o in outcomes] == [
         (1, True, True),
         (1, False, False),
@@ -72,7 +72,7 @@ def test_the_flow_reads_only_the_weights_from_s3(team, access):
     team.assert_is_mean(1, run_id)
 
     team.log_epoch(run_id, 1, noisy(0.1, seed=9), optimizer=optimizer)
-    assert team.run(run_id, register=register, **GATED).version == 2
+    assert team.run_flow(run_id, register=register, **GATED).version == 2
     team.assert_is_mean(2, run_id)
 
 

@@ -118,6 +118,16 @@ class Team:
         return path
 
     def run(self, source, force=False, **sections):
+        """The flow's stages without Prefect, which is faster."""
+        from avgtasks.pipeline import driver
+        from avgtasks.pipeline.session import Session
+        from avgtasks.tracking.address import Address
+
+        recipe = Recipe.from_yaml(self.recipe(source, **sections))
+        with Session(Address.of_process()) as session:
+            return driver.run(driver.Stages(session, recipe, force=force))
+
+    def run_flow(self, source, force=False, **sections):
         from avgtasks.flows import average_checkpoints
 
         return average_checkpoints(Recipe.from_yaml(self.recipe(source, **sections)), force=force)
