@@ -11,7 +11,6 @@ from avgtasks.orchestration.sessions import flow_session
 from avgtasks.pipeline import driver
 from avgtasks.pipeline.driver import Built, Result, Stages
 from avgtasks.pipeline.session import Session
-from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
 from avgtasks.records import (
     Evaluation,
@@ -125,14 +124,12 @@ class _TaskStages(Stages):
     def validate(self, selection: Selection) -> Selection:
         return tasks.validate(self.recipe, selection)
 
-    def fetch(self, selection: Selection, *, wait: bool = False) -> Selection:
+    def fetch(self, selection: Selection) -> Selection:
         if self._dask:  # a cluster's workers fetch their own shards
             return selection
-        return tasks.fetch(self.recipe, selection, wait=wait)
+        return tasks.fetch(self.recipe, selection, wait=False)
 
-    def average(
-        self, selection: Selection, cluster: Dispatcher | None = None
-    ) -> ScratchAverage | RegisteredAverage:
+    def average(self, selection: Selection) -> ScratchAverage | RegisteredAverage:
         return tasks.average(self.recipe, selection, dask=self._dask, force=self.force)
 
     def evaluate(self, result: ScratchAverage | RegisteredAverage) -> Evaluation:

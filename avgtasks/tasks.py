@@ -10,6 +10,8 @@ They work with `.submit`, `.map` and retries. `average` leaves its result in scr
 tasks from there to `register` run in one process.
 """
 
+from contextlib import nullcontext
+
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
@@ -18,8 +20,11 @@ from avgtasks.orchestration.events import announce, announce_verdict
 from avgtasks.orchestration.labels import links_to_prefect
 from avgtasks.orchestration.locks import model_lock
 from avgtasks.orchestration.sessions import task_session
+from avgtasks.pipeline import average as average_stage
+from avgtasks.pipeline import fetch as fetch_stage
 from avgtasks.pipeline.driver import Result, Stages
 from avgtasks.recipe import Recipe
+from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import (
     Evaluation,
     RegisteredAverage,
@@ -90,7 +95,7 @@ def fetch(recipe: Recipe, selection: Selection, *, wait: bool = True) -> Selecti
         AvgtasksError: A file is damaged or has changed, or its store does not answer.
     """
     with task_session() as session:
-        return Stages(session, recipe).fetch(selection, wait=wait)
+        return fetch_stage.fetch(session, recipe.average.section, selection, wait)
 
 
 @_step
@@ -114,11 +119,9 @@ def average(
         InputError: A weight is not finite, or the recipe's code failed.
     """
     with task_session() as session:
-        stages = Stages(session, recipe, force=force)
-        if dask is None:
-            return stages.average(selection)
-        with dask_cluster(session, stages.average_config, dask) as cluster:
-            return stages.average(selection, cluster)
+        config = AverageConfig.of(recipe)
+        with dask_cluster(session, config, dask) if dask else nullcontext() as cluster:
+            return average_stage.average(session, config, selection, cluster, force)
 
 
 @_step

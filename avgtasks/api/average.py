@@ -14,6 +14,7 @@ from avgtasks.core.workspace import Workspace, first_plan, plan_notices
 from avgtasks.core.write import Target, check_target, output_notices, write
 from avgtasks.discovery.listers import PathLister, StateDictLister
 from avgtasks.engine.devices import gpu_for_arithmetic
+from avgtasks.engine.outputs import is_named_as_file
 from avgtasks.errors import InputError
 from avgtasks.records import Averaged, AveragedInput, Selection, Skipped
 from avgtasks.reports import plots
@@ -177,6 +178,8 @@ def average(
             # Imported late, so that a plain average starts sooner.
             from avgtasks.api.evaluator import metric_of, search_with
 
+            if picture:
+                _make_folder_for(picture)
             # Candidates are written beside the output, whose disk has room for one.
             folder = _make_folder_for(target.path if target else cache_root() / "scratch" / "any")
             found = search_with(
@@ -269,9 +272,7 @@ def _lister(
     source = SourceSettings(paths=tuple(map(os.fspath, items)), step_format=step_format)
     if target is None or target.weights_only or section is not None:
         return PathLister(source)
-    # `out.pt` is a file's name, but `run-0.5` is not.
-    is_named_as_file = any(suffix[1:].isalpha() for suffix in target.path.suffixes)
-    return PathLister(source, whole_folders=not is_named_as_file)
+    return PathLister(source, whole_folders=not is_named_as_file(target.path))
 
 
 def _free_path(output: StrPath, force: bool) -> Path:
@@ -289,7 +290,7 @@ def _picture_path(plot: StrPath, settings: Settings, force: bool) -> Path:
     path = _free_path(plot, force)
     if not settings.uses_evaluator:
         raise InputError("--plot draws the scores of --search or --best. Add one, or remove it.")
-    _make_folder_for(picture_path(plot))
+    picture_path(plot)  # raises for a suffix that names no kind of picture
     if os.path.lexists(path) and not (is_empty_file(path) or is_our_picture(path)):
         raise not_ours(path)
     return path

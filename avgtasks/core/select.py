@@ -89,8 +89,10 @@ def _with_weights(
     chosen_as_typed = [listed for listed in typed if listed in chosen]
 
     def oldest_first(weighting: Weighting) -> Weighting:
+        if isinstance(weighting, str):
+            return weighting
         order = typed if len(weighting) == len(typed) else chosen_as_typed
-        if isinstance(weighting, str) or len(weighting) != len(order):
+        if len(weighting) != len(order):
             return weighting  # with the wrong count, whatever uses them names both counts
         weight_of = dict(zip(order, weighting, strict=True))
         return tuple(weight_of[listed] for listed in members)

@@ -89,6 +89,6 @@ def first_plan(workspace: Workspace, selection: Selection, settings: Settings) -
 def plan_notices(plan: Plan, settings: Settings) -> list[str]:
     """Return what a user should know of a plan's inputs. This reads a small sample of them."""
     notices = [*plan.notices, *review(plan)]
-    if not settings.uses_evaluator:  # a search may yet find a use for the base
+    if not settings.uses_evaluator:  # the merge is not final until the evaluator has chosen
         notices += idle_base(plan)
     return notices

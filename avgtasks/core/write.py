@@ -42,13 +42,14 @@ def write(plan: Plan, target: Target | None) -> dict[str, Any] | None:
 def check_target(target: Target, plan: Plan, selection: Selection, found: Sequence[Listed]) -> None:
     """Raise if writing would change a user's own file, or a checkpoint that was found."""
     kind = target.kind_for(plan)
-    if target.path.exists() and not all(each.is_average for each in plan.checkpoints):
-        # Beside trained checkpoints, discovery leaves out an earlier average. Among averages it
-        # is an input like the others.
-        used = {ref.uri for ref in selection.checkpoints}
-        found = [each for each in found if each.uri in used or not _is_result_at(target.path, each)]
-    bases = [selection.base.uri] if selection.base else []
-    check_spares_inputs(target.path, [*(listed.uri for listed in found), *bases])
+    # Beside trained checkpoints, discovery leaves out an earlier result, which may be replaced.
+    # Among averages it is an input like the others.
+    has_trained_inputs = not all(each.is_average for each in plan.checkpoints)
+    replaceable = set()
+    if has_trained_inputs and target.path.exists():
+        replaceable = {listed.uri for listed in found if _is_result_at(target.path, listed)}
+    protected = [listed.uri for listed in found if listed.uri not in replaceable]
+    check_spares_inputs(target.path, [*protected, *(ref.uri for ref in selection.with_base)])
     check_replaceable(target.path, kind)
 
 

@@ -195,7 +195,7 @@ def _check_order(
     if unclear:
         choice.evidence += [f"{problem} The choice does not depend on it." for problem in unclear]
         return
-    ordered = [listed for listed in in_range if listed.place] or in_range
+    ordered = [listed for listed in in_range if listed.sort_key] or in_range
     if not request.settings.needs_order:  # then no other header is worth a request
         used = set(chosen)
         ordered = [listed for listed in ordered if listed in used]

@@ -297,17 +297,17 @@ class FileScreen:
             if is_running:
                 return f"it may still be uploading: {error}"
         # A named file is spared only if a shell's glob may have named it along with the others.
-        is_file_without_step = listed.node is not None and not listed.place
+        is_file_without_step = listed.node is not None and not listed.sort_key
         can_be_spared = is_file_without_step and len(self._listed) >= _MIN_FILES_TO_SPARE_ONE
         if listed.named and not can_be_spared:
             return None
         if isinstance(error, NoWeightsError):
-            if listed.named or listed.place:
+            if listed.named or listed.sort_key:
                 self.notices.append(f"Left out, holding no model weights: {ref.uri}.")
             return NO_WEIGHTS
         # If it was named, the others must be a numbered series.
-        others = [each for each in self._listed.values() if each.place or not listed.named]
-        if not listed.place and len(others) > 1 and listed.is_other_data():
+        others = [each for each in self._listed.values() if each.sort_key or not listed.named]
+        if not listed.sort_key and len(others) > 1 and listed.is_other_data():
             self.notices.append(f"Left out: {error}")
             return NOT_A_CHECKPOINT
         return None

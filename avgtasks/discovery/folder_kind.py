@@ -131,18 +131,23 @@ class FolderClassifier:
             return True
         if sign is _SeriesSign.NUMBERS:
             return self._numbers_are_sizes(node, name, contents_repeat)
+        # `epoch_3/` beside `epoch_4/`
         if name_repeats and name.last(*COUNTS_TRAINING):
             return True
+        # `best.pt` and `last.pt`
         if sign is _SeriesSign.WHOLE_MODELS:
             return False
         if sign is _SeriesSign.INDICES:
-            return self._indices_number_parts(node, name, name_repeats)
+            return self._indexed_files_are_parts(node, name, name_repeats)
+        # `layer_01.pt` and `layer_02.pt`
         if all(parse(child).last(Label.PART) for child in child_names):
             return True
+        # `500/` and `1000/`, or `a/` and `b/`, each with `encoder.pt` and `decoder.pt`
         name_may_have_step = any(number.label not in COUNTS_RUNS for number in name.numbers)
         holds_weight_files = any(child.folder is None for child in node.children)
         if contents_repeat and (name_may_have_step or holds_weight_files):
             return True
+        # `500/` alone, where `encoder.pt` and `decoder.pt` differ in their shapes
         if (contents_repeat or name.numbers) and _are_different_networks(node.children):
             return True
         if name.is_only_a_step:
@@ -160,7 +165,7 @@ class FolderClassifier:
             self._note_ambiguity(node, family)
         return False
 
-    def _indices_number_parts(self, node: Node, name: Name, name_repeats: bool) -> bool:
+    def _indexed_files_are_parts(self, node: Node, name: Name, name_repeats: bool) -> bool:
         """Whether the likes of `model_1` and `model_2` in a folder are parts, and not epochs."""
         if name.is_only_a_step:
             return True
@@ -169,17 +174,17 @@ class FolderClassifier:
             return False
         if _are_different_networks(family[-2:]):
             return True
-        name_may_have_step = any(n.label not in (*COUNTS_RUNS, Label.SCORE) for n in name.numbers)
+        has_step_like_number = any(n.label not in (*COUNTS_RUNS, Label.SCORE) for n in name.numbers)
         is_called_checkpoint = bool(name.last(Label.CHECKPOINT)) or "ckpt" in name.words
         # A series has no member without a number, so `model` and `model_1` are two models.
         first_has_no_number = not parse(family[0].name).numbers
-        if is_called_checkpoint and name_may_have_step and first_has_no_number:
+        if is_called_checkpoint and has_step_like_number and first_has_no_number:
             return True
         # Nor do the members of a series have names like `qf1` and `expert_0`.
         are_named_as_parts = not set(parse(family[-1].name).words) <= _GENERIC_WORDS
         if is_called_checkpoint and name_repeats and are_named_as_parts:
             return True
-        if name_may_have_step and (name_repeats or is_called_checkpoint):
+        if has_step_like_number and (name_repeats or is_called_checkpoint):
             self._note_ambiguity(node, family)
         return False
 
@@ -236,7 +241,7 @@ def _sign_in(children: Sequence[Node], folder_name: Name) -> _SeriesSign:
 
 
 def _numbered_families(children: Sequence[Node]) -> Iterator[list[Node]]:
-    """Yield each sorted group of entries that differ only in numbers, but for labelled parts."""
+    """Yield each sorted group of entries that differ only in numbers. `rank_0` is in none."""
     families = defaultdict(list)
     for child in children:
         name = parse(child.name)
@@ -279,7 +284,8 @@ def _differ(one: _Tensors, other: _Tensors) -> bool:
     """Whether two sets of tensors are different networks.
 
     A checkpoint may gain a head or an EMA copy, which can also rename its other weights. So two
-    that have most of their shapes in common differ only if they are of one size and share nothing.
+    that have most of their shapes in common differ only if they have equally many tensors, and no
+    name with the same shape.
     """
     if one == other:
         return False

@@ -104,10 +104,7 @@ class PathLister:
         result = Listing.for_recipe(request, source) if self.of_recipe else Listing(request=request)
         each_folder_apart = source.resumed or bool(rules.per_run)
         whole = self.unordered(checkpoints, bool(request.base) and not each_folder_apart)
-        result.series = [whole]
-        if each_folder_apart and whole.listed:
-            whole.listed, *others = by_folder(whole.listed).values()
-            result.series += [Series(listed=listed) for listed in others]
+        result.series = _split_by_folder(whole) if each_folder_apart else [whole]
         for series in result.series:
             self._put_in_order(series, checkpoints, result)
         self.found = result.typed
@@ -120,9 +117,10 @@ class PathLister:
         if source.resumed and segments:
             result.series = [resuming.join(result.series, segments)]
         for series in result.series:
-            trainings = trainings_by_name(series, each_folder_apart or bool(source.step_format))
             if source.resumed:
-                trainings = dict.fromkeys(series.listed, segments[0].name) if segments else {}
+                trainings = dict.fromkeys(series.listed, segments[0].name)
+            else:
+                trainings = trainings_by_name(series, bool(rules.per_run or source.step_format))
             is_mixed = len(segments) > 1 or len(by_folder(series.listed)) > 1
             result.refs |= _refs_of(series.listed, trainings, by_path=is_mixed)
         if self.of_recipe:
@@ -165,6 +163,12 @@ class PathLister:
         resolve_ambiguities(
             series, request if self.of_recipe else _without_redundant_last(series, request)
         )
+
+
+def _split_by_folder(whole: Series) -> list[Series]:
+    """Return a series for each folder. The first keeps the notices and what was skipped."""
+    first, *others = list(by_folder(whole.listed).values()) or [[]]
+    return [replace(whole, listed=first), *(Series(listed=listed) for listed in others)]
 
 
 def _weight_order_notices(

@@ -72,11 +72,11 @@ def _place_by_names(
         if position:
             positions[listed] = position
             if position.unit == order.unit:
-                listed.step, listed.place = position.step, position.key
+                listed.step, listed.sort_key = position.step, position.key
                 listed.step_span = position.span
     series.ordered_by = _ORDERED_BY[order.unit.label] if order.unit else None
     if order.problem:
-        examples = listing((listed.uri for listed in members if listed.place), MOST_EXAMPLES)
+        examples = listing((listed.uri for listed in members if listed.sort_key), MOST_EXAMPLES)
         formats = formats_to_offer(format_for(spans, all_paths) for spans in order.candidates)
         problem = f"The order of {examples} is unclear: {order.problem}."
         series.ambiguities.append(Ambiguity(AmbiguityKind.STEPS, problem, formats))
@@ -153,7 +153,7 @@ def skip_earlier_saves(series: Series) -> None:
     """Leave out `epoch=3.ckpt` if a resumed run has saved `epoch=3-v1.ckpt` in its place."""
 
     def step_and_name(listed: Listed) -> object:
-        return listed.place, SAVED_AGAIN.sub("", listed.path)
+        return listed.sort_key, SAVED_AGAIN.sub("", listed.path)
 
     def version(listed: Listed) -> int:
         return max(map(int, SAVED_AGAIN.findall(listed.path)), default=0)
@@ -183,7 +183,7 @@ def place_beside_the_numbered(series: Series) -> None:
         if all(end.counters().get(counter, -1) == end.step for end in (placed[0], placed[-1])):
             for listed in unplaced:
                 listed.set_step(_counters(listed).get(counter))
-            if any(listed.place for listed in unplaced):
+            if any(listed.sort_key for listed in unplaced):
                 break
     series.listed = unplaced + placed  # of two copies the later is kept, so the numbered one
     series.sort()
@@ -250,7 +250,7 @@ def _check_headers(sample: Sequence[Listed]) -> OrderCheck:
     with_counters = [(listed, counters) for listed in sample if (counters := _counters(listed))]
     agreeing: list[str] = []
     for (older, before), (newer, after) in itertools.pairwise(with_counters):
-        if older.place and older.place == newer.place:
+        if older.sort_key and older.sort_key == newer.sort_key:
             continue
         shared = [counter for counter in _MOST_RELIABLE_FIRST if counter in before.keys() & after]
         deciding = next((counter for counter in shared if before[counter] != after[counter]), None)

@@ -56,7 +56,7 @@ def add_checkpoints_at(
     found = find_checkpoints(roots.nodes, step_format, final_models=final_models)
     found = filter_by_pattern(found, normalised_pattern(pattern))
     _take_folders_like_the_rest(found)
-    series.take_over(found)
+    series.add_findings(found)
     if not of_recipe:
         _check_arguments(places, roots, found, series, step_format)
     _add_found(series, roots, found, checkpoints, _own_folders(found) if whole_folders else {})

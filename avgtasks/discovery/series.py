@@ -1,4 +1,4 @@
-"""The checkpoints of one training, with what is known of their order."""
+"""Checkpoints that were found together, with what is known of their order."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -31,8 +31,8 @@ class Listed:
     named: bool = False
     # Its position among the inputs as they are typed. Those found in one folder share one.
     typed_at: int = 0
-    # Its sort key, such as (step,) or (epoch, batch). None if its position is unknown.
-    place: tuple[float, ...] | None = None
+    # Such as (step,) or (epoch, batch). None if its position is unknown.
+    sort_key: tuple[float, ...] | None = None
     # Where its path has that number.
     step_span: StepSpan | None = None
     # Why it seems to be no member of the series, where more is known than that it has no step.
@@ -62,7 +62,7 @@ class Listed:
         return self._checkpoint
 
     def header(self) -> Checkpoint | None:
-        """Return the opened checkpoint, or None if it has a fault. That is raised if chosen."""
+        """Return the opened checkpoint, or None for a fault, which matters only if it is chosen."""
         try:
             return self.open()
         except (InputError, ChangedError):
@@ -100,7 +100,7 @@ class Listed:
         return item.file(files[0]).saved_at if files else None
 
     def set_step(self, step: int | None) -> None:
-        self.step, self.place = step, None if step is None else (step,)
+        self.step, self.sort_key = step, None if step is None else (step,)
 
     def label(self) -> str:
         """Return a short name for reports: the last part of the path that has a number."""
@@ -125,7 +125,7 @@ class Series:
     # Whether the user gave it, as with `step_format`, so headers and save times cannot overrule it.
     order_is_fixed: bool = False
 
-    def take_over(self, findings: FoundCheckpoints) -> None:
+    def add_findings(self, findings: FoundCheckpoints) -> None:
         """Add what a search of folders has left out, and what it found ambiguous."""
         self.skipped += findings.skipped
         self.other_files += findings.other_files
@@ -139,17 +139,17 @@ class Series:
         self.listed = [listed for listed in self.listed if listed not in gone]
 
     def sort(self) -> None:
-        """Sort the checkpoints that have a `place`. The others stay where they are."""
-        placed = iter(sorted(self.placed(), key=lambda listed: listed.place or ()))
-        self.listed = [next(placed) if listed.place else listed for listed in self.listed]
+        """Sort the checkpoints that have a `sort_key`. The others stay where they are."""
+        placed = iter(sorted(self.placed(), key=lambda listed: listed.sort_key or ()))
+        self.listed = [next(placed) if listed.sort_key else listed for listed in self.listed]
 
     def placed(self) -> list[Listed]:
         """Return the checkpoints whose position in the order is known."""
-        return [listed for listed in self.listed if listed.place]
+        return [listed for listed in self.listed if listed.sort_key]
 
     def unplaced(self) -> list[Listed]:
         """Return the checkpoints whose position in the order is unknown."""
-        return [listed for listed in self.listed if not listed.place]
+        return [listed for listed in self.listed if not listed.sort_key]
 
     def newest_lacks_files(self) -> bool:
         """Whether the newest folder lacks files that the one before it has."""

@@ -35,7 +35,7 @@ class StepSpan(NamedTuple):
 
 
 class StepFormat:
-    """A pattern for the last names of a path, or for all of it if it starts with `./` or `/`."""
+    """A pattern for the end of a path, or for all of it if it starts with `./` or `/`."""
 
     def __init__(self, text: str) -> None:
         self.text = check_step_format(text)
@@ -71,7 +71,7 @@ def steps_at(spans: Sequence[StepSpan]) -> list[int]:
 def format_for(wanted: Sequence[StepSpan], paths: Sequence[str]) -> str | None:
     """Return the shortest format that finds these spans, and none of the other paths.
 
-    If each one matches another path too, return the strictest.
+    If every format also matches an unwanted path, return the strictest.
     """
     wanted_paths = {span.path for span in wanted}
     strictest = None

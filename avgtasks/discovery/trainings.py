@@ -1,8 +1,8 @@
-"""Which checkpoints come from one training. This is the only place that decides it from files.
+"""Deciding from their files which checkpoints come from one training.
 
 The answer is each `Ref.training`. A search tries windows only within one training, and LoRA's
 factors are averaged only within one. Checkpoints in a run's artifacts are that run's, and
-otherwise there are two steps:
+`source.resumed` makes one training of all. Otherwise there are two steps:
 
 1. `trainings_by_name`: a lister takes `epoch_3` and `epoch_4` in one folder for one training's.
 2. `with_shared_training`: if the names of the chosen leave it open, their files may still show it.
@@ -13,8 +13,9 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from avgtasks.discovery.names import BEST_OR_LAST, parse
+from avgtasks.discovery.names import BEST_OR_LAST, LABELS, parse
 from avgtasks.discovery.series import Listed, Series
+from avgtasks.discovery.step_inference import COUNTS_RUNS
 from avgtasks.engine.lora.adapter import Adapter, counterparts, share_a_start
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint, parsing
@@ -23,28 +24,28 @@ from avgtasks.records import Ref, from_one_training
 from avgtasks.settings.job import Settings
 
 _SAVE = re.compile(r"(checkpoint|ckpt|step|epoch|iter(ation)?)\D?\d+", re.I)
-_ALIAS_WORDS = BEST_OR_LAST | {"model", "checkpoint", "ckpt"}
+_BEST_OR_LAST_WORDS = BEST_OR_LAST | {"model", "checkpoint", "ckpt"}
 # A number after one of these counts trainings, not steps.
-_RUN_WORDS = set("run seed version v fold trial exp experiment job sweep lr".split())
+_RUN_WORDS = {word for word, label in LABELS.items() if label in COUNTS_RUNS} | {"v", "sweep"}
 
 
 def trainings_by_name(series: Series, each_folder_is_one: bool) -> dict[Listed, str]:
-    """Return the folder of each checkpoint whose name shows a save, unlike `seed_2.pt`.
+    """Return the folder of each checkpoint whose name has a step or an epoch.
 
     `each_folder_is_one` means that the user calls each folder one training, as `step_format` does.
     """
     trainings: dict[Listed, str] = {}
     for folder, members in by_folder(series.listed).items():
         names = {each: each.uri.removeprefix(f"{folder}/").partition("/")[0] for each in members}
-        aliases = [listed for listed in members if _is_alias(names[listed])]
-        saves = [each for each in members if _is_save(names[each]) and each not in aliases]
+        best_or_last = [listed for listed in members if _is_best_or_last(names[listed])]
+        saves = [each for each in members if _is_save(names[each]) and each not in best_or_last]
         # `a_epoch_1` and `b_epoch_2` are two trainings' saves, as are `epoch_1_a` and `epoch_1_b`.
         start_alike = len({_SAVE.split(names[listed])[0] for listed in saves}) == 1
-        differ_in_step = len({listed.place for listed in saves}) == len(saves)
+        differ_in_step = len({listed.sort_key for listed in saves}) == len(saves)
         if each_folder_is_one:
             trainings |= dict.fromkeys(members, folder)
         elif start_alike and differ_in_step:
-            trainings |= dict.fromkeys(saves + aliases, folder)
+            trainings |= dict.fromkeys(saves + best_or_last, folder)
     return trainings
 
 
@@ -76,7 +77,7 @@ def _adapters(checkpoints: Sequence[Checkpoint], settings: Settings) -> list[lis
 
 
 def _adapters_show_one_training(adapters: Sequence[Adapter]) -> bool:
-    """Whether kohya gave single files one session, or they are a numbered series from one start."""
+    """Whether the files share kohya's session id, or differ only in step and started alike."""
     if all(adapter.is_peft_lora for adapter in adapters):
         return False  # PEFT starts every adapter from the trainer's seed, so values tell nothing
     sessions = {adapter.part.metadata.get("ss_session_id") for adapter in adapters}
@@ -118,8 +119,10 @@ def _is_save(name: str) -> bool:
     return bool(_SAVE.search(filenames.stem(name)))
 
 
-def _is_alias(name: str) -> bool:
+def _is_best_or_last(name: str) -> bool:
     """Whether a name is like `last.ckpt` or `best_epoch_3.pt`."""
     parsed = parse(_SAVE.sub("", filenames.stem(name)))
     own_words = set(parsed.words)
-    return bool(own_words & BEST_OR_LAST) and own_words <= _ALIAS_WORDS and not parsed.numbers
+    return (
+        bool(own_words & BEST_OR_LAST) and own_words <= _BEST_OR_LAST_WORDS and not parsed.numbers
+    )

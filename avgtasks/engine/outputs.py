@@ -55,11 +55,16 @@ def kind_of(output: Path, newest: Checkpoint, weights_only: bool) -> Kind:
         return "safetensors"
     could_be_folder = bool(newest.parts or newest.shards)
     if len(newest.parts) == 1 and not newest.shards:  # one file has room for all of its weights
-        is_named_as_file = any(suffix[1:].isalpha() for suffix in output.suffixes)
-        could_be_folder = _can_keep_format(newest) and not (weights_only or is_named_as_file)
+        wants_file = weights_only or is_named_as_file(output)
+        could_be_folder = _can_keep_format(newest) and not wants_file
     if could_be_folder and not filenames.has_weight_suffix(output.name):
         return "folder"
     return "torch" if newest.pickled and not weights_only else "bare torch"
+
+
+def is_named_as_file(output: Path) -> bool:
+    """Whether an output's name has a suffix, as `out.pt` does and `run-0.5` does not."""
+    return any(suffix[1:].isalpha() for suffix in output.suffixes)
 
 
 def notices(plan: Plan, kind: Kind) -> list[str]:

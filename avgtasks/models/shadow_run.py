@@ -24,7 +24,7 @@ from avgtasks.models.output_diff import (
     run_call,
     sample_output,
 )
-from avgtasks.models.running import reseeded, same_random_numbers
+from avgtasks.models.running import reseeded, restoring_rng_state
 from avgtasks.models.torch_private import has_forward_hooks
 
 # How many calls are compared whatever their shapes, and how many are kept to compare afterwards.
@@ -145,7 +145,7 @@ class ShadowRun(ForwardInterceptor):
 
     def _run_both(self, forward: Any, call: Call) -> Any:
         self._shape_keys.add(call.shape_key())
-        with same_random_numbers(self._device):
+        with restoring_rng_state(self._device):
             stored_output = run_call(self._stored, call, None)
         output = call.on(forward)  # a call that is simply wrong fails here
         if not isinstance(stored_output, FailedCall):

@@ -11,7 +11,6 @@ from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.pipeline import average, fetch, promote, register
 from avgtasks.pipeline.discover import discover, validate
 from avgtasks.pipeline.session import Session
-from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import AverageConfig, GateConfig
 from avgtasks.records import (
@@ -58,13 +57,11 @@ class Stages:
         check_can_register(self.session.connection)
         return validate(self.session, self.average_config, selection)
 
-    def fetch(self, selection: Selection, *, wait: bool = False) -> Selection:
-        return fetch.fetch(self.session, self.recipe.average.section, selection, wait)
+    def fetch(self, selection: Selection) -> Selection:
+        return fetch.fetch(self.session, self.recipe.average.section, selection, wait=False)
 
-    def average(
-        self, selection: Selection, cluster: Dispatcher | None = None
-    ) -> ScratchAverage | RegisteredAverage:
-        return average.average(self.session, self.average_config, selection, cluster, self.force)
+    def average(self, selection: Selection) -> ScratchAverage | RegisteredAverage:
+        return average.average(self.session, self.average_config, selection, force=self.force)
 
     def evaluate(self, result: ScratchAverage | RegisteredAverage) -> Evaluation:
         from avgtasks.pipeline.evaluate import evaluate  # late: an idle run needs no torch

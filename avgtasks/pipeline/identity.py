@@ -66,7 +66,11 @@ def cache_key_of_result(average: Average, model_code: str | None) -> str:
 
 
 def build_id(key: str, model_code: str | None, weights: str, flavor: str, newest: int) -> str:
-    """Return an id for an export that differs from its key's versions up to number `newest`."""
+    """Return the id of a new export.
+
+    `newest` is the number of the newest version with this key. An export that was found to differ
+    from that version thereby gets another id, even if all else is the same.
+    """
     return _hash(key, model_code, weights, flavor, newest)[:40]
 
 

@@ -63,6 +63,7 @@ def test_equal_updates_do_not_cancel():
         ("style-00000{}.safetensors", True),
         ("checkpoint-{}00/pytorch_lora_weights.safetensors", True),
         ("seed_{}.safetensors", False),
+        ("lora_split_{}.safetensors", False),
     ],
 )
 def test_one_runs_files_keep_their_rank(name, is_one_run):

@@ -99,7 +99,7 @@ def find_series(
     series = RunSeries(run=run, tracker=tracker)
     root = tracker.folder(run.artifact_uri, f"runs:/{run.id}")
     findings = find_matching(root, pattern, by_format)
-    series.take_over(findings)
+    series.add_findings(findings)
     files = [
         Listed(
             node.uri, node.path, functools.partial(opened.open, node.uri, node.locate), node=node

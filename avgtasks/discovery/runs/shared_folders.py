@@ -88,9 +88,13 @@ def _skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
     """Leave out old files that the run has yet to overwrite, and mention any other odd times."""
     first, last = series.all_runs[0], series.run
     timed = [listed for listed in series.listed if listed in times]
-    own = [listed.place for listed in timed if listed.place and is_during(times[listed], last)]
+    own = [
+        listed.sort_key for listed in timed if listed.sort_key and is_during(times[listed], last)
+    ]
     old = [listed for listed in timed if precedes(times[listed], first)]
-    leftovers = [listed for listed in old if own and listed.place and listed.place >= min(own)]
+    leftovers = [
+        listed for listed in old if own and listed.sort_key and listed.sort_key >= min(own)
+    ]
     if leftovers:
         series.skip(leftovers, "it is from before the run, which has since saved an earlier step")
         series.notices.append(
