@@ -49,7 +49,7 @@ def select(workspace: Workspace, lister: Lister, settings: Settings) -> Selectio
         runs=runs,
         base=_stamped(Ref(base.name, label="the base"), base) if base else None,
     )
-    selection = _with_weights(selection, refs, members, found.typed, settings)
+    selection = _with_weights(selection, refs, members, found, settings)
     return selection.with_notices(
         *found.notices, *choice.notices, *_notices(found, choice, members)
     )
@@ -73,7 +73,7 @@ def _with_weights(
     selection: Selection,
     refs: Sequence[Ref],
     members: Sequence[Listed],
-    typed: Sequence[Listed],
+    found: Listing,
     settings: Settings,
 ) -> Selection:
     """Return the selection with these checkpoints, oldest first, and each one's weight.
@@ -82,7 +82,7 @@ def _with_weights(
     glob's folders by name, and the checkpoints in one folder oldest first. There is one number for
     each checkpoint that was chosen, or for each that was found.
     """
-    chosen = set(members)
+    chosen, typed = set(members), found.typed
     if not typed:  # runs are taken oldest first, unless their files are named one by one
         are_named = all(listed.named for listed in members)
         typed = sorted(members, key=lambda listed: listed.typed_at if are_named else 0)
@@ -91,7 +91,7 @@ def _with_weights(
     def oldest_first(weighting: Weighting) -> Weighting:
         if isinstance(weighting, str):
             return weighting
-        order = typed if len(weighting) == len(typed) else chosen_as_typed
+        order = typed if found.has_a_number_for_each(weighting) else chosen_as_typed
         if len(weighting) != len(order):
             return weighting  # with the wrong count, whatever uses them names both counts
         weight_of = dict(zip(order, weighting, strict=True))
@@ -145,9 +145,9 @@ def _needed(found: Listing, settings: Settings) -> int:
     """Return how many checkpoints the settings take at least."""
     if count := settings.rules.best or settings.rules.last:
         return count
-    counts = {len(each) for each in settings.weightings if isinstance(each, tuple)}
+    numbers = [each for each in settings.weightings if isinstance(each, tuple)]
     # Numbers for all that were found leave it to the other rules how many of those are chosen.
-    if counts := counts - {len(found.typed)}:
+    if counts := [len(each) for each in numbers if not found.has_a_number_for_each(each)]:
         return max(counts)
     if settings.base:
         return METHODS[settings.merge.method].fewest_inputs

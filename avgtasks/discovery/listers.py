@@ -35,8 +35,10 @@ class Listing:
     # One for each run or folder that is chosen from by itself.
     series: list[Series] = field(default_factory=list)
     refs: dict[Listed, Ref] = field(default_factory=dict)
-    # Every checkpoint in the order typed, where a user may give a weight for each of them.
+    # Every checkpoint in the order that numeric weights follow. Empty for runs.
     typed: list[Listed] = field(default_factory=list)
+    # Whether the same paths may offer more checkpoints next time, as a recipe's folders do.
+    may_grow: bool = False
     skipped: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     # The runs that gave these, each with the reason to give if none of its checkpoints is chosen.
@@ -58,6 +60,11 @@ class Listing:
     remedy_for_none: str = "Check the paths."
     remedy_for_one: str = HOW_TO_SAVE_MORE
 
+    def has_a_number_for_each(self, weights: Sequence[float]) -> bool:
+        """Whether numeric weights are for all that was found, and not only for what is chosen."""
+        count_is_fixed = not self.may_grow or all(listed.named for listed in self.typed)
+        return count_is_fixed and len(weights) == len(self.typed)
+
     @classmethod
     def for_recipe(cls, request: SelectionRequest, source: SourceSettings) -> "Listing":
         """Return an empty listing for a recipe, which runs unattended and so is stricter."""
@@ -67,6 +74,7 @@ class Listing:
         keys = {"pattern": source.pattern, "step_format": source.step_format}
         return cls(
             request=replace(request, one_series=True, remedy=remedy),
+            may_grow=True,
             fewest=2,
             hints=[f"Check source.{key} ({value})." for key, value in keys.items() if value],
         )
@@ -120,7 +128,7 @@ class PathLister:
             if source.resumed:
                 trainings = dict.fromkeys(series.listed, segments[0].name)
             else:
-                trainings = trainings_by_name(series, bool(rules.per_run or source.step_format))
+                trainings = trainings_by_name(series, each_folder_is_one=bool(rules.per_run))
             is_mixed = len(segments) > 1 or len(by_folder(series.listed)) > 1
             result.refs |= _refs_of(series.listed, trainings, by_path=is_mixed)
         if self.of_recipe:
@@ -156,7 +164,7 @@ class PathLister:
         if self.of_recipe:
             result.unfinished += unfinished.saves_just_begun(series, checkpoints.open_uri)
             result.unfinished += unfinished.mark_as_watched(series, running=False)
-        typed = sorted(series.listed, key=lambda listed: listed.typed_at)
+        typed = _as_typed(by_name, series.listed)
         result.typed += typed
         if request.settings.has_numbers:
             series.notices += _weight_order_notices(typed, by_name, series.listed)
@@ -169,6 +177,14 @@ def _split_by_folder(whole: Series) -> list[Series]:
     """Return a series for each folder. The first keeps the notices and what was skipped."""
     first, *others = list(by_folder(whole.listed).values()) or [[]]
     return [replace(whole, listed=first), *(Series(listed=listed) for listed in others)]
+
+
+def _as_typed(by_name: Sequence[Listed], by_age: Sequence[Listed]) -> list[Listed]:
+    """Sort by argument, then by the name of the training's folder, and then oldest first."""
+    positions: dict[tuple[int, str], int] = {}
+    for listed in by_name:
+        positions.setdefault((listed.typed_at, folder_of(listed)), len(positions))
+    return sorted(by_age, key=lambda listed: positions[listed.typed_at, folder_of(listed)])
 
 
 def _weight_order_notices(

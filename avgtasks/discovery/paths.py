@@ -20,7 +20,6 @@ from avgtasks.discovery.ordering import put_in_order
 from avgtasks.discovery.roots import Roots, is_on_disk, roots_of
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
-from avgtasks.discovery.trainings import folder_of
 from avgtasks.errors import InputError, listing
 from avgtasks.records import Skipped
 from avgtasks.settings.sources import SourceSettings, filled
@@ -79,7 +78,6 @@ def _add_found(
     on_disk = {node for node in found.checkpoints if is_on_disk(node.uri)}
     real_files = {os.path.realpath(node.uri) for node in on_disk if not os.path.islink(node.uri)}
     added: dict[str, Listed] = {}
-    positions: dict[object, int] = {}
     for node in found.checkpoints:
         if node in on_disk and node not in roots.named and os.path.islink(node.uri):
             real = os.path.realpath(node.uri)
@@ -93,9 +91,8 @@ def _add_found(
             functools.partial(checkpoints.open, whole.uri, whole.locate),
             node=whole,
             named=root in roots.named and root in (node, found.homes.get(node)),
+            typed_at=roots.typed_at[root],
         )
-        typed_as = listed if listed.named else folder_of(listed)
-        listed.typed_at = positions.setdefault(typed_as, len(positions))
         first = added.setdefault(listed.uri, listed)
         # Folders and globs may overlap. A file that is named twice is meant twice.
         if first is listed or (first.named and listed.named):

@@ -25,6 +25,8 @@ class Roots:
     nodes: list[Node] = field(default_factory=list)
     # Those that were given by name, and not by a glob.
     named: set[Node] = field(default_factory=set)
+    # The position of the argument that led to each.
+    typed_at: dict[Node, int] = field(default_factory=dict)
     # The arguments that lead nowhere.
     unmatched: list[str] = field(default_factory=list)
 
@@ -48,7 +50,7 @@ def roots_of(
     if len(usable) > 1:  # with too few left to average, opening the link says what is wrong
         arguments = usable
     roots = Roots()
-    for argument in arguments:
+    for position, argument in enumerate(arguments):
         try:
             items = _open_argument(argument, series, open_uri)
         except MissingError:
@@ -57,6 +59,7 @@ def roots_of(
             items = []
         nodes = [Node.of(item, _path_of(item.name)) for item in items]
         roots.nodes += nodes
+        roots.typed_at |= dict.fromkeys(nodes, position)
         if not nodes:
             roots.unmatched.append(argument)
             continue

@@ -29,7 +29,7 @@ class Listed:
     node: Node | None = None
     # Whether the user gave this very file or folder.
     named: bool = False
-    # Its position among the inputs as they are typed. Those found in one folder share one.
+    # The position of the argument that led to it.
     typed_at: int = 0
     # Such as (step,) or (epoch, batch). None if its position is unknown.
     sort_key: tuple[float, ...] | None = None
@@ -103,8 +103,10 @@ class Listed:
         self.step, self.sort_key = step, None if step is None else (step,)
 
     def label(self) -> str:
-        """Return a short name for reports: the last part of the path that has a number."""
+        """Return a short name for reports: the part of the path with the step, or with a number."""
         parts = [filenames.stem(part) for part in (self.path or self.uri).split("/")]
+        if self.step_span:
+            return parts[-1 - self.step_span.after.rstrip("/").count("/")]
         if numbered := [part for part in parts if parse(part).numbers]:
             return numbered[-1]
         return parts[-1] if self.step is None else f"{parts[-1]} (step {self.step})"

@@ -32,13 +32,18 @@ _RUN_WORDS = {word for word, label in LABELS.items() if label in COUNTS_RUNS} | 
 def trainings_by_name(series: Series, each_folder_is_one: bool) -> dict[Listed, str]:
     """Return the folder of each checkpoint whose name has a step or an epoch.
 
-    `each_folder_is_one` means that the user calls each folder one training, as `step_format` does.
+    `each_folder_is_one` means that the user calls each folder one training, as `per_run` does.
     """
     trainings: dict[Listed, str] = {}
     for folder, members in by_folder(series.listed).items():
         names = {each: each.uri.removeprefix(f"{folder}/").partition("/")[0] for each in members}
         best_or_last = [listed for listed in members if _is_best_or_last(names[listed])]
-        saves = [each for each in members if _is_save(names[each]) and each not in best_or_last]
+        # `sft_epoch1/final` is the end of one training, and no save of a longer one.
+        saves = [
+            each
+            for each in members
+            if _is_save(names[each]) and not _is_best_or_last(each.uri.rpartition("/")[2])
+        ]
         # `a_epoch_1` and `b_epoch_2` are two trainings' saves, as are `epoch_1_a` and `epoch_1_b`.
         start_alike = len({_SAVE.split(names[listed])[0] for listed in saves}) == 1
         differ_in_step = len({listed.sort_key for listed in saves}) == len(saves)
@@ -99,7 +104,12 @@ def _differ_only_in_step(paths: Sequence[str]) -> bool:
 
 def folder_of(listed: Listed) -> str:
     """Return the folder that holds a checkpoint and the other saves of its training."""
-    folder, _, name = listed.uri.rstrip("/").rpartition("/")
+    uri = listed.uri.rstrip("/")
+    if listed.step_span and listed.node:  # known once the series is ordered
+        levels_below_step = listed.node.path.rstrip("/").count("/", listed.step_span.end)
+        if levels_below_step:  # as in `500/model.pt`
+            return "/".join(uri.split("/")[: -levels_below_step - 1])
+    folder, _, name = uri.rpartition("/")
     above, _, own = folder.rpartition("/")
     # As in `epoch_3/model.pt`, or Lightning's `epoch=3/epoch=3.ckpt`.
     is_inside_a_save = _SAVE.search(own) and (own == filenames.stem(name) or not _is_save(name))
@@ -123,6 +133,5 @@ def _is_best_or_last(name: str) -> bool:
     """Whether a name is like `last.ckpt` or `best_epoch_3.pt`."""
     parsed = parse(_SAVE.sub("", filenames.stem(name)))
     own_words = set(parsed.words)
-    return (
-        bool(own_words & BEST_OR_LAST) and own_words <= _BEST_OR_LAST_WORDS and not parsed.numbers
-    )
+    says_nothing_else = own_words <= _BEST_OR_LAST_WORDS and not parsed.numbers
+    return bool(own_words & BEST_OR_LAST) and says_nothing_else

@@ -232,6 +232,22 @@ def test_copies_beside_a_series_are_no_second_series():
     assert Path(taken(last=1)[0]).name in ("epoch_4.pt", "best_model_epoch_4.pt")
 
 
+@pytest.mark.parametrize(
+    ("names", "inputs", "weights"),
+    [
+        ("epoch=8-a epoch=10-b", ["run/epoch=10-*", "run/epoch=8-*"], [0.75, 0.25]),
+        ("epoch_9/model epoch_11/model", ["run/epoch_11/*", "run/epoch_9/*"], [0.75, 0.25]),
+        ("500M/model 1B/model", ["run"], [0.25, 0.75]),
+    ],
+)
+def test_numbers_follow_the_arguments_and_then_one_trainings_steps(names, inputs, weights):
+    paths = save_in_order(names)
+    result = planned(inputs, weights=[1, 3])
+    assert {used.path: used.weight for used in result.inputs} == dict(
+        zip(paths, weights, strict=True)
+    )
+
+
 def test_numbers_as_weights_follow_the_names_and_say_where_that_is_not_by_age():
     save_in_order("b/epoch_3 a/epoch_9")
     result = planned("run/*/*.pt", weights=[1, 3])

@@ -207,6 +207,27 @@ def test_mistakes_show_before_anything_is_scored(options, problem):
     assert calls() == []
 
 
+def test_a_dry_run_makes_no_folder_for_the_picture():
+    search(plot="pictures/search.png", dry_run=True)
+    assert not Path("pictures").exists()
+
+
+@pytest.mark.parametrize("layout", ["{}/model.pt", "global_step{}/mp_rank_00_model_states.pt"])
+def test_a_series_of_folders_gets_windows_and_its_steps_as_names(layout):
+    for step in (100, 200, 300):
+        (path := Path("nested", layout.format(step))).parent.mkdir(parents=True)
+        torch.save({"weight": torch.tensor([float(step)])}, path)
+    result = avgtasks.average(
+        "nested",
+        None,
+        search="auto",
+        metric="loss",
+        evaluate=lambda path: abs(avgtasks.load_weights(path)["weight"].item() - 250),
+    )
+    names = {candidate.name for candidate in result.candidates}
+    assert {"last 2", layout.format(300).split("/")[0]} <= names
+
+
 def test_a_checkpoint_with_nan_is_left_out():
     save_point(6, float("nan"))
     assert "epoch_6 is left out" in search().notices[0]

@@ -53,7 +53,7 @@ JOBS = {
         {"steps": "2:4", "weights": "sqrt"},
     ),
     "numbers as typed": (files(*EPOCHS), EPOCHS[::-2], {"weights": "1,3,7", "integers": "floor"}),
-    "numbers for all found": (files(*EPOCHS), ["run"], {"weights": "1,2,3,4,5", "last": 2}),
+    "numbers for all found": (files(*EPOCHS), EPOCHS, {"weights": "1,2,3,4,5", "last": 2}),
     "numbers in one folder": (files(*BY_SCORE), ["run/*.pt"], {"weights": "1,3,7"}),
     "numbers across folders": (
         files("b/epoch_3.pt", "a/epoch_9.pt"),
@@ -141,3 +141,27 @@ def test_only_one_trainings_adapters_keep_their_rank(job, rank):
     write_tree(".", tree)
     result = avgtasks.average(inputs, None).state_dict
     assert len(result["base_model.model.fc.lora_A.weight"]) == rank
+
+
+def test_a_recipes_numbers_are_not_for_whatever_its_folder_holds_today(sqlite_uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", sqlite_uri)
+    write_tree(".", files(*EPOCHS))
+    recipe = Recipe(**sections(["run"], {"weights": "1,2,3,4,5", "steps": "4:"}))
+    with pytest.raises(avgtasks.InputError, match="5 checkpoints are needed, and 2 can be used"):
+        tasks.discover.fn(recipe)
+
+
+@pytest.mark.parametrize(
+    ("folders", "inputs", "step_format", "rank"),
+    [
+        (["run/checkpoint-1", "run/checkpoint-2"], "run", "checkpoint-{step}", 2),
+        (["run/epoch_1/policy", "run/epoch_2/policy"], "run/*/policy", None, 2),
+        (["run/seed1-step500", "run/seed2-step500"], "run", "seed{seed}-step{step}", 4),
+        (["run/math-checkpoint-5", "run/code-checkpoint-7"], "run", "*-checkpoint-{step}", 4),
+        (["run/sft_epoch1/final", "run/sft_epoch3/final"], "run/*/final", None, 4),
+    ],
+)
+def test_neither_a_step_format_nor_a_final_folder_makes_two_trainings_one(folders, inputs, step_format, rank):
+    write_tree(".", adapters(*folders))
+    avgtasks.average(inputs, "out", step_format=step_format)
+    assert json.loads(Path("out/adapter_config.json").read_text())["r"] == rank

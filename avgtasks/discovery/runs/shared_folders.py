@@ -88,13 +88,9 @@ def _skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
     """Leave out old files that the run has yet to overwrite, and mention any other odd times."""
     first, last = series.all_runs[0], series.run
     timed = [listed for listed in series.listed if listed in times]
-    own = [
-        listed.sort_key for listed in timed if listed.sort_key and is_during(times[listed], last)
-    ]
+    own = [each.sort_key for each in timed if each.sort_key and is_during(times[each], last)]
     old = [listed for listed in timed if precedes(times[listed], first)]
-    leftovers = [
-        listed for listed in old if own and listed.sort_key and listed.sort_key >= min(own)
-    ]
+    leftovers = [each for each in old if own and each.sort_key and each.sort_key >= min(own)]
     if leftovers:
         series.skip(leftovers, "it is from before the run, which has since saved an earlier step")
         series.notices.append(
