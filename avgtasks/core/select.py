@@ -78,8 +78,7 @@ def _with_weights(
 ) -> Selection:
     """Return the selection with these checkpoints, oldest first, and each one's weight.
 
-    A scheme such as `linear` follows the steps. Numbers follow the paths as they are typed, a
-    glob's folders by name, and the checkpoints in one folder oldest first. There is one number for
+    A scheme such as `linear` follows the steps. Numbers follow `found.typed`, and there is one for
     each checkpoint that was chosen, or for each that was found.
     """
     chosen, typed = set(members), found.typed

@@ -123,6 +123,7 @@ class PathLister:
             if series.listed
         ]
         if source.resumed and segments:
+            resuming.check_order_of_folders(segments)
             result.series = [resuming.join(result.series, segments)]
         for series in result.series:
             if source.resumed:

@@ -60,6 +60,17 @@ def join(all_series: Sequence[Series], segments: Sequence[Segment]) -> Series:
     return joined
 
 
+def check_order_of_folders(segments: Sequence[Segment]) -> None:
+    """Raise if the steps contradict an order that only the folders' names gave."""
+    for earlier, later in itertools.pairwise(segment for segment in segments if segment.steps):
+        are_from_one_path = earlier.listed[0].typed_at == later.listed[0].typed_at
+        if are_from_one_path and min(later.steps) < min(earlier.steps):
+            raise InputError(
+                f"By their names {later.name} resumed {earlier.name}, but it starts at an earlier "
+                "step. List the folders in source.paths, oldest first."
+            )
+
+
 def overlaps(segments: Sequence[Segment]) -> list[str]:
     """Return a notice if two segments cover the same steps, which would then count twice."""
     steps = {segment.name: segment.steps for segment in segments if segment.steps}

@@ -161,7 +161,21 @@ def test_a_recipes_numbers_are_not_for_whatever_its_folder_holds_today(sqlite_ur
         (["run/sft_epoch1/final", "run/sft_epoch3/final"], "run/*/final", None, 4),
     ],
 )
-def test_neither_a_step_format_nor_a_final_folder_makes_two_trainings_one(folders, inputs, step_format, rank):
+def test_names_that_only_resemble_one_trainings_get_joined(folders, inputs, step_format, rank):
     write_tree(".", adapters(*folders))
     avgtasks.average(inputs, "out", step_format=step_format)
     assert json.loads(Path("out/adapter_config.json").read_text())["r"] == rank
+
+
+def test_resumed_folders_whose_names_are_not_in_order_must_be_listed(sqlite_uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", sqlite_uri)
+    names = ["wb/wild/epoch_1.pt", "wb/wild/epoch_2.pt", "wb/calm/epoch_3.pt", "wb/calm/epoch_4.pt"]
+    write_tree(".", files(*names))
+
+    def chosen(*paths):
+        recipe = Recipe(source={"paths": paths, "resumed": True}, register={"name": "resumed"})
+        return [ref.step for ref in tasks.discover.fn(recipe).checkpoints]
+
+    with pytest.raises(avgtasks.InputError, match="List the folders"):
+        chosen("wb")
+    assert chosen("wb/wild", "wb/calm") == [1, 2, 3, 4]
