@@ -15,7 +15,7 @@ def test_a_path_imports_no_client_and_makes_no_folder():
     Path("epoch_1.pt").write_bytes(checkpoint(1))
     script = """
 import sys
-from avgtasks.local.stores import any_store
+from avgtasks.api.stores import any_store
 with any_store() as open_uri:
     open_uri("epoch_1.pt").read(0, 10)
 print(*sys.modules)"""

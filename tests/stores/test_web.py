@@ -68,7 +68,7 @@ def test_a_signature_is_sent_and_never_shown(web, open_uri):
 
 
 def test_an_input_behind_a_closed_door_is_not_taken_for_gone(web, open_uri):
-    session = SimpleNamespace(checkpoints=OpenCheckpoints(open_uri, print))
+    session = SimpleNamespace(workspace=OpenCheckpoints(open_uri, print))
     ref = SimpleNamespace(uri=f"{web.url}/best.pt")
     average = SimpleNamespace(selection=SimpleNamespace(base=None))
     assert surviving_input(session, average, ref, None) is None

@@ -1,6 +1,7 @@
 """Fixtures import what they need when they run, so that the fast tests stay fast."""
 
 import os
+import sys
 from collections import namedtuple
 
 import pytest
@@ -79,6 +80,7 @@ def _team(uri, tmp_path):
     from support.team import Team
 
     mlflow.set_tracking_uri(None)
+    sys.modules.pop("project", None)  # MLflow leaves a loaded pickle's modules imported
     os.environ["MLFLOW_TRACKING_URI"] = uri
     return Team(uri, tmp_path / "project")
 
