@@ -13,7 +13,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from avgtasks.discovery.names import BEST_OR_LAST, LABELS, parse
+from avgtasks.discovery.names import BEST_OR_LAST, LABELS, are_indices, parse
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_inference import COUNTS_RUNS
 from avgtasks.engine.lora.adapter import Adapter, counterparts, share_a_start
@@ -71,8 +71,12 @@ def _show_one_training(refs: Sequence[Ref], members: Sequence[Listed], settings:
     if not settings.base and (adapters := _adapters([m.open() for m in members], settings)):
         # Averaging the factors of two trainings is wrong, so a number in a name is not enough.
         return all(map(_adapters_show_one_training, adapters))
-    steps = {ref.step for ref in refs} - {None}
-    return len(steps) == len(refs) and len(by_folder(members)) == 1
+    steps = {ref.step for ref in refs if ref.step is not None}
+    if len(steps) < len(refs) or len(by_folder(members)) > 1:
+        return False
+    # Hydra calls a sweep's jobs `0/`, `1/` and so on.
+    are_jobs = all(listed.label().isdigit() for listed in members) and are_indices(sorted(steps))
+    return not are_jobs and _differ_only_in_step([listed.uri for listed in members])
 
 
 def _adapters(checkpoints: Sequence[Checkpoint], settings: Settings) -> list[list[Adapter]]:
