@@ -22,6 +22,7 @@ from avgtasks.records import Ref
 from avgtasks.storage.disk import FileSource
 from avgtasks.storage.scratch import entries_folder
 from avgtasks.storage.source import Folder, Source
+from avgtasks.utils.hashing import hash_of
 
 # A file up to this size, such as a config or an index, is hashed whole.
 _SMALL_BYTES = 2**20
@@ -121,7 +122,7 @@ def signature_of(checkpoint: Checkpoint) -> str | None:
     if len(files) < len(checkpoint.sources):
         return None
     described = [sorted(checkpoint.parts), *map(_describe, files)]
-    signature = hashlib.sha256(repr(described).encode()).hexdigest()
+    signature = hash_of(described)
     return None if _changed_in_place(checkpoint, signature) else signature
 
 
@@ -146,7 +147,7 @@ def _changed_in_place(checkpoint: Checkpoint, signature: str) -> bool:
 
     The first stamp that is seen is recorded in the cache folder.
     """
-    key = hashlib.sha256(repr((checkpoint.name, signature)).encode()).hexdigest()
+    key = hash_of((checkpoint.name, signature))
     stamp_file = entries_folder() / f"{key}.stamp"
     with suppress(OSError):
         return stamp_file.read_text() != checkpoint.stamp
