@@ -50,8 +50,8 @@ def search_with(
 
 
 def metric_of(settings: Settings) -> str:
-    """Return the name of the score that counts. A bare number is called "score"."""
-    return legal_key(settings.metric or "score")
+    """Return the name of the score that counts, as an evaluator's results spell it."""
+    return legal_key(settings.metric_name)
 
 
 def _call(function: Callable[[Path], Any], metric: str, path: Path, candidate: str) -> Scores:

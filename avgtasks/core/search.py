@@ -62,7 +62,7 @@ def score_mix(
     try:
         plan = workspace.plan(selection.as_mix(mix).only_used(), settings.options)
         candidate = Candidate(plan, f"the candidate {mix.name!r}", scorer.loader, batches)
-        return Measure.of(scorer.score(candidate), settings.metric or "score")
+        return Measure.of(scorer.score(candidate), settings.metric_name)
     except TooLargeError:
         return Measure(math.nan)
 

@@ -123,6 +123,11 @@ class Settings:
             )
 
     @property
+    def metric_name(self) -> str:
+        """The name of the score that counts. A bare number is called "score"."""
+        return self.metric or "score"
+
+    @property
     def searches(self) -> bool:
         return self.search != "none"
 
