@@ -128,8 +128,10 @@ class PathLister:
         for series in result.series:
             if source.resumed:
                 trainings = dict.fromkeys(series.listed, segments[0].name)
+            elif rules.per_run:
+                trainings = {listed: folder_of(listed) for listed in series.listed}
             else:
-                trainings = trainings_by_name(series, each_folder_is_one=bool(rules.per_run))
+                trainings = trainings_by_name(series)
             is_mixed = len(segments) > 1 or len(by_folder(series.listed)) > 1
             result.refs |= _refs_of(series.listed, trainings, by_path=is_mixed)
         if self.of_recipe:

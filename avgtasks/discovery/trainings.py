@@ -2,7 +2,8 @@
 
 The answer is each `Ref.training`. A search tries windows only within one training, and LoRA's
 factors are averaged only within one. Checkpoints in a run's artifacts are that run's, and
-`source.resumed` makes one training of all. Otherwise there are two steps:
+`source.resumed` makes one training of all, as `select.per_run` does of each folder. Otherwise there
+are two steps:
 
 1. `trainings_by_name`: a lister takes `epoch_3` and `epoch_4` in one folder for one training's.
 2. `with_shared_training`: if the names of the chosen leave it open, their files may still show it.
@@ -29,11 +30,8 @@ _BEST_OR_LAST_WORDS = BEST_OR_LAST | {"model", "checkpoint", "ckpt"}
 _RUN_WORDS = {word for word, label in LABELS.items() if label in COUNTS_RUNS} | {"v", "sweep"}
 
 
-def trainings_by_name(series: Series, each_folder_is_one: bool) -> dict[Listed, str]:
-    """Return the folder of each checkpoint whose name has a step or an epoch.
-
-    `each_folder_is_one` means that the user calls each folder one training, as `per_run` does.
-    """
+def trainings_by_name(series: Series) -> dict[Listed, str]:
+    """Return the folder of each checkpoint whose name has a step or an epoch."""
     trainings: dict[Listed, str] = {}
     for folder, members in by_folder(series.listed).items():
         names = {each: each.uri.removeprefix(f"{folder}/").partition("/")[0] for each in members}
@@ -47,9 +45,7 @@ def trainings_by_name(series: Series, each_folder_is_one: bool) -> dict[Listed, 
         # `a_epoch_1` and `b_epoch_2` are two trainings' saves, as are `epoch_1_a` and `epoch_1_b`.
         start_alike = len({_SAVE.split(names[listed])[0] for listed in saves}) == 1
         differ_in_step = len({listed.sort_key for listed in saves}) == len(saves)
-        if each_folder_is_one:
-            trainings |= dict.fromkeys(members, folder)
-        elif start_alike and differ_in_step:
+        if start_alike and differ_in_step:
             trainings |= dict.fromkeys(saves + best_or_last, folder)
     return trainings
 
