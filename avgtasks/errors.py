@@ -36,7 +36,10 @@ class NoWeightsError(InputError):
 
 
 class MismatchError(InputError):
-    """The inputs differ in keys, shapes or kinds of dtype."""
+    """The inputs differ in keys, shapes or kinds of dtype, or weights do not fit a model."""
+
+    # The message without its remedy, where weights do not fit a model.
+    problem: str = ""
 
 
 class NonFiniteError(InputError):

@@ -3,6 +3,7 @@
 from prefect import flow, get_run_logger
 
 from avgtasks import tasks
+from avgtasks.errors import AvgtasksError
 from avgtasks.orchestration.approval import already_asked, check_can_pause, wait_for_approval
 from avgtasks.orchestration.gpu_job import GpuJob, JobRequest, Mailbox, warn_without_gpu
 from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
@@ -23,7 +24,13 @@ from avgtasks.records import (
 )
 from avgtasks.tracking.results import outcome_label
 
-__all__ = ["average_checkpoints"]
+__all__ = ["BlockedError", "average_checkpoints"]
+
+
+class BlockedError(AvgtasksError):
+    """The gate could not judge the version, so the flow run fails. `outcome` has the details."""
+
+    outcome: Outcome
 
 
 @masking_flow("average-checkpoints")
@@ -56,6 +63,10 @@ def average_checkpoints(
 
     Returns:
         The version that is the result, whether this run made and promoted it, and why.
+
+    Raises:
+        BlockedError: The version is registered, but would break the alias's clients, or could not
+            be compared with its holder.
     """
     recipe = recipe._for_run(run_id)
     address = {
@@ -75,6 +86,10 @@ def average_checkpoints(
         if outcome.version is None:
             label_flow_run(recipe.registry.name, None, "nothing yet")
     get_run_logger().info("%s", f"{outcome.summary}\n{outcome.reason}".strip())
+    if outcome.outcome == "blocked":
+        error = BlockedError(outcome.reason)
+        error.outcome = outcome
+        raise error
     return outcome
 
 
@@ -157,7 +172,7 @@ class _TaskStages(Stages):
     def wait_for_approval(self, version: Version, verdict: Verdict, round: int) -> Verdict | None:
         if other := already_asked(version):
             reason = f"Nothing new: version {version.version} waits for approval in run {other!r}."
-            return Verdict(False, reason, repeated=True)
+            return Verdict(False, reason, needs="approval", repeated=True)
         wait_for_approval(version, verdict.reason, round)
         return None
 

@@ -148,6 +148,8 @@ class Selection:
     base: Ref | None = None
     # The user's merge, with each layer's weights oldest first. After a search, the winner's.
     merge: Merge = PLAIN
+    # The name and the logged value of each placeholder in `model.args`.
+    run_values: tuple[tuple[str, str], ...] = ()
 
     @property
     def used(self) -> list[Ref]:
@@ -364,6 +366,10 @@ class Interval:
     examples: int
 
 
+# What comes before the names of an evaluation's scores that are not the version's own.
+SCORE_PREFIXES = "network/", "best_input/", "holder/"
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """The scores that one evaluator gave the average, its best input and the holder.
@@ -376,7 +382,7 @@ class Evaluation:
     best_input: dict[str, float] | None
     holder_version: int | None = None
     holder: dict[str, float] | None = None
-    # Why the holder has no scores.
+    # Why no score can count, such as that the holder has none. Any later lines give the remedy.
     problem: str | None = None
     interval: Interval | None = None
     # The model that `average` has the scores of: a build's id or a version's URI.
@@ -389,12 +395,22 @@ class Evaluation:
     device: str | None = None
     # The hash of the code that gave the scores.
     code: str | None = None
+    # With `promote.served`, which gives `average` and `holder`: the scores of the average's bare
+    # network, by the evaluator that also gives `best_input`.
+    network: dict[str, float] | None = None
+    # How many examples `average` is from, if the evaluator says.
+    examples: int | None = None
+    # The holder's main score when it was last judged.
+    holder_on_record: float | None = None
+    # How the requests and answers differ from the holder's, in a few words for each difference.
+    interface_changes: tuple[str, ...] = ()
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Every score, with the others' under `best_input/` and `holder/`."""
+        """Every score, with the others' under `network/`, `best_input/` and `holder/`."""
         metrics = dict(self.average)
-        for prefix, scores in (("best_input/", self.best_input), ("holder/", self.holder)):
+        others = self.network, self.best_input, self.holder
+        for prefix, scores in zip(SCORE_PREFIXES, others, strict=True):
             metrics |= {prefix + name: score for name, score in (scores or {}).items()}
         return metrics
 
@@ -405,7 +421,7 @@ class Verdict:
 
     promoted: bool
     reason: str
-    # False if a later run may decide otherwise, as when the holder could not be scored.
+    # False if it is blocked, as when the holder could not be scored. The next run tries again.
     final: bool = True
     # Set if there is no verdict yet: it takes fresh scores (the alias may have moved), or approval.
     needs: Literal["scores", "approval"] | None = None
@@ -414,6 +430,23 @@ class Verdict:
     # The report as Markdown, and as a few lines of plain text.
     report: str = ""
     summary: str = ""
+
+    def outcome(self, alias: str | None) -> "OutcomeName":
+        """Return the verdict in one word. `alias` is None if the recipe has no gate."""
+        if not self.final:
+            return "blocked"
+        if self.needs:
+            return "waiting"
+        if self.repeated:
+            return "unchanged"
+        if alias is None:
+            return "registered"
+        return "promoted" if self.promoted else "lost"
+
+
+OutcomeName = Literal[
+    "promoted", "lost", "blocked", "waiting", "registered", "unchanged", "nothing_yet"
+]
 
 
 @dataclass(frozen=True)
@@ -428,3 +461,6 @@ class Outcome:
     run_id: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     summary: str = ""
+    outcome: OutcomeName = "nothing_yet"
+    # Whether the version has the alias now. Unlike `promoted`, it stays true on a retry.
+    holds_alias: bool = False

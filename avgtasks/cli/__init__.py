@@ -34,6 +34,7 @@ _MODULES = {
 }
 _FAILED = 1
 _BAD_INPUT = 2
+_BLOCKED = 3
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
 
@@ -46,10 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return exit_status(lambda: _run_and_print(arguments))
 
 
-def exit_status(command: Callable[[], None]) -> int:
+def exit_status(command: Callable[[], int | None]) -> int:
     """Run a command and return its exit status. An expected error is printed without traceback."""
     try:
-        command()
+        return command() or 0
     except BrokenPipeError:  # as in `avgtasks plan | head`
         # Python flushes standard output at exit, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -60,7 +61,6 @@ def exit_status(command: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         print("avgtasks: interrupted. It is safe to run the command again.", file=sys.stderr)
         return _INTERRUPTED
-    return 0
 
 
 def print_masked_traceback(_kind: object, error: BaseException, _frames: object) -> None:
@@ -75,7 +75,7 @@ def options_of(arguments: Namespace, without: str) -> dict[str, Any]:
     return {key: value for key, value in vars(arguments).items() if key not in ("command", without)}
 
 
-def _run_and_print(arguments: Namespace) -> None:
+def _run_and_print(arguments: Namespace) -> int:
     name = arguments.command
     module_name = next(module for module, names in _MODULES.items() if name in names)
     wants_json = getattr(arguments, "json", False)
@@ -90,6 +90,8 @@ def _run_and_print(arguments: Namespace) -> None:
             module = importlib.import_module(f"avgtasks.cli.{module_name}")
         text, document = getattr(module, name)(arguments)
     print(json.dumps(_null_if_not_finite(document), allow_nan=False) if wants_json else text)
+    is_blocked = name in ("run", "promote") and document["outcome"] == "blocked"
+    return _BLOCKED if is_blocked else 0
 
 
 @contextmanager

@@ -167,10 +167,13 @@ def run_flow(
 
             if not server_url():
                 embedded_server()  # it starts while the rest is imported and checked
-            from avgtasks.flows import average_checkpoints
+            from avgtasks.flows import BlockedError, average_checkpoints
             from avgtasks.orchestration.sessions import used_by_tasks
 
         with status("Checking the recipe"):
             session.check_code(Code.of(recipe))
         with prefect_for_flows(), used_by_tasks(session):
-            return average_checkpoints(recipe, dask=dask, force=force)
+            try:
+                return average_checkpoints(recipe, dask=dask, force=force)
+            except BlockedError as error:
+                return error.outcome

@@ -61,7 +61,7 @@ def promote(arguments: Namespace) -> Printed:
             raise AvgtasksError(f"{config.alias} moved during the scoring. Run this again.")
         if server_url():
             announce_verdict(version, verdict, config.alias)
-        return format_outcome(promote_stage.outcome_of(session, version, verdict))
+        return format_outcome(promote_stage.outcome_of(session, version, verdict, config.alias))
 
 
 def _override_reason(text: str) -> str:

@@ -9,6 +9,8 @@ from avgtasks.storage.source import Folder, Source
 from avgtasks.utils import limits
 
 MLMODEL = "MLmodel"
+# The folder in which avgtasks keeps the weights of a version that the team's function packaged.
+PACKAGED_WEIGHTS = "avgtasks_weights"
 # Where each MLflow flavor keeps its weights.
 _IN_MLFLOW_MODEL = (
     "data/model.pt2",
@@ -75,8 +77,8 @@ def _read_folder(folder: Folder) -> Checkpoint:
 def _read_mlflow_model(folder: Folder) -> Checkpoint:
     """Return the checkpoint inside an MLflow model, wherever its flavor keeps it."""
     # Hugging Face's Trainer logs each checkpoint as the one artifact of an empty model.
-    artifacts = folder.folder("artifacts").entries if "artifacts" in folder.folders else ()
-    for path in (*_IN_MLFLOW_MODEL, *(f"artifacts/{name}" for name in artifacts)):
+    paths = *_below(folder, PACKAGED_WEIGHTS), *_IN_MLFLOW_MODEL, *_below(folder, "artifacts")
+    for path in paths:
         *above, name = path.split("/")
         if above and above[0] not in folder.folders:
             continue
@@ -94,6 +96,12 @@ def _read_mlflow_model(folder: Folder) -> Checkpoint:
         f"{folder.name} is an MLflow model without PyTorch weights. Leave it out, or log the "
         "model with mlflow.pytorch or mlflow.transformers."
     )
+
+
+def _below(folder: Folder, name: str) -> list[str]:
+    """Return the paths of the entries in a subfolder, if there is one of that name."""
+    entries = folder.folder(name).entries if name in folder.folders else ()
+    return [f"{name}/{entry}" for entry in entries]
 
 
 def _components(model: Folder) -> dict[str, Opener]:

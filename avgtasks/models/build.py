@@ -23,7 +23,7 @@ _ADD_FACTORY = "Add model.factory: module:function, which returns the nn.Module.
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A recipe's `model` section, and the device that the model runs on."""
+    """A recipe's `model` section, the device that the model runs on, and its packaging."""
 
     factory: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
@@ -31,6 +31,8 @@ class ModelSpec:
     device: str = "auto"
     # How a Hugging Face model is spread over the GPUs, such as "auto".
     device_map: str | None = None
+    # The team's function that writes the MLflow model, from `register.package`.
+    package: str | None = None
 
 
 def check_buildable(described_by: Checkpoint, *, runs: bool, refreshes: bool) -> None:

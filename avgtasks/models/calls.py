@@ -1,10 +1,8 @@
-"""Calls of a model: making one from a data loader's batch, and intercepting and recording them."""
+"""Calls of a model: making one from a data loader's batch, and recording an evaluator's."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
-from types import FunctionType
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +12,6 @@ from avgtasks.models.running import CPU
 from avgtasks.models.torch_private import tree_leaves, tree_map_only
 
 SCALARS = (bool, int, float, str, type(None))
-# A recorder keeps this much, and as much again of calls with shapes that it has not seen.
-_MOST_CALLS = 256
-_MOST_BYTES = 16 * 2**20
 # The keys under which data loaders commonly put a model's one input.
 _USUAL_INPUT_KEYS = ("x", "input", "inputs", "image", "images", "features")
 
@@ -57,66 +52,21 @@ class Call(NamedTuple):
             return False
         return not any(map(is_transformed, self.tensors()))
 
-    def shape_key(self) -> str:
-        """Return a key that is equal for calls that differ only in their tensors' values."""
-        return repr(self.map(lambda tensor: (tensor.dtype, tensor.shape)))
-
 
 @contextmanager
-def intercepted(model: nn.Module, handle: Callable[[Any, Call], Any]) -> Iterator[None]:
-    """Route each call of the model's `forward` to `handle(forward, call)`.
-
-    The class is patched and not the instance, so that a copy or a pickle of the model takes nothing
-    along. The caller must be inside `UserCode.active`.
-    """
-    has_its_own = "forward" in vars(model)  # as after accelerate's hooks
-    owner = model if has_its_own else type(model)
-    original, was_defined = inspect.getattr_static(owner, "forward"), "forward" in vars(owner)
-
-    def intercept(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        forward = original if has_its_own else original.__get__(self)
-        return handle(forward, call(args, kwargs)) if self is model else forward(*args, **kwargs)
-
-    # TorchScript compiles the original's source with the globals of what it finds in the class.
-    # So `intercept` is given the original's globals, and reaches `Call` through its closure.
-    call, names = Call, getattr(inspect.unwrap(original), "__globals__", globals())
-    method = FunctionType(intercept.__code__, names, closure=intercept.__closure__)
-    replacement = functools.partial(method, model) if has_its_own else method
-    owner.forward = functools.wraps(original)(replacement)
-    try:
+def recording_first_call(model: nn.Module, calls: list[Call]) -> Iterator[None]:
+    """Put a copy of the first plain call that the model gets into `calls`, if that is empty."""
+    if calls or isinstance(model, torch.jit.ScriptModule):  # TorchScript takes no hooks
         yield
-    finally:
-        del owner.forward
-        if was_defined:
-            owner.forward = original
+        return
 
+    def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not calls and (call := Call(args, kwargs)).is_plain():
+            calls.append(call.copied_to(CPU))
+            hook.remove()
 
-class CallRecorder:
-    """A bounded record of the calls that a model gets, with their tensors copied to the CPU."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self.calls: list[Call] = []
-        self._shape_keys: set[str] = set()
-        self._bytes = 0
-
-    def watching(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Return a context in which the model's calls are recorded."""
-        return intercepted(model, self._record)
-
-    def _record(self, forward: Any, call: Call) -> Any:
-        if call.is_plain() and self._has_room_for(call):
-            self.calls.append(call.copied_to(CPU))
-            self._shape_keys.add(call.shape_key())
-            self._bytes += sum(t.numel() * t.element_size() for t in call.tensors())
-        return call.on(forward)
-
-    def _has_room_for(self, call: Call) -> bool:
-        has_new_shapes = call.shape_key() not in self._shape_keys
-        factor = 2 if has_new_shapes else 1
-        return len(self.calls) < factor * _MOST_CALLS and self._bytes < factor * _MOST_BYTES
+    with model.register_forward_pre_hook(record, with_kwargs=True, prepend=True) as hook:
+        yield
 
 
 def _required_inputs(model: nn.Module) -> list[str]:

@@ -3,15 +3,17 @@
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError
 from avgtasks.models.calls import Call, first_accepted, possible_calls, to_device
+from avgtasks.models.load import ModelLoader
 from avgtasks.models.output_diff import sample_output
 from avgtasks.models.running import CPU, reseeded, running
 from avgtasks.models.torch_private import leaves_by_path, tree_map_only
@@ -38,6 +40,8 @@ class ShapeProbe:
     """What a model did with an example, and with the same example at other sizes."""
 
     example: Call
+    # The names that `forward` has for the example's positional arguments.
+    argument_names: list[str]
     # The model's whole output for the example.
     output: Any
     # Each call that the model accepted, and a sample of its output for each.
@@ -50,6 +54,8 @@ class ShapeProbe:
     for_export: Call
     # The sets of dimensions that were resized together.
     groups: list[set[Dimension]]
+    # Whether the model had to be tried on a GPU, as it fails on the CPU.
+    needs_gpu: bool = False
 
     def varying_axes(self, tensor: Tensor) -> set[int]:
         """Return the axes on which a tensor of `output` had another size for another call."""
@@ -65,25 +71,53 @@ class ShapeProbe:
         }
 
 
+def probe_model(
+    loader: ModelLoader,
+    plan: Plan,
+    name: str,
+    example_for: Callable[[nn.Module, torch.device], Call],
+) -> ShapeProbe:
+    """Probe the model with a plan's weights on the CPU or, if it fails there, on its GPU.
+
+    It fails there if it names its device, or has a kernel for CUDA only.
+    """
+
+    def probe_on(device: torch.device) -> ShapeProbe:
+        model = loader.load(plan, name, on_cpu=device == CPU)
+        return probe_shapes(loader.code, model, example_for(model, device), device)
+
+    try:
+        return probe_on(CPU)
+    except InputError:
+        if loader.device == CPU:
+            raise
+    return replace(probe_on(loader.device), needs_gpu=True)
+
+
 def example_call(
-    code: UserCode, function: str, model: nn.Module, evaluator_call: Call | None = None
+    code: UserCode,
+    function: str,
+    model: nn.Module,
+    device: torch.device = CPU,
+    evaluator_call: Call | None = None,
 ) -> Call:
     """Return the call that the batch from a recipe's `model.example` stands for.
 
     `evaluator_call`, if given, shows which of the batch's optional inputs belong in the call too.
     """
-    with running(code, CPU, f"The example {function}"):
+    with running(code, device, f"The example {function}"):
         batch = code.resolve(function)()
     batch = tree_map_only(np.ndarray, torch.as_tensor, to_device(batch, CPU))
+    batch = to_device(batch, device)
     is_empty = isinstance(batch, tuple | list) and not batch
     candidates = (
-        [] if is_empty else [c.map(Tensor.detach) for c in possible_calls(model, batch, CPU)]
+        [] if is_empty else [c.map(Tensor.detach) for c in possible_calls(model, batch, device)]
     )
     if not (candidates and candidates[0].tensors()):
         raise InputError(
             f"{function} returned no batch. Return a tensor, or a tuple or dict of them."
         )
-    with running(code, CPU, f"The model, given the batch from {function},"):
+    with running(code, device, f"The model, given the batch from {function},"):
         call, output = first_accepted(candidates, lambda call: _run(model, call))
         if evaluator_call and isinstance(batch, tuple | list):
             return _with_optional_inputs(model, call, output, batch, evaluator_call)
@@ -110,8 +144,10 @@ def _shapes(output: Any) -> dict[str, Any]:
     return {path: getattr(part, "shape", None) for path, part in sample_output(output).items()}
 
 
-def probe_shapes(code: UserCode, model: nn.Module, example: Call) -> ShapeProbe:
-    """Call a model on the CPU with the example, and with it at other batch sizes and lengths."""
+def probe_shapes(
+    code: UserCode, model: nn.Module, example: Call, device: torch.device = CPU
+) -> ShapeProbe:
+    """Call a model with the example, and with it at other batch sizes and lengths."""
     calls, outputs = [], []
 
     def accepts(call: Call) -> bool:
@@ -121,7 +157,7 @@ def probe_shapes(code: UserCode, model: nn.Module, example: Call) -> ShapeProbe:
             outputs.append(sample_output(output))
         return accepted
 
-    with running(code, CPU, "The model, given its example,"):
+    with running(code, device, "The model, given its example,"):
         output = _run(model, example)
         accepts(example)
         accepts(example.map(lambda t: _EXTREME_FACTOR * t if t.is_floating_point() else t))
@@ -147,7 +183,16 @@ def probe_shapes(code: UserCode, model: nn.Module, example: Call) -> ShapeProbe:
                 dynamic |= group
                 groups.append(group)
                 for_export = _resized(for_export, group, max(size, 2))
-    return ShapeProbe(example, output, calls, outputs, takes_any_batch, dynamic, for_export, groups)
+    names = _argument_names(model, len(example.args))
+    return ShapeProbe(
+        example, names, output, calls, outputs, takes_any_batch, dynamic, for_export, groups
+    )
+
+
+def _argument_names(model: nn.Module, count: int) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [named[at] if at < len(named) else f"input_{at}" for at in range(count)]
 
 
 def probe_larger_sizes(

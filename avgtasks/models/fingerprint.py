@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from avgtasks.errors import InputError
-from avgtasks.models.import_closure import import_closure
+from avgtasks.models.import_closure import import_closure, is_outside_libraries
 from avgtasks.models.user_code import UserCode, module_of, user_code_lock
 from avgtasks.utils.hashing import hash_of
 from avgtasks.utils.lazy import torch
@@ -46,7 +46,7 @@ def of_functions(code: UserCode, functions: Collection[str]) -> str:
             with suppress(InputError):  # reported where it is called, maybe on another machine
                 live.visit(code.resolve(function))
         modules = {*map(module_of, functions), *live.modules} - {"__main__"}
-        files, _ = import_closure(code.folder, modules, elsewhere=lambda package: True)
+        files, _ = import_closure(code.folder, modules, is_outside_libraries)
     return _hash(_sources(files) + live.facts)
 
 
@@ -58,7 +58,7 @@ def _sources_if_sufficient(folder: Path, functions: Collection[str]) -> list[obj
     if any(isinstance(function, LiveFunction) for function in functions):
         return None
     with user_code_lock:  # so that no other run's modules are in place
-        files, others = import_closure(folder, map(module_of, functions), lambda package: True)
+        files, others = import_closure(folder, map(module_of, functions), is_outside_libraries)
         packages = {name.parts[0].removesuffix(".py") for name in files}
         is_live = not packages.isdisjoint(sys.modules) or "__main__" in map(module_of, functions)
         if is_live:

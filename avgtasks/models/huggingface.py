@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -97,6 +98,12 @@ def from_config(config: Config, state: State, name: str) -> nn.Module:
         )
     loaded: nn.Module = model
     return loaded
+
+
+def restore_generation_config(model: Any, folder: Path) -> None:
+    """Give a model that generates text the settings for that in a folder, if it has any."""
+    if hasattr(model, "generation_config") and (folder / "generation_config.json").is_file():
+        model.generation_config = library("transformers").GenerationConfig.from_pretrained(folder)
 
 
 def base_model(adapter: Config) -> nn.Module:

@@ -27,8 +27,7 @@ def import_closure(
     """Return the local files that modules or scripts import, and the other packages they name.
 
     The files are keyed by their path below their import root. That root is the folder; or, for a
-    package that is not installed and for which `elsewhere` returns true, wherever that package
-    lies.
+    package for which `elsewhere` returns true, wherever that package lies.
     """
     files: dict[Path, Path] = {}
     roots: dict[str, Path | None] = {}
@@ -58,13 +57,33 @@ def _file_of(root: Path, module: str) -> Path | None:
 
 def _root_of(package: str, folder: Path, elsewhere: bool) -> Path | None:
     """Return the folder from which a local package is imported, or None if it is not local."""
-    if elsewhere and not _file_of(folder, package):
-        with suppress(ImportError, ValueError):
-            if spec := importlib.util.find_spec(package):
-                place = next(iter(spec.submodule_search_locations or ()), spec.origin)
-                if place and Path(place).exists() and not is_library(Path(place)):
-                    return Path(place).parent
+    if elsewhere and not _file_of(folder, package) and (place := _place_of(package)):
+        return place.parent
     return folder if _file_of(folder, package) or (folder / package).is_dir() else None
+
+
+def _place_of(package: str) -> Path | None:
+    """Return the file or the folder that Python would import a package from."""
+    with suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(package):
+            place = next(iter(spec.submodule_search_locations or ()), spec.origin)
+            return Path(place) if place and Path(place).exists() else None
+    return None
+
+
+def is_outside_libraries(package: str) -> bool:
+    """Whether a package is the user's own, and neither Python's nor an installed one."""
+    return (place := _place_of(package)) is not None and not is_library(place)
+
+
+def is_from_an_index(distribution: str) -> bool:
+    """Whether pip could install a distribution by its name, unlike a team's own project."""
+    if distribution == "avgtasks":
+        return False
+    found = importlib.metadata.distribution(distribution)
+    # pip notes where it took anything from that was not on an index. conda notes its build folder.
+    is_from_conda = (found.read_text("INSTALLER") or "").strip() == "conda"
+    return is_from_conda or found.read_text("direct_url.json") is None
 
 
 def modules_of(model: torch.nn.Module) -> set[str]:
@@ -82,12 +101,18 @@ def bundle(
 ) -> set[str]:
     """Copy the files that some modules import to `target`. Return the distributions they need.
 
-    With `elsewhere`, files outside the folder are copied too, unless a distribution provides them.
+    With `elsewhere`, files outside the folder are copied too, unless an index has them.
     """
     providers = importlib.metadata.packages_distributions()
-    files, others = import_closure(
-        folder, modules, lambda name: elsewhere and name not in providers
-    )
+
+    def is_copied(package: str) -> bool:
+        if not elsewhere or package in sys.stdlib_module_names:
+            return False
+        if is_outside_libraries(package):
+            return True
+        return not all(map(is_from_an_index, providers.get(package, ())))
+
+    files, others = import_closure(folder, modules, is_copied)
     size = sum(file.stat().st_size for file in files.values())
     limits.check(str(folder), "the size of the recipe's modules", size, limits.CODE_BYTES)
     target.mkdir()

@@ -9,7 +9,7 @@ import importlib
 import sys
 import sysconfig
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -65,11 +65,6 @@ class PrivateModules:
         self.packages: set[str] = set()
         self._modules: dict[str, ModuleType] = {}
         importlib.invalidate_caches()
-
-    @property
-    def imported(self) -> Mapping[str, ModuleType]:
-        """What has been imported from the folder, as of when it was last in place."""
-        return self._modules
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

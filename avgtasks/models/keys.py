@@ -39,7 +39,7 @@ def match_keys(expected: State, given: State, name: str, origin: str) -> dict[st
 
 def misfit(name: str, origin: str, problems: Collection[str]) -> MismatchError:
     """Return the error for weights that do not fit a model."""
-    return MismatchError(
-        f"{name} does not fit the model from {origin}: {listing(sorted(problems))}. "
-        "Check model.factory, its args and average.section."
-    )
+    problem = f"{name} does not fit the model from {origin}: {listing(sorted(problems))}"
+    error = MismatchError(f"{problem}. Check model.factory, its args and average.section.")
+    error.problem = problem
+    return error

@@ -118,17 +118,6 @@ class BuiltModelLoader(ModelLoader):
         # The kept model as it was handed out. None if it is not to be used again.
         self._snapshot: object = None
 
-    def build(self) -> nn.Module:
-        """Return a new model on the CPU, with whatever weights it starts with. It is not kept."""
-        self.release()
-        with running(self.code, self.device, f"Building the model from {self.origin}"):
-            return gather(self._built()).eval()
-
-    def load_exactly(self, plan: Plan, name: str) -> nn.Module:
-        """Load as `load` does, but give the model's `load_state_dict` no say in the values."""
-        with running(self.code, self.device, f"Loading {name} into {self.origin}"):
-            return self._filled(root_model(plan), name, on_cpu=False, exactly=True)
-
     def release(self) -> None:
         super().release()
         if self._model is not None:
@@ -143,7 +132,7 @@ class BuiltModelLoader(ModelLoader):
 
     def _load(self, plan: Plan, name: str, on_cpu: bool) -> nn.Module:
         if (adapter := plan.newest.adapter_config) is None:
-            return self._filled(plan, name, on_cpu, exactly=False)
+            return self._filled(plan, name, on_cpu)
         self.release()
         # Merged on the CPU, so that the model that is scored has the weights that are exported.
         base = self._build()
@@ -162,7 +151,7 @@ class BuiltModelLoader(ModelLoader):
         # A factory that hands out one model each time may return it as we have gathered it.
         self.device_map = self._factory_map = device_map_of(model) or self._factory_map
 
-    def _filled(self, plan: Plan, name: str, on_cpu: bool, exactly: bool) -> nn.Module:
+    def _filled(self, plan: Plan, name: str, on_cpu: bool) -> nn.Module:
         """Return the kept model, or a new one, with the plan's weights in it."""
         if not self._can_reuse():
             self.release()
@@ -172,10 +161,8 @@ class BuiltModelLoader(ModelLoader):
         model = self._placed(self._model, on_cpu)
         with onloaded(model):
             require_values(model)
-            state = _fill(model, plan, name, self.origin)
-            if not exactly:
-                # This copies nothing, unless the model's hooks keep its state in another form.
-                model.load_state_dict(state)
+            # This copies nothing, unless the model's hooks keep its state in another form.
+            model.load_state_dict(_fill(model, plan, name, self.origin))
         model.eval()
         # Two kinds of model are built again next time: one that was moved to the CPU, since only
         # the factory knows where each part goes, and an offloaded one, which each call changes.

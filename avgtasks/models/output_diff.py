@@ -1,9 +1,11 @@
 """Running the same calls on two models, and comparing their outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,7 +40,9 @@ class _TensorSample(NamedTuple):
 
 def sample_output(output: Any) -> dict[str, Any]:
     """Return each part of a model's output under its path, with large tensors thinned out."""
-    return {path: _sample_leaf(leaf) for path, leaf in leaves_by_path(output).items()}
+    parts = {path: _sample_leaf(leaf) for path, leaf in leaves_by_path(output).items()}
+    # An object without tensors of its own, such as a cache of keys and values, is no answer.
+    return {path: part for path, part in parts.items() if part != {}}
 
 
 def _sample_leaf(leaf: Any) -> Any:
@@ -48,6 +52,10 @@ def _sample_leaf(leaf: Any) -> Any:
         return _TensorSample(leaf.shape, leaf.dtype, flat[::stride].to(CPU, copy=True))
     if isinstance(leaf, SCALARS):
         return leaf
+    if hasattr(leaf, "to_dict") and hasattr(leaf, "columns"):  # a table, from a pyfunc model
+        return sample_output(leaf.to_dict("list"))
+    if hasattr(leaf, "tolist"):  # numpy's
+        return sample_output(leaf.tolist())
     # An object of the model's own, such as a dataclass: its tensors stand for it.
     attributes = getattr(leaf, "__dict__", {})
     return sample_output(
@@ -62,6 +70,8 @@ def outputs_match(expected: Any, actual: Any, tolerance: float) -> bool:
         return same_parts and all(
             outputs_match(expected[p], actual[p], tolerance) for p in expected
         )
+    if isinstance(expected, float) and isinstance(actual, float):
+        return bool(np.isclose(actual, expected, rtol=tolerance, equal_nan=True))
     if not (isinstance(expected, _TensorSample) and isinstance(actual, _TensorSample)):
         return type(expected) is type(actual) and expected == actual
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
@@ -78,8 +88,8 @@ def outputs_match(expected: Any, actual: Any, tolerance: float) -> bool:
     return torch.allclose(theirs, ours, rtol=tolerance, atol=tolerance * usual, equal_nan=True)
 
 
-def run_call(model: nn.Module, call: Call, device: torch.device | None) -> CallResult:
-    """Call a model on copies of a call's tensors, which go to `device` if one is given."""
+def _run_call(model: nn.Module, call: Call, device: torch.device) -> CallResult:
+    """Call a model on copies of a call's tensors, which go to the device."""
     try:
         with torch.no_grad():
             return sample_output(call.copied_to(device).on(model))
@@ -93,9 +103,20 @@ def run_calls(model: nn.Module, calls: Sequence[Call], device: torch.device) -> 
     """Run each call with the same random numbers. Use this inside `running`."""
     results = []
     for call in calls:
-        with reseeded(device):
-            results.append(run_call(model, call, device))
+        with reseeded(device), _without_tf32():
+            results.append(_run_call(model, call, device))
     return results
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Have cuDNN convolve in float32. In its default TF32, rounding outgrows the tolerances."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 @dataclass

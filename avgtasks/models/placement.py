@@ -78,7 +78,28 @@ def gather(model: nn.Module) -> nn.Module:
     require_values(model)
     for layer in model.modules():
         vars(layer).pop("hf_device_map", None)
-    move_tensors(model.cpu(), lambda _: CPU)
+    register_device_tensors(model)
+    return move_whole(model.cpu(), CPU)
+
+
+def register_device_tensors(model: nn.Module) -> None:
+    """Make a buffer of each tensor on a GPU that a layer holds in a plain attribute.
+
+    A server moves a pickled model with `Module.to`, which would leave such a tensor on the CPU.
+    """
+    for layer in model.modules():
+        for name, value in list(vars(layer).items()):
+            if type(value) is torch.Tensor and not value.is_cpu:
+                delattr(layer, name)
+                layer.register_buffer(name, value, persistent=False)
+
+
+def move_whole(model: nn.Module, device: torch.device) -> nn.Module:
+    """Move every tensor of a model to one device, and have it run there alone."""
+    for layer in model.modules():
+        if isinstance(layer, nn.DataParallel):
+            layer.device_ids = []  # as on a machine without GPUs, where it only calls its module
+    move_tensors(model.to(device), lambda _: device)
     return model
 
 

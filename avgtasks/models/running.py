@@ -45,7 +45,7 @@ def _out_of_memory(what: str, device: torch.device, error: BaseException) -> Out
 @contextmanager
 def reseeded(device: torch.device) -> Iterator[None]:
     """Give every candidate the same random numbers, and leave the caller's own alone."""
-    with restoring_rng_state(device):
+    with _restoring_rng_state(device):
         random.seed(0)
         np.random.seed(0)
         torch.default_generator.manual_seed(0)
@@ -56,7 +56,7 @@ def reseeded(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def restoring_rng_state(device: torch.device) -> Iterator[None]:
+def _restoring_rng_state(device: torch.device) -> Iterator[None]:
     """Restore the random generators on leaving, so that what follows draws the same numbers."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:

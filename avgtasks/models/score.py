@@ -20,6 +20,8 @@ from avgtasks.utils.lazy import torch
 from avgtasks.utils.progress import status
 
 PER_EXAMPLE = "per_example"
+# The metric in which an evaluator may say how many examples it has scored.
+_EXAMPLES = "examples"
 # More numbers than this are per-example scores that were put under the wrong key.
 _MOST_METRICS = 1000
 # MLflow takes names of 250 characters, and a prefix is added to these.
@@ -33,6 +35,8 @@ class Scores:
 
     metrics: dict[str, float]
     per_example: Floats | None = None
+    # How many examples were scored, if the evaluator says.
+    examples: int | None = None
 
 
 def legal_key(name: str) -> str:
@@ -45,6 +49,8 @@ def legal_key(name: str) -> str:
 class Evaluator:
     """A recipe's scoring function, with its arguments and the metric that it must return."""
 
+    has_gradients = False
+
     def __init__(
         self,
         code: UserCode,
@@ -56,7 +62,7 @@ class Evaluator:
         self.name, self.metric = function, legal_key(metric)
         self.code, self.device, self._args = code, device, args
 
-    def __call__(self, model: torch.nn.Module, candidate: str) -> Scores:
+    def __call__(self, model: Any, candidate: str) -> Scores:
         """Score a model, which errors call `candidate`."""
         from avgtasks.models.running import running
 
@@ -64,12 +70,19 @@ class Evaluator:
         with (
             status(f"Scoring {candidate}"),
             running(self.code, self.device, what),
-            torch.no_grad(),
+            torch.set_grad_enabled(self.has_gradients),
         ):
             return read_scores(self._result_for(model), self.metric, what)
 
     def _result_for(self, model: torch.nn.Module) -> Any:
         return self.code.call(self.name, self._args, model)
+
+
+class ServedEvaluator(Evaluator):
+    """A function that scores an `mlflow.pyfunc` model."""
+
+    # As on a server, where a wrapper that forgets `no_grad` fails.
+    has_gradients = True
 
 
 def read_scores(result: Any, metric: str, what: str) -> Scores:
@@ -111,7 +124,8 @@ def _read_result(result: Any, metric: str, what: str) -> Scores:
             )
     if per_example is not None and per_example.size and not metrics:
         metrics[metric] = float(per_example.mean())
-    return Scores(metrics, per_example)
+    count = metrics.get(_EXAMPLES, math.nan) if per_example is None else len(per_example)
+    return Scores(metrics, per_example, int(count) if math.isfinite(count) else None)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -142,14 +156,13 @@ def _mean_of_batches(batches: Iterator[Any], metric: str, what: str) -> Scores:
     A batch is a result, or a pair of a result and the number of its examples.
     """
     terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    examples = []
+    examples, counts = [], []
     for batch in batches:
         has_size = isinstance(batch, tuple) and len(batch) == 2 and _is_count(batch[1])
         scores = _read_result(batch[0] if has_size else batch, metric, what)
-        if has_size:
-            size = int(batch[1])
-        else:
-            size = 1 if scores.per_example is None else len(scores.per_example)
+        count = int(batch[1]) if has_size else scores.examples
+        counts.append(count)
+        size = 1 if count is None else count
         if size < 0:
             raise InputError(f"{what} yielded a batch size of {size}. Yield (value, batch size).")
         if size:  # the mean of an empty batch may be NaN
@@ -161,7 +174,8 @@ def _mean_of_batches(batches: Iterator[Any], metric: str, what: str) -> Scores:
         key: sum(value * size for value, size in pairs) / math.fsum(size for _, size in pairs)
         for key, pairs in terms.items()
     }
-    return Scores(metrics, np.concatenate(examples) if examples else None)
+    total = None if None in counts else sum(filter(None, counts))
+    return Scores(metrics, np.concatenate(examples) if examples else None, total)
 
 
 def _is_count(value: Any) -> bool:

@@ -15,7 +15,6 @@ from torch.utils._pytree import (
     keystr,
     tree_flatten_with_path,
     tree_leaves,
-    tree_map,
     tree_map_only,
 )
 
@@ -27,12 +26,10 @@ __all__ = [
     "buffers_of",
     "children_of",
     "container_types",
-    "has_forward_hooks",
     "input_guards",
     "leaves_by_path",
     "parameters_of",
     "tree_leaves",
-    "tree_map",
     "tree_map_only",
 ]
 
@@ -59,11 +56,6 @@ def buffers_of(layer: nn.Module) -> dict[str, Tensor | None]:
 def children_of(layer: nn.Module) -> dict[str, nn.Module | None]:
     """Return the layer's own table of the layers inside it."""
     return layer._modules
-
-
-def has_forward_hooks(layer: nn.Module) -> bool:
-    """Whether hooks of the layer's own run before or after its `forward`."""
-    return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
 def input_guards(program: ExportedProgram) -> Callable[..., None]:

@@ -67,5 +67,5 @@ def announce_verdict(version: Version, verdict: Verdict, alias: str | None) -> N
             create_markdown_artifact(verdict.report, key, "The avgtasks report")
     is_new_decision = not (verdict.needs or verdict.repeated)
     if alias and is_new_decision:
-        what = "promoted" if verdict.promoted else "rejected"
+        what = {"lost": "rejected"}.get(outcome := verdict.outcome(alias), outcome)
         announce(what, version, alias=alias, reason=verdict.reason)

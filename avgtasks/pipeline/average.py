@@ -18,6 +18,7 @@ from avgtasks.engine.devices import describe_device, gpu_for_arithmetic
 from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.parts import one_model
 from avgtasks.engine.plan import Plan
+from avgtasks.errors import NonFiniteError
 from avgtasks.evaluators.scripts import named_files
 from avgtasks.models.build import no_model
 from avgtasks.pipeline import identity, shards
@@ -44,6 +45,7 @@ def file_cache_keys(
     session: Session, config: AverageConfig, selection: Selection
 ) -> tuple[str, ...]:
     """Return cache keys made from file versions and code, or () if a file has no version."""
+    config = config.for_selection(selection)
     return identity.cache_keys_of_files(config, selection, _code_hashes(session, config))
 
 
@@ -75,6 +77,7 @@ def average(
     device = gpu_for_arithmetic(config.average.device)
     selection = selection.map_refs(lambda ref: _without_stale_digest(session, ref))
     cache_keys = file_cache_keys(session, config, selection)
+    config = config.for_selection(selection)
     with session.downloading():
         if config.settings.uses_evaluator:
             selection = fetch(session, config.average.section, selection, wait=True)
@@ -82,6 +85,7 @@ def average(
             cache_keys += (identity.cache_key_of_digests(config, selection, code_hashes),)
             if not force and (found := find_version(session, config, cache_keys)):
                 return found
+            _try_packaging(session, config, selection)
             searched = search_with_recipe(session, config, selection, cluster, force)
             if searched.winner:
                 result = _average_of_winner(session, config, searched)
@@ -98,6 +102,25 @@ def average(
     return dataclasses.replace(
         result, cache_keys=cache_keys, device=where, model_code=model_code, forced=force
     )
+
+
+def _try_packaging(session: Session, config: AverageConfig, selection: Selection) -> None:
+    """Export the newest checkpoint, so that a search is not lost to a fault in the user's code."""
+    if not (config.model.factory or config.register.package):
+        return
+    from avgtasks.pipeline.evaluate.export import try_export  # late: an idle run needs no torch
+
+    for ref in reversed(selection.checkpoints):
+        alone = selection.with_checkpoints([ref]).as_plain_mean()
+        try:
+            path = _write(session, config, session.workspace.plan(alone, config.average.options))
+        except NonFiniteError:  # the search leaves it out
+            continue
+        try:
+            try_export(session, config, alone, Path(path))
+        finally:
+            shutil.rmtree(Path(path).parent)
+        return
 
 
 def search_with_recipe(
@@ -124,6 +147,7 @@ def score_candidate(
     session: Session, config: AverageConfig, selection: Selection
 ) -> Iterator[Callable[[Mix], Measure]]:
     """Prepare a cluster's worker, and yield the function that scores one mix there."""
+    config = config.for_selection(selection)
     with _scorer(session, config, selection) as scorer:
         yield functools.partial(score_mix, session.workspace, selection, config.settings, scorer)
 
@@ -227,7 +251,7 @@ def _write(
     session: Session,
     config: AverageConfig,
     plan: Plan,
-    refreshed: bool,
+    refreshed: bool = False,
     digests: Digests | None = None,
 ) -> str:
     """Compute a plan into a new file, and return its path."""

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 
 import tenacity
 
@@ -12,10 +13,12 @@ from avgtasks.core.workspace import first_plan, plan_notices
 from avgtasks.discovery.listers import Lister, PathLister
 from avgtasks.discovery.open_checkpoints import signature_of
 from avgtasks.discovery.runs.lister import RunLister, VersionLister
+from avgtasks.discovery.runs.tracker import Run
 from avgtasks.engine.parts import one_model
-from avgtasks.errors import ChangedError, InputError
+from avgtasks.errors import ChangedError, InputError, listing, suggestion
 from avgtasks.models.build import check_buildable
 from avgtasks.pipeline.session import Session
+from avgtasks.recipe import Model, placeholders
 from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Ref, Selection
 from avgtasks.settings.job import Settings
@@ -60,6 +63,41 @@ def discover(session: Session, source: SourceSettings, settings: Settings) -> Se
 
     with status("Finding checkpoints"), session.downloading():
         return attempts(select_for_workers)
+
+
+def with_run_values(
+    session: Session, model: Model, selection: Selection, own_run: str | None = None
+) -> Selection:
+    """Return a selection with a value for each placeholder in `model.args`.
+
+    They come from the runs of its checkpoints, or from `own_run` if it has none.
+    """
+    values = dict(selection.run_values)
+    if not (missing := [n for n in placeholders.names_in(model.args) if n not in values]):
+        return selection
+    run_ids = [ref.run_id for ref in selection.checkpoints] or [own_run]
+    runs = [MlflowTracker(session.artifacts).run(each) for each in dict.fromkeys(run_ids) if each]
+    for name in missing:
+        values[name] = _value_of(name, runs)
+    return dataclasses.replace(selection, run_values=tuple(values.items()))
+
+
+def _value_of(name: str, runs: Sequence[Run]) -> str:
+    """Return a placeholder's value. Raise unless every run has logged the same one."""
+    where, titles = f"{{{name}}} in model.args", {}
+    for run in runs:
+        logged = run.placeholder_values()
+        if name not in logged:
+            remedy = suggestion(name, logged) or " Log it, or write the value in the recipe."
+            raise InputError(f"{where} is empty or was not logged in {run.title}.{remedy}")
+        titles[logged[name]] = run.title
+    if len(titles) != 1:
+        found = listing(f"{value!r} in {title}" for value, title in titles.items())
+        raise InputError(
+            f"{where} needs one value, and the checkpoints' runs have: {found}. Select the runs "
+            "of one kind of model, or write the value in the recipe."
+        )
+    return next(iter(titles))
 
 
 def _lister(session: Session, source: SourceSettings) -> Lister:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.pipeline import average, fetch, promote, register
-from avgtasks.pipeline.discover import discover, validate
+from avgtasks.pipeline.discover import discover, validate, with_run_values
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import AverageConfig, GateConfig
@@ -51,7 +51,10 @@ class Stages:
 
     def discover(self) -> Selection:
         source, settings = self.recipe.source.settings, self.average_config.settings
-        return self.session.selection or discover(self.session, source, settings)
+        selection = self.session.selection or discover(self.session, source, settings)
+        if selection.waiting:
+            return selection
+        return with_run_values(self.session, self.recipe.model, selection)
 
     def validate(self, selection: Selection) -> Selection:
         check_can_register(self.session.connection)
@@ -102,7 +105,7 @@ class Stages:
         raise InputError("promote.approval needs a Prefect flow to pause. Use `avgtasks run`.")
 
     def outcome(self, version: Version, verdict: Verdict) -> Outcome:
-        return promote.outcome_of(self.session, version, verdict)
+        return promote.outcome_of(self.session, version, verdict, self.gate_config.alias)
 
 
 def run(stages: Stages) -> Outcome:
@@ -142,6 +145,7 @@ def plan(session: Session, recipe: Recipe) -> Selection:
     selection = validate(session, config, selection)  # whether or not MLflow could register it
     if not recipe.select.rescore:
         return selection
+    config = config.for_selection(selection)
     only_rescoring = replace(config, settings=replace(config.settings, search="none"))
     with session.downloading():
         return average.search_with_recipe(session, only_rescoring, selection).selection

@@ -10,6 +10,7 @@ from avgtasks.pipeline.upload import export_for, with_notices_of
 from avgtasks.records import (
     Evaluation,
     Outcome,
+    OutcomeName,
     RegisteredAverage,
     ScratchAverage,
     Verdict,
@@ -18,7 +19,7 @@ from avgtasks.records import (
 from avgtasks.reports import text
 from avgtasks.tracking import lineage
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import Results
+from avgtasks.tracking.results import Results, training_runs
 
 # MLflow counts versions from 1.
 _NOT_REGISTERED = 0
@@ -34,6 +35,7 @@ class DryRunStages(Stages):
     would_promote = False
 
     _result: Result
+    _outcome: OutcomeName
     _scores: Evaluation | None = None
     # The new export, if the result has no version yet.
     _export: PreparedExport | None = None
@@ -71,17 +73,19 @@ class DryRunStages(Stages):
             reason, subject = f"A run would register a new version of {version.name}.", "That"
         else:
             reason, subject = f"Version {version.version} of {version.name} is this average.", "It"
+        verdict = Verdict(False, "")
         if scores and config.alias:
-            reason += f" {self._alias_verdict(subject, version, scores)}"
-        return Verdict(
-            False, reason, summary=text.summary(text.Report(config, self._result, scores))
-        )
+            verdict = self._alias_verdict(subject, version, scores)
+        self._outcome = verdict.outcome(config.alias)
+        runs = training_runs(session.connection, self._result.selection)
+        summary = text.summary(text.Report(config, self._result, scores, runs=runs))
+        return Verdict(False, f"{reason} {verdict.reason}".strip(), summary=summary)
 
-    def _alias_verdict(self, subject: str, version: Version, scores: Evaluation) -> str:
-        """Return the sentence that says what would become of the alias."""
+    def _alias_verdict(self, subject: str, version: Version, scores: Evaluation) -> Verdict:
+        """Return what would become of the alias."""
         session, config = self.session, self.gate_config
         if scores.holder_version == version.version:
-            return f"{subject} already is {config.alias}."
+            return Verdict(False, f"{subject} already is {config.alias}.", repeated=True)
         hashes: Sequence[str | None]
         if self._export:
             hashes = [self._export.build.weights, identity.of_mix(self._result)]
@@ -90,7 +94,7 @@ class DryRunStages(Stages):
             hashes = aliases.weight_hashes(registry, session.artifacts, version)
         decision = promote.ask_gate(session, config, scores, hashes)
         self.would_promote = decision.wins
-        return promote.verdict_of(decision, subject, config, is_dry_run=True).reason
+        return promote.verdict_of(decision, subject, config, version.version, is_dry_run=True)
 
     def outcome(self, version: Version, verdict: Verdict) -> Outcome:
         if verdict.repeated:
@@ -104,4 +108,6 @@ class DryRunStages(Stages):
             run_id=version.run_id,
             metrics=self._scores.metrics if self._scores else {},
             summary=verdict.summary,
+            outcome=self._outcome,
+            holds_alias=bool(self._scores and self._scores.holder_version == version.version),
         )

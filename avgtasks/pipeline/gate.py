@@ -1,20 +1,25 @@
 """The decision to move an alias. It is made from scores alone, and has no side effects."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from avgtasks.errors import InputError, listing
 from avgtasks.models.score import legal_key
 from avgtasks.recipe import Evaluate, Promote
-from avgtasks.records import Evaluation
+from avgtasks.records import SCORE_PREFIXES, Evaluation
 from avgtasks.settings.evaluation import Mode
 from avgtasks.utils.tables import number
 
 # Differences of decimal scores are this inexact in binary.
 _ROUNDING_TOLERANCE = 1e-9
 # The same model's scores vary this much with the order of its float32 sums.
-_SAME_SCORE_TOLERANCE = 1e-5
+SAME_SCORE_TOLERANCE = 1e-5
+# The same for one model in two flavors, which may use other kernels.
+OTHER_FLAVOR_TOLERANCE = 1e-3
+# A difference is real if it is this many times the range of this many scores of one model. With
+# normal noise and no real difference, that happens about once in 5,000 times.
+_NOISE_RANGES, _REPEATS = 10, 4
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Decision:
     wins: bool
     # The clause that says why, such as "its loss of 0.2 beats version 3's 0.3".
     grounds: str
-    # False if a later run may decide otherwise, as when the holder could not be scored.
+    # False if it is blocked, and no score has counted.
     final: bool = True
 
 
@@ -44,23 +49,27 @@ def _exceeds(amount: float, bound: float) -> bool:
 def decide(
     evaluation: Evaluation, evaluate: Evaluate, promote: Promote, searched: bool = False
 ) -> Decision:
-    """Decide whether the average may take the alias. docs/methods.md lists the rules."""
+    """Decide whether the average may take the alias. docs/gate.md lists the rules."""
     metric, mode = legal_key(evaluate.metric), evaluate.direction
     ours, best, holder = evaluation.average[metric], evaluation.best_input, evaluation.holder
     score = f"its {metric} of {number(ours)}"
     holder_name = f"version {evaluation.holder_version}"
+    if evaluation.problem:
+        return Decision(False, evaluation.problem, final=False)
     if not math.isfinite(ours):
         return Decision(False, f"its {metric} is {ours}")
     if evaluation.flaw:
         return Decision(False, f"{evaluation.flaw}; `avgtasks run --force` exports it again")
-    if best and _gain(ours, best[metric], mode) < 0:
+    network = (evaluation.network or evaluation.average)[metric]
+    if best and not _gain(network, best[metric], mode) >= 0:
+        whose = f"its network's {metric} of {number(network)}" if evaluation.network else score
         advice = "" if searched else "; average fewer checkpoints, or set average.search: auto"
         theirs = f"the best input's {number(best[metric])}"
-        return Decision(False, f"{score} is worse than {theirs}{advice}")
-    if evaluation.problem:
-        return Decision(False, evaluation.problem, final=False)
+        return Decision(False, f"{whose} is worse than {theirs}{advice}")
     if evaluation.holder_version is None:
-        against = f"is no worse than the best input's {number(best[metric])}" if best else "stands"
+        against = "stands"
+        if best and not evaluation.network:
+            against = f"is no worse than the best input's {number(best[metric])}"
         return Decision(True, f"{score} {against}, and the alias was free")
 
     assert holder is not None  # or else there is a problem
@@ -87,16 +96,42 @@ def same_scores(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
     return bool(shared) and all(_is_same_score(one, other) for one, other in shared)
 
 
-def _is_same_score(one: float, other: float) -> bool:
+def _is_same_score(one: float, other: float, tolerance: float = SAME_SCORE_TOLERANCE) -> bool:
     are_both_nan = math.isnan(one) and math.isnan(other)
-    return are_both_nan or math.isclose(one, other, rel_tol=_SAME_SCORE_TOLERANCE)
+    return are_both_nan or math.isclose(one, other, rel_tol=tolerance)
 
 
-def main_scores(evaluation: Evaluation, evaluate: Evaluate) -> dict[str, float]:
-    """Return the metric that counts, for the average, the best input and the holder."""
-    metric, scores = legal_key(evaluate.metric), evaluation.metrics
-    names = metric, f"best_input/{metric}", f"holder/{metric}"
-    return {name: scores[name] for name in names if name in scores}
+def differ_beyond_noise(
+    other: Mapping[str, float],
+    first: Mapping[str, float],
+    score_again: Callable[[], Mapping[str, float]],
+    metrics: Iterable[str],
+    tolerance: float = SAME_SCORE_TOLERANCE,
+) -> bool:
+    """Whether a model's scores differ from some others by more than the evaluator's own noise.
+
+    `first` are the model's scores. It is scored again, a few times, only while they seem to differ.
+    """
+    repeats = [first]
+
+    def differs(metric: str) -> bool:
+        seen = [scores[metric] for scores in repeats]
+        noise = _NOISE_RANGES * (max(seen) - min(seen))
+        is_within_noise = abs(seen[-1] - other[metric]) <= noise
+        return not (is_within_noise or _is_same_score(seen[-1], other[metric], tolerance))
+
+    suspects = [name for name in metrics if name in other and name in first and differs(name)]
+    while suspects and len(repeats) < _REPEATS:
+        repeats.append(score_again())
+        suspects = list(filter(differs, suspects))
+    return bool(suspects)
+
+
+def deciding_scores(evaluation: Evaluation, metrics: Iterable[str]) -> dict[str, float]:
+    """Return these metrics of the version, and the first of them for the others too."""
+    main, *guarded = metrics
+    names = main, *(prefix + main for prefix in SCORE_PREFIXES), *guarded
+    return {name: evaluation.metrics[name] for name in names if name in evaluation.metrics}
 
 
 def check_guarded(metrics: dict[str, float], promote: Promote, function: str, who: str) -> None:

@@ -13,7 +13,7 @@ from avgtasks.storage.copies import link
 from avgtasks.tracking import lineage, write_tags
 from avgtasks.tracking.read_tags import Event
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import Results, label_run, outcome_label
+from avgtasks.tracking.results import Results, label_run, outcome_label, training_runs
 from avgtasks.utils.progress import status
 
 
@@ -79,6 +79,8 @@ def ask_gate(
         return gate.Decision(False, grounds)
     searched = config.average.search != "none"
     decision = gate.decide(evaluation, config.required_evaluate, config.promote, searched)
+    if not decision.final:
+        return decision
     caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
     return dataclasses.replace(decision, grounds=decision.grounds + caveat)
 
@@ -87,6 +89,7 @@ def verdict_of(
     decision: gate.Decision,
     subject: str,
     config: GateConfig,
+    number: int | None,
     *,
     is_approved: bool = False,
     is_dry_run: bool = False,
@@ -94,9 +97,16 @@ def verdict_of(
     """Turn the gate's decision into a verdict, whose reason starts with `subject`."""
     assert config.promote
     alias, grounds = config.promote.alias, decision.grounds
+    if not decision.final:
+        verb = "would be" if is_dry_run else "is"
+        override = f"`avgtasks promote RECIPE --version {number or 'N'} --override REASON`"
+        reason = (
+            f"{subject} {verb} blocked from {alias}: {grounds}\n{override} moves it regardless."
+        )
+        return Verdict(False, reason, final=False)
     if not decision.wins:
         verb = "would not be" if is_dry_run else "is not"
-        return Verdict(False, f"{subject} {verb} promoted to {alias}: {grounds}.", decision.final)
+        return Verdict(False, f"{subject} {verb} promoted to {alias}: {grounds}.")
     if config.promote.approval and not is_approved:
         fate = (
             f"would become {alias} once approved" if is_dry_run else f"is ready to become {alias}"
@@ -106,7 +116,7 @@ def verdict_of(
     return Verdict(True, f"{subject} {verb} {alias}: {grounds}.")
 
 
-def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
+def outcome_of(session: Session, version: Version, verdict: Verdict, alias: str | None) -> Outcome:
     registry = Registry(session.connection, version.name)
     record = registry.pruned(version.version) or registry.read(version.version)
     return Outcome(
@@ -118,6 +128,8 @@ def outcome_of(session: Session, version: Version, verdict: Verdict) -> Outcome:
         version.run_id,
         record.scores,
         verdict.summary,
+        verdict.outcome(alias),
+        holds_alias=alias is not None and registry.holder(alias) == version.version,
     )
 
 
@@ -157,7 +169,8 @@ class _Promotion:
 
         average = lineage.read(self._session.artifacts, self._version)
         verdict = self._decide(evaluation, holder)
-        report = text.Report(self._config, average, evaluation, verdict.reason)
+        runs = training_runs(self._session.connection, average.selection)
+        report = text.Report(self._config, average, evaluation, verdict.reason, runs)
         if verdict.needs:
             return dataclasses.replace(verdict, report=text.markdown(report))
         if verdict.promoted and alias and holder != number:
@@ -171,7 +184,8 @@ class _Promotion:
         if average.key and stands:
             label_run(self._session.connection, self._version, outcome_label(verdict, alias))
         # Last, so that a run that was killed before this point is completed by the next.
-        entry = self._entry(verdict, evaluation, holds=verdict.promoted or holder == number)
+        config = self._config.for_selection(average.selection)
+        entry = self._entry(config, verdict, evaluation, verdict.promoted or holder == number)
         write_tags.append_event(registry, number, entry, evaluation, stands)
         return dataclasses.replace(verdict, report=text.markdown(report), summary=summary)
 
@@ -232,6 +246,8 @@ class _Promotion:
         config, alias, subject, options = self._config, self._alias, self._subject, self._options
         if not (config.promote and alias):
             return Verdict(False, f"{subject} is registered; the recipe has no promote section.")
+        if holder == self._number and evaluation and evaluation.problem and not options.by_hand:
+            return Verdict(False, f"{subject} stays {alias}, but {evaluation.problem}", final=False)
         if holder == self._number:
             standing = self._registry.read(self._number).standing_verdict(alias)
             unfinished = not options.by_hand and not (standing and standing.promoted)
@@ -242,10 +258,10 @@ class _Promotion:
             return Verdict(
                 True,
                 f"{subject} is now {alias} by override ({options.override}). The gate {answer}: "
-                f"{decision.grounds}.",
+                f"{decision.grounds.splitlines()[0].rstrip('.')}.",
             )
         is_approved = options.approved or options.by_hand
-        return verdict_of(decision, subject, config, is_approved=is_approved)
+        return verdict_of(decision, subject, config, self._number, is_approved=is_approved)
 
     def _gate(self, evaluation: Evaluation | None) -> gate.Decision:
         if evaluation is None:
@@ -255,8 +271,9 @@ class _Promotion:
             weights = aliases.weight_hashes(self._registry, self._session.artifacts, self._version)
         return ask_gate(self._session, self._config, evaluation, weights)
 
-    def _entry(self, verdict: Verdict, evaluation: Evaluation | None, holds: bool) -> Event:
-        config = self._config
+    def _entry(
+        self, config: GateConfig, verdict: Verdict, evaluation: Evaluation | None, holds: bool
+    ) -> Event:
         entry = Event(
             event="override" if self._options.override and verdict.promoted else "verdict",
             alias=self._alias,
@@ -271,7 +288,8 @@ class _Promotion:
         return dataclasses.replace(
             entry,
             holder=evaluation.holder_version,
-            scores=gate.main_scores(evaluation, config.required_evaluate),
+            scores=gate.deciding_scores(evaluation, config.deciding_metrics),
+            examples=evaluation.examples if verdict.final else None,
             device=evaluation.device,
             model=identity.of_model_section(identity.model_section(config.model)),
             model_code=self._session.code_hash(config.code, config.model_parts),
@@ -290,7 +308,7 @@ class _Promotion:
             place = len(self._registry.read(version.version).events) + 1
             (folder := root / "verdicts" / f"{place:04}").mkdir(parents=True)
             title = f"{version.name}, version {version.version}"
-            plots.draw(report.search_summary(), folder / "report.png", title, report.verdict)
+            plots.draw(report.search_summary(), folder / "report.png", title, report.headline)
             (folder / "report.md").write_text(text.markdown(report), encoding="utf-8")
             if stands:
                 link(folder, root / "report")

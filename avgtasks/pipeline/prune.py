@@ -1,12 +1,15 @@
 """Prune: choosing the versions of a model that may go, and deleting them with their files."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from avgtasks.errors import AvgtasksError, listing
 from avgtasks.pipeline import aliases
 from avgtasks.pipeline.session import Session
-from avgtasks.tracking import write_tags
+from avgtasks.storage.failures import MissingError
+from avgtasks.tracking import lineage, write_tags
+from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.cleanup import (
     Leftovers,
     RunInspector,
@@ -43,7 +46,11 @@ def plan(session: Session, name: str, keep: int) -> PrunePlan:
     inspector = RunInspector(session.artifacts)
     for record in versions:
         if record.number not in kept:
-            reason = _why_it_has_not_lost(record) or _why_it_is_not_ours_alone(inspector, record)
+            reason = (
+                _why_it_has_not_lost(record)
+                or _why_it_is_not_ours_alone(inspector, record)
+                or _why_a_person_wants_it(session.artifacts, record)
+            )
             if reason:
                 kept[record.number] = reason
     losers = [record for record in reversed(versions) if record.number not in kept]
@@ -94,9 +101,19 @@ def _why_it_is_not_ours_alone(inspector: RunInspector, record: VersionRecord) ->
         return f"shares its files with {listing(others, 3)}"
     if usage.additions:
         return f"has a run that also holds {listing(usage.additions, 3)}"
-    if record.users_tags:
-        return f"is tagged with {listing(record.users_tags, 3)}"
     return None
+
+
+def _why_a_person_wants_it(artifacts: Artifacts, record: VersionRecord) -> str | None:
+    """Return which tags a version has beyond those of its recipe's `register.tags`, if any."""
+    if not record.users_tags:
+        return None
+    register = None
+    with suppress(MissingError):  # its files are gone
+        register = lineage.recipe_section(artifacts, record.version, "register")
+    from_recipe = (register or {}).get("tags", {})
+    added = [name for name, value in record.users_tags.items() if from_recipe.get(name) != value]
+    return f"is tagged with {listing(added, 3)}" if added else None
 
 
 def carry_out(session: Session, name: str, pruning: PrunePlan) -> None:

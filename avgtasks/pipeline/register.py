@@ -3,6 +3,7 @@
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Evaluation, RegisteredAverage, UploadedAverage, Version
+from avgtasks.redaction import masked
 from avgtasks.reports import text
 from avgtasks.tracking import write_tags
 from avgtasks.tracking.cleanup import delete_run
@@ -28,7 +29,8 @@ def register(
     else:
         evaluation = scores_of(average.build.id, evaluation)
         description = text.markdown(text.Report(config, average, evaluation), brief=True)
-        version = registry.create(average, write_tags.first_tags(average, evaluation), description)
+        tags = write_tags.first_tags(average, evaluation) | masked(config.register.tags)
+        version = registry.create(average, tags, description)
     registry.remove_duplicates(version)
     write_tags.assign_cache_keys(registry, version, average.cache_keys)
     if isinstance(average, UploadedAverage) and not registry.uses(average):

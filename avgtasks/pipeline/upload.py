@@ -67,7 +67,7 @@ def upload(
 def with_notices_of(export: PreparedExport, average: Average, config: GateConfig) -> Selection:
     """Return a result's selection, with the notices about its export and its score."""
     selection = average.selection.with_notices(*export.notices)
-    is_optimistic = average.trials and not config.is_held_out
+    is_optimistic = average.trials and not (config.is_held_out or config.served)
     return selection.with_notices(_OPTIMISTIC) if is_optimistic else selection
 
 
@@ -83,6 +83,7 @@ def export_for(
                 return version
         export = find(average, evaluation.subject)
     if export is None:
+        config = config.for_selection(average.selection)
         template = session.workspace.template(average.selection, config.average.section)
         with session.loader(config.model_spec, config.code, template) as loader:
             context = EvaluationContext(session, config, loader, template)

@@ -35,7 +35,7 @@ from avgtasks.utils.live_functions import LiveFunction
 # pydantic puts a label for each side of a union in an error's location, among the real keys.
 _AS_TEXT = "<text>"
 _AS_NUMBERS = "<numbers>"
-_UNION_LABELS = (_AS_TEXT, _AS_NUMBERS)
+_UNION_LABELS = (_AS_TEXT, _AS_NUMBERS, "[key]")
 # A wrong value may be a whole section, so an error shows only its start.
 _VALUE_CHARACTERS_SHOWN = 60
 
@@ -88,6 +88,11 @@ def _as_path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_text(value: Any) -> Any:
+    """Return a number or a boolean as text, which is how MLflow stores a tag."""
+    return str(value) if isinstance(value, int | float) else value
+
+
 def _name_or_callable(value: Any, check_name: Callable[[Any], str]) -> str:
     """Accept a function itself wherever its `module:name` is expected."""
     if isinstance(value, LiveFunction):
@@ -121,6 +126,15 @@ Alias = Annotated[
     ),
 ]
 Arguments = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value or {})]
+TagName = Annotated[
+    str,
+    _must_match(
+        r"(?!avgtasks\.|mlflow\.)(?=.{1,250}$)\w[\w. -]*(/\w[\w. -]*)*",
+        "use letters, digits, spaces and . - _ /, and start with neither avgtasks. nor mlflow.",
+    ),
+]
+TagValue = Annotated[str, Field(max_length=5000), BeforeValidator(_as_text)]
+Tags = Annotated[dict[TagName, TagValue], BeforeValidator(lambda value: value or {})]
 ModelName = Annotated[
     str, _must_match(r"[^/:@\s]([^/:@\n]*[^/:@\s])?", "use a name without /, : or @")
 ]

@@ -14,7 +14,7 @@ from pydantic import (
 
 from avgtasks import storage
 from avgtasks.errors import InputError
-from avgtasks.recipe import yaml_file
+from avgtasks.recipe import placeholders, yaml_file
 from avgtasks.recipe.fields import Section, Text, as_validation, explain
 from avgtasks.recipe.sections import (
     AverageSection,
@@ -80,6 +80,15 @@ class Recipe(Section):
     def _consistent(self) -> Self:
         if self.promote and not self.evaluate:
             raise ValueError("promote needs an evaluate section; add one.")
+        if self.promote and self.registry.package and not self.promote.served:
+            raise ValueError(
+                "the gate can judge what register.package writes only as its clients call it. Add "
+                "promote.served: a function that takes the mlflow.pyfunc model, and returns scores."
+            )
+        if (names := placeholders.names_in(self.model.args)) and not self.source.settings.has_runs:
+            raise ValueError(
+                f"{{{names[0]}}} in model.args needs a run; add source.runs or source.experiment."
+            )
         with as_validation():
             self._settings().check_evaluator(self.evaluate is not None)
         return self

@@ -29,6 +29,7 @@ from avgtasks.recipe.fields import (
     Section,
     StepFormat,
     Steps,
+    Tags,
     Text,
     Texts,
     Uri,
@@ -213,10 +214,12 @@ class Model(Section):
 
 
 class Register(Section):
-    """Where the result goes in MLflow."""
+    """Where the result goes in MLflow, and in which form."""
 
     name: ModelName
     experiment: Text = "avgtasks"
+    package: Function | None = None
+    tags: Tags = Field(default={})
 
 
 class Harness(Section):
@@ -249,7 +252,7 @@ class EvaluatorKeys(Section):
         evaluators = [each for each in (self.function, self.command, self.lm_eval) if each]
         if len(evaluators) > 1:
             raise ValueError("give only one of function, command and lm_eval.")
-        if self.args and not self.function:
+        if self.args and not (self.function or getattr(self, "served", None)):
             section = type(self).__name__.lower()
             raise ValueError(f"args are for {section}.function; add it, or remove them.")
         if self.timeout and not self.command:
@@ -314,3 +317,4 @@ class Promote(EvaluatorKeys):
     confidence: Annotated[float, Field(ge=0.5, le=0.999)] | None = None
     guards: Annotated[dict[str, Guard], BeforeValidator(_expand_guards)] = Field(default={})
     approval: bool = False
+    served: Function | None = None

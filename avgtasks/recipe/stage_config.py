@@ -3,12 +3,13 @@
 Each holds only its own sections, so a stage cannot come to depend on the others.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from avgtasks.errors import InputError
 from avgtasks.evaluators.spec import EvaluatorSpec, Parts
 from avgtasks.models.build import ModelSpec
+from avgtasks.models.score import legal_key
 from avgtasks.recipe import (
     AverageSection,
     Evaluate,
@@ -17,7 +18,9 @@ from avgtasks.recipe import (
     Recipe,
     Register,
     Select,
+    placeholders,
 )
+from avgtasks.records import Selection
 from avgtasks.settings.evaluation import USUAL_TIMEOUT_SECONDS
 from avgtasks.settings.job import Settings
 
@@ -32,7 +35,8 @@ class Code:
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
-        parts = _model_parts(recipe.model, recipe.average)
+        parts = _model_parts(recipe.model, recipe.average, recipe.registry)
+        parts += Parts.of_functions(recipe.promote.served if recipe.promote else None)
         for section in (recipe.evaluate, recipe.promote):
             if section and section.has_evaluator:
                 parts += _evaluator_spec(section, "").parts
@@ -49,8 +53,9 @@ class Code:
         return (self.location or "").startswith("runs:/")
 
 
-def _model_parts(model: Model, average: AverageSection) -> Parts:
-    return Parts.of_functions(model.factory, model.example, average.refresh_batchnorm)
+def _model_parts(model: Model, average: AverageSection, register: Register) -> Parts:
+    functions = model.factory, model.example, average.refresh_batchnorm, register.package
+    return Parts.of_functions(*functions)
 
 
 def _evaluator_spec(section: Evaluate | Promote, metric: str) -> EvaluatorSpec:
@@ -69,17 +74,24 @@ class _ModelSections:
     register: Register
     code: Code
 
+    def for_selection(self, selection: Selection) -> Self:
+        """Return the config with the placeholders in `model.args` filled in from a selection."""
+        values = dict(selection.run_values)
+        if not values.keys() >= set(placeholders.names_in(self.model.args)):
+            return self  # it is a version that another recipe made
+        args = placeholders.filled(self.model.args, values.__getitem__)
+        return replace(self, model=self.model.model_copy(update={"args": args}))
+
     @property
     def model_spec(self) -> ModelSpec:
-        model = self.model
-        return ModelSpec(
-            model.factory, dict(model.args), model.example, self.average.device, model.device_map
-        )
+        model, device, package = self.model, self.average.device, self.register.package
+        args = dict(model.args)
+        return ModelSpec(model.factory, args, model.example, device, model.device_map, package)
 
     @property
     def model_parts(self) -> Parts:
         """The functions that shape the exported model."""
-        return _model_parts(self.model, self.average)
+        return _model_parts(self.model, self.average, self.register)
 
     @property
     def search_evaluator(self) -> EvaluatorSpec:
@@ -129,11 +141,26 @@ class GateConfig(_ModelSections):
         return self.promote.alias if self.promote else None
 
     @property
+    def served(self) -> str | None:
+        return self.promote.served if self.promote else None
+
+    @property
+    def judge(self) -> str:
+        """The name of the evaluator that compares the average with the holder."""
+        return self.served or self.gate_evaluator.name
+
+    @property
+    def deciding_metrics(self) -> list[str]:
+        """The metric that counts, and then the guarded ones, under their names in MLflow."""
+        guarded = self.promote.guards if self.promote else ()
+        return list(dict.fromkeys(map(legal_key, (self.required_evaluate.metric, *guarded))))
+
+    @property
     def scoring_parts(self) -> Parts:
         """The code that the gate's scores depend on."""
         if self.evaluate is None:
             return Parts()
-        return self.gate_evaluator.parts + Parts.of_functions(self.model.factory)
+        return self.gate_evaluator.parts + Parts.of_functions(self.model.factory, self.served)
 
     @property
     def is_held_out(self) -> bool:

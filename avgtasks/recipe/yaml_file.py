@@ -52,6 +52,16 @@ def read(path: Path) -> Any:
         ) from None
 
 
+def argument(text: str) -> Any:
+    """Return the number, boolean, list or mapping that some text spells, or else that text."""
+    try:
+        root = yaml.compose(text, _Loader)
+        value = text if root is None else _Reader("a value").value(root, depth=0, in_args=True)
+    except (yaml.YAMLError, InputError, RecursionError):
+        return text
+    return text if isinstance(value, str) else value
+
+
 def dump(document: dict[str, Any]) -> str:
     """Write JSON values as YAML that `read` and PyYAML both read back the same.
 

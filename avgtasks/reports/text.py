@@ -10,6 +10,7 @@ from avgtasks.models.score import legal_key
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Average, Evaluation, Trial
 from avgtasks.reports.search_summary import SearchSummary, candidate_rows
+from avgtasks.tracking.results import TrainingRun
 from avgtasks.utils.tables import number, table
 
 _BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000
@@ -32,6 +33,12 @@ class Report:
     average: Average
     evaluation: Evaluation | None
     verdict: str = "This version has not been judged yet."
+    runs: Sequence[TrainingRun] = ()
+
+    @property
+    def headline(self) -> str:
+        """The verdict without the lines that give a remedy."""
+        return self.verdict.partition("\n")[0]
 
     @property
     def metric(self) -> str:
@@ -70,11 +77,13 @@ class Report:
         scores, best = self.evaluation, self.average.best_input
         if scores is None:
             return {}
-        named = {
-            "average": scores.average,
-            f"best input ({best and best.label})": scores.best_input,
-            f"holder (version {scores.holder_version})": scores.holder,
-        }
+        best_input = {f"best input ({best and best.label})": scores.best_input}
+        holder = {f"holder (version {scores.holder_version})": scores.holder}
+        if scores.network is None:
+            named = {"average": scores.average, **best_input, **holder}
+        else:  # two evaluators, each with its own pair
+            named = {"average, served": scores.average, **holder}
+            named |= {"average's network": scores.network, **best_input}
         return {name: metrics for name, metrics in named.items() if metrics is not None}
 
 
@@ -128,6 +137,28 @@ def _describe_interval(report: Report) -> list[str]:
     ]
 
 
+def _describe_release(report: Report) -> list[str]:
+    """Return sentences on what a promotion would change, and on what the scores rest."""
+    scores, lines = report.evaluation, []
+    if scores is None:
+        return []
+    if scores.holder_version is not None:
+        changes = "; ".join(scores.interface_changes) or "same"
+        lines.append(f"Interface, against version {scores.holder_version}: {changes}.")
+    if scores.holder and scores.holder_on_record is not None:
+        today, recorded = number(scores.holder[report.metric]), number(scores.holder_on_record)
+        lines.append(
+            f"The holder's {report.metric} is {today} today, and {recorded} on its record."
+        )
+    if scores.examples is not None:
+        lines.append(f"Scored on {scores.examples:,} examples.")
+    return lines
+
+
+def _link_to(run: TrainingRun) -> str:
+    return f"[{escaped(run.name)}]({run.url})" if run.url else escaped(run.name)
+
+
 def _describe_scoring(report: Report) -> list[str]:
     """Return sentences on how each score was established, and on which device."""
     scores, lines = report.evaluation, []
@@ -152,13 +183,19 @@ def _score_rows(report: Report) -> list[Row]:
 def markdown(report: Report, *, brief: bool = False) -> str:
     """Return the report as Markdown. With `brief`, it fits into a description in MLflow."""
     config, selection = report.config, report.average.selection
-    blocks = [f"**{escaped(report.verdict)}**", escaped(_describe_method(report))]
+    blocks = [f"**{escaped(report.headline)}**"]
+    if remedy := report.verdict.partition("\n")[2]:
+        blocks.append(textwrap.indent(remedy, "    "))  # as code, which stays text
+    blocks.append(escaped(_describe_method(report)))
+    facts = [f"Training run: {_link_to(run)} ({run.status})." for run in report.runs]
+    if facts := facts + [escaped(line) for line in _describe_release(report)]:
+        blocks.append("\n".join(f"- {fact}" for fact in facts))
     if selection.notices:
         blocks.append(
             "\n".join(f"- {escaped(notice[:_NOTICE_CHARACTERS])}" for notice in selection.notices)
         )
     if config.evaluate and (contenders := report.contenders()):
-        function = config.gate_evaluator.name
+        function = " and ".join(dict.fromkeys((config.judge, config.gate_evaluator.name)))
         blocks += _titled_table(
             f"Scores from {function}", ["metric", *contenders], _score_rows(report), brief
         )
@@ -200,5 +237,7 @@ def summary(report: Report) -> str:
     width = max(map(len, contenders), default=0)
     for name, scores in contenders.items():
         lines.append(f"  {name:{width}}  {report.metric} {number(scores[report.metric])}")
+    lines += [f"Training run: {run.name} ({run.status})." for run in report.runs]
+    lines += _describe_release(report)
     notices = [f"Note: {notice}" for notice in report.average.selection.notices]
     return "\n".join([*lines, *_describe_interval(report), *notices])

@@ -15,6 +15,7 @@ from typing import Any
 from mlflow.entities import LoggedModel, Run
 
 from avgtasks.errors import DamagedError
+from avgtasks.records import SCORE_PREFIXES
 from avgtasks.redaction import redact
 from avgtasks.storage.source import Folder, read_json
 from avgtasks.storage.walk import walk
@@ -232,8 +233,9 @@ def _added_values(
     run: Run, lineage: dict[str, Any], scores: Collection[str], description: str | None
 ) -> Iterator[str]:
     """Describe the metrics, the params and the description that are not ours."""
-    first_scores = (lineage.get("evaluation") or {}).get("average") or ()
-    prefixes = "", "best_input/", "holder/"
+    evaluation = lineage.get("evaluation") or {}
+    first_scores = [*(evaluation.get("average") or ()), *(evaluation.get("network") or ())]
+    prefixes = "", *SCORE_PREFIXES
     our_metrics = {prefix + name for name in (*scores, *first_scores) for prefix in prefixes}
     for name, step in mlflow_private.latest_steps(run.data).items():
         if name not in our_metrics or step != 0:

@@ -71,10 +71,17 @@ def read(artifacts: Artifacts, version: Version) -> RegisteredAverage:
     return from_document(document["average"], version.name).registered(version)
 
 
-def model_section(artifacts: Artifacts, version: Version) -> dict[str, Any] | None:
-    """Return the `model` section of the recipe that made a version, if avgtasks made it."""
+def recipe_section(artifacts: Artifacts, version: Version, name: str) -> dict[str, Any] | None:
+    """Return a section of the recipe that made a version, if avgtasks made it."""
     document = _document_of(artifacts, version)
-    return None if document is None else dict(document["recipe"].get("model") or {})
+    return None if document is None else dict(document["recipe"].get(name) or {})
+
+
+def examples_in_interval(artifacts: Artifacts, version: Version) -> int | None:
+    """Return how many examples a version's first interval had. Before 0.2.0, only that says."""
+    evaluation = (_document_of(artifacts, version) or {}).get("evaluation") or {}
+    count: int | None = (evaluation.get("interval") or {}).get("examples")
+    return count
 
 
 def _document_of(artifacts: Artifacts, version: Version) -> dict[str, Any] | None:

@@ -38,6 +38,7 @@ class Event:
     final: bool = True
     holder: int | None = None
     scores: dict[str, float] = field(default_factory=dict)
+    examples: int | None = None
     device: str | None = None
     settings: str | None = None
     code: str | None = None
@@ -130,8 +131,9 @@ class VersionRecord:
         return self.key is not None and self.build is None
 
     @property
-    def users_tags(self) -> list[str]:
-        return sorted(name for name in self._tags if not name.startswith(OUR_PREFIXES))
+    def users_tags(self) -> dict[str, str]:
+        tags = sorted(self._tags.items())
+        return {name: value for name, value in tags if not name.startswith(OUR_PREFIXES)}
 
     @property
     def scores(self) -> dict[str, float]:

@@ -6,19 +6,31 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlencode
 
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
-from avgtasks.records import Verdict, Version
+from avgtasks.records import Selection, Verdict, Version
 from avgtasks.tracking import mlflow_private, tags, timeouts
 from avgtasks.tracking.cleanup import abandoned_models, delete_model
 from avgtasks.tracking.connection import Connection, best_effort, is_server
+from avgtasks.tracking.runs import find_run
 
 # The most that MLflow stores of a param's value, and of a run's name.
 _PARAM_CHARACTERS = 6000
 _RUN_NAME_CHARACTERS = 250
+_TRAINING_RUNS_SHOWN = 5
+
+
+class TrainingRun(NamedTuple):
+    """A run that a result's inputs come from, as a report shows it."""
+
+    name: str
+    status: str
+    # Its page in MLflow's UI, if there is a server.
+    url: str | None
 
 
 def _now_in_milliseconds() -> int:
@@ -157,13 +169,15 @@ class Results:
 
 def outcome_label(verdict: Verdict, alias: str | None) -> str:
     """Return a verdict in a few words."""
-    if verdict.needs:
-        return f"waiting for {verdict.needs}"
-    if verdict.repeated:
-        return "nothing new"
-    if alias is None:
-        return "registered"
-    return f"promoted to {alias}" if verdict.promoted else f"not promoted to {alias}"
+    labels = {
+        "blocked": f"blocked from {alias}",
+        "waiting": f"waiting for {verdict.needs}",
+        "unchanged": "nothing new",
+        "registered": "registered",
+        "promoted": f"promoted to {alias}",
+        "lost": f"not promoted to {alias}",
+    }
+    return labels[verdict.outcome(alias)]
 
 
 def run_name(model: str, number: int | None, outcome: str) -> str:
@@ -200,3 +214,15 @@ def run_url(connection: Connection, run_id: str) -> str | None:
         experiment = client.get_run(run_id).info.experiment_id
     query = f"?{urlencode({'workspace': address.workspace})}" if address.workspace else ""
     return f"{address.public_uri.rstrip('/')}/#/experiments/{experiment}/runs/{run_id}{query}"
+
+
+def training_runs(connection: Connection, selection: Selection) -> list[TrainingRun]:
+    """Return the first few runs that a result's inputs come from, except those that are gone."""
+    run_ids = dict.fromkeys(ref.run_id for ref in selection.used if ref.run_id)
+    found = []
+    for run_id in list(run_ids)[:_TRAINING_RUNS_SHOWN]:
+        with best_effort():
+            if run := find_run(connection, run_id):
+                url = run_url(connection, run_id)
+                found.append(TrainingRun(run.info.run_name or run_id, run.info.status, url))
+    return found

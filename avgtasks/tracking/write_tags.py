@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
-from avgtasks.records import Evaluation, UploadedAverage, Version
+from avgtasks.records import SCORE_PREFIXES, Evaluation, UploadedAverage, Version
 from avgtasks.tracking import tags
 from avgtasks.tracking.read_tags import PRUNED_RECORD, Event, PrunedRecord, VersionRecord
 from avgtasks.tracking.registry import Registry
@@ -126,9 +126,7 @@ def clear_held_back(registry: Registry, alias: str, hashes: Iterable[str]) -> No
 def record_pruned(registry: Registry, record: VersionRecord) -> None:
     """Keep on the registered model what must outlive a version that is about to be deleted."""
     own_scores = {
-        name: score
-        for name, score in record.scores.items()
-        if not name.startswith(("best_input/", "holder/"))
+        name: score for name, score in record.scores.items() if not name.startswith(SCORE_PREFIXES)
     }
     moves = [_shortened(e) for e in record.own_events if e.promoted or e.is_rollback]
     pruned = PrunedRecord(

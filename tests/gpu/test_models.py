@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from avgtasks.models.stored_scoring import StoredModel, StoredScorer
 from support import project
 
 from avgtasks.engine.lora import plan_average
@@ -21,7 +22,6 @@ from avgtasks.models.load import BuiltModelLoader
 from avgtasks.models.pt2_programs import load_exported, save_program
 from avgtasks.models.running import CPU, running
 from avgtasks.models.score import Evaluator
-from avgtasks.models.stored_scoring import StoredModel, StoredScorer
 from avgtasks.models.user_code import UserCode
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.strategies import SearchSettings, SearchSpace, search

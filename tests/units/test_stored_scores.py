@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from avgtasks.models.pickle_class_alias import alias_classes
+from avgtasks.models.shadow_run import NotEquivalentError
+from avgtasks.models.stored_scoring import StoredModel, StoredScorer
 
 from avgtasks.engine.states import as_checkpoint, plan_one
 from avgtasks.models.calls import Call, CallRecorder
 from avgtasks.models.dynamic_shapes import probe_larger_sizes, probe_shapes
 from avgtasks.models.isolated_imports import BundledModules
 from avgtasks.models.load import BuiltModelLoader
-from avgtasks.models.pickle_class_alias import alias_classes
 from avgtasks.models.pt2_programs import load_exported, save_program, size_check
 from avgtasks.models.running import CPU
 from avgtasks.models.score import Evaluator
-from avgtasks.models.shadow_run import NotEquivalentError
-from avgtasks.models.stored_scoring import StoredModel, StoredScorer
 from avgtasks.models.user_code import UserCode
 
 MODULE = """

@@ -4,20 +4,23 @@ A version's score comes from the model that is stored for it, so a new result is
 """
 
 import dataclasses
+from pathlib import Path
 
 from avgtasks.engine.devices import describe_device
 from avgtasks.errors import InputError, MismatchError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models.bootstrap import paired_interval
 from avgtasks.models.score import PER_EXAMPLE, Scores
-from avgtasks.models.stored_scoring import ScoreResult
+from avgtasks.models.stored_model import ScoreResult
+from avgtasks.pipeline.discover import with_run_values
+from avgtasks.pipeline.evaluate import blocking
 from avgtasks.pipeline.evaluate.context import (
     EvaluationContext,
     any_surviving_input,
     surviving_input,
 )
 from avgtasks.pipeline.evaluate.export import prepare
-from avgtasks.pipeline.evaluate.scorers import GateScorer, scorer_for
+from avgtasks.pipeline.evaluate.scorers import GateScorer, score_served, scorer_for
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import (
@@ -29,21 +32,40 @@ from avgtasks.records import (
     Version,
 )
 from avgtasks.storage.failures import NoAccessError
+from avgtasks.tracking.flavors.common import PACKAGE, WRAPPER
+from avgtasks.tracking.flavors.export import AVERAGE_NAME
+from avgtasks.tracking.flavors.interface import changes_between, read_interface
+from avgtasks.tracking.flavors.loading import flavor_of
 from avgtasks.tracking.registry import Registry
 
 # The level of the interval in a report, where the gate itself asks for none.
 _DEFAULT_CONFIDENCE = 0.95
 
 
+@dataclasses.dataclass(frozen=True)
+class _Challenger:
+    """The average as a model folder, which is a new export or a registered version."""
+
+    # What stands for it in an evaluation: a build's id, or a version's URI.
+    subject: str
+    # What errors call it.
+    name: str
+    folder: Path | None
+    # Its network's scores. With `promote.served`, they are needed only against the best input.
+    network: ScoreResult | None
+
+
 def evaluate(
     session: Session, config: GateConfig, average: ScratchAverage | RegisteredAverage
 ) -> Evaluation:
     """Score the result, its best input and the alias's holder with the gate's evaluator."""
+    selection = average.selection
     if isinstance(average, RegisteredAverage):
         registry = Registry(session.connection, average.version.name)
         if record := registry.pruned(average.version.version):
             return record.as_evaluation()
-    code = session.code_hash(config.code, config.scoring_parts)
+        selection = with_run_values(session, config.model, selection, average.version.run_id)
+    config = config.for_selection(selection)
     with session.downloading():
         best_input = template = _best_input(session, config, average)
         if isinstance(average, ScratchAverage):
@@ -52,37 +74,93 @@ def evaluate(
             template = any_surviving_input(session, average, config.average.section)
         with session.loader(config.model_spec, config.code, template) as loader:
             context = EvaluationContext(session, config, loader, template)
-            scorer = scorer_for(context)
-            subject, ours = _score_average(context, scorer, average)
-            _check_per_example(config, ours.scores)
-            best = _score_best_input(config, scorer, average, best_input, ours)
-            evaluation = Evaluation(
-                ours.scores.metrics,
-                best.scores.metrics if best else None,
-                subject=subject,
-                basis={"average": ours.basis} | ({"best_input": best.basis} if best else {}),
-                flaw=ours.flaw,
-                device=describe_device(context.device),
-                code=code,
-            )
-            if config.alias and (number := context.registry.holder(config.alias)):
-                holder = context.registry.version(number)
-                return _with_holder(config, scorer, evaluation, ours, holder)
-    interval = _interval(config, ours.scores, best.scores) if best else None
-    return dataclasses.replace(evaluation, interval=interval)
+            return _evaluate(context, scorer_for(context), average, best_input)
 
 
-def _score_average(
-    context: EvaluationContext, scorer: GateScorer, average: ScratchAverage | RegisteredAverage
-) -> tuple[str, ScoreResult]:
-    """Return what stands for the average, a version's URI or a build's id, and its scores."""
-    if isinstance(average, RegisteredAverage):
-        return average.uri, scorer.score_version(average.version, is_holder=False)
-    export_or_version, result = prepare(context, average, scorer)
-    assert result
-    if isinstance(export_or_version, Version):
-        return export_or_version.uri, result
-    return export_or_version.build.id or "", result
+def _evaluate(
+    context: EvaluationContext,
+    scorer: GateScorer,
+    average: ScratchAverage | RegisteredAverage,
+    best_input: Checkpoint | None,
+) -> Evaluation:
+    config, holder = context.config, context.holder()
+    challenger = _challenger(context, scorer, average, has_best_input=best_input is not None)
+    network = challenger.network
+    best = network and _score_best_input(config, scorer, average, best_input, network)
+
+    changes, problem = [], None
+    if holder and holder.uri != challenger.subject:
+        changes = changes_between(context.interface_of(holder), read_interface(challenger.folder))
+        problem = blocking.broken_clients(context, holder, changes)
+    ours = _score_as_served(context, challenger, is_blocked=problem is not None) or network
+    assert ours
+    if problem is None:
+        _check_per_example(config, ours.scores)
+    if config.alias:
+        problem = problem or blocking.too_few_examples(context, holder, ours.scores.examples)
+
+    scored = {"average": ours, "network": None if network is ours else network, "best_input": best}
+    evaluation = Evaluation(
+        ours.scores.metrics,
+        best.scores.metrics if best else None,
+        holder_version=holder.version if holder else None,
+        problem=problem,
+        subject=challenger.subject,
+        basis={who: result.basis for who, result in scored.items() if result},
+        flaw=ours.flaw,
+        device=describe_device(context.device),
+        code=context.session.code_hash(config.code, config.scoring_parts),
+        network=network.scores.metrics if network and network is not ours else None,
+        examples=ours.scores.examples,
+        interface_changes=tuple(change.describe() for change in changes),
+    )
+    if holder is None:
+        interval = _interval(config, network.scores, best.scores) if network and best else None
+        return dataclasses.replace(evaluation, interval=interval)
+    return evaluation if problem else _with_holder(context, scorer, evaluation, ours, holder)
+
+
+def _challenger(
+    context: EvaluationContext,
+    scorer: GateScorer,
+    average: ScratchAverage | RegisteredAverage,
+    has_best_input: bool,
+) -> _Challenger:
+    """Export a new result, and score the network of that export or of the result's version."""
+    if isinstance(average, ScratchAverage):
+        found, network = prepare(context, average, scorer)
+        if isinstance(found, Version):
+            return _Challenger(found.uri, found.uri, context.folder_of(found), network)
+        return _Challenger(found.build.id or "", AVERAGE_NAME, Path(found.folder), network)
+
+    config, uri, folder = context.config, average.uri, context.folder_of(average.version)
+    if config.promote and not config.served and flavor_of(folder) in (PACKAGE, WRAPPER):
+        raise InputError(
+            f"{uri} has your own code around its network, so the gate can score it only as its "
+            "clients call it. Add promote.served."
+        )
+    network = None
+    if has_best_input or not config.served:
+        try:
+            network = scorer.score_version(average.version, is_holder=False)
+        except MismatchError:
+            if not config.served:  # otherwise, the recipe's model has changed since
+                raise
+    return _Challenger(uri, uri, folder, network)
+
+
+def _score_as_served(
+    context: EvaluationContext, challenger: _Challenger, is_blocked: bool
+) -> ScoreResult | None:
+    """Return the scores from `promote.served`, if the recipe has that."""
+    if not context.config.served:
+        return None
+    try:
+        return score_served(context, challenger.folder, challenger.name)
+    except InputError:
+        if is_blocked and challenger.network:  # the reason for the block says more
+            return None
+        raise
 
 
 def _best_input(session: Session, config: GateConfig, average: Average) -> Checkpoint | None:
@@ -119,29 +197,37 @@ def _score_best_input(
 
 
 def _with_holder(
-    config: GateConfig,
+    context: EvaluationContext,
     scorer: GateScorer,
     evaluation: Evaluation,
     ours: ScoreResult,
     holder: Version,
 ) -> Evaluation:
-    """Return the evaluation with the holder's scores, or with why it could not be scored."""
-    evaluation = dataclasses.replace(evaluation, holder_version=holder.version)
+    """Return the evaluation with the holder's scores, or with why it has none."""
+    config = context.config
     try:
-        is_ours = holder.uri == evaluation.subject
-        theirs = ours if is_ours else scorer.score_version(holder, is_holder=True)
+        if holder.uri == evaluation.subject:
+            theirs = ours
+        elif config.served:
+            theirs = score_served(context, context.folder_of(holder), holder.uri)
+        elif problem := blocking.another_model(context, holder):
+            return dataclasses.replace(evaluation, problem=problem)
+        else:
+            theirs = scorer.score_version(holder, is_holder=True)
         interval = _interval(config, ours.scores, theirs.scores)
     except NoAccessError:
         raise
     except InputError as error:
-        problem = (
-            f"the holder, version {holder.version}, could not be scored: {error} To replace it "
-            "all the same, use `avgtasks promote` with --override"
-        )
+        problem = f"the holder, version {holder.version}, could not be scored: {error}"
         return dataclasses.replace(evaluation, problem=problem)
-    basis = evaluation.basis | {"holder": theirs.basis}
     return dataclasses.replace(
-        evaluation, holder=theirs.scores.metrics, interval=interval, basis=basis
+        evaluation,
+        holder=theirs.scores.metrics,
+        holder_on_record=context.registry.read(holder.version).scores.get(
+            config.deciding_metrics[0]
+        ),
+        interval=interval,
+        basis=evaluation.basis | {"holder": theirs.basis},
     )
 
 
@@ -150,8 +236,8 @@ def _check_per_example(config: GateConfig, scores: Scores) -> None:
     promote = config.promote
     if promote and promote.confidence and scores.per_example is None:
         raise InputError(
-            f"promote.confidence needs a score for each example. Have {config.gate_evaluator.name} "
-            f"return them under the key {PER_EXAMPLE!r}."
+            f"promote.confidence needs a score for each example. Have {config.judge} return them "
+            f"under the key {PER_EXAMPLE!r}."
         )
 
 
@@ -161,8 +247,8 @@ def _interval(config: GateConfig, ours: Scores, theirs: Scores) -> Interval | No
         return None
     if len(ours.per_example) != len(theirs.per_example):
         raise InputError(
-            f"{config.gate_evaluator.name} gave {len(ours.per_example)} per-example scores once "
-            f"and {len(theirs.per_example)} another time. Score the same examples in one order."
+            f"{config.judge} gave {len(ours.per_example)} per-example scores once and "
+            f"{len(theirs.per_example)} another time. Score the same examples in one order."
         )
     promote, mode = config.promote, config.required_evaluate.direction
     confidence = (promote and promote.confidence) or _DEFAULT_CONFIDENCE

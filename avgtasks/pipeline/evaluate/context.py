@@ -1,6 +1,7 @@
 """What exporting and scoring share: the recipe's model, the registry, and a result's old inputs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from avgtasks.engine.base_alignment import base_weights
@@ -8,17 +9,20 @@ from avgtasks.engine.devices import resolve_device
 from avgtasks.engine.digests import Digests
 from avgtasks.engine.lora.applied import full_models, is_adapter
 from avgtasks.engine.names import weights_of
-from avgtasks.errors import InputError
+from avgtasks.errors import InputError, MismatchError
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.formats.opening import MLMODEL
+from avgtasks.models.calls import Call
+from avgtasks.models.dynamic_shapes import example_call
 from avgtasks.models.load import ModelLoader
-from avgtasks.models.stored_scoring import StoredModel
+from avgtasks.models.stored_model import Comparison, StoredModel, compare_with_recipes_model
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Average, Ref, Version
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.storage.source import Folder
+from avgtasks.tracking.flavors.interface import Interface, read_interface
 from avgtasks.tracking.flavors.loading import stored_model
 from avgtasks.tracking.registry import Registry
 
@@ -40,6 +44,8 @@ class EvaluationContext:
         self.session, self.config, self.loader, self.template = session, config, loader, template
         self.code, self.device = session.code(config.code), resolve_device(config.average.device)
         self.registry = Registry(session.connection, config.register.name)
+        # The first call that the evaluator has made of a model, once it has made one.
+        self.evaluator_calls: list[Call] = []
         self._folders: dict[str, Path | None] = {}
 
     def folder_of(self, version: Version) -> Path | None:
@@ -53,11 +59,39 @@ class EvaluationContext:
         return self._folders[version.uri]
 
     def model_in(self, folder: Path | None, name: str) -> StoredModel | None:
-        """Return the model that is stored in a folder, or None if there are only weights."""
+        """Return the network that is stored in a folder, if it has one that can be run alone."""
         if folder is None:
             return None
         strategy = self.config.model.device_map
         return stored_model(folder, name, self.code, self.device, self.loader, strategy)
+
+    def holder(self) -> Version | None:
+        """Return the version that has the recipe's alias."""
+        number = self.config.alias and self.registry.holder(self.config.alias)
+        return self.registry.version(number) if number else None
+
+    def interface_of(self, version: Version) -> Interface:
+        """Return a version's interface, which is empty if its files cannot be read."""
+        try:
+            return read_interface(self.folder_of(version))
+        except NoAccessError:
+            raise
+        except InputError:  # scoring it will say so
+            return Interface()
+
+    def compare(self, stored: StoredModel) -> Comparison:
+        """Return whether a stored model is the recipe's model with other weights."""
+        if self.loader is None:
+            return Comparison(
+                "the recipe has no model.factory to compare it with", is_measured=False
+            )
+        calls, example = list(self.evaluator_calls), self.config.model.example
+        if example and not stored.is_graph:  # a graph holds an example of its own
+            with suppress(MismatchError):  # the comparison reports that
+                model = self.loader.load(stored.weights(), stored.name)
+                calls.append(example_call(self.code, example, model, self.device))
+                del model
+        return compare_with_recipes_model(stored, self.loader, calls)
 
 
 def surviving_input(

@@ -1,132 +1,217 @@
-"""Telling whether a registered version is the very model that today's code would export.
+"""Telling whether a registered version is the same model as a new export of the same result."""
 
-Only versions with the result's key are compared, so their inputs and settings are the same.
-"""
-
-from collections.abc import Sequence
+import ast
+import copy
+import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from avgtasks.errors import InputError
-from avgtasks.models import fingerprint
-from avgtasks.models.calls import Call
+from avgtasks.formats.opening import PACKAGED_WEIGHTS
 from avgtasks.models.output_diff import (
     EXPORT_TOLERANCE,
     SAME_FLAVOR_TOLERANCE,
     CallResult,
     diff_outputs,
+    outputs_match,
     run_calls,
+    sample_output,
 )
 from avgtasks.models.running import running
-from avgtasks.models.stored_scoring import ScoreResult, StoredModel, load_temporarily
+from avgtasks.models.stored_model import ScoreResult, load_temporarily
 from avgtasks.pipeline import gate, identity
 from avgtasks.pipeline.evaluate.context import EvaluationContext
-from avgtasks.pipeline.evaluate.scorers import GateScorer
+from avgtasks.pipeline.evaluate.scorers import GateScorer, score_served
 from avgtasks.records import Version
+from avgtasks.storage.atomic import files_below
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.tracking.flavors import transformers
-from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS
+from avgtasks.tracking.flavors.common import PACKAGE, PICKLE, PT2, TRANSFORMERS
 from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export
-from avgtasks.tracking.flavors.loading import serving_of
+from avgtasks.tracking.flavors.interface import read_interface
+from avgtasks.tracking.flavors.loading import flavor_of, input_example, load_served
+from avgtasks.utils.hashing import hash_of
+
+# Where a model folder may have a Hugging Face folder, with its config and its tokenizer.
+_FOLDERS_WITH_SETTINGS = "model", "adapter", f"{PACKAGED_WEIGHTS}/model"
 
 
-class VersionMatcher:
-    """Compares registered versions with a new export.
+def is_same_model(
+    context: EvaluationContext, export: Export, version: Version, forced: bool = False
+) -> bool:
+    """Whether a version has an export's interface, small files and outputs. Nothing is scored.
 
-    A version matches if it serves the same requests, gives the same outputs on the example and on
-    the evaluator's `calls`, and gets the same scores. `scorer` and `export_result` are None if
-    the export was not scored.
+    With `forced`, a difference also counts if it shows in no output.
     """
+    folder = context.folder_of(version)
+    # The first release's exports took fewer kinds of input. That alone makes no new version.
+    is_strict = forced or not context.registry.read(version.version).is_from_first_release
+    if folder is None:
+        return False
+    flavors = {export.flavor, flavor_of(folder)}
+    try:
+        if is_strict and not _serves_alike(context, export, folder):
+            return False
+        if flavors <= {PT2, PICKLE}:
+            return _runs_alike(context, export, folder, is_strict, forced)
+        if flavors == {PACKAGE} and (forced or not _answers_alike(context, export.folder, folder)):
+            return False
+        has_same_files = _has_same_settings(context, export.folder, folder, is_strict)
+        return has_same_files and _has_same_weights(context, export.folder, folder)
+    except NoAccessError:
+        raise
+    except InputError:  # it does not load any more
+        return False
 
-    def __init__(
-        self,
-        context: EvaluationContext,
-        scorer: GateScorer | None,
-        export: Export,
-        export_result: ScoreResult | None,
-        calls: Sequence[Call],
-        forced: bool,
-    ) -> None:
-        self._context, self._scorer, self._forced = context, scorer, forced
-        self._export, self._export_result = export, export_result
-        self._calls = [*export.probes, *calls]
-        self._export_model = context.model_in(export.folder, AVERAGE_NAME)
-        self._export_outputs: list[CallResult] | None = None
 
-    def compare(self, version: Version) -> tuple[bool, ScoreResult | None]:
-        """Return whether a version matches the export, and its own scores if it was scored."""
-        registry = self._context.registry
-        # The first release's exports took fewer kinds of input. That alone makes no new version.
-        strict = self._forced or not registry.read(version.version).is_from_first_release
+def scores_if_same(
+    context: EvaluationContext,
+    scorer: GateScorer,
+    version: Version,
+    export: Export,
+    result: ScoreResult,
+) -> ScoreResult | None:
+    """Return a version's scores, unless they show that it is another model than the export."""
+    metrics = context.config.deciding_metrics
+    if export.flavor == PACKAGE:  # the bare networks of both are today's
+        return result if _is_served_alike(context, version, export) else None
+
+    def score() -> ScoreResult:
+        return scorer.score_version(version, is_holder=False)
+
+    is_same_flavor = context.registry.read(version.version).flavor == export.flavor
+    tolerance = gate.SAME_SCORE_TOLERANCE if is_same_flavor else gate.OTHER_FLAVOR_TOLERANCE
+    try:
+        theirs = score()
+        differs = gate.differ_beyond_noise(
+            result.scores.metrics,
+            theirs.scores.metrics,
+            lambda: score().scores.metrics,
+            metrics,
+            tolerance,
+        )
+    except NoAccessError:
+        raise
+    except InputError:  # it fails where the export does not
+        return None
+    return None if differs else theirs
+
+
+def _is_served_alike(context: EvaluationContext, version: Version, export: Export) -> bool:
+    """Whether `promote.served` gives a packaged version the scores that it gives the export."""
+
+    def score(folder: Path | None, name: str) -> dict[str, float]:
         try:
-            if not self._behaves_alike(version, strict):
-                return False, None
-            if self._scorer is None or self._export_result is None:
-                return True, None
-            result = self._scorer.score_version(version, is_holder=False)
-            if gate.same_scores(self._export_result.scores.metrics, result.scores.metrics):
-                return not (strict and result.flaw), result
-            # Different scores prove nothing if the evaluator cannot repeat its own.
-            again = self._scorer.score_version(version, is_holder=False)
-            is_repeatable = gate.same_scores(result.scores.metrics, again.scores.metrics)
-            return not is_repeatable, result
-        except NoAccessError:
-            raise
-        except InputError:  # it does not load any more, or fails where the export does not
-            return False, None
+            return score_served(context, folder, name).scores.metrics
+        except InputError:  # the gate reports it, if it is the export that fails
+            return {}
 
-    def _behaves_alike(self, version: Version, strict: bool) -> bool:
-        """Whether a version is the same as the export, as far as shows without scoring it."""
-        folder = self._context.folder_of(version)
-        if folder is None or (strict and not self._serves_alike(folder)):
-            return False
-        ours, theirs = self._export_model, self._context.model_in(folder, version.uri)
-        # Only the pytorch flavor stores code or a graph, which can differ under the same weights.
-        if not (ours and theirs and {ours.flavor, theirs.flavor} <= {PT2, PICKLE}):
-            return self._has_same_weights(folder)
-        if not self._calls:
-            scores_will_decide = self._export_result is not None and not strict
-            return self._has_same_weights(folder) and (
-                scores_will_decide or self._have_same_code(ours, theirs)
-            )
-        # With --force, an edit counts even in a method that none of the calls reaches.
-        are_pickles = ours.flavor == theirs.flavor == PICKLE
-        if self._forced and are_pickles and not self._have_same_code(ours, theirs):
-            return False
-        if self._export_outputs is None:
-            self._export_outputs = self._outputs_of(ours)
-        tolerance = SAME_FLAVOR_TOLERANCE if ours.flavor == theirs.flavor else EXPORT_TOLERANCE
-        diff = diff_outputs(self._export_outputs, self._outputs_of(theirs), tolerance)
-        if strict and diff.failures:
-            return False
-        return diff.matched > 0 and not diff.differed
+    if not context.config.served:
+        return True
+    score_theirs = partial(score, context.folder_of(version), version.uri)
+    ours, theirs = score(export.folder, AVERAGE_NAME), score_theirs()
+    if not (ours and theirs):
+        return ours == theirs
+    return not gate.differ_beyond_noise(ours, theirs, score_theirs, context.config.deciding_metrics)
 
-    def _serves_alike(self, folder: Path) -> bool:
-        """Whether a server takes the same requests for this folder as for the export."""
-        loader, signature = serving_of(folder)
-        if (loader, signature) != serving_of(self._export.folder):
-            return False
-        has_pipeline = bool(loader) and self._export.flavor == TRANSFORMERS
-        with self._context.code.active():
-            return not has_pipeline or transformers.is_servable(folder)
 
-    def _has_same_weights(self, folder: Path) -> bool:
-        return self._weights_hash(self._export.folder) == self._weights_hash(folder)
+def _serves_alike(context: EvaluationContext, export: Export, folder: Path) -> bool:
+    """Whether a server takes the same requests for a folder as for the export."""
+    interface = read_interface(folder)
+    if interface != read_interface(export.folder):
+        return False
+    has_pipeline = bool(interface.loader) and export.flavor == TRANSFORMERS
+    with context.code.active():
+        return not has_pipeline or transformers.is_servable(folder)
 
-    def _weights_hash(self, folder: Path) -> str:
-        return identity.of_tensors(self._context.session.workspace.open(str(folder)))
 
-    def _have_same_code(self, one: StoredModel, other: StoredModel) -> bool:
-        """Whether two models have the same classes, settings and unsaved tensors."""
-        return self._code_hash(one) == self._code_hash(other)
+def _runs_alike(
+    context: EvaluationContext, export: Export, folder: Path, is_strict: bool, forced: bool
+) -> bool:
+    """Whether a graph or a pickle gives the export's outputs on the example and the evaluator's."""
+    calls = [*export.probes, *context.evaluator_calls]
+    if (forced or not calls) and not _has_same_code(export.folder, folder):
+        return False
 
-    def _code_hash(self, stored: StoredModel) -> str:
-        with load_temporarily(stored, self._context.loader) as loaded, self._context.code.active():
-            return fingerprint.of_model(loaded.model)
-
-    def _outputs_of(self, stored: StoredModel) -> list[CallResult]:
-        context = self._context
+    def run(folder: Path, name: str) -> tuple[str, list[CallResult]]:
+        stored = context.model_in(folder, name)
+        assert stored
         with (
             load_temporarily(stored, context.loader) as loaded,
-            running(context.code, context.device, f"Comparing {stored.name}"),
+            running(context.code, context.device, f"Comparing {name}"),
         ):
-            return run_calls(loaded.model, self._calls, context.device)
+            return repr(loaded.model), run_calls(loaded.model, calls, context.device)
+
+    (our_layers, ours), (their_layers, theirs) = run(export.folder, AVERAGE_NAME), run(folder, "it")
+    if not calls:  # nothing can be measured
+        return our_layers == their_layers and _has_same_weights(context, export.folder, folder)
+    is_same_flavor = export.flavor == flavor_of(folder)
+    diff = diff_outputs(ours, theirs, SAME_FLAVOR_TOLERANCE if is_same_flavor else EXPORT_TOLERANCE)
+    return diff.matched > 0 and not diff.differed and not (is_strict and diff.failures)
+
+
+def _has_same_code(one: Path, other: Path) -> bool:
+    """Whether the modules that two pickles both have are the same, but for comments and layout."""
+    shared = set(files_below(one / "code")) & set(files_below(other / "code"))
+    return all(
+        _syntax_of(one / "code" / name) == _syntax_of(other / "code" / name)
+        for name in shared
+        if name.suffix == ".py"
+    )
+
+
+def _syntax_of(file: Path) -> str:
+    return ast.dump(ast.parse(file.read_bytes()))
+
+
+def _answers_alike(context: EvaluationContext, ours: Path, theirs: Path) -> bool:
+    """Whether two packages answer our input example alike, as far as that can show."""
+    if (request := input_example(ours)) is None:
+        return True
+    if context.loader:
+        context.loader.make_room()
+
+    def answer(folder: Path) -> dict[str, Any]:
+        served = load_served(folder, AVERAGE_NAME, context.code, context.device)
+        with running(context.code, context.device, "The package, given its input example,"):
+            return sample_output(served.predict(copy.deepcopy(request)))
+
+    expected = answer(ours)
+    if outputs_match(expected, answer(theirs), EXPORT_TOLERANCE):
+        return True
+    # An answer that has the time in it, say, proves nothing.
+    return not outputs_match(expected, answer(ours), EXPORT_TOLERANCE)
+
+
+def _has_same_settings(context: EvaluationContext, one: Path, other: Path, is_strict: bool) -> bool:
+    """Whether two folders have the same configs, tokenizers and other small files."""
+    ours, theirs = small_files(context, one), small_files(context, other)
+    names = ours.keys() | theirs.keys() if is_strict else ours.keys() & theirs.keys()
+    return all(ours.get(name) == theirs.get(name) for name in names)
+
+
+def small_files(context: EvaluationContext, folder: Path) -> dict[str, str]:
+    """Return a hash of each small file that travels with the weights in a model folder."""
+    hashes = {}
+    for name in _FOLDERS_WITH_SETTINGS:
+        if (folder / name).is_dir():
+            for path in context.session.workspace.open(str(folder / name)).sidecars:
+                hashes[f"{name}/{path}"] = hash_of(_content_of(folder / name / path))
+    return hashes
+
+
+def _content_of(file: Path) -> object:
+    """Return a file's bytes or, of JSON, its values without the release that wrote them."""
+    content = file.read_bytes()
+    with suppress(ValueError):
+        if isinstance(document := json.loads(content), dict):
+            document.pop("transformers_version", None)
+            return json.dumps(document, sort_keys=True)
+    return content
+
+
+def _has_same_weights(context: EvaluationContext, one: Path, other: Path) -> bool:
+    ours, theirs = (context.session.workspace.open(str(folder)) for folder in (one, other))
+    return identity.of_tensors(ours) == identity.of_tensors(theirs)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -10,17 +11,19 @@ from pydantic import TypeAdapter
 from avgtasks.engine.parts import beside_root
 from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError, listing
-from avgtasks.models.calls import CallRecorder
-from avgtasks.models.shadow_run import NotEquivalentError
-from avgtasks.models.stored_scoring import ScoreResult
-from avgtasks.pipeline import identity
+from avgtasks.models.output_diff import short_error
+from avgtasks.models.stored_model import ScoreResult
+from avgtasks.pipeline import gate, identity
 from avgtasks.pipeline.evaluate.context import EvaluationContext
-from avgtasks.pipeline.evaluate.existing_version import VersionMatcher
-from avgtasks.pipeline.evaluate.scorers import GateScorer
-from avgtasks.records import Build, ScratchAverage, Version
+from avgtasks.pipeline.evaluate.existing_version import is_same_model, scores_if_same
+from avgtasks.pipeline.evaluate.scorers import GateScorer, ModelScorer
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import AverageConfig
+from avgtasks.records import Build, ScratchAverage, Selection, Version
 from avgtasks.tracking.flavors.common import PICKLE, PT2
-from avgtasks.tracking.flavors.export import Export, Exporter
+from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export, Exporter, UnsuitableError
 from avgtasks.utils.progress import status
+from avgtasks.utils.tables import number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,21 +59,18 @@ def prepare(
     if known and not average.forced:
         return known, scorer.score_version(known, is_holder=False) if scorer else None
 
-    template = session.workspace.template(average.selection, config.average.section)
-    path = Path(average.path)
-    exporter = Exporter(
-        path, template, config.model_spec, context.loader, context.code, session.scratch
-    )
+    exporter = exporter_for(context, Path(average.path))
+    export, result = _scored_export(context, exporter, scorer)
     earlier = registry.with_key(average.key)
-    attempts = _ExportAttempts(exporter, scorer, has_example=bool(config.model.example))
-    export, result = attempts.best_export()
-    calls = attempts.recorder.calls
-    matcher = VersionMatcher(context, scorer, export, result, calls, average.forced)
     for version in reversed(earlier):
-        is_same, versions_result = matcher.compare(version)
-        if is_same:
+        if not is_same_model(context, export, version, average.forced):
+            continue
+        theirs = None
+        if scorer and result:
+            theirs = scores_if_same(context, scorer, version, export, result)
+        if theirs or result is None:
             shutil.rmtree(export.folder.parent)
-            return version, versions_result
+            return version, theirs
 
     weights = identity.of_tensors(exporter.weights)
     newest = max((version.version for version in earlier), default=0)
@@ -81,7 +81,7 @@ def prepare(
             "serve as this one does."
         )
     if parts := beside_root(plan_one(exporter.weights)):
-        kept = "are in its files" if export.flavor not in (PT2, PICKLE) else "are not in it"
+        kept = "are not in it" if export.flavor in (PT2, PICKLE) else "are in its files"
         export.notices.append(
             f"The version's model is the one in the top folder. The averages of {listing(parts)} "
             f"{kept}, and play no part in its scores."
@@ -95,62 +95,122 @@ def prepare(
     return prepared, result
 
 
-class _ExportAttempts:
-    """Tries the best flavor for a result, and falls back on a pickle."""
+def exporter_for(context: EvaluationContext, weights: Path) -> Exporter:
+    """Return the exporter of some weights, which fits the clients of the alias's holder."""
+    assert context.template
+    holder = context.holder()
+    interface = context.interface_of(holder) if holder else None
+    spec, scratch = context.config.model_spec, context.session.scratch
+    return Exporter(
+        weights, context.template, spec, context.loader, context.code, scratch, interface
+    )
 
-    def __init__(self, exporter: Exporter, scorer: GateScorer | None, has_example: bool) -> None:
-        self._exporter, self._scorer, self._has_example = exporter, scorer, has_example
-        # The calls that the evaluator made on the export that was scored last.
-        self.recorder = CallRecorder()
 
-    def best_export(self) -> tuple[Export, ScoreResult | None]:
-        """Return the first export that does all that the model does and the evaluator asks.
+def try_export(session: Session, config: AverageConfig, selection: Selection, path: Path) -> None:
+    """Export the weights at `path` beside it, only to see that this works."""
+    template = session.workspace.template(selection, config.average.section)
+    spec, code = config.model_spec, session.code(config.code)
+    with session.loader(spec, config.code, template) as loader:
+        _best_export(Exporter(path, template, spec, loader, code, session.scratch))
 
-        If no pickle can be made either, a limited first export is kept, with a notice.
-        """
-        preferred, *fallbacks = self._exporter.ways()
-        first: Export | None = None
-        try:
-            with status("Exporting the model"):
-                first = preferred()
-            if first.limit:
-                raise NotEquivalentError(first.limit)
-            return self._scored(first, strict=True)
-        except NotEquivalentError as error:
-            obstacle, self._exporter.evaluator_call = str(error), error.call
 
-        try:
-            if not fallbacks:
-                raise InputError(
-                    f"The average cannot be exported: {obstacle}. Add model.factory, which returns "
-                    "the nn.Module."
-                )
-            with status("Exporting the model as a pickle"):
-                export = fallbacks[0]()
-        except InputError as error:
-            if first is None:
-                raise
-            why = f" A pickle would not have that limit, but failed: {error}" if fallbacks else ""
-            first.notices.append(f"This version falls short of the model: {obstacle}.{why}")
-            return self._scored(first, strict=False)
-        if first:
-            shutil.rmtree(first.folder.parent)
-        return self._scored(export, strict=True, obstacle=obstacle)
+def _scored_export(
+    context: EvaluationContext, exporter: Exporter, scorer: GateScorer | None
+) -> tuple[Export, ScoreResult | None]:
+    """Return the best export on which the evaluator works, with its scores if there is one."""
+    if not (isinstance(scorer, ModelScorer) and exporter.stores_code):
+        export = _best_export(exporter)
+        return export, scorer.score_export(export) if scorer else None
+    check = _ScoreCheck(context, scorer, exporter)
+    exporter.evaluator_call = next(iter(context.evaluator_calls), None)
+    export = _best_export(exporter, check)
+    return export, check.result or scorer.score_export(export)
 
-    def _scored(
-        self, export: Export, strict: bool, obstacle: str = "the recipe has no model.example"
-    ) -> tuple[Export, ScoreResult | None]:
-        """Return an export with its scores. For a pickle, `obstacle` says why it is no pt2."""
-        is_pickle = export.flavor == PICKLE
-        if is_pickle:
-            export.notices.insert(
-                0,
-                f"The model was not exported as pt2 ({obstacle}), so it is a pickle with its code.",
+
+def _best_export(exporter: Exporter, check: Callable[[Export], None] = lambda _: None) -> Export:
+    """Return the export in the best flavor, or a pickle if that falls short or fails the check.
+
+    If no pickle can be made either, the first export is kept, with a notice.
+    """
+    preferred, *fallbacks = exporter.ways()
+    first: Export | None = None
+    try:
+        with status("Exporting the model"):
+            first = preferred()
+        if first.limit:
+            raise UnsuitableError(first.limit)
+        check(first)
+        return _with_reason_for_pickle(first, "the recipe has no model.example")
+    except UnsuitableError as error:
+        obstacle = str(error)
+
+    try:
+        if not fallbacks:
+            raise InputError(
+                f"The average cannot be exported: {obstacle}. Add model.factory, which returns "
+                "the nn.Module."
             )
-        if self._scorer is None:
-            return export, None
-        self.recorder.clear()
-        result = self._scorer.score_export(export, self.recorder, strict)
-        if is_pickle and not self._has_example and self.recorder.calls:
-            self._exporter.serve_as_called(export, self.recorder.calls[0])
-        return export, result
+        with status("Exporting the model as a pickle"):
+            export = fallbacks[0]()
+    except InputError as error:
+        if first is None:
+            raise
+        why = f" A pickle would not have that limit, but failed: {error}" if fallbacks else ""
+        first.notices.append(f"This version falls short of the model: {obstacle}.{why}")
+        return first
+    if first:
+        shutil.rmtree(first.folder.parent)
+    check(export)
+    return _with_reason_for_pickle(export, obstacle)
+
+
+def _with_reason_for_pickle(export: Export, obstacle: str) -> Export:
+    if export.flavor == PICKLE:
+        notice = f"The model was not exported as pt2 ({obstacle}), so it is a pickle with its code."
+        export.notices.insert(0, notice)
+    return export
+
+
+class _ScoreCheck:
+    """Checks that a graph or a pickle gets the scores of the model that it was made from.
+
+    An evaluator that looks into a model's layers may find other things there, and raise no error.
+    `result` has the scores of the export that passed.
+    """
+
+    def __init__(self, context: EvaluationContext, scorer: ModelScorer, exporter: Exporter) -> None:
+        self._context, self._scorer, self._exporter = context, scorer, exporter
+        self._as_built = self._score_as_built()
+        self.result: ScoreResult | None = None
+
+    def __call__(self, export: Export) -> None:
+        stored = self._context.model_in(export.folder, AVERAGE_NAME)
+        assert stored
+        try:
+            result = self._scorer.score_stored(stored, export.folder)
+        except InputError as error:
+            if not stored.is_graph:
+                raise
+            cause = short_error(error.__cause__ or error)
+            raise UnsuitableError(f"the evaluator fails on it, with {cause}") from None
+        as_stored, metrics = result.scores.metrics, self._context.config.deciding_metrics
+        if not gate.differ_beyond_noise(
+            as_stored, self._as_built, self._score_as_built, metrics, gate.OTHER_FLAVOR_TOLERANCE
+        ):
+            self.result = result
+        elif stored.is_graph:
+            raise UnsuitableError("the evaluator gives it other scores than it gives the model")
+        else:
+            raise InputError(
+                f"The evaluator gives the factory's model {_shown(self._as_built, metrics)}, and "
+                f"its pickle {_shown(as_stored, metrics)}. A pickle has its own copies of your "
+                "classes, for which `isinstance` and `is` do not hold. Compare the names of "
+                "classes and the values of enums instead."
+            )
+
+    def _score_as_built(self) -> dict[str, float]:
+        return self._scorer.score_weights(self._exporter.weights, AVERAGE_NAME).scores.metrics
+
+
+def _shown(scores: dict[str, float], metrics: list[str]) -> str:
+    return listing(f"{name} {number(scores[name])}" for name in metrics if name in scores)

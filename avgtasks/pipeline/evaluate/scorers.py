@@ -1,7 +1,7 @@
 """Applying the gate's evaluator to a new export, to a registered version and to bare weights.
 
 A function or lm-evaluation-harness is given a model, and a command is given a file. Each kind has
-its own scorer.
+its own scorer. `promote.served` is given the pyfunc model instead.
 """
 
 import functools
@@ -12,14 +12,11 @@ from avgtasks.engine.plan import Plan, validate
 from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.models import fingerprint
 from avgtasks.models.build import no_model
-from avgtasks.models.calls import CallRecorder
-from avgtasks.models.dynamic_shapes import example_call
-from avgtasks.models.output_diff import EXPORT_TOLERANCE, diff_outputs, run_calls
-from avgtasks.models.running import running
-from avgtasks.models.score import Evaluator, Scores
-from avgtasks.models.stored_scoring import ScoreResult, StoredModel, StoredScorer, load_temporarily
+from avgtasks.models.calls import recording_first_call
+from avgtasks.models.running import free_memory
+from avgtasks.models.score import Evaluator, Scores, ServedEvaluator
+from avgtasks.models.stored_model import ScoreResult, StoredModel, score_in_place_of, score_stored
 from avgtasks.pipeline import gate, identity
 from avgtasks.pipeline.evaluate.context import EvaluationContext, any_surviving_input
 from avgtasks.recipe.stage_config import GateConfig
@@ -28,8 +25,9 @@ from avgtasks.search.candidates import Candidate
 from avgtasks.search.input_format import may_describe_a_model, plan_with_weights
 from avgtasks.settings.options import Options
 from avgtasks.tracking import lineage
-from avgtasks.tracking.flavors.common import PICKLE, PT2
+from avgtasks.tracking.flavors.common import PACKAGE, PICKLE, PT2
 from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export
+from avgtasks.tracking.flavors.loading import flavor_of, load_served
 
 _OWN_FOLDER = "its stored folder"
 # How far back to look for a version whose checkpoints still exist. Each one costs a download.
@@ -43,8 +41,8 @@ class GateScorer(Protocol):
     def can_score_weights(self) -> bool:
         """Whether `score_weights` can be called."""
 
-    def score_export(self, export: Export, recorder: CallRecorder, strict: bool) -> ScoreResult:
-        """Score a new export. With `strict`, it must itself do all that the evaluator asks."""
+    def score_export(self, export: Export) -> ScoreResult:
+        """Score a new export. Of a package, this is the bare network."""
 
     def score_version(self, version: Version, *, is_holder: bool) -> ScoreResult:
         """Score a registered version. `is_holder` says whether it holds the alias."""
@@ -61,10 +59,25 @@ def scorer_for(context: EvaluationContext) -> GateScorer:
     return CommandScorer(context) if is_command else ModelScorer(context)
 
 
+def score_served(context: EvaluationContext, folder: Path | None, name: str) -> ScoreResult:
+    """Score the pyfunc model in a folder with `promote.served`."""
+    config, promote = context.config, context.config.promote
+    assert promote
+    assert promote.served
+    if context.loader:
+        context.loader.make_room()
+    metric = config.required_evaluate.metric
+    evaluator = ServedEvaluator(context.code, promote.served, promote.args, metric, context.device)
+    scores = evaluator(load_served(folder, name, context.code, context.device), name)
+    free_memory()
+    gate.check_guarded(scores.metrics, promote, promote.served, name)
+    return ScoreResult(scores, f"its pyfunc model, by {promote.served}")
+
+
 def _check_guarded_metrics(config: GateConfig, scores: Scores, name: str) -> None:
-    """Raise if the scores lack a metric that the gate has a rule for."""
-    if promote := config.promote:
-        gate.check_guarded(scores.metrics, promote, config.gate_evaluator.name, name)
+    """Raise if the scores lack a metric that the gate will ask of them."""
+    if config.promote and not config.served:
+        gate.check_guarded(scores.metrics, config.promote, config.gate_evaluator.name, name)
 
 
 class ModelScorer:
@@ -78,25 +91,24 @@ class ModelScorer:
     def can_score_weights(self) -> bool:
         return self._loader is not None
 
-    def score_export(self, export: Export, recorder: CallRecorder, strict: bool) -> ScoreResult:
-        stored = self._context.model_in(export.folder, AVERAGE_NAME)
-        if stored is None:
+    def score_export(self, export: Export) -> ScoreResult:
+        if export.flavor == PACKAGE:
+            weights = self._session.workspace.open(str(export.folder))
+            return self.score_weights(weights, AVERAGE_NAME)
+        if (stored := self._context.model_in(export.folder, AVERAGE_NAME)) is None:
             template = self._context.template
             raise no_model(template.name if template else AVERAGE_NAME)
-        scorer = self._stored_scorer(export.folder)
-        result = scorer.score_new(stored, recorder) if strict else scorer.score(stored, recorder)
-        _check_guarded_metrics(self._config, result.scores, stored.name)
-        return result
+        return self._score_with_fallback(stored, export.folder)
 
     def score_version(self, version: Version, *, is_holder: bool) -> ScoreResult:
         folder = self._context.folder_of(version)
         if stored := self._context.model_in(folder, version.uri):
-            result = self._stored_scorer(folder).score(stored)
-            _check_guarded_metrics(self._config, result.scores, version.uri)
-            return result
+            return self._score_with_fallback(stored, folder)
         if self._loader is None:
             raise InputError(f"{version.uri} holds no model to run. Add model.factory.")
         result = self.score_weights(self._session.workspace.open(version.uri), version.uri)
+        if flavor_of(folder) == PACKAGE:
+            return result
         reason = self._why_recipes_model_applies(version, result.scores, is_holder)
         return ScoreResult(result.scores, f"{result.basis}, as it has no stored model; {reason}")
 
@@ -106,9 +118,34 @@ class ModelScorer:
         if self._loader is None:
             raise no_model(checkpoint.name)
         evaluator = self._evaluator()
-        scores = evaluator(self._loader.load(plan_one(checkpoint, section), name), name)
+        model = self._loader.load(plan_one(checkpoint, section), name)
+        with recording_first_call(model, self._context.evaluator_calls):
+            scores = evaluator(model, name)
         _check_guarded_metrics(self._config, scores, name)
         return ScoreResult(scores, f"its weights in the model from {self._loader.origin}")
+
+    def score_stored(self, stored: StoredModel, folder: Path | None) -> ScoreResult:
+        """Give the evaluator the stored model itself."""
+        calls = self._context.evaluator_calls
+        result = score_stored(stored, self._evaluator(folder), self._loader, calls)
+        _check_guarded_metrics(self._config, result.scores, stored.name)
+        return result
+
+    def _score_with_fallback(self, stored: StoredModel, folder: Path | None) -> ScoreResult:
+        """Score a stored model. If that fails on a graph, the factory's model may stand in."""
+        try:
+            return self.score_stored(stored, folder)
+        except InputError as error:
+            if not (stored.is_graph and self._loader and self._config.model.factory):
+                raise
+            failure = str(error)
+        calls = self._context.evaluator_calls
+        try:
+            result = score_in_place_of(stored, self._evaluator(folder), self._loader, calls)
+        except InputError as error:
+            raise InputError(f"{failure} {error}") from None
+        _check_guarded_metrics(self._config, result.scores, stored.name)
+        return result
 
     def _why_recipes_model_applies(self, version: Version, scores: Scores, is_holder: bool) -> str:
         """Return why a weights-only version may be scored in the recipe's model.
@@ -122,7 +159,7 @@ class ModelScorer:
             todays_code = self._session.code_hash(config.code, config.model_parts)
             is_recorded = (latest.model, latest.model_code) == (todays, todays_code)
         else:
-            section = lineage.model_section(self._session.artifacts, version)
+            section = lineage.recipe_section(self._session.artifacts, version, "model")
             is_recorded = section is not None and identity.of_model_section(section) == todays
         if is_recorded:
             return "its recorded model section is the recipe's"
@@ -146,10 +183,6 @@ class ModelScorer:
                 described_by = own
         return spec.for_models(context.code, context.device, described_by)
 
-    def _stored_scorer(self, folder: Path | None) -> StoredScorer:
-        has_factory = bool(self._config.model.factory)
-        return StoredScorer(self._evaluator(folder), self._loader, has_factory)
-
 
 class CommandScorer:
     """The scorer for a command, which is given a file and builds its own model from it.
@@ -162,9 +195,9 @@ class CommandScorer:
 
     def __init__(self, context: EvaluationContext) -> None:
         self._context = context
-        self._session, self._config, self._loader = context.session, context.config, context.loader
+        self._session, self._config = context.session, context.config
 
-    def score_export(self, export: Export, recorder: CallRecorder, strict: bool) -> ScoreResult:
+    def score_export(self, export: Export) -> ScoreResult:
         weights = self._weights_in(export.folder)
         plan, form = self._as_checkpoint(weights, self._context.template, AVERAGE_NAME)
         return ScoreResult(self._run(plan, AVERAGE_NAME), f"the command, given {form}")
@@ -176,10 +209,16 @@ class CommandScorer:
         # Why the command may be scoring another model, and what shows that it is not.
         doubt, evidence = None, ""
         if stored and stored.flavor in (PT2, PICKLE):
-            if self._loader:
-                evidence = f"; its stored model ({stored.flavor}) {self._check_same_model(stored)}"
-            else:
-                doubt = "the recipe has no model.factory to compare its stored model with"
+            comparison = self._context.compare(stored)
+            if comparison.difference and comparison.is_measured:
+                raise InputError(
+                    f"The stored model of {stored.name} is not the recipe's model, so a command "
+                    "that is given only its weights would score another one. An evaluate.function "
+                    "can score it."
+                )
+            doubt = comparison.difference
+            if doubt is None:
+                evidence = f"; its stored model ({stored.flavor}) gives the recipe's outputs"
 
         template, is_foreign = self._template_for(version)
         plan, form = self._as_checkpoint(weights, template, version.uri)
@@ -246,30 +285,3 @@ class CommandScorer:
             return plan_one(weights), "its stored weights"
         plan = plan_with_weights(plan_one(weights), template, self._config.average.section, name)
         return plan, "its stored weights in a checkpoint's format"
-
-    def _check_same_model(self, stored: StoredModel) -> str:
-        """Raise unless a stored model is the recipe's. Return a clause that says what showed it.
-
-        Their outputs are compared if there is a call to make, and otherwise their code.
-        """
-        assert self._loader
-        code, device = self._context.code, self._context.device
-        example, what = self._config.model.example, f"Comparing {stored.name}"
-        with load_temporarily(stored, self._loader) as loaded:
-            calls = list(loaded.examples)
-            if example and not calls:
-                calls = [example_call(code, example, loaded.model)]
-            with running(code, device, what):
-                stored_outputs = run_calls(loaded.model, calls, device)
-                stored_hash = None if calls else fingerprint.of_model(loaded.model)
-        model = self._loader.load(stored.weights(), stored.name)
-        with running(code, device, what):
-            diff = diff_outputs(stored_outputs, run_calls(model, calls, device), EXPORT_TOLERANCE)
-            if diff.matched and not diff.differed and not diff.failures:
-                return "gives the outputs of the recipe's model"
-            if stored_hash and stored_hash == fingerprint.of_model(model):
-                return "is made as the recipe's model is"
-        raise InputError(
-            f"The stored model of {stored.name} is not the recipe's model, so a command that is "
-            "given only its weights would score another one. An evaluate.function can score it."
-        )

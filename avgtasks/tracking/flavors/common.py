@@ -2,6 +2,9 @@
 
 import importlib.metadata
 import logging
+import os
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +15,9 @@ from avgtasks.tracking.mlflow_private import write_environment_files
 
 # The values of the tag `avgtasks.flavor`.
 WEIGHTS_ONLY, PT2, PICKLE, TRANSFORMERS = "weights-only", "pt2", "pickle", "transformers"
+PACKAGE = "package"
+# What another tool's version is if its own code answers the requests, as a PythonModel does.
+WRAPPER = "wrapper"
 # The arguments with which `mlflow.pyfunc.add_to_model` names the files of `write_environment`.
 ENVIRONMENT_FILES = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
 
@@ -42,3 +48,23 @@ def write_environment(folder: Path, packages: Iterable[str]) -> None:
     pinned = requirements(packages)
     (folder / "requirements.txt").write_text("\n".join(pinned))
     write_environment_files(folder, pinned)
+
+
+def failure_elsewhere(folder: Path, module: str, hidden: Path, *, has_gpu: bool) -> str | None:
+    """Return why a model does not load in a new process, as on a server, or None if it does.
+
+    That process calls `load_model` of `module`, and cannot import from the folder `hidden`.
+    """
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    visible = [path for path in paths if path and Path(path).resolve() != hidden.resolve()]
+    variables = {"PYTHONPATH": os.pathsep.join(visible)}
+    if not has_gpu:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    program = f"import sys, {module}; {module}.load_model(sys.argv[1])"
+    command = [sys.executable, "-B", "-P", "-c", program, str(folder)]
+    child = subprocess.run(
+        command, env=os.environ | variables, cwd=folder, capture_output=True, text=True
+    )
+    if child.returncode == 0:
+        return None
+    return (child.stderr.strip().splitlines() or ["no message"])[-1]

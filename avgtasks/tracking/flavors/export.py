@@ -7,41 +7,49 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from mlflow.models import Model
 
 from avgtasks import storage
 from avgtasks.engine.states import plan_one
-from avgtasks.errors import InputError
+from avgtasks.errors import InputError, listing
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.formats.opening import MLMODEL, open_checkpoint
+from avgtasks.formats.opening import MLMODEL, PACKAGED_WEIGHTS, open_checkpoint
 from avgtasks.formats.torch_write import add_mark
 from avgtasks.models import huggingface
-from avgtasks.models.build import ModelSpec
+from avgtasks.models.build import ModelSpec, no_model
 from avgtasks.models.calls import Call
-from avgtasks.models.dynamic_shapes import (
-    ShapeProbe,
-    example_call,
-    probe_larger_sizes,
-    probe_shapes,
-)
-from avgtasks.models.import_closure import bundle, modules_of
+from avgtasks.models.dynamic_shapes import ShapeProbe, example_call, probe_larger_sizes, probe_model
+from avgtasks.models.import_closure import bundle, is_from_an_index, modules_of
 from avgtasks.models.load import ModelLoader
 from avgtasks.models.output_diff import EXPORT_TOLERANCE, diff_outputs, run_calls, short_error
 from avgtasks.models.pt2_programs import load_exported, needs_only_torch, save_program, size_check
 from avgtasks.models.running import CPU, running
-from avgtasks.models.shadow_run import NotEquivalentError
-from avgtasks.models.stored_scoring import load_temporarily
+from avgtasks.models.stored_model import load_temporarily
 from avgtasks.models.user_code import UserCode
 from avgtasks.storage.copies import link, local_copy
 from avgtasks.storage.scratch import Scratch
 from avgtasks.tracking.flavors import pytorch, transformers
-from avgtasks.tracking.flavors.common import PICKLE, PT2, TRANSFORMERS, WEIGHTS_ONLY, quiet
+from avgtasks.tracking.flavors.common import (
+    PACKAGE,
+    PICKLE,
+    PT2,
+    TRANSFORMERS,
+    WEIGHTS_ONLY,
+    failure_elsewhere,
+    quiet,
+)
+from avgtasks.tracking.flavors.interface import Interface, read_interface
 from avgtasks.tracking.flavors.loading import stored_model
 from avgtasks.tracking.flavors.pytorch import ServingInterface, UnservableError, interface_of
 
 # What errors call the result.
 AVERAGE_NAME = "the average"
+
+
+class UnsuitableError(InputError):
+    """A flavor cannot hold all that the model does. The message is a clause."""
 
 
 @dataclasses.dataclass
@@ -62,7 +70,7 @@ class Exporter:
     """Writes the weights at `path` as an MLflow model, in one of several flavors.
 
     Each export starts from a model as it was built. `template` is the newest input, whose graph or
-    config may describe the model.
+    config may describe the model. `holder` is the interface of the version that has the alias.
     """
 
     def __init__(
@@ -73,10 +81,15 @@ class Exporter:
         loader: ModelLoader | None,
         code: UserCode,
         scratch: Scratch,
+        holder: Interface | None = None,
     ) -> None:
         self._path, self._template, self._spec = path, template, spec
         self._loader, self._code, self._scratch = loader, code, scratch
-        # A call that the evaluator made, which may have more inputs than the example does.
+        # MLflow answers a table with a table only if there is no signature. So a model that its
+        # own loader serves has one if the holder does, and none if the holder has none.
+        is_served_by_mlflow = holder and holder.loader == pytorch.MLFLOW_LOADER
+        self._is_signed = bool(holder.inputs) if holder and is_served_by_mlflow else None
+        # The evaluator's first call. It may have more inputs than the example, or stand in for it.
         self.evaluator_call: Call | None = None
 
     @property
@@ -87,9 +100,11 @@ class Exporter:
     def ways(self) -> list[Callable[[], Export]]:
         """Return the ways to export this result, the best first.
 
-        One that turns out not to suit the model raises NotEquivalentError.
+        One that turns out not to suit the model raises UnsuitableError.
         """
         spec = self._spec
+        if spec.package:
+            return [self.package]
         pickles = [self.pickle] if spec.factory else []
         if spec.factory and spec.example:
             return [self.program, *pickles]
@@ -100,6 +115,35 @@ class Exporter:
         if not spec.factory and self._template.format == pt2.FORMAT:
             return [self.program]
         return pickles or [self._weights_only]
+
+    @property
+    def stores_code(self) -> bool:
+        """Whether the factory's model is to be stored, as a graph or as a pickle."""
+        return bool(self._spec.factory) and self.ways()[0] in (self.program, self.pickle)
+
+    def package(self) -> Export:
+        """Have the team's function write the folder, and add the bare weights to it."""
+        if self._loader is None:
+            raise no_model(self._template.name)
+        folder, function, model = self._new_folder(), str(self._spec.package), self._model()
+        with running(self._code, CPU, f"The packaging function {function}"), quiet():
+            huggingface.restore_generation_config(model, self._path)
+            self._code.resolve(function)(model, str(folder))
+        del model
+        self._loader.release()
+        if read_interface(folder).loader is None:
+            raise InputError(
+                f"{function} wrote no model for mlflow.pyfunc at the path that it was given. Have "
+                "it call mlflow.pyfunc.save_model(path, ...), or another flavor's save_model."
+            )
+        if cause := failure_elsewhere(folder, "mlflow.pyfunc", self._code.folder, has_gpu=True):
+            raise InputError(
+                f"The model from {function} does not load in another process ({cause}). Give "
+                "save_model the modules that it needs as code_paths, and its files as artifacts."
+            )
+        # Only the team's code knows where its own copy is, and in which format.
+        link(self._path, folder / PACKAGED_WEIGHTS / self._path.name)
+        return Export(folder, PACKAGE, [])
 
     def _weights_only(self) -> Export:
         folder = self._new_folder()
@@ -119,7 +163,7 @@ class Exporter:
         """Export an adapter merged into its base, with the adapter itself beside that."""
         folder, model = self._new_folder(), self._model()
         if not hasattr(model, "save_pretrained"):
-            raise NotEquivalentError("the adapter's base is not a transformers model")
+            raise UnsuitableError("the adapter's base is not a transformers model")
         with (
             running(self._code, CPU, "Saving the merged model"),
             huggingface.without_progress_bars(),
@@ -144,10 +188,12 @@ class Exporter:
         folder = self._new_folder()
         probe, interface, notices = self._probe_interface(self._example)
         assert self._loader
+        if probe.needs_gpu:
+            raise UnsuitableError("the model does not run on the CPU")
         if self._loader.device_map:
-            raise NotEquivalentError("the factory spreads the model over devices")
+            raise UnsuitableError("the factory spreads the model over devices")
         if not probe.takes_any_batch:
-            raise NotEquivalentError("the model takes only its example's batch size")
+            raise UnsuitableError("the model takes only its example's batch size")
         model = self._model()
         with running(self._code, CPU, f"Exporting {AVERAGE_NAME}"), quiet():
             try:
@@ -155,20 +201,17 @@ class Exporter:
             except (MemoryError, OSError):
                 raise
             except Exception as error:
-                raise NotEquivalentError(short_error(error)) from None
+                raise UnsuitableError(short_error(error)) from None
             probe_larger_sizes(self._code, model, probe, size_check(program))
         is_self_contained = needs_only_torch(program)
         del model, program
         add_mark(folder / pytorch.PROGRAM)
         pytorch.describe_program(folder)
         if interface:
-            pytorch.add_interface(folder, self._with_templates_signature(interface))
+            notices += self._add_interface(folder, self._with_templates_signature(interface))
         limit = self._check_program(folder, probe)
-        if not is_self_contained:
-            try:
-                pytorch.check_loads_elsewhere(folder, self._code.folder)
-            except InputError:
-                raise NotEquivalentError("its program does not load without your code") from None
+        if not is_self_contained and self._failure_elsewhere(folder, has_gpu=False):
+            raise UnsuitableError("its program does not load without your code")
         return Export(folder, PT2, notices, probe.calls, limit)
 
     def _check_program(self, folder: Path, probe: ShapeProbe) -> str | None:
@@ -182,26 +225,27 @@ class Exporter:
             outputs = run_calls(loaded.model, probe.calls, CPU)
         diff = diff_outputs(probe.outputs, outputs, EXPORT_TOLERANCE)
         if diff.differed or not diff.matched:
-            raise NotEquivalentError("its outputs are not those of the model")
+            raise UnsuitableError("its outputs are not those of the model")
         if diff.failures:
             return f"it rejects a size that the model takes: {diff.failures[0].error}"
         return None
 
     def pickle(self) -> Export:
-        """Pickle the model, with the local modules that its classes come from."""
-        export = Export(self._new_folder(), PICKLE, [])
-        interface = None
+        """Pickle the model, with the modules that its classes come from."""
+        export, call = Export(self._new_folder(), PICKLE, []), self.evaluator_call
+        probe = interface = None
         if self._spec.example:
             probe, interface, export.notices = self._probe_interface(self._example)
-            export.probes = probe.calls
             export.notices += self._missing_input_notices(probe.example)
-        try:
-            self._save_pickle(export.folder, bundle_all=True)
-        except InputError:  # a package outside the recipe's folder may need its data files
-            shutil.rmtree(export.folder, ignore_errors=True)
-            self._save_pickle(export.folder, bundle_all=False)
-        if interface:
-            pytorch.add_interface(export.folder, interface)
+        elif call:
+            probe, interface, export.notices = self._probe_interface(
+                lambda _, on: call.copied_to(on)
+            )
+        export.probes = probe.calls if probe else []
+        export.notices += self._save_pickle(export.folder, bool(probe and probe.needs_gpu))
+        # Without an example, the evaluator's data is stored only where a server needs it.
+        if interface and (self._spec.example or interface.layout or self._is_signed):
+            export.notices += self._add_interface(export.folder, interface)
         return export
 
     def _missing_input_notices(self, example: Call) -> list[str]:
@@ -214,45 +258,62 @@ class Exporter:
             "only the example's, so add those that it needs."
         ]
 
-    def _save_pickle(self, folder: Path, bundle_all: bool) -> None:
+    def _save_pickle(self, folder: Path, needs_gpu: bool) -> list[str]:
+        """Write the pickle, and check that it loads elsewhere. Return notices."""
         assert self._loader
-        model, code = self._model(), self._scratch.new_folder() / "code"
-        with running(self._code, CPU, "Pickling the model"):
-            modules = modules_of(model) - {"__main__"}
-            packages = bundle(self._code.folder, modules, code, elsewhere=bundle_all)
-            pytorch.save_pickle(folder, model, sorted(code.iterdir()), packages)
-        del model
-        self._loader.release()
-        pytorch.check_loads_elsewhere(folder, self._code.folder)
+        # A package outside the recipe's folder may not work as a copy, without its data files.
+        for bundles_all in (True, False):
+            shutil.rmtree(folder, ignore_errors=True)
+            model, code = self._model(), self._scratch.new_folder() / "code"
+            with running(self._code, CPU, "Pickling the model"):
+                modules = modules_of(model) - {"__main__"}
+                packages = bundle(self._code.folder, modules, code, elsewhere=bundles_all)
+                pytorch.save_pickle(folder, model, code, packages)
+            del model
+            self._loader.release()
+            if (cause := self._failure_elsewhere(folder, needs_gpu)) is None:
+                break
+        else:
+            raise InputError(
+                f"The exported model does not load in another process ({cause}). Define it in a "
+                "module beside the recipe, import that by an import statement, and have the module "
+                "read no data file when it is imported."
+            )
+        if unlisted := sorted(name for name in packages if not is_from_an_index(name)):
+            return [f"A server needs {listing(unlisted)} installed by hand: no index has that."]
+        return []
 
-    def serve_as_called(self, export: Export, call: Call) -> None:
-        """Use the evaluator's call for a missing example, if the pickle needs our own loader."""
-        _, interface, notices = self._probe_interface(lambda model: call)
-        export.notices += notices
-        if interface and interface.layout:
-            pytorch.add_interface(export.folder, interface)
+    def _failure_elsewhere(self, folder: Path, has_gpu: bool) -> str | None:
+        return failure_elsewhere(folder, "mlflow.pytorch", self._code.folder, has_gpu=has_gpu)
+
+    def _add_interface(self, folder: Path, interface: ServingInterface) -> list[str]:
+        """Give a model its signature, unless the alias's clients rely on none. Return notices."""
+        if self._is_signed is False and not interface.layout:
+            return ["This version has no signature, since the holder of the alias has none."]
+        pytorch.add_interface(folder, interface)
+        return []
 
     def _probe_interface(
-        self, example_for: Callable[[Any], Call]
+        self, example_for: Callable[[Any, torch.device], Call]
     ) -> tuple[ShapeProbe, ServingInterface | None, list[str]]:
         """Try the model on an example. Return the probe, its interface if any, and notices."""
-        model = self._model()
-        probe = probe_shapes(self._code, model, example_for(model))
+        assert self._loader
+        probe = probe_model(self._loader, plan_one(self.weights), AVERAGE_NAME, example_for)
         try:
-            return probe, interface_of(model, probe), []
+            return probe, interface_of(probe), []
         except UnservableError as error:
             notice = f"MLflow cannot serve this version, as {error}."
             return probe, None, [f"{notice} Load it with mlflow.pytorch.load_model."]
 
-    def _example(self, model: Any) -> Call:
+    def _example(self, model: Any, device: torch.device) -> Call:
         """Return the recipe's example, or else the one that the newest input was exported with."""
         if self._spec.example:
-            return example_call(self._code, self._spec.example, model, self.evaluator_call)
+            return example_call(self._code, self._spec.example, model, device, self.evaluator_call)
         with running(self._code, CPU, f"Loading the exported program in {self._template.name}"):
             _, example = load_exported(local_copy(self._template.sources[0], self._scratch), CPU)
         if not example:
             raise InputError(f"{self._template.name} has no example inputs. Add model.example.")
-        return Call(*example).copied_to(CPU)
+        return Call(*example).copied_to(device)
 
     def _with_templates_signature(self, interface: ServingInterface) -> ServingInterface:
         """Return the interface with a logged model's own signature, which its clients know."""

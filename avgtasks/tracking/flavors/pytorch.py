@@ -1,14 +1,11 @@
 """The pytorch flavor: a pt2 program or a pickle with its code, and the signature that serves it."""
 
-import inspect
 import json
-import os
+import pickle
 import shutil
-import subprocess
-import sys
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +15,10 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 from torch import nn
 
-from avgtasks.errors import InputError
 from avgtasks.formats.torch_write import add_mark
 from avgtasks.models.calls import SCALARS
 from avgtasks.models.dynamic_shapes import ShapeProbe
-from avgtasks.models.isolated_imports import BundledModules
-from avgtasks.models.pickle_class_alias import alias_classes
+from avgtasks.storage.atomic import files_below
 from avgtasks.tracking.flavors import pyfunc_loader
 from avgtasks.tracking.flavors.common import (
     ENVIRONMENT_FILES,
@@ -33,12 +28,14 @@ from avgtasks.tracking.flavors.common import (
 )
 from avgtasks.tracking.flavors.pyfunc_loader import named_outputs, to_numpy
 from avgtasks.tracking.mlflow_private import save_input_example
+from avgtasks.utils.hashing import hash_of
 
 PROGRAM = "data/model.pt2"
+# The module with which MLflow itself serves this flavor.
+MLFLOW_LOADER = "mlflow.pytorch"
 # A process keeps the first module of a name, so a changed loader needs a new one.
-_LOADER_MODULE = "avgtasks_pyfunc_1"
+OUR_LOADER = "avgtasks_pyfunc_1"
 _LOADER_FOLDER = "serving"
-_LOAD_IN_CHILD = "import sys, mlflow.pytorch; mlflow.pytorch.load_model(sys.argv[1])"
 
 
 class UnservableError(Exception):
@@ -56,7 +53,7 @@ class ServingInterface:
     layout: dict[str, Any] | None
 
 
-def interface_of(model: nn.Module, probe: ShapeProbe) -> ServingInterface:
+def interface_of(probe: ShapeProbe) -> ServingInterface:
     """Return the interface of a model that was probed. Inputs are named as in `forward`."""
     call = probe.example
     has_one_argument = len(call.args) == 1 and not call.kwargs
@@ -65,7 +62,7 @@ def interface_of(model: nn.Module, probe: ShapeProbe) -> ServingInterface:
     if has_one_argument and isinstance(call.args[0], torch.Tensor | Mapping):
         names = [""]  # the only argument needs no name of its own
     else:
-        names = _argument_names(model, len(call.args))
+        names = probe.argument_names
     layout = {
         "args": {
             "tuple": [_layout_of(*pair, inputs) for pair in zip(call.args, names, strict=True)]
@@ -94,12 +91,6 @@ def interface_of(model: nn.Module, probe: ShapeProbe) -> ServingInterface:
         arrays[""] if is_one_tensor else arrays,
         None if mlflow_can_serve else layout,
     )
-
-
-def _argument_names(model: nn.Module, count: int) -> list[str]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [named[at] if at < len(named) else f"input_{at}" for at in range(count)]
 
 
 def _layout_of(value: Any, name: str, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -131,27 +122,41 @@ def describe_program(folder: Path) -> None:
     model = Model().add_flavor("pytorch", model_data="data", pytorch_version=version, code=None)
     # A program runs only on the kind of device that it was exported on.
     mlflow.pyfunc.add_to_model(
-        model, "mlflow.pytorch", data="data", model_config={"device": "cpu"}, **ENVIRONMENT_FILES
+        model, MLFLOW_LOADER, data="data", model_config={"device": "cpu"}, **ENVIRONMENT_FILES
     )
     model.save(folder / "MLmodel")
     write_environment(folder, ())
 
 
-def save_pickle(
-    folder: Path, model: nn.Module, code: Sequence[Path], packages: Iterable[str]
-) -> None:
-    """Write a pickled model's folder, with the files in `code` and pins for `packages`."""
+def save_pickle(folder: Path, model: nn.Module, code: Path, packages: Iterable[str]) -> None:
+    """Write a pickled model's folder, with the modules in `code` and pins for `packages`.
+
+    The modules are stored as source. Pickled by value, they would take along the globals that they
+    read, such as a token or a data set, and load only in this version of Python.
+    """
     import mlflow.pytorch  # late, as it takes seconds where Lightning is installed
 
+    unpickler = _add_unpickler(code) if any(code.iterdir()) else None
     with quiet():
         mlflow.pytorch.save_model(
             model,
             folder,
             serialization_format="pickle",
-            code_paths=[str(path) for path in code] or None,
+            code_paths=[str(path) for path in sorted(code.iterdir())] or None,
             pip_requirements=requirements(["cloudpickle", *packages]),
         )
     add_mark(folder / "data" / "model.pth")
+    if unpickler:
+        (folder / "data" / "pickle_module_info.txt").write_text(unpickler)
+
+
+def _add_unpickler(code: Path) -> str:
+    """Put `bundled_pickle` beside some modules, and return the name that it has there."""
+    source = (resources.files(__package__) / "bundled_pickle.py").read_bytes()
+    contents = [(str(path), (code / path).read_bytes()) for path in sorted(files_below(code))]
+    name = f"avgtasks_pickle_{hash_of([source, contents])[:12]}"
+    (code / f"{name}.py").write_bytes(source)
+    return name
 
 
 def add_interface(folder: Path, interface: ServingInterface) -> None:
@@ -163,10 +168,10 @@ def add_interface(folder: Path, interface: ServingInterface) -> None:
     if interface.layout:
         (folder / pyfunc_loader.LAYOUT).write_text(json.dumps(interface.layout))
         (folder / _LOADER_FOLDER).mkdir()
-        shutil.copyfile(pyfunc_loader.__file__, folder / _LOADER_FOLDER / f"{_LOADER_MODULE}.py")
+        shutil.copyfile(pyfunc_loader.__file__, folder / _LOADER_FOLDER / f"{OUR_LOADER}.py")
         mlflow.pyfunc.add_to_model(
             model,
-            _LOADER_MODULE,
+            OUR_LOADER,
             code=_LOADER_FOLDER,
             model_config=model.flavors["python_function"]["config"],
             **ENVIRONMENT_FILES,
@@ -174,34 +179,11 @@ def add_interface(folder: Path, interface: ServingInterface) -> None:
     model.save(folder / "MLmodel")
 
 
-def check_loads_elsewhere(folder: Path, hidden: Path) -> None:
-    """Raise unless a model loads in a new process with no GPU and no imports from `hidden`."""
-    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    visible = [path for path in paths if path and Path(path).resolve() != hidden.resolve()]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(visible),
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    command = [sys.executable, "-P", "-c", _LOAD_IN_CHILD, str(folder)]
-    child = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
-    if child.returncode:
-        cause = (child.stderr.strip().splitlines() or ["no message"])[-1]
-        raise InputError(
-            f"The exported model does not load in another process ({cause}). Define it in a "
-            "module beside the recipe, import that by an import statement, and have the module "
-            "read no data file when it is imported."
-        )
-
-
 def load_pickle(folder: Path) -> nn.Module:
-    """Load a model on the CPU, with the classes that it was saved with. This trusts the folder."""
+    """Load a model on the CPU, with whichever modules are in place. This trusts the folder."""
     import mlflow.pytorch
 
-    code = folder / (Model.load(folder).flavors["pytorch"].get("code") or "code")
-    bundled = BundledModules(code) if code.is_dir() else None
-    with quiet(), bundled.in_place() if bundled else nullcontext():
-        model: nn.Module = mlflow.pytorch.load_model(str(folder), map_location="cpu")
-    if bundled:
-        alias_classes(model, bundled.imported)
+    model: nn.Module = mlflow.pytorch.load_model(
+        str(folder), map_location="cpu", pickle_module=pickle
+    )
     return model

@@ -14,6 +14,7 @@ from mlflow.types import ParamSchema, ParamSpec
 from torch import nn
 
 from avgtasks.models import huggingface
+from avgtasks.models.calls import Call
 from avgtasks.models.placement import map_for, place
 from avgtasks.models.running import CPU
 from avgtasks.models.transformers_private import pipeline_class_name
@@ -46,6 +47,8 @@ _PARAMS = {
     "image-classification": _TOP_K,
     "audio-classification": _TOP_K,
 }
+# How the names start of the modules that serve this flavor: MLflow's own, and ours.
+LOADERS = "mlflow.transformers", "served_pipeline_"
 # The other tasks go through served_pipeline.py.
 _SERVED_BY_MLFLOW_ALONE = ("text-generation", "fill-mask")
 _TASKS_THAT_TRUNCATE = ("text-classification", "token-classification")
@@ -102,6 +105,11 @@ def load(folder: Path, device: torch.device, device_map: str | None = None) -> n
     with loading_on_cpu():
         model: nn.Module = load_model(str(folder), return_type="components")["model"]
     return place(model, device, map_for(model, device, device_map)).eval()
+
+
+def example_calls(model: Any) -> list[Call]:
+    """Return the call that transformers itself has for trying a model of text."""
+    return [Call((), dict(model.dummy_inputs))] if model.main_input_name == "input_ids" else []
 
 
 def _load_components(source: Path, task: str | None) -> tuple[dict[str, Any], dict[str, str]]:
