@@ -39,10 +39,8 @@ def flavor(team, number):
 
 def register_as_the_first_release_did(team, model, example):
     """A pt2 champion from MLflow's own writer, with only its batch size dynamic."""
-    mlflow.pytorch.save_model(model.eval(), "old", input_example=example, pip_requirements=[])
-    team.client.create_registered_model(team.name)
-    team.client.create_model_version(team.name, str(Path("old").absolute()))
-    team.client.set_registered_model_alias(team.name, "champion", "1")
+    options = {"input_example": example, "pip_requirements": []}
+    team.adopt(lambda path: mlflow.pytorch.save_model(model.eval(), path, **options))
 
 
 def poor_tanh(mine):
@@ -60,7 +58,7 @@ def poor_tanh(mine):
 def test_the_holder_is_never_run_through_another_models_code(team, method):
     mine = team.write_model(THROUGH[method])
     first = team.run(team.log_near(mine.build().state_dict(), 0.01), **MINE)
-    assert flavor(team, 1) == ("pickle" if method == "encode" else "pt2")
+    assert flavor(team, 1) == ("pt2" if method == "forward" else "pickle")
     second = team.run(team.log_near(poor_tanh(mine), 0.01, seed=1), **TANH)
     assert (second.promoted, team.holder()) == (False, 1)
     assert second.metrics["holder/loss"] == pytest.approx(first.metrics["loss"])
@@ -82,7 +80,7 @@ def test_a_pt2_holder_whose_methods_are_lost_keeps_the_alias_until_overridden(te
     register_as_the_first_release_did(team, mine.build(), mine.X[:4].numpy())
     run_id = team.log_near(poor_tanh(mine), 0.01)
     for _ in range(2):
-        assert "the holder, version 1, could not be scored" in team.run(run_id, **TANH).reason
+        assert "mine:build gives other outputs" in team.run(run_id, **TANH).reason
     assert (team.holder(), len(team.history(2))) == (1, 1)
     recipe = team.recipe(run_id, **TANH)
     assert cli("promote", recipe, "--version", 2, "--override", " ").status == 2
@@ -150,7 +148,7 @@ def test_a_branch_that_only_the_evaluator_reaches_makes_a_pickle(team):
     branch = "super().forward(ids).mean(1) * (2 if ids.shape[1] == 13 else 1)"
     mine = team.write_model(SEQUENCES.replace("super().forward(ids).mean(1)", branch))
     outcome = team.run(team.log_near({"weight": torch.zeros(10, 4)}, 0.5), **MINE)
-    assert "it rejects a call of the evaluator's" in outcome.summary
+    assert "the evaluator fails on it" in outcome.summary
     assert mine.score(team.served(1)).item() == pytest.approx(outcome.metrics["loss"], 1e-5)
 
 
@@ -172,7 +170,7 @@ def test_a_holder_that_takes_one_length_only_can_be_replaced_and_not_promoted(te
     assert outcome.metrics["holder/loss"] == pytest.approx(mine.score(holder).item())
     assert team.holder() == 2
     staging = team.recipe(run_id, **MINE | {"promote": {"alias": "staging"}})
-    assert "rejects 2 of the evaluator's calls" in cli("promote", staging, "--version", 1).out
+    assert "rejects the evaluator's call" in cli("promote", staging, "--version", 1).out
     assert team.holder("staging") is None
 
 
@@ -183,7 +181,7 @@ def score(model):
     hook = model.first.register_forward_hook(lambda layer, args, output: seen.append(output))
     errors = [(model(x) - y).square().mean() for x, y in zip(X.split(20), Y.split(20))]
     hook.remove()
-    return {"loss": sum(errors) / len(errors), "seen": len(seen)}
+    return {"loss": sum(errors) / len(errors) + 25 - len(seen), "seen": len(seen)}
 """
     state = team.write_model(TEACHER + hooked).build().state_dict()
     for noise in (0.1, 0.01):

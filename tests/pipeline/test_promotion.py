@@ -158,11 +158,21 @@ def give_the_alias_to(team, folder):
     team.client.set_registered_model_alias(team.name, "champion", "1")
 
 
-def test_a_holder_of_another_shape_is_scored_through_its_own_flavor(any_team):
+def test_a_holder_of_another_shape_is_scored_only_as_it_is_served(any_team):
     holder, example = project.build(width=5), project.inputs().numpy()
     mlflow.pytorch.save_model(holder, "old", input_example=example, pip_requirements=[])
     give_the_alias_to(any_team, "old")
-    outcome = any_team.run(any_team.train(), **GATED)
+    blocked = any_team.run(run_id := any_team.train(), **GATED)
+    assert (blocked.outcome, "'first.bias' is (5,), not (8,)" in blocked.reason) == (
+        "blocked",
+        True,
+    )
+    any_team.write_module(
+        "client",
+        "score = lambda served: validate_answers(served.predict(inputs().numpy()))\n"
+        "validate_answers = lambda answers: errors(lambda _: torch.tensor(answers), 1).mean()",
+    )
+    outcome = any_team.run(run_id, **GATED | {"promote": {"served": "client:score"}})
     assert outcome.metrics["holder/loss"] == pytest.approx(project.errors(holder, 1).mean().item())
     assert any_team.holder() == 2
 
@@ -225,7 +235,7 @@ def test_a_soup_leaves_out_what_ruins_a_uniform_mean(team, monkeypatch, tmp_path
     weights = [ref["weight"] for ref in lineage["selection"]["checkpoints"]]
     assert (weights[1], weights[5]) == (0, 0)
     assert sum(map(bool, weights)) > 1
-    assert len(log.read_text().split()) == len(lineage["trials"]) + 2 <= 22
+    assert len(log.read_text().split()) == len(lineage["trials"]) + 3 <= 23
     best_trial = min(trial["score"] for trial in lineage["trials"])
     assert soup.metrics["loss"] == best_trial == pytest.approx(loss_of(team.weights(2)))
 

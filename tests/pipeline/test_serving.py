@@ -68,7 +68,7 @@ KINDS = {
     "optional mask": (
         BY_POSITION
         | {"PARAMETERS": "ids, mask=None", "INPUTS": "ids, ids >= 0 if mask is None else mask"},
-        "pickle",
+        "pt2",
         "logits",
     ),
     "no example": ({}, "pickle", "logits"),

@@ -97,6 +97,15 @@ def test_stored_records_of_a_pruned_and_rolled_back_version_still_hold(team, cli
     assert "the same weights were rolled back" in forced["reason"]
 
 
+def test_a_stored_graph_is_challenged_by_an_evaluator_that_needs_the_models_methods(team, cli):
+    folder = Path(__file__).parent / "schema-1-methods"
+    restore(team, folder)
+    run_id = team.log_near({"last.weight": torch.zeros(1, 2), "last.bias": torch.zeros(1)}, 0.01)
+    outcome = run_stored_recipe(team, cli, folder, run_id)
+    assert (outcome["outcome"], outcome["metrics"]["holder/loss"]) == ("promoted", 0.00390625)
+    assert team.version(2).tags["avgtasks.flavor"] == "pickle"
+
+
 def test_a_pruned_version_of_the_first_release_is_not_registered_again(team, cli):
     folder = RELEASES[0]
     run_id = restore(team, folder)

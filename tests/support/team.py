@@ -152,6 +152,20 @@ class Team:
         number = models and self.client.get_registered_model(self.name).aliases.get(alias)
         return int(number) if number else None
 
+    def adopt(self, save):
+        """Register what `save(path)` writes, as the team's own code would, and make it champion."""
+        save(path := str(self.folder.parent / uuid.uuid4().hex))
+        if not self.versions():
+            self.client.create_registered_model(self.name)
+        number = self.client.create_model_version(self.name, path).version
+        self.client.set_registered_model_alias(self.name, "champion", str(number))
+
+    def answer(self, request):
+        """What a client of the champion gets."""
+        import mlflow.pyfunc
+
+        return mlflow.pyfunc.load_model(f"models:/{self.name}/{self.holder()}").predict(request)
+
     def served(self, number=None):
         """A version, or the champion, as MLflow itself loads it."""
         import mlflow.pytorch

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from avgtasks.models.bootstrap import paired_interval
-from avgtasks.pipeline.gate import decide
+from avgtasks.pipeline.gate import decide, differ_beyond_noise
 from avgtasks.recipe import Evaluate, Promote
 from avgtasks.records import Evaluation, Interval
 from avgtasks.reports.text import escaped
@@ -74,3 +74,17 @@ def test_users_text_stays_text_in_a_report():
     text = "a|b *c* <img src=x> [d](e) `f` _g_ val_loss &amp; \\"
     (inline,) = MarkdownIt().parseInline(escaped(text))
     assert [(token.type, token.content) for token in inline.children] == [("text", text)]
+
+
+@pytest.mark.parametrize(
+    ("noise", "shift", "fewest", "most"),
+    [(0, 0, 0, 0), (0, 1e-4, 2000, 2000), (1, 0, 0, 3), (1e-3, 0.1, 2000, 2000)],
+)
+def test_a_difference_counts_only_beyond_the_evaluators_noise(noise, shift, fewest, most):
+    draw = np.random.default_rng(0)
+
+    def score(mean=1 + shift):
+        return {"m": mean + noise * draw.normal()}
+
+    differing = sum(differ_beyond_noise(score(1), score(), score, ["m"]) for _ in range(2000))
+    assert fewest <= differing <= most

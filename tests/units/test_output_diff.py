@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from avgtasks.models.calls import CallRecorder
+from avgtasks.models.calls import recording_first_call
 from avgtasks.models.output_diff import EXPORT_TOLERANCE, outputs_match, sample_output
 
 X = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0))
@@ -37,11 +37,10 @@ def test_outputs_agree_only_up_to_rounding(ours, theirs, same):
     assert outputs_match(sample_output(ours), sample_output(theirs), EXPORT_TOLERANCE) == same
 
 
-def test_a_recording_is_bounded_and_has_a_shape_that_comes_late():
-    recorder, model = CallRecorder(), torch.nn.ReLU(inplace=True)
-    with recorder.watching(model):
-        for rows in [8] * 2000 + [3]:
+def test_only_the_first_call_is_recorded_and_no_hook_stays():
+    calls, model = [], torch.nn.ReLU(inplace=True)
+    with recording_first_call(model, calls):
+        for rows in (3, 8):
             model(-torch.ones(rows))
-    assert len(recorder.calls) < 300
-    assert recorder.calls[-1].args[0].tolist() == [-1] * 3
-    assert "forward" not in vars(model)
+        torch.jit.script(model)
+    assert [call.args[0].tolist() for call in calls] == [[-1] * 3]

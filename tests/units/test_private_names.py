@@ -37,7 +37,6 @@ def test_torchs_trees():
     tree = {"a": (1, "x"), "b": [2]}
     assert torch_private.leaves_by_path(tree) == {"['a'][0]": 1, "['a'][1]": "x", "['b'][0]": 2}
     assert torch_private.tree_leaves(tree) == [1, "x", 2]
-    assert torch_private.tree_map(str, tree) == {"a": ("1", "x"), "b": ["2"]}
     assert torch_private.tree_map_only(str, len, tree) == {"a": (1, 1), "b": [2]}
 
 
@@ -52,14 +51,6 @@ def test_a_layers_own_tables():
 def test_batchnorms_share_a_base_class(kind):
     assert issubclass(kind, torch_private.BatchNorm)
     assert not issubclass(nn.InstanceNorm1d, torch_private.BatchNorm)
-
-
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
-def test_a_layers_hooks_are_seen(register):
-    layer = nn.Identity()
-    assert not torch_private.has_forward_hooks(layer)
-    getattr(layer, register)(print)
-    assert torch_private.has_forward_hooks(layer)
 
 
 def test_a_tensor_inside_vmap_is_told_from_a_plain_one():

@@ -3,9 +3,11 @@ import pickle
 from pathlib import Path
 
 import pytest
+from pydantic import ValidationError
 
 from avgtasks import InputError, Recipe
 from avgtasks.discovery.paths import places_of
+from avgtasks.recipe import placeholders
 from avgtasks.utils import limits
 
 BASE = "source:\n  runs: [abc]\nregister:\n  name: model\n"
@@ -169,3 +171,40 @@ def test_a_tilde_is_the_home_folder_only_where_a_shell_takes_it_so(monkeypatch):
     recipe = Recipe.from_yaml("~recipe.yaml")
     assert places_of(recipe.source.settings, {}) == (f"{here}/~old", "/home/me/new")
     assert (recipe.average.base, recipe.code) == (f"{here}/~base", "/home/me/my")
+
+
+@pytest.mark.parametrize(
+    ("written", "logged", "expected"),
+    [
+        ("{params.x}", "24", 24),
+        ("{params.x}", "1e-05", 1e-5),
+        ("{params.x}", "False", False),
+        ("{params.x}", "None", None),
+        ("{params.x}", "[64, 32]", [64, 32]),
+        ("{params.x}", "007", "007"),
+        ("{params.x}", "net #2", "net #2"),
+        ("{params.x}", "*a: [", "*a: ["),
+        ({"params.x": None}, "24", 24),
+        ({"sizes": [1, "{params.x}"]}, "24", {"sizes": [1, 24]}),
+        ("resnet{params.x}", "18", "resnet18"),
+        ("{run_name}", "18", "18"),
+        ("{{params.x}} {text} {{jinja}}", "18", "{params.x} {text} {{jinja}}"),
+    ],
+)
+def test_placeholders_in_a_factorys_args(written, logged, expected):
+    (value,) = placeholders.filled({"arg": written}, lambda name: logged).values()
+    assert (value, type(value)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"register": {"name": "m", "package": "a:save"}, "promote": {}}, "Add promote.served"),
+        ({"register": {"name": "m", "tags": {"avgtasks.key": "x"}}}, "neither avgtasks. nor"),
+        ({"model": {"factory": "a:b", "args": {"n": "{params.n}"}}}, "model.args needs a run"),
+    ],
+)
+def test_packaging_tags_and_placeholders_are_checked_before_anything_runs(sections, message):
+    usual = {"source": {"paths": "run"}, "register": {"name": "m"}}
+    with pytest.raises(ValidationError, match=message):
+        Recipe(evaluate={"function": "a:score", "metric": "loss"}, **usual | sections)

@@ -98,3 +98,17 @@ def test_dropout_stays_off_and_a_short_batch_counts_for_less():
     model = torch.nn.Sequential(torch.nn.Dropout(0.9), torch.nn.BatchNorm1d(6)).eval()
     refresh(model, UserCode(Path.cwd()), "support.project:batches", CPU)
     torch.testing.assert_close(model[1].running_mean, project.inputs(3).mean(0))
+
+
+@pytest.mark.parametrize(
+    ("result", "examples"),
+    [
+        (0.5, None),
+        ({"per_example": [1.0, 2.0, 3.0]}, 3),
+        ({"loss": 0.5, "examples": 40}, 40),
+        (lambda: iter([(0.5, 8), (0.25, 3)]), 11),
+        (lambda: iter([0.5, 0.25]), None),
+    ],
+)
+def test_the_number_of_examples_is_known_only_if_the_evaluator_gives_it(result, examples):
+    assert scores_of(result).examples == examples

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from avgtasks import InputError
 from avgtasks.models.user_code import UserCode
@@ -101,3 +102,14 @@ def test_a_data_folder_does_not_hide_the_package_of_its_name():
     path = folder("a", mine="import numpy\ndef zero(): return numpy.zeros(()).item()")
     (path / "numpy").mkdir()
     assert call(UserCode(path), "mine:zero") == 0
+
+
+def test_a_default_dtype_stays_with_the_run_that_set_it():
+    Path("wide.py").write_text(
+        "import torch\ntorch.set_default_dtype(torch.float64)\nnew = lambda: torch.ones(1)"
+    )
+    code = UserCode(Path.cwd())
+    new = code.resolve("wide:new")
+    assert torch.get_default_dtype() == torch.float32
+    with code.active():
+        assert new().dtype == torch.float64

@@ -46,6 +46,8 @@ class EvaluationContext:
         self.registry = Registry(session.connection, config.register.name)
         # The first call that the evaluator has made of a model, once it has made one.
         self.evaluator_calls: list[Call] = []
+        # Whether the evaluator was seen to score a graph unlike the model that it came from.
+        self.misreads_graphs = False
         self._folders: dict[str, Path | None] = {}
 
     def folder_of(self, version: Version) -> Path | None:

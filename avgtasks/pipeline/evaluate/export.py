@@ -199,6 +199,7 @@ class _ScoreCheck:
         ):
             self.result = result
         elif stored.is_graph:
+            self._context.misreads_graphs = True
             raise UnsuitableError("the evaluator gives it other scores than it gives the model")
         else:
             raise InputError(

@@ -134,6 +134,8 @@ class ModelScorer:
     def _score_with_fallback(self, stored: StoredModel, folder: Path | None) -> ScoreResult:
         """Score a stored model. If that fails on a graph, the factory's model may stand in."""
         try:
+            if stored.is_graph and self._context.misreads_graphs:
+                raise InputError("The evaluator scores a graph unlike the model that it came from.")
             return self.score_stored(stored, folder)
         except InputError as error:
             if not (stored.is_graph and self._loader and self._config.model.factory):
