@@ -12,6 +12,7 @@ from avgtasks.orchestration.sessions import flow_session
 from avgtasks.pipeline import driver
 from avgtasks.pipeline.driver import Built, Result, Stages
 from avgtasks.pipeline.session import Session
+from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
 from avgtasks.records import (
     Evaluation,
@@ -57,7 +58,7 @@ def average_checkpoints(
         dask: The address of a Dask scheduler, to spread shards or candidates over.
         gpu_deployment: The deployment that `avgtasks deploy --gpu-pool` made for the heavy stages.
         gpu_timeout: Seconds to wait for that job, its time in the queue included.
-        force: Search and judge again although the checkpoints and the code are as before.
+        force: Search and judge again although nothing seems to have changed.
         registry_uri: The registry's address, if neither a block nor MLFLOW_REGISTRY_URI has one.
         workspace: The MLflow workspace, if the block names none.
 
@@ -144,7 +145,9 @@ class _TaskStages(Stages):
             return selection
         return tasks.fetch(self.recipe, selection, wait=False)
 
-    def average(self, selection: Selection) -> ScratchAverage | RegisteredAverage:
+    def average(
+        self, selection: Selection, cluster: Dispatcher | None = None
+    ) -> ScratchAverage | RegisteredAverage:
         return tasks.average(self.recipe, selection, dask=self._dask, force=self.force)
 
     def evaluate(self, result: ScratchAverage | RegisteredAverage) -> Evaluation:

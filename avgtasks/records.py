@@ -150,6 +150,8 @@ class Selection:
     merge: Merge = PLAIN
     # The name and the logged value of each placeholder in `model.args`.
     run_values: tuple[tuple[str, str], ...] = ()
+    # A hash of the newest checkpoint's and the base's configs and tokenizers, if they have any.
+    small_files: str | None = None
 
     @property
     def used(self) -> list[Ref]:
@@ -279,7 +281,7 @@ class Build:
 
     # The form that the model is stored in.
     flavor: str
-    # A hash that exports of the same weights by the same code share. The first release had none.
+    # A hash that exports with the same weights and scores share. The first release had none.
     id: str | None = None
     # The hash of the result's tensors, whatever their names.
     weights: str | None = None
@@ -300,11 +302,25 @@ class Average:
     refreshed: bool = False
     # The candidates that a search scored.
     trials: tuple[Trial, ...] = ()
-    # Cache keys: hashes of files, settings and code that are known to give this result. A later
+    # Cache keys: hashes of files and settings that are known to give this result. A later
     # run with one of these keys finds the version, and computes nothing.
     cache_keys: tuple[str, ...] = ()
     # Where it was averaged, such as "cpu". None in what the first release made.
     device: str | None = None
+
+    @property
+    def winner(self) -> Trial | None:
+        """The search's candidate that became the result, if there was a search."""
+        weights = tuple(ref.weight for ref in self.selection.checkpoints)
+        for trial in self.trials:
+            mix = trial.candidate
+            if (mix.amounts, mix.merge, mix.refreshed) == (
+                weights,
+                self.selection.merge,
+                self.refreshed,
+            ):
+                return trial
+        return None
 
     def uploaded(self, model_id: str, run_id: str, build: "Build") -> "UploadedAverage":
         """Return this result as the logged model that it was uploaded to."""
@@ -325,8 +341,6 @@ class ScratchAverage(Average):
     """A result in this process's scratch space."""
 
     path: str
-    # The hash of the model's code when the cache keys were made. None if the recipe names none.
-    model_code: str | None = None
     # Whether it is to be exported and compared again, whatever is known of it.
     forced: bool = False
 
@@ -351,6 +365,8 @@ class RegisteredAverage(Average):
     """A version in the registry. One that another tool made has no key and no inputs."""
 
     version: Version
+    # Whether this run has measured that today's code still makes this model of its weights.
+    is_rechecked: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "uri", self.version.uri)
@@ -393,8 +409,10 @@ class Evaluation:
     # Why the average must not be promoted, whatever its scores.
     flaw: str | None = None
     device: str | None = None
-    # The hash of the code that gave the scores.
-    code: str | None = None
+    # Whether `subject` is a version, and has the scores that it was last judged on.
+    is_as_on_record: bool = False
+    # The average's main score by the evaluator that chose it, if one did.
+    search_score: float | None = None
     # With `promote.served`, which gives `average` and `holder`: the scores of the average's bare
     # network, by the evaluator that also gives `best_input`.
     network: dict[str, float] | None = None

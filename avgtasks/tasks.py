@@ -20,11 +20,9 @@ from avgtasks.orchestration.events import announce, announce_verdict
 from avgtasks.orchestration.labels import links_to_prefect
 from avgtasks.orchestration.locks import model_lock
 from avgtasks.orchestration.sessions import task_session
-from avgtasks.pipeline import average as average_stage
 from avgtasks.pipeline import fetch as fetch_stage
 from avgtasks.pipeline.driver import Result, Stages
 from avgtasks.recipe import Recipe
-from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import (
     Evaluation,
     RegisteredAverage,
@@ -108,20 +106,21 @@ def average(
         recipe: Its `average` section says how. A search also uses `model` and `evaluate`.
         selection: What `fetch` returned.
         dask: The address of a Dask scheduler, to spread shards or candidates over.
-        force: Do the work again even if these checkpoints and this code have a version, as is
-            needed when the evaluator's data has changed.
+        force: Do the work again even if these checkpoints have a version that is still current.
 
     Returns:
         The result, whose `uri` `load_weights` opens. A new one lies in this process's scratch
-        space; one that has a version already is that version.
+        space; one whose version is still current is that version.
 
     Raises:
         InputError: A weight is not finite, or the recipe's code failed.
     """
     with task_session() as session:
-        config = AverageConfig.of(recipe)
-        with dask_cluster(session, config, dask) if dask else nullcontext() as cluster:
-            return average_stage.average(session, config, selection, cluster, force)
+        stages = Stages(session, recipe, force=force)
+        with (
+            dask_cluster(session, stages.average_config, dask) if dask else nullcontext() as cluster
+        ):
+            return stages.average(selection, cluster)
 
 
 @_step

@@ -103,8 +103,7 @@ def average(
         device: Where the arithmetic runs: "cpu", "cuda" or "cuda:N". "auto" means the CPU, since
             an average waits on the disk.
         force: Replace an earlier result at `output`, and its picture. Inputs, and files that
-            avgtasks did not write, are never replaced. Scores that were kept from an earlier
-            search are then used only if the first of them comes out again.
+            avgtasks did not write, are never replaced.
         dry_run: Choose and check the inputs from their headers, and write nothing.
         evaluate: What scores a candidate, for `search` and `best`: a command with `{path}` in it,
             whose last line of output is a number or a JSON object; or a function of that path.
@@ -189,7 +188,6 @@ def average(
                 settings,
                 timeout=timeout,
                 folder=folder,
-                recheck=force,
             )
             name = metric_of(settings)
             summary = SearchSummary(

@@ -10,8 +10,6 @@ from avgtasks.core.search import Scorer, SearchResult, kept_scores, search
 from avgtasks.core.workspace import Workspace
 from avgtasks.errors import InputError
 from avgtasks.evaluators.command import CommandEvaluator
-from avgtasks.evaluators.scripts import named_files, script_files
-from avgtasks.models import fingerprint
 from avgtasks.models.score import Scores, legal_key, read_scores
 from avgtasks.models.user_code import UserCode, blamed
 from avgtasks.records import Selection
@@ -28,7 +26,6 @@ def search_with(
     *,
     timeout: float | None,
     folder: Path,
-    recheck: bool,
 ) -> SearchResult:
     """Search with this evaluator. Each candidate is written into `folder`, and then removed."""
     metric, here = metric_of(settings), Path.cwd()
@@ -36,9 +33,7 @@ def search_with(
         seconds = timeout or USUAL_TIMEOUT_SECONDS
         command = CommandEvaluator(UserCode(here), evaluate, metric, seconds)
         scorer = Scorer(evaluate=command, folder=folder)
-        identity = [evaluate, fingerprint.of_scripts(script_files(here, [evaluate], [])), str(here)]
-        files = list(named_files(here, evaluate))
-        kept = kept_scores(workspace, selection, settings, identity, files, recheck=recheck)
+        kept = kept_scores(workspace, selection, settings, [evaluate, str(here)])
     else:
         scorer = Scorer(evaluate=functools.partial(_call, evaluate, metric), folder=folder)
         kept = kept_scores(workspace, selection, settings, None)

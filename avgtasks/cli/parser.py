@@ -109,7 +109,9 @@ def _add_recipe_commands(add: _AddCommand) -> None:
     add("plan", "show what a recipe would average, and why", "recipe", "--json")
     run = add("run", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")
     run.add_argument("--verbose", action="store_true", help="show Prefect's log")
-    run.add_argument("--force", action="store_true", help="search and judge again, for new data")
+    run.add_argument(
+        "--force", action="store_true", help="search and judge again, even if nothing seems new"
+    )
     summary = "average, score and give the verdict, but write nothing to MLflow"
     run.add_argument("--dry-run", action="store_true", help=summary)
 

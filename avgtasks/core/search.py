@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,25 +68,18 @@ def score_mix(
 
 
 def kept_scores(
-    workspace: Workspace,
-    selection: Selection,
-    settings: Settings,
-    evaluator: object,
-    named_files: Sequence[Path] = (),
-    *,
-    recheck: bool = False,
+    workspace: Workspace, selection: Selection, settings: Settings, evaluator: object
 ) -> KeptScores:
     """Return the scores that earlier searches of these files have kept.
 
-    `evaluator` is any JSON value that changes when the evaluator does. If there is no such value,
-    it is None, and nothing is kept. `KeptScores` explains `named_files` and `recheck`.
+    `evaluator` is any JSON value that names the evaluator. With None, nothing is kept.
     """
     if evaluator is None or not can_keep(selection.with_base):
         return KeptScores(None)
     config, base = workspace.template(selection, settings.options.section).config, selection.base
     base_identity = base and (base.digest or (base.uri, base.stamp))
     context = [evaluator, settings.metric, repr(settings.options), config, base_identity]
-    return KeptScores(context, named_files, recheck=recheck)
+    return KeptScores(context)
 
 
 @dataclass(frozen=True)
@@ -101,6 +94,9 @@ class SearchResult:
     best_input: Ref
 
 
+_Step = Callable[[Selection, Settings, ScoreMixes], SearchResult]
+
+
 def search(
     workspace: Workspace,
     selection: Selection,
@@ -111,26 +107,26 @@ def search(
 ) -> SearchResult:
     """Rescore the checkpoints, search their mixes, or both. No candidate is scored twice."""
 
-    @contextmanager
-    def scoring(of: Selection) -> Iterator[ScoreMixes]:
-        if cluster:
-            with cluster(of) as score_there:
-                yield kept.around(score_there, of.checkpoints, in_batches=True)
-        else:
-            score = functools.partial(score_mix, workspace, of, settings, scorer)
-            yield kept.around(lambda mixes: [*map(score, mixes)], of.checkpoints, in_batches=False)
+    def choose(step: _Step, among: Selection) -> SearchResult:
+        score_one = functools.partial(score_mix, workspace, among, settings, scorer)
+        here: ScoreMixes = functools.partial(_score_each, score_one)
+        with cluster(among) if cluster else nullcontext(here) as score:
+            chooser, refs = functools.partial(step, among, settings), among.checkpoints
+            return kept.run(chooser, score, refs, settings.direction, in_batches=bool(cluster))
 
     selection = _without_non_finite(workspace, selection, settings)
     result = None
     if settings.rules.rescore:
-        with scoring(selection) as score:
-            result = _rescore(selection, settings, score)
+        result = choose(_rescore, selection)
         selection = result.selection
     if settings.searches:
-        with scoring(selection) as score:
-            result = _best_mix(selection, settings, score)
+        result = choose(_best_mix, selection)
     assert result, "the settings use no evaluator"
     return dataclasses.replace(result, selection=result.selection.with_notices(*kept.notices))
+
+
+def _score_each(score: Callable[[Mix], Measure], mixes: Sequence[Mix]) -> list[Measure]:
+    return [score(mix) for mix in mixes]
 
 
 def _without_non_finite(

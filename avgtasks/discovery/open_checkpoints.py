@@ -6,7 +6,7 @@ job for files on disk, but is equal on every machine that mounts the disk.
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -124,6 +124,19 @@ def signature_of(checkpoint: Checkpoint) -> str | None:
     described = [sorted(checkpoint.parts), *map(_describe, files)]
     signature = hash_of(described)
     return None if _changed_in_place(checkpoint, signature) else signature
+
+
+def hash_of_small_files(checkpoints: Iterable[Checkpoint]) -> str | None:
+    """Return what changes with some checkpoints' configs and tokenizers, if they have any."""
+    described = []
+    for checkpoint in checkpoints:
+        for path, open_file in sorted(checkpoint.sidecars.items()):
+            file = open_file()
+            if file.version and not isinstance(file, FileSource):  # no need to download it
+                described.append((path, file.version))
+            else:
+                described.append((path, hashlib.sha256(file.read(0, file.size)).hexdigest()))
+    return hash_of(described) if described else None
 
 
 def _describe(file: FileSource) -> object:

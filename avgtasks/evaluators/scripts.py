@@ -1,4 +1,4 @@
-"""Finding the files that a command or a harness task is made of, by reading what it names."""
+"""Finding the files of a command or a harness task, which a deployment copies to its workers."""
 
 import os
 import re
@@ -33,11 +33,6 @@ def script_files(folder: Path, commands: Iterable[str], tasks: Iterable[str]) ->
     size = sum(file.stat().st_size for file in finder.files)
     limits.check(str(folder), "the size of the evaluator's scripts", size, limits.CODE_BYTES)
     return sorted(finder.files)
-
-
-def named_files(folder: Path, command: str) -> Iterator[Path]:
-    """Yield the files that a command line names, also inside quotes and after an equals sign."""
-    return filter(Path.is_file, _named_paths(folder, _possible_paths(command)))
 
 
 def _possible_paths(text: str) -> list[str]:

@@ -17,19 +17,18 @@ from avgtasks.utils.lazy import torch
 
 @dataclass(frozen=True)
 class Parts:
-    """The functions, commands and task files that some of a recipe's code consists of.
-
-    They are what is hashed, and what is copied to workers.
-    """
+    """The functions, commands and files that a recipe names, which are copied to workers."""
 
     functions: tuple[str, ...] = ()
     commands: tuple[str, ...] = ()
     uses_harness: bool = False
     # The harness's task files, and folders of them.
     task_paths: tuple[str, ...] = ()
+    # The globs in the recipe's `files`.
+    files: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.functions or self.commands or self.task_paths)
+        return bool(self.functions or self.commands or self.task_paths or self.files)
 
     def __add__(self, other: Parts) -> Parts:
         return Parts(
@@ -37,6 +36,7 @@ class Parts:
             self.commands + other.commands,
             self.uses_harness or other.uses_harness,
             self.task_paths + other.task_paths,
+            self.files + other.files,
         )
 
     def check(self, code: UserCode) -> None:

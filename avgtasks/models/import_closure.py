@@ -71,11 +71,6 @@ def _place_of(package: str) -> Path | None:
     return None
 
 
-def is_outside_libraries(package: str) -> bool:
-    """Whether a package is the user's own, and neither Python's nor an installed one."""
-    return (place := _place_of(package)) is not None and not is_library(place)
-
-
 def is_from_an_index(distribution: str) -> bool:
     """Whether pip could install a distribution by its name, unlike a team's own project."""
     if distribution == "avgtasks":
@@ -108,7 +103,7 @@ def bundle(
     def is_copied(package: str) -> bool:
         if not elsewhere or package in sys.stdlib_module_names:
             return False
-        if is_outside_libraries(package):
+        if (place := _place_of(package)) and not is_library(place):
             return True
         return not all(map(is_from_an_index, providers.get(package, ())))
 

@@ -28,7 +28,7 @@ def snapshot(model: nn.Module) -> object:
 def _describe(value: Any, weights: set[int], depth: int) -> object:
     """Return a comparable description of a value. The tensors in `weights` count only by id."""
     if isinstance(value, torch.Tensor):
-        content = id(value) if id(value) in weights else hash_of_tensor(value)
+        content = id(value) if id(value) in weights else _hash_of_tensor(value)
         return content, value.dtype, value.shape, value.device, value.requires_grad
     if isinstance(value, np.ndarray):
         return hashlib.sha256(value.tobytes()).digest()
@@ -43,7 +43,7 @@ def _describe(value: Any, weights: set[int], depth: int) -> object:
     return id(value), _describe(getattr(value, "__dict__", None), weights, depth - 1)
 
 
-def hash_of_tensor(tensor: torch.Tensor) -> object:
+def _hash_of_tensor(tensor: torch.Tensor) -> object:
     """Return the hash of a tensor's bytes, or its id if it has no plain bytes to read."""
     is_dense = tensor.layout == torch.strided and not tensor.is_quantized
     if tensor.is_meta or is_transformed(tensor) or not is_dense:

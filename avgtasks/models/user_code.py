@@ -8,7 +8,7 @@ import importlib
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class UserCode:
     """One run's view of the recipe's `module:name` functions, looked for in `folder` first.
 
     `surroundings` returns a context that is entered around them, to point them at the run's MLflow.
+    With `works_in_folder`, the folder is the current one while they run.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class UserCode:
         folder: Path,
         functions: Collection[str] = (),
         surroundings: Callable[[], AbstractContextManager[None]] = nullcontext,
+        works_in_folder: bool = False,
     ) -> None:
         if not folder.is_dir():
             raise InputError(
@@ -44,7 +46,7 @@ class UserCode:
         self.folder, self._functions, self._surroundings = folder, functions, surroundings
         named = [name for name in functions if not isinstance(name, LiveFunction)]
         self._modules = PrivateModules(folder, [module_of(name) for name in named])
-        self._is_active = False
+        self._works_in_folder, self._is_active = works_in_folder, False
         self._default_dtype: torch.dtype | None = None
 
     @contextmanager
@@ -60,6 +62,7 @@ class UserCode:
                 with (
                     self._own_default_dtype() if uses_torch else nullcontext(),
                     self._surroundings(),
+                    chdir(self.folder) if self._works_in_folder else nullcontext(),
                     self._modules.in_place(),
                 ):
                     yield
@@ -76,10 +79,6 @@ class UserCode:
         finally:
             self._default_dtype = torch.get_default_dtype()
             torch.set_default_dtype(outer)
-
-    def private_packages(self) -> Collection[str]:
-        """Return the packages that this run has itself imported from their files."""
-        return self._modules.packages
 
     def check(self) -> None:
         """Raise if a function cannot be imported."""

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +24,23 @@ from avgtasks.errors import InputError, listing
 from avgtasks.evaluators.command import check_script
 from avgtasks.evaluators.scripts import script_files
 from avgtasks.models.import_closure import bundle
-from avgtasks.models.user_code import module_of
+from avgtasks.models.user_code import UserCode, blamed, module_of
 from avgtasks.orchestration.approval import check_server_can_pause
 from avgtasks.orchestration.events import TRAINING_FINISHED, resource_id
 from avgtasks.orchestration.server import server_client
 from avgtasks.orchestration.sessions import open_session
+from avgtasks.pipeline.driver import Stages
 from avgtasks.pipeline.session import Session
-from avgtasks.recipe import Recipe
+from avgtasks.recipe import Model, Recipe, placeholders
 from avgtasks.recipe.stage_config import Code
 from avgtasks.redaction import secrets_in
 from avgtasks.tracking.address import WORKSPACE
 from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.results import Results
 from avgtasks.tracking.runs import check_source
+from avgtasks.utils import limits
 from avgtasks.utils.hashing import hash_of
+from avgtasks.utils.lazy import torch
 from avgtasks.utils.live_functions import LiveFunction
 
 # Prefect refuses these in a deployment's name.
@@ -68,7 +72,8 @@ def build_deployments(
         check_source(session.connection, recipe.source)
         check_can_register(session.connection)
         address = _address_parameters(session)
-        code = store_code(session, Code.of(recipe), recipe.registry.experiment)
+        model = _model_to_try(session, recipe)
+        code = store_code(session, Code.of(recipe), recipe.registry.experiment, model)
     stored_recipe = recipe.model_copy(update={"code": code.location})
 
     parameters: dict[str, Any] = {
@@ -175,11 +180,22 @@ def _deployment(flow: Any, name: str, pool: str | None, **options: Any) -> Runne
         ) from None
 
 
-def store_code(session: Session, code: Code, experiment: str) -> Code:
+def _model_to_try(session: Session, recipe: Recipe) -> Model | None:
+    """Return the `model` section with its placeholders filled in, or None if no run can yet."""
+    if not placeholders.names_in(recipe.model.args):
+        return recipe.model
+    stages = Stages(session, recipe)
+    with suppress(InputError):
+        if not (selection := stages.discover()).waiting:
+            return stages.average_config.for_selection(selection).model
+    return None
+
+
+def store_code(session: Session, code: Code, experiment: str, model: Model | None = None) -> Code:
     """Copy a recipe's modules and scripts to MLflow, and return the code that other machines use.
 
-    The copy is imported first, to show that it is complete. If the recipe has no files of its own,
-    nothing is stored.
+    The copy is imported first, and `model` is built from it, to show that it is complete. If the
+    recipe has no files of its own, nothing is stored.
     """
     if code.is_stored:
         return code
@@ -192,8 +208,10 @@ def store_code(session: Session, code: Code, experiment: str) -> Code:
             )
     copy = session.scratch.new_folder() / "code"
     bundle(folder, map(module_of, parts.functions), copy)
-    _copy_scripts(script_files(folder, parts.commands, parts.task_paths), folder, copy)
-    session.code(Code(str(copy), parts)).check()
+    scripts = script_files(folder, parts.commands, parts.task_paths)
+    _copy_files([*scripts, *_named_files(folder, parts.files)], folder, copy)
+    session.code(code).check()
+    _check_complete(session.code(code), session.code(Code(str(copy), parts)), model)
     for command in parts.commands:
         check_script(copy, command, "below the recipe's code folder, which workers get")
 
@@ -205,11 +223,58 @@ def store_code(session: Session, code: Code, experiment: str) -> Code:
     return Code(f"runs:/{run_id}/code", parts)
 
 
-def _copy_scripts(scripts: Iterable[Path], folder: Path, copy: Path) -> None:
-    """Copy the scripts that lie below `folder` to the same places below `copy`."""
-    for script in scripts:
-        path = Path(os.path.normpath(script))
+def _named_files(folder: Path, globs: Iterable[str]) -> list[Path]:
+    """Return the files that a recipe's `files` names. A folder stands for all that is in it."""
+    files: list[Path] = []
+    for glob in globs:
+        if not (matches := list(folder.glob(glob))):
+            raise InputError(f"files: nothing in {folder} matches {glob!r}. Correct or remove it.")
+        below = (path for match in matches for path in (match, *match.rglob("*")))
+        files += filter(Path.is_file, below)
+    if sum(file.stat().st_size for file in files) > limits.CODE_BYTES:
+        raise InputError(
+            f"files names over {limits.CODE_BYTES // 2**20} MiB. Read larger data from a path or a "
+            "store that the workers can reach."
+        )
+    return files
+
+
+def _copy_files(files: Iterable[Path], folder: Path, copy: Path) -> None:
+    """Copy the files that lie below `folder` to the same places below `copy`."""
+    for file in files:
+        path = Path(os.path.normpath(file))
         if path.is_relative_to(folder):
             target = copy / path.relative_to(folder)
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(script, target)
+            shutil.copyfile(file, target)
+
+
+def _check_complete(original: UserCode, copy: UserCode, model: Model | None) -> None:
+    """Raise if the code works where it is, and fails as the copy that workers get."""
+    with chdir(copy.folder):
+        failure = _failure_of(copy, model)
+    if failure is None:
+        return
+    here = _failure_of(original, model)
+    # What fails here in the same way may need a GPU, or a path that only the workers have.
+    if here is None or type(here.__cause__) is not type(failure.__cause__):
+        raise InputError(
+            f"The recipe's code fails with only the files that travel to workers. {failure}\n"
+            "Name what it reads at the top level of the recipe, as in `files: [config.yaml]`."
+        )
+
+
+def _failure_of(code: UserCode, model: Model | None) -> InputError | None:
+    """Import some code, and call the factory and the example. Return the error, if there is one."""
+    try:
+        code.check()
+        if model and model.factory:
+            # On the meta device, a model of any size takes no memory.
+            with code.active(), blamed(f"The factory {model.factory}"), torch.device("meta"):
+                code.call(model.factory, model.args)
+        if model and model.example:
+            with code.active(), blamed(f"The example {model.example}"):
+                code.resolve(model.example)()
+    except InputError as error:
+        return error
+    return None

@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from prefect import Flow
+from prefect import Flow, get_client, runtime
 from prefect.client.schemas.objects import FlowRun, State
-from prefect.runtime import deployment
 
 from avgtasks.blocks import MlflowConnection
 from avgtasks.errors import InputError
@@ -28,6 +27,8 @@ from avgtasks.tracking.address import WORKSPACE, Address
 from avgtasks.tracking.credentials import Credentials
 from avgtasks.tracking.timeouts import shorten_waits
 
+# Prefect's scheduler gives each run that it makes this tag.
+_SCHEDULED_TAG = "auto-scheduled"
 # Prefect copies the context into the threads of `.submit` and `.map`.
 _current_session: ContextVar[Session | None] = ContextVar("avgtasks_session", default=None)
 # The sessions of users' own flows that are running, by flow run.
@@ -78,9 +79,12 @@ def flow_session(**where: str | None) -> Iterator[Session]:
     if (session := _current_session.get()) and not any(where.values()):
         yield session
         return
-    if deployment.id:  # a deployed run has the process to itself, so it may change the environment
+    if (
+        runtime.deployment.id
+    ):  # a deployed run has the process to itself, so it may change the environment
         shorten_waits()
     with open_session(**where) as session, used_by_tasks(session):
+        session.is_scheduled = _is_scheduled()
         yield session
 
 
@@ -100,9 +104,20 @@ def _user_flow_session(flow: Flow[..., Any], flow_run: FlowRun) -> Session:
     """Return the session of a user's flow run. The first call opens it."""
     with _user_flow_lock:
         if flow_run.id not in _user_flow_sessions:
-            _user_flow_sessions[flow_run.id] = Session(results=_results_until_exit(cache_root()))
+            session = Session(results=_results_until_exit(cache_root()))
+            session.is_scheduled = _is_scheduled()
+            _user_flow_sessions[flow_run.id] = session
         add_end_hook(flow, end_avgtasks_session)
         return _user_flow_sessions[flow_run.id]
+
+
+def _is_scheduled() -> bool:
+    """Whether a schedule started the current flow run, or the one that this is a subflow of."""
+    tags = runtime.flow_run.tags
+    if runtime.flow_run.parent_flow_run_id:
+        with get_client(sync_client=True) as client:
+            tags = client.read_flow_run(runtime.flow_run.root_flow_run_id).tags
+    return _SCHEDULED_TAG in tags
 
 
 def end_avgtasks_session(flow: Flow[..., Any], flow_run: FlowRun, state: State) -> None:

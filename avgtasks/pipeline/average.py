@@ -1,8 +1,8 @@
 """The average stage: from the chosen checkpoints to one result in scratch space.
 
-A result that the registry already has is found by a cache key, and is not made again. The keys are
-tried from the cheapest on: those of the files' versions (by the driver), those of the weights'
-digests (before a search), and that of the result itself.
+A result that the registry already has is found by a cache key, and is not made again while that
+version is current (`recheck.py`). The keys are tried from the cheapest on: those of the files'
+versions, that of the weights' digests (before a search), and that of the result itself.
 """
 
 import dataclasses
@@ -19,7 +19,6 @@ from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.parts import one_model
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import NonFiniteError
-from avgtasks.evaluators.scripts import named_files
 from avgtasks.models.build import no_model
 from avgtasks.pipeline import identity, shards
 from avgtasks.pipeline.fetch import fetch, with_digests
@@ -38,31 +37,35 @@ from avgtasks.search.kept_scores import KeptScores
 from avgtasks.search.trials import Measure
 from avgtasks.tracking import lineage
 from avgtasks.tracking.registry import Registry
-from avgtasks.utils.live_functions import LiveFunction
+
+# Returns a version if it is still the result, or else None. It is also given the result, if that
+# has been computed.
+Recheck = Callable[[RegisteredAverage, ScratchAverage | None], RegisteredAverage | None]
 
 
-def file_cache_keys(
-    session: Session, config: AverageConfig, selection: Selection
-) -> tuple[str, ...]:
-    """Return cache keys made from file versions and code, or () if a file has no version."""
-    config = config.for_selection(selection)
-    return identity.cache_keys_of_files(config, selection, _code_hashes(session, config))
+def file_cache_keys(config: AverageConfig, selection: Selection) -> tuple[str, ...]:
+    """Return cache keys made from file versions, or () if a file has no version."""
+    return identity.cache_keys_of_files(config.for_selection(selection), selection)
 
 
 def find_version(
     session: Session,
     config: AverageConfig,
     cache_keys: tuple[str, ...],
-    result_key: str | None = None,
+    result: ScratchAverage | None = None,
 ) -> RegisteredAverage | None:
     """Return the version that is stored under one of these cache keys, even if it is pruned.
 
-    Records of the first release's pruned versions have no cache keys, so `result_key` finds them.
+    A version that 0.1.0 pruned has other cache keys, or none, and is found only by its `result`.
     """
     registry = Registry(session.connection, config.register.name)
     if version := registry.with_cache_key(cache_keys):
         return dataclasses.replace(lineage.read(session.artifacts, version), cache_keys=cache_keys)
-    record = registry.find_pruned(cache_keys, result_key)
+    wanted = cache_keys
+    if result and registry.model().pruned:
+        codes = {event.model_code for record in registry.read_all() for event in record.events}
+        wanted += identity.cache_keys_of_old_result(result, filter(None, codes))
+    record = registry.find_pruned(wanted, result.key if result else None)
     return record.as_average(registry.name, cache_keys) if record else None
 
 
@@ -70,21 +73,26 @@ def average(
     session: Session,
     config: AverageConfig,
     selection: Selection,
+    recheck: Recheck,
     cluster: Dispatcher | None = None,
     force: bool = False,
 ) -> ScratchAverage | RegisteredAverage:
-    """Compute the result, or return its version if the registry already has it."""
+    """Compute the result, or return its version if the registry has one that is still current."""
     device = gpu_for_arithmetic(config.average.device)
     selection = selection.map_refs(lambda ref: _without_stale_digest(session, ref))
-    cache_keys = file_cache_keys(session, config, selection)
+    cache_keys = file_cache_keys(config, selection)
     config = config.for_selection(selection)
+
+    def current_version(result: ScratchAverage | None = None) -> RegisteredAverage | None:
+        found = None if force else find_version(session, config, cache_keys, result)
+        return found and recheck(found, result)
+
     with session.downloading():
         if config.settings.uses_evaluator:
             selection = fetch(session, config.average.section, selection, wait=True)
-            code_hashes = _code_hashes(session, config)
-            cache_keys += (identity.cache_key_of_digests(config, selection, code_hashes),)
-            if not force and (found := find_version(session, config, cache_keys)):
-                return found
+            cache_keys += (identity.cache_key_of_digests(config, selection),)
+            if known := current_version():
+                return known
             _try_packaging(session, config, selection)
             searched = search_with_recipe(session, config, selection, cluster, force)
             if searched.winner:
@@ -93,15 +101,13 @@ def average(
                 result = _average_as_weighted(session, config, searched.selection, cluster)
         else:
             result = _average_as_weighted(session, config, selection, cluster)
-    model_code = session.code_hash(config.code, config.model_parts)
-    result_cache_key = identity.cache_key_of_result(result, model_code)
-    if not force and (found := find_version(session, config, (result_cache_key,), result.key)):
-        shutil.rmtree(Path(result.path).parent)
-        return dataclasses.replace(found, cache_keys=(*cache_keys, result_cache_key))
+        # This one comes first, since a search that was repeated may have found another result.
+        cache_keys = (identity.cache_key_of_result(result), *cache_keys)
+        if known := current_version(result):
+            shutil.rmtree(Path(result.path).parent)
+            return known
     where = "a Dask cluster" if cluster else describe_device(device)
-    return dataclasses.replace(
-        result, cache_keys=cache_keys, device=where, model_code=model_code, forced=force
-    )
+    return dataclasses.replace(result, cache_keys=cache_keys, device=where, forced=force)
 
 
 def _try_packaging(session: Session, config: AverageConfig, selection: Selection) -> None:
@@ -168,26 +174,14 @@ def _scorer(session: Session, config: AverageConfig, selection: Selection) -> It
 
 
 def _kept_scores(session: Session, config: AverageConfig, selection: Selection) -> KeptScores:
-    spec, folder = config.search_evaluator, session.code(config.code).folder
     evaluator = [
         identity.model_section(config.model),
         identity.evaluate_section(config.evaluate),
         config.average.refresh_batchnorm,
-        [session.code_hash(config.code, parts) for parts in (config.model_parts, spec.parts)],
-        # The same code may read other data in another project.
-        config.code.location or str(folder),
+        # The same names stand for other code and data in another project.
+        config.code.location or str(session.code(config.code).folder),
     ]
-    files = list(named_files(folder, spec.command)) if spec.command else []
-    # A hash cannot tell two closures apart by the data that they hold.
-    is_live = any(isinstance(name, LiveFunction) for name in config.code.parts.functions)
-    workspace, settings = session.workspace, config.settings
-    return kept_scores(workspace, selection, settings, evaluator, files, recheck=is_live)
-
-
-def _code_hashes(session: Session, config: AverageConfig) -> list[str | None]:
-    """Return the hashes of the code that builds the model, and of the code that chooses."""
-    groups = config.model_parts, config.choosing_parts
-    return [session.code_hash(config.code, parts) for parts in groups]
+    return kept_scores(session.workspace, selection, config.settings, evaluator)
 
 
 def _without_stale_digest(session: Session, ref: Ref) -> Ref:

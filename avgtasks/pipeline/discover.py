@@ -11,7 +11,7 @@ from avgtasks import storage
 from avgtasks.core.select import select
 from avgtasks.core.workspace import first_plan, plan_notices
 from avgtasks.discovery.listers import Lister, PathLister
-from avgtasks.discovery.open_checkpoints import signature_of
+from avgtasks.discovery.open_checkpoints import hash_of_small_files, signature_of
 from avgtasks.discovery.runs.lister import RunLister, VersionLister
 from avgtasks.discovery.runs.tracker import Run
 from avgtasks.engine.parts import one_model
@@ -59,7 +59,10 @@ def discover(session: Session, source: SourceSettings, settings: Settings) -> Se
                 scaling=json.dumps(scaling, sort_keys=True) if scaling else None,
             )
 
-        return selection.map_refs(complete)
+        # A result takes these files from its newest input, and from its base.
+        sources = filter(None, (*selection.checkpoints[-1:], selection.base))
+        small_files = hash_of_small_files(map(session.workspace.chosen, sources))
+        return dataclasses.replace(selection.map_refs(complete), small_files=small_files)
 
     with status("Finding checkpoints"), session.downloading():
         return attempts(select_for_workers)

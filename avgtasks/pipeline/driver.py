@@ -5,12 +5,14 @@
 They differ only in the `Stages` that they pass.
 """
 
+import functools
 from dataclasses import dataclass, replace
 
 from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.pipeline import average, fetch, promote, register
+from avgtasks.pipeline import average, fetch, promote, recheck, register
 from avgtasks.pipeline.discover import discover, validate, with_run_values
 from avgtasks.pipeline.session import Session
+from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import AverageConfig, GateConfig
 from avgtasks.records import (
@@ -23,6 +25,7 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
+from avgtasks.tracking import write_tags
 from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.registry import Registry
 
@@ -63,8 +66,26 @@ class Stages:
     def fetch(self, selection: Selection) -> Selection:
         return fetch.fetch(self.session, self.recipe.average.section, selection, wait=False)
 
-    def average(self, selection: Selection) -> ScratchAverage | RegisteredAverage:
-        return average.average(self.session, self.average_config, selection, force=self.force)
+    def average(
+        self, selection: Selection, cluster: Dispatcher | None = None
+    ) -> ScratchAverage | RegisteredAverage:
+        session, config = self.session, self.average_config
+        if_current = functools.partial(recheck.if_current, session, self.gate_config, selection)
+        return average.average(session, config, selection, if_current, cluster, self.force)
+
+    def known(self, selection: Selection) -> RegisteredAverage | None:
+        """Return the version that these very files have given before, by metadata alone."""
+        cache_keys = average.file_cache_keys(self.average_config, selection)
+        return (
+            None
+            if self.force
+            else average.find_version(self.session, self.average_config, cache_keys)
+        )
+
+    def if_current(self, selection: Selection) -> RegisteredAverage | None:
+        """Return that version, unless it turns out not to be the result any more."""
+        known = self.known(selection)
+        return known and recheck.if_current(self.session, self.gate_config, selection, known)
 
     def evaluate(self, result: ScratchAverage | RegisteredAverage) -> Evaluation:
         from avgtasks.pipeline.evaluate import evaluate  # late: an idle run needs no torch
@@ -90,6 +111,8 @@ class Stages:
     def build(self, selection: Selection) -> Built:
         """Fetch, average, evaluate and upload. A GPU job does these in the flow's place."""
         self.session.check_code(self.average_config.code)
+        if known := self.if_current(selection):
+            return Built(known, None)
         result = self.average(self.fetch(selection))
         needs_scores = self.recipe.evaluate and isinstance(result, ScratchAverage)
         scores = self.evaluate(result) if needs_scores else None
@@ -114,10 +137,11 @@ def run(stages: Stages) -> Outcome:
     if selection.waiting:
         return Outcome(stages.recipe.registry.name, None, False, False, selection.waiting)
 
-    session, config = stages.session, stages.average_config
-    cache_keys = average.file_cache_keys(session, config, selection)
-    known = None if stages.force else average.find_version(session, config, cache_keys)
-    built = Built(known, None) if known else stages.build(stages.validate(selection))
+    known = stages.known(selection)
+    if known and not recheck.is_due(stages.session, stages.gate_config, selection, known):
+        built = Built(known, None)
+    else:
+        built = stages.build(stages.validate(selection))
     version, scores = stages.register(built.result, built.scores), built.scores
 
     approved = False
@@ -152,9 +176,9 @@ def plan(session: Session, recipe: Recipe) -> Selection:
 
 
 def outcome_if_idle(session: Session, recipe: Recipe) -> Outcome | None:
-    """Return a run's outcome if it has nothing to do. This imports neither Prefect nor torch.
+    """Return a run's outcome if it has nothing to do. This does not import Prefect.
 
-    Otherwise the session keeps the selection, so that the flow need not look again.
+    Otherwise the session keeps what was found, so that the flow need not look again.
     """
     try:
         return run(_IdleStages(session, recipe))
@@ -167,7 +191,7 @@ class _WorkNeeded(Exception):
 
 
 class _IdleStages(Stages):
-    """Stages that give up as soon as one would have to read weights or to write."""
+    """Stages that give up as soon as one would have to average, or to take the model's lock."""
 
     def discover(self) -> Selection:
         selection = self.session.selection = super().discover()
@@ -176,6 +200,11 @@ class _IdleStages(Stages):
         return selection
 
     def validate(self, selection: Selection) -> Selection:
+        return selection
+
+    def build(self, selection: Selection) -> Built:
+        if known := self.if_current(selection):
+            return Built(known, None)
         raise _WorkNeeded
 
     def register(self, result: Result, scores: Evaluation | None) -> Version:
@@ -185,6 +214,8 @@ class _IdleStages(Stages):
         is_pruned = registry.pruned(version.version)
         if not (is_pruned or registry.is_settled(version, result.cache_keys)):
             raise _WorkNeeded
+        if result.is_rechecked:
+            write_tags.set_rechecked(registry, version.version, self.gate_config.alias)
         return version
 
     def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:

@@ -8,18 +8,18 @@ from avgtasks.errors import InputError, listing
 from avgtasks.models.score import legal_key
 from avgtasks.recipe import Evaluate, Promote
 from avgtasks.records import SCORE_PREFIXES, Evaluation
-from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.evaluation import SAME_SCORE_TOLERANCE, Mode
 from avgtasks.utils.tables import number
 
 # Differences of decimal scores are this inexact in binary.
 _ROUNDING_TOLERANCE = 1e-9
-# The same model's scores vary this much with the order of its float32 sums.
-SAME_SCORE_TOLERANCE = 1e-5
-# The same for one model in two flavors, which may use other kernels.
+# One model's scores may vary this much between two flavors, which may use other kernels.
 OTHER_FLAVOR_TOLERANCE = 1e-3
 # A difference is real if it is this many times the range of this many scores of one model. With
 # normal noise and no real difference, that happens about once in 5,000 times.
 _NOISE_RANGES, _REPEATS = 10, 4
+# In an event, what comes before the name of a score by the evaluator that chose the result.
+SEARCH_PREFIX = "search/"
 
 
 @dataclass(frozen=True)
@@ -90,13 +90,7 @@ def decide(
     return Decision(not broken, broken or f"{score} beats {theirs}{margin}")
 
 
-def same_scores(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
-    """Whether two sets of scores have metrics in common, and differ in those only by rounding."""
-    shared = [(new[name], old[name]) for name in new if name in old]
-    return bool(shared) and all(_is_same_score(one, other) for one, other in shared)
-
-
-def _is_same_score(one: float, other: float, tolerance: float = SAME_SCORE_TOLERANCE) -> bool:
+def _is_same_score(one: float, other: float, tolerance: float) -> bool:
     are_both_nan = math.isnan(one) and math.isnan(other)
     return are_both_nan or math.isclose(one, other, rel_tol=tolerance)
 
@@ -131,7 +125,10 @@ def deciding_scores(evaluation: Evaluation, metrics: Iterable[str]) -> dict[str,
     """Return these metrics of the version, and the first of them for the others too."""
     main, *guarded = metrics
     names = main, *(prefix + main for prefix in SCORE_PREFIXES), *guarded
-    return {name: evaluation.metrics[name] for name in names if name in evaluation.metrics}
+    scores = {name: evaluation.metrics[name] for name in names if name in evaluation.metrics}
+    if evaluation.search_score is not None:
+        scores[SEARCH_PREFIX + main] = evaluation.search_score
+    return scores
 
 
 def check_guarded(metrics: dict[str, float], promote: Promote, function: str, who: str) -> None:

@@ -8,7 +8,7 @@ docs/architecture.md has a table of all hashes.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -34,9 +34,7 @@ def result_key(config: AverageConfig, selection: Selection, refreshed: bool) -> 
     return _hash(inputs, refreshed, _output_settings(config), *_merge_settings(selection))
 
 
-def cache_keys_of_files(
-    config: AverageConfig, selection: Selection, code_hashes: Sequence[str | None]
-) -> tuple[str, ...]:
+def cache_keys_of_files(config: AverageConfig, selection: Selection) -> tuple[str, ...]:
     """Return cache keys made from file versions, or () if a store gives a file no version."""
     refs = selection.with_base
     if not all(ref.stamp for ref in refs):
@@ -44,34 +42,41 @@ def cache_keys_of_files(
     on_this_machine = [(ref.uri, ref.stamp) for ref in refs]
     on_any_machine = [ref.signature or (ref.uri, ref.stamp) for ref in refs]
     # The key that all machines share comes first, since a forced run on any of them moves it.
-    first = _cache_key(config, selection, on_any_machine, code_hashes)
-    second = _cache_key(config, selection, on_this_machine, code_hashes)
+    first = _cache_key(config, selection, on_any_machine)
+    second = _cache_key(config, selection, on_this_machine)
     return (first,) if first == second else (first, second)
 
 
-def cache_key_of_digests(
-    config: AverageConfig, selection: Selection, code_hashes: Sequence[str | None]
-) -> str:
+def cache_key_of_digests(config: AverageConfig, selection: Selection) -> str:
     """Return a cache key made from the inputs' digests, which saves repeating a search."""
     inputs = [
         [ref.digest, ref.scaling] if ref.scaling else ref.digest for ref in selection.with_base
     ]
-    return _cache_key(config, selection, inputs, code_hashes)
+    return _cache_key(config, selection, inputs)
 
 
-def cache_key_of_result(average: Average, model_code: str | None) -> str:
-    """Return a cache key made from a finished result and the code that builds its model."""
+def cache_key_of_result(average: Average) -> str:
+    """Return a cache key made from a finished result, and the small files that travel with it."""
+    return _result_cache_key(average, average.selection.small_files)
+
+
+def cache_keys_of_old_result(average: Average, model_codes: Iterable[str]) -> tuple[str, ...]:
+    """Return the cache keys that 0.1.0 may have given a result. They had a hash of its code."""
+    return tuple(_result_cache_key(average, code) for code in (None, *model_codes))
+
+
+def _result_cache_key(average: Average, beside_weights: str | None) -> str:
     scalings = [ref.scaling for ref in average.selection.used if ref.scaling]
-    return _hash(average.key, model_code, *scalings)[:40]
+    return _hash(average.key, beside_weights, *scalings)[:40]
 
 
-def build_id(key: str, model_code: str | None, weights: str, flavor: str, newest: int) -> str:
-    """Return the id of a new export.
+def build_id(key: str, weights: str, flavor: str, newest: int, measured: object) -> str:
+    """Return the id of a new export. `measured` is what else is known of it, such as its scores.
 
     `newest` is the number of the newest version with this key. An export that was found to differ
     from that version thereby gets another id, even if all else is the same.
     """
-    return _hash(key, model_code, weights, flavor, newest)[:40]
+    return _hash(key, measured, weights, flavor, newest)[:40]
 
 
 def of_tensors(checkpoint: Checkpoint) -> str:
@@ -96,11 +101,6 @@ def verdict_settings(config: GateConfig) -> str:
     return _hash(evaluate_section(config.evaluate), promote)[:16]
 
 
-def of_model_section(section: dict[str, Any]) -> str:
-    """Return the hash of a `model` section, be it today's or one from a version's lineage."""
-    return _hash({key: value for key, value in section.items() if key != "device_map"})[:16]
-
-
 def model_section(model: Model) -> dict[str, Any]:
     """Return the keys of a `model` section that decide which model it is."""
     return _without_defaults(model, "device_map") or {}
@@ -110,16 +110,11 @@ def evaluate_section(evaluate: Evaluate | None) -> object:
     """Return the keys of an `evaluate` section that decide which model wins."""
     if evaluate is None:
         return None
-    return [_without_defaults(evaluate, "mode", "timeout"), evaluate.direction]
+    return [_without_defaults(evaluate, "mode", "timeout", "recheck"), evaluate.direction]
 
 
-def _cache_key(
-    config: AverageConfig,
-    selection: Selection,
-    inputs: Sequence[object],
-    code_hashes: Sequence[str | None],
-) -> str:
-    """Return the hash of `inputs`, and of all the settings and code that lead to a result."""
+def _cache_key(config: AverageConfig, selection: Selection, inputs: Sequence[object]) -> str:
+    """Return the hash of `inputs`, and of all the settings that lead to a result."""
     evaluate = evaluate_section(config.evaluate)
     choosing = [
         parse_weights(config.average.weights),
@@ -131,7 +126,8 @@ def _cache_key(
         choosing.append([config.average.method, dataclasses.asdict(selection.merge)])
     if _weights_were_reordered(config, selection):
         choosing.append([ref.weight for ref in selection.checkpoints])
-    return _hash(inputs, _output_settings(config), choosing, *filter(None, code_hashes))[:40]
+    small_files = [selection.small_files] if selection.small_files else []
+    return _hash(inputs, _output_settings(config), choosing, *small_files)[:40]
 
 
 def _weights_were_reordered(config: AverageConfig, selection: Selection) -> bool:

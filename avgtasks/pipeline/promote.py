@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.pipeline import aliases, gate, identity
@@ -64,7 +65,7 @@ def verdict_on_record(
     """A version's verdict, if it needs no new one. This writes nothing, and so needs no lock."""
     registry = Registry(session.connection, version.name)
     holder = registry.holder(config.alias) if config.alias else None
-    promotion = _Promotion(session, config, version, PromoteOptions(), may_write=False)
+    promotion = _Promotion(session, config, version, PromoteOptions())
     return _if_pruned(session, version) or promotion.earlier_verdict(evaluation, holder)
 
 
@@ -140,9 +141,7 @@ class _Promotion:
         config: GateConfig,
         version: Version,
         options: PromoteOptions,
-        may_write: bool = True,
     ) -> None:
-        self._may_write = may_write
         self._session, self._config, self._version, self._options = (
             session,
             config,
@@ -184,8 +183,7 @@ class _Promotion:
         if average.key and stands:
             label_run(self._session.connection, self._version, outcome_label(verdict, alias))
         # Last, so that a run that was killed before this point is completed by the next.
-        config = self._config.for_selection(average.selection)
-        entry = self._entry(config, verdict, evaluation, verdict.promoted or holder == number)
+        entry = self._entry(verdict, evaluation, holds=verdict.promoted or holder == number)
         write_tags.append_event(registry, number, entry, evaluation, stands)
         return dataclasses.replace(verdict, report=text.markdown(report), summary=summary)
 
@@ -209,15 +207,14 @@ class _Promotion:
             latest and latest.final and latest.settings == self._settings
         ):
             return None
-        if latest.code != (code := self._code(evaluation)):
-            if not (evaluation and self._repeats_the_record(evaluation, latest)):
-                return None
-            # The code has changed and the scores have not. Later runs need not find that again.
-            if self._may_write:
-                confirmed = dataclasses.replace(latest, event="confirmed", code=code)
-                write_tags.append_event(registry, number, confirmed)
+        if evaluation and not evaluation.is_as_on_record:
+            return None
+        scored_at = datetime.now(UTC) if evaluation else record.scored_at(alias)
+        scored = f" It was last scored on {scored_at:%Y-%m-%d at %H:%M} UTC."
         if not alias:
-            return Verdict(False, f"{same}.", repeated=True)
+            return Verdict(
+                False, f"{same}.{scored if self._config.evaluate else ''}", repeated=True
+            )
         if latest.promoted:
             reason, holder_then = f"{same}, and it was promoted to {alias} before.", number
         else:
@@ -226,21 +223,7 @@ class _Promotion:
             reason += f" No version has {alias} now; `avgtasks promote` judges this one again."
         elif holder and holder != holder_then:
             reason += f" Since then, version {holder} has become {alias}."
-        return Verdict(False, reason, repeated=True)
-
-    def _repeats_the_record(self, evaluation: Evaluation, latest: Event) -> bool:
-        if evaluation.holder_version != latest.holder:
-            evaluation = dataclasses.replace(evaluation, holder=None)
-        if evaluation.problem and evaluation.holder_version == latest.holder:
-            return False
-        recorded = self._registry.read(self._number).scores
-        has_new_metrics = evaluation.average.keys() - recorded.keys()
-        return not has_new_metrics and gate.same_scores(evaluation.metrics, recorded)
-
-    def _code(self, evaluation: Evaluation | None) -> str | None:
-        if evaluation and evaluation.code:
-            return evaluation.code
-        return self._session.code_hash(self._config.code, self._config.scoring_parts)
+        return Verdict(False, reason + scored, repeated=True)
 
     def _decide(self, evaluation: Evaluation | None, holder: int | None) -> Verdict:
         config, alias, subject, options = self._config, self._alias, self._subject, self._options
@@ -271,9 +254,8 @@ class _Promotion:
             weights = aliases.weight_hashes(self._registry, self._session.artifacts, self._version)
         return ask_gate(self._session, self._config, evaluation, weights)
 
-    def _entry(
-        self, config: GateConfig, verdict: Verdict, evaluation: Evaluation | None, holds: bool
-    ) -> Event:
+    def _entry(self, verdict: Verdict, evaluation: Evaluation | None, holds: bool) -> Event:
+        config = self._config
         entry = Event(
             event="override" if self._options.override and verdict.promoted else "verdict",
             alias=self._alias,
@@ -281,7 +263,6 @@ class _Promotion:
             reason=verdict.reason,
             final=verdict.final,
             settings=self._settings,
-            code=self._code(evaluation),
         )
         if evaluation is None:
             return entry
@@ -291,8 +272,6 @@ class _Promotion:
             scores=gate.deciding_scores(evaluation, config.deciding_metrics),
             examples=evaluation.examples if verdict.final else None,
             device=evaluation.device,
-            model=identity.of_model_section(identity.model_section(config.model)),
-            model_code=self._session.code_hash(config.code, config.model_parts),
         )
 
     @status("Writing the report")

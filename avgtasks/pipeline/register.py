@@ -24,6 +24,8 @@ def register(
         if record := registry.pruned(version.version):
             write_tags.add_cache_keys_to_pruned(registry, record, average.cache_keys)
             return version
+        if average.is_rechecked:
+            write_tags.set_rechecked(registry, version.version, config.alias)
     elif found := registry.version_of(average):
         version = found
     else:

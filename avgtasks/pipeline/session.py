@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from avgtasks.core.workspace import Workspace
-from avgtasks.evaluators.scripts import runnable_copy, script_files
-from avgtasks.evaluators.spec import Parts
+from avgtasks.evaluators.scripts import runnable_copy
 from avgtasks.formats.checkpoint import Checkpoint
-from avgtasks.models import fingerprint
 from avgtasks.models.build import ModelSpec, loader_for
 from avgtasks.models.user_code import UserCode
 from avgtasks.recipe.stage_config import Code
@@ -53,6 +51,10 @@ class Session:
         self.block = block
         # What a command selected before it started its flow, so that the flow need not look again.
         self.selection: Selection | None = None
+        # Whether a schedule started the run, and not a person or a trigger.
+        self.is_scheduled = False
+        # For each version that this run has measured again, by URI: whether it is still the result.
+        self.rechecked: dict[str, bool] = {}
         self.scratch = Scratch()
         self.results = results or self.scratch
         self._downloads = Downloads(self.scratch)
@@ -60,7 +62,6 @@ class Session:
         self.workspace = Workspace(self.artifacts.open, self._downloads.discard)
         self._lock = threading.Lock()
         self._code: dict[Code, UserCode] = {}
-        self._code_hashes: dict[object, str] = {}
         self._keeps_models = results is None
         self._idle_loaders: dict[object, ModelLoader] = {}
         self._clean_up = weakref.finalize(self, _clean_up, self._downloads, self.scratch)
@@ -87,28 +88,15 @@ class Session:
         with self._lock:
             if code not in self._code:
                 guard = MlflowEnvGuard(self.connection.address)
-                self._code[code] = UserCode(self._folder_of(code), code.parts.functions, guard)
+                # A worker's own folder has none of the files that the code may open by name.
+                works_in_folder = code.is_stored and bool(code.parts.files)
+                folder, functions = self._folder_of(code), code.parts.functions
+                self._code[code] = UserCode(folder, functions, guard, works_in_folder)
             return self._code[code]
 
     def check_code(self, code: Code) -> None:
         """Raise now if a function, a program or a file that the recipe names is missing."""
         code.parts.check(self.code(code))
-
-    def code_hash(self, code: Code, parts: Parts) -> str | None:
-        """Return the hash of some of a recipe's code, as this run first saw it."""
-        if not parts:
-            return None
-        if (code, parts) not in self._code_hashes:
-            user_code, found = self.code(code), ""
-            if parts.functions and code.is_stored:  # only a GPU worker may be able to import it
-                found = fingerprint.of_files(user_code.folder, parts.functions)
-            elif parts.functions:
-                found = fingerprint.of_functions(user_code, parts.functions)
-            if parts.commands or parts.task_paths:
-                scripts = script_files(user_code.folder, parts.commands, parts.task_paths)
-                found += fingerprint.of_scripts(scripts)
-            self._code_hashes[code, parts] = found
-        return self._code_hashes[code, parts]
 
     def _folder_of(self, code: Code) -> Path:
         """Return the folder that holds a recipe's code. Stored code is downloaded first."""
@@ -117,7 +105,8 @@ class Session:
         if not code.is_stored:
             return expand_home(code.location or ".").absolute()
         stored = local_copy(self.artifacts.open_folder(code.location or ""), self.scratch)
-        return runnable_copy(stored, self.scratch.new_folder()) if code.parts.commands else stored
+        may_write = code.parts.commands or code.parts.files
+        return runnable_copy(stored, self.scratch.new_folder()) if may_write else stored
 
     @contextmanager
     def loader(

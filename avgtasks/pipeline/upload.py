@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from avgtasks.errors import UnavailableError
-from avgtasks.pipeline import identity
 from avgtasks.pipeline.evaluate.context import EvaluationContext
 from avgtasks.pipeline.evaluate.export import PreparedExport, find, prepare
 from avgtasks.pipeline.register import scores_of
@@ -46,19 +45,10 @@ def upload(
     """
     with session.downloading():
         export = export_for(session, config, average, evaluation)
-        if isinstance(export, PreparedExport):
-            model_code = export.model_code
-        else:
-            model_code = session.code_hash(config.code, config.model_parts)
-        # A notebook may have redefined the factory since the cache keys were made.
-        cache_keys = average.cache_keys if model_code == average.model_code else ()
-        cache_keys += (identity.cache_key_of_result(average, model_code),)
         if isinstance(export, Version):
-            return dataclasses.replace(
-                lineage.read(session.artifacts, export), cache_keys=cache_keys
-            )
-        selection = with_notices_of(export, average, config)
-        average = dataclasses.replace(average, selection=selection, cache_keys=cache_keys)
+            known = lineage.read(session.artifacts, export)
+            return dataclasses.replace(known, cache_keys=average.cache_keys, is_rechecked=True)
+        average = dataclasses.replace(average, selection=with_notices_of(export, average, config))
         evaluation = scores_of(export.build.id, evaluation)
         with status("Uploading the model"):
             return _upload(session, config, recipe, average, export, evaluation)

@@ -25,6 +25,7 @@ from avgtasks.settings.options import (
     check_device,
     check_step_format,
     lower_case,
+    parse_duration,
     parse_steps,
     parse_weights,
 )
@@ -89,7 +90,7 @@ def _as_path(value: Any) -> Any:
 
 
 def _as_text(value: Any) -> Any:
-    """Return a number or a boolean as text, which is how MLflow stores a tag."""
+    """Return a number or a boolean as text, as it comes from a recipe's file."""
     return str(value) if isinstance(value, int | float) else value
 
 
@@ -143,8 +144,21 @@ Paths = Annotated[
     tuple[Annotated[Text, _checked_by(names_in), _checked_by(refuse_secrets)], ...],
     BeforeValidator(_as_paths),
 ]
+Globs = Annotated[
+    tuple[
+        Annotated[
+            str,
+            _must_match(
+                r"(?![/~])(?!(.*/)?\.\.(/|$)).+", "give a path below the recipe's code folder"
+            ),
+        ],
+        ...,
+    ],
+    BeforeValidator(_as_paths),
+]
 RunIds = Annotated[tuple[RunId, ...], _one_or_more]
 ModelUris = Annotated[tuple[ModelUri, ...], _one_or_more]
+Duration = Annotated[str, _checked_by(parse_duration), ANY_CASE, BeforeValidator(_as_text)]
 Steps = Annotated[str, _checked_by(parse_steps)]
 Device = Annotated[str, _checked_by(check_device), ANY_CASE]
 Weights = Annotated[

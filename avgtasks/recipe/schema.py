@@ -15,7 +15,7 @@ from pydantic import (
 from avgtasks import storage
 from avgtasks.errors import InputError
 from avgtasks.recipe import placeholders, yaml_file
-from avgtasks.recipe.fields import Section, Text, as_validation, explain
+from avgtasks.recipe.fields import Globs, Section, Text, as_validation, explain
 from avgtasks.recipe.sections import (
     AverageSection,
     Evaluate,
@@ -50,6 +50,7 @@ class Recipe(Section):
         register: The registered model that gets the result. Read it back as `recipe.registry`.
         promote: Which alias to move, and what the average must show first. By default, none moves.
         code: The folder that `module:name` is imported from. By default, the current one.
+        files: Globs below `code`, for the other files that workers need.
 
     Raises:
         pydantic.ValidationError: A key is unknown or missing, or a value will not do.
@@ -64,6 +65,7 @@ class Recipe(Section):
     registry: Register = Field(alias="register")
     promote: Promote | None = None
     code: Text | None = None
+    files: Globs = ()
 
     # Prefect's `.map` spreads whatever can be iterated, as a pydantic model can. Prefect also calls
     # dict(recipe), which `keys` and `__getitem__` keep working.

@@ -20,6 +20,7 @@ from avgtasks.recipe.fields import (
     Command,
     Count,
     Device,
+    Duration,
     Function,
     ModelName,
     ModelUris,
@@ -265,6 +266,7 @@ class Evaluate(EvaluatorKeys):
 
     metric: Text
     mode: Annotated[Mode | None, ANY_CASE] = None
+    recheck: Duration | None = None
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

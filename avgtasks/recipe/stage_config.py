@@ -35,8 +35,10 @@ class Code:
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
-        parts = _model_parts(recipe.model, recipe.average, recipe.registry)
-        parts += Parts.of_functions(recipe.promote.served if recipe.promote else None)
+        model, served = recipe.model, recipe.promote.served if recipe.promote else None
+        batches, package = recipe.average.refresh_batchnorm, recipe.registry.package
+        parts = Parts.of_functions(model.factory, model.example, batches, package, served)
+        parts += Parts(files=recipe.files)
         for section in (recipe.evaluate, recipe.promote):
             if section and section.has_evaluator:
                 parts += _evaluator_spec(section, "").parts
@@ -51,11 +53,6 @@ class Code:
     def is_stored(self) -> bool:
         """Whether a deployment has stored the code in MLflow."""
         return (self.location or "").startswith("runs:/")
-
-
-def _model_parts(model: Model, average: AverageSection, register: Register) -> Parts:
-    functions = model.factory, model.example, average.refresh_batchnorm, register.package
-    return Parts.of_functions(*functions)
 
 
 def _evaluator_spec(section: Evaluate | Promote, metric: str) -> EvaluatorSpec:
@@ -89,11 +86,6 @@ class _ModelSections:
         return ModelSpec(model.factory, args, model.example, device, model.device_map, package)
 
     @property
-    def model_parts(self) -> Parts:
-        """The functions that shape the exported model."""
-        return _model_parts(self.model, self.average, self.register)
-
-    @property
     def search_evaluator(self) -> EvaluatorSpec:
         """The evaluator of the `evaluate` section, which scores a search's candidates."""
         return _evaluator_spec(self.required_evaluate, self.required_evaluate.metric)
@@ -117,11 +109,6 @@ class AverageConfig(_ModelSections):
         shared = recipe.average, recipe.model, recipe.evaluate, recipe.registry, Code.of(recipe)
         return cls(*shared, recipe.select, recipe._settings())
 
-    @property
-    def choosing_parts(self) -> Parts:
-        """The evaluator's code, if the evaluator has a say in which checkpoints are mixed."""
-        return self.search_evaluator.parts if self.settings.uses_evaluator else Parts()
-
 
 @dataclass(frozen=True)
 class GateConfig(_ModelSections):
@@ -130,11 +117,13 @@ class GateConfig(_ModelSections):
     promote: Promote | None
     # The logged metric that the inputs were ranked by, for the report.
     ranked_by: str | None
+    # Whether the `evaluate` section's evaluator chooses the checkpoints or their mix.
+    is_searched: bool
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         shared = recipe.average, recipe.model, recipe.evaluate, recipe.registry, Code.of(recipe)
-        return cls(*shared, recipe.promote, recipe.select.metric)
+        return cls(*shared, recipe.promote, recipe.select.metric, recipe._settings().uses_evaluator)
 
     @property
     def alias(self) -> str | None:
@@ -154,13 +143,6 @@ class GateConfig(_ModelSections):
         """The metric that counts, and then the guarded ones, under their names in MLflow."""
         guarded = self.promote.guards if self.promote else ()
         return list(dict.fromkeys(map(legal_key, (self.required_evaluate.metric, *guarded))))
-
-    @property
-    def scoring_parts(self) -> Parts:
-        """The code that the gate's scores depend on."""
-        if self.evaluate is None:
-            return Parts()
-        return self.gate_evaluator.parts + Parts.of_functions(self.model.factory, self.served)
 
     @property
     def is_held_out(self) -> bool:

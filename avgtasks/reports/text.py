@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from avgtasks.errors import listing
 from avgtasks.models.score import legal_key
 from avgtasks.recipe.stage_config import GateConfig
-from avgtasks.records import Average, Evaluation, Trial
+from avgtasks.records import Average, Evaluation
 from avgtasks.reports.search_summary import SearchSummary, candidate_rows
 from avgtasks.tracking.results import TrainingRun
 from avgtasks.utils.tables import number, table
@@ -48,24 +48,12 @@ class Report:
     def ranking_metric(self) -> str:
         return self.config.ranked_by or self.metric or "score"
 
-    @property
-    def winner(self) -> Trial | None:
-        """The search's candidate that became the result, if there was a search."""
-        selection = self.average.selection
-        weights = tuple(ref.weight for ref in selection.checkpoints)
-        result = weights, selection.merge, self.average.refreshed
-        for trial in self.average.trials:
-            mix = trial.candidate
-            if (mix.amounts, mix.merge, mix.refreshed) == result:
-                return trial
-        return None
-
     def search_summary(self) -> SearchSummary:
         evaluate = self.config.evaluate
         return SearchSummary(
             self.average.selection,
             self.average.trials,
-            self.winner,
+            self.average.winner,
             self.metric,
             self.ranking_metric,
             evaluate.direction if evaluate else "min",
@@ -114,7 +102,7 @@ def _number_or_blank(value: float | None) -> str:
 
 def _describe_method(report: Report) -> str:
     selection = report.average.selection
-    if report.winner:
+    if report.average.winner:
         sentences = [report.search_summary().describe()]
     else:
         refreshed = ", with BatchNorm refreshed" if report.average.refreshed else ""

@@ -4,87 +4,94 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from avgtasks.records import Mix, Ref
 from avgtasks.search.trials import Measure, ScoreMixes
+from avgtasks.settings.evaluation import SAME_SCORE_TOLERANCE, Mode
 from avgtasks.storage.scratch import cache_files, cache_root
 
 _KEPT_SECONDS = 90 * 24 * 3600
+Result = TypeVar("Result")
 
 
 class KeptScores:
     """The scores that one evaluator has given, under one set of options.
 
-    `context` is all that decides a score, except for the candidate. With None, nothing outlives
-    this object. `named_files` are those that a command names: a score holds only while they are
-    as they were, unless the command wrote to them. With `recheck`, the first earlier score to be
-    used is taken again, and if it differs, none is used.
+    `context` names the evaluator and the options. With None, nothing outlives this object.
     """
 
-    def __init__(
-        self, context: object, named_files: Sequence[Path] = (), *, recheck: bool = False
-    ) -> None:
+    def __init__(self, context: object) -> None:
         self._file = _file_for(context) if context else None
-        self._named_files = named_files
-        self._must_recheck = self._was_rechecked = recheck
         self._earlier = self._read()
         self._now: dict[str, Measure] = {}
-        self._reused: set[str] = set()
+        # The candidates whose earlier scores were used, by their keys.
+        self._reused: dict[str, Mix] = {}
+        self._is_confirmed = False
 
     def forget(self) -> None:
+        """Drop the scores of earlier searches."""
         self._earlier.clear()
+        self._reused.clear()
         if self._file:
             self._file.unlink(missing_ok=True)
+        self._keep(self._now)
 
     @property
     def notices(self) -> list[str]:
         if not self._reused:
             return []
-        remedy = f"delete {self._file}" if self._was_rechecked else "run again with --force"
         return [
-            f"{len(self._reused)} of the scores were kept from an earlier search. If the "
-            f"evaluator's data or its installed packages have changed since, {remedy}."
+            f"{len(self._reused)} of the scores were kept from an earlier search. The best of them "
+            "was taken again, and came out the same."
         ]
 
-    def around(self, score: ScoreMixes, refs: Sequence[Ref], *, in_batches: bool) -> ScoreMixes:
-        """A scorer of mixes of `refs` that keeps each score, and asks `score` only for new ones."""
+    def run(
+        self,
+        choose: Callable[[ScoreMixes], Result],
+        score: ScoreMixes,
+        refs: Sequence[Ref],
+        mode: Mode,
+        *,
+        in_batches: bool,
+    ) -> Result:
+        """Return what `choose` makes of mixes of `refs`, asking `score` only for new ones.
+
+        The evaluator's code or data may have changed. So the best of the earlier scores that were
+        used is taken again. If it differs, they are all dropped, and `choose` starts over.
+        """
 
         def keeping(mixes: Sequence[Mix]) -> list[Measure]:
             keys = {mix: _key(mix, refs) for mix in mixes}
-            if self._must_recheck and (
-                kept := [mix for mix in mixes if keys[mix] in self._earlier]
-            ):
-                self._check(score, kept[0], keys[kept[0]])
             new = [m for m in mixes if keys[m] not in self._now and keys[m] not in self._earlier]
             for batch in [new] if in_batches and new else [[mix] for mix in new]:
-                self._take(score, batch, [keys[mix] for mix in batch])
-            self._reused.update(key for key in keys.values() if key not in self._now)
+                self._keep(dict(zip(map(keys.__getitem__, batch), score(batch), strict=True)))
+            self._reused |= {key: mix for mix, key in keys.items() if key not in self._now}
             return [self._now.get(keys[mix]) or self._earlier[keys[mix]] for mix in mixes]
 
-        return keeping
+        result = choose(keeping)
+        if self._is_confirmed or not self._reused:
+            return result
+        best = min if mode == "min" else max
+        leader = best(self._reused, key=lambda key: self._earlier[key].score)
+        (fresh,) = score([self._reused[leader]])
+        kept = self._earlier[leader].score
+        self._is_confirmed = math.isclose(fresh.score, kept, rel_tol=SAME_SCORE_TOLERANCE)
+        if self._is_confirmed:
+            return result
+        self._now[leader] = fresh
+        self.forget()
+        return choose(keeping)
 
-    def _check(self, score: ScoreMixes, mix: Mix, key: str) -> None:
-        before = self._states()
-        (fresh,) = score([mix])
-        self._must_recheck = False
-        if not math.isclose(fresh.score, self._earlier[key].score, rel_tol=1e-9):
-            self.forget()
-        self._keep({key: fresh}, before)
-
-    def _take(self, score: ScoreMixes, mixes: list[Mix], keys: list[str]) -> None:
-        before = self._states()
-        self._keep(dict(zip(keys, score(mixes), strict=True)), before)
-
-    def _keep(self, measures: dict[str, Measure], before: dict[str, str]) -> None:
-        read = {path: state for path, state in self._states().items() if before.get(path) == state}
+    def _keep(self, measures: dict[str, Measure]) -> None:
         self._now |= measures
         if self._file is None:
             return
         lines = [
-            json.dumps({"key": key, "score": measure.score, "folds": measure.folds, "read": read})
+            json.dumps({"key": key, "score": measure.score, "folds": measure.folds})
             for key, measure in measures.items()
             if math.isfinite(measure.score)  # a NaN may come from a fault that passes
         ]
@@ -96,22 +103,13 @@ class KeptScores:
     def _read(self) -> dict[str, Measure]:
         if self._file is None:
             return {}
-        found, states = {}, self._states()
+        found = {}
         with suppress(OSError):
             for line in self._file.read_bytes().splitlines():
                 with suppress(ValueError):  # a run was killed while it wrote this line
                     entry = json.loads(line)
-                    if entry["read"].items() <= states.items():
-                        found[entry["key"]] = Measure(entry["score"], tuple(entry["folds"]))
+                    found[entry["key"]] = Measure(entry["score"], tuple(entry["folds"]))
         return found
-
-    def _states(self) -> dict[str, str]:
-        states = {}
-        for path in self._named_files:
-            with suppress(OSError):
-                status = path.stat()
-                states[str(path)] = f"{status.st_size}-{status.st_mtime_ns}"
-        return states
 
 
 def _file_for(context: object) -> Path:

@@ -8,6 +8,8 @@ from avgtasks.errors import InputError
 
 Mode = Literal["min", "max"]
 SearchMethod = Literal["none", "window", "greedy", "auto"]
+# The same model's scores vary this much with the order of its float32 sums.
+SAME_SCORE_TOLERANCE = 1e-5
 USUAL_BUDGET = 100
 _LOWER_IS_BETTER = set(
     "loss error err perplexity ppl wer cer mse mae rmse nll fid ece latency".split()

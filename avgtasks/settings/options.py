@@ -53,6 +53,15 @@ def check_device(device: str) -> str:
     return device
 
 
+def parse_duration(text: str) -> float:
+    """Return the seconds in a duration such as `90s`, `30m`, `12h` or `2d`. `never` is infinite."""
+    if text in ("never", "0"):
+        return math.inf if text == "never" else 0
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", text)):
+        raise InputError(f"{text!r} is no duration. Write one such as 30m, 12h or 2d, or never.")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}[match[2]]
+
+
 def parse_steps(text: str) -> tuple[float, float]:
     """Parse an inclusive range `A:B`; either end may be left out."""
     match = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", text)

@@ -36,14 +36,20 @@ def to_document(average: UploadedAverage | RegisteredAverage) -> dict[str, Any]:
         document |= {"flavor": build.flavor, "build": build.id, "weights": build.weights}
         return document | {"run_id": average.run_id, "version": None}
     version = average.version
-    return document | {"flavor": None, "run_id": version.run_id, "version": version.version}
+    return document | {
+        "flavor": None,
+        "run_id": version.run_id,
+        "version": version.version,
+        "rechecked": average.is_rechecked,
+    }
 
 
 def from_document(document: dict[str, Any], name: str) -> UploadedAverage | RegisteredAverage:
     """Return the result that `to_document` stored. `name` is its registered model's."""
     average = _AVERAGE.validate_python(document | {"cache_keys": document["seen"]})
     if document["version"] is not None:
-        return average.registered(Version(name, document["version"], False, document["run_id"]))
+        version = Version(name, document["version"], False, document["run_id"])
+        return dataclasses.replace(average.registered(version), is_rechecked=document["rechecked"])
     model_id = document["uri"].removeprefix("models:/")
     # The first release stored neither the build nor the hash of the weights.
     build = Build(document["flavor"], document.get("build"), document.get("weights"))

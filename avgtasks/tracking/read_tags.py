@@ -41,8 +41,7 @@ class Event:
     examples: int | None = None
     device: str | None = None
     settings: str | None = None
-    code: str | None = None
-    model: str | None = None
+    # A hash of the model's code, which only 0.1.0 wrote.
     model_code: str | None = None
 
     @classmethod
@@ -156,12 +155,6 @@ class VersionRecord:
         return _suffixes(self._tags, Tag.CACHE_KEY)
 
     @property
-    def key_for_lookup(self) -> str | None:
-        """The key, if all its cache keys are the first release's, which no run now computes."""
-        has_met_a_later_release = any(event.code for event in self.own_events)
-        return self.key if self.is_from_first_release and not has_met_a_later_release else None
-
-    @property
     def promoted_to(self) -> list[str]:
         """The aliases that avgtasks has ever given to it."""
         return _suffixes(self._tags, Tag.PREVIOUS)
@@ -235,9 +228,20 @@ class VersionRecord:
         verdicts = [e for e in self.events if e.alias == alias and not e.is_rollback]
         return verdicts[-1] if verdicts else None
 
-    def latest_scored(self) -> Event | None:
-        """Return the latest event that says which model the version was scored as."""
-        return next((event for event in reversed(self.events) if event.model), None)
+    def judged_on(self, alias: str | None, settings: str) -> dict[str, float]:
+        """Return the scores that it was last judged on, unless that was under other settings."""
+        scored = [event for event in self.events if event.alias == alias and self.scores_at(event)]
+        return self.scores_at(scored[-1]) if scored and scored[-1].settings == settings else {}
+
+    def rechecked_at(self, alias: str | None) -> datetime:
+        """Return when a run last measured that it is a recipe's result, or made it."""
+        text = self._tags.get(Tag.rechecked(alias))
+        return datetime.fromisoformat(text) if text else self.created
+
+    def scored_at(self, alias: str | None) -> datetime:
+        """Return when it was last scored for an alias."""
+        times = [e.time for e in self.dated_events if e.stored.alias == alias and e.stored.scores]
+        return max([self.rechecked_at(alias), *times])
 
     def scores_at(self, event: Event) -> dict[str, float]:
         """Return the scores of one of its events. The first release kept only the latest."""
@@ -257,8 +261,7 @@ class PrunedRecord:
     moves: tuple[Event, ...]
     # The newest comes last. They are stored as `marks`.
     cache_keys: tuple[str, ...] = ()
-    # A version from the first release is found by its key, until a run has added cache keys. The
-    # key then goes, since it does not cover the model's code and would hide a corrected factory.
+    # A version from the first release is found by its key, until a run has added cache keys.
     key: str | None = None
 
     @property

@@ -36,6 +36,7 @@ class RegistryTag:
     HISTORY = "avgtasks.history."  # the event's position, from 0001 on
     CACHE_KEY = "avgtasks.seen."  # a hash that is known to lead to this version
     VERDICT_FOR = "avgtasks.verdict."  # an alias
+    RECHECKED = "avgtasks.rechecked"  # a dot and an alias, if the recipe has one
     PREVIOUS = "avgtasks.previous."  # an alias
     ROLLED_BACK = "avgtasks.rolled_back."  # an alias
     PRUNED = "avgtasks.pruned."  # a version's number; this tag is on the registered model
@@ -43,6 +44,10 @@ class RegistryTag:
     @classmethod
     def verdict(cls, alias: str | None) -> str:
         return cls.VERDICT_FOR + alias if alias else cls.VERDICT
+
+    @classmethod
+    def rechecked(cls, alias: str | None) -> str:
+        return f"{cls.RECHECKED}.{alias}" if alias else cls.RECHECKED
 
     @classmethod
     def held_back(cls, alias: str, weights_hash: str) -> str:

@@ -86,14 +86,22 @@ def append_event(
         append(earlier)
     if evaluation:
         _set(registry, number, Tag.SCORES, _scores_json(evaluation))
-    now = datetime.now(UTC).isoformat(timespec="seconds")
-    event = dataclasses.replace(event, time=now, reason=event.reason[:_REASON_CHARACTERS])
+    event = dataclasses.replace(event, time=_now(), reason=event.reason[:_REASON_CHARACTERS])
     is_repeated = record.events[-1:] == (event,)
     if is_repeated and not event.final:  # each scheduled run meets the same obstacle
         return
     if stands:
         _set(registry, number, Tag.verdict(event.alias), event.to_json())
     append(event)
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def set_rechecked(registry: Registry, number: int, alias: str | None) -> None:
+    """Note that a run has just made sure that this version is its recipe's result."""
+    _set(registry, number, Tag.rechecked(alias), _now())
 
 
 def set_predecessor(registry: Registry, number: int, alias: str, previous: int | None) -> None:
@@ -138,7 +146,7 @@ def record_pruned(registry: Registry, record: VersionRecord) -> None:
     )
     # A result that never got its verdict may be made again, so that a later run can judge it.
     if record.has_final_verdict:
-        key = record.key_for_lookup
+        key = record.key if record.is_from_first_release else None
         pruned = dataclasses.replace(pruned, cache_keys=tuple(record.cache_keys), key=key)
     _store_pruned(registry, pruned)
 
@@ -146,9 +154,7 @@ def record_pruned(registry: Registry, record: VersionRecord) -> None:
 def _shortened(event: Event) -> Event:
     """Return an event with a short reason, and without its hashes."""
     reason = textwrap.shorten(event.reason, _PRUNED_REASON_CHARACTERS, placeholder=" …")
-    return dataclasses.replace(
-        event, reason=reason, settings=None, code=None, model=None, model_code=None
-    )
+    return dataclasses.replace(event, reason=reason, settings=None, model_code=None)
 
 
 def add_cache_keys_to_pruned(

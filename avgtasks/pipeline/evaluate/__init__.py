@@ -12,8 +12,9 @@ from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models.bootstrap import paired_interval
 from avgtasks.models.score import PER_EXAMPLE, Scores
 from avgtasks.models.stored_model import ScoreResult
+from avgtasks.pipeline import gate
 from avgtasks.pipeline.discover import with_run_values
-from avgtasks.pipeline.evaluate import blocking
+from avgtasks.pipeline.evaluate import blocking, measuring
 from avgtasks.pipeline.evaluate.context import (
     EvaluationContext,
     any_surviving_input,
@@ -32,8 +33,9 @@ from avgtasks.records import (
     Version,
 )
 from avgtasks.storage.failures import NoAccessError
+from avgtasks.tracking import lineage
 from avgtasks.tracking.flavors.common import PACKAGE, WRAPPER
-from avgtasks.tracking.flavors.export import AVERAGE_NAME
+from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export
 from avgtasks.tracking.flavors.interface import changes_between, read_interface
 from avgtasks.tracking.flavors.loading import flavor_of
 from avgtasks.tracking.registry import Registry
@@ -53,6 +55,8 @@ class _Challenger:
     folder: Path | None
     # Its network's scores. With `promote.served`, they are needed only against the best input.
     network: ScoreResult | None
+    # None for a new export.
+    version: Version | None = None
 
 
 def evaluate(
@@ -109,11 +113,11 @@ def _evaluate(
         basis={who: result.basis for who, result in scored.items() if result},
         flaw=ours.flaw,
         device=describe_device(context.device),
-        code=context.session.code_hash(config.code, config.scoring_parts),
         network=network.scores.metrics if network and network is not ours else None,
         examples=ours.scores.examples,
         interface_changes=tuple(change.describe() for change in changes),
     )
+    evaluation = _with_record(context, scorer, average, challenger, evaluation)
     if holder is None:
         interval = _interval(config, network.scores, best.scores) if network and best else None
         return dataclasses.replace(evaluation, interval=interval)
@@ -130,7 +134,7 @@ def _challenger(
     if isinstance(average, ScratchAverage):
         found, network = prepare(context, average, scorer)
         if isinstance(found, Version):
-            return _Challenger(found.uri, found.uri, context.folder_of(found), network)
+            return _Challenger(found.uri, found.uri, context.folder_of(found), network, found)
         return _Challenger(found.build.id or "", AVERAGE_NAME, Path(found.folder), network)
 
     config, uri, folder = context.config, average.uri, context.folder_of(average.version)
@@ -146,7 +150,7 @@ def _challenger(
         except MismatchError:
             if not config.served:  # otherwise, the recipe's model has changed since
                 raise
-    return _Challenger(uri, uri, folder, network)
+    return _Challenger(uri, uri, folder, network, average.version)
 
 
 def _score_as_served(
@@ -161,6 +165,41 @@ def _score_as_served(
         if is_blocked and challenger.network:  # the reason for the block says more
             return None
         raise
+
+
+def _with_record(
+    context: EvaluationContext,
+    scorer: GateScorer,
+    average: ScratchAverage | RegisteredAverage,
+    challenger: _Challenger,
+    evaluation: Evaluation,
+) -> Evaluation:
+    """Return the evaluation with the search's score, and with whether all is as on record."""
+    config, version, folder = context.config, challenger.version, challenger.folder
+    search_name = gate.SEARCH_PREFIX + config.deciding_metrics[0]
+
+    def completed(scores: dict[str, float]) -> dict[str, float]:
+        if not (folder and isinstance(average, ScratchAverage)):  # nothing was searched now
+            return scores
+        return measuring.with_search_score(context, Export(folder, flavor_of(folder), []), scores)
+
+    def score_again() -> dict[str, float]:
+        assert version
+        served = _score_as_served(context, challenger, is_blocked=evaluation.problem is not None)
+        return completed((served or scorer.score_version(version, is_holder=False)).scores.metrics)
+
+    scores = completed(evaluation.average)
+    evaluation = dataclasses.replace(evaluation, search_score=scores.get(search_name))
+    if version is None:
+        return evaluation
+    recorded = measuring.recorded_scores(
+        context, version, lineage.read(context.session.artifacts, version)
+    )
+    names = [*config.deciding_metrics, search_name]
+    is_same = names[0] in recorded and not gate.differ_beyond_noise(
+        recorded, scores, score_again, names
+    )
+    return dataclasses.replace(evaluation, is_as_on_record=is_same)
 
 
 def _best_input(session: Session, config: GateConfig, average: Average) -> Checkpoint | None:

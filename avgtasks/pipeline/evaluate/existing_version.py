@@ -25,6 +25,7 @@ from avgtasks.pipeline import gate, identity
 from avgtasks.pipeline.evaluate.context import EvaluationContext
 from avgtasks.pipeline.evaluate.scorers import GateScorer, score_served
 from avgtasks.records import Version
+from avgtasks.settings.evaluation import SAME_SCORE_TOLERANCE
 from avgtasks.storage.atomic import files_below
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.tracking.flavors import transformers
@@ -82,7 +83,7 @@ def scores_if_same(
         return scorer.score_version(version, is_holder=False)
 
     is_same_flavor = context.registry.read(version.version).flavor == export.flavor
-    tolerance = gate.SAME_SCORE_TOLERANCE if is_same_flavor else gate.OTHER_FLAVOR_TOLERANCE
+    tolerance = SAME_SCORE_TOLERANCE if is_same_flavor else gate.OTHER_FLAVOR_TOLERANCE
     try:
         theirs = score()
         differs = gate.differ_beyond_noise(

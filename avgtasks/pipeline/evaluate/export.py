@@ -15,7 +15,7 @@ from avgtasks.models.output_diff import short_error
 from avgtasks.models.stored_model import ScoreResult
 from avgtasks.pipeline import gate, identity
 from avgtasks.pipeline.evaluate.context import EvaluationContext
-from avgtasks.pipeline.evaluate.existing_version import is_same_model, scores_if_same
+from avgtasks.pipeline.evaluate.existing_version import is_same_model, scores_if_same, small_files
 from avgtasks.pipeline.evaluate.scorers import GateScorer, ModelScorer
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import AverageConfig
@@ -33,7 +33,6 @@ class PreparedExport:
     folder: str
     build: Build
     notices: tuple[str, ...]
-    model_code: str | None
 
 
 def find(average: ScratchAverage, build_id: str) -> PreparedExport | None:
@@ -53,15 +52,9 @@ def prepare(
 
     Its scores are returned with it if there is a `scorer`.
     """
-    session, config, registry = context.session, context.config, context.registry
-    model_code = session.code_hash(config.code, config.model_parts)
-    known = registry.with_cache_key([identity.cache_key_of_result(average, model_code)])
-    if known and not average.forced:
-        return known, scorer.score_version(known, is_holder=False) if scorer else None
-
     exporter = exporter_for(context, Path(average.path))
     export, result = _scored_export(context, exporter, scorer)
-    earlier = registry.with_key(average.key)
+    earlier = context.registry.with_key(average.key)
     for version in reversed(earlier):
         if not is_same_model(context, export, version, average.forced):
             continue
@@ -74,7 +67,10 @@ def prepare(
 
     weights = identity.of_tensors(exporter.weights)
     newest = max((version.version for version in earlier), default=0)
-    build_id = identity.build_id(average.key, model_code, weights, export.flavor, newest)
+    # Two runs at once may have other code. Their scores must not count for each other's export.
+    scores = result and [result.scores.metrics.get(m) for m in context.config.deciding_metrics]
+    measured = [scores, small_files(context, export.folder)]
+    build_id = identity.build_id(average.key, weights, export.flavor, newest, measured)
     if earlier:
         export.notices.append(
             f"Version {newest} has the same inputs and settings, but its model does not behave or "
@@ -87,7 +83,7 @@ def prepare(
             f"{kept}, and play no part in its scores."
         )
     build = Build(export.flavor, build_id, weights)
-    prepared = PreparedExport(str(export.folder), build, tuple(export.notices), model_code)
+    prepared = PreparedExport(str(export.folder), build, tuple(export.notices))
     # The upload may be another task, which finds the export by this file.
     unfinished = export.folder.with_suffix(".json")
     unfinished.write_text(json.dumps(dataclasses.asdict(prepared)))
@@ -111,7 +107,7 @@ def try_export(session: Session, config: AverageConfig, selection: Selection, pa
     template = session.workspace.template(selection, config.average.section)
     spec, code = config.model_spec, session.code(config.code)
     with session.loader(spec, config.code, template) as loader:
-        _best_export(Exporter(path, template, spec, loader, code, session.scratch))
+        best_export(Exporter(path, template, spec, loader, code, session.scratch))
 
 
 def _scored_export(
@@ -119,15 +115,15 @@ def _scored_export(
 ) -> tuple[Export, ScoreResult | None]:
     """Return the best export on which the evaluator works, with its scores if there is one."""
     if not (isinstance(scorer, ModelScorer) and exporter.stores_code):
-        export = _best_export(exporter)
+        export = best_export(exporter)
         return export, scorer.score_export(export) if scorer else None
     check = _ScoreCheck(context, scorer, exporter)
     exporter.evaluator_call = next(iter(context.evaluator_calls), None)
-    export = _best_export(exporter, check)
+    export = best_export(exporter, check)
     return export, check.result or scorer.score_export(export)
 
 
-def _best_export(exporter: Exporter, check: Callable[[Export], None] = lambda _: None) -> Export:
+def best_export(exporter: Exporter, check: Callable[[Export], None] = lambda _: None) -> Export:
     """Return the export in the best flavor, or a pickle if that falls short or fails the check.
 
     If no pickle can be made either, the first export is kept, with a notice.

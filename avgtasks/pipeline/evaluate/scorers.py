@@ -5,6 +5,7 @@ its own scorer. `promote.served` is given the pyfunc model instead.
 """
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -17,7 +18,7 @@ from avgtasks.models.calls import recording_first_call
 from avgtasks.models.running import free_memory
 from avgtasks.models.score import Evaluator, Scores, ServedEvaluator
 from avgtasks.models.stored_model import ScoreResult, StoredModel, score_in_place_of, score_stored
-from avgtasks.pipeline import gate, identity
+from avgtasks.pipeline import gate
 from avgtasks.pipeline.evaluate.context import EvaluationContext, any_surviving_input
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Version
@@ -80,6 +81,19 @@ def _check_guarded_metrics(config: GateConfig, scores: Scores, name: str) -> Non
         gate.check_guarded(scores.metrics, config.promote, config.gate_evaluator.name, name)
 
 
+def _gives_recorded_scores(
+    context: EvaluationContext, version: Version, scores: Scores, score_again: Callable[[], Scores]
+) -> bool:
+    """Whether some scores are a version's latest, which shows that they are of its own model."""
+    recorded, metrics = (
+        context.registry.read(version.version).scores,
+        context.config.deciding_metrics,
+    )
+    return metrics[0] in recorded and not gate.differ_beyond_noise(
+        recorded, scores.metrics, lambda: score_again().metrics, metrics
+    )
+
+
 class ModelScorer:
     """The scorer for a function or for lm-evaluation-harness, which are given a model."""
 
@@ -106,11 +120,21 @@ class ModelScorer:
             return self._score_with_fallback(stored, folder)
         if self._loader is None:
             raise InputError(f"{version.uri} holds no model to run. Add model.factory.")
-        result = self.score_weights(self._session.workspace.open(version.uri), version.uri)
+        weights = self._session.workspace.open(version.uri)
+        score = functools.partial(self.score_weights, weights, version.uri)
+        result = score()
         if flavor_of(folder) == PACKAGE:
             return result
-        reason = self._why_recipes_model_applies(version, result.scores, is_holder)
-        return ScoreResult(result.scores, f"{result.basis}, as it has no stored model; {reason}")
+        basis = f"{result.basis}, as it has no stored model"
+        if not is_holder:
+            return ScoreResult(result.scores, basis)
+        if _gives_recorded_scores(self._context, version, result.scores, lambda: score().scores):
+            return ScoreResult(result.scores, f"{basis}; that gives the scores on its record")
+        raise InputError(
+            f"{version.uri} is weights only, and this recipe's model does not give the scores on "
+            "its record. If this is its model, say so with "
+            f"`avgtasks promote --version {version.version}`."
+        )
 
     def score_weights(
         self, checkpoint: Checkpoint, name: str, section: str | None = None
@@ -148,32 +172,6 @@ class ModelScorer:
             raise InputError(f"{failure} {error}") from None
         _check_guarded_metrics(self._config, result.scores, stored.name)
         return result
-
-    def _why_recipes_model_applies(self, version: Version, scores: Scores, is_holder: bool) -> str:
-        """Return why a weights-only version may be scored in the recipe's model.
-
-        Raises for the alias's holder if nothing shows that its weights belong in that model.
-        """
-        config, registry, number = self._config, self._context.registry, version.version
-        latest = registry.read(number).latest_scored()
-        todays = identity.of_model_section(identity.model_section(config.model))
-        if latest:
-            todays_code = self._session.code_hash(config.code, config.model_parts)
-            is_recorded = (latest.model, latest.model_code) == (todays, todays_code)
-        else:
-            section = lineage.recipe_section(self._session.artifacts, version, "model")
-            is_recorded = section is not None and identity.of_model_section(section) == todays
-        if is_recorded:
-            return "its recorded model section is the recipe's"
-        recorded = registry.read(number).scores
-        if gate.same_scores(scores.metrics, recorded):
-            return "that gives the scores on its record"
-        if not is_holder:
-            return "the recipe's model section is now recorded for it"
-        raise InputError(
-            f"{version.uri} is weights only, and is not on record with this recipe's model section "
-            f"and code. If this is its model, say so with `avgtasks promote --version {number}`."
-        )
 
     def _evaluator(self, folder: Path | None = None) -> Evaluator:
         """Return the evaluator. The harness takes the tokenizer in `folder`, if that has one."""
@@ -229,8 +227,8 @@ class CommandScorer:
         scores, basis = self._run(plan, version.uri), f"the command, given {form}{evidence}"
         if doubt is None:
             return ScoreResult(scores, basis)
-        recorded = self._context.registry.read(version.version).scores
-        if gate.same_scores(scores.metrics, recorded):
+        score_again = functools.partial(self._run, plan, version.uri)
+        if _gives_recorded_scores(self._context, version, scores, score_again):
             return ScoreResult(scores, f"{basis}; that gives the scores on its record")
         raise InputError(
             f"The command does not give the scores on the record of {version.uri}, and may be "

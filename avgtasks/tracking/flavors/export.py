@@ -91,6 +91,8 @@ class Exporter:
         self._is_signed = bool(holder.inputs) if holder and is_served_by_mlflow else None
         # The evaluator's first call. It may have more inputs than the example, or stand in for it.
         self.evaluator_call: Call | None = None
+        # An export that is only compared with a version need not be loaded in another process.
+        self.is_for_upload = True
 
     @property
     def weights(self) -> Checkpoint:
@@ -136,7 +138,7 @@ class Exporter:
                 f"{function} wrote no model for mlflow.pyfunc at the path that it was given. Have "
                 "it call mlflow.pyfunc.save_model(path, ...), or another flavor's save_model."
             )
-        if cause := failure_elsewhere(folder, "mlflow.pyfunc", self._code.folder, has_gpu=True):
+        if cause := self._failure_elsewhere(folder, has_gpu=True, module="mlflow.pyfunc"):
             raise InputError(
                 f"The model from {function} does not load in another process ({cause}). Give "
                 "save_model the modules that it needs as code_paths, and its files as artifacts."
@@ -283,8 +285,12 @@ class Exporter:
             return [f"A server needs {listing(unlisted)} installed by hand: no index has that."]
         return []
 
-    def _failure_elsewhere(self, folder: Path, has_gpu: bool) -> str | None:
-        return failure_elsewhere(folder, "mlflow.pytorch", self._code.folder, has_gpu=has_gpu)
+    def _failure_elsewhere(
+        self, folder: Path, has_gpu: bool, module: str = "mlflow.pytorch"
+    ) -> str | None:
+        if not self.is_for_upload:
+            return None
+        return failure_elsewhere(folder, module, self._code.folder, has_gpu=has_gpu)
 
     def _add_interface(self, folder: Path, interface: ServingInterface) -> list[str]:
         """Give a model its signature, unless the alias's clients rely on none. Return notices."""

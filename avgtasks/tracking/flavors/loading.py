@@ -59,6 +59,14 @@ def flavor_of(folder: Path | None) -> str:
     return WEIGHTS_ONLY
 
 
+def weights_in(folder: Path) -> Path:
+    """Return where a folder of ours has the result, in the form in which it was exported."""
+    if flavor_of(folder) == PACKAGE:
+        return next((folder / PACKAGED_WEIGHTS).iterdir())
+    names = "adapter", "model", "weights.safetensors", "weights.pt"
+    return next((folder / name for name in names if (folder / name).exists()), folder)
+
+
 def stored_model(
     folder: Path,
     name: str,
