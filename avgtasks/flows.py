@@ -1,16 +1,18 @@
 """The flow that joins the tasks."""
 
+import httpx
 from prefect import flow, get_run_logger
 
 from avgtasks import tasks
 from avgtasks.errors import AvgtasksError
-from avgtasks.orchestration.approval import already_asked, check_can_pause, wait_for_approval
+from avgtasks.orchestration.approval import resumed_request, wait_for_answer
 from avgtasks.orchestration.gpu_job import GpuJob, JobRequest, Mailbox, warn_without_gpu
 from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
 from avgtasks.orchestration.prefect_private import masking_flow
 from avgtasks.orchestration.sessions import flow_session
 from avgtasks.pipeline import driver
 from avgtasks.pipeline.driver import Built, Result, Stages
+from avgtasks.pipeline.promote import outcome_of
 from avgtasks.pipeline.session import Session
 from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
@@ -77,20 +79,33 @@ def average_checkpoints(
         "workspace": workspace,
     }
     with flow_session(**address) as session:
-        label_flow_run(recipe.registry.name, None, "started")
-        if recipe.promote and recipe.promote.approval:
-            check_can_pause()
         job = None
         if gpu_deployment:
-            job = GpuJob(session, recipe, gpu_deployment, gpu_timeout, address | {"dask": dask})
-        outcome = driver.run(_TaskStages(session, recipe, force, dask, job))
-        if outcome.version is None:
-            label_flow_run(recipe.registry.name, None, "nothing yet")
+            job = GpuJob(session, gpu_deployment, gpu_timeout, address | {"dask": dask})
+        outcome = _run_and_label(_TaskStages(session, recipe, force, dask, job))
     get_run_logger().info("%s", f"{outcome.summary}\n{outcome.reason}".strip())
     if outcome.outcome == "blocked":
         error = BlockedError(outcome.reason)
         error.outcome = outcome
         raise error
+    return outcome
+
+
+def _run_and_label(stages: Stages) -> Outcome:
+    """Run the stages, and name the flow run after what came of them."""
+    session, name = stages.session, stages.recipe.registry.name
+    label_flow_run(name, None, None)
+    try:
+        if resumed := resumed_request(session, name):
+            version, alias, verdict = resumed
+            outcome = outcome_of(session, version, verdict, alias)
+        else:
+            outcome = driver.run(stages)
+    except Exception as error:
+        if not isinstance(error, httpx.HTTPError):  # else Prefect itself is gone
+            label_flow_run(name, None, "failed")
+        raise
+    label_flow_run(name, outcome.version, outcome_label(outcome.outcome, outcome.alias))
     return outcome
 
 
@@ -161,25 +176,19 @@ class _TaskStages(Stages):
         link_to_mlflow(self.session.connection, version)
         return version
 
-    def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
-        return tasks.promote(self.recipe, version, scores, approved=approved, force=self.force)
+    def promote(self, version: Version, scores: Evaluation | None) -> Verdict:
+        return tasks.promote(self.recipe, version, scores, force=self.force, after=self.after)
 
     def build(self, selection: Selection) -> Built:
         if self._job:
-            return self._job.run(JobRequest(selection, self.force))
+            return self._job.run(self.recipe, JobRequest(selection, self.force))
         return super().build(selection)
 
     def score(self, version: RegisteredAverage) -> Evaluation | None:
-        return self._job.run(JobRequest(version)).scores if self._job else super().score(version)
+        if self._job:
+            return self._job.run(self.recipe, JobRequest(version)).scores
+        return super().score(version)
 
-    def wait_for_approval(self, version: Version, verdict: Verdict, round: int) -> Verdict | None:
-        if other := already_asked(version):
-            reason = f"Nothing new: version {version.version} waits for approval in run {other!r}."
-            return Verdict(False, reason, needs="approval", repeated=True)
-        wait_for_approval(version, verdict.reason, round)
-        return None
-
-    def outcome(self, version: Version, verdict: Verdict) -> Outcome:
-        label = outcome_label(verdict, self.gate_config.alias)
-        label_flow_run(version.name, version.version, label)
-        return super().outcome(version, verdict)
+    def wait_for_approval(self, version: Version, request: Verdict) -> Verdict | None:
+        assert self.gate_config.alias
+        return wait_for_answer(self.session, version, self.gate_config.alias, request)

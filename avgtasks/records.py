@@ -480,5 +480,7 @@ class Outcome:
     metrics: dict[str, float] = field(default_factory=dict)
     summary: str = ""
     outcome: OutcomeName = "nothing_yet"
+    # The alias that the outcome is about. Under `promote.then`, it may be the second.
+    alias: str | None = None
     # Whether the version has the alias now. Unlike `promoted`, it stays true on a retry.
     holds_alias: bool = False

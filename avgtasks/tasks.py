@@ -16,13 +16,16 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from avgtasks.orchestration.dask import dask_cluster
-from avgtasks.orchestration.events import announce, announce_verdict
+from avgtasks.orchestration.events import announce
 from avgtasks.orchestration.labels import links_to_prefect
 from avgtasks.orchestration.locks import model_lock
+from avgtasks.orchestration.promotion import promote_and_announce
 from avgtasks.orchestration.sessions import task_session
 from avgtasks.pipeline import fetch as fetch_stage
+from avgtasks.pipeline import promote as promote_stage
 from avgtasks.pipeline.driver import Result, Stages
 from avgtasks.recipe import Recipe
+from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import (
     Evaluation,
     RegisteredAverage,
@@ -184,6 +187,7 @@ def promote(
     *,
     approved: bool = False,
     force: bool = False,
+    after: str | None = None,
 ) -> Verdict:
     """Record the verdict and the report, and move the alias if the version wins.
 
@@ -193,6 +197,7 @@ def promote(
         scores: What `evaluate` returned for this result. None if the recipe has no evaluator.
         approved: Whether a person has agreed, for a recipe with `promote.approval`.
         force: Judge again a version whose verdict would otherwise stand.
+        after: An alias that the version comes from. If it was rolled back from that, it loses.
 
     Returns:
         The verdict: whether this call `promoted` the version, and the `reason`. If `needs` is set,
@@ -202,7 +207,7 @@ def promote(
     Raises:
         AvgtasksError: MLflow or the model's lock is not to be had.
     """
-    with task_session() as session, model_lock(version.name):
-        verdict = Stages(session, recipe, force=force).promote(version, scores, approved)
-    announce_verdict(version, verdict, recipe.promote.alias if recipe.promote else None)
-    return verdict
+    config = GateConfig.of(recipe)
+    options = promote_stage.PromoteOptions(approved=approved, force=force, after=after)
+    with task_session() as session:
+        return promote_and_announce(session, config, version, scores, options)

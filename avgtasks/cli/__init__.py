@@ -29,7 +29,7 @@ _MODULES = {
     "checkpoints": ("average", "inspect"),
     "recipes": ("init", "plan", "run"),
     "deployments": ("deploy", "serve", "trigger"),
-    "versions": ("promote", "history", "rollback", "prune"),
+    "versions": ("promote", "approve", "refuse", "history", "rollback", "prune"),
     "demo": ("demo",),
 }
 _FAILED = 1

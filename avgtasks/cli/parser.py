@@ -15,7 +15,7 @@ _AddCommand = Callable[..., argparse.ArgumentParser]
 
 _EPILOG = (
     "Servers are named by MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, "
-    "2 the input or the recipe is at fault, 1 anything else."
+    "2 the input or the recipe is at fault, 3 a promotion is blocked, 1 anything else."
 )
 _LAYERS_EXAMPLE = """'[{"match": "head.*", "scale": 1}]'"""
 # The arguments that several subcommands take, with their keywords for `add_argument`.
@@ -137,6 +137,15 @@ def _add_version_commands(add: _AddCommand) -> None:
     promote = add("promote", "run the gate on an existing version", "recipe", "--json")
     promote.add_argument("--version", type=int, required=True, metavar="N")
     promote.add_argument("--override", metavar="REASON", help="promote it even if it loses")
+    promote.add_argument("--alias", help="default: the recipe's promote.alias")
+    for name, summary in [
+        ("approve", "give the alias to a version that waits for approval"),
+        ("refuse", "keep the alias from a version that waits for approval"),
+    ]:
+        answer = add(name, summary, "name")
+        answer.add_argument("--version", type=int, required=True, metavar="N")
+        answer.add_argument("--alias", default="champion", help="default: champion")
+        answer.add_argument("--by", metavar="NAME", help="for the record (default: your login)")
     history = add("history", "show a model's aliases, versions and verdicts", "name", "--json")
     summary = "draw each alias's score over time in a .png, .svg or .pdf file"
     history.add_argument("--plot", metavar="FILE", help=summary)

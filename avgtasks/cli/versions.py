@@ -1,17 +1,22 @@
-"""The commands for a registered model's versions: promote, history, rollback and prune.
+"""The commands for a registered model's versions: from promote and approve to prune.
 
 Those that write hold the same lock as the flow.
 """
 
+import getpass
+import os
 import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
 
 from avgtasks.cli import Printed
 from avgtasks.cli.libraries import configure_mlflow, configure_mlflow_and_prefect, importing
 from avgtasks.cli.recipes import format_outcome
 from avgtasks.errors import AvgtasksError, InputError, listing
-from avgtasks.recipe import Recipe
+from avgtasks.recipe import Promote, Recipe
+from avgtasks.recipe.fields import explain
 from avgtasks.redaction import redact
 from avgtasks.utils.tables import table
 
@@ -20,8 +25,7 @@ if TYPE_CHECKING:
 
 # The reason for an override is stored in a tag, whose length MLflow limits.
 _REASON_CHARACTERS = 1000
-# A run holds the lock for seconds, and whoever rolls back is in a hurry.
-_ROLLBACK_LOCK_SECONDS = 30
+_NAME_CHARACTERS = 100
 
 
 def promote(arguments: Namespace) -> Printed:
@@ -33,9 +37,7 @@ def promote(arguments: Namespace) -> Printed:
         )
     override = None if arguments.override is None else _override_reason(arguments.override)
     configure_mlflow_and_prefect()
-    from avgtasks.orchestration.events import announce_verdict
-    from avgtasks.orchestration.locks import model_lock
-    from avgtasks.orchestration.server import server_url
+    from avgtasks.orchestration.promotion import promote_and_announce
     from avgtasks.pipeline import promote as promote_stage
     from avgtasks.pipeline.evaluate import evaluate
     from avgtasks.pipeline.session import Session
@@ -43,7 +45,9 @@ def promote(arguments: Namespace) -> Printed:
     from avgtasks.tracking import lineage
     from avgtasks.tracking.registry import Registry
 
-    config = GateConfig.of(recipe)
+    config = GateConfig.of(
+        recipe._for_alias(_checked_alias(arguments.alias or recipe.promote.alias))
+    )
     with Session() as session:
         version = Registry(session.connection, recipe.registry.name).version(arguments.version)
         average, scores = lineage.read(session.artifacts, version), None
@@ -54,14 +58,47 @@ def promote(arguments: Namespace) -> Printed:
             if not override:
                 raise
             print(f"Warning: {version.uri} could not be scored. {error}", file=sys.stderr)
-        options = promote_stage.PromoteOptions(by_hand=True, override=override)
-        with model_lock(version.name):
-            verdict = promote_stage.promote(session, config, version, scores, options)
+        options = promote_stage.PromoteOptions(by_hand=_who(), override=override)
+        verdict = promote_and_announce(session, config, version, scores, options)
         if verdict.needs:
             raise AvgtasksError(f"{config.alias} moved during the scoring. Run this again.")
-        if server_url():
-            announce_verdict(version, verdict, config.alias)
         return format_outcome(promote_stage.outcome_of(session, version, verdict, config.alias))
+
+
+def approve(arguments: Namespace) -> Printed:
+    """Give the alias to a version that waits for approval."""
+    return _answer(arguments, approves=True)
+
+
+def refuse(arguments: Namespace) -> Printed:
+    """Keep the alias from a version that waits for approval, for good."""
+    return _answer(arguments, approves=False)
+
+
+def _answer(arguments: Namespace, approves: bool) -> Printed:
+    configure_mlflow_and_prefect()
+    from avgtasks.orchestration.approval import answer
+    from avgtasks.pipeline.session import Session
+    from avgtasks.tracking.registry import Registry
+
+    with Session() as session:
+        version = Registry(session.connection, arguments.name).version(arguments.version)
+        return answer(session, version, arguments.alias, approves, _who(arguments.by)).reason, None
+
+
+def _who(given: str | None = None) -> str:
+    """Return the name to put on record for the person who runs this command."""
+    try:
+        return " ".join(redact(given or getpass.getuser()).split())[:_NAME_CHARACTERS]
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"user {os.getuid()}"
+
+
+def _checked_alias(alias: str) -> str:
+    try:
+        return Promote(alias=alias).alias
+    except ValidationError as error:
+        raise InputError(f"--{explain(error)[0]}") from None
 
 
 def _override_reason(text: str) -> str:
@@ -101,16 +138,11 @@ def history(arguments: Namespace) -> Printed:
 def rollback(arguments: Namespace) -> Printed:
     """Give an alias back to its previous holder."""
     configure_mlflow_and_prefect()
-    from avgtasks.orchestration.locks import model_lock
-    from avgtasks.pipeline.aliases import roll_back
+    from avgtasks.orchestration.promotion import roll_back_and_announce
     from avgtasks.pipeline.session import Session
-    from avgtasks.tracking.registry import Registry
-    from avgtasks.tracking.results import label_run
 
-    with Session() as session, model_lock(arguments.name, _ROLLBACK_LOCK_SECONDS):
-        registry = Registry(session.connection, arguments.name)
-        old, new = roll_back(registry, session.artifacts, arguments.alias)
-        label_run(session.connection, registry.version(old), f"rolled back from {arguments.alias}")
+    with Session() as session:
+        old, new = roll_back_and_announce(session, arguments.name, arguments.alias, _who())
     return (
         f"{arguments.name}@{arguments.alias} is version {new} again. Version {old} stays "
         "registered, and only `avgtasks promote` can give it the alias back."

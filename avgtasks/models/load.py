@@ -28,7 +28,7 @@ from avgtasks.models.placement import (
     place,
     require_values,
 )
-from avgtasks.models.running import free_memory, is_bulky, running
+from avgtasks.models.running import CPU, free_memory, is_bulky, running
 from avgtasks.models.snapshot import snapshot
 from avgtasks.models.user_code import UserCode
 
@@ -166,7 +166,7 @@ class BuiltModelLoader(ModelLoader):
         model.eval()
         # Two kinds of model are built again next time: one that was moved to the CPU, since only
         # the factory knows where each part goes, and an offloaded one, which each call changes.
-        was_moved = on_cpu and (self.device_map or self.device.type != "cpu")
+        was_moved = on_cpu and (self.device_map or self.device != CPU)
         if not (was_moved or is_offloaded(model)):
             self._snapshot = snapshot(model)
         return model

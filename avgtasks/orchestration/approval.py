@@ -1,81 +1,165 @@
-"""Pause a flow run until a person approves. A deployment has one such run at a time."""
+"""Let a flow run wait for a person's answer, and take that answer from Prefect's own buttons.
 
-import re
+A deployment's run is suspended, so it holds no worker, and starts from the top once it is resumed.
+Any other run pauses in its process. Resuming a run approves its version, and cancelling refuses it.
+"""
 
-from prefect import get_client, get_run_logger
-from prefect.client.base import ServerType
+import time
+from datetime import datetime
+
+from prefect import get_client, get_run_logger, runtime
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, StateType
-from prefect.flow_runs import pause_flow_run
-from prefect.runtime import deployment, flow_run
-from prefect.states import Cancelling
+from prefect.flow_runs import suspend_flow_run
+from prefect.states import Cancelled, Completed, Paused
 
 from avgtasks.errors import InputError
-from avgtasks.orchestration.labels import label_flow_run, version_tag
-from avgtasks.orchestration.server import require_server, server_client
-from avgtasks.records import Version
+from avgtasks.orchestration import labels
+from avgtasks.orchestration.events import announce_verdict, resource_id
+from avgtasks.orchestration.locks import model_lock
+from avgtasks.orchestration.prefect_private import call_sync, local_flow_run
+from avgtasks.orchestration.server import server_client, server_url
+from avgtasks.pipeline import approval
+from avgtasks.pipeline.session import Session
+from avgtasks.records import Verdict, Version
+from avgtasks.tracking.registry import Registry
+from avgtasks.tracking.results import outcome_label
 from avgtasks.utils.progress import tell
 
-_APPROVAL_HOURS = 24
+_PAUSE_SECONDS = 24 * 3600
 _POLL_SECONDS = 2
-# Servers up to this one take a deployed run's slot away when it pauses, which crashes the run.
-_LAST_SERVER_THAT_CRASHES = [3, 9, 4]
+_CANCELLED = StateType.CANCELLED, StateType.CANCELLING
 
 
-def check_can_pause() -> None:
-    """Raise unless the current flow run could wait for an approval."""
-    require_server("promote.approval")
-    if deployment.id:
-        with server_client("promote.approval") as client:
-            check_server_can_pause(client)
+def answer(session: Session, version: Version, alias: str, approves: bool, by: str) -> Verdict:
+    """Record a person's answer, and end the flow runs that wait for it."""
+    with model_lock(version.name):
+        verdict = (approval.approve if approves else approval.refuse)(session, version, alias, by)
+    if server_url():
+        announce_verdict(version, verdict, alias)
+        with server_client("An answer") as client:
+            for run in _asking_runs(client, version.name, alias, StateType.PAUSED):
+                if labels.version_of(run) == version.version:
+                    _release(client, run, version, outcome_label(verdict.outcome(alias), alias))
+    return verdict
 
 
-def check_server_can_pause(client: SyncPrefectClient) -> None:
-    """Raise if the server is so old that it would crash a deployed run that pauses."""
-    if client.server_type == ServerType.CLOUD:  # it has no version
-        return
-    found = client.api_version()
-    if [int(number) for number in re.findall(r"\d+", found)[:3]] <= _LAST_SERVER_THAT_CRASHES:
-        raise InputError(
-            f"promote.approval needs a newer Prefect server than {found}, which crashes a deployed "
-            "run while it is paused. Upgrade the server to 3.9.8 or later."
+def wait_for_answer(
+    session: Session, version: Version, alias: str, request: Verdict
+) -> Verdict | None:
+    """Return a person's answer, or the request if this run does not wait for it.
+
+    Returns None if the version has to be judged again, as when the alias has moved meanwhile.
+    """
+    running = local_flow_run()
+    if not (running and server_url()):
+        return request
+    asked = Registry(session.connection, version.name).read(version.version).open_request(alias)
+    asked_at = datetime.fromisoformat(asked.time) if asked and asked.time else None
+    with get_client(sync_client=True) as client:
+        for run in _asking_runs(client, version.name, alias, StateType.PAUSED, *_CANCELLED):
+            assert run.state
+            is_for_this = labels.version_of(run) == version.version
+            if run.state.is_paused() and is_for_this:
+                return request
+            if run.state.is_paused():
+                _give_way(client, run, version)
+            elif is_for_this and asked_at and run.state.timestamp >= asked_at:
+                return _answer_from(session, run, version, alias)
+
+        this = running[1]
+        is_deployed = this.deployment_id and not this.parent_task_run_id
+        if runtime.deployment.id and not is_deployed:  # Prefect cannot suspend a subflow
+            return request
+        labels.label_flow_run(
+            version.name, version.version, outcome_label("waiting", alias), asks_for=alias
         )
-
-
-def already_asked(version: Version) -> str | None:
-    """Return the name of another run of this deployment that is paused for this version."""
-    asking = (run.name for run in _paused_runs() if version_tag(version.version) in run.tags)
-    return next(asking, None)
-
-
-def wait_for_approval(version: Version, reason: str, attempt: int) -> None:
-    """Cancel the runs that wait with earlier results, then pause until this run is resumed."""
-    with get_client(sync_client=True) as client:
-        for run in _paused_runs():
-            message = f"Version {version.version} waits for approval in its place."
-            client.set_flow_run_state(run.id, Cancelling(message=message))
-    label_flow_run(version.name, version.version, "waiting for approval")
-    request = (
-        f"{reason} Approve within {_APPROVAL_HOURS} hours with "
-        f"`prefect flow-run resume {flow_run.id}`, or cancel it."
+        get_run_logger().info("%s", request.reason)
+        if is_deployed:
+            call_sync(suspend_flow_run, key=str(time.time_ns()))  # this ends the process
+        tell(request.reason)
+        this = _pause(client, this)
+    return (
+        request
+        if this.state and this.state.is_paused()
+        else _answer_from(session, this, version, alias)
     )
-    get_run_logger().info("%s", request)
-    tell(request)
-    # Prefect pauses only once for each key.
-    key = f"approval-{attempt}"
-    pause_flow_run(timeout=_APPROVAL_HOURS * 3600, poll_interval=_POLL_SECONDS, key=key)
 
 
-def _paused_runs() -> list[FlowRun]:
-    """Return the paused runs of the current deployment."""
-    if not deployment.id:
-        return []
+def resumed_request(session: Session, name: str) -> tuple[Version, str, Verdict] | None:
+    """Approve what the current flow run asked for, if it has been suspended and resumed.
+
+    Returns the version, the alias and the verdict, or None if there is nothing to approve any more.
+    """
+    if (running := local_flow_run()) is None:
+        return None
+    run, registry = running[1], Registry(session.connection, name)
+    number, alias = labels.version_of(run), labels.alias_asked_by(run)
+    was_suspended = run.empirical_policy.pause_keys  # and did not crash just before
+    if not (was_suspended and number and alias and registry.has(number)):
+        return None
+    version = registry.version(number)
+    verdict = _answer_from(session, run, version, alias)
+    return (version, alias, verdict) if verdict else None
+
+
+def _pause(client: SyncPrefectClient, run: FlowRun) -> FlowRun:
+    """Pause a run until its state changes. Prefect's own pause outlasts a cancellation."""
+    # The server's limit is for a process that has been killed.
+    client.set_flow_run_state(run.id, Paused(timeout_seconds=_PAUSE_SECONDS + 600))
+    deadline = time.monotonic() + _PAUSE_SECONDS
+    while (run := client.read_flow_run(run.id)).state and run.state.is_paused():
+        if time.monotonic() > deadline:
+            client.resume_flow_run(run.id)
+            break
+        time.sleep(_POLL_SECONDS)
+    return run
+
+
+def _answer_from(session: Session, run: FlowRun, version: Version, alias: str) -> Verdict | None:
+    """Return the answer on record, or else record the one that a flow run's state stands for."""
+    record = Registry(session.connection, version.name).read(version.version)
+    latest = record.latest_verdict(alias)
+    if latest and latest.event in ("approval", "refusal"):
+        return Verdict(latest.promoted, latest.reason)
+    approves = not (run.state and run.state.type in _CANCELLED)
+    by = f"whoever {'resumed' if approves else 'cancelled'} Prefect's flow run {run.id}"
+    try:
+        return answer(session, version, alias, approves, by)
+    except InputError as error:  # the request no longer holds
+        get_run_logger().warning("%s", error)
+        return None
+
+
+def _is_suspended(run: FlowRun) -> bool:
+    """Whether a paused run has no process, and so cannot end itself."""
+    return bool(run.state and run.state.state_details.pause_reschedule)
+
+
+def _release(client: SyncPrefectClient, run: FlowRun, version: Version, outcome: str) -> None:
+    """End the wait of a run whose request has been answered."""
+    if _is_suspended(run):
+        labels.relabel(client, run, version.name, version.version, outcome)
+        client.set_flow_run_state(run.id, Completed(message=outcome))
+    else:
+        client.resume_flow_run(run.id)
+
+
+def _give_way(client: SyncPrefectClient, run: FlowRun, newer: Version) -> None:
+    """End a suspended run that waits with another version. That is no refusal."""
+    if _is_suspended(run):
+        labels.relabel(client, run, newer.name, labels.version_of(run), "superseded")
+        message = f"Version {newer.version} waits for approval in its place."
+        client.set_flow_run_state(run.id, Cancelled(message=message))
+
+
+def _asking_runs(
+    client: SyncPrefectClient, name: str, alias: str, *states: StateType
+) -> list[FlowRun]:
+    """Return the flow runs in these states that have asked for a model's alias."""
     wanted = filters.FlowRunFilter(
-        deployment_id=filters.FlowRunFilterDeploymentId(any_=[deployment.id]),
-        state=filters.FlowRunFilterState(
-            type=filters.FlowRunFilterStateType(any_=[StateType.PAUSED])
-        ),
+        tags=filters.FlowRunFilterTags(all_=[resource_id(name), labels.asking_tag(alias)]),
+        state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=list(states))),
     )
-    with get_client(sync_client=True) as client:
-        return client.read_flow_runs(flow_run_filter=wanted)
+    return client.read_flow_runs(flow_run_filter=wanted)

@@ -25,7 +25,6 @@ from avgtasks.evaluators.command import check_script
 from avgtasks.evaluators.scripts import script_files
 from avgtasks.models.import_closure import bundle
 from avgtasks.models.user_code import UserCode, blamed, module_of
-from avgtasks.orchestration.approval import check_server_can_pause
 from avgtasks.orchestration.events import TRAINING_FINISHED, resource_id
 from avgtasks.orchestration.server import server_client
 from avgtasks.orchestration.sessions import open_session
@@ -66,8 +65,7 @@ def build_deployments(
     """
     check_storable({"recipe": recipe.model_dump(), "dask": dask}, "A deployment")
     name = name or _FORBIDDEN_IN_NAMES.sub("-", recipe.registry.name)
-    needs_approval = bool(recipe.promote and recipe.promote.approval)
-    _check_server([wanted for wanted in (pool, gpu_pool) if wanted], needs_approval)
+    _check_server([wanted for wanted in (pool, gpu_pool) if wanted])
     with open_session(connection) as session:
         check_source(session.connection, recipe.source)
         check_can_register(session.connection)
@@ -89,14 +87,12 @@ def build_deployments(
         if gpu_timeout:
             parameters["gpu_timeout"] = gpu_timeout
     resource = resource_id(recipe.registry.name)
-    # A slow run delays the next tick instead of racing it. A paused one keeps a slot of its own.
-    slots = 2 if needs_approval else 1
     main = _deployment(
         main_flow,
         name,
         pool,
         cron=cron,
-        concurrency_limit=slots,
+        concurrency_limit=1,  # a slow run delays the next tick instead of racing it
         parameters=parameters,
         triggers=[_after_training(resource)],
         tags=[resource],
@@ -122,12 +118,10 @@ def check_storable(parameters: dict[str, Any], needed_by: str) -> None:
         )
 
 
-def _check_server(pools: list[str], needs_approval: bool) -> None:
-    """Raise unless Prefect answers, has these work pools, and can pause a run if it must."""
+def _check_server(pools: list[str]) -> None:
+    """Raise unless Prefect answers, and has these work pools."""
     with server_client("A deployment") as client:
         client.hello()
-        if needs_approval:
-            check_server_can_pause(client)
         for pool in pools:
             try:
                 client.read_work_pool(pool)

@@ -11,10 +11,16 @@ from prefect.events import Event, Resource, emit_event
 from avgtasks.errors import InputError
 from avgtasks.orchestration.locks import limit_name
 from avgtasks.orchestration.prefect_private import send_event
-from avgtasks.orchestration.server import server_client, waiting_for_prefect
+from avgtasks.orchestration.server import server_client, server_url, waiting_for_prefect
 from avgtasks.records import Verdict, Version
 
 TRAINING_FINISHED = "avgtasks.training.finished"
+_EVENT_OF_OUTCOME = {
+    "promoted": "promoted",
+    "lost": "rejected",
+    "blocked": "blocked",
+    "waiting": "approval-requested",
+}
 
 
 def resource_id(name: str) -> str:
@@ -46,7 +52,9 @@ def trigger(name: str, run_id: str) -> None:
 
 
 def announce(what: str, version: Version, **payload: str | None) -> None:
-    """Emit the event `avgtasks.version.WHAT` for a version."""
+    """Emit the event `avgtasks.version.WHAT` for a version, if there is a server to hear it."""
+    if not server_url():
+        return
     emit_event(
         f"avgtasks.version.{what}",
         {"prefect.resource.id": resource_id(version.name), "prefect.resource.name": version.name},
@@ -60,12 +68,15 @@ def announce(what: str, version: Version, **payload: str | None) -> None:
 
 
 def announce_verdict(version: Version, verdict: Verdict, alias: str | None) -> None:
-    """Attach the report to the current task, and emit an event if the verdict is final and new."""
+    """Attach the report to the current task, and emit an event if the verdict is new."""
     if verdict.report and TaskRunContext.get():
         key = limit_name(version.name)  # a model's name may hold characters that a key may not
         with waiting_for_prefect():
             create_markdown_artifact(verdict.report, key, "The avgtasks report")
-    is_new_decision = not (verdict.needs or verdict.repeated)
-    if alias and is_new_decision:
-        what = {"lost": "rejected"}.get(outcome := verdict.outcome(alias), outcome)
-        announce(what, version, alias=alias, reason=verdict.reason)
+    outcome = verdict.outcome(alias)
+    if outcome in _EVENT_OF_OUTCOME and not (verdict.repeated or verdict.needs == "scores"):
+        announce(_EVENT_OF_OUTCOME[outcome], version, alias=alias, reason=verdict.reason)
+
+
+def announce_rollback(version: Version, alias: str, reason: str) -> None:
+    announce("rolled-back", version, alias=alias, reason=reason)

@@ -60,21 +60,20 @@ class GpuJob:
     """The deployment of `flows.gpu_job`, as its parent flow starts it."""
 
     session: Session
-    recipe: Recipe
     deployment: str
     timeout: float
     # The job's other parameters, such as MLflow's address.
     parameters: dict[str, Any]
 
-    def run(self, request: JobRequest) -> Built:
+    def run(self, recipe: Recipe, request: JobRequest) -> Built:
         """Start a job with this request, and wait for its reply."""
-        parameters = {"recipe": self.recipe.model_dump(exclude_defaults=True), **self.parameters}
+        parameters = {"recipe": recipe.model_dump(exclude_defaults=True), **self.parameters}
         # A deployment from before 0.2.0 may hold a secret, and has stored it already.
         if not this_deployment.id:
             check_storable(parameters, "A GPU job")
-        results = Results(self.session.connection, self.recipe.registry.experiment)
+        results = Results(self.session.connection, recipe.registry.experiment)
         with results.mailbox() as model_id, get_client(sync_client=True) as client:
-            mailbox = Mailbox(self.session, self.recipe.registry, model_id)
+            mailbox = Mailbox(self.session, recipe.registry, model_id)
             mailbox.write_request(request)
             _cancel_orphans(client, self.deployment)
             child: FlowRun = call_sync(
@@ -89,7 +88,7 @@ class GpuJob:
                 _wait(client, child, self.timeout)
             built = mailbox.read_reply()
         scored_on_cpu = built.scores and built.scores.device == "cpu"
-        if scored_on_cpu and self.recipe.average.device != "cpu":
+        if scored_on_cpu and recipe.average.device != "cpu":
             get_run_logger().warning(
                 "The GPU job %s found no usable GPU, and used the CPU.", child.name
             )

@@ -6,9 +6,12 @@ from contextlib import suppress
 import httpx
 from prefect import get_client
 from prefect.artifacts import create_link_artifact
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import FlowRun
 from prefect.runtime import flow_run
 
 from avgtasks.orchestration.events import resource_id
+from avgtasks.orchestration.prefect_private import local_flow_run
 from avgtasks.orchestration.server import server_url, waiting_for_prefect
 from avgtasks.records import Version
 from avgtasks.tracking import tags
@@ -17,24 +20,59 @@ from avgtasks.tracking.results import run_name, run_url
 
 _VERSION_PREFIX = "avgtasks.version."
 _OUTCOME_PREFIX = "avgtasks.outcome."
+_ASKING_PREFIX = "avgtasks.asks-for."
 _CREDENTIALS_IN_URL = re.compile(r"(?<=://)[^/]*@")
 
 
-def version_tag(number: int) -> str:
-    """Return the tag of the flow runs whose result is this version."""
-    return f"{_VERSION_PREFIX}{number}"
+def asking_tag(alias: str) -> str:
+    """Return the tag of the flow runs that wait for a person to approve a move of this alias."""
+    return _ASKING_PREFIX + alias
 
 
-def label_flow_run(model: str, number: int | None, outcome: str) -> None:
+def alias_asked_by(run: FlowRun) -> str | None:
+    return _tag_after(_ASKING_PREFIX, run)
+
+
+def version_of(run: FlowRun) -> int | None:
+    """Return the number of the version that is a flow run's result."""
+    number = _tag_after(_VERSION_PREFIX, run) or ""
+    return int(number) if number.isdigit() else None
+
+
+def _tag_after(prefix: str, run: FlowRun) -> str | None:
+    return next((tag.removeprefix(prefix) for tag in run.tags if tag.startswith(prefix)), None)
+
+
+def label_flow_run(
+    model: str, number: int | None, outcome: str | None, asks_for: str | None = None
+) -> None:
     """Name and tag the current flow run after its version and outcome. Only our flow calls this."""
-    kept = [tag for tag in flow_run.tags if not tag.startswith((_VERSION_PREFIX, _OUTCOME_PREFIX))]
-    added = [resource_id(model), _OUTCOME_PREFIX + re.sub(r"\s", "-", outcome)]
-    if number:
-        added.append(version_tag(number))
-    new_tags = list(dict.fromkeys(kept + added))
+    running = local_flow_run()
+    assert running
     # A label is not worth a failed run.
     with suppress(httpx.HTTPError), waiting_for_prefect(), get_client(sync_client=True) as client:
-        client.update_flow_run(flow_run.id, name=run_name(model, number, outcome), tags=new_tags)
+        relabel(client, running[1], model, number, outcome, asks_for)
+
+
+def relabel(
+    client: SyncPrefectClient,
+    run: FlowRun,
+    model: str,
+    number: int | None,
+    outcome: str | None,
+    asks_for: str | None = None,
+) -> None:
+    """Replace a flow run's name and our tags on it. Without an outcome, the name is the model's."""
+    ours = _VERSION_PREFIX, _OUTCOME_PREFIX, _ASKING_PREFIX
+    new_tags = [tag for tag in run.tags if not tag.startswith(ours)] + [resource_id(model)]
+    if outcome:
+        new_tags.append(_OUTCOME_PREFIX + re.sub(r"\s", "-", outcome))
+    if number:
+        new_tags.append(f"{_VERSION_PREFIX}{number}")
+    if asks_for:
+        new_tags.append(asking_tag(asks_for))
+    name = run_name(model, number, outcome) if outcome else model
+    client.update_flow_run(run.id, name=name, tags=list(dict.fromkeys(new_tags)))
 
 
 def link_to_mlflow(connection: Connection, version: Version) -> None:

@@ -5,11 +5,14 @@
 They differ only in the `Stages` that they pass.
 """
 
+import copy
 import functools
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Self
 
-from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.pipeline import average, fetch, promote, recheck, register
+from avgtasks.errors import AvgtasksError
+from avgtasks.pipeline import aliases, average, fetch, promote, recheck, register
 from avgtasks.pipeline.discover import discover, validate, with_run_values
 from avgtasks.pipeline.session import Session
 from avgtasks.pipeline.shards import Dispatcher
@@ -25,7 +28,8 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
-from avgtasks.tracking import write_tags
+from avgtasks.settings.options import parse_duration
+from avgtasks.tracking import lineage, write_tags
 from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.registry import Registry
 
@@ -51,6 +55,17 @@ class Stages:
     def __init__(self, session: Session, recipe: Recipe, *, force: bool = False) -> None:
         self.session, self.recipe, self.force = session, recipe, force
         self.average_config, self.gate_config = AverageConfig.of(recipe), GateConfig.of(recipe)
+        # The alias that a version comes from, if these are the stages of `promote.then`.
+        self.after: str | None = None
+
+    def for_next_alias(self) -> Self:
+        """Return the stages that judge a version for the alias in `promote.then`."""
+        promote, stages = self.recipe.promote, copy.copy(self)
+        assert promote
+        assert promote.then
+        stages.recipe, stages.after = self.recipe._for_alias(promote.then.alias), promote.alias
+        stages.gate_config = GateConfig.of(stages.recipe)
+        return stages
 
     def discover(self) -> Selection:
         source, settings = self.recipe.source.settings, self.average_config.settings
@@ -104,8 +119,8 @@ class Stages:
         assert not isinstance(result, ScratchAverage)
         return register.register(self.session, self.gate_config, result, scores)
 
-    def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
-        options = promote.PromoteOptions(approved=approved, force=self.force)
+    def promote(self, version: Version, scores: Evaluation | None) -> Verdict:
+        options = promote.PromoteOptions(force=self.force, after=self.after)
         return promote.promote(self.session, self.gate_config, version, scores, options)
 
     def build(self, selection: Selection) -> Built:
@@ -123,39 +138,67 @@ class Stages:
         self.session.check_code(self.average_config.code)
         return self.evaluate(version)
 
-    def wait_for_approval(self, version: Version, verdict: Verdict, round: int) -> Verdict | None:
-        """Return None once a person has approved, or else the verdict that ends the run."""
-        raise InputError("promote.approval needs a Prefect flow to pause. Use `avgtasks run`.")
+    def wait_for_approval(self, version: Version, request: Verdict) -> Verdict | None:
+        """Return the verdict that ends the run, or None if the version must be judged again."""
+        return request
 
     def outcome(self, version: Version, verdict: Verdict) -> Outcome:
         return promote.outcome_of(self.session, version, verdict, self.gate_config.alias)
 
 
 def run(stages: Stages) -> Outcome:
-    """Take a recipe from its checkpoints to a verdict, and skip what is on record already."""
+    """Take a recipe from its checkpoints to a verdict, and then see to `promote.then`."""
+    # Looked up first, or a new result each day would keep every version from moving on.
+    ready = _ready_for_next_alias(stages)
+    first = _run_stages(stages)
+    if (ready := ready or _ready_for_next_alias(stages)) is None:
+        return first
+    known = replace(lineage.read(stages.session.artifacts, ready), cache_keys=())
+    second = _judge(stages.for_next_alias(), Built(known, None))
+    if second.outcome == "unchanged":
+        return first
+    is_idle = first.outcome in ("unchanged", "nothing_yet")
+    leading = second if is_idle or second.outcome == "blocked" else first
+    texts = (first.reason, second.summary, second.reason)
+    return replace(leading, summary=first.summary, reason="\n".join(filter(None, texts)))
+
+
+def _run_stages(stages: Stages) -> Outcome:
+    """Run the stages for the recipe's result, and skip what is on record already."""
     selection = stages.discover()
     if selection.waiting:
         return Outcome(stages.recipe.registry.name, None, False, False, selection.waiting)
-
     known = stages.known(selection)
     if known and not recheck.is_due(stages.session, stages.gate_config, selection, known):
-        built = Built(known, None)
-    else:
-        built = stages.build(stages.validate(selection))
-    version, scores = stages.register(built.result, built.scores), built.scores
+        return _judge(stages, Built(known, None))
+    return _judge(stages, stages.build(stages.validate(selection)))
 
-    approved = False
-    for round in range(_MOST_ROUNDS):
-        verdict = stages.promote(version, scores, approved)
+
+def _judge(stages: Stages, built: Built) -> Outcome:
+    """Register a result unless it has a version, and reach a verdict on that."""
+    version, scores = stages.register(built.result, built.scores), built.scores
+    for _ in range(_MOST_ROUNDS):
+        verdict = stages.promote(version, scores)
         if verdict.needs == "scores":
-            scores, approved = stages.score(built.result.registered(version)), False
-        elif verdict.needs == "approval":
-            if ending := stages.wait_for_approval(version, verdict, round):
-                return stages.outcome(version, ending)
-            approved = True
-        else:
+            scores = stages.score(built.result.registered(version))
+        elif verdict.needs is None:
             return stages.outcome(version, verdict)
+        elif ending := stages.wait_for_approval(version, verdict):
+            return stages.outcome(version, ending)
     raise AvgtasksError(f"The alias of {version.name} keeps moving. Run again when it is quiet.")
+
+
+def _ready_for_next_alias(stages: Stages) -> Version | None:
+    """Return the version that has held the first alias for as long as `promote.then` asks."""
+    promote = stages.recipe.promote
+    if not (promote and promote.then):
+        return None
+    registry = Registry(stages.session.connection, stages.recipe.registry.name)
+    holder, since = aliases.held_since(registry, promote.alias) or (None, None)
+    if not (holder and since) or registry.holder(promote.then.alias) == holder:
+        return None
+    is_ready = (datetime.now(UTC) - since).total_seconds() >= parse_duration(promote.then.after)
+    return registry.version(holder) if is_ready else None
 
 
 def plan(session: Session, recipe: Recipe) -> Selection:
@@ -218,7 +261,12 @@ class _IdleStages(Stages):
             write_tags.set_rechecked(registry, version.version, self.gate_config.alias)
         return version
 
-    def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
-        if verdict := promote.verdict_on_record(self.session, self.gate_config, version):
-            return verdict
-        raise _WorkNeeded
+    def promote(self, version: Version, scores: Evaluation | None) -> Verdict:
+        session, config = self.session, self.gate_config
+        registry = Registry(session.connection, version.name)
+        if config.alias and not aliases.held_since(registry, config.alias):  # moved by hand
+            raise _WorkNeeded
+        verdict = promote.verdict_on_record(session, config, version, after=self.after)
+        if verdict is None or verdict.needs:
+            raise _WorkNeeded
+        return verdict

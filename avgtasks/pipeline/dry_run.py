@@ -1,7 +1,6 @@
 """A dry run: the stages of a real run, except that nothing is written to MLflow."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from avgtasks.pipeline import aliases, identity, promote
 from avgtasks.pipeline.driver import Result, Stages
@@ -55,15 +54,16 @@ class DryRunStages(Stages):
     def register(self, result: Result, scores: Evaluation | None) -> Version:
         self._result = result
         if isinstance(result, RegisteredAverage):
+            self._export, self.would_register = None, False
             return result.version
         self.would_register = True
         return Version(self.recipe.registry.name, _NOT_REGISTERED, False, None)
 
-    def promote(self, version: Version, scores: Evaluation | None, approved: bool) -> Verdict:
+    def promote(self, version: Version, scores: Evaluation | None) -> Verdict:
         session, config = self.session, self.gate_config
         may_reuse_verdict = not (self.would_register or self.force)
         if may_reuse_verdict and (
-            verdict := promote.verdict_on_record(session, config, version, scores)
+            verdict := promote.verdict_on_record(session, config, version, scores, self.after)
         ):
             return verdict
         if config.evaluate and scores is None:
@@ -86,13 +86,15 @@ class DryRunStages(Stages):
         session, config = self.session, self.gate_config
         if scores.holder_version == version.version:
             return Verdict(False, f"{subject} already is {config.alias}.", repeated=True)
-        hashes: Sequence[str | None]
+        assert config.alias
+        registry, artifacts = Registry(session.connection, version.name), session.artifacts
         if self._export:
             hashes = [self._export.build.weights, identity.of_mix(self._result)]
+            held_back = aliases.why_held_back(registry, artifacts, hashes, config.alias)
         else:
-            registry = Registry(session.connection, version.name)
-            hashes = aliases.weight_hashes(registry, session.artifacts, version)
-        decision = promote.ask_gate(session, config, scores, hashes)
+            required = config.alias, self.after
+            held_back = aliases.why_not_eligible(registry, artifacts, version, required)
+        decision = promote.ask_gate(config, scores, held_back)
         self.would_promote = decision.wins
         return promote.verdict_of(decision, subject, config, version.version, is_dry_run=True)
 
@@ -109,5 +111,6 @@ class DryRunStages(Stages):
             metrics=self._scores.metrics if self._scores else {},
             summary=verdict.summary,
             outcome=self._outcome,
+            alias=self.gate_config.alias,
             holds_alias=bool(self._scores and self._scores.holder_version == version.version),
         )

@@ -97,7 +97,7 @@ def of_mix(average: Average) -> str | None:
 
 def verdict_settings(config: GateConfig) -> str:
     """Return the hash of the settings under which the gate reaches a verdict."""
-    promote = _without_defaults(config.promote, "approval", "timeout")
+    promote = _without_defaults(config.promote, "approval", "timeout", "then")
     return _hash(evaluate_section(config.evaluate), promote)[:16]
 
 

@@ -1,11 +1,11 @@
 """Promote: the verdict, the alias and the report. Call this under the model's lock."""
 
 import dataclasses
-from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import Literal
 
 from avgtasks.errors import AvgtasksError, InputError
-from avgtasks.pipeline import aliases, gate, identity
+from avgtasks.pipeline import aliases, approval, gate, identity
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Evaluation, Outcome, Verdict, Version
@@ -17,6 +17,8 @@ from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results, label_run, outcome_label, training_runs
 from avgtasks.utils.progress import status
 
+_BY_A_FLOW = "the flow that called promote"
+
 
 @dataclasses.dataclass(frozen=True)
 class PromoteOptions:
@@ -25,10 +27,12 @@ class PromoteOptions:
     approved: bool = False
     # Judge again, whatever was decided before.
     force: bool = False
-    # The same, and also after a rollback. It counts as approval.
-    by_hand: bool = False
+    # Who asks for the same, and also after a rollback or a refusal. It counts as approval.
+    by_hand: str | None = None
     # Why the version gets the alias even if it loses.
     override: str | None = None
+    # The alias that the version comes from, under `promote.then`.
+    after: str | None = None
 
 
 def promote(
@@ -60,29 +64,29 @@ def _if_pruned(session: Session, version: Version) -> Verdict | None:
 
 
 def verdict_on_record(
-    session: Session, config: GateConfig, version: Version, evaluation: Evaluation | None = None
+    session: Session,
+    config: GateConfig,
+    version: Version,
+    evaluation: Evaluation | None = None,
+    after: str | None = None,
 ) -> Verdict | None:
     """A version's verdict, if it needs no new one. This writes nothing, and so needs no lock."""
     registry = Registry(session.connection, version.name)
     holder = registry.holder(config.alias) if config.alias else None
-    promotion = _Promotion(session, config, version, PromoteOptions())
+    promotion = _Promotion(session, config, version, PromoteOptions(after=after))
     return _if_pruned(session, version) or promotion.earlier_verdict(evaluation, holder)
 
 
-def ask_gate(
-    session: Session, config: GateConfig, evaluation: Evaluation, weights: Sequence[str | None]
-) -> gate.Decision:
-    """Whether a result wins. `weights` has the hashes by which a rollback may hold it back."""
+def ask_gate(config: GateConfig, evaluation: Evaluation, held_back: str | None) -> gate.Decision:
+    """Whether a result wins. `held_back` says how a person has ruled it out, if one has."""
     assert config.promote
-    registry, alias = Registry(session.connection, config.register.name), config.promote.alias
-    if weights and (twin := aliases.rolled_back_as(registry, session.artifacts, weights, alias)):
-        grounds = f"the same weights were rolled back from {alias}, as version {twin}"
-        return gate.Decision(False, grounds)
+    if held_back:
+        return gate.Decision(False, held_back)
     searched = config.average.search != "none"
     decision = gate.decide(evaluation, config.required_evaluate, config.promote, searched)
-    if not decision.final:
+    if evaluation.best_input or not decision.final:
         return decision
-    caveat = "" if evaluation.best_input else " (no best input was at hand to compare it with)"
+    caveat = " (no best input was at hand to compare it with)"
     return dataclasses.replace(decision, grounds=decision.grounds + caveat)
 
 
@@ -100,7 +104,9 @@ def verdict_of(
     alias, grounds = config.promote.alias, decision.grounds
     if not decision.final:
         verb = "would be" if is_dry_run else "is"
-        override = f"`avgtasks promote RECIPE --version {number or 'N'} --override REASON`"
+        override = (
+            f"`avgtasks promote RECIPE --version {number or 'N'} --alias {alias} --override REASON`"
+        )
         reason = (
             f"{subject} {verb} blocked from {alias}: {grounds}\n{override} moves it regardless."
         )
@@ -130,6 +136,7 @@ def outcome_of(session: Session, version: Version, verdict: Verdict, alias: str 
         record.scores,
         verdict.summary,
         verdict.outcome(alias),
+        alias,
         holds_alias=alias is not None and registry.holder(alias) == version.version,
     )
 
@@ -142,12 +149,8 @@ class _Promotion:
         version: Version,
         options: PromoteOptions,
     ) -> None:
-        self._session, self._config, self._version, self._options = (
-            session,
-            config,
-            version,
-            options,
-        )
+        self._session, self._config = session, config
+        self._version, self._options = version, options
         self._registry = Registry(session.connection, version.name)
         self._alias, self._number = config.alias, version.version
         self._settings = identity.verdict_settings(config)
@@ -158,32 +161,44 @@ class _Promotion:
 
     def run(self, evaluation: Evaluation | None) -> Verdict:
         registry, alias, number = self._registry, self._alias, self._number
-        holder = registry.holder(alias) if alias else None
+        holder = None
+        if alias:
+            aliases.record_move_by_hand(registry, self._session.artifacts, alias)
+            holder = registry.holder(alias)
         if not self._is_current(evaluation, holder):
             evaluation = None
-        if earlier := self.earlier_verdict(evaluation, holder):
+        earlier = self.earlier_verdict(evaluation, holder)
+        if earlier and earlier.needs == "approval" and self._options.approved:
+            assert alias
+            return approval.approve(self._session, self._version, alias, _BY_A_FLOW)
+        if earlier:
             return earlier
         if self._config.evaluate and not (evaluation or self._options.override):
             return Verdict(False, f"Version {number} needs fresh scores.", needs="scores")
 
-        average = lineage.read(self._session.artifacts, self._version)
         verdict = self._decide(evaluation, holder)
+        if verdict.needs and alias:
+            reason = f"{verdict.reason}\n{approval.how_to_answer(self._version, alias)}"
+            verdict = dataclasses.replace(verdict, reason=reason)
+        average = lineage.read(self._session.artifacts, self._version)
         runs = training_runs(self._session.connection, average.selection)
         report = text.Report(self._config, average, evaluation, verdict.reason, runs)
-        if verdict.needs:
-            return dataclasses.replace(verdict, report=text.markdown(report))
         if verdict.promoted and alias and holder != number:
             aliases.move(registry, self._session.artifacts, self._version, alias, holder)
         # Why a holder won stays its standing verdict, however often it is judged again.
         stands = verdict.promoted or holder != number
         summary = text.summary(report)
+        entry = self._entry(verdict, evaluation, holds=verdict.promoted or holder == number)
         # Another tool's version keeps its own description and run.
         if average.key and (warning := self._publish(report, stands)):
             summary += f"\nWarning: {warning}"
         if average.key and stands:
-            label_run(self._session.connection, self._version, outcome_label(verdict, alias))
+            label_run(
+                self._session.connection,
+                self._version,
+                outcome_label(verdict.outcome(alias), alias),
+            )
         # Last, so that a run that was killed before this point is completed by the next.
-        entry = self._entry(verdict, evaluation, holds=verdict.promoted or holder == number)
         write_tags.append_event(registry, number, entry, evaluation, stands)
         return dataclasses.replace(verdict, report=text.markdown(report), summary=summary)
 
@@ -203,11 +218,21 @@ class _Promotion:
         if holder != number and alias in record.rolled_back_from:
             return Verdict(False, f"{same}, and it was rolled back from {alias}.", repeated=True)
         latest = record.latest_verdict(alias)
-        if self._options.force or not (
-            latest and latest.final and latest.settings == self._settings
-        ):
+        if latest and latest.event == "refusal":
+            return Verdict(False, f"{same}. {latest.reason}", repeated=True)
+        if self._options.force or not latest or latest.settings != self._settings:
             return None
         if evaluation and not evaluation.is_as_on_record:
+            return None
+        if not latest.final:
+            is_waiting = latest.event == "request" and latest.holder == holder
+            if (
+                is_waiting
+                and self._config.promote
+                and self._config.promote.approval
+                and not self._held_back()
+            ):
+                return Verdict(False, latest.reason, needs="approval", repeated=True)
             return None
         scored_at = datetime.now(UTC) if evaluation else record.scored_at(alias)
         scored = f" It was last scored on {scored_at:%Y-%m-%d at %H:%M} UTC."
@@ -243,27 +268,38 @@ class _Promotion:
                 f"{subject} is now {alias} by override ({options.override}). The gate {answer}: "
                 f"{decision.grounds.splitlines()[0].rstrip('.')}.",
             )
-        is_approved = options.approved or options.by_hand
+        is_approved = options.approved or bool(options.by_hand)
         return verdict_of(decision, subject, config, self._number, is_approved=is_approved)
 
     def _gate(self, evaluation: Evaluation | None) -> gate.Decision:
         if evaluation is None:
             return gate.Decision(False, "it has no current scores")
-        weights: list[str] = []
-        if not self._options.by_hand:
-            weights = aliases.weight_hashes(self._registry, self._session.artifacts, self._version)
-        return ask_gate(self._session, self._config, evaluation, weights)
+        return ask_gate(self._config, evaluation, self._held_back())
+
+    def _held_back(self) -> str | None:
+        if self._options.by_hand:
+            return None
+        required, artifacts = (self._alias, self._options.after), self._session.artifacts
+        return aliases.why_not_eligible(self._registry, artifacts, self._version, required)
 
     def _entry(self, verdict: Verdict, evaluation: Evaluation | None, holds: bool) -> Event:
         config = self._config
+        options, promote = self._options, config.promote
         entry = Event(
-            event="override" if self._options.override and verdict.promoted else "verdict",
             alias=self._alias,
             promoted=holds,
             reason=verdict.reason,
-            final=verdict.final,
+            final=verdict.final and not verdict.needs,
             settings=self._settings,
+            after=options.after,
         )
+        if verdict.needs:
+            entry = dataclasses.replace(entry, event="request")
+        elif verdict.promoted and options.by_hand:
+            kind: Literal["override", "verdict"] = "override" if options.override else "verdict"
+            entry = dataclasses.replace(entry, event=kind, by=options.by_hand)
+        elif verdict.promoted and options.approved and promote and promote.approval:
+            entry = dataclasses.replace(entry, event="approval", by=_BY_A_FLOW)
         if evaluation is None:
             return entry
         return dataclasses.replace(

@@ -18,11 +18,11 @@ from avgtasks.tracking.cleanup import (
     find_leftovers,
 )
 from avgtasks.tracking.history import ModelHistory
-from avgtasks.tracking.read_tags import VersionRecord
+from avgtasks.tracking.read_tags import BY_HAND, VersionRecord
 from avgtasks.tracking.registry import Registry
 from avgtasks.utils.progress import status
 
-# An approval may take a day, and the next run completes a verdict that was killed.
+# The next run completes a verdict that was killed.
 _TIME_FOR_A_VERDICT = timedelta(days=2)
 _NOT_OURS = "was not registered by avgtasks"
 
@@ -64,11 +64,19 @@ def plan(session: Session, name: str, keep: int) -> PrunePlan:
 
 
 def _needed_by_aliases(history: ModelHistory) -> dict[int, str]:
-    """Return the holders and the versions that rollbacks can reach, each with that reason."""
+    """Return the versions that have an alias or may yet get it, each with that reason."""
     reasons: dict[int, str] = {}
     for alias in history.holders:
         reached = history.rollback_order(alias)
         reasons |= dict.fromkeys(reached, f"a rollback of {alias} can reach it")
+    # For each alias, an older request has given way to the latest.
+    asking = {
+        event.alias: number
+        for number, record in history.versions.items()
+        for event in record.events
+        if event.alias and record.open_request(event.alias)
+    }
+    reasons |= {number: f"waits for approval as {alias}" for alias, number in asking.items()}
     for holder in history.holders.values():
         reasons[holder] = f"holds {listing(history.aliases_of(holder))}"
     return {number: why for number, why in reasons.items() if number in history.versions}
@@ -83,6 +91,9 @@ def _why_it_has_not_lost(record: VersionRecord) -> str | None:
     for alias in record.promoted_to:
         if alias not in record.rolled_back_from:
             return f"won {alias}, and was not rolled back"
+    # Such a move may be a release of the team's own, after which they may want this one back.
+    if by_hand := [event.alias for event in record.own_events if event.by == BY_HAND]:
+        return f"lost {by_hand[-1]} by a move in MLflow"
     is_recent = datetime.now(UTC) - record.created < _TIME_FOR_A_VERDICT
     if is_recent and not record.has_final_verdict:
         return "has no final verdict yet"

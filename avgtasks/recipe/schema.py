@@ -113,6 +113,11 @@ class Recipe(Section):
             return self
         return self.model_copy(update={"source": self.source.for_run(run_id)})
 
+    def _for_alias(self, alias: str) -> Self:
+        """Return the recipe with its gate before another alias."""
+        assert self.promote
+        return self.model_copy(update={"promote": self.promote.for_alias(alias)})
+
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
         """Read a recipe from a YAML file.

@@ -311,6 +311,14 @@ def _expand_guard(metric: str, bound: Any) -> Any:
     return {"max_rise" if mode == "min" else "max_drop": bound}
 
 
+class Then(Section):
+    """The alias that a version moves on to, once it has held the first one for long enough."""
+
+    alias: Alias
+    after: Duration = "0"
+    approval: bool = False
+
+
 class Promote(EvaluatorKeys):
     """Which alias to move, and what the average must show first."""
 
@@ -320,3 +328,15 @@ class Promote(EvaluatorKeys):
     guards: Annotated[dict[str, Guard], BeforeValidator(_expand_guards)] = Field(default={})
     approval: bool = False
     served: Function | None = None
+    then: Then | None = None
+
+    @model_validator(mode="after")
+    def _two_aliases(self) -> Self:
+        if self.then and self.then.alias == self.alias:
+            raise ValueError(f"then.alias is {self.alias} too; name the alias that comes next.")
+        return self
+
+    def for_alias(self, alias: str) -> Self:
+        """Return the same gate for another alias, with `then`'s approval if that names it."""
+        approval = self.then.approval if self.then and self.then.alias == alias else self.approval
+        return self.model_copy(update={"alias": alias, "approval": approval, "then": None})

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Inputs = list[dict[str, Any]] | None
 
 _SCORES_SHOWN, _INPUTS_SHOWN, _PRUNED_SHOWN = 6, 12, 30
-_EVENT_FIELDS = ("event", "time", "alias", "promoted", "reason", "holder", "scores")
+_EVENT_FIELDS = ("event", "time", "alias", "promoted", "reason", "holder", "scores", "by")
 # Only the latest moves get a label in the picture, or the labels would overlap.
 _MOVES_LABELLED = 15
 # The time axis has a margin even if all events came in the same second.
@@ -106,7 +106,7 @@ def _describe_version(history: ModelHistory, record: VersionRecord, inputs: Inpu
     for event in record.dated_events:
         is_confirmed = event.stored.event == "confirmed"
         what = "The code changed, and the scores did not." if is_confirmed else event.stored.reason
-        lines.append(f"{_when(event)}: {what}")
+        lines.append(f"{_when(event)}: {what.splitlines()[0]}")
     return "\n  ".join(lines)
 
 
@@ -167,7 +167,7 @@ def timeline_of(history: ModelHistory, alias: str) -> Timeline | None:
             timeline.holder.append(point)
             moves = timeline.rollbacks if event.stored.is_rollback else timeline.promotions
             moves.append(point)
-        elif not event.stored.promoted:
+        elif not event.stored.promoted and event.stored.final and not event.stored.is_rollback:
             timeline.losers.append(point)
     return timeline
 

@@ -15,6 +15,7 @@ from avgtasks.utils.tables import number, table
 
 _BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000
 _BRIEF_ROWS = 12
+_CODE_INDENT = "    "  # Markdown takes such lines as they are
 _MOST_ROWS = 500
 _NOTICE_CHARACTERS = 600
 _MARKDOWN_SYNTAX = re.compile(
@@ -173,7 +174,7 @@ def markdown(report: Report, *, brief: bool = False) -> str:
     config, selection = report.config, report.average.selection
     blocks = [f"**{escaped(report.headline)}**"]
     if remedy := report.verdict.partition("\n")[2]:
-        blocks.append(textwrap.indent(remedy, "    "))  # as code, which stays text
+        blocks.append(textwrap.indent(remedy, _CODE_INDENT))
     blocks.append(escaped(_describe_method(report)))
     facts = [f"Training run: {_link_to(run)} ({run.status})." for run in report.runs]
     if facts := facts + [escaped(line) for line in _describe_release(report)]:
@@ -216,6 +217,12 @@ def markdown(report: Report, *, brief: bool = False) -> str:
         skipped = [[skip.uri, skip.reason] for skip in selection.skipped]
         blocks += _titled_table("Left out", ["checkpoint", "reason"], skipped, brief)
     return "\n\n".join(blocks) + "\n"
+
+
+def with_verdict(description: str, verdict: str) -> str:
+    """Return a brief report with a later verdict above its own, whose remedy no longer applies."""
+    blocks = [block for block in description.split("\n\n") if not block.startswith(_CODE_INDENT)]
+    return "\n\n".join([f"**{escaped(verdict)}**", *blocks])[:_BRIEF_CHARACTERS]
 
 
 def summary(report: Report) -> str:

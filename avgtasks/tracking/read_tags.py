@@ -25,12 +25,18 @@ from avgtasks.records import Evaluation, RegisteredAverage, Selection, Version
 from avgtasks.tracking.tags import OUR_PREFIXES
 from avgtasks.tracking.tags import RegistryTag as Tag
 
+# An event's `by`, if the alias was moved without avgtasks.
+BY_HAND = "a move in MLflow"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
     """One event in a version's history, as it is stored. docs/lineage.md describes the fields."""
 
-    event: Literal["verdict", "override", "confirmed", "rollback"] = "verdict"
+    # Only 0.1.0 wrote "confirmed".
+    event: Literal[
+        "verdict", "override", "request", "approval", "refusal", "rollback", "confirmed"
+    ] = "verdict"
     time: str | None = field(default=None, compare=False)
     alias: str | None = None
     promoted: bool
@@ -41,14 +47,25 @@ class Event:
     examples: int | None = None
     device: str | None = None
     settings: str | None = None
+    # Who approved, refused or rolled back.
+    by: str | None = None
+    # The alias that the version comes from, under `promote.then`.
+    after: str | None = None
     # A hash of the model's code, which only 0.1.0 wrote.
     model_code: str | None = None
 
     @classmethod
-    def of_rollback(cls, version: Version, alias: str, new_holder: int) -> "Event":
+    def of_rollback(
+        cls, version: Version, alias: str, new_holder: int | None, by: str | None = None
+    ) -> "Event":
         subject = f"Version {version.version} of {version.name}"
         reason = f"{subject} was rolled back: {alias} is version {new_holder} again."
-        return cls(event="rollback", alias=alias, promoted=False, reason=reason, holder=new_holder)
+        if by == BY_HAND:
+            move = f"moved {alias} to version {new_holder}" if new_holder else f"removed {alias}"
+            reason = f"{subject} counts as rolled back: someone {move} in MLflow."
+        return cls(
+            event="rollback", alias=alias, promoted=False, reason=reason, holder=new_holder, by=by
+        )
 
     @property
     def is_rollback(self) -> bool:
@@ -201,8 +218,9 @@ class VersionRecord:
             return list(filter(self._came_after_the_copy, events))
         for alias in self.rolled_back_from:
             if not any(event.is_rollback and event.alias == alias for event in events):
-                new_holder = int(self._tags[Tag.ROLLED_BACK + alias])
-                events.append(Event.of_rollback(self.version, alias, new_holder))
+                new_holder = self._tags[Tag.ROLLED_BACK + alias]
+                number = int(new_holder) if new_holder.isdigit() else None
+                events.append(Event.of_rollback(self.version, alias, number))
         return events
 
     def _came_after_the_copy(self, event: Event) -> bool:
@@ -227,6 +245,11 @@ class VersionRecord:
     def latest_verdict(self, alias: str | None) -> Event | None:
         verdicts = [e for e in self.events if e.alias == alias and not e.is_rollback]
         return verdicts[-1] if verdicts else None
+
+    def open_request(self, alias: str) -> Event | None:
+        """Return the request for approval that no one has answered, if it is the latest event."""
+        events = [event for event in self.own_events if event.alias == alias]
+        return events[-1] if events and events[-1].event == "request" else None
 
     def judged_on(self, alias: str | None, settings: str) -> dict[str, float]:
         """Return the scores that it was last judged on, unless that was under other settings."""
@@ -286,6 +309,18 @@ class PrunedRecord:
 PRUNED_RECORD = TypeAdapter(PrunedRecord)
 
 
+@dataclass(frozen=True)
+class KnownHolder:
+    """Where avgtasks left an alias. If it is elsewhere now, a person has moved it."""
+
+    # One version, or None for no version. During a move, the old holder and the new one.
+    versions: tuple[int | None, ...]
+    since: datetime
+
+
+_KNOWN_HOLDER = TypeAdapter(KnownHolder)
+
+
 class ModelRecord:
     """What the registry holds on a registered model itself. It outlives the model's versions."""
 
@@ -306,9 +341,14 @@ class ModelRecord:
             records.append(PRUNED_RECORD.validate_python(document))
         return sorted(records, key=lambda record: record.version)
 
-    def held_back_as(self, alias: str, weights_hash: str) -> str | None:
-        """Return the number under which these weights were rolled back from the alias, if any."""
-        return self._tags.get(Tag.held_back(alias, weights_hash))
+    def held_back_as(self, alias: str, weights_hash: str, is_refused: bool = False) -> str | None:
+        """Return the number under which these weights were rolled back, or refused, if any."""
+        return self._tags.get(Tag.held_back(alias, weights_hash, is_refused))
+
+    def known_holder(self, alias: str) -> KnownHolder | None:
+        """Return which version avgtasks last saw with an alias. 0.1.0 did not note that."""
+        text = self._tags.get(Tag.HOLDER + alias)
+        return _KNOWN_HOLDER.validate_json(text) if text else None
 
 
 # Filters for MLflow's search of versions.

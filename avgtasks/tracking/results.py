@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
-from avgtasks.records import Selection, Verdict, Version
+from avgtasks.records import OutcomeName, Selection, Version
 from avgtasks.tracking import mlflow_private, tags, timeouts
 from avgtasks.tracking.cleanup import abandoned_models, delete_model
 from avgtasks.tracking.connection import Connection, best_effort, is_server
@@ -167,17 +167,18 @@ class Results:
         return run_id
 
 
-def outcome_label(verdict: Verdict, alias: str | None) -> str:
-    """Return a verdict in a few words."""
+def outcome_label(outcome: OutcomeName, alias: str | None) -> str:
+    """Return an outcome in a few words."""
     labels = {
-        "blocked": f"blocked from {alias}",
-        "waiting": f"waiting for {verdict.needs}",
-        "unchanged": "nothing new",
-        "registered": "registered",
         "promoted": f"promoted to {alias}",
         "lost": f"not promoted to {alias}",
+        "blocked": f"blocked from {alias}",
+        "waiting": "waiting for approval",
+        "registered": "registered",
+        "unchanged": "nothing new",
+        "nothing_yet": "nothing yet",
     }
-    return labels[verdict.outcome(alias)]
+    return labels[outcome]
 
 
 def run_name(model: str, number: int | None, outcome: str) -> str:
@@ -203,6 +204,13 @@ def label_run(
             labels["mlflow.runName"] = new_name[:_RUN_NAME_CHARACTERS]
         batch = [RunTag(tag, value) for tag, value in labels.items()]
         client.log_batch(version.run_id, tags=batch, synchronous=True)
+
+
+def set_description(connection: Connection, version: Version, description: str) -> None:
+    """Give a version's run the version's description. A failure is ignored."""
+    if version.run_id:
+        with best_effort(), connection.client(f"describing run {version.run_id}") as client:
+            client.set_tag(version.run_id, "mlflow.note.content", description, synchronous=True)
 
 
 def run_url(connection: Connection, run_id: str) -> str | None:

@@ -39,7 +39,11 @@ class RegistryTag:
     RECHECKED = "avgtasks.rechecked"  # a dot and an alias, if the recipe has one
     PREVIOUS = "avgtasks.previous."  # an alias
     ROLLED_BACK = "avgtasks.rolled_back."  # an alias
-    PRUNED = "avgtasks.pruned."  # a version's number; this tag is on the registered model
+
+    # Prefixes of the registered model's tags.
+    PRUNED = "avgtasks.pruned."  # a version's number
+    HOLDER = "avgtasks.holder."  # an alias
+    REFUSED = "avgtasks.refused."  # an alias, a dot and a hash of weights
 
     @classmethod
     def verdict(cls, alias: str | None) -> str:
@@ -50,6 +54,6 @@ class RegistryTag:
         return f"{cls.RECHECKED}.{alias}" if alias else cls.RECHECKED
 
     @classmethod
-    def held_back(cls, alias: str, weights_hash: str) -> str:
-        """Return the registered model's tag for weights that were rolled back from an alias."""
-        return f"{cls.ROLLED_BACK}{alias}.{weights_hash}"
+    def held_back(cls, alias: str, weights_hash: str, is_refused: bool = False) -> str:
+        """Return the registered model's tag for weights that a person has kept from an alias."""
+        return f"{cls.REFUSED if is_refused else cls.ROLLED_BACK}{alias}.{weights_hash}"

@@ -109,26 +109,36 @@ def set_predecessor(registry: Registry, number: int, alias: str, previous: int |
     _set(registry, number, Tag.PREVIOUS + alias, str(previous or "none"))
 
 
-def set_rolled_back(registry: Registry, number: int, alias: str, new_holder: int) -> None:
-    _set(registry, number, Tag.ROLLED_BACK + alias, str(new_holder))
+def set_known_holder(
+    registry: Registry, alias: str, *versions: int | None, since: datetime | None = None
+) -> None:
+    """Note which version has an alias, so that a move by hand shows."""
+    document = {"versions": versions, "since": since.isoformat() if since else _now()}
+    _set_on_model(registry, Tag.HOLDER + alias, json.dumps(document))
+
+
+def set_rolled_back(registry: Registry, number: int, alias: str, new_holder: int | None) -> None:
+    _set(registry, number, Tag.ROLLED_BACK + alias, str(new_holder or "none"))
 
 
 def clear_rolled_back(registry: Registry, number: int, alias: str) -> None:
     _delete(registry, number, Tag.ROLLED_BACK + alias)
 
 
-def hold_back(registry: Registry, number: int, alias: str, hashes: Iterable[str]) -> None:
-    """Note on the registered model that a version's weights were rolled back from the alias."""
+def hold_back(
+    registry: Registry, number: int, alias: str, hashes: Iterable[str], is_refused: bool = False
+) -> None:
+    """Note on the registered model that a version's weights were rolled back, or refused."""
     for weights_hash in hashes:
-        _set_on_model(registry, Tag.held_back(alias, weights_hash), str(number))
+        _set_on_model(registry, Tag.held_back(alias, weights_hash, is_refused), str(number))
 
 
 def clear_held_back(registry: Registry, alias: str, hashes: Iterable[str]) -> None:
     """Undo `hold_back` for these weights, if it was done."""
     model = registry.model()
-    for weights_hash in hashes:
-        if model.held_back_as(alias, weights_hash) is not None:
-            _delete_on_model(registry, Tag.held_back(alias, weights_hash))
+    for weights_hash, is_refused in itertools.product(hashes, (False, True)):
+        if model.held_back_as(alias, weights_hash, is_refused) is not None:
+            _delete_on_model(registry, Tag.held_back(alias, weights_hash, is_refused))
 
 
 def record_pruned(registry: Registry, record: VersionRecord) -> None:

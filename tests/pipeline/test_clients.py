@@ -218,7 +218,7 @@ def test_the_factory_gets_each_runs_parameters(team, cli):
         outcome = team.run(run_id, **sections)
         network.load_state_dict(team.weights(outcome.version))
         torch.testing.assert_close(team.served(outcome.version)(mine.X), network(mine.X))
-    with pytest.raises(InputError, match="needs one value.*'8' in run.*'24' in run"):
+    with pytest.raises(InputError, match="needs one value.*'ReLU' in run.*'SiLU' in run"):
         team.run({"runs": runs}, **sections)
     judged = json.loads(
         cli("promote", team.recipe(run_id, **sections), "--version", 1, "--json").out

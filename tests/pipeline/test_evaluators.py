@@ -74,7 +74,7 @@ def calls(team):
     return count
 
 
-def test_a_command_searches_and_guards_the_alias_and_its_scripts_are_inputs(scripted):
+def test_a_command_searches_and_guards_the_alias_and_an_edit_is_noticed(scripted):
     team, sections = scripted, BY_COMMAND | {"average": {"search": "auto"}}
     run_id = train(team, 9, 3, -1)
     first = team.run(run_id, **sections)
@@ -84,7 +84,7 @@ def test_a_command_searches_and_guards_the_alias_and_its_scripts_are_inputs(scri
         1,
     )
     assert calls(team) > 5
-    assert ("Nothing new" in team.run(run_id, **sections).reason, calls(team)) == (True, 0)
+    assert ("Nothing new" in team.run(run_id, **sections).reason, calls(team)) == (True, 1)
 
     worse = team.run(train(team, 3, -2), **BY_COMMAND)
     assert (worse.promoted, worse.metrics["holder/loss"]) == (False, first.metrics["loss"])
@@ -213,5 +213,5 @@ def test_a_window_that_moved_by_one_keeps_its_scores_until_forced(team, monkeypa
     before, _ = search()
     team.log_epoch(run_id, 4, noisy(0.1, 4))
     after, evaluations = search()
-    assert evaluations == len(after - before) <= len(after) - 3
+    assert evaluations - 1 == len(after - before) <= len(after) - 3  # the kept leader is one more
     assert search(force=True) == (after, len(after))

@@ -1,7 +1,5 @@
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from pathlib import Path
 
 import mlflow
@@ -9,23 +7,10 @@ import pytest
 import torch
 from prefect.client.schemas import filters
 from support import project
-from support.servers import wait_for
+from support.deployments import events_of
 from support.team import EVALUATE, GATED, MODEL, loss_of, noisy
 
 from avgtasks import Recipe, tasks
-
-
-def events_of(prefect, team, count):
-    query = {"filter": {"resource": {"id": [f"avgtasks.model.{team.name}"]}, "order": "ASC"}}
-
-    def arrived():
-        events = prefect.request("POST", "/events/filter", json=query).json()["events"]
-        return len(events) >= count and events
-
-    return [
-        (e["event"].rpartition(".")[2], e["payload"]["version"])
-        for e in wait_for(arrived, "events", 60)
-    ]
 
 
 def test_only_a_winner_gets_the_alias_and_a_rollback_sticks(team, cli, prefect):
@@ -101,7 +86,7 @@ def test_a_rolled_back_version_that_a_person_has_restored_is_not_skipped(team, c
     cli("rollback", team.name)
     team.client.set_registered_model_alias(team.name, "champion", "2")
     champions(team, cli, [3])
-    assert holders_after_each_rollback(team, cli) == [2, 1]
+    assert holders_after_each_rollback(team, cli) == [2]  # that person took the alias from 1
 
 
 def test_changed_settings_judge_the_same_version_again(team):
@@ -194,20 +179,6 @@ def test_scores_against_a_holder_that_has_gone_move_nothing(team):
     team.run(team.train(noise=0.01), **GATED)
     assert tasks.promote(recipe, version, scores).needs == "scores"
     assert team.holder() == 2
-
-
-def test_approval_pauses_the_run_for_a_person(team, prefect):
-    paused = filters.FlowRunFilter(state={"type": {"any_": ["PAUSED"]}})
-    with ThreadPoolExecutor() as pool:
-        sections = GATED | {"promote": {"approval": True}}
-        running = pool.submit(copy_context().run, team.run_flow, team.train(), **sections)
-        waiting = wait_for(
-            lambda: running.done() or prefect.read_flow_runs(flow_run_filter=paused), "a pause"
-        )
-        assert (team.versions(), team.holder()) == ([1], None)
-        prefect.resume_flow_run(waiting[0].id)
-        assert running.result().promoted
-    assert team.holder() == 1
 
 
 def test_a_soup_leaves_out_what_ruins_a_uniform_mean(team, monkeypatch, tmp_path):

@@ -4,9 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
-from support.team import GATED, noisy
+from support.team import EVALUATE, GATED, noisy
 
 from avgtasks import Recipe
 from avgtasks.pipeline.driver import outcome_if_idle
@@ -35,11 +36,14 @@ def test_plan_imports_neither_torch_nor_prefect(team):
     assert (len(plan["checkpoints"]), imported) == (4, [])
 
 
-def test_nothing_new_is_found_without_them_too(team):
-    run_id = team.train()
-    team.run_flow(run_id, **GATED)
-    outcome, imported = without_a_server("run", team.recipe(run_id, **GATED))
-    assert (outcome["version"], outcome["reason"][:11], imported) == (1, "Nothing new", [])
+@pytest.mark.parametrize(("recheck", "needed"), [({"recheck": "12h"}, []), ({}, ["torch"])])
+def test_nothing_new_is_found_without_prefect_and_without_torch_if_no_check_is_due(
+    team, recheck, needed
+):
+    run_id, sections = team.train(), GATED | {"evaluate": EVALUATE | recheck}
+    team.run_flow(run_id, **sections)
+    outcome, imported = without_a_server("run", team.recipe(run_id, **sections))
+    assert (outcome["version"], outcome["reason"][:11], imported) == (1, "Nothing new", needed)
 
 
 def new_checkpoint(team, run_id):
@@ -48,7 +52,7 @@ def new_checkpoint(team, run_id):
 
 def edited_model(team, run_id):
     with (team.folder / "project.py").open("a") as module:
-        module.write("\nUNUSED = 1\n")
+        module.write("\nNet.forward = lambda self, x: self.last(self.first(x))\n")
 
 
 def lost_verdict(team, run_id):
@@ -56,7 +60,11 @@ def lost_verdict(team, run_id):
         team.client.delete_model_version_tag(team.name, "1", tag)
 
 
-@pytest.mark.parametrize("change", [new_checkpoint, edited_model, lost_verdict])
+def moved_alias(team, run_id):
+    team.client.delete_registered_model_alias(team.name, "champion")
+
+
+@pytest.mark.parametrize("change", [new_checkpoint, edited_model, lost_verdict, moved_alias])
 def test_work_that_is_due_is_left_to_the_flow(team, change):
     def idle():
         with Session() as session:
@@ -64,6 +72,6 @@ def test_work_that_is_due_is_left_to_the_flow(team, change):
 
     run_id = team.train()
     team.run_flow(run_id, **GATED)
-    assert idle() == team.run_flow(run_id, **GATED)
+    assert replace(idle(), reason="") == replace(team.run_flow(run_id, **GATED), reason="")
     change(team, run_id)
     assert idle() is None

@@ -1,4 +1,4 @@
-"""Starting a deployment's run, and waiting for it."""
+"""Starting a deployment's run, and waiting for it or for its events."""
 
 from prefect.client.schemas import filters
 
@@ -26,3 +26,16 @@ def runs_of(prefect, name, flow="average-checkpoints"):
     deployment = prefect.read_deployment_by_name(f"{flow}/{name}")
     wanted = filters.FlowRunFilter(deployment_id={"any_": [deployment.id]})
     return prefect.read_flow_runs(flow_run_filter=wanted)
+
+
+def events_of(prefect, team, count):
+    query = {"filter": {"resource": {"id": [f"avgtasks.model.{team.name}"]}, "order": "ASC"}}
+
+    def arrived():
+        events = prefect.request("POST", "/events/filter", json=query).json()["events"]
+        return len(events) >= count and events
+
+    return [
+        (e["event"].rpartition(".")[2], e["payload"]["version"])
+        for e in wait_for(arrived, "events", 60)
+    ]

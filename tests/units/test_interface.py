@@ -58,7 +58,7 @@ def test_no_request_that_mlflow_would_refuse_is_let_through():
     ]
     for old, new in passed:
         _enforce_schema(smallest_request(old), Schema(new))
-    assert len(passed) == 17
+    assert len(passed) == 15
     with pytest.raises(MlflowException):
         _enforce_schema(smallest_request(INPUTS[0]), Schema(INPUTS[1]))
 

@@ -1,0 +1,52 @@
+"""Judging a version and rolling one back under the model's lock, with Prefect's events for both."""
+
+from avgtasks.orchestration.events import announce_rollback, announce_verdict
+from avgtasks.orchestration.locks import model_lock
+from avgtasks.pipeline import aliases, promote
+from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import GateConfig
+from avgtasks.records import Evaluation, Verdict, Version
+from avgtasks.tracking.registry import Registry
+from avgtasks.tracking.results import label_run
+
+# A run holds the lock for seconds, and whoever rolls back is in a hurry.
+_ROLLBACK_LOCK_SECONDS = 30
+
+
+def promote_and_announce(
+    session: Session,
+    config: GateConfig,
+    version: Version,
+    scores: Evaluation | None,
+    options: promote.PromoteOptions,
+) -> Verdict:
+    """Reach a verdict on a version, and move the alias if it wins."""
+    registry = Registry(session.connection, version.name)
+    with model_lock(version.name):
+        if config.alias:
+            _notice_move_by_hand(session, registry, config.alias)
+        verdict = promote.promote(session, config, version, scores, options)
+    announce_verdict(version, verdict, config.alias)
+    return verdict
+
+
+def roll_back_and_announce(session: Session, name: str, alias: str, by: str) -> tuple[int, int]:
+    """Give an alias back to its previous holder. Return the old holder and the new one."""
+    registry = Registry(session.connection, name)
+    with model_lock(name, _ROLLBACK_LOCK_SECONDS):
+        if registry.holder(alias):
+            _notice_move_by_hand(session, registry, alias)
+        old, new = aliases.roll_back(registry, session.artifacts, alias, by)
+    _announce(session, registry, registry.version(old), alias)
+    return old, new
+
+
+def _notice_move_by_hand(session: Session, registry: Registry, alias: str) -> None:
+    if loser := aliases.record_move_by_hand(registry, session.artifacts, alias):
+        _announce(session, registry, loser, alias)
+
+
+def _announce(session: Session, registry: Registry, version: Version, alias: str) -> None:
+    """Make known that a version has just been rolled back."""
+    label_run(session.connection, version, f"rolled back from {alias}")
+    announce_rollback(version, alias, registry.read(version.version).own_events[-1].reason)
