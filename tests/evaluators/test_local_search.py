@@ -106,7 +106,9 @@ def test_an_interrupted_search_goes_on():
     Path("stop").unlink()
     calls()
     resumed = search()
-    assert (calls(), resumed.candidates) == (every_call[4:], whole.candidates)
+    *new, leader = calls()
+    assert (new, leader in every_call[:4]) == (every_call[4:], True)
+    assert resumed.candidates == whole.candidates
     assert "4 of the scores were kept" in resumed.notices[0]
 
 
@@ -115,10 +117,11 @@ def test_a_window_that_moved_by_one_scores_only_what_is_new():
     calls()
     save_point(6, 100)
     search("next.safetensors", last=5)
-    assert [value for value, _ in calls() if value in POINTS[2:]] == []
+    *new, _leader = calls()
+    assert [value for value, _ in new if value in POINTS[2:]] == []
 
 
-@pytest.mark.parametrize("change", ["script", "named data", "checkpoint", "data, with force"])
+@pytest.mark.parametrize("change", ["script", "named data", "checkpoint", "other data"])
 def test_kept_scores_are_dropped_when_they_no_longer_hold(change):
     command = f"{COMMAND} --log calls.txt" + (" target.txt" if change == "named data" else "")
     Path("calls.txt").touch()
@@ -131,16 +134,15 @@ def test_kept_scores_are_dropped_when_they_no_longer_hold(change):
             save_point(epoch, 9 + epoch)
     else:
         Path("target.txt").write_text("9.0")
-    search("again.safetensors", command, force="force" in change)
+    search("again.safetensors", command)
     assert written("again.safetensors") == 9
 
 
-def test_a_file_that_the_command_writes_does_not_drop_the_scores():
-    Path("calls.txt").touch()
-    search(command=f"{COMMAND} calls.txt")
+def test_a_repeated_search_scores_only_its_leader():
+    search()
     calls()
-    search("again.safetensors", f"{COMMAND} calls.txt")
-    assert calls() == []
+    search("again.safetensors")
+    assert [value for value, _ in calls()] == [written()]
 
 
 @pytest.mark.parametrize(

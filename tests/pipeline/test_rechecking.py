@@ -190,7 +190,8 @@ def test_a_corrected_small_file_reaches_the_registry(team, file):
 
 
 def test_an_evaluator_that_does_not_repeat_itself_changes_nothing(team):
-    jitter = "\nimport random\ndef noisy(model): return score(model) + random.SystemRandom().gauss(0, 1e-3)"
+    jitter = "\nfrom random import SystemRandom\n"
+    jitter += "def noisy(model): return score(model) + SystemRandom().gauss(0, 1e-3)"
     state = team.write_model(TEACHER + jitter).build().state_dict()
     evaluate = {"function": "mine:noisy", "metric": "loss"}
     sections = MINE | {"evaluate": evaluate, "average": {"search": "greedy"}}

@@ -65,7 +65,8 @@ def documented_fields():
         records.Evaluation: "average best_input holder holder_version",
         records.Version: "name version created run_id",
         records.Verdict: "promoted reason needs",
-        records.Outcome: "name version created promoted reason run_id metrics outcome alias holds_alias",
+        records.Outcome: "name version created promoted reason run_id metrics outcome alias "
+        "holds_alias",
     }.items():
         present = {field.name for field in dataclasses.fields(record)}
         yield from (f"{record.__name__}.{name}" for name in names.split() if name in present)
