@@ -31,7 +31,10 @@ __all__ = ["BlockedError", "average_checkpoints"]
 
 
 class BlockedError(AvgtasksError):
-    """The gate could not judge the version, so the flow run fails. `outcome` has the details."""
+    """The gate could not judge the version, so the flow run fails.
+
+    `outcome` is what the flow would have returned.
+    """
 
     outcome: Outcome
 

@@ -42,13 +42,18 @@ def main():
             recipe.write_text(text.replace("name: digits", f"name: digits-{turn}"))
             os.environ["AVGTASKS_CACHE_DIR"] = str(folder / f"cache-{turn}")  # no kept scores
             run = "-m", "avgtasks", "run", recipe
-            commands = [run, ("-c", EMPTY_FLOW), run, ("-c", OPEN_MLFLOW)]
+            rarely = recipe.with_name("rarely.yaml")
+            rarely.write_text(
+                recipe.read_text().replace("mode: min\nreg", "mode: min\n  recheck: 12h\nreg")
+            )
+            commands = [run, ("-c", EMPTY_FLOW), run, (*run[:-1], rarely), ("-c", OPEN_MLFLOW)]
             turns.append([seconds_of(*command) for command in commands])
-    whole, empty, nothing_new, opened = map(statistics.median, zip(*turns, strict=True))
+    whole, empty, measured, nothing_new, opened = map(statistics.median, zip(*turns, strict=True))
     print(f"{workload.machine()}.\n")
     workload.print_row("`avgtasks run`", "s", "beside", "s", "ratio", header=True)
     for case, ours, other, theirs in (
-        ("nothing new", nothing_new, "a process that only opens MLflow", opened),
+        ("nothing new, with no check due", nothing_new, "a process that only opens MLflow", opened),
+        ("nothing new, measured again", measured, "the same", opened),
         ("the demo's recipe", whole, "an empty flow on the embedded server", empty),
     ):
         workload.print_row(case, f"{ours:.1f}", other, f"{theirs:.1f}", f"{ours / theirs:.2f}")

@@ -114,6 +114,8 @@ def _pause(client: SyncPrefectClient, run: FlowRun) -> FlowRun:
             client.resume_flow_run(run.id)
             break
         time.sleep(_POLL_SECONDS)
+    if run.state and run.state.is_cancelling():  # no worker watches this run, to complete that
+        client.set_flow_run_state(run.id, Cancelled())
     return run
 
 

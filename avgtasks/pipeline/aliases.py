@@ -155,7 +155,10 @@ def why_held_back(
 
 def weight_hashes(registry: Registry, artifacts: Artifacts, version: Version) -> list[str]:
     """Return the hashes that identify a version's weights: of their bits, and of their inputs."""
-    hashes = [registry.read(version.version).weights_hash]
+    record = registry.read(version.version)
+    if record.key is None:  # another tool's
+        return []
+    hashes = [record.weights_hash]
     try:
         hashes.append(identity.of_mix(lineage.read(artifacts, version)))
     except NoAccessError:

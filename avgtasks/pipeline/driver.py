@@ -151,7 +151,7 @@ def run(stages: Stages) -> Outcome:
     # Looked up first, or a new result each day would keep every version from moving on.
     ready = _ready_for_next_alias(stages)
     first = _run_stages(stages)
-    if (ready := ready or _ready_for_next_alias(stages)) is None:
+    if (ready := _ready_for_next_alias(stages) or ready) is None:
         return first
     known = replace(lineage.read(stages.session.artifacts, ready), cache_keys=())
     second = _judge(stages.for_next_alias(), Built(known, None))

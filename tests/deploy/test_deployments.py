@@ -72,8 +72,8 @@ def test_the_examples_run_on_two_pools_and_the_next_run_does_nothing(
     team.name = "spirals-soup"
     script(trainer, "train.py", "0.05")
     shutil.rmtree(trainer)
-    for _ in range(2):
-        assert deployments.run(prefect, team.name).is_completed()
+    for tags in ([], ["auto-scheduled"]):
+        assert deployments.run(prefect, team.name, tags=tags).is_completed()
         assert (team.versions(), team.holder(), len(team.result_runs())) == ([1], 1, 1)
         children = deployments.runs_of(prefect, team.name, GPU_JOB)
         assert len(children) == 1

@@ -11,7 +11,7 @@ from support.servers import Process
 from support.team import GATED
 
 from avgtasks import AvgtasksError
-from avgtasks.cli import versions
+from avgtasks.orchestration import promotion
 from avgtasks.orchestration.locks import limit_name
 from avgtasks.storage.locks import machine_lock
 from avgtasks.tracking import repositories
@@ -93,7 +93,7 @@ def test_an_expired_url_is_signed_again(proxied_team, proxy, mlflow_server, stat
 
 
 def test_a_stalled_run_does_not_block_a_rollback_for_good(team, cli, silence, monkeypatch):
-    monkeypatch.setattr(versions, "_ROLLBACK_LOCK_SECONDS", 1)
+    monkeypatch.setattr(promotion, "_ROLLBACK_LOCK_SECONDS", 1)
     with machine_lock(limit_name(team.name), "the test's lock", 1):
         done = cli("rollback", team.name)
     assert done.status == 1

@@ -62,9 +62,10 @@ def test_promotions_a_loser_and_a_rollback(team, cli):
     assert "set in MLflow" in shown(cli, team)["reasons"]["champion"]
     cli("history", team.name, "--plot", "by-hand.svg")
     assert "a move made elsewhere" in Path("by-hand.svg").read_text()
-    assert "version 4 has become champion" in team.run_flow(runs[0], **GATED).reason
+    assert "rolled back from champion" in team.run_flow(runs[0], **GATED).reason
+    assert "someone moved champion to version 4" in shown(cli, team)["reasons"]["champion"]
     team.client.delete_registered_model_alias(team.name, "champion")
-    assert "No version has champion now" in team.run_flow(runs[0], **GATED).reason
+    assert "rolled back from champion" in team.run_flow(runs[0], force=True, **GATED).reason
     assert team.holder() is None
 
 

@@ -58,7 +58,12 @@ def test_from_a_run_to_a_promoted_version_and_the_same_one_again(any_team, cli):
     assert logged >= {"recipe.yaml", "avgtasks.json", "report/report.md", "report/report.png"}
 
     second = json.loads(cli("run", recipe, "--json").out)
-    assert second | {"reason": ""} == first | {"created": False, "promoted": False, "reason": ""}
+    assert second | {"reason": ""} == first | {
+        "created": False,
+        "promoted": False,
+        "reason": "",
+        "outcome": "unchanged",
+    }
     assert (team.versions(), len(team.result_runs())) == ([1], 1)
 
 

@@ -234,9 +234,7 @@ def test_a_large_file_is_known_on_another_mount_but_never_after_an_overwrite(tea
     def marks(folder):
         recipe = Recipe.from_yaml(team.recipe({"paths": str(folder)}))
         refs = tasks.discover.fn(recipe).checkpoints
-        return set(
-            identity.cache_keys_of_files(AverageConfig.of(recipe), Selection(tuple(refs)), [])
-        )
+        return set(identity.cache_keys_of_files(AverageConfig.of(recipe), Selection(tuple(refs))))
 
     for suffix in ("pt", "safetensors"):
         states = [{"w": torch.full((400_000,), step + 1.0)} for step in range(2)]

@@ -242,7 +242,9 @@ def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli)
             others = [number for number in team.versions() if number != holder]
             team.client.delete_model_version(team.name, str(draw.choice(others)))
             continue
-        elif action in ("train", "refuse"):
+        elif action == "refuse":
+            runs.append(team.log_near(state, 1e-4, step))
+        elif action == "train":
             runs.append(team.log_near(state, draw.uniform(0.2, 1) * 0.8**step / 4, step))
         elif action == "edit":
             act = draw.choice(["ReLU", "LeakyReLU", "Tanh"])

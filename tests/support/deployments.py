@@ -5,9 +5,9 @@ from prefect.client.schemas import filters
 from support.servers import wait_for
 
 
-def start(prefect, name):
+def start(prefect, name, **options):
     deployment = prefect.read_deployment_by_name(f"average-checkpoints/{name}")
-    return prefect.create_flow_run_from_deployment(deployment.id)
+    return prefect.create_flow_run_from_deployment(deployment.id, **options)
 
 
 def finished(prefect, flow_run):
@@ -18,8 +18,8 @@ def finished(prefect, flow_run):
     return wait_for(final_state, f"the end of {flow_run.name}", 300)
 
 
-def run(prefect, name):
-    return finished(prefect, start(prefect, name))
+def run(prefect, name, **options):
+    return finished(prefect, start(prefect, name, **options))
 
 
 def runs_of(prefect, name, flow="average-checkpoints"):

@@ -34,7 +34,7 @@ def test_the_first_releases_verdict_and_rollback_become_events():
     assert (won.moved_to, won.time, won.has_own_time) == (2, CREATED, False)
     assert (rollback.moved_to, rollback.stored.is_rollback) == (1, True)
     assert (old.scores_at(won.stored), old.scores_at(rollback.stored)) == ({"loss": 0.5}, {})
-    assert old.key_for_lookup == "k"
+    assert old.is_from_first_release
 
 
 def test_a_standing_verdict_counts_once_whether_or_not_it_was_appended():
@@ -42,7 +42,7 @@ def test_a_standing_verdict_counts_once_whether_or_not_it_was_appended():
     killed = {"verdict.champion": event.to_json(), "build": "b"}
     finished = killed | {"history.0001": event.to_json()}
     assert len(record(killed).events) == len(record(finished).events) == 1
-    assert record(killed).key_for_lookup is None
+    assert not record(killed).is_from_first_release
 
 
 def test_a_copy_has_no_past_until_it_wins_itself():

@@ -36,6 +36,8 @@ def broken_clients(
         remedy = f"Have {config.register.package} write the same interface, or a wider one."
     elif breaking[0].new == "none" and config.model.factory and not config.model.example:
         remedy = f"{_ADD_EXAMPLE}\n{_ADD_PACKAGING}"
+    elif (breaking[0].what, breaking[0].old) == ("inputs", "none") and config.model.factory:
+        remedy = f"`avgtasks run --force` exports it again, as the holder is.\n{_ADD_PACKAGING}"
     else:
         remedy = _ADD_PACKAGING
     described = "; ".join(change.describe() for change in breaking)

@@ -52,7 +52,7 @@ def prepare(
 
     Its scores are returned with it if there is a `scorer`.
     """
-    exporter = exporter_for(context, Path(average.path))
+    exporter = exporter_for(context, Path(average.path), context.holder())
     export, result = _scored_export(context, exporter, scorer)
     earlier = context.registry.with_key(average.key)
     for version in reversed(earlier):
@@ -91,11 +91,10 @@ def prepare(
     return prepared, result
 
 
-def exporter_for(context: EvaluationContext, weights: Path) -> Exporter:
-    """Return the exporter of some weights, which fits the clients of the alias's holder."""
+def exporter_for(context: EvaluationContext, weights: Path, like: Version | None) -> Exporter:
+    """Return the exporter of some weights, for the clients of the version `like`."""
     assert context.template
-    holder = context.holder()
-    interface = context.interface_of(holder) if holder else None
+    interface = context.interface_of(like) if like else None
     spec, scratch = context.config.model_spec, context.session.scratch
     return Exporter(
         weights, context.template, spec, context.loader, context.code, scratch, interface
@@ -180,7 +179,7 @@ class _ScoreCheck:
         self.result: ScoreResult | None = None
 
     def __call__(self, export: Export) -> None:
-        stored = self._context.model_in(export.folder, AVERAGE_NAME)
+        stored = self._context.model_in(export.folder, f"the {export.flavor} export")
         assert stored
         try:
             result = self._scorer.score_stored(stored, export.folder)

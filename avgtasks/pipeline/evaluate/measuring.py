@@ -42,7 +42,7 @@ def scores_as(
     """Whether today's code gives some weights these scores. A pruned version has left no more."""
 
     def measure(context: EvaluationContext) -> bool:
-        export = best_export(exporter_for(context, weights))
+        export = best_export(exporter_for(context, weights, None))
         try:
             return _scores_as(context, export, recorded)
         finally:
@@ -74,12 +74,12 @@ def _is_current(context: EvaluationContext, known: RegisteredAverage) -> bool:
     if (folder := context.folder_of(version)) is None:
         return False
     weights = _todays_weights(context, weights_in(folder), known.refreshed)
-    exporter = exporter_for(context, weights)
+    exporter = exporter_for(context, weights, version)
     exporter.is_for_upload = False
     scorer = scorer_for(context) if config.evaluate else None
     as_built = None
     if isinstance(scorer, ModelScorer) and exporter.stores_code:  # the export needs its first call
-        as_built = scorer.score_weights(exporter.weights, AVERAGE_NAME).scores.metrics
+        as_built = scorer.score_weights(exporter.weights, version.uri).scores.metrics
         exporter.evaluator_call = next(iter(context.evaluator_calls), None)
     export = exporter.pickle() if flavor_of(folder) == PICKLE else best_export(exporter)
     try:

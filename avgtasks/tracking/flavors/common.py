@@ -50,18 +50,17 @@ def write_environment(folder: Path, packages: Iterable[str]) -> None:
     write_environment_files(folder, pinned)
 
 
-def failure_elsewhere(folder: Path, module: str, hidden: Path, *, has_gpu: bool) -> str | None:
+def failure_elsewhere(folder: Path, program: str, hidden: Path, *, has_gpu: bool) -> str | None:
     """Return why a model does not load in a new process, as on a server, or None if it does.
 
-    That process calls `load_model` of `module`, and cannot import from the folder `hidden`.
+    That process runs `program` in the model's folder, and cannot import from the folder `hidden`.
     """
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     visible = [path for path in paths if path and Path(path).resolve() != hidden.resolve()]
     variables = {"PYTHONPATH": os.pathsep.join(visible)}
     if not has_gpu:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    program = f"import sys, {module}; {module}.load_model(sys.argv[1])"
-    command = [sys.executable, "-B", "-P", "-c", program, str(folder)]
+    command = [sys.executable, "-B", "-P", "-c", program]
     child = subprocess.run(
         command, env=os.environ | variables, cwd=folder, capture_output=True, text=True
     )

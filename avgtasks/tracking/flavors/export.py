@@ -46,6 +46,7 @@ from avgtasks.tracking.flavors.pytorch import ServingInterface, UnservableError,
 
 # What errors call the result.
 AVERAGE_NAME = "the average"
+_LOAD_PYFUNC = "import os, mlflow.pyfunc; mlflow.pyfunc.load_model(os.getcwd())"
 
 
 class UnsuitableError(InputError):
@@ -138,7 +139,7 @@ class Exporter:
                 f"{function} wrote no model for mlflow.pyfunc at the path that it was given. Have "
                 "it call mlflow.pyfunc.save_model(path, ...), or another flavor's save_model."
             )
-        if cause := self._failure_elsewhere(folder, has_gpu=True, module="mlflow.pyfunc"):
+        if cause := self._failure_elsewhere(folder, _LOAD_PYFUNC, has_gpu=True):
             raise InputError(
                 f"The model from {function} does not load in another process ({cause}). Give "
                 "save_model the modules that it needs as code_paths, and its files as artifacts."
@@ -212,7 +213,7 @@ class Exporter:
         if interface:
             notices += self._add_interface(folder, self._with_templates_signature(interface))
         limit = self._check_program(folder, probe)
-        if not is_self_contained and self._failure_elsewhere(folder, has_gpu=False):
+        if not is_self_contained and self._failure_elsewhere(folder, pytorch.LOAD_PROGRAM):
             raise UnsuitableError("its program does not load without your code")
         return Export(folder, PT2, notices, probe.calls, limit)
 
@@ -273,7 +274,7 @@ class Exporter:
                 pytorch.save_pickle(folder, model, code, packages)
             del model
             self._loader.release()
-            if (cause := self._failure_elsewhere(folder, needs_gpu)) is None:
+            if (cause := self._failure_elsewhere(folder, pytorch.LOAD_PICKLE, needs_gpu)) is None:
                 break
         else:
             raise InputError(
@@ -285,12 +286,10 @@ class Exporter:
             return [f"A server needs {listing(unlisted)} installed by hand: no index has that."]
         return []
 
-    def _failure_elsewhere(
-        self, folder: Path, has_gpu: bool, module: str = "mlflow.pytorch"
-    ) -> str | None:
+    def _failure_elsewhere(self, folder: Path, program: str, has_gpu: bool = False) -> str | None:
         if not self.is_for_upload:
             return None
-        return failure_elsewhere(folder, module, self._code.folder, has_gpu=has_gpu)
+        return failure_elsewhere(folder, program, self._code.folder, has_gpu=has_gpu)
 
     def _add_interface(self, folder: Path, interface: ServingInterface) -> list[str]:
         """Give a model its signature, unless the alias's clients rely on none. Return notices."""

@@ -36,6 +36,16 @@ MLFLOW_LOADER = "mlflow.pytorch"
 # A process keeps the first module of a name, so a changed loader needs a new one.
 OUR_LOADER = "avgtasks_pyfunc_1"
 _LOADER_FOLDER = "serving"
+# What `mlflow.pytorch.load_model` does in a model's folder. Importing that module takes seconds
+# where Lightning is installed.
+LOAD_PROGRAM = f"import torch; torch.export.load({PROGRAM!r})"
+LOAD_PICKLE = """
+import importlib, os, pickle, sys, torch
+sys.path.insert(0, os.path.abspath("code"))
+name = open("data/pickle_module_info.txt").read()
+module = pickle if name.startswith("mlflow.") else importlib.import_module(name)
+torch.load("data/model.pth", pickle_module=module)
+"""
 
 
 class UnservableError(Exception):
