@@ -5,7 +5,7 @@ from prefect import flow, get_run_logger
 
 from avgtasks import tasks
 from avgtasks.errors import AvgtasksError
-from avgtasks.orchestration.approval import resumed_request, wait_for_answer
+from avgtasks.orchestration.approval import approve_if_resumed, refuse_if_cancelled, wait_for_answer
 from avgtasks.orchestration.gpu_job import GpuJob, JobRequest, Mailbox, warn_without_gpu
 from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
 from avgtasks.orchestration.prefect_private import masking_flow
@@ -14,7 +14,6 @@ from avgtasks.pipeline import driver
 from avgtasks.pipeline.driver import Built, Result, Stages
 from avgtasks.pipeline.promote import outcome_of
 from avgtasks.pipeline.session import Session
-from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
 from avgtasks.records import (
     Evaluation,
@@ -99,7 +98,8 @@ def _run_and_label(stages: Stages) -> Outcome:
     session, name = stages.session, stages.recipe.registry.name
     label_flow_run(name, None, None)
     try:
-        if resumed := resumed_request(session, name):
+        refuse_if_cancelled(session, name)
+        if resumed := approve_if_resumed(session, name):
             version, alias, verdict = resumed
             outcome = outcome_of(session, version, verdict, alias)
         else:
@@ -163,9 +163,7 @@ class _TaskStages(Stages):
             return selection
         return tasks.fetch(self.recipe, selection, wait=False)
 
-    def average(
-        self, selection: Selection, cluster: Dispatcher | None = None
-    ) -> ScratchAverage | RegisteredAverage:
+    def average(self, selection: Selection) -> ScratchAverage | RegisteredAverage:
         return tasks.average(self.recipe, selection, dask=self._dask, force=self.force)
 
     def evaluate(self, result: ScratchAverage | RegisteredAverage) -> Evaluation:
@@ -180,7 +178,9 @@ class _TaskStages(Stages):
         return version
 
     def promote(self, version: Version, scores: Evaluation | None) -> Verdict:
-        return tasks.promote(self.recipe, version, scores, force=self.force, after=self.after)
+        return tasks.promote(
+            self.recipe, version, scores, force=self.force, from_alias=self.from_alias
+        )
 
     def build(self, selection: Selection) -> Built:
         if self._job:

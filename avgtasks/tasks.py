@@ -123,7 +123,7 @@ def average(
         with (
             dask_cluster(session, stages.average_config, dask) if dask else nullcontext() as cluster
         ):
-            return stages.average(selection, cluster)
+            return stages.average_on(cluster, selection)
 
 
 @_step
@@ -187,7 +187,7 @@ def promote(
     *,
     approved: bool = False,
     force: bool = False,
-    after: str | None = None,
+    from_alias: str | None = None,
 ) -> Verdict:
     """Record the verdict and the report, and move the alias if the version wins.
 
@@ -197,7 +197,7 @@ def promote(
         scores: What `evaluate` returned for this result. None if the recipe has no evaluator.
         approved: Whether a person has agreed, for a recipe with `promote.approval`.
         force: Judge again a version whose verdict would otherwise stand.
-        after: An alias that the version comes from. If it was rolled back from that, it loses.
+        from_alias: An alias that the version comes from. If it was rolled back there, it loses.
 
     Returns:
         The verdict: whether this call `promoted` the version, and the `reason`. If `needs` is set,
@@ -208,6 +208,6 @@ def promote(
         AvgtasksError: MLflow or the model's lock is not to be had.
     """
     config = GateConfig.of(recipe)
-    options = promote_stage.PromoteOptions(approved=approved, force=force, after=after)
+    options = promote_stage.PromoteOptions(approved=approved, force=force, from_alias=from_alias)
     with task_session() as session:
         return promote_and_announce(session, config, version, scores, options)

@@ -139,7 +139,8 @@ def _dry_run(recipe: Recipe, arguments: Namespace) -> Printed:
             session.check_code(Code.of(recipe))
         stages = DryRunStages(session, recipe, force=arguments.force)
         text, document = format_outcome(driver.run(stages))
-    would = {"would_register": stages.would_register, "would_promote": stages.would_promote}
+    would_promote = document["outcome"] in ("promoted", "waiting")
+    would = {"would_register": stages.would_register, "would_promote": would_promote}
     return f"{text}\nThis was a dry run, so nothing was written to MLflow.", document | would
 
 

@@ -58,7 +58,7 @@ def promote(arguments: Namespace) -> Printed:
             if not override:
                 raise
             print(f"Warning: {version.uri} could not be scored. {error}", file=sys.stderr)
-        options = promote_stage.PromoteOptions(by_hand=_who(), override=override)
+        options = promote_stage.PromoteOptions(person=_who(), override=override)
         verdict = promote_and_announce(session, config, version, scores, options)
         if verdict.needs:
             raise AvgtasksError(f"{config.alias} moved during the scoring. Run this again.")

@@ -5,7 +5,6 @@ Any other run pauses in its process. Resuming a run approves its version, and ca
 """
 
 import time
-from datetime import datetime
 
 from prefect import get_client, get_run_logger, runtime
 from prefect.client.orchestration import SyncPrefectClient
@@ -19,7 +18,8 @@ from avgtasks.orchestration import labels
 from avgtasks.orchestration.events import announce_verdict, resource_id
 from avgtasks.orchestration.locks import model_lock
 from avgtasks.orchestration.prefect_private import call_sync, local_flow_run
-from avgtasks.orchestration.server import server_client, server_url
+from avgtasks.orchestration.promotion import notice_move_by_hand
+from avgtasks.orchestration.server import server_client, server_url, waiting_for_prefect
 from avgtasks.pipeline import approval
 from avgtasks.pipeline.session import Session
 from avgtasks.records import Verdict, Version
@@ -29,18 +29,20 @@ from avgtasks.utils.progress import tell
 
 _PAUSE_SECONDS = 24 * 3600
 _POLL_SECONDS = 2
+_SUPERSEDED = "superseded"
 _CANCELLED = StateType.CANCELLED, StateType.CANCELLING
 
 
 def answer(session: Session, version: Version, alias: str, approves: bool, by: str) -> Verdict:
     """Record a person's answer, and end the flow runs that wait for it."""
     with model_lock(version.name):
+        notice_move_by_hand(session, Registry(session.connection, version.name), alias)
         verdict = (approval.approve if approves else approval.refuse)(session, version, alias, by)
     if server_url():
         announce_verdict(version, verdict, alias)
         with server_client("An answer") as client:
-            for run in _asking_runs(client, version.name, alias, StateType.PAUSED):
-                if labels.version_of(run) == version.version:
+            for run in _asking_runs(client, version.name, StateType.PAUSED):
+                if (labels.version_of(run), labels.alias_asked_by(run)) == (version.version, alias):
                     _release(client, run, version, outcome_label(verdict.outcome(alias), alias))
     return verdict
 
@@ -55,18 +57,12 @@ def wait_for_answer(
     running = local_flow_run()
     if not (running and server_url()):
         return request
-    asked = Registry(session.connection, version.name).read(version.version).open_request(alias)
-    asked_at = datetime.fromisoformat(asked.time) if asked and asked.time else None
     with get_client(sync_client=True) as client:
-        for run in _asking_runs(client, version.name, alias, StateType.PAUSED, *_CANCELLED):
-            assert run.state
-            is_for_this = labels.version_of(run) == version.version
-            if run.state.is_paused() and is_for_this:
-                return request
-            if run.state.is_paused():
+        for run in _asking_runs(client, version.name, StateType.PAUSED):
+            if labels.alias_asked_by(run) == alias:
+                if labels.version_of(run) == version.version:
+                    return request
                 _give_way(client, run, version)
-            elif is_for_this and asked_at and run.state.timestamp >= asked_at:
-                return _answer_from(session, run, version, alias)
 
         this = running[1]
         is_deployed = this.deployment_id and not this.parent_task_run_id
@@ -87,7 +83,25 @@ def wait_for_answer(
     )
 
 
-def resumed_request(session: Session, name: str) -> tuple[Version, str, Verdict] | None:
+def refuse_if_cancelled(session: Session, name: str) -> None:
+    """Record a refusal for each of a model's waiting runs that a person has cancelled since."""
+    if not server_url():
+        return
+    registry = Registry(session.connection, name)
+    with waiting_for_prefect(), get_client(sync_client=True) as client:
+        for run in _asking_runs(client, name, *_CANCELLED):
+            number, alias = labels.version_of(run), labels.alias_asked_by(run)
+            if not (number and alias and run.state and registry.has(number)):
+                continue
+            record = registry.read(number)
+            # An earlier model of this name may have had the same number.
+            is_for_it = record.created <= run.state.timestamp
+            verdict = _answer_from(session, run, record.version, alias) if is_for_it else None
+            label = outcome_label(verdict.outcome(alias), alias) if verdict else _SUPERSEDED
+            labels.relabel(client, run, name, number, label)
+
+
+def approve_if_resumed(session: Session, name: str) -> tuple[Version, str, Verdict] | None:
     """Approve what the current flow run asked for, if it has been suspended and resumed.
 
     Returns the version, the alias and the verdict, or None if there is nothing to approve any more.
@@ -151,17 +165,15 @@ def _release(client: SyncPrefectClient, run: FlowRun, version: Version, outcome:
 def _give_way(client: SyncPrefectClient, run: FlowRun, newer: Version) -> None:
     """End a suspended run that waits with another version. That is no refusal."""
     if _is_suspended(run):
-        labels.relabel(client, run, newer.name, labels.version_of(run), "superseded")
+        labels.relabel(client, run, newer.name, labels.version_of(run), _SUPERSEDED)
         message = f"Version {newer.version} waits for approval in its place."
         client.set_flow_run_state(run.id, Cancelled(message=message))
 
 
-def _asking_runs(
-    client: SyncPrefectClient, name: str, alias: str, *states: StateType
-) -> list[FlowRun]:
-    """Return the flow runs in these states that have asked for a model's alias."""
+def _asking_runs(client: SyncPrefectClient, name: str, *states: StateType) -> list[FlowRun]:
+    """Return the flow runs in these states that have asked for approval of a model's version."""
     wanted = filters.FlowRunFilter(
-        tags=filters.FlowRunFilterTags(all_=[resource_id(name), labels.asking_tag(alias)]),
+        tags=filters.FlowRunFilterTags(all_=[resource_id(name), labels.WAITING_TAG]),
         state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=list(states))),
     )
     return client.read_flow_runs(flow_run_filter=wanted)

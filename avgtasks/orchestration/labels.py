@@ -21,15 +21,12 @@ from avgtasks.tracking.results import run_name, run_url
 _VERSION_PREFIX = "avgtasks.version."
 _OUTCOME_PREFIX = "avgtasks.outcome."
 _ASKING_PREFIX = "avgtasks.asks-for."
+WAITING_TAG = f"{_OUTCOME_PREFIX}waiting-for-approval"
 _CREDENTIALS_IN_URL = re.compile(r"(?<=://)[^/]*@")
 
 
-def asking_tag(alias: str) -> str:
-    """Return the tag of the flow runs that wait for a person to approve a move of this alias."""
-    return _ASKING_PREFIX + alias
-
-
 def alias_asked_by(run: FlowRun) -> str | None:
+    """Return the alias for which a flow run has paused. One that only ended as waiting has none."""
     return _tag_after(_ASKING_PREFIX, run)
 
 
@@ -70,7 +67,7 @@ def relabel(
     if number:
         new_tags.append(f"{_VERSION_PREFIX}{number}")
     if asks_for:
-        new_tags.append(asking_tag(asks_for))
+        new_tags.append(_ASKING_PREFIX + asks_for)
     name = run_name(model, number, outcome) if outcome else model
     client.update_flow_run(run.id, name=name, tags=list(dict.fromkeys(new_tags)))
 

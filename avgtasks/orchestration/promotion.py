@@ -24,7 +24,7 @@ def promote_and_announce(
     registry = Registry(session.connection, version.name)
     with model_lock(version.name):
         if config.alias:
-            _notice_move_by_hand(session, registry, config.alias)
+            notice_move_by_hand(session, registry, config.alias)
         verdict = promote.promote(session, config, version, scores, options)
     announce_verdict(version, verdict, config.alias)
     return verdict
@@ -35,13 +35,14 @@ def roll_back_and_announce(session: Session, name: str, alias: str, by: str) -> 
     registry = Registry(session.connection, name)
     with model_lock(name, _ROLLBACK_LOCK_SECONDS):
         if registry.holder(alias):
-            _notice_move_by_hand(session, registry, alias)
+            notice_move_by_hand(session, registry, alias)
         old, new = aliases.roll_back(registry, session.artifacts, alias, by)
     _announce(session, registry, registry.version(old), alias)
     return old, new
 
 
-def _notice_move_by_hand(session: Session, registry: Registry, alias: str) -> None:
+def notice_move_by_hand(session: Session, registry: Registry, alias: str) -> None:
+    """Record and announce it if a person has moved an alias. Call this under the lock."""
     if loser := aliases.record_move_by_hand(registry, session.artifacts, alias):
         _announce(session, registry, loser, alias)
 

@@ -54,11 +54,12 @@ def roll_back(registry: Registry, artifacts: Artifacts, alias: str, by: str) -> 
             "alias in MLflow instead."
         )
     version = registry.version(current)
-    registry.version(previous)  # raises if a person has deleted it
+    restored = registry.version(previous)  # raises if a person has deleted it
     write_tags.set_rolled_back(registry, current, alias, previous)
     _set_alias(registry, alias, current, previous)
     # The rest comes after the move, which must not wait for the artifact store.
     write_tags.append_event(registry, current, Event.of_rollback(version, alias, previous, by))
+    _lift_rollback(registry, artifacts, restored, alias)
     hold_back(registry, artifacts, version, alias)
     return current, previous
 

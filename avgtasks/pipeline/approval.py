@@ -27,8 +27,7 @@ def approve(session: Session, version: Version, alias: str, by: str) -> Verdict:
     """Give the alias to a version that waits for it. Raise if the request no longer holds."""
     registry, number = Registry(session.connection, version.name), version.version
     request = _open_request(registry, version, alias)
-    aliases.record_move_by_hand(registry, session.artifacts, alias)
-    holder, required = registry.holder(alias), (alias, request.after)
+    holder, required = registry.holder(alias), (alias, request.from_alias)
     if clause := aliases.why_not_eligible(registry, session.artifacts, version, required):
         raise InputError(
             f"Version {number} of {version.name} cannot be approved: {clause}. Only "

@@ -56,14 +56,14 @@ class Stages:
         self.session, self.recipe, self.force = session, recipe, force
         self.average_config, self.gate_config = AverageConfig.of(recipe), GateConfig.of(recipe)
         # The alias that a version comes from, if these are the stages of `promote.then`.
-        self.after: str | None = None
+        self.from_alias: str | None = None
 
     def for_next_alias(self) -> Self:
         """Return the stages that judge a version for the alias in `promote.then`."""
         promote, stages = self.recipe.promote, copy.copy(self)
         assert promote
         assert promote.then
-        stages.recipe, stages.after = self.recipe._for_alias(promote.then.alias), promote.alias
+        stages.recipe, stages.from_alias = self.recipe._for_alias(promote.then.alias), promote.alias
         stages.gate_config = GateConfig.of(stages.recipe)
         return stages
 
@@ -81,8 +81,11 @@ class Stages:
     def fetch(self, selection: Selection) -> Selection:
         return fetch.fetch(self.session, self.recipe.average.section, selection, wait=False)
 
-    def average(
-        self, selection: Selection, cluster: Dispatcher | None = None
+    def average(self, selection: Selection) -> ScratchAverage | RegisteredAverage:
+        return self.average_on(None, selection)
+
+    def average_on(
+        self, cluster: Dispatcher | None, selection: Selection
     ) -> ScratchAverage | RegisteredAverage:
         session, config = self.session, self.average_config
         if_current = functools.partial(recheck.if_current, session, self.gate_config, selection)
@@ -120,7 +123,7 @@ class Stages:
         return register.register(self.session, self.gate_config, result, scores)
 
     def promote(self, version: Version, scores: Evaluation | None) -> Verdict:
-        options = promote.PromoteOptions(force=self.force, after=self.after)
+        options = promote.PromoteOptions(force=self.force, from_alias=self.from_alias)
         return promote.promote(self.session, self.gate_config, version, scores, options)
 
     def build(self, selection: Selection) -> Built:
@@ -266,7 +269,7 @@ class _IdleStages(Stages):
         registry = Registry(session.connection, version.name)
         if config.alias and not aliases.held_since(registry, config.alias):  # moved by hand
             raise _WorkNeeded
-        verdict = promote.verdict_on_record(session, config, version, after=self.after)
+        verdict = promote.verdict_on_record(session, config, version, from_alias=self.from_alias)
         if verdict is None or verdict.needs:
             raise _WorkNeeded
         return verdict

@@ -27,11 +27,10 @@ _NOT_REGISTERED = 0
 class DryRunStages(Stages):
     """Stages that record nothing.
 
-    After `driver.run`, `would_register` and `would_promote` say what a real run would do.
+    After `driver.run`, `would_register` says whether a real run would create a version.
     """
 
     would_register = False
-    would_promote = False
 
     _result: Result
     _outcome: OutcomeName
@@ -63,7 +62,7 @@ class DryRunStages(Stages):
         session, config = self.session, self.gate_config
         may_reuse_verdict = not (self.would_register or self.force)
         if may_reuse_verdict and (
-            verdict := promote.verdict_on_record(session, config, version, scores, self.after)
+            verdict := promote.verdict_on_record(session, config, version, scores, self.from_alias)
         ):
             return verdict
         if config.evaluate and scores is None:
@@ -84,7 +83,7 @@ class DryRunStages(Stages):
     def _alias_verdict(self, subject: str, version: Version, scores: Evaluation) -> Verdict:
         """Return what would become of the alias."""
         session, config = self.session, self.gate_config
-        if scores.holder_version == version.version:
+        if scores.holder_version == version.version and not scores.problem:
             return Verdict(False, f"{subject} already is {config.alias}.", repeated=True)
         assert config.alias
         registry, artifacts = Registry(session.connection, version.name), session.artifacts
@@ -92,10 +91,9 @@ class DryRunStages(Stages):
             hashes = [self._export.build.weights, identity.of_mix(self._result)]
             held_back = aliases.why_held_back(registry, artifacts, hashes, config.alias)
         else:
-            required = config.alias, self.after
+            required = config.alias, self.from_alias
             held_back = aliases.why_not_eligible(registry, artifacts, version, required)
         decision = promote.ask_gate(config, scores, held_back)
-        self.would_promote = decision.wins
         return promote.verdict_of(decision, subject, config, version.version, is_dry_run=True)
 
     def outcome(self, version: Version, verdict: Verdict) -> Outcome:

@@ -27,12 +27,12 @@ class PromoteOptions:
     approved: bool = False
     # Judge again, whatever was decided before.
     force: bool = False
-    # Who asks for the same, and also after a rollback or a refusal. It counts as approval.
-    by_hand: str | None = None
+    # Who runs `avgtasks promote`. That judges again even after a rollback, and counts as approval.
+    person: str | None = None
     # Why the version gets the alias even if it loses.
     override: str | None = None
     # The alias that the version comes from, under `promote.then`.
-    after: str | None = None
+    from_alias: str | None = None
 
 
 def promote(
@@ -44,7 +44,7 @@ def promote(
 ) -> Verdict:
     """Judge a version, put that on record, and move the alias if it wins."""
     if verdict := _if_pruned(session, version):
-        if options.by_hand:
+        if options.person:
             raise InputError(
                 f"Version {version.version} of {version.name} has been pruned, so no alias moved. "
                 "`avgtasks run --force` registers its average again."
@@ -68,12 +68,12 @@ def verdict_on_record(
     config: GateConfig,
     version: Version,
     evaluation: Evaluation | None = None,
-    after: str | None = None,
+    from_alias: str | None = None,
 ) -> Verdict | None:
     """A version's verdict, if it needs no new one. This writes nothing, and so needs no lock."""
     registry = Registry(session.connection, version.name)
     holder = registry.holder(config.alias) if config.alias else None
-    promotion = _Promotion(session, config, version, PromoteOptions(after=after))
+    promotion = _Promotion(session, config, version, PromoteOptions(from_alias=from_alias))
     return _if_pruned(session, version) or promotion.earlier_verdict(evaluation, holder)
 
 
@@ -165,7 +165,7 @@ class _Promotion:
         if alias:
             aliases.record_move_by_hand(registry, self._session.artifacts, alias)
             holder = registry.holder(alias)
-        if not self._is_current(evaluation, holder):
+        if not self._are_scores_for(evaluation, holder):
             evaluation = None
         earlier = self.earlier_verdict(evaluation, holder)
         if earlier and earlier.needs == "approval" and self._options.approved:
@@ -184,7 +184,12 @@ class _Promotion:
         runs = training_runs(self._session.connection, average.selection)
         report = text.Report(self._config, average, evaluation, verdict.reason, runs)
         if verdict.promoted and alias and holder != number:
-            aliases.move(registry, self._session.artifacts, self._version, alias, holder)
+            artifacts = self._session.artifacts
+            if holder and self._options.override:  # or the next change of data would undo this
+                aliases.hold_back(
+                    registry, artifacts, registry.version(holder), alias, is_refused=True
+                )
+            aliases.move(registry, artifacts, self._version, alias, holder)
         # Why a holder won stays its standing verdict, however often it is judged again.
         stands = verdict.promoted or holder != number
         summary = text.summary(report)
@@ -202,7 +207,7 @@ class _Promotion:
         write_tags.append_event(registry, number, entry, evaluation, stands)
         return dataclasses.replace(verdict, report=text.markdown(report), summary=summary)
 
-    def _is_current(self, evaluation: Evaluation | None, holder: int | None) -> bool:
+    def _are_scores_for(self, evaluation: Evaluation | None, holder: int | None) -> bool:
         """Whether the scores are this version's, and against the alias's present holder."""
         if evaluation is None or holder not in (evaluation.holder_version, self._number):
             return False
@@ -212,7 +217,7 @@ class _Promotion:
     def earlier_verdict(self, evaluation: Evaluation | None, holder: int | None) -> Verdict | None:
         """The verdict on record, if nothing has happened that could change it."""
         registry, alias, number, same = self._registry, self._alias, self._number, self._nothing_new
-        if self._options.by_hand:
+        if self._options.person:
             return None
         record = registry.read(number)
         if holder != number and alias in record.rolled_back_from:
@@ -223,6 +228,10 @@ class _Promotion:
         if self._options.force or not latest or latest.settings != self._settings:
             return None
         if evaluation and not evaluation.is_as_on_record:
+            return None
+        # Its scores for the first alias are taken again only if they have changed.
+        scored_for = [event.alias for event in record.events if event.scores]
+        if (from_alias := self._options.from_alias) and scored_for[-1:] == [from_alias]:
             return None
         if not latest.final:
             is_waiting = latest.event == "request" and latest.holder == holder
@@ -254,11 +263,11 @@ class _Promotion:
         config, alias, subject, options = self._config, self._alias, self._subject, self._options
         if not (config.promote and alias):
             return Verdict(False, f"{subject} is registered; the recipe has no promote section.")
-        if holder == self._number and evaluation and evaluation.problem and not options.by_hand:
+        if holder == self._number and evaluation and evaluation.problem and not options.person:
             return Verdict(False, f"{subject} stays {alias}, but {evaluation.problem}", final=False)
         if holder == self._number:
             standing = self._registry.read(self._number).standing_verdict(alias)
-            unfinished = not options.by_hand and not (standing and standing.promoted)
+            unfinished = not options.person and not (standing and standing.promoted)
             return Verdict(unfinished, f"{subject} already is {alias}.", repeated=not unfinished)
         decision = self._gate(evaluation)
         if options.override:
@@ -268,7 +277,7 @@ class _Promotion:
                 f"{subject} is now {alias} by override ({options.override}). The gate {answer}: "
                 f"{decision.grounds.splitlines()[0].rstrip('.')}.",
             )
-        is_approved = options.approved or bool(options.by_hand)
+        is_approved = options.approved or bool(options.person)
         return verdict_of(decision, subject, config, self._number, is_approved=is_approved)
 
     def _gate(self, evaluation: Evaluation | None) -> gate.Decision:
@@ -277,9 +286,9 @@ class _Promotion:
         return ask_gate(self._config, evaluation, self._held_back())
 
     def _held_back(self) -> str | None:
-        if self._options.by_hand:
+        if self._options.person:
             return None
-        required, artifacts = (self._alias, self._options.after), self._session.artifacts
+        required, artifacts = (self._alias, self._options.from_alias), self._session.artifacts
         return aliases.why_not_eligible(self._registry, artifacts, self._version, required)
 
     def _entry(self, verdict: Verdict, evaluation: Evaluation | None, holds: bool) -> Event:
@@ -291,13 +300,13 @@ class _Promotion:
             reason=verdict.reason,
             final=verdict.final and not verdict.needs,
             settings=self._settings,
-            after=options.after,
+            from_alias=options.from_alias,
         )
         if verdict.needs:
             entry = dataclasses.replace(entry, event="request")
-        elif verdict.promoted and options.by_hand:
+        elif verdict.promoted and options.person:
             kind: Literal["override", "verdict"] = "override" if options.override else "verdict"
-            entry = dataclasses.replace(entry, event=kind, by=options.by_hand)
+            entry = dataclasses.replace(entry, event=kind, by=options.person)
         elif verdict.promoted and options.approved and promote and promote.approval:
             entry = dataclasses.replace(entry, event="approval", by=_BY_A_FLOW)
         if evaluation is None:

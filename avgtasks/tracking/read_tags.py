@@ -2,8 +2,9 @@
 
 docs/lineage.md describes the tags. Only this module knows the ways in which they may be incomplete:
 
-- The first release (0.1) kept no history. It has a standing verdict for each alias, without a time
-  or scores, and it noted a rollback only in a tag. Its versions have no build.
+- Two releases had the number 0.1.0, and the first of them kept no history. It has a standing
+  verdict for each alias, without a time or scores, and it noted a rollback only in a tag. Its
+  versions have no build.
 - A run that was killed may have written a standing verdict or a rollback's tag, and no event.
 - MLflow's copy of a version has the original's tags, with a past that is not its own.
 
@@ -41,6 +42,7 @@ class Event:
     alias: str | None = None
     promoted: bool
     reason: str
+    # False if the version is blocked, or waits for approval.
     final: bool = True
     holder: int | None = None
     scores: dict[str, float] = field(default_factory=dict)
@@ -50,7 +52,7 @@ class Event:
     # Who approved, refused or rolled back.
     by: str | None = None
     # The alias that the version comes from, under `promote.then`.
-    after: str | None = None
+    from_alias: str | None = None
     # A hash of the model's code, which only 0.1.0 wrote.
     model_code: str | None = None
 

@@ -68,6 +68,7 @@ def test_a_waiting_run_holds_no_worker_and_gives_way_to_a_newer_winner(team, pre
 
         third = suspended(0.02)
         prefect.set_flow_run_state(third.id, Cancelling())
+        team.train(noise=0.3)  # the next run is about another result
         assert deployments.run(prefect, team.name).is_completed()
     assert (team.history(3)[-1]["event"], team.holder()) == ("refusal", 2)
 

@@ -195,7 +195,7 @@ def test_a_weights_only_holder_is_scored_only_as_the_model_on_its_record(team, c
     team.run(first := team.log_near(state, 0.02))
     team.client.set_registered_model_alias(team.name, "champion", "1")
     better, poorer = team.log_near(state, 0.005, 1), team.log_near(poor_tanh(mine), 0.01)
-    assert "avgtasks promote --version 1" in team.run(better, **MINE).reason
+    assert "avgtasks promote RECIPE --version 1" in team.run(better, **MINE).reason
     assert cli("promote", team.recipe(first, **MINE), "--version", 1).status == 0
     assert "could not be scored" in team.run(poorer, **TANH).reason
     assert (team.run(better, **MINE).promoted, team.holder()) == (True, 2)

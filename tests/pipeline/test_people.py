@@ -47,6 +47,18 @@ def test_a_move_by_hand_counts_as_a_rollback(team, cli, prefect, is_noted):
     assert team.run(team.train(noise=0.01, seed=1), **GATED).promoted
 
 
+def test_an_override_outlasts_new_data_and_can_be_rolled_back(team, cli):
+    team.run(team.train(noise=0.2), **GATED)
+    team.run(better := team.train(noise=0.02), **GATED)
+    cli("promote", team.recipe(better, **GATED), "--version", 1, "--override", "2 misbehaves")
+    edited = GATED | {"evaluate": EVALUATE | {"args": {"seed": 2}}}
+    assert "refused for champion, as version 2" in team.run(better, **edited).reason
+    assert (team.holder(), cli("rollback", team.name).status, team.holder()) == (1, 0, 2)
+    assert not [
+        tag for tag in team.client.get_registered_model(team.name).tags if ".refused." in tag
+    ]
+
+
 @pytest.fixture
 def waiting(team, prefect, tmp_path):
     """`avgtasks run`, paused for approval, and its flow run."""
@@ -138,7 +150,8 @@ def test_a_version_moves_on_once_it_has_been_in_staging_for_long_enough(team, cl
     team.run(first := team.train(noise=0.2), **sections)
     assert (team.run(first, **sections).outcome, team.holder("production")) == ("unchanged", None)
     a_day_passes(team)
-    assert "would become production" in cli("run", team.recipe(first, **sections), "--dry-run").out
+    foretold = json.loads(cli("run", team.recipe(first, **sections), "--dry-run", "--json").out)
+    assert (foretold["alias"], foretold["would_promote"]) == ("production", True)
     # The one that has waited moves on, although a newer one takes its place in the same run.
     both = team.run_flow(second := team.train(noise=0.05), **sections)
     assert (both.version, team.holder("staging"), team.holder("production")) == (2, 2, 1)
@@ -159,6 +172,20 @@ def test_the_next_alias_has_the_same_gate_against_its_own_holder(team):
     outcome = team.run(team.train(noise=0.2), **staged())
     assert "is not promoted to production" in outcome.reason
     assert (team.holder("staging"), team.holder("production")) == (2, 1)
+
+
+def test_a_corrected_evaluator_reaches_the_next_alias_too(team):
+    sections = staged() | {"evaluate": EVALUATE | {"function": "judge:score"}}
+    team.write_module(
+        "judge", "def score(model): return -validate(model)['loss'].round(decimals=2)"
+    )
+    team.run(team.train(noise=0.2), **GATED | {"promote": {"alias": "production"}})
+    assert (
+        "is not promoted to production"
+        in team.run(run_id := team.train(noise=0.001), **sections).reason
+    )
+    team.write_module("judge", "score = validate")
+    assert (team.run(run_id, **sections).alias, team.holder("production")) == ("production", 2)
 
 
 def test_a_version_that_was_rolled_back_from_staging_cannot_be_approved(team, cli):

@@ -87,7 +87,7 @@ def _evaluate(
     average: ScratchAverage | RegisteredAverage,
     best_input: Checkpoint | None,
 ) -> Evaluation:
-    config, holder = context.config, context.holder()
+    config, holder = context.config, context.holder(context.config.alias)
     challenger = _challenger(context, scorer, average, has_best_input=best_input is not None)
     network = challenger.network
     best = network and _score_best_input(config, scorer, average, best_input, network)

@@ -69,10 +69,10 @@ def too_few_examples(
         return None
     remedy = "Check its data."
     if holder:
-        remedy += (
-            f" If so few are meant, `avgtasks promote RECIPE --version {holder.version}` puts "
-            "their number on record."
+        command = (
+            f"avgtasks promote RECIPE --version {holder.version} --alias {context.config.alias}"
         )
+        remedy += f" If so few are meant, `{command}` puts their number on record."
     return f"the evaluator scored {examples:,} examples, and {recorded:,} are on record.\n{remedy}"
 
 

@@ -67,9 +67,9 @@ class EvaluationContext:
         strategy = self.config.model.device_map
         return stored_model(folder, name, self.code, self.device, self.loader, strategy)
 
-    def holder(self) -> Version | None:
-        """Return the version that has the recipe's alias."""
-        number = self.config.alias and self.registry.holder(self.config.alias)
+    def holder(self, alias: str | None) -> Version | None:
+        """Return the version that has an alias."""
+        number = self.registry.holder(alias) if alias else None
         return self.registry.version(number) if number else None
 
     def interface_of(self, version: Version) -> Interface:

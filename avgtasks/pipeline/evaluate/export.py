@@ -52,7 +52,9 @@ def prepare(
 
     Its scores are returned with it if there is a `scorer`.
     """
-    exporter = exporter_for(context, Path(average.path), context.holder())
+    then = context.config.promote.then if context.config.promote else None
+    holder = context.holder(context.config.alias) or context.holder(then.alias if then else None)
+    exporter = exporter_for(context, Path(average.path), holder)
     export, result = _scored_export(context, exporter, scorer)
     earlier = context.registry.with_key(average.key)
     for version in reversed(earlier):

@@ -26,7 +26,7 @@ from avgtasks.tracking.flavors.common import PICKLE
 from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export
 from avgtasks.tracking.flavors.loading import flavor_of, weights_in
 
-Scores = dict[str, float]
+Metrics = dict[str, float]
 
 
 def is_current(
@@ -37,7 +37,7 @@ def is_current(
 
 
 def scores_as(
-    session: Session, config: GateConfig, selection: Selection, weights: Path, recorded: Scores
+    session: Session, config: GateConfig, selection: Selection, weights: Path, recorded: Metrics
 ) -> bool:
     """Whether today's code gives some weights these scores. A pruned version has left no more."""
 
@@ -118,7 +118,7 @@ def _todays_weights(context: EvaluationContext, stored: Path, is_refreshed: bool
     return weights
 
 
-def recorded_scores(context: EvaluationContext, version: Version, average: Average) -> Scores:
+def recorded_scores(context: EvaluationContext, version: Version, average: Average) -> Metrics:
     """Return the scores that a version was last judged on, and the one that it was chosen by."""
     config, record = context.config, context.registry.read(version.version)
     recorded = dict(record.judged_on(config.alias, identity.verdict_settings(config)))
@@ -133,14 +133,14 @@ def recorded_scores(context: EvaluationContext, version: Version, average: Avera
 
 
 def _scores_as(
-    context: EvaluationContext, export: Export, recorded: Scores, first: Scores | None = None
+    context: EvaluationContext, export: Export, recorded: Metrics, first: Metrics | None = None
 ) -> bool:
     """Whether an export gets the recorded scores. `first` are its model's, if those are known."""
     metrics = context.config.deciding_metrics
     if not recorded:
         return True
 
-    def score() -> Scores:
+    def score() -> Metrics:
         if context.config.served:
             scores = score_served(context, export.folder, AVERAGE_NAME).scores.metrics
         else:
@@ -152,7 +152,7 @@ def _scores_as(
     return not gate.differ_beyond_noise(recorded, todays, score, names)
 
 
-def with_search_score(context: EvaluationContext, export: Export, scores: Scores) -> Scores:
+def with_search_score(context: EvaluationContext, export: Export, scores: Metrics) -> Metrics:
     """Return the gate's scores of an export, and the search's if it was chosen by an evaluator.
 
     That evaluator's data may change while the gate's own does not.

@@ -133,7 +133,7 @@ class ModelScorer:
         raise InputError(
             f"{version.uri} is weights only, and this recipe's model does not give the scores on "
             "its record. If this is its model, say so with "
-            f"`avgtasks promote --version {version.version}`."
+            f"`avgtasks promote RECIPE --version {version.version} --alias {self._config.alias}`."
         )
 
     def score_weights(
