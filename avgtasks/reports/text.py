@@ -134,6 +134,8 @@ def _describe_release(report: Report) -> list[str]:
     if scores.holder_version is not None:
         changes = "; ".join(scores.interface_changes) or "same"
         lines.append(f"Interface, against version {scores.holder_version}: {changes}.")
+        if report.config.register.package:
+            lines[-1] += f" Only {report.config.judge} has seen the values in the answers."
     if scores.holder and scores.holder_on_record is not None:
         today, recorded = number(scores.holder[report.metric]), number(scores.holder_on_record)
         lines.append(

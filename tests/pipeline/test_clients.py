@@ -120,6 +120,15 @@ def test_the_teams_own_packaging_wins_and_keeps_its_clients(team, cli):
     assert "is tagged with team" in cli("prune", team.name, "--keep", 0).out
 
 
+def test_an_edit_that_changes_only_answers_that_get_no_score_gives_a_new_version(team):
+    labelled = WRAPPED.replace("[:, 0].tolist()}", "[:, 0].tolist(), 'size': SIZE}")
+    run_id, versions = good_run(team, team.write_model(TEACHER)), []
+    for size in ("small", "small", "SMALL"):
+        team.write_model(f"{labelled}\nSIZE = {size!r}")
+        versions.append(team.run(run_id, **packaged(team)).version)
+    assert versions == [1, 1, 2]
+
+
 def test_a_package_that_renames_its_answer_is_blocked_until_that_is_corrected(team):
     mine = team.write_model(WRAPPED)
     team.adopt(lambda path: mine.save(shaken(mine, 0.1), path))

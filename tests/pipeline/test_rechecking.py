@@ -92,6 +92,18 @@ def test_without_an_example_or_an_evaluator_the_code_decides(team):
     assert versions == [1, 1, 2]
 
 
+def test_a_setting_that_nothing_can_be_run_to_show_gives_a_new_version(team):
+    mine = team.write_model(
+        TEACHER
+        + "\ndef warm():\n    net = build()\n    net.temperature = float(open('setting').read())\n    return net"
+    )
+    run_id, versions = team.log_near(mine.build().state_dict(), 0.05), []
+    for setting in ("1", "1", "0.5"):
+        Path("setting").write_text(setting)
+        versions.append(team.run(run_id, model={"factory": "mine:warm"}).version)
+    assert versions == [1, 1, 2]
+
+
 def test_an_evaluator_whose_helper_is_edited_searches_and_judges_again(team):
     state = team.write_model(TEACHER).build().state_dict()
     (team.folder / "judge.py").write_text(

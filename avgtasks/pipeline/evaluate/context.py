@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.devices import resolve_device
@@ -46,6 +47,8 @@ class EvaluationContext:
         self.registry = Registry(session.connection, config.register.name)
         # The first call that the evaluator has made of a model, once it has made one.
         self.evaluator_calls: list[Call] = []
+        # Likewise the first request that `promote.served` has made.
+        self.served_requests: list[Any] = []
         # Whether the evaluator was seen to score a graph unlike the model that it came from.
         self.misreads_graphs = False
         self._folders: dict[str, Path | None] = {}

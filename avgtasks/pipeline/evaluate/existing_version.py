@@ -8,8 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from avgtasks.errors import InputError
 from avgtasks.formats.opening import PACKAGED_WEIGHTS
+from avgtasks.models.calls import Call
 from avgtasks.models.output_diff import (
     EXPORT_TOLERANCE,
     SAME_FLAVOR_TOLERANCE,
@@ -101,7 +104,7 @@ def scores_if_same(
 
 
 def _is_served_alike(context: EvaluationContext, version: Version, export: Export) -> bool:
-    """Whether `promote.served` gives a packaged version the scores that it gives the export."""
+    """Whether `promote.served` gets the export's scores and answers from a packaged version."""
 
     def score(folder: Path | None, name: str) -> dict[str, float]:
         try:
@@ -115,7 +118,10 @@ def _is_served_alike(context: EvaluationContext, version: Version, export: Expor
     ours, theirs = score(export.folder, AVERAGE_NAME), score_theirs()
     if not (ours and theirs):
         return ours == theirs
-    return not gate.differ_beyond_noise(ours, theirs, score_theirs, context.config.deciding_metrics)
+    if gate.differ_beyond_noise(ours, theirs, score_theirs, context.config.deciding_metrics):
+        return False
+    folder = context.folder_of(version)
+    return folder is not None and _answers_alike(context, export.folder, folder)
 
 
 def _serves_alike(context: EvaluationContext, export: Export, folder: Path) -> bool:
@@ -133,24 +139,41 @@ def _runs_alike(
 ) -> bool:
     """Whether a graph or a pickle gives the export's outputs on the example and the evaluator's."""
     calls = [*export.probes, *context.evaluator_calls]
-    if (forced or not calls) and not _has_same_code(export.folder, folder):
+    compares_source = (forced or not calls) and export.flavor == flavor_of(folder) == PICKLE
+    if compares_source and not _has_same_code(export.folder, folder):
         return False
 
-    def run(folder: Path, name: str) -> tuple[str, list[CallResult]]:
+    def run(folder: Path, name: str) -> tuple[object, list[CallResult]]:
         stored = context.model_in(folder, name)
         assert stored
         with (
             load_temporarily(stored, context.loader) as loaded,
             running(context.code, context.device, f"Comparing {name}"),
         ):
-            return repr(loaded.model), run_calls(loaded.model, calls, context.device)
+            return _settings_of(loaded.model), run_calls(loaded.model, calls, context.device)
 
     (our_layers, ours), (their_layers, theirs) = run(export.folder, AVERAGE_NAME), run(folder, "it")
-    if not calls:  # nothing can be measured
-        return our_layers == their_layers and _has_same_weights(context, export.folder, folder)
+    if (compares_source or not calls) and our_layers != their_layers:
+        return False
+    if not calls:
+        return _has_same_weights(context, export.folder, folder)
     is_same_flavor = export.flavor == flavor_of(folder)
     diff = diff_outputs(ours, theirs, SAME_FLAVOR_TOLERANCE if is_same_flavor else EXPORT_TOLERANCE)
     return diff.matched > 0 and not diff.differed and not (is_strict and diff.failures)
+
+
+def _settings_of(model: nn.Module) -> object:
+    """Return the class of each layer, with its buffers and the attributes that are plain values."""
+    settings = []
+    for name, layer in model.named_modules():
+        attributes = vars(layer) | dict(layer.named_buffers(recurse=False))
+        plain = {
+            key: repr(value)
+            for key, value in attributes.items()
+            if not key.startswith("_") and Call((value,), {}).is_plain()
+        }
+        settings.append((name, type(layer).__name__, plain))
+    return settings
 
 
 def _has_same_code(one: Path, other: Path) -> bool:
@@ -168,16 +191,19 @@ def _syntax_of(file: Path) -> str:
 
 
 def _answers_alike(context: EvaluationContext, ours: Path, theirs: Path) -> bool:
-    """Whether two packages answer our input example alike, as far as that can show."""
-    if (request := input_example(ours)) is None:
+    """Whether two packages give the same answers to our input example, and to `served`."""
+    requests = [
+        each for each in (input_example(ours), *context.served_requests) if each is not None
+    ]
+    if not requests:
         return True
     if context.loader:
         context.loader.make_room()
 
     def answer(folder: Path) -> dict[str, Any]:
         served = load_served(folder, AVERAGE_NAME, context.code, context.device)
-        with running(context.code, context.device, "The package, given its input example,"):
-            return sample_output(served.predict(copy.deepcopy(request)))
+        with running(context.code, context.device, "Comparing two packages"):
+            return sample_output([served.predict(copy.deepcopy(each)) for each in requests])
 
     expected = answer(ours)
     if outputs_match(expected, answer(theirs), EXPORT_TOLERANCE):

@@ -83,12 +83,13 @@ def _is_current(context: EvaluationContext, known: RegisteredAverage) -> bool:
         exporter.evaluator_call = next(iter(context.evaluator_calls), None)
     export = exporter.pickle() if flavor_of(folder) == PICKLE else best_export(exporter)
     try:
-        if not is_same_model(context, export, version):
-            return False
         if scorer is None:
-            return True
+            return is_same_model(context, export, version)
         recorded = recorded_scores(context, version, known)
         if not _scores_as(context, export, recorded, None if config.served else as_built):
+            return False
+        # Only now, so that the models are also compared on what the evaluator has sent.
+        if not is_same_model(context, export, version):
             return False
         if config.deciding_metrics[0] in recorded:
             return True

@@ -4,10 +4,11 @@ A function or lm-evaluation-harness is given a model, and a command is given a f
 its own scorer. `promote.served` is given the pyfunc model instead.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from avgtasks.engine.plan import Plan, validate
 from avgtasks.engine.states import plan_one
@@ -69,10 +70,19 @@ def score_served(context: EvaluationContext, folder: Path | None, name: str) -> 
         context.loader.make_room()
     metric = config.required_evaluate.metric
     evaluator = ServedEvaluator(context.code, promote.served, promote.args, metric, context.device)
-    scores = evaluator(load_served(folder, name, context.code, context.device), name)
+    served = load_served(folder, name, context.code, context.device)
+    served.predict = functools.partial(_noting_first, context.served_requests, served.predict)
+    scores = evaluator(served, name)
+    del served
     free_memory()
     gate.check_guarded(scores.metrics, promote, promote.served, name)
     return ScoreResult(scores, f"its pyfunc model, by {promote.served}")
+
+
+def _noting_first(requests: list[Any], predict: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (requests or args or kwargs):
+        requests.append(copy.deepcopy(data))
+    return predict(data, *args, **kwargs)
 
 
 def _check_guarded_metrics(config: GateConfig, scores: Scores, name: str) -> None:
