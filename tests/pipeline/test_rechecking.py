@@ -93,10 +93,8 @@ def test_without_an_example_or_an_evaluator_the_code_decides(team):
 
 
 def test_a_setting_that_nothing_can_be_run_to_show_gives_a_new_version(team):
-    mine = team.write_model(
-        TEACHER
-        + "\ndef warm():\n    net = build()\n    net.temperature = float(open('setting').read())\n    return net"
-    )
+    warm = "def warm(): net = build(); net.temperature = float(open('setting').read()); return net"
+    mine = team.write_model(TEACHER + warm)
     run_id, versions = team.log_near(mine.build().state_dict(), 0.05), []
     for setting in ("1", "1", "0.5"):
         Path("setting").write_text(setting)

@@ -106,6 +106,22 @@ def test_a_stored_graph_is_challenged_by_an_evaluator_that_needs_the_models_meth
     assert team.version(2).tags["avgtasks.flavor"] == "pickle"
 
 
+def test_a_stored_approval_refusal_and_holder_still_count(team, cli):
+    folder = Path(__file__).parent / "schema-1-people"
+    run_id = restore(team, folder)
+    for tag, value in json.loads((folder / "model-tags.json").read_text()).items():
+        team.client.set_registered_model_tag(team.name, tag, value)
+    (version,) = json.loads(cli("history", team.name, "--json").out)["versions"]
+    assert [(e["event"], e["by"]) for e in version["events"]] == [
+        ("request", None),
+        ("approval", "on-call"),
+    ]
+    refused = run_stored_recipe(team, cli, folder, train(team, folder / "refused-checkpoints.json"))
+    assert "the same weights were refused" in refused["reason"]
+    team.client.set_registered_model_alias(team.name, "champion", "2")
+    assert "rolled back" in run_stored_recipe(team, cli, folder, run_id)["reason"]
+
+
 def test_a_pruned_version_of_the_first_release_is_not_registered_again(team, cli):
     folder = RELEASES[0]
     run_id = restore(team, folder)
