@@ -223,7 +223,9 @@ def markdown(report: Report, *, brief: bool = False) -> str:
 
 def with_verdict(description: str, verdict: str) -> str:
     """Return a brief report with a later verdict above its own, whose remedy no longer applies."""
-    blocks = [block for block in description.split("\n\n") if not block.startswith(_CODE_INDENT)]
+    blocks = description.split("\n\n")
+    if blocks[1:] and blocks[1].startswith(_CODE_INDENT):
+        del blocks[1]
     return "\n\n".join([f"**{escaped(verdict)}**", *blocks])[:_BRIEF_CHARACTERS]
 
 

@@ -85,8 +85,9 @@ def test_the_printed_command_approves(team, cli, prefect, waiting):
     approval = team.history(1)[-1]
     assert (approval["event"], approval["by"]) == ("approval", "Ada")
     assert datetime.now(UTC) - datetime.fromisoformat(approval["time"]) < timedelta(minutes=5)
-    assert team.version(1).description.startswith("**Version 1 of")
-    assert "approved by Ada" in team.version(1).description
+    headline, _, rest = team.version(1).description.partition("\n")
+    assert headline.endswith("approved by Ada.**")
+    assert ("To approve" in rest, "epoch_3" in rest) == (False, True)
     assert prefect.read_flow_run(run.id).name.endswith("v1: promoted to champion")
     assert [kind for kind, _ in events_of(prefect, team, 3)] == [
         "registered",
