@@ -73,14 +73,13 @@ def wait_for_answer(
         )
         get_run_logger().info("%s", request.reason)
         if is_deployed:
-            call_sync(suspend_flow_run, key=str(time.time_ns()))  # this ends the process
+            # This ends the process. Prefect suspends a run only once for each key.
+            call_sync(suspend_flow_run, key=str(time.time_ns()))
         tell(request.reason)
-        this = _pause(client, this)
-    return (
-        request
-        if this.state and this.state.is_paused()
-        else _answer_from(session, this, version, alias)
-    )
+        state = _pause(client, this)
+    if state in (StateType.RUNNING, *_CANCELLED):
+        return _answer_by(this, session, version, alias, approves=state == StateType.RUNNING)
+    return request  # the time is up, or the run was ended in some other way
 
 
 def refuse_if_cancelled(session: Session, name: str) -> None:
@@ -95,8 +94,9 @@ def refuse_if_cancelled(session: Session, name: str) -> None:
                 continue
             record = registry.read(number)
             # An earlier model of this name may have had the same number.
-            is_for_it = record.created <= run.state.timestamp
-            verdict = _answer_from(session, run, record.version, alias) if is_for_it else None
+            verdict = None
+            if record.created <= run.state.timestamp:
+                verdict = _answer_by(run, session, record.version, alias, approves=False)
             label = outcome_label(verdict.outcome(alias), alias) if verdict else _SUPERSEDED
             labels.relabel(client, run, name, number, label)
 
@@ -114,32 +114,35 @@ def approve_if_resumed(session: Session, name: str) -> tuple[Version, str, Verdi
     if not (was_suspended and number and alias and registry.has(number)):
         return None
     version = registry.version(number)
-    verdict = _answer_from(session, run, version, alias)
+    verdict = _answer_by(run, session, version, alias, approves=True)
     return (version, alias, verdict) if verdict else None
 
 
-def _pause(client: SyncPrefectClient, run: FlowRun) -> FlowRun:
-    """Pause a run until its state changes. Prefect's own pause outlasts a cancellation."""
+def _pause(client: SyncPrefectClient, run: FlowRun) -> StateType | None:
+    """Pause a run, and return its next state. Prefect's own pause outlasts a cancellation."""
     # The server's limit is for a process that has been killed.
-    client.set_flow_run_state(run.id, Paused(timeout_seconds=_PAUSE_SECONDS + 600))
+    paused = client.set_flow_run_state(run.id, Paused(timeout_seconds=_PAUSE_SECONDS + 600)).state
+    if not (paused and paused.is_paused()):
+        return None
     deadline = time.monotonic() + _PAUSE_SECONDS
-    while (run := client.read_flow_run(run.id)).state and run.state.is_paused():
+    while (state := client.read_flow_run(run.id).state_type) == StateType.PAUSED:
         if time.monotonic() > deadline:
             client.resume_flow_run(run.id)
             break
         time.sleep(_POLL_SECONDS)
-    if run.state and run.state.is_cancelling():  # no worker watches this run, to complete that
+    if state == StateType.CANCELLING:  # no worker watches this run, to complete that
         client.set_flow_run_state(run.id, Cancelled())
-    return run
+    return state
 
 
-def _answer_from(session: Session, run: FlowRun, version: Version, alias: str) -> Verdict | None:
-    """Return the answer on record, or else record the one that a flow run's state stands for."""
+def _answer_by(
+    run: FlowRun, session: Session, version: Version, alias: str, *, approves: bool
+) -> Verdict | None:
+    """Return the answer on record, or else record that a person resumed or cancelled a run."""
     record = Registry(session.connection, version.name).read(version.version)
     latest = record.latest_verdict(alias)
     if latest and latest.event in ("approval", "refusal"):
         return Verdict(latest.promoted, latest.reason)
-    approves = not (run.state and run.state.type in _CANCELLED)
     by = f"whoever {'resumed' if approves else 'cancelled'} Prefect's flow run {run.id}"
     try:
         return answer(session, version, alias, approves, by)

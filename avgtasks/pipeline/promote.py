@@ -12,7 +12,7 @@ from avgtasks.records import Evaluation, Outcome, Verdict, Version
 from avgtasks.reports import plots, text
 from avgtasks.storage.copies import link
 from avgtasks.tracking import lineage, write_tags
-from avgtasks.tracking.read_tags import Event
+from avgtasks.tracking.read_tags import Event, VersionRecord
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results, label_run, outcome_label, training_runs
 from avgtasks.utils.progress import status
@@ -155,9 +155,6 @@ class _Promotion:
         self._alias, self._number = config.alias, version.version
         self._settings = identity.verdict_settings(config)
         self._subject = f"Version {version.version} of {version.name}"
-        self._nothing_new = (
-            f"Nothing new: version {version.version} of {version.name} is this average"
-        )
 
     def run(self, evaluation: Evaluation | None) -> Verdict:
         registry, alias, number = self._registry, self._alias, self._number
@@ -216,48 +213,66 @@ class _Promotion:
 
     def earlier_verdict(self, evaluation: Evaluation | None, holder: int | None) -> Verdict | None:
         """The verdict on record, if nothing has happened that could change it."""
-        registry, alias, number, same = self._registry, self._alias, self._number, self._nothing_new
         if self._options.person:
             return None
-        record = registry.read(number)
-        if holder != number and alias in record.rolled_back_from:
-            return Verdict(False, f"{same}, and it was rolled back from {alias}.", repeated=True)
+        alias, record = self._alias, self._registry.read(self._number)
         latest = record.latest_verdict(alias)
-        if latest and latest.event == "refusal":
-            return Verdict(False, f"{same}. {latest.reason}", repeated=True)
-        if self._options.force or not latest or latest.settings != self._settings:
+        if holder != self._number and alias in record.rolled_back_from:
+            ending = f", and it was rolled back from {alias}."
+        elif latest and latest.event == "refusal":
+            ending = f". {latest.reason}"
+        elif latest is None or self._is_outdated(latest, record, evaluation):
             return None
-        if evaluation and not evaluation.is_as_on_record:
-            return None
-        # Its scores for the first alias are taken again only if they have changed.
-        scored_for = [event.alias for event in record.events if event.scores]
-        if (from_alias := self._options.from_alias) and scored_for[-1:] == [from_alias]:
-            return None
-        if not latest.final:
-            is_waiting = latest.event == "request" and latest.holder == holder
-            if (
-                is_waiting
-                and self._config.promote
-                and self._config.promote.approval
-                and not self._held_back()
-            ):
-                return Verdict(False, latest.reason, needs="approval", repeated=True)
-            return None
-        scored_at = datetime.now(UTC) if evaluation else record.scored_at(alias)
-        scored = f" It was last scored on {scored_at:%Y-%m-%d at %H:%M} UTC."
-        if not alias:
-            return Verdict(
-                False, f"{same}.{scored if self._config.evaluate else ''}", repeated=True
+        elif not latest.final:
+            is_waiting = self._is_waiting(latest, holder)
+            return (
+                Verdict(False, latest.reason, needs="approval", repeated=True)
+                if is_waiting
+                else None
             )
-        if latest.promoted:
-            reason, holder_then = f"{same}, and it was promoted to {alias} before.", number
         else:
-            reason, holder_then = f"{same}. {latest.reason}", latest.holder or 0
+            ending = self._describe_standing(latest, holder)
+        reason = (
+            f"Nothing new: version {self._number} of {self._version.name} is this average{ending}"
+        )
+        if self._config.evaluate:
+            scored_at = datetime.now(UTC) if evaluation else record.scored_at(alias)
+            reason += f" It was last scored on {scored_at:%Y-%m-%d at %H:%M} UTC."
+        return Verdict(False, reason, repeated=True)
+
+    def _is_outdated(
+        self, latest: Event, record: VersionRecord, evaluation: Evaluation | None
+    ) -> bool:
+        """Whether a verdict was reached under other settings, or on other scores, than today's."""
+        if self._options.force or latest.settings != self._settings:
+            return True
+        if evaluation and not evaluation.is_as_on_record:
+            return True
+        # A version is judged again for its first alias only if its scores there have changed.
+        scored_for = [event.alias for event in record.events if event.scores]
+        from_alias = self._options.from_alias
+        return from_alias is not None and scored_for[-1:] == [from_alias]
+
+    def _is_waiting(self, latest: Event, holder: int | None) -> bool:
+        """Whether an event is a request for approval that a person could still grant."""
+        needs_approval = bool(self._config.promote and self._config.promote.approval)
+        is_open = latest.event == "request" and latest.holder == holder
+        return needs_approval and is_open and not self._held_back()
+
+    def _describe_standing(self, latest: Event, holder: int | None) -> str:
+        """Return how a sentence about an unchanged version goes on: its verdict, and the holder."""
+        alias = self._alias
+        if not alias:
+            return "."
+        if latest.promoted:
+            ending, holder_then = f", and it was promoted to {alias} before.", self._number
+        else:
+            ending, holder_then = f". {latest.reason}", latest.holder or 0
         if holder is None and holder_then:
-            reason += f" No version has {alias} now; `avgtasks promote` judges this one again."
+            ending += f" No version has {alias} now; `avgtasks promote` judges this one again."
         elif holder and holder != holder_then:
-            reason += f" Since then, version {holder} has become {alias}."
-        return Verdict(False, reason + scored, repeated=True)
+            ending += f" Since then, version {holder} has become {alias}."
+        return ending
 
     def _decide(self, evaluation: Evaluation | None, holder: int | None) -> Verdict:
         config, alias, subject, options = self._config, self._alias, self._subject, self._options

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from prefect.client.schemas import filters
-from prefect.states import Cancelling
+from prefect.states import Cancelling, Failed
 from support.deployments import events_of
 from support.servers import BIN, Process, wait_for
 from support.team import EVALUATE, GATED
@@ -109,6 +109,13 @@ def test_cancelling_the_flow_run_refuses(team, prefect, waiting):
     assert process.child.wait(60) == 0, process.log.read_text()
     assert (team.history(1)[-1]["event"], team.holder()) == ("refusal", None)
     assert prefect.read_flow_run(run.id).state.is_final()
+
+
+def test_a_flow_run_that_ends_in_another_way_is_no_answer(team, prefect, waiting):
+    process, run = waiting
+    prefect.set_flow_run_state(run.id, Failed())
+    process.child.wait(60)
+    assert (team.history(1)[-1]["event"], team.holder()) == ("request", None)
 
 
 def test_a_refusal_lasts_until_a_person_promotes(team, cli):
