@@ -9,7 +9,8 @@ import time
 from prefect import get_client, get_run_logger, runtime
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
-from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.objects import FlowRun, State, StateType
+from prefect.client.schemas.responses import SetStateStatus
 from prefect.flow_runs import suspend_flow_run
 from prefect.states import Cancelled, Completed, Paused
 
@@ -121,8 +122,8 @@ def approve_if_resumed(session: Session, name: str) -> tuple[Version, str, Verdi
 def _pause(client: SyncPrefectClient, run: FlowRun) -> StateType | None:
     """Pause a run, and return its next state. Prefect's own pause outlasts a cancellation."""
     # The server's limit is for a process that has been killed.
-    paused = client.set_flow_run_state(run.id, Paused(timeout_seconds=_PAUSE_SECONDS + 600)).state
-    if not (paused and paused.is_paused()):
+    paused: State[None] = Paused(timeout_seconds=_PAUSE_SECONDS + 600)
+    if client.set_flow_run_state(run.id, paused).status != SetStateStatus.ACCEPT:
         return None
     deadline = time.monotonic() + _PAUSE_SECONDS
     while (state := client.read_flow_run(run.id).state_type) == StateType.PAUSED:

@@ -1,6 +1,7 @@
 """Champions that real tools made, challenged by the averages of real trainers."""
 
 import json
+import shutil
 import urllib.request
 
 import lightning
@@ -121,7 +122,7 @@ NAMED = {"id2label": {0: "ham", 1: "spam"}}
         (NAMED | {"hidden_act": "tanh", "layer_norm_eps": 1.0}, {}, "gives other outputs"),
     ],
 )
-def test_a_transformers_champion(team, config, options, difference):
+def test_a_transformers_champion(team, cli, config, options, difference):
     tokenizer = language.tokenizer()
     pipeline = hf.pipeline("text-classification", classifier(1, **config), tokenizer=tokenizer)
     team.adopt(
@@ -137,3 +138,8 @@ def test_a_transformers_champion(team, config, options, difference):
     outcome = team.run({"paths": "run"}, evaluate=evaluate, promote={})
     assert outcome.outcome == ("blocked" if difference else "promoted"), outcome.reason
     assert (difference or "beats version 1") in outcome.reason
+
+    shutil.rmtree(team.folder / "run")
+    team.client.set_registered_model_alias(team.name, "production", "1")
+    done = cli("promote", team.folder / "recipe.yaml", "--version", 2, "--alias", "production")
+    assert (done.status, team.holder("production")) == ((3, 1) if difference else (0, 2))

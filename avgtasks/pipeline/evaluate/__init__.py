@@ -76,7 +76,10 @@ def evaluate(
             template = session.workspace.template(average.selection, config.average.section)
         elif template is None and config.gate_evaluator.function is None:
             template = any_surviving_input(session, average, config.average.section)
-        with session.loader(config.model_spec, config.code, template) as loader:
+        described_by = template
+        if template is None and average.key and not config.model.factory:  # its inputs are gone
+            described_by = session.workspace.open(average.uri)
+        with session.loader(config.model_spec, config.code, described_by) as loader:
             context = EvaluationContext(session, config, loader, template)
             return _evaluate(context, scorer_for(context), average, best_input)
 
