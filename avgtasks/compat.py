@@ -18,7 +18,7 @@ from typing import Any
 
 from avgtasks.cli import exit_status, print_masked_traceback
 from avgtasks.core.overwriting import check_replaceable, check_spares_inputs, write_output
-from avgtasks.discovery.steps import natural_order
+from avgtasks.discovery.names import natural_order
 from avgtasks.engine import loop, non_weights, outputs
 from avgtasks.engine.live import Reviver
 from avgtasks.engine.non_weights import PLACEHOLDERS

@@ -104,6 +104,8 @@ class Ref:
     signature: str | None = None
     # The settings that scale an adapter's update, which its digest does not cover.
     scaling: str | None = None
+    # The paths in its folder that are left out: exported copies that only some inputs hold.
+    without: tuple[str, ...] = ()
 
     @property
     def origin(self) -> str | None:
@@ -202,6 +204,9 @@ class Selection:
     def as_plain_mean(self) -> Self:
         """Return the selection with equal weights, whatever its merge's settings."""
         return self.as_mix(Mix(PLAIN.amounts("uniform", len(self.checkpoints))))
+
+    def with_evidence(self, *sentences: str) -> Self:
+        return replace(self, evidence=tuple(dict.fromkeys((*self.evidence, *sentences))))
 
     def with_notices(self, *notices: str) -> Self:
         """Return the selection with these notices added, each once and without secrets."""

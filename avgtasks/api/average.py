@@ -11,7 +11,7 @@ from avgtasks.api.stores import any_store
 from avgtasks.core.overwriting import is_empty_file, not_ours
 from avgtasks.core.select import select
 from avgtasks.core.workspace import Workspace, first_plan, plan_notices
-from avgtasks.core.write import Target, check_target, output_notices, write
+from avgtasks.core.write import Target, check_target, left_out_of_output, output_notices, write
 from avgtasks.discovery.listers import PathLister, StateDictLister
 from avgtasks.engine.devices import gpu_for_arithmetic
 from avgtasks.engine.outputs import is_named_as_file
@@ -168,6 +168,7 @@ def average(
             workspace.add(base, _BASE_IN_MEMORY)
         selection = select(workspace, lister, settings)
         plan = first_plan(workspace, selection, settings)
+        about_inputs = plan_notices(plan, settings)
         if target:
             check_target(target, plan, selection, lister.found)
         is_alone = len(selection.checkpoints) == 1 and base is None
@@ -195,14 +196,18 @@ def average(
             )
             selection = _only_winning_inputs(summary)
             plan = workspace.plan(selection, settings.options)
+            about_inputs = plan_notices(plan, settings)
         elif evaluate:
             selection = selection.with_notices(
                 "A dry run scores nothing. The evaluator chooses among these."
             )
 
         state_dict = None if dry_run else write(plan, target)
-        notices = [*selection.notices, *plan_notices(plan, settings)]
-        notices += output_notices(plan, target) if target else []
+        notices = [*selection.notices, *about_inputs, *output_notices(plan, target)]
+        # The output's reason for leaving a file out is the more specific.
+        skipped = {
+            skip.uri: skip for skip in (*selection.skipped, *left_out_of_output(plan, target))
+        }
 
     if is_alone and not summary:
         notices.append("There is only one distinct checkpoint, so the output holds its weights.")
@@ -212,7 +217,7 @@ def average(
         output=str(target.path) if target else None,
         inputs=tuple(AveragedInput(ref.uri, ref.step, ref.weight) for ref in selection.checkpoints),
         notices=tuple(notices),
-        skipped=selection.skipped,
+        skipped=tuple(skipped.values()),
         evidence=selection.evidence,
         candidates=tuple(summary.candidates()) if summary else (),
         merge=selection.merged,

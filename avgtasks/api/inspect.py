@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from avgtasks.api.stores import any_store
-from avgtasks.core.workspace import Workspace
+from avgtasks.core.select import in_shared_form, with_remedies
+from avgtasks.core.workspace import Workspace, are_saves_of_one_run
 from avgtasks.discovery.choosing import SelectionRequest
-from avgtasks.discovery.listers import Listing, PathLister
-from avgtasks.discovery.trainings import with_shared_training
+from avgtasks.discovery.listers import PathLister
+from avgtasks.discovery.series import AmbiguousError, Listed
 from avgtasks.engine import names, review, same_init
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora import plan_average
@@ -20,8 +21,7 @@ from avgtasks.engine.plan import Plan
 from avgtasks.engine.values import read_box
 from avgtasks.errors import InputError
 from avgtasks.formats.boxes import slabs
-from avgtasks.formats.checkpoint import Checkpoint, Weight
-from avgtasks.records import from_one_training
+from avgtasks.formats.checkpoint import Weight
 from avgtasks.settings.job import Settings
 from avgtasks.settings.options import Options
 from avgtasks.settings.sources import SourceSettings
@@ -37,21 +37,29 @@ def inspect(
     lister = PathLister(SourceSettings(paths=tuple(arguments), step_format=step_format))
     settings = Settings(options=Options(section=section, device="cpu"))
     with any_store() as open_uri:
-        return _report(lister.list(Workspace(open_uri), SelectionRequest(settings)), settings)
+        return _report(Workspace(open_uri), lister, settings)
 
 
-def _report(listing: Listing, settings: Settings) -> dict[str, Any]:
+def _report(workspace: Workspace, lister: PathLister, settings: Settings) -> dict[str, Any]:
+    try:
+        listing = lister.list(workspace, SelectionRequest(settings))
+    except AmbiguousError as error:
+        problem = str(with_remedies(error, workspace, lister, settings))
+        described = [_describe(listed) for listed in lister.found if listed.header()]
+        return {"checkpoints": described, "can_average": False, "problem": problem, "notices": []}
     (series,) = listing.series
     other_data = [each for each in series.unplaced() if not each.named and each.is_other_data()]
     found = [each for each in series.listed if each not in other_data] or series.listed
     checkpoints = [listed.open() for listed in found]
-    described = [_describe(listed.open()) | {"step": listed.step} for listed in found]
+    described = [_describe(listed) for listed in found]
     report = {"checkpoints": described, "can_average": True, "problem": None}
     report["notices"] = series.notices
-    weights = [1.0] * len(found)
     try:
-        refs = with_shared_training([listing.refs[each] for each in found], found, settings)
-        plan = plan_average(checkpoints, weights, settings.options, from_one_training(refs))
+        refs = [listing.refs[each] for each in found]
+        refs = in_shared_form(workspace, refs, checkpoints, settings)
+        checkpoints = workspace.all_chosen(refs)
+        one_run = are_saves_of_one_run(refs, checkpoints)
+        plan = plan_average(checkpoints, [1.0] * len(found), settings.options, one_run)
         dry_run(plan)
         plan.notices += review.differences(plan)
     except InputError as error:
@@ -63,7 +71,8 @@ def _report(listing: Listing, settings: Settings) -> dict[str, Any]:
     return report | {"notices": [*series.notices, *plan.notices]}
 
 
-def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+def _describe(listed: Listed) -> dict[str, Any]:
+    checkpoint = listed.open()
     sections = zip(names.section_names(checkpoint), checkpoint.sections.values(), strict=True)
     return {
         "path": checkpoint.name,
@@ -72,6 +81,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "sections": [{"name": name, **_describe_weights(weights)} for name, weights in sections],
         "distance": None,
         "cosine": None,
+        "step": listed.step,
     }
 
 

@@ -56,11 +56,11 @@ def average(arguments: Namespace) -> Printed:
 def explain_selection(
     evidence: Sequence[str], skipped: Sequence[Skipped], prefix: str = ""
 ) -> list[str]:
-    """Return lines with the evidence for the order, and the files left out, grouped by reason.
+    """Return lines with the evidence for the choice, and the files left out, grouped by reason.
 
     `prefix` is removed from each file's URI.
     """
-    lines = ["Order:", *(f"  {line}" for line in evidence)] if evidence else []
+    lines = ["Evidence:", *(f"  {line}" for line in evidence)] if evidence else []
     by_reason = defaultdict(list)
     for skip in skipped:
         by_reason[skip.reason].append(skip.uri.removeprefix(prefix))

@@ -1,23 +1,23 @@
 """Select: from a source to the checkpoints that the settings mean, with their weights."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Sequence
 
-from avgtasks.core.workspace import Workspace
+from avgtasks.core.workspace import Workspace, first_plan
 from avgtasks.discovery.choosing import Choice, SelectionRequest, choose, weighted
-from avgtasks.discovery.exclusions import open_base
-from avgtasks.discovery.listers import Lister, Listing
-from avgtasks.discovery.names import BEST_OR_LAST, parse
+from avgtasks.discovery.listers import Lister, Listing, PathLister
 from avgtasks.discovery.open_checkpoints import stamp_of
-from avgtasks.discovery.series import Listed
-from avgtasks.discovery.trainings import with_shared_training
+from avgtasks.discovery.runs.lister import RunLister
+from avgtasks.discovery.screening import derived_copies, open_base
+from avgtasks.discovery.series import AmbiguousError, Listed
 from avgtasks.errors import InputError, listing
 from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.folders import left_out_paths
 from avgtasks.records import ConsideredRun, Ref, Selection, Skipped
 from avgtasks.settings.job import Settings
 from avgtasks.settings.merge import METHODS
 from avgtasks.settings.options import Weighting
+from avgtasks.settings.sources import SourceSettings
 from avgtasks.utils import limits
 
 _REASONS_SHOWN = 10
@@ -28,10 +28,49 @@ def select(workspace: Workspace, lister: Lister, settings: Settings) -> Selectio
 
     While a trainer has saved too few, the selection has none, and its `waiting` says so.
     """
+    try:
+        return _select(workspace, lister, settings)
+    except AmbiguousError as error:
+        raise with_remedies(error, workspace, lister, settings) from None
+
+
+def with_remedies(
+    error: AmbiguousError, workspace: Workspace, lister: Lister, settings: Settings
+) -> InputError:
+    """Return an ambiguity's error with the remedies that a dry run shows to work."""
+    assert isinstance(lister, PathLister | RunLister)
+    source = lister.source
+
+    def works(other: SourceSettings) -> bool:
+        try:
+            selection = _select(workspace, dataclasses.replace(lister, source=other), settings)
+            if selection.waiting:
+                return True
+            first_plan(workspace, selection, settings)
+        except InputError:
+            return False
+        return len(selection.checkpoints) > 1 or 1 in (settings.rules.last, settings.rules.best)
+
+    remedies = ["Name only the files that you mean"]
+    if isinstance(lister, RunLister) or lister.of_recipe:
+        remedies = ["Choose the files with source.pattern"]
+        if not source.has_runs and works(dataclasses.replace(source, resumed=True)):
+            remedies.append("set source.resumed if one folder resumes another")
+    elif error.only_order and not settings.takes_the_newest and settings.search != "window":
+        remedies.append("give a number for each one's weight")
+    tried = {text: dataclasses.replace(source, step_format=text) for text in error.formats}
+    if formats := " or ".join(f"'{text}'" for text, other in tried.items() if works(other)):
+        key = "step_format (--step-format; in a recipe, source.step_format)"
+        remedies.append(f"set {key} to {formats}")
+    return InputError(f"{error} {', or '.join(remedies)}.")
+
+
+def _select(workspace: Workspace, lister: Lister, settings: Settings) -> Selection:
     base = open_base(settings.base, workspace.add) if settings.base else None
-    found = lister.list(workspace, SelectionRequest(settings, base))
+    request = SelectionRequest(settings, base)
+    found = lister.list(workspace, request)
     _check_count_before_opening(found, settings)
-    choice = choose(found.series, found.refs, found.request, found.running)
+    choice = choose(found.series, found.refs, request, found.running)
     skipped, runs = _skipped(found, choice), _considered_runs(found, choice.refs)
     if waiting := _too_few(found, choice, skipped, settings):
         return Selection(skipped=skipped, waiting=waiting, runs=runs)
@@ -39,20 +78,19 @@ def select(workspace: Workspace, lister: Lister, settings: Settings) -> Selectio
 
     listed_of = {ref: listed for listed, ref in found.refs.items()}
     members = [listed_of[ref] for ref in choice.refs]
-    refs = [_stamped(found.refs[listed], listed.open()) for listed in members]
-    refs = with_shared_training(refs, members, settings)
+    refs = in_shared_form(workspace, choice.refs, [listed.open() for listed in members], settings)
+    copies = left_out_paths(workspace.all_chosen(refs))
+    skipped += tuple(Skipped(uri, "it is another copy or format of weights") for uri in copies)
     used = {ref.uri for ref in refs}
     selection = Selection(
         skipped=skipped,
         others=tuple(r for r in found.refs.values() if r.metric is not None and r.uri not in used),
-        evidence=tuple(choice.evidence),
+        evidence=tuple(dict.fromkeys((*choice.evidence, *found.evidence))),
         runs=runs,
         base=_stamped(Ref(base.name, label="the base"), base) if base else None,
     )
     selection = _with_weights(selection, refs, members, found, settings)
-    return selection.with_notices(
-        *found.notices, *choice.notices, *_notices(found, choice, members)
-    )
+    return selection.with_notices(*found.notices, *choice.notices, *_notices(found, choice))
 
 
 def _check_count_before_opening(found: Listing, settings: Settings) -> None:
@@ -62,6 +100,19 @@ def _check_count_before_opening(found: Listing, settings: Settings) -> None:
     if not is_narrowed:
         count = min(rules.best or rules.last or len(found.refs), len(found.refs))
         limits.check("The selection", "the number of checkpoints", count, limits.INPUTS)
+
+
+def in_shared_form(
+    workspace: Workspace, refs: Sequence[Ref], opened: Sequence[Checkpoint], settings: Settings
+) -> list[Ref]:
+    """Return stamped refs, without the exported copies that only some checkpoints hold."""
+    has_section = settings.options.section is not None
+    copies = [()] * len(refs) if has_section else derived_copies(opened)
+    stamped = []
+    for ref, checkpoint, paths in zip(refs, opened, copies, strict=True):
+        shared = workspace.open(ref.uri, without=paths) if paths else checkpoint
+        stamped.append(_stamped(dataclasses.replace(ref, without=paths), shared))
+    return stamped
 
 
 def _stamped(ref: Ref, checkpoint: Checkpoint) -> Ref:
@@ -186,27 +237,12 @@ def _considered_runs(found: Listing, chosen: Sequence[Ref]) -> tuple[ConsideredR
     return (*runs.values(), *ignored.values())
 
 
-def _notices(found: Listing, choice: Choice, members: Sequence[Listed]) -> list[str]:
-    """Return the notices for idle runs, unfinished saves, and several saves of each run."""
+def _notices(found: Listing, choice: Choice) -> list[str]:
+    """Return the notices for idle runs and for unfinished saves."""
     notices = []
     count = len(found.series)
     if found.runs and (unused := count - len({ref.origin for ref in choice.refs})):
         notices.append(f"{unused} of the {count} runs gave no checkpoint.")
     for uri in (*found.unfinished, *choice.unfinished):
         notices.append(f"Left for the next run, as it is still being written: {uri}.")
-
-    # A soup should not have both the `best` and the `last` of each run.
-    by_folder = defaultdict(list)
-    for listed in members:
-        folder, _, name = listed.uri.rpartition("/")
-        parsed = parse(name)
-        is_like_best_or_last = not parsed.numbers and BEST_OR_LAST & set(parsed.words)
-        if is_like_best_or_last and not listed.named:
-            by_folder[folder].append(listed.uri)
-    twice = [uris for uris in by_folder.values() if len(uris) > 1]
-    if len(twice) > 1:
-        notices.append(
-            f"Several saves of each run are averaged together, as are {listing(twice[0])}. "
-            "For one of each, give a glob."
-        )
     return notices

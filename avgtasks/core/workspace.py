@@ -1,6 +1,6 @@
 """A job's open checkpoints, and the plans that are made of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from avgtasks import storage
 from avgtasks.discovery.choosing import weighted
@@ -34,11 +34,12 @@ class Workspace(OpenCheckpoints):
     def plan(self, selection: Selection, options: Options) -> Plan:
         """Check a selection's checkpoints, and plan their merge by their weights."""
         refs = selection.checkpoints
+        checkpoints = self.all_chosen(refs)
         return plan_merge(
-            self.all_chosen(refs),
+            checkpoints,
             [ref.weight for ref in refs],
             options,
-            from_one_training(refs),
+            are_saves_of_one_run(refs, checkpoints),
             selection.merge,
             self.chosen(selection.base) if selection.base else None,
             self._statistics,
@@ -67,6 +68,18 @@ class Workspace(OpenCheckpoints):
         self._statistics = Statistics()
 
 
+def are_saves_of_one_run(refs: Sequence[Ref], checkpoints: Sequence[Checkpoint]) -> bool:
+    """Whether inputs are different steps of one training. State dicts are given as such."""
+    if not any(checkpoint.sources for checkpoint in checkpoints):
+        return True
+    # The likes of `last.ckpt` have their step only in their header.
+    steps = {
+        tuple(checkpoint.counters.items()) if ref.step is None else (ref.step,)
+        for ref, checkpoint in zip(refs, checkpoints, strict=True)
+    }
+    return from_one_training(refs) and len(steps - {()}) == len(refs)
+
+
 def first_plan(workspace: Workspace, selection: Selection, settings: Settings) -> Plan:
     """Plan the result, or a mean of all the checkpoints if an evaluator has yet to choose.
 
@@ -87,7 +100,10 @@ def first_plan(workspace: Workspace, selection: Selection, settings: Settings) -
 
 
 def plan_notices(plan: Plan, settings: Settings) -> list[str]:
-    """Return what a user should know of a plan's inputs. This reads a small sample of them."""
+    """Return what a user should know of a plan's inputs. This reads a small sample of them.
+
+    Raise if they give their tokens or classes different ids.
+    """
     notices = [*plan.notices, *review(plan)]
     if not settings.uses_evaluator:  # the merge is not final until the evaluator has chosen
         notices += idle_base(plan)

@@ -8,10 +8,10 @@ from typing import Any
 
 from avgtasks.core.overwriting import check_replaceable, check_spares_inputs, write_output
 from avgtasks.discovery.series import Listed
-from avgtasks.engine import loop, outputs, parts
+from avgtasks.engine import loop, outputs, parts, weight_copies
 from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG
 from avgtasks.engine.plan import Plan
-from avgtasks.records import Selection
+from avgtasks.records import Selection, Skipped
 from avgtasks.utils.progress import progress_line
 
 
@@ -35,8 +35,14 @@ def write(plan: Plan, target: Target | None) -> dict[str, Any] | None:
         how = loop.Pass(progress=progress)
         if target is None:
             return outputs.in_memory(parts.one_model(plan), how)
-        write_output(plan, target.path, target.kind_for(plan), how, force=target.force)
+        kind = target.kind_for(plan)
+        write_output(_plan_for(kind, plan), target.path, kind, how, force=target.force)
     return None
+
+
+def _plan_for(kind: outputs.Kind, plan: Plan) -> Plan:
+    """Return the plan with the copies of the weights, if this kind of output keeps them."""
+    return weight_copies.with_copies(plan) if kind in ("torch", "folder") else plan
 
 
 def check_target(target: Target, plan: Plan, selection: Selection, found: Sequence[Listed]) -> None:
@@ -51,6 +57,7 @@ def check_target(target: Target, plan: Plan, selection: Selection, found: Sequen
     protected = [listed.uri for listed in found if listed.uri not in replaceable]
     check_spares_inputs(target.path, [*protected, *(ref.uri for ref in selection.with_base)])
     check_replaceable(target.path, kind)
+    _plan_for(kind, plan)  # raises now, and not after a search
 
 
 def _is_result_at(output: Path, listed: Listed) -> bool:
@@ -60,8 +67,19 @@ def _is_result_at(output: Path, listed: Listed) -> bool:
     return is_there and is_only_found and listed.is_average()
 
 
-def output_notices(plan: Plan, target: Target) -> list[str]:
+def left_out_of_output(plan: Plan, target: Target | None) -> list[Skipped]:
+    """Return the optimizer's files that a folder does not get, as they would undo the average."""
+    if target is None or target.kind_for(plan) != "folder" or plan.newest.shards:
+        return []
+    tree, reason = plan.newest, "it holds the optimizer's own copy of the weights"
+    paths = tree.training_state.keys() - weight_copies.training_state_to_copy(tree).keys()
+    return [Skipped(f"{tree.name.rstrip('/')}/{path}", reason) for path in sorted(paths)]
+
+
+def output_notices(plan: Plan, target: Target | None) -> list[str]:
     """Return what the user should know about this kind of output."""
+    if target is None:
+        return weight_copies.left_out_notices(plan)
     kind, notices = target.kind_for(plan), []
     weights_in_newest = sum(map(len, plan.newest.sections.values()))
     if kind == "torch" and len(plan.entries) < weights_in_newest:

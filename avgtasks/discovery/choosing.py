@@ -5,18 +5,17 @@ with a `Selector`, and checks the order of what was chosen.
 """
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from avgtasks.discovery import ordering
-from avgtasks.discovery.ambiguity import Ambiguity, AmbiguityKind, formats_to_offer
-from avgtasks.discovery.exclusions import FileScreen, set_aside_base
-from avgtasks.discovery.series import Listed, Series
+from avgtasks.discovery.names import mask_digits, may_be_from_a_shell, natural_order, parse
+from avgtasks.discovery.one_series import NO_STEP
+from avgtasks.discovery.screening import FileScreen
+from avgtasks.discovery.series import AmbiguousError, Listed, Series
 from avgtasks.discovery.step_format import format_for, formats_by_number
-from avgtasks.discovery.steps import may_be_from_a_shell, natural_order
 from avgtasks.errors import listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Ref, Skipped
@@ -28,15 +27,11 @@ from avgtasks.settings.options import Weighting, parse_steps
 
 @dataclass(frozen=True)
 class SelectionRequest:
-    """The settings to choose by, and how strict to be about an ambiguous layout."""
+    """The settings to choose by."""
 
     settings: Settings
     # The merge's base, which may lie among the checkpoints.
     base: Checkpoint | None = None
-    # Whether to refuse two series in one place, even if every checkpoint is wanted.
-    one_series: bool = False
-    # What a user can do about an ambiguity, besides setting `step_format`.
-    remedy: str = "Name only the files that you mean"
 
 
 @dataclass
@@ -51,58 +46,39 @@ class Choice:
     unfinished: list[str] = field(default_factory=list)
 
 
-def resolve_ambiguities(series: Series, request: SelectionRequest) -> None:
-    """Raise for each ambiguity that the request depends on, and add notices for the others.
+def resolve_ambiguities(series: Series, settings: Settings) -> None:
+    """Raise for an ambiguity that the result depends on.
 
-    If the request goes by steps, checkpoints without one are left out of the series.
+    If the settings go by steps, checkpoints without one are left out of the series.
     """
-    if request.base:
-        set_aside_base(series, request.base)
     for ambiguity in series.ambiguities:
-        if _matters(ambiguity, request):
-            raise ambiguity.refusal(request.remedy)
-        if ambiguity.kind is AmbiguityKind.JOINED and request.settings.needs_order:
-            series.notices.append(ambiguity.problem)
-        elif ambiguity.mixes_series:
-            series.notices.append(f"{ambiguity.problem} They are averaged together.")
-    settings = request.settings
+        if not ambiguity.only_order or settings.needs_order or _steps_matter(series, settings):
+            raise ambiguity
     has_step_range = settings.rules.steps is not None
     if not series.placed() and (settings.needs_order or has_step_range):
-        _order_without_steps_in_names(series, request)
+        _order_without_steps_in_names(series, settings)
+    if not series.placed():
+        return
     goes_by_step = settings.takes_the_newest or has_step_range
-    if goes_by_step and series.placed() and (unplaced := series.unplaced()):
-        for reason, odd in _by_outlier_reason(unplaced).items():
-            series.skip(odd, reason or "it has no step among the others")
-            why = f"as {reason}" if reason else "having no step"
-            series.notices.append(f"Left out, {why}: {listing(each.uri for each in odd)}.")
-    elif len(series.placed()) > 1:  # a shell's glob names whatever lies beside a series
-        for reason, odd in _by_outlier_reason(
-            [each for each in series.unplaced() if each.named]
-        ).items():
-            if reason:
-                names = listing(each.uri for each in odd)
-                series.notices.append(f"Used because it was named, though {reason}: {names}.")
+    by_reason = defaultdict(list)
+    for listed in series.unplaced():
+        by_reason[listed.outlier_reason or NO_STEP].append(listed)
+    for reason, unplaced in by_reason.items():
+        named = listing(listed.uri for listed in unplaced if listed.named)
+        if goes_by_step:
+            series.skip(unplaced, reason)
+            series.notices += [f"Left out, as {reason}: {named}."] if named else []
+        elif named and reason != NO_STEP:  # a shell's glob names whatever lies beside a series
+            series.notices.append(f"Used because it was named, though {reason}: {named}.")
 
 
-def _by_outlier_reason(some: Sequence[Listed]) -> dict[str | None, list[Listed]]:
-    groups = defaultdict(list)
-    for listed in some:
-        groups[listed.outlier_reason].append(listed)
-    return groups
+def _steps_matter(series: Series, settings: Settings) -> bool:
+    """Whether the settings go by steps, and some checkpoint's own step is in doubt."""
+    labels = (parse(listed.label()) for listed in series.listed)
+    return settings.needs_steps and not all(name.has_step for name in labels)
 
 
-def _matters(ambiguity: Ambiguity, request: SelectionRequest) -> bool:
-    """Whether the result would depend on how an ambiguity is read."""
-    if ambiguity.kind is AmbiguityKind.RUNS:
-        return request.settings.needs_order
-    if ambiguity.kind is AmbiguityKind.JOINED:
-        return False
-    if ambiguity.kind is AmbiguityKind.SERIES and request.one_series:
-        return True
-    return ambiguity.kind is AmbiguityKind.LEVEL or request.settings.needs_steps
-
-
-def _order_without_steps_in_names(series: Series, request: SelectionRequest) -> None:
+def _order_without_steps_in_names(series: Series, settings: Settings) -> None:
     """Take the order from the user, or else from the headers. Raise if neither gives one."""
     paths = [listed.path for listed in series.listed]
     are_named = all(listed.named for listed in series.listed)
@@ -112,8 +88,8 @@ def _order_without_steps_in_names(series: Series, request: SelectionRequest) -> 
         series.ordered_by, series.order_is_fixed = "the inputs as they were given", True
         return
     ordering.place_by_headers(series)
-    count = request.settings.rules.last or request.settings.rules.per_run or 0
-    takes_all = count >= len(paths) and set(request.settings.weightings) == {"uniform"}
+    count = settings.rules.last or settings.rules.per_run or 0
+    takes_all = count >= len(paths) and set(settings.weightings) == {"uniform"}
     if series.placed():
         if are_named and paths != [listed.path for listed in series.listed]:
             series.notices.append(
@@ -122,18 +98,17 @@ def _order_without_steps_in_names(series: Series, request: SelectionRequest) -> 
     elif are_named and not _has_ten_before_nine(paths):
         series.ordered_by = "the inputs as they were given"
         series.notices.append("Nothing shows these inputs' order, so the last given is the newest.")
-    elif request.settings.needs_order and not takes_all:
+    elif settings.needs_order and not takes_all:
         problem = (
             f"The newest of {listing(listed.uri for listed in series.listed)} is unknown: they "
             "have no step in their names or their headers, and save times do not survive a copy."
         )
-        formats = formats_to_offer(formats_by_number(paths))
-        raise Ambiguity(AmbiguityKind.STEPS, problem, formats).refusal(request.remedy)
+        raise AmbiguousError(problem, formats_by_number(paths), only_order=True)
 
 
 def _has_ten_before_nine(paths: Sequence[str]) -> bool:
     """Whether similar names are out of numeric order, as a shell's glob leaves them."""
-    are_alike = len({re.sub(r"\d+", "0", path) for path in paths}) == 1
+    are_alike = len(set(map(mask_digits, paths))) == 1
     return are_alike and list(paths) != sorted(paths, key=natural_order)
 
 
@@ -191,8 +166,7 @@ def _check_order(
         choice.evidence.append("Nothing gives an order, and the choice needs none.")
         return
     choice.evidence.append(f"The order is that of {series.ordered_by}.")
-    unclear = [each.problem for each in series.ambiguities if each.kind is not AmbiguityKind.JOINED]
-    if unclear:
+    if unclear := series.ambiguities:
         choice.evidence += [f"{problem} The choice does not depend on it." for problem in unclear]
         return
     ordered = [listed for listed in in_range if listed.sort_key] or in_range
@@ -209,8 +183,7 @@ def _check_order(
     if request.settings.needs_order and check.objection and not series.order_is_fixed:
         spans = [listed.step_span for listed in series.listed if listed.step_span]
         formats = [format_for(spans, [listed.path for listed in series.listed])] if spans else []
-        ambiguity = Ambiguity(AmbiguityKind.STEPS, problem, formats_to_offer(formats))
-        raise ambiguity.refusal(request.remedy)
+        raise AmbiguousError(problem, formats, only_order=True)
     if request.settings.needs_order:
         choice.notices.append(f"{problem} The order is still that of {series.ordered_by}.")
 

@@ -2,19 +2,18 @@
 
 import fnmatch
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from avgtasks.discovery import globs
-from avgtasks.discovery.ambiguity import Ambiguity
 from avgtasks.discovery.file_tree import NO_CHECKPOINT_INSIDE, UNREADABLE, Node, fill_tree
-from avgtasks.discovery.folder_kind import FolderClassifier, saves_beside_model
+from avgtasks.discovery.folder_kind import checkpoints_among, saves_beside_model
+from avgtasks.discovery.names import natural_order
+from avgtasks.discovery.series import AmbiguousError, Series
 from avgtasks.discovery.step_format import StepFormat
-from avgtasks.discovery.steps import natural_order
 from avgtasks.errors import listing
 from avgtasks.formats import dcp, filenames
 from avgtasks.records import Skipped
+from avgtasks.storage import globs
 from avgtasks.storage.source import Folder
 
 _IN_FINAL_MODEL = "it belongs to the final model, beside the numbered checkpoints"
@@ -36,16 +35,28 @@ class FoundCheckpoints:
     # Files and folders that hold no weights.
     other_files: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    ambiguities: list[Ambiguity] = field(default_factory=list)
+    ambiguities: list[AmbiguousError] = field(default_factory=list)
+
+    def add_notes_to(self, series: Series) -> None:
+        """Tell a series what was left out, and what is ambiguous."""
+        series.skipped += self.skipped
+        series.other_files += self.other_files
+        series.ambiguities += self.ambiguities
+        series.notices += self.notices
 
 
 def find_checkpoints(
-    roots: Sequence[Node], step_format: StepFormat | None = None, *, final_models: bool = False
+    roots: Sequence[Node],
+    step_format: StepFormat | None = None,
+    *,
+    named: Collection[Node] = (),
+    final_models: bool = False,
 ) -> FoundCheckpoints:
     """Return the checkpoints at and below the roots, from listings alone where names allow it.
 
-    They are in the order of the roots, and by name within each. With `final_models`, several
-    trainers' folders stand for the models that they end in, and not for the checkpoints on the way.
+    They are in the order of the roots, and by name within each. `named` are the roots that the user
+    gave by name. With `final_models`, several trainers' folders stand for the models that they end
+    in, and not for the checkpoints on the way.
     """
 
     def look_inside(model_folder: Node) -> bool:
@@ -56,10 +67,12 @@ def find_checkpoints(
     for root in roots:
         if root.folder:
             fill_tree(root, look_inside)
-    finder = _Finder(step_format)
+    named_folders = {root for root in named if root.folder}
+    one_of_several = named_folders if len(named_folders) > 1 else set()
+    finder = _Finder(step_format, one_of_several)
     found = finder.find(roots)
     if final_models and len(trainer_folders := finder.with_final_model) > 1:
-        finder = _Finder(step_format, take_whole=trainer_folders)
+        finder = _Finder(step_format, one_of_several, take_whole=trainer_folders)
         found = finder.find(roots)
         found.notices.append(
             f"The final models in {listing(node.uri for node in trainer_folders)} are used, and "
@@ -67,9 +80,8 @@ def find_checkpoints(
         )
     if unreadable := [other.uri for other in found.other_files if other.reason == UNREADABLE]:
         found.notices.append(f"Left out, as they cannot be listed: {listing(unreadable)}.")
-    # With several runs, or a single save, the user may well have meant the final models.
-    trainer_folders = finder.with_final_model
-    if len(trainer_folders) > 1 or (trainer_folders and len(found.checkpoints) == 1):
+    # With a single save, the user may well have meant the final model.
+    if (trainer_folders := finder.with_final_model) and len(found.checkpoints) == 1:
         found.notices.append(
             f"The checkpoints in {listing(node.uri for node in trainer_folders)} are used, and not "
             "the final model beside them. For that, name its weight file."
@@ -80,20 +92,16 @@ def find_checkpoints(
 class _Finder:
     """One search through trees that have been filled in."""
 
-    def __init__(self, step_format: StepFormat | None, take_whole: Sequence[Node] = ()) -> None:
-        self._step_format, self._take_whole = step_format, set(take_whole)
-        self._classifier = FolderClassifier()
-        self._found = FoundCheckpoints(ambiguities=self._classifier.ambiguities)
+    def __init__(
+        self, step_format: StepFormat | None, named: set[Node], take_whole: Sequence[Node] = ()
+    ) -> None:
+        self._step_format, self._named, self._take_whole = step_format, named, set(take_whole)
+        self._found = FoundCheckpoints()
         # The trainers' folders whose final model is left out, for the checkpoints beside it.
         self.with_final_model: list[Node] = []
 
     def find(self, roots: Sequence[Node]) -> FoundCheckpoints:
-        # `runs/a/final` and `runs/b/final` count as siblings, as do `runs/a` and `runs/b`.
-        by_depth = defaultdict(list)
-        for root in roots:
-            by_depth[root.path.count("/")].append(root)
-        checkpoints = set().union(*map(self._checkpoints_among, by_depth.values()))
-        found = self._found
+        checkpoints, found = self._checkpoints_among(roots), self._found
         for root in roots:
             count_before = len(found.checkpoints)
             self._collect(root, checkpoints, home=None)
@@ -106,7 +114,7 @@ class _Finder:
             matching = [node for node in siblings if self._step_format.find(node.path)]
             return {node for node in matching if next(node.leaves(), None)}
         files = {node for node in siblings if not node.folder}
-        return files | self._classifier.checkpoints_among(siblings)
+        return files | checkpoints_among(siblings, self._named, self._found.ambiguities)
 
     def _collect(self, node: Node, checkpoints: set[Node], home: Node | None) -> None:
         """Add a node if it is one of `checkpoints`, or else the checkpoints below it.

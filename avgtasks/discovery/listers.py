@@ -6,17 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from avgtasks.discovery import globs, paths, resuming, unfinished
-from avgtasks.discovery.ambiguity import AmbiguityKind
+from avgtasks.discovery import paths, resuming, unfinished
 from avgtasks.discovery.choosing import SelectionRequest, resolve_ambiguities
+from avgtasks.discovery.names import parse
+from avgtasks.discovery.one_series import BESIDE, NO_STEP, split_by_training
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
+from avgtasks.discovery.screening import set_aside_base
 from avgtasks.discovery.series import Listed, Series
-from avgtasks.discovery.trainings import by_folder, folder_of, trainings_by_name
 from avgtasks.engine.digests import tensors_in
 from avgtasks.errors import InputError, listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import ConsideredRun, Ref, Skipped
+from avgtasks.settings.job import Settings
 from avgtasks.settings.sources import SourceSettings
+from avgtasks.storage import globs
 from avgtasks.utils import limits
 
 HOW_TO_SAVE_MORE = (
@@ -30,8 +33,6 @@ HOW_TO_SAVE_MORE = (
 class Listing:
     """Every checkpoint that a source offers, in order, ready to be chosen from."""
 
-    # What was asked, with what the lister has added to it.
-    request: SelectionRequest
     # One for each run or folder that is chosen from by itself.
     series: list[Series] = field(default_factory=list)
     refs: dict[Listed, Ref] = field(default_factory=dict)
@@ -41,6 +42,8 @@ class Listing:
     may_grow: bool = False
     skipped: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    # Sentences for the accounting, such as the rule by which scores were found.
+    evidence: list[str] = field(default_factory=list)
     # The runs that gave these, each with the reason to give if none of its checkpoints is chosen.
     runs: list[ConsideredRun] = field(default_factory=list)
     ignored_runs: list[ConsideredRun] = field(default_factory=list)
@@ -66,14 +69,10 @@ class Listing:
         return count_is_fixed and len(weights) == len(self.typed)
 
     @classmethod
-    def for_recipe(cls, request: SelectionRequest, source: SourceSettings) -> "Listing":
-        """Return an empty listing for a recipe, which runs unattended and so is stricter."""
-        remedy = "Choose one series with source.pattern"
-        if source.paths:
-            remedy += " (or set source.resumed, if one folder resumes another)"
+    def for_recipe(cls, source: SourceSettings) -> "Listing":
+        """Return an empty listing for a recipe, whose source may have more next time."""
         keys = {"pattern": source.pattern, "step_format": source.step_format}
         return cls(
-            request=replace(request, one_series=True, remedy=remedy),
             may_grow=True,
             fewest=2,
             hints=[f"Check source.{key} ({value})." for key, value in keys.items() if value],
@@ -102,23 +101,28 @@ class PathLister:
     found: Sequence[Listed] = ()
 
     def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
-        source, rules = self.source, request.settings.rules
+        source, settings, rules = self.source, request.settings, request.settings.rules
         if rules.metric:
             raise InputError(
                 f"select.metric ({rules.metric}) is read from a run, and the source has only "
                 "paths. Add source.runs or source.experiment, or replace metric and mode with "
                 "select.rescore: true to rank with the evaluator."
             )
-        result = Listing.for_recipe(request, source) if self.of_recipe else Listing(request=request)
+        result = Listing.for_recipe(source) if self.of_recipe else Listing()
         each_folder_apart = source.resumed or bool(rules.per_run)
-        whole = self.unordered(checkpoints, bool(request.base) and not each_folder_apart)
-        result.series = _split_by_folder(whole) if each_folder_apart else [whole]
+        whole = self.unordered(checkpoints, not (each_folder_apart or settings.needs_steps))
+        self.found = list(whole.listed)
+        if request.base:
+            set_aside_base(whole, request.base)
+        result.series = [whole]
+        if each_folder_apart and whole.listed:
+            first, *others = split_by_training(whole.listed, paths.step_format_of(source))
+            result.series = [replace(whole, listed=first), *(Series(listed=o) for o in others)]
         for series in result.series:
-            self._put_in_order(series, checkpoints, result)
-        self.found = result.typed
+            self._put_in_order(series, checkpoints, result, settings)
 
         segments = [
-            resuming.Segment(folder_of(series.listed[0]), series.listed)
+            resuming.Segment(series.listed[0].training, series.listed)
             for series in result.series
             if series.listed
         ]
@@ -126,13 +130,13 @@ class PathLister:
             resuming.check_order_of_folders(segments)
             result.series = [resuming.join(result.series, segments)]
         for series in result.series:
-            if source.resumed:
-                trainings = dict.fromkeys(series.listed, segments[0].name)
-            elif rules.per_run:
-                trainings = {listed: folder_of(listed) for listed in series.listed}
-            else:
-                trainings = trainings_by_name(series)
-            is_mixed = len(segments) > 1 or len(by_folder(series.listed)) > 1
+            folders = Counter(listed.training for listed in series.listed)
+            trainings = {
+                listed: segments[0].name if source.resumed else listed.training
+                for listed in series.listed
+                if each_folder_apart or listed.is_in_series or folders[listed.training] == 1
+            }
+            is_mixed = len(segments) > 1 or len(folders) > 1
             result.refs |= _refs_of(series.listed, trainings, by_path=is_mixed)
         if self.of_recipe:
             places = listing(map(globs.plain, paths.places_of(source, {})), 3)
@@ -161,33 +165,47 @@ class PathLister:
             raise paths.missing_path_error(f"In source.paths, {missing[0]}", source)
         return series
 
-    def _put_in_order(self, series: Series, checkpoints: OpenCheckpoints, result: Listing) -> None:
-        by_name, request = list(series.listed), result.request
+    def _put_in_order(
+        self, series: Series, checkpoints: OpenCheckpoints, result: Listing, settings: Settings
+    ) -> None:
+        by_name = list(series.listed)
         paths.order_inputs(series, paths.step_format_of(self.source))
+        if self.of_recipe and any(parse(each.label()).is_only_a_step for each in series.placed()):
+            for listed in series.unplaced():  # a training's first save is a series already
+                listed.outlier_reason = listed.outlier_reason or NO_STEP
+        series.notices += _left_out_notices(series, settings)
+        series.skip_outliers()
         if self.of_recipe:
             result.unfinished += unfinished.saves_just_begun(series, checkpoints.open_uri)
             result.unfinished += unfinished.mark_as_watched(series, running=False)
         typed = _as_typed(by_name, series.listed)
         result.typed += typed
-        if request.settings.has_numbers:
+        if settings.has_numbers:
             series.notices += _weight_order_notices(typed, by_name, series.listed)
         resolve_ambiguities(
-            series, request if self.of_recipe else _without_redundant_last(series, request)
+            series, settings if self.of_recipe else _without_redundant_last(series, settings)
         )
 
 
-def _split_by_folder(whole: Series) -> list[Series]:
-    """Return a series for each folder. The first keeps the notices and what was skipped."""
-    first, *others = list(by_folder(whole.listed).values()) or [[]]
-    return [replace(whole, listed=first), *(Series(listed=listed) for listed in others)]
+def _left_out_notices(series: Series, settings: Settings) -> list[str]:
+    """Return a notice if every checkpoint was asked for, and another model lies beside them."""
+    others = [
+        listed.uri
+        for listed in series.listed
+        if listed.outlier_reason in (NO_STEP, BESIDE) and not listed.named
+        if not parse(listed.label()).is_best_or_last
+    ]
+    if settings.needs_steps or not others:
+        return []
+    return [f"Left out, as no part of the series: {listing(others)}. To add one, name it too."]
 
 
 def _as_typed(by_name: Sequence[Listed], by_age: Sequence[Listed]) -> list[Listed]:
     """Sort by argument, then by the name of the training's folder, and then oldest first."""
     positions: dict[tuple[int, str], int] = {}
     for listed in by_name:
-        positions.setdefault((listed.typed_at, folder_of(listed)), len(positions))
-    return sorted(by_age, key=lambda listed: positions[listed.typed_at, folder_of(listed)])
+        positions.setdefault((listed.typed_at, listed.training), len(positions))
+    return sorted(by_age, key=lambda listed: positions[listed.typed_at, listed.training])
 
 
 def _weight_order_notices(
@@ -203,18 +221,14 @@ def _weight_order_notices(
     return []
 
 
-def _without_redundant_last(series: Series, request: SelectionRequest) -> SelectionRequest:
+def _without_redundant_last(series: Series, settings: Settings) -> Settings:
     """Drop `last` if it takes every checkpoint, as the last three of three seeds does.
 
     Which of them is the newest then makes no difference.
     """
-    settings = request.settings
-    takes_all = settings.rules.last == len(series.listed) == len(series.placed())
-    if not takes_all or any(
-        ambiguity.kind is AmbiguityKind.SERIES for ambiguity in series.ambiguities
-    ):
-        return request
-    return replace(request, settings=replace(settings, rules=replace(settings.rules, last=None)))
+    if settings.rules.last != len(series.listed) or 0 < len(series.placed()) < len(series.listed):
+        return settings
+    return replace(settings, rules=replace(settings.rules, last=None))
 
 
 def _refs_of(
@@ -227,8 +241,7 @@ def _refs_of(
         label = listed.path if by_path else listed.label()
         if times[listed.uri] > 1:
             label += f" (#{times[listed.uri]})"
-        # The current folder has no name.
-        training = (trainings[listed] or ".") if listed in trainings else None
+        training = trainings.get(listed) or None
         refs[listed] = Ref(listed.uri, step=listed.step, label=label, training=training)
     return refs
 
@@ -250,9 +263,8 @@ class StateDictLister:
         series = Series(
             listed=[*members], ordered_by="the inputs as they were given", order_is_fixed=True
         )
-        resolve_ambiguities(series, request)
         refs = _refs_of(series.listed, {}, by_path=False)
-        return Listing(request=request, series=[series], refs=refs, typed=members)
+        return Listing(series=[series], refs=refs, typed=members)
 
 
 def _itself(checkpoint: Checkpoint) -> Checkpoint:

@@ -3,7 +3,7 @@
 import enum
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import NamedTuple
@@ -24,9 +24,10 @@ class Label(enum.Enum):
     VARIANT = "seed fold trial split lr wd bs"
     # A piece of one checkpoint.
     PART = "rank shard consolidated part layer tp pp"
+    # A score, or the split that it was measured on.
     SCORE = (
         "acc accuracy loss score reward bleu wer cer auc map miou iou dice psnr ssim fid ppl "
-        "error err mse mae rmse"
+        "error err mse mae rmse auroc precision recall perplexity metric val valid test dev eval"
     )
     # A dtype's width, a hash, or a shard's place among the others.
     NOISE = "fp bf float int"
@@ -37,6 +38,12 @@ class Label(enum.Enum):
 
 LABELS = {word: label for label in Label for word in label.value.split()}
 COUNTS_TRAINING = (Label.STEP, Label.EPOCH)
+# These number whole trainings, and not the saves within one.
+COUNTS_RUNS = (Label.RUN, Label.VARIANT)
+# These may number the saves, though they do not say in what unit.
+MAY_COUNT_SAVES = (Label.NONE, Label.CHECKPOINT, Label.DATE, Label.BATCH)
+# These say nothing of which model a file holds.
+GENERIC_WORDS = frozenset("model net network weights state dict params global".split())
 # A checkpoint with one of these in its name is often a copy of a numbered one.
 BEST_OR_LAST = frozenset("best last latest final".split())
 # Lightning adds `-v1`, `-v2` and so on to a name that it has used before.
@@ -45,8 +52,6 @@ SAVED_AGAIN = re.compile(r"-v(\d+)(?=\.[A-Za-z]|/|$)")
 # A date's value is YYYYMMDDhhmmss, so these are the values of its digits.
 ONE_DAY, ONE_MONTH, ONE_YEAR = 10**6, 10**8, 10**10
 _NOON = 12_00_00
-# A whole number up to this may be a percentage.
-_MAX_PERCENT = 100
 # A number with a fraction is a score, unless it is as large as a Unix time.
 _UNIX_TIME = 10**9
 _UNITS = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -125,12 +130,25 @@ class Name:
         return next((number for number in reversed(self.numbers) if number.label in labels), None)
 
     @property
+    def has_step(self) -> bool:
+        """Whether a word labels one of its numbers as a step, an epoch or a checkpoint's."""
+        names_a_setting = not {"epochs", "steps", "iters"}.isdisjoint(self.words)  # `epochs_100`
+        return bool(self.last(*COUNTS_TRAINING, Label.CHECKPOINT)) and not names_a_setting
+
+    @property
+    def own_words(self) -> frozenset[str]:
+        """The words that say which model it holds, as `critic` does in `best_critic_epoch_3`."""
+        without_scores = re.sub(r"(=|loss_?)(nan|inf)", "", self.shape)
+        return frozenset(words_in(without_scores)).difference(LABELS, BEST_OR_LAST, GENERIC_WORDS)
+
+    @property
     def is_only_a_step(self) -> bool:
         """Whether it says when a checkpoint was saved and nothing else, as `epoch_3` does."""
-        words = set(self.words)
-        names_a_setting = bool(words & {"epochs", "steps", "iters"})  # as `epochs_100` does
-        other_words = words - LABELS.keys() - {"global", "val", "valid"}
-        return bool(self.last(*COUNTS_TRAINING)) and not names_a_setting and not other_words
+        return self.has_step and not self.own_words
+
+    @property
+    def is_best_or_last(self) -> bool:
+        return not BEST_OR_LAST.isdisjoint(self.words)
 
 
 def words_in(text: str) -> list[str]:
@@ -141,6 +159,36 @@ def words_in(text: str) -> list[str]:
 def mask_digits(text: str) -> str:
     """Return text with a 0 for each run of digits, so that `epoch_9` and `epoch_10` are equal."""
     return re.sub(r"\d+", "0", text)
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """Return a sort key that compares numbers by value, so that `9` comes before `10`."""
+    pieces = re.findall(r"(\d{1,18})|(\D+)", name)
+    return [(int(digits), "") if digits else (-1, text) for digits, text in pieces]
+
+
+def may_be_from_a_shell(paths: Sequence[str]) -> bool:
+    """Whether paths are sorted as a shell sorts a glob's. Most locales ignore case and signs."""
+    in_lower_case = [path.lower() for path in paths]
+    without_signs = [re.sub(r"[\W_]", "", path).lower() for path in paths]
+    return any(list(texts) == sorted(texts) for texts in (paths, in_lower_case, without_signs))
+
+
+def epoch_in(path: str) -> int | None:
+    """Return the last number that a path labels as an epoch, as in `epoch=3`."""
+    return _last_labelled(path, Label.EPOCH)
+
+
+def step_in(path: str) -> int | None:
+    """Return the last number that a path labels as a step, as in `step=30` or `iter_30`."""
+    return _last_labelled(path, Label.STEP)
+
+
+def _last_labelled(path: str, label: Label) -> int | None:
+    style = NumberStyle(thousands="_000" in path)
+    numbers = [number for name in path.split("/") for number in parse(name, style).numbers]
+    values = [n.value for n in numbers if n.label is label and isinstance(n.value, int)]
+    return values[-1] if values else None
 
 
 def are_indices(values: Iterable[float]) -> bool:
@@ -299,7 +347,7 @@ def _nearest_label(
 
 
 def _looks_like_score(number: Number, text: str) -> bool:
-    """Whether a number without a label is a fraction, or a percentage as in `top1_76`."""
+    """Whether a number without a label is a fraction, or follows a score's name like `top1`."""
     if isinstance(number.value, float):
         return number.value < _UNIX_TIME
-    return number.value <= _MAX_PERCENT and bool(_SCORE_WITH_DIGIT.search(text[: number.start]))
+    return bool(_SCORE_WITH_DIGIT.search(text[: number.start]))

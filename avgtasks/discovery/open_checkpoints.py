@@ -6,7 +6,7 @@ job for files on disk, but is equal on every machine that mounts the disk.
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -45,11 +45,19 @@ class OpenCheckpoints:
         # The stamp here of each checkpoint that was chosen on another mount of its disk.
         self._local_stamps: dict[str | None, str | None] = {}
 
-    def open(self, uri: str, locate: Callable[[], Source | Folder] | None = None) -> Checkpoint:
-        """Index a checkpoint as it is now. `locate` saves looking up a URI that was just listed."""
+    def open(
+        self,
+        uri: str,
+        locate: Callable[[], Source | Folder] | None = None,
+        without: Collection[str] = (),
+    ) -> Checkpoint:
+        """Index a checkpoint as it is now, `without` some paths in its folder.
+
+        `locate` saves looking up a URI that was just listed.
+        """
         item = locate() if locate else self.open_uri(uri)
         try:
-            checkpoint = opening.open_checkpoint(item)
+            checkpoint = opening.open_checkpoint(item, without)
         except InputError as error:
             # A bad download can look like any format.
             if self._discard and not isinstance(error, NoWeightsError):
@@ -89,7 +97,9 @@ class OpenCheckpoints:
 
     def chosen(self, ref: Ref) -> Checkpoint:
         """Return a ref's checkpoint. Raise if its files have changed since it was chosen."""
-        checkpoint = self._by_uri[ref.uri] if self.is_open(ref) else self.open(ref.uri)
+        if self.is_open(ref):
+            return self._by_uri[ref.uri]
+        checkpoint = self.open(ref.uri, without=ref.without)
         if ref.stamp and not self.is_open(ref):
             if ref.signature and ref.signature == signature_of(checkpoint):
                 self._local_stamps[ref.stamp] = checkpoint.stamp

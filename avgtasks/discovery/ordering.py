@@ -1,32 +1,15 @@
-"""Putting a series in order, and checking that order.
-
-The order comes from a `step_format`, from the names, or from the counters in the headers.
-`check_order` then compares it with the headers and with the save times.
-"""
+"""Ordering checkpoints by their headers, and checking an order against headers and save times."""
 
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from avgtasks.discovery import ambiguity
-from avgtasks.discovery.ambiguity import MOST_EXAMPLES, Ambiguity, AmbiguityKind, formats_to_offer
-from avgtasks.discovery.exclusions import set_aside_non_members
-from avgtasks.discovery.names import SAVED_AGAIN, Label, parse
-from avgtasks.discovery.series import OPENING_THREADS, Listed, Series
-from avgtasks.discovery.step_format import StepFormat, StepSpan, format_for, steps_at
-from avgtasks.discovery.step_inference import Unit
-from avgtasks.discovery.steps import Position, StepOrder, may_be_from_a_shell, read_paths
-from avgtasks.errors import listing
-from avgtasks.formats import filenames
-from avgtasks.formats.sections import per_rank_error
+from avgtasks.discovery.names import SAVED_AGAIN, parse
+from avgtasks.discovery.one_series import read_series
+from avgtasks.discovery.series import OPENING_THREADS, AmbiguousError, Listed, Series
+from avgtasks.discovery.step_format import StepFormat, format_for, steps_at
 
-_ORDERED_BY = {
-    Label.STEP: "the steps in the names",
-    Label.EPOCH: "the epochs in the names",
-    Label.DATE: "the dates in the names",
-    Label.NONE: "the numbers in the names",
-}
 _OPTIMIZER_STEP = "the optimizer's step"
 # The counters in a header. Where two disagree, the first counts: `step` may start again in each
 # epoch, and an optimizer may be made anew.
@@ -39,117 +22,35 @@ _MIN_TIMES_TO_REFUSE = 7
 
 
 def put_in_order(series: Series, step_format: StepFormat | None) -> None:
-    """Give each checkpoint the place that its path shows, sort by it, and note any ambiguity."""
-    if not series.listed:
-        return
-    paths = [listed.path for listed in series.listed]
-    if ranks := filenames.rank_siblings(paths):
-        raise per_rank_error(ranks[0], listing(ranks, 2))
-    if step_format:
-        spans = [span for path in paths if (span := step_format.find(path))]
-        positions = _place_by_spans(series.listed, spans)
-        series.ordered_by, series.order_is_fixed = f"step_format ({step_format.text})", True
-    elif members := set_aside_non_members(series):
-        positions = _place_by_names(series, members, paths)
-    else:
-        return
-    _note_several_series(series, positions, paths)
-    series.sort()
-    skip_earlier_saves(series)
+    """Sort a series by its names. If several numbers may be the step, the headers may tell."""
+    read_series(series, step_format)
+    for ambiguity in series.ambiguities:
+        formats = [StepFormat(text) for text in ambiguity.formats if ambiguity.only_order]
+        confirmed = [each for each in formats if _headers_confirm(series.placed(), each)]
+        if len(formats) > 1 and len(confirmed) == 1:
+            placed = Series(listed=series.placed())
+            read_series(placed, confirmed[0])
+            series.ambiguities = placed.ambiguities
+            series.ordered_by = "the numbers in the names that the saved counters confirm"
+            series.sort()
+    _skip_earlier_saves(series)
 
 
-def _place_by_names(
-    series: Series, members: list[Listed], all_paths: list[str]
-) -> dict[Listed, Position]:
-    """Give the members the steps that their names show, and return their positions."""
-    all_named = all(listed.named for listed in members)
-    order = read_paths([listed.path for listed in members], named=all_named)
-    if order.problem and (confirmed := _place_by_confirmed_number(members, order)):
-        series.ordered_by = "the numbers in the names that the saved counters confirm"
-        return confirmed
-    positions = {}
-    for listed, position in zip(members, order.positions, strict=True):
-        if position:
-            positions[listed] = position
-            if position.unit == order.unit:
-                listed.step, listed.sort_key = position.step, position.key
-                listed.step_span = position.span
-    series.ordered_by = _ORDERED_BY[order.unit.label] if order.unit else None
-    if order.problem:
-        examples = listing((listed.uri for listed in members if listed.sort_key), MOST_EXAMPLES)
-        formats = formats_to_offer(format_for(spans, all_paths) for spans in order.candidates)
-        problem = f"The order of {examples} is unclear: {order.problem}."
-        series.ambiguities.append(Ambiguity(AmbiguityKind.STEPS, problem, formats))
-    return positions
-
-
-def _place_by_confirmed_number(members: list[Listed], order: StepOrder) -> dict[Listed, Position]:
-    """Place the members by the one candidate for the step that their headers have, if any."""
-    by_path = {listed.path: listed for listed in members}
-    confirmed = []
-    for spans in order.candidates:
-        checkpoints = [by_path[span.path] for span in spans]
-        if _headers_confirm(checkpoints, steps_at(spans)):
-            confirmed.append((checkpoints, spans))
-    return _place_by_spans(*confirmed[0]) if len(confirmed) == 1 else {}
-
-
-def _headers_confirm(checkpoints: Sequence[Listed], steps: Sequence[int]) -> bool:
-    """Whether a counter in a few of the headers is these steps, counted from 0 or from 1."""
-    sample = sorted({0, len(checkpoints) // 2, len(checkpoints) - 1})
+def _headers_confirm(members: Sequence[Listed], step_format: StepFormat) -> bool:
+    """Whether a counter in a few headers is the step by this format, counted from 0 or from 1."""
+    spans = [span for listed in members if (span := step_format.find(listed.path))]
+    if len(spans) < len(members):
+        return False
+    steps, sample = steps_at(spans), sorted({0, len(members) // 2, len(members) - 1})
     for counter in _MOST_RELIABLE_FIRST:
-        values = [_counters(checkpoints[index]).get(counter) for index in sample]
+        values = [_counters(members[index]).get(counter) for index in sample]
         for offset in (0, -1, 1):
             if values == [steps[index] + offset for index in sample]:
                 return True
     return False
 
 
-def _place_by_spans(members: Sequence[Listed], spans: Sequence[StepSpan]) -> dict[Listed, Position]:
-    """Give each member the step in its span, and return their positions."""
-    positions = {}
-    for listed, span, step in zip(members, spans, steps_at(spans), strict=True):
-        listed.set_step(step)
-        listed.step_span = span
-        folder, _, start_of_name = span.before.rpartition("/")
-        shape = parse(f"{start_of_name}0{span.after}".replace("/", " ")).shape
-        positions[listed] = Position((step,), step, span, Unit(Label.NONE, 1), folder, shape)
-    return positions
-
-
-def _note_several_series(
-    series: Series, position_of: dict[Listed, Position], paths: list[str]
-) -> None:
-    """Note an ambiguity if the positions are not plainly those of one series."""
-    positions = list(position_of.values())
-    all_named = all(listed.named for listed in position_of)
-    groups = ambiguity.without_second_schedules(ambiguity.split_into_series(positions))
-    if len(groups) < 2:
-        for listed in series.unplaced():
-            if listed in position_of:
-                listed.outlier_reason = "it is numbered in another way than the longest series"
-        chosen_by_user = series.order_is_fixed or (all_named and not may_be_from_a_shell(paths))
-        must_check_newest = bool(groups) and not chosen_by_user
-        if must_check_newest and (found := ambiguity.unusual_newest(groups[0], positions, paths)):
-            series.ambiguities.append(found)
-        return
-    keys = [position.key for position in positions]
-    typed_in_order = all_named and keys == sorted(keys)
-    is_soup = all(len(group) == 1 for group in groups)
-    have_one_unit = len({position.unit for position in positions}) == 1
-    if typed_in_order and is_soup and have_one_unit:
-        return
-    is_soup_in_one_folder = is_soup and len({group[0].folder for group in groups}) == 1
-    user_says_so = series.order_is_fixed or typed_in_order
-    if not ambiguity.continue_each_other(groups, user_says_so=user_says_so):
-        series.ambiguities.append(ambiguity.several_series(groups, paths))
-    elif not series.order_is_fixed and not is_soup_in_one_folder:
-        starts = listing((group[0].span.path for group in groups), MOST_EXAMPLES)
-        problem = f"These are read as one training, since their steps follow on: {starts}."
-        series.ambiguities.append(Ambiguity(AmbiguityKind.JOINED, problem))
-
-
-def skip_earlier_saves(series: Series) -> None:
+def _skip_earlier_saves(series: Series) -> None:
     """Leave out `epoch=3.ckpt` if a resumed run has saved `epoch=3-v1.ckpt` in its place."""
 
     def step_and_name(listed: Listed) -> object:
@@ -167,25 +68,37 @@ def skip_earlier_saves(series: Series) -> None:
     resaved_time = latest[step_and_name(earlier[-1])].known_time()
     highest_time = highest.known_time()
     # A resumed run goes on to the highest step, which takes longer than copying a file does.
-    if resaved_time is None or highest_time is None or highest_time - resaved_time < _SAME_TIME:
-        series.notices.append(
-            f"The step of {earlier[-1].uri} was saved again, and that of {highest.uri} was not. "
-            "If training started anew and stopped sooner, the highest steps are the old run's."
-        )
+    seconds_later = highest_time - resaved_time if highest_time and resaved_time else 0
+    problem = (
+        f"The step of {earlier[-1].uri} was saved again, and that of {highest.uri} was not. "
+        "If training started anew and stopped sooner, the highest steps are the old run's."
+    )
+    if seconds_later <= -_SAME_TIME and not series.order_is_fixed:
+        paths = [listed.path for listed in (*series.listed, *earlier)]
+        again = [each.step_span for each in series.listed if each.step_span and version(each)]
+        every = [each.step_span for each in (*series.listed, *earlier) if each.step_span]
+        formats = [format_for(spans, paths) for spans in (again, every)]
+        series.ambiguities.append(AmbiguousError(problem, formats))
+    elif seconds_later < _SAME_TIME:
+        series.notices.append(problem)
 
 
 def place_beside_the_numbered(series: Series) -> None:
     """Give the likes of `last.ckpt` a step, from the counter that the other names show."""
-    placed, unplaced = series.placed(), series.unplaced()
+    placed = series.placed()
+    unplaced = [each for each in series.unplaced() if not parse(each.label()).own_words]
     if not (placed and unplaced):
         return
     for counter in _FINEST_FIRST:
         if all(end.counters().get(counter, -1) == end.step for end in (placed[0], placed[-1])):
             for listed in unplaced:
                 listed.set_step(_counters(listed).get(counter))
+                if listed.sort_key:
+                    listed.outlier_reason = None
             if any(listed.sort_key for listed in unplaced):
                 break
-    series.listed = unplaced + placed  # of two copies the later is kept, so the numbered one
+    # Of two copies the later is kept, so the numbered one.
+    series.listed.sort(key=set(placed).__contains__)
     series.sort()
 
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from avgtasks.discovery.ambiguity import AmbiguityKind
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.errors import InputError, listing
 
@@ -34,9 +33,8 @@ def join(all_series: Sequence[Series], segments: Sequence[Segment]) -> Series:
     """
     joined = Series(order_is_fixed=all(series.order_is_fixed for series in all_series))
     for series in all_series:
-        for ambiguity in series.ambiguities:
-            if ambiguity.kind is not AmbiguityKind.JOINED:
-                raise ambiguity.refusal("source.resumed needs the steps. Set source.pattern")
+        if series.ambiguities:  # joining needs the steps
+            raise series.ambiguities[0]
         joined.skipped += series.skipped
         joined.other_files += series.other_files
         joined.notices += series.notices

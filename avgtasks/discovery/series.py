@@ -1,11 +1,9 @@
 """Checkpoints that were found together, with what is known of their order."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from avgtasks.discovery.ambiguity import Ambiguity
 from avgtasks.discovery.file_tree import Node, may_hold_weights
-from avgtasks.discovery.finding import FoundCheckpoints
 from avgtasks.discovery.names import parse
 from avgtasks.discovery.step_format import StepSpan
 from avgtasks.errors import ChangedError, InputError
@@ -15,6 +13,23 @@ from avgtasks.records import Skipped
 from avgtasks.storage.source import Folder
 
 OPENING_THREADS = 4
+# A message shows at most this many paths or formats.
+MOST_EXAMPLES = 4
+
+
+class AmbiguousError(InputError):
+    """The files can be read in two ways.
+
+    `formats` are the values of `step_format` that may settle it. `core/select.py` tries each before
+    it offers one. With `only_order`, it is clear which files are meant, but not which is newest.
+    """
+
+    def __init__(
+        self, problem: str, formats: Iterable[str | None] = (), *, only_order: bool = False
+    ) -> None:
+        super().__init__(problem)
+        self.formats = list(dict.fromkeys(filter(None, formats)))
+        self.only_order = only_order
 
 
 @dataclass(eq=False)
@@ -35,7 +50,10 @@ class Listed:
     sort_key: tuple[float, ...] | None = None
     # Where its path has that number.
     step_span: StepSpan | None = None
-    # Why it seems to be no member of the series, where more is known than that it has no step.
+    # The folder that holds the other saves of its training, and whether it is known to be one.
+    training: str = ""
+    is_in_series: bool = False
+    # Why it is no member of the series beside it. It is left out, unless it was named.
     outlier_reason: str | None = None
     # Whether a trainer may be writing it in place, which only its own files can show.
     watched: bool = False
@@ -121,23 +139,24 @@ class Series:
     # What was seen beside them and holds no weights.
     other_files: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    ambiguities: list[Ambiguity] = field(default_factory=list)
+    # These are raised only when the series is used, since a run may be looked at and passed over.
+    ambiguities: list[AmbiguousError] = field(default_factory=list)
     # What gave the order, as the end of the sentence "The order is that of ...".
     ordered_by: str | None = None
     # Whether the user gave it, as with `step_format`, so headers and save times cannot overrule it.
     order_is_fixed: bool = False
 
-    def add_findings(self, findings: FoundCheckpoints) -> None:
-        """Add what a search of folders has left out, and what it found ambiguous."""
-        self.skipped += findings.skipped
-        self.other_files += findings.other_files
-        self.ambiguities += findings.ambiguities
-        self.notices += findings.notices
-
     def skip(self, unwanted: Collection[Listed], reason: str) -> None:
         """Remove some checkpoints from the series, and note why."""
         self.skipped += [Skipped(listed.uri, reason) for listed in unwanted]
         gone = set(unwanted)
+        self.listed = [listed for listed in self.listed if listed not in gone]
+
+    def skip_outliers(self) -> None:
+        """Remove what lies beside the series, unless the user named it."""
+        outliers = [each for each in self.listed if each.outlier_reason and not each.named]
+        self.skipped += [Skipped(each.uri, each.outlier_reason or "") for each in outliers]
+        gone = set(outliers)
         self.listed = [listed for listed in self.listed if listed not in gone]
 
     def sort(self) -> None:

@@ -12,8 +12,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from avgtasks.engine.vocabularies import Rows, Vocabularies, is_name_table, row_difference, rows_of
-from avgtasks.errors import InputError, listing
+from avgtasks.engine.vocabularies import (
+    RowDifference,
+    Rows,
+    Vocabularies,
+    chat_template,
+    is_name_table,
+    row_difference,
+    rows_of,
+)
+from avgtasks.errors import InputError, MismatchError, listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.pickles import PickledCall
 from avgtasks.formats.sections import as_mapping, is_tensor
@@ -149,12 +157,16 @@ def _configs_of(checkpoint: Checkpoint) -> dict[str, FlatConfig]:
     return found
 
 
-def differences(checkpoints: Sequence[Checkpoint]) -> list[str]:
-    """Return notices about tokens, class names and settings that differ from the newest input's."""
+def differences(checkpoints: Sequence[Checkpoint], *, some_are_unmatched: bool) -> list[str]:
+    """Return notices about tokens, class names and settings that differ from the newest input's.
+
+    Raise if a token or a class has another id. If `some_are_unmatched`, as with `keys: common`,
+    tables of different sizes do not count: their layers are not averaged.
+    """
     *older, newest = checkpoints
     ours, vocabularies = _configs_of(newest), Vocabularies(newest.sidecars)
     # For each table of names, how each input's differs from the newest's.
-    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    rows: dict[str, dict[str, RowDifference]] = defaultdict(dict)
     # For each setting, its values in the first input that differs and in the newest.
     settings: dict[str, str] = {}
     for other in older:
@@ -168,7 +180,16 @@ def differences(checkpoints: Sequence[Checkpoint]) -> list[str]:
             for key, their_value, our_value in _setting_differences(theirs[path], ours[path]):
                 both = f"{their_value} in {other.name}, {our_value} in the newest"
                 settings.setdefault(place + key, both)
+    for subject, by_input in rows.items():
+        for name, difference in by_input.items():
+            if difference.is_moved and not (some_are_unmatched and difference.sizes_differ):
+                raise moved_rows_error(f"The {subject} of {name}", newest.name, difference)
     notices = [_rows_notice(subject, by_input) for subject, by_input in rows.items()]
+    template = chat_template(newest.sidecars)
+    if others := [other.name for other in older if chat_template(other.sidecars) != template]:
+        notices.append(
+            f"The chat template of {listing(others, 3)} is not the newest's, which is kept."
+        )
     if settings:
         shown = (f"{key} ({both})" for key, both in sorted(settings.items()))
         notices.append(
@@ -177,17 +198,24 @@ def differences(checkpoints: Sequence[Checkpoint]) -> list[str]:
     return notices
 
 
-def _rows_notice(subject: str, by_input: Mapping[str, str]) -> str:
-    name, difference = next(iter(by_input.items()))
-    first = f"In {name}, " if len(by_input) > 1 else "There, "
-    return (
-        f"The {subject} of {listing(by_input, 3)} are not the newest's. {first}{difference}. Rows "
-        "with different meanings are mixed, which spoils them. Unless they were only renamed, "
-        "leave out what differs, or put its rows in the newest's order first."
+def moved_rows_error(subject: str, other: str, difference: RowDifference) -> MismatchError:
+    """Return the error for tokens or classes that have other ids than in the input `other`."""
+    return MismatchError(
+        f"{subject} have other ids than in {other}: {difference.text}. A mean would mix rows that "
+        "mean different things. Leave that input out, or first put its rows in the other's order."
     )
 
 
-def _name_differences(theirs: FlatConfig, ours: FlatConfig) -> Iterator[tuple[str, str]]:
+def _rows_notice(subject: str, by_input: Mapping[str, RowDifference]) -> str:
+    name, difference = next(iter(by_input.items()))
+    first = f"In {name}, " if len(by_input) > 1 else "There, "
+    return (
+        f"The {subject} of {listing(by_input, 3)} are not the newest's, which are kept. "
+        f"{first}{difference.text}. That is right only if they were renamed."
+    )
+
+
+def _name_differences(theirs: FlatConfig, ours: FlatConfig) -> Iterator[tuple[str, RowDifference]]:
     """Yield the key of each table of names that differs, and how it does."""
     said = set()  # `id2label` and `label2id` say the same
     for key in [key for key in ours.names if key in theirs.names]:

@@ -180,9 +180,9 @@ class _MergePlanner:
             file, difference = found
             tables = filter(names.is_embedding, base_alignment.base_weights(base, section))
             raise MismatchError(
-                f"The vocabularies differ: in {file} of {model.name}, {difference} as in the base, "
-                f"{base.name}. The rows of {next(map(repr, tables), 'the embeddings')} would be "
-                "mixed with other tokens'. Give both one tokenizer and one order of rows first."
+                f"The vocabularies differ: in {file} of {model.name}, {difference.text} as in the "
+                f"base, {base.name}. The rows of {next(map(repr, tables), 'the embeddings')} would "
+                "be mixed with other tokens'. Give both one tokenizer and one order of rows first."
             )
 
 

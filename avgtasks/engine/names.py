@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from avgtasks.engine.digests import tensors_in
 from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.formats.checkpoint import Checkpoint, SectionPath, Weight
 from avgtasks.formats.sections import CONTAINERS, COPY_WORDS, words
@@ -58,7 +59,31 @@ def matching(checkpoint: Checkpoint, section: str) -> Sections:
         below = {k.removeprefix(prefix): w for k, w in weights.items() if k.startswith(prefix)}
         if below:
             inside[*path, prefix[:-1]] = below
-    return inside
+    return inside or _copy_as_section(checkpoint, section)
+
+
+def _copy_as_section(checkpoint: Checkpoint, section: str) -> Sections:
+    """Return the model with the copies below a dotted name in the place of its own weights.
+
+    A copy such as `ema_optimizer.state.fc.weight.ema_params` must have its weight's name in its
+    path. Buffers and frozen weights have no copy, and stay the model's.
+    """
+    copies = {k: t for k, t in checkpoint.copies.items() if f".{section}." in f".{k}."}
+    for weights in checkpoint.sections.values() if copies else ():
+        model = dict(zip(clean_keys(weights), weights.values(), strict=True))
+        named = {_name_within(key, model): tensor for key, tensor in copies.items()}
+        shapes = {name: weight.shape for name, weight in tensors_in(model).items()}
+        if len(named) == len(copies) and all(shapes.get(n) == t.shape for n, t in named.items()):
+            return {(section,): model | named}
+    return {}
+
+
+def _name_within(key: str, names: Collection[str]) -> str:
+    """Return the longest run of a dotted key's parts that is one of the names, or ""."""
+    parts = _COMPILED.sub("", key).split(".")
+    spans = itertools.combinations(range(len(parts) + 1), 2)
+    runs = (".".join(parts[start:end]) for start, end in spans)
+    return max((run for run in runs if run in names), key=len, default="")
 
 
 def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: bool) -> Sections:
@@ -73,6 +98,11 @@ def chosen_sections(checkpoint: Checkpoint, section: str | None, *, bare_ok: boo
     if bare_ok and list(checkpoint.sections) == [()]:
         return checkpoint.sections
     known = section_names(checkpoint)
+    if any(f".{section}." in f".{key}." for key in checkpoint.copies):
+        raise InputError(
+            f"In {checkpoint.name}, the tensors in {section!r} do not say which weights they are. "
+            "Leave out the section and write the whole checkpoint, in which they are averaged too."
+        )
     raise InputError(
         f"{checkpoint.name} has no section {section!r}. "
         f"Choose one of: {listing(known)}.{suggestion(section, known)}"

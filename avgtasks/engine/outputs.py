@@ -5,14 +5,11 @@ The output is laid out first, with an empty region for each job. The loop then f
 
 from __future__ import annotations
 
-import functools
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from avgtasks.engine import loop, names, parts
+from avgtasks.engine import loop, names, parts, weight_copies
 from avgtasks.engine.live import Reviver, bytes_of, to_torch
 from avgtasks.engine.placement import Placement
 from avgtasks.engine.plan import Job, Plan
@@ -20,11 +17,8 @@ from avgtasks.errors import InputError, listing
 from avgtasks.formats import dcp_write, filenames, huggingface, safetensors_file, torch_write
 from avgtasks.formats.byte_ranges import ByteRange, copy_range
 from avgtasks.formats.checkpoint import ROOT, Checkpoint, ExtraState, Opener, Weight, parsing
-from avgtasks.formats.file_types import read_file
 from avgtasks.formats.tensors import Placeholder, StoredTensor
-from avgtasks.formats.training_state import has_master_weights
 from avgtasks.storage.atomic import Staging, Write, staged
-from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.scratch import require_space
 from avgtasks.utils.lazy import torch
 
@@ -68,7 +62,7 @@ def is_named_as_file(output: Path) -> bool:
 
 
 def notices(plan: Plan, kind: Kind) -> list[str]:
-    """Return what a user should know about the parts and the optimizer, for this kind of output."""
+    """Return what a user should know about the parts and the copies, for this kind of output."""
     found = []
     if kind in _BARE and (others := parts.beside_root(plan)):
         found.append(
@@ -77,12 +71,8 @@ def notices(plan: Plan, kind: Kind) -> list[str]:
         )
     if kind == "folder" and plan.options.section is not None:
         found.append(f"Only {plan.options.section} is averaged; the rest is the newest's.")
-    if kind in ("torch", "folder") and (evidence := _file_with_master_weights(plan.newest)):
-        found.append(
-            f"Resuming with the optimizer's state would undo the average: going by {evidence}, the "
-            "optimizer has its own master weights, which are the newest's. Load the weights "
-            "alone, with a new optimizer."
-        )
+    if kind in _BARE:
+        found += weight_copies.left_out_notices(plan)
     return found
 
 
@@ -168,12 +158,6 @@ def _can_keep_format(part: Checkpoint) -> bool:
     return is_safetensors or bool(part.pickled or part.shards or part.distributed)
 
 
-def _training_state_of(tree: Checkpoint) -> Mapping[str, Opener]:
-    """Return the optimizer's files and the like to copy. A Hugging Face model gets none."""
-    top = tree.parts.get(ROOT) if tree.parts else tree
-    return {} if top and top.shards else tree.training_state
-
-
 def _lay_out_folder(staging: Staging, placement: Placement, *, model_only: bool) -> list[Finish]:
     """Lay out a folder like the newest input, and copy its other files.
 
@@ -187,7 +171,7 @@ def _lay_out_folder(staging: Staging, placement: Placement, *, model_only: bool)
         )
     parts, copied = tree.parts or {ROOT: tree}, dict(tree.sidecars)
     if not model_only:
-        copied |= _training_state_of(tree)
+        copied |= weight_copies.training_state_to_copy(tree)
     elif len(parts) == 1 and tree.shards:
         ((path, part),) = parts.items()
         parts, copied = {ROOT: part}, _files_below(_prefix(path), copied)
@@ -238,35 +222,3 @@ def _prefix(path: str) -> str:
 
 def _files_below(prefix: str, files: Mapping[str, Opener]) -> dict[str, Opener]:
     return {path[len(prefix) :]: file for path, file in files.items() if path.startswith(prefix)}
-
-
-def _file_with_master_weights(newest: Checkpoint) -> str | None:
-    """Return the name of a file which shows that the optimizer has its own copy of the weights.
-
-    Training that resumes with such an optimizer would overwrite the average.
-    """
-    return next(
-        (file.name for file in _weight_and_optimizer_files(newest) if has_master_weights(file)),
-        None,
-    )
-
-
-def _weight_and_optimizer_files(newest: Checkpoint) -> Iterator[Checkpoint]:
-    """Yield a checkpoint's weight files, and then one of each kind of its optimizer's files."""
-    yield from newest.parts.values() or [newest]
-    state = _training_state_of(newest) if newest.parts else _optimizers_beside(newest)
-    # Files that differ only in their numbers are the ranks of one optimizer, so one will do.
-    kinds = {re.sub(r"\d", "", path): path for path in state if filenames.has_weight_suffix(path)}
-    for path in kinds.values():
-        with suppress(InputError):  # it is not averaged, so it may be in any format
-            yield read_file(state[path]())
-
-
-def _optimizers_beside(file: Checkpoint) -> Mapping[str, Opener]:
-    """Return the files next to a local torch file that are named as an optimizer's."""
-    if not (file.pickled and isinstance(source := file.sources[0], FileSource)):
-        return {}
-    folder = LocalFolder(Path(source.path).parent, str(Path(source.name).parent))
-    with suppress(OSError):  # a folder may let a file be read, and not be listed
-        return {n: functools.partial(folder.file, n) for n in folder.files if "optim" in n.lower()}
-    return {}

@@ -14,7 +14,7 @@ from avgtasks.errors import MismatchError, listing
 from avgtasks.formats import dtypes
 from avgtasks.formats.checkpoint import Checkpoint, ExtraState, Weight
 from avgtasks.formats.dtypes import Dtype
-from avgtasks.formats.folders import left_out_notices, require_same_parts
+from avgtasks.formats.folders import require_same_parts
 from avgtasks.formats.sections import is_extra_state, per_rank_error, quantised_error
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.settings.options import Options
@@ -245,10 +245,16 @@ def _mismatch_error(plan: Plan, problems: Mapping[str, list[str]]) -> MismatchEr
     remedy = "Leave out the inputs that differ, or average what matches with --keys common."
     if len({len(sections) for sections in plan.sections}) > 1:
         richest = max(plan.checkpoints, key=lambda checkpoint: len(checkpoint.sections))
-        remedy = (
-            "They hold different sets of weights; choose one with --section "
-            f"({listing(names.section_names(richest))})."
-        )
+        in_all = [
+            section
+            for section in names.section_names(richest)
+            if all(names.matching(c, section) or list(c.sections) == [()] for c in plan.checkpoints)
+        ]
+        if in_all:
+            remedy = (
+                "They hold different sets of weights; choose one for a .pt or .safetensors file "
+                f"with --section ({listing(in_all)})."
+            )
     heading = f"The inputs do not match the newest, {plan.newest.name}:"
     return MismatchError("\n".join([heading, *lines, remedy]))
 
@@ -286,7 +292,6 @@ def _notices(plan: Plan, unmatched: set[str], tied: Mapping[str, str]) -> list[s
         notices.append(f"Taken from the newest, not averaged: {listing(kept, len(kept))}.")
     if dropped := sorted(unmatched - newest.keys()):
         notices.append(f"Left out, as the newest lacks them: {listing(dropped, len(dropped))}.")
-    notices += left_out_notices(plan.checkpoints)
     if plan.newest.passed_over:
         notices.append(
             f"Not taken for weights, so not averaged: {listing(plan.newest.passed_over)}."

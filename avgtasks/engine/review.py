@@ -30,7 +30,9 @@ def differences(plan: Plan) -> list[str]:
     """Return notices about what differs between the inputs and is not averaged."""
     if len(plan.checkpoints) == 1:
         return []
-    return [*config_diff.differences(plan.checkpoints), *non_weights.notices(plan.suspects)]
+    unmatched = any(len(job.tensors) < len(plan.checkpoints) for job in plan.jobs.values())
+    configs = config_diff.differences(plan.checkpoints, some_are_unmatched=unmatched)
+    return [*configs, *non_weights.notices(plan.suspects)]
 
 
 def learned_jobs(plan: Plan) -> list[Job]:

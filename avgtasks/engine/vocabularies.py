@@ -6,11 +6,12 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from avgtasks.errors import listing
+from avgtasks.errors import InputError, listing
 from avgtasks.formats.checkpoint import Checkpoint, Opener
 from avgtasks.formats.sections import words
+from avgtasks.storage.source import read_json
 from avgtasks.utils import limits
 
 # The token or class name that each row of an embedding or a head stands for, by its id.
@@ -68,19 +69,48 @@ def rows_of(table: Any) -> Rows:
     }
 
 
-def row_difference(theirs: Rows, ours: Rows, *, shared_only: bool = False) -> str | None:
+class RowDifference(NamedTuple):
+    """How two tables of tokens or classes differ."""
+
+    text: str
+    # Whether a name has another id, so that a mean would mix rows that mean different things.
+    is_moved: bool = False
+    sizes_differ: bool = False
+
+
+def row_difference(theirs: Rows, ours: Rows, *, shared_only: bool = False) -> RowDifference | None:
     """Describe the first few rows whose names differ, or return None if there are none.
 
-    With `shared_only`, a row that only one side has is no difference.
+    With `shared_only`, a row that only one side has is no difference, unless its name has moved.
     """
     rows = theirs.keys() & ours.keys() if shared_only else theirs.keys() | ours.keys()
     differing = sorted(row for row in rows if theirs.get(row) != ours.get(row))
+    # A name such as "N/A" may have several rows, so it has moved only if it keeps none of them.
+    kept_names = {name for row, name in ours.items() if theirs.get(row) == name}
+    moved_names = (set(theirs.values()) & set(ours.values())) - kept_names
+    moved = sorted(row for row, name in theirs.items() if name in moved_names)
 
     def name(table: Rows, row: int) -> str:
         return reprlib.repr(table[row]) if row in table else "unused"
 
-    shown = (f"id {row} is {name(theirs, row)} instead of {name(ours, row)}" for row in differing)
-    return listing(shown, _ROWS_SHOWN) if differing else None
+    shown = [
+        f"id {row} is {name(theirs, row)} instead of {name(ours, row)}"
+        for row in moved or differing
+    ]
+    if not shown:
+        return None
+    return RowDifference(listing(shown, _ROWS_SHOWN), bool(moved), len(theirs) != len(ours))
+
+
+def chat_template(files: Mapping[str, Opener]) -> object:
+    """Return a checkpoint's chat template, from whichever file has it, or None."""
+    if "chat_template.jinja" in files:
+        return _read_files({"": files["chat_template.jinja"]})[""].decode(errors="replace")
+    for name in files.keys() & {"chat_template.json", "tokenizer_config.json"}:
+        with suppress(InputError, *_PARSE_ERRORS):  # the file is only copied
+            if template := read_json(files[name]()).get("chat_template"):
+                return template
+    return None
 
 
 def _parse_tokenizer_json(data: bytes) -> Rows:
@@ -191,7 +221,7 @@ class Vocabularies:
         self._folders = _files_by_folder(files)
         self._contents: dict[str, dict[str, bytes]] = {}
 
-    def differences(self, other_files: Mapping[str, Opener]) -> Iterator[tuple[str, str]]:
+    def differences(self, other_files: Mapping[str, Opener]) -> Iterator[tuple[str, RowDifference]]:
         """Yield a file's path and how it differs, for each folder with another vocabulary."""
         for folder, theirs in _files_by_folder(other_files).items():
             if folder not in self._folders:
@@ -203,7 +233,7 @@ class Vocabularies:
                 yield posixpath.join(folder, name), difference
 
 
-def token_difference(model: Checkpoint, base: Checkpoint) -> tuple[str, str] | None:
+def token_difference(model: Checkpoint, base: Checkpoint) -> tuple[str, RowDifference] | None:
     """Return a tokenizer file in which a model differs from its base, and how; or None.
 
     Class labels are not compared, since a fine-tune may have its own.
@@ -217,7 +247,7 @@ def token_difference(model: Checkpoint, base: Checkpoint) -> tuple[str, str] | N
 
 def _first_difference(
     theirs: Mapping[str, bytes], ours: Mapping[str, bytes]
-) -> tuple[str, str] | None:
+) -> tuple[str, RowDifference] | None:
     """Return the first file in which two tokenizers differ, and how; or None."""
     if theirs == ours:  # the usual case, which needs no parsing
         return None
@@ -238,7 +268,7 @@ def _first_difference(
             continue
         if _is_sentencepiece(name, theirs[name]) or _is_sentencepiece(name, ours[name]):
             reason = "compared because protobuf is not installed, or a file is damaged"
-            return name, f"the bytes ({reason}) are not the same"
+            return name, RowDifference(f"the bytes ({reason}) are not the same")
     return None
 
 

@@ -75,6 +75,9 @@ class Checkpoint:
     find_optimizer_step: Callable[[], int | None] | None = None
     # Whether avgtasks wrote it.
     is_average: bool = False
+    # Copies of the weights that a loader may prefer, by dotted path: an EMA in a callback or an
+    # optimizer, and master weights. They are in no section.
+    copies: dict[str, StoredTensor] = field(default_factory=dict)
     # Tensors and files that are not taken for weights, though they might be some.
     passed_over: list[str] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
@@ -89,6 +92,8 @@ class Checkpoint:
     sidecars: Mapping[str, Opener] = field(default_factory=dict)
     # Likewise the files that serve only to resume training, such as the optimizer's.
     training_state: Mapping[str, Opener] = field(default_factory=dict)
+    # What reads each torch file and each distributed checkpoint among those, by its path.
+    state_readers: Mapping[str, Callable[[], "Checkpoint"]] = field(default_factory=dict)
     # The paths of weights that no output gets, such as a copy for another framework.
     left_out: list[str] = field(default_factory=list)
     config: dict[str, Any] | None = None

@@ -86,6 +86,7 @@ def _from_tree(folder: Folder, tree: dict[str, Any], sources: list[Source]) -> C
         finder.sections,
         sources,
         counters=counters_in(tree),
+        copies=finder.copies,
         passed_over=finder.passed_over,
     )
 

@@ -7,7 +7,7 @@ import pickle
 from avgtasks.errors import InputError, NoWeightsError, damaged
 from avgtasks.formats import filenames, pt2, safetensors_file, torch_read
 from avgtasks.formats.checkpoint import Checkpoint, parsing
-from avgtasks.formats.sections import is_tensor
+from avgtasks.formats.sections import AVERAGE_WORDS, is_tensor, words
 from avgtasks.formats.training_state import is_optimizer_state, refuse_zero3_placeholders
 from avgtasks.formats.ziparchive import ZIP_END_MAGIC, ZIP_MAGIC, ZipReader
 from avgtasks.storage.source import Folder, Source
@@ -188,8 +188,10 @@ def _examine_checkpoint_file(source: Source, name: str) -> Checkpoint | FileRole
         return FileRole.STALE if filenames.is_other_framework(name) else FileRole.ARRAYS
     if found.sections:
         return found
+    if found.copies:
+        return FileRole.STALE
     if found.passed_over or (found.pickled and is_tensor(found.pickled.root)):
-        return FileRole.ARRAYS
+        return FileRole.STALE if words(name) & AVERAGE_WORDS else FileRole.ARRAYS
     is_state = found.pickled is not None and is_optimizer_state(found.pickled.root)
     return FileRole.TRAINING_STATE if is_state else FileRole.SIDECAR
 

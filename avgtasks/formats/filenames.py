@@ -27,6 +27,12 @@ _OTHER_CONTAINERS = set("pt2 distcp npy npz torchscript jit ts flax joblib".spli
 _COMPRESSED = set("gz tgz bz2 xz zst 7z".split())
 _TOKENIZERS = {"model", "spm", "gz"}
 _LEFTOVERS = set("tmp partial part incomplete bak old".split())
+# What tools call a copy that they make of a checkpoint, in another layout or dtype.
+_DERIVED_COPY = re.compile(
+    r"(?<![a-z])(consolidated|unsharded|merged|converted|export(s|ed)?|hf|huggingface|inference"
+    r"|quanti[sz]ed|(fp|bf|int)(4|8|16|32)|(?<=/)global_step\d+(?=/))(?![a-z])",
+    re.I,
+)
 _SHARD_WORD = re.compile(r"(rank|shard|(?<![a-z])[tpme]p)[\W_]?\d", re.I)
 SHARD = re.compile(r"(?P<before>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<after>\.\w+)")
 _RANK = re.compile(r"(rank[_-]?|consolidated\.)(\d+)", re.I)
@@ -75,6 +81,11 @@ def is_for_resuming(name: str) -> bool:
 def is_leftover(name: str) -> bool:
     """Whether a name is that of an unfinished or a replaced copy of a checkpoint."""
     return _suffix(name) in _LEFTOVERS and has_weight_suffix(name.rpartition(".")[0])
+
+
+def is_derived_copy(path: str) -> bool:
+    """Whether a path has a word such as `merged` or `fp16`, which marks a copy of a checkpoint."""
+    return bool(_DERIVED_COPY.search(f"/{path}"))
 
 
 def is_other_framework(name: str) -> bool:

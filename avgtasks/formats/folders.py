@@ -6,9 +6,10 @@ one set of weights together. Every other file has a `FileRole`.
 
 import dataclasses
 import functools
+import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from avgtasks.errors import DamagedError, InputError, MismatchError, listing
 from avgtasks.formats import dcp, file_types, filenames, huggingface, pt2
@@ -19,13 +20,11 @@ from avgtasks.storage.source import Folder
 from avgtasks.storage.walk import walk
 
 FORMAT = "folder of parts"
-# A notice lists at most this many of the files that were left out.
-_MOST_LISTED = 20
 
 
-def read(root: Folder) -> Checkpoint:
-    """Return the checkpoint that all the parts in and below a folder make."""
-    contents = _FolderContents()
+def read(root: Folder, without: Collection[str] = ()) -> Checkpoint:
+    """Return the checkpoint that the parts in and below a folder make, `without` some paths."""
+    contents = _FolderContents(without)
     for prefix, folder in walk(root, contents.subfolders, enter_twice=True):
         contents.add(prefix, folder)
     return contents.as_checkpoint(root)
@@ -34,35 +33,48 @@ def read(root: Folder) -> Checkpoint:
 class _FolderContents:
     """The parts and the other files that have been found so far, by their paths from the root."""
 
-    def __init__(self) -> None:
+    def __init__(self, without: Collection[str]) -> None:
+        self._without = without
+        # The errors of files that are sound but cannot be averaged, such as one rank's shard.
+        self._unusable: dict[str, InputError] = {}
         self._parts: dict[str, Checkpoint] = {}
         self._openers: dict[str, Opener] = {}
+        self._state_readers: dict[str, Callable[[], Checkpoint]] = {}
         self._others: dict[FileRole, list[str]] = defaultdict(list)
 
     def subfolders(self, prefix: str, folder: Folder) -> dict[str, Folder]:
         """Return the subfolders to look into. Note those that hold other copies of a model."""
         names = [name for name in folder.folders if not name.startswith((".", "__pycache__"))]
+        copies = [name for name in names if prefix + name in self._without]
         if huggingface.is_model_folder(folder):
-            copies = [name for name in names if huggingface.is_trainers_copy(name)]
-            self._others[FileRole.STALE] += [f"{prefix}{name}/" for name in copies]
-            names = [name for name in names if name not in copies]
-        return {name: folder.folder(name) for name in names}
+            copies += [name for name in names if huggingface.is_trainers_copy(name)]
+        self._others[FileRole.STALE] += [f"{prefix}{name}/" for name in dict.fromkeys(copies)]
+        return {name: folder.folder(name) for name in names if name not in copies}
 
     def add(self, prefix: str, folder: Folder) -> None:
         """Take in the files of one folder."""
-        roles = self._add_folder_as_part(prefix.rstrip("/"), folder)
+        try:
+            roles = self._add_folder_as_part(prefix.rstrip("/"), folder)
+        except InputError as error:
+            if isinstance(error, DamagedError) or not filenames.is_derived_copy(prefix):
+                raise
+            self._unusable[prefix] = error
+            return
+        roles |= {name: FileRole.STALE for name in folder.files if prefix + name in self._without}
         part = self._parts.get(prefix.rstrip("/"))
         sidecars = {}
         for name in folder.files:
             if name in roles:
                 found: Checkpoint | FileRole | None = roles[name]
             else:
-                found = None if name.startswith(".") else self._examine(folder, name)
+                found = None if name.startswith(".") else self._examine(prefix, folder, name)
             self._openers[prefix + name] = functools.partial(folder.file, name)
             if isinstance(found, Checkpoint):
                 self._parts[prefix + name] = found
             elif found:
                 self._others[found].append(prefix + name)
+            if found is FileRole.TRAINING_STATE and filenames.has_weight_suffix(name):
+                self._state_readers[prefix + name] = functools.partial(_read_file, folder, name)
             if found is FileRole.SIDECAR:
                 sidecars[name] = self._openers[prefix + name]
         if part:
@@ -76,6 +88,7 @@ class _FolderContents:
         if pieces := dcp.own_files(folder):
             is_state = path != ROOT and filenames.is_training_state(path.rpartition("/")[2])
             if is_state or not (part := dcp.read(folder)).sections:
+                self._state_readers[path] = functools.partial(dcp.read, folder)
                 return dict.fromkeys(pieces, FileRole.TRAINING_STATE)
             self._parts[path] = part
             return dict.fromkeys(pieces)
@@ -90,22 +103,32 @@ class _FolderContents:
         copies = [name for name in folder.files if huggingface.is_copy(name)]
         return dict.fromkeys(copies, FileRole.STALE) | dict.fromkeys(huggingface.own_files(part))
 
-    def _examine(self, folder: Folder, name: str) -> Checkpoint | FileRole:
+    def _examine(self, prefix: str, folder: Folder, name: str) -> Checkpoint | FileRole | None:
         try:
             return examine(folder, name)
         except InputError as error:
-            # Shards or quantised weights need not stop the whole model that they lie beside.
             is_sound = not isinstance(error, DamagedError)
-            if (
-                is_sound
-                and ROOT in self._parts
-                and file_types.looks_like_checkpoint(folder.file(name))
-            ):
-                return FileRole.STALE
-            raise
+            if not (is_sound and file_types.looks_like_checkpoint(folder.file(name))):
+                raise
+            self._unusable[prefix + name] = error
+            return None
+
+    def _check_unusable(self) -> None:
+        """Raise for shards or quantised weights, unless the same model is there in a whole form."""
+        for path, error in self._unusable.items():
+            folder = posixpath.dirname(path)
+            has_whole_copy = any(
+                part.startswith(folder) and filenames.is_derived_copy(part.removeprefix(folder))
+                for part in self._parts
+            )
+            is_itself_a_copy = self._parts and filenames.is_derived_copy(path)
+            if not (ROOT in self._parts or has_whole_copy or is_itself_a_copy):
+                raise error
+        self._others[FileRole.STALE] += self._unusable
 
     def as_checkpoint(self, root: Folder) -> Checkpoint:
         """Return the checkpoint that was found. It has no sections if there are no weights."""
+        self._check_unusable()
         parts = dict(self._parts)
         # A sampler may save a file of integers, and a trainer may export each checkpoint.
         self._set_aside(parts, lambda part: not _has_floats(part), FileRole.ARRAYS)
@@ -124,6 +147,7 @@ class _FolderContents:
         tree.left_out = self._others[FileRole.STALE]
         tree.sidecars = self._with_role(FileRole.SIDECAR) | self._with_role(FileRole.ARRAYS)
         tree.training_state = self._with_role(FileRole.TRAINING_STATE)
+        tree.state_readers = self._state_readers
         return tree
 
     def _set_aside(
@@ -149,6 +173,10 @@ class _FolderContents:
                 file_types.read_file(self._openers[path]())
 
 
+def _read_file(folder: Folder, name: str) -> Checkpoint:
+    return file_types.read_file(folder.file(name))
+
+
 def _has_floats(part: Checkpoint) -> bool:
     return any(
         isinstance(weight, StoredTensor)
@@ -172,6 +200,9 @@ def with_parts(tree: Checkpoint, parts: Mapping[str, Checkpoint]) -> Checkpoint:
         parts=dict(parts),
         format=model.format if model else FORMAT,
         sections=lone.sections if lone else _joined_sections(parts),
+        copies=lone.copies
+        if lone
+        else {f"{path}/{key}": t for path, part in parts.items() for key, t in part.copies.items()},
         sources=[source for part in members for source in part.sources],
         verified=all(part.verified for part in members),
         counters={name: count for part in members for name, count in part.counters.items()},
@@ -277,15 +308,15 @@ def _paths_by_section(checkpoint: Checkpoint) -> dict[SectionPath, str]:
     return {start: path for path, start in section_paths(parts).items()}
 
 
-def left_out_notices(checkpoints: Sequence[Checkpoint]) -> list[str]:
-    """Return a notice that names the weights which no output gets, if there are any."""
-    *older, newest = checkpoints
-    paths = list(newest.left_out)
+def left_out_paths(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """Return the URIs of weights that no output gets: the newest's, and any of other kinds."""
     # The newest one's `global_step9` stands for an older one's `global_step8`.
-    kinds = {re.sub(r"\d+", "", path) for path in paths}
-    others = (path for found in older for path in found.left_out)
-    paths += dict.fromkeys(path for path in others if re.sub(r"\d+", "", path) not in kinds)
-    if not paths:
-        return []
-    names = listing(paths, _MOST_LISTED)
-    return [f"Left out, as other copies of weights or in another format: {names}."]
+    by_kind = {
+        re.sub(r"\d+", "", path): f"{checkpoint.name.rstrip('/')}/{path}"
+        for checkpoint in checkpoints[:-1]
+        for path in checkpoint.left_out
+    }
+    newest = checkpoints[-1]
+    for path in newest.left_out:
+        by_kind.pop(re.sub(r"\d+", "", path), None)
+    return [*(f"{newest.name.rstrip('/')}/{path}" for path in newest.left_out), *by_kind.values()]

@@ -1,5 +1,7 @@
 """Opening a file or a folder as a checkpoint, whatever its format."""
 
+from collections.abc import Collection
+
 from avgtasks.errors import NoWeightsError
 from avgtasks.formats import dcp, filenames, folders, huggingface, pt2
 from avgtasks.formats.checkpoint import Checkpoint, Opener, parsing
@@ -34,13 +36,13 @@ def weight_files(folder: Folder) -> list[str]:
     return [name for name in folder.files if filenames.is_weight_file(name)]
 
 
-def open_checkpoint(item: Source | Folder) -> Checkpoint:
+def open_checkpoint(item: Source | Folder, without: Collection[str] = ()) -> Checkpoint:
     """Return the checkpoint in a file or a folder, reading no tensor data.
 
-    Raise NoWeightsError if it holds no weights.
+    `without` has paths in a folder to leave out. Raise NoWeightsError if it holds no weights.
     """
     with parsing(item.name):
-        checkpoint = read_file(item) if isinstance(item, Source) else _read_folder(item)
+        checkpoint = read_file(item) if isinstance(item, Source) else _read_folder(item, without)
     if not checkpoint.sections:
         raise NoWeightsError(
             f"{item.name} holds no model weights, only optimizer state, settings or other data. "
@@ -58,10 +60,10 @@ def open_checkpoint(item: Source | Folder) -> Checkpoint:
     return checkpoint
 
 
-def _read_folder(folder: Folder) -> Checkpoint:
+def _read_folder(folder: Folder, without: Collection[str]) -> Checkpoint:
     if MLMODEL in folder.entries:
         return _read_mlflow_model(folder)
-    tree = folders.read(folder)
+    tree = folders.read(folder, without)
     if len(tree.parts) != 1:
         return tree
     # If the only part is an MLflow model or an exported program, the folder around it is dropped,

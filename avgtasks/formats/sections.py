@@ -42,10 +42,11 @@ _OPTIMIZER_SLOTS = (
     "master_param",
     "master_weight",
 )
-_RUNNING_COPY_WORDS = set("ema emas swa shadow averaged polyak".split())
-_AVERAGE_WORDS = _RUNNING_COPY_WORDS | {"avg", "average", "averaging", "teacher"}
-_SCORE_WORDS = {"metrics", "history", "loss"}
-_PARAMETER_LIST_WORDS = {"params", "parameters", "weights"}
+# What trainers call a running average of the weights, and an optimizer's own copy of them.
+AVERAGE_WORDS = set("ema emas swa shadow avg average averaged averaging polyak teacher".split())
+_MASTER_COPY = re.compile(r"master|fp32|float32|main_param|slow_(param|buffer|weight)|(^|\.)param$")
+# An optimizer's moments, and lists of scores, may have such words in their names too.
+_NO_COPY = re.compile(r"exp_avg|momentum|square_avg|grad_avg|acc_delta|(^|\.)(metrics|history)\.")
 
 
 def words(name: str) -> set[str]:
@@ -87,7 +88,8 @@ def as_mapping(node: Any) -> Mapping[Any, Any] | None:
 class SectionFinder:
     """A walk through a saved tree, which collects its `sections`.
 
-    Tensors that might be weights, but are in no section, are named in `passed_over`.
+    `copies` gets the other copies of the weights, such as an EMA in a callback, by dotted path. Any
+    other tensors that might be weights, but are in no section, are named in `passed_over`.
     `convert(node, label)` turns a tensor's node into a stored tensor.
     """
 
@@ -101,6 +103,7 @@ class SectionFinder:
         self._visited: set[int] = set()
         self._count = 0
         self.sections: dict[SectionPath, dict[str, Weight]] = {}
+        self.copies: dict[str, StoredTensor] = {}
         self.passed_over: list[str] = []
 
     def walk(self, node: Any, path: SectionPath = ()) -> None:
@@ -113,7 +116,7 @@ class SectionFinder:
         if not children:
             return
         if _is_training_state(path, children):
-            self.passed_over += self._copies_in_training_state(path, children)
+            self._collect_copies(path, children)
             return
         leaves, sections_before = {}, len(self.sections)
         for key, child in children.items():
@@ -131,23 +134,44 @@ class SectionFinder:
         is_plain_list = isinstance(node, list | tuple) and not _words_in(path) & COPY_WORDS
         if not is_plain_list and _looks_like_weights(path, weights):
             self.sections[path] = weights
-        elif weights and not _words_in(path) & _BOOKKEEPING_WORDS:
+            return
+        are_copies = [self._add_if_copy((*path, key), leaves[key]) for key in weights]
+        if not all(are_copies) and not _words_in(path) & _BOOKKEEPING_WORDS:
             self.passed_over.append(".".join(path))
 
-    def _copies_in_training_state(self, top: SectionPath, children: dict[str, Any]) -> list[str]:
-        """Return the names of the weights inside some training state, such as a callback's EMA."""
-        found: dict[str, None] = {}
+    def _collect_copies(self, top: SectionPath, children: dict[str, Any]) -> None:
+        """Collect the copies of the weights inside some training state."""
+        in_optimizer = not top or "optim" in " ".join(top).lower()
         pending, seen = [(top, children)], set()
         while pending:
             path, children = pending.pop()
-            if tensors := {key: child for key, child in children.items() if is_tensor(child)}:
-                found |= dict.fromkeys(_copies_among(tensors, path, top))
             for key, child in children.items():
+                if is_tensor(child):
+                    # An optimizer may keep a moment under each parameter's name.
+                    is_state_dict = not in_optimizer and _PARAMETER_NAME.search(key) is not None
+                    self._add_if_copy((*path, key), child, is_known=is_state_dict)
+                    continue
                 is_nested = isinstance(child, Mapping | PickledCall | list | tuple)
                 if is_nested and id(child) not in seen and len(path) < limits.NESTING:
                     seen.add(id(child))
                     pending.append(((*path, key), self._children(child)))
-        return sorted(found)
+
+    def _add_if_copy(self, path: SectionPath, node: Any, *, is_known: bool = False) -> bool:
+        """Add a tensor to `copies` if its path names it as one, and return whether it is."""
+        label = ".".join(path)
+        if not is_tensor(node) or _NO_COPY.search(label):
+            return False
+        if not (is_known or _MASTER_COPY.search(label.lower()) or words(label) & AVERAGE_WORDS):
+            return False
+        try:
+            tensor = self._convert(node, label)
+        except InputError:  # such as one rank's piece
+            self.passed_over.append(label)
+            return True
+        if tensor.dtype.is_floating_point and (tensor.shape or is_known):
+            self._count_work(1)
+            self.copies[label] = tensor
+        return True
 
     def _weights_among(
         self, leaves: dict[str, Any], path: SectionPath, mixed: bool, beside_model: bool
@@ -160,9 +184,8 @@ class SectionFinder:
         weights: dict[str, Weight] = {}
         optimizer = _flattened_optimizer_keys(leaves)
         prefix = "".join(f"{part}." for part in path)
-        self.passed_over += [
-            ".".join((*path, key)) for key in optimizer if words(key) & _RUNNING_COPY_WORDS
-        ]
+        for key in optimizer:
+            self._add_if_copy((*path, key), leaves[key])
         for key, node in leaves.items():
             key = sys.intern(key)  # every input has the same keys, so this saves memory
             if "." in key and not optimizer and is_tensor(node):  # a shortcut for the usual case
@@ -175,7 +198,8 @@ class SectionFinder:
                 continue
             label = prefix + key
             if beside_model and not named_as_weight:
-                self.passed_over.append(label)
+                if not self._add_if_copy((*path, key), node):
+                    self.passed_over.append(label)
             elif is_tensor(node):
                 weights[key] = self._convert(node, label)
             else:
@@ -217,49 +241,6 @@ class SectionFinder:
         """Count work against the limit, since a small file can describe a huge tree."""
         self._count += count
         limits.check(self._name, "the number of tensors", self._count, limits.TENSORS)
-
-
-def _copies_among(tensors: Mapping[str, Any], path: SectionPath, top: SectionPath) -> list[str]:
-    """Return names for any copies of the weights among a node's tensors.
-
-    The node is at `path`, inside the training state that starts at `top`.
-    """
-    in_optimizer = not top or "optim" in " ".join(top).lower()
-    has_parameter_names = any(_PARAMETER_NAME.search(key) for key in tensors)
-    if not in_optimizer:
-        if has_parameter_names:
-            return [".".join(top)]
-        if _is_named_as_average(tensors, path):
-            return [".".join(path)]
-    is_list = all(key.isdigit() for key in tensors)
-    if is_list:
-        signs = _RUNNING_COPY_WORDS if in_optimizer else _RUNNING_COPY_WORDS | _PARAMETER_LIST_WORDS
-        return [".".join(path)] if _words_in(path) & signs else []
-    if has_parameter_names and _words_in(path[len(top) :]) & _RUNNING_COPY_WORDS:
-        return [".".join(path)]
-    is_state_of_one_parameter = path[-2:-1] == ("state",)
-    if is_state_of_one_parameter:
-        slots = [key for key in tensors if words(key) & _RUNNING_COPY_WORDS]
-        return [".".join((*path[:-1], "*", slot)) for slot in slots]
-    return []
-
-
-def _is_named_as_average(tensors: Mapping[str, Any], path: SectionPath) -> bool:
-    """Whether a node's path or keys call its arrays an average, other than one of scores."""
-    arrays = [
-        key
-        for key, tensor in tensors.items()
-        if not _is_scalar(tensor) and not key.startswith(_OPTIMIZER_SLOTS)  # such as `exp_avg`
-    ]
-    called = _words_in((*path, *arrays))
-    return bool(arrays and called & _AVERAGE_WORDS and not called & _SCORE_WORDS)
-
-
-def _is_scalar(tensor: Any) -> bool:
-    """Whether a tensor's node has no dimensions. torch's rebuild calls take the size third."""
-    if isinstance(tensor, StoredTensor):
-        return not tensor.shape
-    return bool(tensor.args[2:3] == ((),))
 
 
 def _flattened_optimizer_keys(keys: Iterable[str]) -> dict[str, None]:

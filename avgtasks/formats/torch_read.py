@@ -154,6 +154,7 @@ def _checkpoint_of(pickled: TorchPickle, source: Source, format: str) -> Checkpo
         [source],
         counters=counters_in(pickled.root),
         find_optimizer_step=functools.partial(_optimizer_step, pickled, source.name),
+        copies=finder.copies,
         passed_over=finder.passed_over,
         pickled=pickled,
     )

@@ -1,6 +1,6 @@
 """What a trainer saves beside the weights: its counters, and its optimizer's state.
 
-An optimizer may hold master copies of the weights or, under ZeRO-3, their only values.
+Under ZeRO-3, the optimizer holds the only values of the weights.
 """
 
 import math
@@ -11,18 +11,13 @@ from typing import Any
 from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.pickles import PickledCall
-from avgtasks.formats.sections import as_mapping, is_tensor
+from avgtasks.formats.sections import as_mapping
 from avgtasks.formats.tensors import StoredTensor
 
 COUNTERS = ("epoch", "step", "global_step", "iteration", "iter")
 # An optimizer is looked for only this deep, and among this many entries of a node, so that the
 # search does not go through every weight.
 _OPTIMIZER_DEPTH, _ENTRIES_BESIDE_OPTIMIZER = 3, 40
-# The words in a key, and the whole keys, under which optimizers keep their copy of the weights.
-_MASTER_WORDS = {"fp32", "float32", "master"}
-_MASTER_NAMES = ("param", "main_param", "main_params")
-# Below such a key, a tensor is looked for this deep, and in this many entries of each node.
-_MASTER_DEPTH, _MASTER_ENTRIES = 3, 2
 
 
 def counters_in(root: Any) -> dict[str, int]:
@@ -70,41 +65,6 @@ def _mappings_below(root: Any) -> Iterator[Mapping[Any, Any]]:
 def is_optimizer_state(root: Any) -> bool:
     """Whether there is an optimizer's state anywhere in a saved tree."""
     return any("param_groups" in found or "exp_avg" in found for found in _mappings_below(root))
-
-
-def _names_master_weights(key: object) -> bool:
-    """Whether a key in an optimizer's state is that of its own copy of the weights."""
-    if not isinstance(key, str):
-        return False
-    return key in _MASTER_NAMES or not _MASTER_WORDS.isdisjoint(key.lower().split("_"))
-
-
-def has_master_weights(file: Checkpoint) -> bool:
-    """Whether a torch file or a distributed checkpoint has an optimizer's copy of the weights."""
-    if file.distributed:
-        keys = (key.split(".") for key in file.distributed.tensors if key.startswith("optim"))
-        # The state's name is last, or among the first three as in `optimizer.state.fp32_param.fc`.
-        # The parts in between are a layer's name, which could be anything.
-        names = (name for parts in keys for name in (*parts[:3], parts[-1]))
-        return any(map(_names_master_weights, names))
-    if (pickled := file.pickled) is None:
-        return False
-    if _true_sizes(file):  # DeepSpeed saves these to make sense of its fp32 partitions
-        return True
-    weights = {id(tensor) for section in file.sections.values() for tensor in section.values()}
-
-    def holds_copy(node: Any, depth: int) -> bool:
-        if is_tensor(node):
-            return id(pickled.tensors.get(id(node))) not in weights
-        items = node if isinstance(node, list | tuple) else (as_mapping(node) or {}).values()
-        first_items = islice(items, _MASTER_ENTRIES)
-        return depth > 0 and any(holds_copy(item, depth - 1) for item in first_items)
-
-    return any(
-        _names_master_weights(key) and "." not in key and holds_copy(value, _MASTER_DEPTH)
-        for mapping in _mappings_below(pickled.root)
-        for key, value in mapping.items()
-    )
 
 
 def refuse_zero3_placeholders(file: Checkpoint) -> None:

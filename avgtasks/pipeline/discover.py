@@ -14,6 +14,7 @@ from avgtasks.discovery.listers import Lister, PathLister
 from avgtasks.discovery.open_checkpoints import hash_of_small_files, signature_of
 from avgtasks.discovery.runs.lister import RunLister, VersionLister
 from avgtasks.discovery.runs.tracker import Run
+from avgtasks.engine import weight_copies
 from avgtasks.engine.parts import one_model
 from avgtasks.errors import ChangedError, InputError, listing, suggestion
 from avgtasks.models.build import check_buildable
@@ -119,7 +120,7 @@ def validate(session: Session, config: AverageConfig, selection: Selection) -> S
     with session.downloading():
         plan = first_plan(session.workspace, selection, settings)
         one_model(plan)  # raises for shards, and for two copies of a model
-        notices = plan_notices(plan, settings)
+        notices = plan_notices(plan, settings) + weight_copies.left_out_notices(plan)
         if not config.model.factory:
             check_buildable(
                 session.workspace.template(selection, settings.options.section),
@@ -127,5 +128,6 @@ def validate(session: Session, config: AverageConfig, selection: Selection) -> S
                 refreshes=bool(settings.refresh_batchnorm),
             )
     if unverified := sum(not ref.verified for ref in selection.with_base):
-        notices.append(f"{unverified} inputs have no checksums, so their bytes are unverified.")
+        remark = f"{unverified} inputs have no checksums, so their bytes are unverified."
+        selection = selection.with_evidence(remark)
     return selection.with_notices(*notices)

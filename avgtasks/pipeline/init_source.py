@@ -9,7 +9,6 @@ import os
 from collections.abc import Sequence
 
 from avgtasks import storage
-from avgtasks.discovery import globs
 from avgtasks.discovery.listers import PathLister
 from avgtasks.discovery.paths import places_of
 from avgtasks.discovery.runs import shared_folders
@@ -23,6 +22,7 @@ from avgtasks.pipeline.discover import discover
 from avgtasks.pipeline.init_recipe import SourceSummary, draft
 from avgtasks.pipeline.session import Session
 from avgtasks.settings.sources import SourceSettings, escaped, names_in
+from avgtasks.storage import globs
 from avgtasks.storage.failures import DeniedError, NoDriverError
 from avgtasks.storage.uris import refuse_secrets
 from avgtasks.tracking.tracker import MlflowTracker

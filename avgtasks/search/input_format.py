@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from avgtasks.engine import loop, outputs
+from avgtasks.engine import loop, outputs, weight_copies
 from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.key_prefixes import wrapper_prefix
 from avgtasks.engine.parts import root_model
@@ -42,6 +42,8 @@ def write_like_input(plan: Plan, folder: Path) -> Path:
     kind = outputs.kind_of(path, newest, weights_only=False)
     if kind in ("torch", "folder"):
         plan = _in_every_copy(plan)
+        if not weight_copies.obstacle(plan):
+            plan = weight_copies.with_copies(plan)
     with progress_line("Averaging") as progress:
         outputs.write(plan, path, kind, loop.Pass(progress=progress))
     return path

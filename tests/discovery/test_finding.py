@@ -45,12 +45,13 @@ def test_one_checkpoint_alone_is_not_a_series_of_its_parts(parts):
     assert taken("run/epoch_3", last=1) == taken("run", last=1) == ["run/epoch_3"]
 
 
-def test_different_shapes_tell_parts_where_no_name_does():
-    save("final/model.safetensors", 1)
-    save("final/model_1.safetensors", 2, size=3)
-    assert taken("final", last=1) == ["final"]
-    save("final/model_1.safetensors", 2)
-    assert taken("final", last=1) == ["final/model_1.safetensors"]
+def test_a_part_is_never_taken_for_the_newest():
+    for folder in ("final", "500"):
+        save(f"{folder}/model.safetensors", 1)
+        save(f"{folder}/model_1.safetensors", 2, size=3)
+    assert taken("500", last=1) == ["500"]
+    with pytest.raises(InputError, match="newest of .* is unknown"):
+        planned("final", last=1)
 
 
 def test_a_glob_of_parts_takes_no_step_from_their_names():
@@ -58,9 +59,9 @@ def test_a_glob_of_parts_takes_no_step_from_their_names():
     second = [f"run/epoch_{n}/model_1.safetensors" for n in (6, 7)]
     assert second in offered("run/*/*", last=2)
     assert taken("run/*/model_1*", last=2) == second
-    assert [used.step for used in planned("run/epoch_7/*").inputs] == [7, 7]
-    with pytest.raises(InputError, match="both at step 7|two"):
-        planned("run/epoch_7/*", last=1)
+    for last in (1, None):
+        with pytest.raises(InputError, match="both at step 7|two"):
+            planned("run/epoch_7/*", last=last)
 
 
 def test_numbers_at_two_levels_are_refused_with_a_format_for_each():
@@ -75,7 +76,6 @@ def test_numbers_at_two_levels_are_refused_with_a_format_for_each():
     "names",
     [
         "seed_0/model seed_1/model seed_2/model",
-        "seed_0/best seed_0/last seed_1/best seed_1/last",
         "run_7/model_1 run_7/model_2 run_7/model_3",
         "version_0/checkpoints/epoch=0 version_0/checkpoints/epoch=1",
         "lr0.1_epochs_100/1 lr0.1_epochs_100/2",

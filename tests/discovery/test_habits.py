@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.series import offered, planned, reasons, save, save_in_order, taken
 
+import avgtasks
 from avgtasks import InputError
 
 
@@ -83,7 +84,7 @@ def test_fairseqs_longer_series_is_used_unless_the_other_goes_further():
     save("run/checkpoint_3_250.pt", 7)
     save("run/checkpoint_4_350.pt", 8)
     assert taken(last=2) == epochs[1:]
-    assert "another way" in reasons(planned(last=2))["run/checkpoint_3_250.pt"]
+    assert "beside the series" in reasons(planned(last=2))["run/checkpoint_3_250.pt"]
     os.rename("run/checkpoint_4_350.pt", "run/checkpoint_9_850.pt")
     assert epochs[1:] in offered(last=2)
 
@@ -109,13 +110,14 @@ def test_the_last_of_all_the_seeds_needs_no_order():
 
 def test_final_models_and_a_shorter_second_run_are_mentioned():
     for run in "ab":
-        save(f"{run}/model.safetensors", 9)
+        save(f"{run}/model.safetensors", -ord(run))
         Path(run, "config.json").write_text("{}")
         save(f"{run}/checkpoint-5/model.safetensors", ord(run))
-    assert any("not the final model" in notice for notice in planned(["a", "b"]).notices)
+    assert taken(["a", "b"]) == ["a", "b"]
+    assert "not the final model" in planned("a").notices[0]
     for time, name in enumerate(("epoch=0", "epoch=1", "epoch=0-v1")):
         save(f"run/{name}.ckpt", time, time=time)
-    assert "was saved again" in planned(last=2).notices[0]
+    assert offered(last=2) == [["run/epoch=0-v1.ckpt", "run/epoch=1.ckpt"]]
     for time, is_unclear in [(2.1, True), (600, False)]:
         save("run/epoch=1.ckpt", 1, time=time)
         assert bool(planned(last=2).notices) == is_unclear
@@ -128,5 +130,8 @@ def test_twin_networks_in_numbered_checkpoints_are_parts():
 
 def test_the_best_and_the_final_of_each_fold_are_not_mixed_in_silence():
     save_in_order("fold_0/ckpt_best fold_0/ckpt_final fold_1/ckpt_best fold_1/ckpt_final")
-    assert "Several saves of each run" in planned().notices[0]
+    with pytest.raises(InputError, match="two copies of one model"):
+        avgtasks.average("run", "out.pt")
+    with pytest.raises(InputError, match="neither one series nor one from each"):
+        planned("run/*/*.pt")
     assert planned("run/*/ckpt_final.pt").notices == ()

@@ -78,7 +78,6 @@ def test_clear_names_are_read_without_a_word(oldest_first):
         ("epoch_1 epoch_2 old/epoch_1 old/epoch_2", "epoch_1 epoch_2"),
         ("seed_0/m_1 seed_0/m_2 seed_1/m_1 seed_1/m_2", "seed_0/m_1 seed_0/m_2"),
         ("seed_1/model seed_2/model seed_3/model", "seed_2/model seed_3/model"),
-        ("m_1 m_2 m_3 m_3_ema", "m_2 m_3"),
         ("lr0.1_ep1 lr0.1_ep2 lr0.01_ep3 lr0.01_ep4", "lr0.1_ep1 lr0.1_ep2"),
         ("ema_0.9_10 ema_0.9_20 ema_0.99_10 ema_0.99_20", "ema_0.99_10 ema_0.99_20"),
         ("sd-v1.5-10 sd-v1.5-20 xl-v1.5-10 xl-v1.5-20", "sd-v1.5-10 sd-v1.5-20"),
@@ -96,10 +95,11 @@ def test_two_readings_are_refused_with_a_format_that_works(names, meant):
     assert [f"run/{name}.pt" for name in meant.split()] in offered(last=2)
 
 
-def test_an_ambiguity_stops_only_what_depends_on_it():
+def test_two_series_are_refused_unless_they_are_named_and_no_order_is_needed():
     paths = save_in_order("version_0/epoch_1 version_0/epoch_2 version_1/epoch_1 version_1/epoch_2")
-    assert "two trainings" in planned().notices[0]
-    assert taken(steps="2:") == paths[1::2]
+    assert offered() == [paths[2:], paths[:2]]
+    assert "two trainings" in planned(paths).notices[0]
+    assert taken(paths, steps="2:") == paths[1::2]
     assert offered(weights="linear") == [paths[2:], paths[:2]]
     assert offered(paths, last=2) == [paths[2:], paths[:2]]
 
@@ -107,7 +107,7 @@ def test_an_ambiguity_stops_only_what_depends_on_it():
 def test_a_resumed_training_is_one_series_and_says_so():
     paths = save_in_order("version_0/epoch_1 version_0/epoch_2 version_1/epoch_3 version_1/epoch_4")
     assert taken(last=3) == paths[1:]
-    assert "read as one training" in planned(last=3).notices[0]
+    assert "Read as one training" in planned(last=3).notices[0]
 
 
 def test_a_format_says_which_files_and_where():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from avgtasks.discovery import globs
+from avgtasks.storage import globs
 from avgtasks.storage.disk import LocalFolder
 from avgtasks.storage.remote import RemoteFolder
 from avgtasks.storage.source import MemorySource

@@ -219,9 +219,10 @@ def test_two_series_in_one_folder_are_never_mixed_in_silence():
     states = random_states(6)
     save_all(states[:3], "run/model_{}.pt")
     save_all(states[3:], "run/ema_{}.pt")
-    with pytest.raises(avgtasks.InputError, match="two series"):
-        avgtasks.average("run", "out.pt", last=2)
-    assert "two series" in avgtasks.average("run", "out.pt").notices[0]
+    for last in (2, None):
+        with pytest.raises(avgtasks.InputError, match="two series"):
+            avgtasks.average("run", "out.pt", last=last)
+    assert "two series" in avgtasks.average(list(Path("run").iterdir()), "out.pt").notices[0]
 
 
 def test_a_final_model_does_not_hide_the_epochs_beside_it():

@@ -68,10 +68,40 @@ def sentencepiece(tokens):
         ("2_Dense/config.json", lambda tokens: {"label2id": ids(tokens)}),
     ],
 )
-def test_rows_with_other_meanings_are_named(path, content):
-    notices = notices_for_folders({path: content("xab")}, {path: content("xba")})
-    assert "id 1 is 'a' instead of 'b', id 2 is 'b' instead of 'a'" in notices
-    assert "in_0" in notices
+def test_a_moved_row_is_refused_and_a_renamed_one_is_named(path, content):
+    with pytest.raises(avgtasks.InputError, match="in_0.*id 1 is 'a' instead of 'b', id 2 is 'b'"):
+        notices_for_folders({path: content("xab")}, {path: content("xba")})
+    assert not Path("out").exists()
+    notices = notices_for_folders({path: content("xab")}, {path: content("xcb")})
+    assert "id 1 is 'a' instead of 'c'" in notices
+
+
+def test_a_placeholder_that_names_several_rows_has_not_moved():
+    older, newer = ({"classes": ["N/A", name, "N/A"]} for name in ("N/A", "dog"))
+    assert "renamed" in notices_for_files(older, newer)
+
+
+def test_classes_of_a_head_that_is_not_averaged_may_move():
+    payloads = [
+        {"model": {"fc.weight": torch.ones(2), "head.weight": torch.ones(len(c), 2)}, "classes": c}
+        for c in (["no", "yes"], ["no", "maybe", "yes"])
+    ]
+    result = avgtasks.average(save_all(payloads), None, keys="common")
+    assert len(result.state_dict["head.weight"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("older", "differs"),
+    [
+        ({"chat_template.jinja": "{{ a }}"}, False),
+        ({"tokenizer_config.json": {"chat_template": "{{ a }}"}}, False),
+        ({"tokenizer_config.json": {"chat_template": "{{ b }}"}}, True),
+        ({}, True),
+    ],
+)
+def test_a_chat_template_that_differs_is_named(older, differs):
+    notices = notices_for_folders(older, {"chat_template.jinja": "{{ a }}"})
+    assert ("chat template of in_0" in notices) == differs
 
 
 def test_sentencepiece_files_may_differ_outside_their_pieces():
@@ -96,9 +126,8 @@ def test_without_protobuf_sentencepiece_files_are_compared_by_their_bytes(
 
 def test_one_vocabulary_in_different_files():
     older = {"vocab.txt": "x\nb\n", "added_tokens.json": {"a": 2}}
-    assert "id 1" in notices_for_folders(
-        older, {"tokenizer.json": {"model": {"vocab": ids("xab")}}}
-    )
+    with pytest.raises(avgtasks.InputError, match="id 1"):
+        notices_for_folders(older, {"tokenizer.json": {"model": {"vocab": ids("xab")}}})
 
 
 def test_formatting_and_bookkeeping_give_no_notice():
@@ -149,7 +178,9 @@ def module_with(names):
     ],
 )
 def test_class_names_in_a_torch_file(entry):
-    assert "id 0 is 'a' instead of 'b'" in notices_for_files(entry("ab"), entry("ba"))
+    with pytest.raises(avgtasks.InputError, match="id 0 is 'a' instead of 'b'"):
+        notices_for_files(entry("ab"), entry("ba"))
+    assert "id 0 is 'a' instead of 'c'" in notices_for_files(entry("ab"), entry("cb"))
 
 
 def test_counts_by_class_are_not_names():
@@ -211,7 +242,7 @@ def test_layers_that_start_from_zero_are_not_warned_of():
 
 
 @pytest.mark.parametrize("path", ["tokenizer.json", "vocab.json"])
-@pytest.mark.parametrize(("tokens", "differs"), [("xyz", False), ("xzy", True), ("xyq", True)])
+@pytest.mark.parametrize(("tokens", "differs"), [("xyz", False), ("xyq", True)])
 def test_an_id_that_is_written_as_text_is_that_number(path, tokens, differs):
     def content(tokens, kind):
         vocabulary = {token: kind(row) for token, row in ids(tokens).items()}

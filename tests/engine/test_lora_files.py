@@ -69,16 +69,26 @@ def test_equal_updates_do_not_cancel():
 def test_one_runs_files_keep_their_rank(name, is_one_run):
     states = one_run()
     result = avgtasks.average(save_all(states, name), "out.safetensors")
-    assert ("averaged one by one" in " ".join(result.notices)) == is_one_run
+    assert ("joined" not in " ".join(result.notices)) == is_one_run
     if is_one_run:
         assert_same(load("out.safetensors"), reference_mean(states))
 
 
-@pytest.mark.parametrize(("sessions", "rank"), [("77", 2), ("78", 4)])
-def test_kohyas_session_tells_the_run(sessions, rank):
-    for name, session, state in zip("ab", sessions, one_run(), strict=True):
-        save_file(state, f"{name}.safetensors", {"ss_session_id": session, "ss_network_dim": "2"})
-    avgtasks.average(["a.safetensors", "b.safetensors"], "out.safetensors")
+@pytest.mark.parametrize(
+    ("names", "have_one_start", "rank"),
+    [
+        ("step_1 step_2", True, 2),
+        ("step_1 step_2", False, 4),
+        ("step_1_math step_1_code", True, 4),
+        ("step_1_math step_2_code", True, 4),
+        ("a b", True, 4),
+    ],
+)
+def test_one_run_takes_one_start_and_different_steps(names, have_one_start, rank):
+    paths = [f"{name}.safetensors" for name in names.split()]
+    for path, state in zip(paths, one_run() if have_one_start else [lora(1), lora(2)], strict=True):
+        save_file(state, path, {"ss_network_dim": "2"})
+    avgtasks.average(paths, "out.safetensors")
     assert len(load("out.safetensors")[KOHYA[0]]) == rank
     assert safe_open("out.safetensors", "pt").metadata()["ss_network_dim"] == str(rank)
 
@@ -115,26 +125,39 @@ def test_each_component_has_its_own_scale_in_diffusers_metadata():
         (("q.lora_A", "q.lora_B"), {"q.weight": torch.ones(5, 40)}),
     ],
 )
-def test_what_cannot_be_joined_is_refused_unless_it_has_one_start(keys, extra):
-    for name, near, far in zip(("best", "last"), one_run(keys), (1, 2), strict=True):
-        torch.save(near | extra, f"{name}.pt")
-        torch.save(lora(far, keys) | extra, f"other_{name}.pt")
-    with pytest.raises(avgtasks.InputError, match="Merge each into its base"):
-        avgtasks.average(["other_best.pt", "other_last.pt"], "out.pt")
-    assert "one by one" in " ".join(avgtasks.average(["best.pt", "last.pt"], "out.pt").notices)
+def test_what_cannot_be_joined_is_refused_unless_it_is_one_run(keys, extra):
+    near = [state | extra for state in one_run(keys)]
+    for states, name in (
+        ([lora(1, keys) | extra, lora(2, keys) | extra], "far_{}.pt"),
+        (near, "seed_{}.pt"),
+    ):
+        with pytest.raises(avgtasks.InputError, match="Merge each into its base"):
+            avgtasks.average(save_all(states, name), "out.pt")
+    for epoch, name in enumerate(("best.pt", "last.pt")):
+        torch.save({"model": near[epoch], "epoch": epoch}, name)
+    for inputs in (save_all(near), ["best.pt", "last.pt"], near):
+        assert_same(avgtasks.average(inputs, None).state_dict, reference_mean(near))
 
 
-def test_loha_gets_a_warning_and_keeps_an_alpha():
-    keys = "q.hada_w1_b", "q.hada_w1_a", "q.alpha"
-    paths = save_all([lora(0, keys, alpha=1.0), lora(1, keys, alpha=4.0)])
-    notices = " ".join(avgtasks.average(paths, "out.pt").notices)
-    assert "wrong across runs" in notices
+@pytest.mark.parametrize("keys", [("q.hada_w1_b", "q.hada_w1_a"), ("lora.q.A", "lora.q.B")])
+def test_other_factors_are_averaged_only_within_one_run(keys):
+    for states, name in (
+        ([lora(1, keys), lora(2, keys)], "step_{}.pt"),
+        (one_run(keys), "seed_{}.pt"),
+    ):
+        with pytest.raises(avgtasks.InputError, match="Merge each into its base"):
+            avgtasks.average(save_all(states, name), "out.pt")
+    assert avgtasks.average(save_all(one_run(keys)), "out.pt").notices == ()
+    assert_same(load("out.pt"), reference_mean(one_run(keys)))
+
+
+def test_loha_keeps_its_newest_alpha():
+    keys = "q.hada_w1_b", "q.hada_w1_a"
+    states = [
+        own | {"q.alpha": torch.tensor(a)} for own, a in zip(one_run(keys), (1.0, 4.0), strict=True)
+    ]
+    notices = " ".join(avgtasks.average(save_all(states), "out.pt").notices)
     assert ("q.alpha" in notices, load("out.pt")["q.alpha"].item()) == (True, 4)
-
-
-def test_lora_of_an_unknown_form_gets_a_warning():
-    paths = save_all([lora(seed, ("lora.q.A", "lora.q.B")) for seed in range(2)])
-    assert "wrong across runs" in " ".join(avgtasks.average(paths, "out.pt").notices)
 
 
 def test_an_output_without_room_for_the_scale_says_so():

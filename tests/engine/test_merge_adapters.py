@@ -139,13 +139,13 @@ def test_the_base_is_no_input_however_it_is_spelt():
         assert [Path(each.path).parts[1] for each in result.inputs] == ["code", "legal"]
 
 
-def test_a_folder_that_holds_the_base_is_not_one_checkpoint():
+def test_a_folder_that_holds_the_base_stands_for_the_fine_tunes():
     gpt2().transformer.save_pretrained("gpt2/base")
     for name in ("code", "legal"):
         gpt2().save_pretrained(f"gpt2/{name}")
-    with pytest.raises(InputError, match=r"use the glob gpt2/\*"):
-        avgtasks.average("gpt2", "out", base="gpt2/base", method="ties")
-    assert len(avgtasks.average("gpt2/*", "out", base="gpt2/base", method="ties").inputs) == 2
+    for inputs in ("gpt2", "gpt2/*"):
+        result = avgtasks.average(inputs, None, base="gpt2/base", method="ties")
+        assert [each.path for each in result.inputs] == ["gpt2/code", "gpt2/legal"]
 
 
 def test_convolutions_in_a_torch_file():

@@ -71,30 +71,6 @@ def test_a_copy_of_the_only_such_matrix_is_a_tie_under_any_name(keys):
     assert torch.equal(load("out.pt")["decoder.weight"], 2 * rows)
 
 
-def optimizer(**slots):
-    return {"state": {0: {"exp_avg": full(0), **slots}}, "param_groups": [{"params": [0]}]}
-
-
-@pytest.mark.parametrize(
-    ("extra", "name"),
-    [
-        ({"callbacks": {"EMA": {"shadow_params": [full(7)]}}}, "callbacks.EMA.shadow_params"),
-        ({"callbacks": {"a": {"b": {"c": {"d": {"fc.weight": full(7)}}}}}}, "callbacks"),
-        ({"callbacks": {"MovingAverage": {"state": [full(7)]}}}, "callbacks.MovingAverage.state"),
-        ({"callbacks": {"EMA": {"flat": torch.ones(6)}}}, "callbacks.EMA"),
-        ({"optimizer_states": [{"opt": optimizer(), "ema": (full(7),)}]}, "optimizer_states.0.ema"),
-        ({"optimizer": optimizer(swa_buffer=full(7))}, "optimizer.state.*.swa_buffer"),
-        ({"optimizer": optimizer(), "rng": {"cuda": [torch.get_rng_state()]}}, None),
-        ({"metrics": {"avg_iou": torch.ones(5)}}, None),
-        ({"callbacks": {"Stop": {"ema_loss": torch.tensor(1.0)}}}, None),
-    ],
-)
-def test_an_ema_inside_training_state_is_named(extra, name):
-    payloads = [{"state_dict": {"fc.weight": full(step)}} | extra for step in (1, 3)]
-    notices = avgtasks.average(save_all(payloads), "out.pt").notices
-    assert notices == ((f"Not taken for weights, so not averaged: {name}.",) if name else ())
-
-
 def test_an_ema_list_beside_the_model_is_averaged():
     payloads = [
         {"model": {"fc.weight": full(step)}, "ema": {"decay": 0.9, "shadow_params": [full(-step)]}}

@@ -110,9 +110,12 @@ def test_the_output_mirrors_the_newest_tree(name):
     write_run(layout)
     result = avgtasks.average("run", "out", last=3)
     newest = Path("run", next(iter(layout(4))).partition("/")[0])
-    assert files_in("out") == files_in(newest)
+    stale = {
+        str(Path(skip.uri).relative_to(newest)) for skip in result.skipped if "copy" in skip.reason
+    }
+    assert files_in("out") == files_in(newest) - stale
     assert values_in("out") == {3}
-    assert any("master weights" in notice for notice in result.notices) == has_master_weights
+    assert (bool(stale), result.notices) == (has_master_weights, ())
 
 
 @pytest.mark.parametrize("name", FILES)

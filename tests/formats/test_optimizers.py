@@ -1,8 +1,8 @@
-"""Optimizers that hold the true weights: master copies, and ZeRO-3's partitions."""
+"""ZeRO-3's partitions, which hold the true weights."""
 
 import pytest
 import torch
-from support.layouts import MOMENTS, layer, two_trees, write_tree
+from support.layouts import layer, two_trees
 from support.tensors import averaged
 
 import avgtasks
@@ -38,27 +38,3 @@ def test_partitions_do_not_stop_the_whole_model_beside_them():
 
     avgtasks.average(two_trees(files), "out")
     assert avgtasks.load_weights("out")["fc.weight"].mean() == 2
-
-
-def undoes(result):
-    return any("master weights" in notice for notice in result.notices)
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "has_copy"),
-    [
-        (MOMENTS, False),
-        ({"state": {"main.0.weight": {"exp_avg": FLAT}}, "param_groups": [{"fp32": True}]}, False),
-        ({"optimizer": MOMENTS, "fp32_from_fp16_params": [[FLAT]]}, True),
-        ({"optimizer_state_dict": {"single_partition_of_fp32_groups": [FLAT]}}, True),
-        ({"state": {0: {"exp_avg": FLAT, "master_param": FLAT}}, "param_groups": []}, True),
-        ({0: {"param": FLAT, "exp_avg": FLAT}}, True),
-    ],
-)
-def test_master_weights_are_named_where_the_output_could_be_resumed(optimizer, has_copy):
-    inputs = two_trees(lambda value: {"net.pt": layer(value), "optimizer.pt": optimizer})
-    assert undoes(avgtasks.average(inputs, "out")) == has_copy
-    assert undoes(avgtasks.average(inputs, "one.pt")) == has_copy
-    write_tree(".", {f"{v}.pt": {"model": layer(v), "optimizer": optimizer} for v in (1, 3)})
-    assert undoes(avgtasks.average(["1.pt", "3.pt"], "out.pt")) == has_copy
-    assert not undoes(avgtasks.average(["1.pt", "3.pt"], "bare.pt", weights_only=True))

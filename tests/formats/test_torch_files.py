@@ -178,12 +178,11 @@ def test_all_formats_and_dtypes_mix():
     assert_same(load("out.pt"), reference_mean(states))
 
 
-def test_a_prefix_of_keys_is_a_section_and_a_callbacks_copy_is_mentioned():
+def test_a_prefix_of_keys_is_a_section():
     states = random_states()
     payloads = [
         {"state_dict": s | {"loss.weight": torch.ones(2)}, "callbacks": {"EMA": {"copy": dict(s)}}}
         for s in states
     ]
-    result = avgtasks.average(save_all(payloads), "out.pt", section="layer", weights_only=True)
+    avgtasks.average(save_all(payloads), "out.pt", section="layer", weights_only=True)
     assert_same({f"layer.{k}": v for k, v in load("out.pt").items()}, reference_mean(states))
-    assert result.notices == ("Not taken for weights, so not averaged: callbacks.",)

@@ -103,9 +103,9 @@ def test_stale_copies_are_left_out_and_named():
         copies = dict(zip(stale, contents, strict=True)) | {"original/a.pth": layer(value)}
         return {"config.json": {}, "model.safetensors": layer(value)} | copies
 
-    (notice,) = avgtasks.average(two_trees(files), "out").notices
+    result = avgtasks.average(two_trees(files), "out")
     assert files_in("out") == {"config.json", "model.safetensors"}
-    assert all(name in notice for name in (*stale, "original/"))
+    assert {skip.uri.partition("/")[2] for skip in result.skipped} == {*stale, "original/"}
 
 
 def test_copied_files_that_could_be_weights_are_named():

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from avgtasks.discovery import globs
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.paths import missing_path_error
 from avgtasks.discovery.runs.series import RunSeries, find_series
@@ -14,6 +13,7 @@ from avgtasks.discovery.runs.tracker import Run, Tracker
 from avgtasks.errors import InputError, listing
 from avgtasks.records import ConsideredRun
 from avgtasks.settings.sources import SourceSettings
+from avgtasks.storage import globs
 
 _RUN_THREADS = 4
 # An experiment may have thousands of runs, so a plan lists only this many that were too old.

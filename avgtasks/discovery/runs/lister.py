@@ -15,9 +15,11 @@ from avgtasks.discovery.runs.logged_scores import UnmatchedError, match_scores
 from avgtasks.discovery.runs.resumed import CheckpointOwners
 from avgtasks.discovery.runs.series import RunSeries, stale_checkpoints
 from avgtasks.discovery.runs.tracker import Run, Tracker
+from avgtasks.discovery.screening import set_aside_base
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.errors import InputError, listing
 from avgtasks.records import ConsideredRun, Ref, Skipped
+from avgtasks.settings.job import Rules
 from avgtasks.settings.sources import SourceSettings
 
 _HOW_TO_UPLOAD = (
@@ -42,7 +44,7 @@ class RunLister:
         source, rules = self.source, request.settings.rules
         finder = RunFinder(self.tracker, checkpoints, source)
         found = finder.find(all_matching=bool(rules.per_run))
-        result = Listing.for_recipe(request, source)
+        result = Listing.for_recipe(source)
         result.notices += finder.notices
         result.running |= {run.id for run in finder.parents.values() if run.is_running}
 
@@ -52,7 +54,7 @@ class RunLister:
         for series in found:
             later = all_runs[all_runs.index(series.run) + 1 :] if source.resumed else []
             later = [run for run in later if run in savers]
-            _add_series(result, series, later, names_its_run=len(all_runs) > 1)
+            _add_series(result, request, series, later, names_its_run=len(all_runs) > 1)
         if source.resumed:
             _join_as_one_training(result, all_runs)
         elif not finder.parents:
@@ -105,7 +107,7 @@ class VersionLister:
     def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
         if request.settings.rules.metric:
             raise InputError("Registered versions have no logged steps. Use select.rescore: true.")
-        result = Listing.for_recipe(request, self.source)
+        result = Listing.for_recipe(self.source)
         for uri in dict.fromkeys(map(self.tracker.pinned, self.source.models)):
             listed = Listed(uri, uri, functools.partial(checkpoints.open, uri), named=True)
             result.refs[listed] = Ref(uri, label=uri.removeprefix("models:/"))
@@ -117,21 +119,27 @@ class VersionLister:
 
 
 def _add_series(
-    result: Listing, series: RunSeries, later: Sequence[Run], names_its_run: bool
+    result: Listing,
+    request: SelectionRequest,
+    series: RunSeries,
+    later: Sequence[Run],
+    names_its_run: bool,
 ) -> None:
     """Add one run's checkpoints to a listing. `later` are the runs that resumed it."""
-    settings = result.request.settings
+    settings = request.settings
     rules = settings.rules
     if series.running:
         result.running.add(series.run.id)
     result.unfinished += series.unfinished
-    resolve_ambiguities(series, result.request)
+    if request.base:
+        set_aside_base(series, request.base)
+    resolve_ambiguities(series, settings)
     ownership = CheckpointOwners(series, later, rules)
     stale: list[Listed] = []
     why_stale = ""
     if not series.earlier:  # in a shared folder, `ownership.replaced` has the stale files
         stale, why_stale = stale_checkpoints(series, rules, by_age=settings.needs_order)
-    scores = _logged_scores(result, series) if rules.metric and series.listed else {}
+    scores = _logged_scores(result, series, rules) if rules.metric and series.listed else {}
     series.skip(stale, why_stale)  # only now: their steps are evidence for the scores
     for listed, why in ownership.replaced.items():
         series.skip([listed], why)
@@ -148,9 +156,10 @@ def _add_series(
     result.series.append(series)
 
 
-def _logged_scores(result: Listing, series: RunSeries) -> Mapping[Listed, float | str]:
+def _logged_scores(
+    result: Listing, series: RunSeries, rules: Rules
+) -> Mapping[Listed, float | str]:
     """Return each checkpoint's score, or the reason why it has none."""
-    rules = result.request.settings.rules
     try:
         matched = match_scores(series, rules.metric or "", rules.step_offset)
     except UnmatchedError as error:
@@ -158,7 +167,7 @@ def _logged_scores(result: Listing, series: RunSeries) -> Mapping[Listed, float 
         if not (series.running and has_barely_begun):
             result.score_errors.append(error)
         return dict.fromkeys(series.listed, str(error))
-    result.notices.append(matched.rule)
+    result.evidence.append(matched.rule)
     return matched.scores
 
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from avgtasks.discovery.names import epoch_in, step_in
 from avgtasks.discovery.runs.series import RunSeries, evidence_of
 from avgtasks.discovery.scores.evidence import Evidence
 from avgtasks.discovery.scores.lookup import finite, read_scores, unexplained_restart
 from avgtasks.discovery.scores.matching import choose_rule
 from avgtasks.discovery.series import Listed
-from avgtasks.discovery.steps import epoch_in, step_in
 from avgtasks.errors import InputError, listing, suggestion
 
 # The counter in Lightning's checkpoints that its loggers use as their step.

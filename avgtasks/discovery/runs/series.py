@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from avgtasks.discovery import ordering
-from avgtasks.discovery.ambiguity import AmbiguityKind
 from avgtasks.discovery.finding import find_matching, normalised_pattern, pattern_matcher
+from avgtasks.discovery.names import step_in
+from avgtasks.discovery.one_series import NO_STEP
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
-from avgtasks.discovery.ordering import put_in_order, skip_earlier_saves
 from avgtasks.discovery.runs.tracker import LoggedModel, Run, Tracker
 from avgtasks.discovery.scores.evidence import Evidence, MetricHistory, MetricPoint
 from avgtasks.discovery.scores.stale_after_resume import abandoned_branch
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
-from avgtasks.discovery.steps import step_in, steps_of
+from avgtasks.discovery.steps import steps_of
 from avgtasks.errors import ChangedError, InputError, listing
 from avgtasks.records import Skipped
 from avgtasks.settings.job import Rules
@@ -99,7 +99,7 @@ def find_series(
     series = RunSeries(run=run, tracker=tracker)
     root = tracker.folder(run.artifact_uri, f"runs:/{run.id}")
     findings = find_matching(root, pattern, by_format)
-    series.add_findings(findings)
+    findings.add_notes_to(series)
     files = [
         Listed(
             node.uri, node.path, functools.partial(opened.open, node.uri, node.locate), node=node
@@ -117,7 +117,7 @@ def find_series(
     if series.models and not by_format:
         _set_steps_of_models(series)
     else:
-        put_in_order(series, by_format)
+        ordering.put_in_order(series, by_format)
         take_steps_from_headers(series)
     skip_those_without_steps(series)
     if series.running and series.newest_lacks_files():
@@ -126,20 +126,19 @@ def find_series(
 
 
 def skip_those_without_steps(series: RunSeries) -> None:
-    """Leave out checkpoints without a step if the others have one, unless they were named."""
-    if series.placed() and not any(
-        ambiguity.kind is AmbiguityKind.SERIES for ambiguity in series.ambiguities
-    ):
-        series.skip([each for each in series.unplaced() if not each.named], "it has no step")
-    skip_earlier_saves(series)
+    """Leave out what lies beside a run's series, unless it was named."""
+    for listed in series.unplaced() if series.placed() and not series.ambiguities else ():
+        listed.outlier_reason = listed.outlier_reason or NO_STEP
+    series.skip_outliers()
 
 
 def take_steps_from_headers(series: RunSeries) -> None:
     """Give each file without a step in its name that of its header, as scores go by step."""
-    if not series.placed():
-        ordering.place_by_headers(series)
-    elif not any(ambiguity.kind is AmbiguityKind.SERIES for ambiguity in series.ambiguities):
+    if series.placed():
         ordering.place_beside_the_numbered(series)
+    else:
+        series.skip_outliers()
+        ordering.place_by_headers(series)
 
 
 def _logged_models(

@@ -85,24 +85,19 @@ def _has_saved(other: OtherRun, time: float, first: Run, last: Run) -> bool:
 
 
 def _skip_leftovers(series: RunSeries, times: Mapping[Listed, float]) -> None:
-    """Leave out old files that the run has yet to overwrite, and mention any other odd times."""
+    """Leave out the files from before the run, unless all are that old. Mention other odd times."""
     first, last = series.all_runs[0], series.run
-    timed = [listed for listed in series.listed if listed in times]
-    own = [each.sort_key for each in timed if each.sort_key and is_during(times[each], last)]
+    timed = [listed for listed in series.listed if listed in times and not listed.named]
     old = [listed for listed in timed if precedes(times[listed], first)]
-    leftovers = [each for each in old if own and each.sort_key and each.sort_key >= min(own)]
-    if leftovers:
-        series.skip(leftovers, "it is from before the run, which has since saved an earlier step")
+    if old and len(old) < len(timed):
+        series.skip(old, "it is from before the run")
         series.notices.append(
             f"Left out, as they are from before {first.title} began: "
-            f"{listing((listed.uri for listed in leftovers), 3)}."
+            f"{listing((listed.uri for listed in old), 3)}."
         )
-    old = [listed for listed in old if listed not in leftovers]
+        old = []
     late = [listed for listed in timed if times[listed] > last.ended_at + _LATE_SAVE_SECONDS]
-    for odd, when in (
-        (old, f"before {first.title} began"),
-        (late, f"after {last.title} ended"),
-    ):
+    for odd, when in ((old, f"before {first.title} began"), (late, f"after {last.title} ended")):
         if odd:
             series.notices.append(
                 f"Written {when}: {listing((listed.uri for listed in odd), 3)}. They are taken for "
@@ -143,11 +138,11 @@ class RunPaths:
         times = {} if is_private else save_times(series.listed)
         if times:
             _skip_saves_of_other_runs(series, times, lambda: self._other_runs(sharing))
+            _skip_leftovers(series, times)
         paths.order_inputs(series, step_format)
         if series.listed:
             take_steps_from_headers(series)
         skip_those_without_steps(series)
-        _skip_leftovers(series, times)
         series.unfinished = unfinished.saves_just_begun(series, checkpoints.open_uri)
         series.unfinished += unfinished.mark_as_watched(series, series.running)
         return series

@@ -10,7 +10,7 @@ from avgtasks.engine import lora_keys
 from avgtasks.engine.lora import join
 from avgtasks.engine.lora.adapter import Adapter, counterparts, share_a_start
 from avgtasks.engine.plan import Plan, validate
-from avgtasks.errors import InputError, listing
+from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint, parsing
 from avgtasks.settings.options import Options
 
@@ -25,7 +25,7 @@ def plan_average(
     """Validate the inputs, oldest first, and plan their weighted mean.
 
     LoRA adapters have their factors joined, unless they come from one run and are scaled alike.
-    `one_run` says whether they do, which discovery/trainings.py decides.
+    `one_run` says that they are different steps of one training. Their values must show it too.
     `adapt` gives some layers other weights, as in `validate`.
     """
     if len(checkpoints) == 1:
@@ -48,39 +48,35 @@ def plan_average(
                     "The LoRA adapters are not from one run, or not scaled alike, so their factors "
                     f"were joined into rank {rank}, which gives exactly the mean update."
                 )
-            else:
-                notices.append(
-                    "The LoRA factors were averaged one by one. That is close to the mean update "
-                    "within one run, and wrong across runs."
-                )
     plan = validate(inputs, options, weights, imply_ties=True, adapt=adapt)
-    if others := lora_keys.other_factors(plan.entries):
-        notices.append(
-            f"The factors of an adapter that is no known form of LoRA ({listing(others, 2)}) were "
-            "averaged one by one. That is close to the mean update within one run, and wrong "
-            "across runs: there, merge each into its base and average the merged models."
-        )
+    if others := lora_keys.other_factors(plan.jobs):
+        jobs = [plan.jobs[key] for key in others if plan.jobs[key].rule == "mean"]
+        by_input = list(zip(*(job.tensors for job in jobs), strict=False))
+        if not (one_run and share_a_start(by_input)):
+            raise _cannot_join(plan.newest.name, f"is not plain LoRA ({others[0]!r})")
     plan.notices += dict.fromkeys(notices)
     return plan
 
 
 def _needs_joining(adapters: Sequence[Adapter], one_run: bool) -> bool:
     """Whether to join the factors, rather than average them. Raises if neither would be right."""
-    are_peft_folders = all(adapter.is_peft_lora for adapter in adapters)
-    if one_run and _scaled_alike(adapters):
+    keys = [pair.down for pair in adapters[-1].pairs]
+    downs = [[each.tensors[key] for key in keys if key in each.tensors] for each in adapters]
+    if one_run and _scaled_alike(adapters) and share_a_start(downs):
         return False
     for adapter in adapters:
         if obstacle := adapter.obstacle():
-            # Names like `best` and `last` do not tell, but factors from one start cannot cancel.
-            if not are_peft_folders and share_a_start(adapters) and _scaled_alike(adapters):
-                return False
-            raise InputError(
-                f"{adapter.part.name} {obstacle}, so LoRA adapters from different runs cannot be "
-                "joined, and the mean of their factors is not the mean update. Merge each into its "
-                "base, and average the merged models. If they are from one run, put them in one "
-                "folder under names like checkpoint-100."
-            )
+            raise _cannot_join(adapter.part.name, obstacle)
     return True
+
+
+def _cannot_join(name: str, obstacle: str) -> InputError:
+    return InputError(
+        f"{name} {obstacle}, so it cannot be joined with adapters of other runs, and the mean of "
+        "their factors is not the mean update. Merge each into its base, and average the merged "
+        "models. Adapters count as one run only if their factors started alike and they are saves "
+        "in one folder, with names like checkpoint-100 and checkpoint-200."
+    )
 
 
 def _scaled_alike(adapters: Sequence[Adapter]) -> bool:

@@ -34,7 +34,7 @@ _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANTS = ("use_dora", "lora_bias", "use_bdlora", "kasa_config", "arrow_config")
 _VARIANT_KEYS = ("dora_scale", "lora_magnitude_vector", "lora_mid", "lora_E")
 _SCALE_ENDINGS = ("alpha", "rank", "scaling", ".scale", "lora_scale")
-_FACTORS_SAMPLED = 4
+_FACTORS_SAMPLED = 8
 # A factors start at random and move slowly, so neighbours in a run stay near 1, and others near 0.
 _ONE_START_COSINE = 0.5
 
@@ -181,16 +181,11 @@ def _same_parts(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
     return [list(parts) for parts in zip(*ordered, strict=True)]
 
 
-def share_a_start(adapters: Sequence[Adapter]) -> bool:
-    """Whether each input's A factors are near the next one's, and nothing says that runs differ."""
-    # A resumed kohya run has a new session, but the same name.
-    if len({adapter.part.metadata.get("ss_output_name") for adapter in adapters} - {None}) > 1:
-        return False
-    keys = [pair.down for pair in adapters[-1].pairs]
-    keys = keys[:: 1 + (len(keys) - 1) // _FACTORS_SAMPLED]
+def share_a_start(factors: Sequence[Sequence[StoredTensor]]) -> bool:
+    """Whether each input's factors are near the next one's. `factors` has a row for each input."""
     rows = []
-    for adapter in adapters:
-        pieces = [sample(adapter.tensors[key]) for key in keys if key in adapter.tensors]
+    for tensors in factors:
+        pieces = map(sample, tensors[:_FACTORS_SAMPLED])
         rows.append(np.concatenate([np.zeros(0), *(p for p in pieces if p is not None)]))
     return all(
         a.shape == b.shape and a @ b > _ONE_START_COSINE * np.sqrt((a @ a) * (b @ b))

@@ -1,138 +1,42 @@
-"""Leaving out what only looks like a member of a series.
+"""Screening the checkpoints that are about to be chosen, by their headers and a few values.
 
-That is an earlier average, a recovery file, the base of a merge, a copy of another member, or a
-file that is unfinished. The `set_aside` functions go by listings and a few headers. `FileScreen`
-opens the checkpoints that are about to be chosen.
+This leaves out the base of a merge, an earlier average, a copy of another checkpoint, a file that
+is unfinished, and an exported copy that only some checkpoints hold.
 """
 
 import functools
-import itertools
 import os
-import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
 from avgtasks import storage
-from avgtasks.discovery.ambiguity import Ambiguity, AmbiguityKind, formats_to_offer
 from avgtasks.discovery.file_tree import NO_WEIGHTS, NOT_A_CHECKPOINT
-from avgtasks.discovery.names import COUNTS_TRAINING, LABELS, Label, parse, words_in
-from avgtasks.discovery.series import OPENING_THREADS, Listed, Series
+from avgtasks.discovery.names import parse
+from avgtasks.discovery.one_series import OUR_AVERAGE
+from avgtasks.discovery.series import OPENING_THREADS, AmbiguousError, Listed, Series
 from avgtasks.discovery.step_format import format_for
-from avgtasks.discovery.steps import families_of, own_names
 from avgtasks.discovery.unfinished import BEING_WRITTEN, is_recent, require_filled
 from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.digests import Fingerprint, tensors_in
 from avgtasks.engine.names import weights_of
-from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError, listing
-from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.engine.values import sample
+from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError
+from avgtasks.formats import filenames
+from avgtasks.formats.checkpoint import ROOT, Checkpoint
 from avgtasks.records import Ref
 from avgtasks.storage.failures import MissingError
 
 T = TypeVar("T")
 
-_OUR_AVERAGE = "it is an average that avgtasks wrote"
 _THE_BASE = "it is the base"
-# For each reason to leave a file out, the words in its name that show it.
-_WORDS_BY_REASON = {
-    "its name says that it is an average": "avg ave average averaged mean swa soup",
-    "its name says that it is a recovery or temporary file": (
-        "recovery recover tmp temp partial incomplete unfinished autosave backup bak "
-        "interrupt interrupted preempt preempted emergency exception crash crashed hpc"
-    ),
-}
-# `avg_val_f1=0.9` is a score, `temp0.7` a setting, and `avg_pool` a layer.
-_OTHER_MEANING = re.compile(
-    r"(average|avg|ave|mean|temp)(([a-z_]*[a-z]\d?)?[\W_]?\d+\.\d|[\W_]?pool)", re.I
-)
-# With more families than this, as in a sweep, each is checked only when it is chosen.
-_MOST_FAMILIES_TO_OPEN = 16
 # An average needs two inputs, so among fewer files than this, none that was named can be spared.
 _MIN_FILES_TO_SPARE_ONE = 3
-
-
-def set_aside_non_members(series: Series) -> list[Listed]:
-    """Leave out averages, recovery files and data files, and return the other checkpoints.
-
-    Those that the user named stay in the series, but are not returned, and so get no step.
-    """
-    members = list(series.listed)
-
-    def set_aside(unwanted: list[Listed], reason: str) -> None:
-        if not unwanted or len(unwanted) == len(members):
-            return
-        gone = set(unwanted)
-        members[:] = [listed for listed in members if listed not in gone]
-        for listed in unwanted:
-            listed.outlier_reason = reason
-        if found := [listed for listed in unwanted if not listed.named]:
-            series.skip(found, reason)
-            uris = listing(listed.uri for listed in found)
-            series.notices.append(f"Left out, as {reason}: {uris}.")
-
-    for reason, words in _WORDS_BY_REASON.items():
-        set_aside(_marked_by_name(members, set(words.split())), reason)
-    set_aside(_members_that(Listed.is_average, _families_to_open(members)), _OUR_AVERAGE)
-    # A lone file without a number is looked at when it is chosen.
-    numbered = [family for family in _families_to_open(members) if parse(family[0].label()).numbers]
-    set_aside(_members_that(Listed.is_other_data, numbered), "it holds no weights that can be read")
-    return members
-
-
-def _marked_by_name(members: Sequence[Listed], words: set[str]) -> list[Listed]:
-    """Return those with one of these words in their names, unless they are the series itself."""
-    marked: dict[Listed, str] = {}
-    other_paths = []
-    for listed, names in zip(members, own_names([each.path for each in members]), strict=True):
-        path = "/".join(names)
-        if _has_word(path, words):
-            marked[listed] = path
-        else:
-            other_paths.append(path)
-    if not (marked and other_paths):
-        return []
-    if _look_like_a_series(other_paths):
-        return list(marked)
-    if len(marked) > 1 and _look_like_a_series(list(marked.values())):  # `crash_detector_N`
-        return []
-    others_have_numbers = any(map(_has_digit, other_paths))
-    return list(marked) if others_have_numbers or len(marked) < len(other_paths) else []
-
-
-def _has_word(path: str, words: set[str]) -> bool:
-    """Whether a path has one of these words, other than in a score's name such as `avg_loss`."""
-    in_path = words_in(_OTHER_MEANING.sub("_", path))
-    return any(
-        word in words and LABELS.get(following) is not Label.SCORE
-        for word, following in itertools.pairwise([*in_path, ""])
-    )
-
-
-def _has_digit(path: str) -> bool:
-    return any(character.isdigit() for character in path)
-
-
-def _look_like_a_series(paths: Sequence[str]) -> bool:
-    """Whether some paths are numbered as a training's saves are, and not just as `resnet50` is."""
-    names = [parse(name) for path in paths for name in path.split("/")]
-    if any(name.last(*COUNTS_TRAINING, Label.CHECKPOINT) or name.text.isdigit() for name in names):
-        return True
-    numbered = [path for path in paths if _has_digit(path)]
-    return bool(numbered) and any(len(family) > 1 for family in families_of(numbered))
-
-
-def _families_to_open(members: Sequence[Listed]) -> list[list[Listed]]:
-    """Return the members by family, or [] if there is only one family or there are too many."""
-    families = families_of([listed.path for listed in members])
-    if not 1 < len(families) <= _MOST_FAMILIES_TO_OPEN:
-        return []
-    return [[members[index] for index in family] for family in families]
-
-
-def _members_that(test: Callable[[Listed], bool], families: list[list[Listed]]) -> list[Listed]:
-    """Return the members that pass a test, in the families whose first and last members do."""
-    suspects = [family for family in families if test(family[-1]) and test(family[0])]
-    return [listed for family in suspects for listed in family if test(listed)]
+# A part is a copy of another if this many of its tensors start alike, but for bfloat16's rounding.
+_TENSORS_COMPARED, _ROUNDING = 8, 2**-7
 
 
 def open_base(uri: str, open_uri: Callable[[str], T]) -> T:
@@ -153,11 +57,6 @@ def set_aside_base(series: Series, base: Checkpoint) -> None:
         overlaps = location.startswith(base_location) or base_location.startswith(location)
         if overlaps and _is_the_base(listed, base) and not listed.named:
             series.skip([listed], _THE_BASE)
-            series.notices.append(_base_notice(listed.uri))
-
-
-def _base_notice(uri: str) -> str:
-    return f"Left out of the inputs, as {_THE_BASE}: {uri}."
 
 
 def _is_the_base(listed: Listed, base: Checkpoint) -> bool:
@@ -242,11 +141,9 @@ class FileScreen:
         # A shell's glob names our earlier output too, which does not make it the newest.
         is_wanted = listed.named and not (self._by_age and listed.node)
         if listed.is_average() and not is_wanted and self._has_trained_checkpoints:
-            self.notices.append(f"Left out, as {_OUR_AVERAGE}: {ref.uri}.")
-            return _OUR_AVERAGE
+            return OUR_AVERAGE
         if self._base and self._base.matches(fingerprint):
             if not (listed.named or self._keep_copies):
-                self.notices.append(_base_notice(ref.uri))
                 return _THE_BASE
             self.notices.append(f"The base is also an input: {ref.uri} has its weights.")
         if self._keep_copies or not (original := self._with_same_weights(ref, taken)):
@@ -255,36 +152,34 @@ class FileScreen:
         if self._keep_named_copies and listed.named and self._listed[original].named:
             self.notices.append(f"{same_weights}; both count, as both were named.")
             return None
-        self.notices.append(f"{same_weights}; it counts once.")
+        if listed.named or not ref.shares_step_with(original):
+            self.notices.append(f"{same_weights}; it counts once.")
         return f"it has the same weights as {original.uri}"
 
     def _with_same_weights(self, ref: Ref, taken: Sequence[Ref]) -> Ref | None:
         """Return the taken checkpoint that this one is a copy of, if any.
 
-        Raise if one has its step but other weights, in a run or where the newest are wanted.
+        Raise if one has its step but other weights: in a series, or where the newest are wanted.
         """
         for other in taken:
             same_step = ref.shares_step_with(other)
             if self._fingerprint(ref).matches(self._fingerprint(other), trust_crcs=same_step):
                 return other
-            if same_step and (ref.run_id or self._by_age):
+            is_in_series = self._listed[ref].is_in_series and not self._listed[ref].named
+            if same_step and (is_in_series or ref.run_id or self._by_age):
                 raise self._same_step_error(ref, other)
         return None
 
     def _same_step_error(self, ref: Ref, other: Ref) -> InputError:
-        """Return the error for two checkpoints at one step, with a format for each one's family."""
-        checkpoints = list(self._listed.values())
-        paths = [listed.path for listed in checkpoints]
-        formats = []
-        for family in sorted(families_of(paths), key=len, reverse=True):
-            members = [checkpoints[index] for index in family]
-            spans = [member.step_span for member in members if member.step_span]
-            has_only_one = (self._listed[ref] in members) != (self._listed[other] in members)
-            if has_only_one and len(spans) > 1:
-                formats.append(format_for(spans, paths))
+        """Return the error for two checkpoints at one step, with a format for each kind of name."""
+        paths = [listed.path for listed in self._listed.values()]
+        spans_by_shape = defaultdict(list)
+        for listed in self._listed.values():
+            if listed.step_span:
+                spans_by_shape[parse(listed.path).shape].append(listed.step_span)
+        formats = [format_for(spans, paths) for spans in spans_by_shape.values() if len(spans) > 1]
         problem = f"{ref.uri} and {other.uri} are both at step {ref.step}, with different weights."
-        remedy = "Choose one series with " + ("source.pattern" if ref.run_id else "a glob")
-        return Ambiguity(AmbiguityKind.SERIES, problem, formats_to_offer(formats)).refusal(remedy)
+        return AmbiguousError(problem, formats)
 
     def _reason_to_skip_unreadable(self, ref: Ref, error: Exception) -> str | None:
         """Return why a checkpoint that does not open is left out, or None if its error stands."""
@@ -302,7 +197,7 @@ class FileScreen:
         if listed.named and not can_be_spared:
             return None
         if isinstance(error, NoWeightsError):
-            if listed.named or listed.sort_key:
+            if listed.is_in_series:
                 self.notices.append(f"Left out, holding no model weights: {ref.uri}.")
             return NO_WEIGHTS
         # If it was named, the others must be a numbered series.
@@ -328,3 +223,45 @@ class FileScreen:
                 require_filled(listed, listed.follows)
             self._fingerprints[ref] = Fingerprint(weights)
         return self._fingerprints[ref]
+
+
+def derived_copies(checkpoints: Sequence[Checkpoint]) -> list[tuple[str, ...]]:
+    """Return for each checkpoint the paths of its exported copies that not all of them hold.
+
+    Any other part that only some hold is no copy, and the engine refuses such inputs.
+    """
+    trees = [checkpoint.parts or {ROOT: checkpoint} for checkpoint in checkpoints]
+    shared = set.intersection(*map(set, trees))
+    found = []
+    for parts in trees:
+        copies = []
+        for path in parts.keys() - shared - {ROOT} if shared else ():
+            repeats_a_part = (_has_same_values(parts[path], parts[own]) for own in shared)
+            if filenames.is_derived_copy(path) or any(repeats_a_part):
+                copies.append(_outermost_without(path, shared))
+        found.append(tuple(sorted(set(copies))))
+    return found
+
+
+def _outermost_without(path: str, kept: Collection[str]) -> str:
+    """Return the outermost folder of a path that has none of `kept` in it, or else the path."""
+    names = path.split("/")
+    folders = ("/".join(names[:count]) for count in range(1, len(names)))
+    is_free = (f for f in folders if not any(f"{own}/".startswith(f"{f}/") for own in kept))
+    return next(is_free, path)
+
+
+def _has_same_values(part: Checkpoint, other: Checkpoint) -> bool:
+    """Whether a part seems to hold some of another's weights, in whatever format and dtype."""
+    tensors = tensors_in(weights_of(part, None))
+    for section in map(tensors_in, other.sections.values()):
+        if tensors.keys() <= section.keys():
+            keys = list(tensors)[:: 1 + len(tensors) // _TENSORS_COMPARED]
+            pairs = [(sample(tensors[key]), sample(section[key])) for key in keys]
+            if all(
+                a is not None and b is not None and a.shape == b.shape
+                and np.allclose(a, b, rtol=_ROUNDING, atol=_ROUNDING**3)
+                for a, b in pairs
+            ):  # fmt: skip
+                return True
+    return False
