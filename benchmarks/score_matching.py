@@ -9,6 +9,7 @@ from support import loops
 
 OUTCOMES = ("right", "refused", "wrong")
 JUDGES = {"scores": loops.judge_scores, "newest": loops.judge_newest}
+WENT_BACK = "resumed, and the steps show it"
 TIMES = loops.USABLE_TIMES + loops.OTHER_TIMES
 
 
@@ -19,11 +20,14 @@ def sweep():
         played = loops.play(loop)
         if not loops.can_be_ranked(played):
             continue
+        went_back = loop.ending == "resumed" and played.evidence().history.rewinds
         for times in TIMES:
             seen = loops.seen_with(times, played, loop.seed)
             for question, judge in JUDGES.items():
                 outcome = judge(seen)
                 counts[question, times, loop.ending][outcome] += 1
+                if went_back:
+                    counts[question, times, WENT_BACK][outcome] += 1
                 counts[question, times, "all"][outcome] += 1
     return counts
 
@@ -35,7 +39,7 @@ def shares(count):
 
 def main():
     counts = sweep()
-    endings = ("all", *loops.CHOICES["ending"])
+    endings = ("all", *loops.CHOICES["ending"], WENT_BACK)
     print(f"{counts['scores', 'exact', 'all'].total():,} loops; % right / refused / wrong")
     for question in JUDGES:
         print(f"\n| {question}: times | {' | '.join(endings)} |\n|{'---|' * (len(endings) + 1)}")

@@ -42,21 +42,20 @@ def test_with_times_no_score_is_wrong_and_most_are_right(sample, times):
 
 
 @pytest.mark.parametrize("times", ["absent", "uploaded at the end"])
-def test_without_times_only_loops_with_a_twin_are_wrong(sample, times):
-    """The twin leaves the same numbers, though its names and its steps count alike."""
+def test_without_times_no_score_is_wrong_nor_the_newest_where_steps_show_a_resume(sample, times):
     for loop, run in sample:
-        if loop.ending in UNBROKEN and judge_scores(seen_with(times, run, loop.seed)) == "wrong":
-            validates_first_epoch = loop.phase == 0 and loop.validates > 1
-            stopped_before_a_score = loop.baseline and loop.save_first and not run.finished
-            assert loop.step_from == 1, loop
-            assert validates_first_epoch or stopped_before_a_score, loop
+        seen = seen_with(times, run, loop.seed)
+        # Its files from 0 match a baseline and the scores from 1, as another loop's would.
+        stopped_before_a_score = loop.baseline and loop.save_first and not run.finished
+        assert judge_scores(seen) != "wrong" or stopped_before_a_score, loop
+        assert judge_newest(seen) != "wrong" or not seen.evidence().history.rewinds, loop
 
 
 def test_a_resume_that_has_logged_a_step_again_leaves_no_abandoned_file_in(sample):
     shown = [run for _, run in sample if run.evidence().history.open_rewind]
     outcomes = Counter(map(judge_newest, shown))
     assert outcomes["wrong"] == 0
-    assert outcomes["right"] > outcomes["refused"]
+    assert outcomes["right"] > outcomes.total() / 3
 
 
 @pytest.mark.parametrize("times", loops.USABLE_TIMES + loops.OTHER_TIMES)
@@ -92,11 +91,6 @@ def test_only_a_sample_of_a_long_run_is_opened():
     assert len(opened) <= 20
 
 
-def test_saves_that_fall_on_the_improvements_need_no_times():
-    values = [9, 8, 8.5, 7, 7.5, 7.2, 6, 6.5]
-    assert scores_of(untimed([1, 2, 4, 7], range(8), values)) == [9, 8, 7, 6]
-
-
 def test_a_summary_without_a_step_is_not_the_first_epochs_score():
     first, *others = scores_of(untimed(range(4), [0, 1, 2, 3, 0]))
     assert ("summary" in first, others) == (True, [1, 2, 3])
@@ -127,10 +121,10 @@ def test_steps_that_go_back_without_a_resume(steps):
     assert scores_of(evidence)[1:] == [evidence.history.values[step] for step in range(1, 8)]
 
 
-def test_a_restart_counts_only_if_the_files_started_again_too():
+def test_a_restart_counts_unless_times_show_that_the_files_started_again_too():
     twice = [*range(6), *range(6)]
     assert unexplained_restart(range(12), untimed(range(12), twice)).step == 0
-    assert unexplained_restart(range(6), untimed(range(6), twice)) is None
+    assert unexplained_restart(range(6), untimed(range(6), twice)).step == 0
     assert unexplained_restart(range(1, 6), untimed(range(1, 6), [1, 2, 3, 4, 1])).step == 1
     assert unexplained_restart(range(6), untimed(range(6), twice[:9], finished=False)).step == 0
 
@@ -143,23 +137,12 @@ def test_a_restart_counts_only_if_the_files_started_again_too():
         (range(1, 11, 3), range(1, 11), False),
         (range(11), range(0, 11, 2), True),
         ([3, 6, 9, 10], range(1, 11), True),
+        (range(1, 11), range(10), True),
     ],
 )
-def test_plain_loops_that_count_alike_need_no_times(names, steps, finished):
-    assert choose_rule(untimed(names, steps, finished=finished)).rule.offset == 0
-
-
-@pytest.mark.parametrize(
-    ("names", "steps", "values"),
-    [
-        # Step 0 may be an untrained model's score, with names from 0 and steps from 1.
-        (range(0, 10, 2), range(10), [-50, *range(9)]),
-        # The last three saves are kept, or the best three.
-        ([6, 7, 8], range(1, 11), [1, 2, 3, 4, 5, 7, 9, 8, 6, 0]),
-    ],
-)
-def test_a_running_loop_with_a_likely_twin_is_refused(names, steps, values):
-    assert choose_rule(untimed(names, steps, values, finished=False)) is None
+def test_without_times_the_numbers_must_match_one_to_one(names, steps, finished):
+    assert choose_rule(untimed(names, steps, finished=finished)) is None
+    assert choose_rule(untimed(names, names, finished=finished)).rule.offset == 0
 
 
 def test_times_dispute_a_rule_that_the_numbers_barely_allow():

@@ -84,7 +84,7 @@ def match_scores(series: RunSeries, metric: str, offset: int | None) -> MatchedS
     scores = dict(zip(series.listed, read_scores(steps, evidence, metric), strict=True))
     repeated = "; where a step was logged again, the latest value" if count > len(history) else ""
     if repeated and any(not rewind.is_single_step for rewind in evidence.history.rewinds):
-        repeated += ", unless the file is from before the run went back"
+        repeated += ", unless the run went back: then the one logged when the file was saved"
     logged_at = {
         saved: step for saved, step in zip(scores, steps, strict=True) if isinstance(step, int)
     }

@@ -237,13 +237,13 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
     if rules.steps is not None:
         series.order_is_fixed = True  # or else the same save times would fail the order's check
         return [], ""
-    first, last = listed[0].step, listed[-1].step
+    first = listed[0].step
     head = listed[max(0, branch.start - 1)].step
     raise InputError(
         f"Run {series.run.id} may have been resumed from an earlier checkpoint: "
         f"{branch.reason}. Then {listing([saved.path for saved in beyond], 3)} would be from a "
         f'branch that it left. Set select.steps: "{first}:{head}" to leave that out, or '
-        f'"{first}:{last}" to keep it.'
+        f'"{first}:" to keep it.'
     )
 
 

@@ -35,6 +35,8 @@ class Rewind(NamedTuple):
 
     step: int
     time: float
+    # The highest step before it.
+    from_step: int
     # Only this step has been logged since. That may be a corrected value rather than a resume.
     is_single_step: bool
     # The step had a value already. If not, the scores may only have come in another order.
@@ -77,7 +79,9 @@ class MetricHistory:
                 # Step 0 may be a baseline, which a restarted run need not log again.
                 to_start = first.step <= max(self._first_step_after_zero, self._first_stride)
                 repeats = first.step in seen
-                rewinds.append(Rewind(first.step, first.time, not others, repeats, to_start))
+                rewinds.append(
+                    Rewind(first.step, first.time, max(seen), not others, repeats, to_start)
+                )
         return rewinds
 
     def _is_training_again(self, first: int, second: int, seen: set[int], reached: int) -> bool:
@@ -246,10 +250,6 @@ def stride(steps: Sequence[int]) -> int:
     """Return the commonest distance between sorted steps, or 1 if there is only one step."""
     distances = Counter(later - earlier for earlier, later in itertools.pairwise(steps))
     return max(distances, key=lambda distance: (distances[distance], distance), default=1)
-
-
-def is_evenly_spaced(steps: Sequence[int]) -> bool:
-    return list(steps) == list(range(steps[0], steps[-1] + 1, stride(steps)))
 
 
 def even_sample(items: Sequence[T], count: int) -> list[T]:

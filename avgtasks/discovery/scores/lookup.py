@@ -9,11 +9,8 @@ from avgtasks.discovery.scores.evidence import (
     Rewind,
     Save,
     even_sample,
-    is_evenly_spaced,
     is_near,
-    stride,
 )
-from avgtasks.discovery.scores.rules import MIN_SAVES_FOR_SCHEDULE
 
 # MLflow stores an infinity as the largest float.
 _INFINITE = 1.79e308
@@ -47,12 +44,8 @@ def unexplained_restart(steps: Sequence[int | None], evidence: Evidence) -> Rewi
         _point_logged_with(save, step, evidence)
         for save, step in even_sample(redone, _RESTART_SAMPLE)
     ]
-    if any(point and point.time >= restart.time for point in points):
-        return None
-    only_some_are_from_before = any(points) and not all(points)
-    has_caught_up = current_step == history.steps[-1] >= saved[-1]
-    all_were_saved_again = has_caught_up and _misses_no_save(saved, current_step)
-    return None if all_were_saved_again and not only_some_are_from_before else restart
+    were_saved_again = any(point and point.time >= restart.time for point in points)
+    return None if were_saved_again else restart
 
 
 def read_scores(steps: Sequence[int | str], evidence: Evidence, metric: str) -> list[float | str]:
@@ -62,14 +55,9 @@ def read_scores(steps: Sequence[int | str], evidence: Evidence, metric: str) -> 
     """
     history = evidence.history
     resumed_at = min((rewind.step for rewind in _resumes(evidence)), default=None)
-    saved = sorted({step for step in steps if isinstance(step, int)})
-    # A loop that saves on a schedule replaces every file when it goes over its steps again.
-    due_until = history.steps[-1] if evidence.finished else history.steps[-1] - 1
-    resume_replaces_files = _misses_no_save(saved, due_until)
     # Where a resumed run is at work, a file and a score may each be the old one or the new one.
     current_step = history.points[-1].step
     next_step = next((step for step in history.steps if step > current_step), None)
-    steps_in_progress = () if evidence.finished else (current_step, next_step)
     saved_again = _save_awaiting_new_score(steps, evidence)
 
     def score(save: Save, step: int) -> float | str:
@@ -86,8 +74,6 @@ def read_scores(steps: Sequence[int | str], evidence: Evidence, metric: str) -> 
             return finite(metric, points[-1].value)
         if point := _point_logged_with(save, step, evidence):
             return finite(metric, point.value)
-        if resume_replaces_files and step not in steps_in_progress:
-            return finite(metric, points[-1].value)
         return f"step {step} was trained twice, and which {metric} is this file's is unknown"
 
     return [
@@ -141,12 +127,3 @@ def _save_awaiting_new_score(steps: Sequence[int | str], evidence: Evidence) -> 
     newest = evidence.saves[-1]
     is_late = (newest.saved_at or 0) > history.at(last_step)[-1].time + evidence.period
     return newest if is_late else None
-
-
-def _misses_no_save(saved: Sequence[int], due_until: int) -> bool:
-    """Whether saves are evenly spaced up to a step. A final save may come early."""
-    if not saved:
-        return False
-    ends_early = len(saved) > MIN_SAVES_FOR_SCHEDULE and saved[-1] - saved[-2] < stride(saved)
-    regular = saved[:-1] if ends_early else saved
-    return is_evenly_spaced(regular) and saved[-1] + stride(regular) > due_until

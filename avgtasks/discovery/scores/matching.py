@@ -1,12 +1,12 @@
 """Choosing the one rule that ties a run's checkpoints to its scores.
 
-The step numbers rank the rules. Among the best, the files' save times decide. Without usable
-times, a tie-break picks the rule that assumes far fewer unusual things than any other.
+Numbers that match the logged steps one to one need nothing more. Otherwise the rule is the only one
+by which the files were saved when their scores were logged.
 """
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,36 +15,17 @@ from avgtasks.discovery.scores.evidence import (
     NEAR_SHARE,
     TIME_SAMPLE,
     Evidence,
-    MetricHistory,
     best_time,
     even_sample,
-    is_evenly_spaced,
     is_near,
-    stride,
     time_error,
 )
-from avgtasks.discovery.scores.rules import (
-    Fit,
-    Rule,
-    fit,
-    fit_from,
-    rules_by_number,
-    rules_by_scale,
-)
+from avgtasks.discovery.scores.rules import Rule, rules_by_number, rules_by_scale
 
 # The share of the sampled saves that must be near their scores. An upload may have stalled.
 _SHARE_THAT_MUST_BE_NEAR = 3 / 4
 # One rule's delays are much steadier than another's if they vary this many times less.
 _MUCH_STEADIER = 2
-
-# The tie-break's penalties: for what some loops do, and for what few do.
-_UNUSUAL, _RARE = 1, 2
-# A rule wins the tie-break only if every other's penalty is higher by this much.
-_WINNING_MARGIN = 3
-# An untrained model's score lies this many times further from the next than any later one does.
-_BASELINE_JUMP = 3
-# With fewer changes of score than this, the first cannot be compared with the later ones.
-_MIN_CHANGES = 3
 
 
 class ChosenRule(NamedTuple):
@@ -56,72 +37,48 @@ class ChosenRule(NamedTuple):
 
 
 def choose_rule(evidence: Evidence) -> ChosenRule | None:
-    """Return the rule for a hand-written training loop, or None if the evidence cannot tell.
-
-    Times that point at a rule with a worse fit decide nothing: either the times or the numbers
-    mislead then, and it may be either.
-    """
-    rules = rules_by_number(evidence)
-    fits = _fits(rules, evidence)
-    best = _best(fits)
-    if len(best) == 1 and fits[best[0]] == Fit.IDENTICAL and evidence.finished:
-        return ChosenRule(best[0], by_times=False)
-    if not any(_timing(rule, evidence).near for rule in fits):
-        if rule := _choose_by_numbers(best, fits, evidence):
-            # The times may show a loop whose habits none of our schedules allows for.
-            times_disagree = any(_timing(other, evidence).near for other in rules)
-            if times_disagree and fits[rule] < Fit.ORDINARY:
-                return None
-            return ChosenRule(rule, by_times=False)
-        fits = _fits(rules_by_scale(evidence), evidence)
-    rule = _choose_by_times(fits, evidence)
-    return ChosenRule(rule, by_times=True) if rule else None
-
-
-def _fits(rules: Sequence[Rule], evidence: Evidence) -> dict[Rule, Fit]:
-    """Return the fit of each rule that is possible, and scores at least half as many as any."""
-    score_counts = {rule: len(evidence.history.values.keys() & rule.steps) for rule in rules}
-    fits = {rule: fit(rule, evidence) for rule in rules if score_counts[rule]}
-    most = max((score_counts[rule] for rule in fits if fits[rule] >= Fit.POSSIBLE), default=0)
-    return {
-        rule: level
-        for rule, level in fits.items()
-        if level > Fit.IMPOSSIBLE and 2 * score_counts[rule] >= most
-    }
-
-
-def _best(fits: dict[Rule, Fit]) -> list[Rule]:
-    top = max(fits.values(), default=None)
-    return [rule for rule, level in fits.items() if level == top]
-
-
-def _choose_by_times(fits: dict[Rule, Fit], evidence: Evidence) -> Rule | None:
-    """Return the only one of the best rules by which the saves are near their scores in time."""
-    timings = {rule: _timing(rule, evidence) for rule in _best(fits)}
-    near = [rule for rule in timings if timings[rule].near]
+    """Return the rule for a hand-written training loop, or None if the evidence cannot tell."""
+    rules, steps = rules_by_number(evidence), evidence.history.steps
+    one_to_one = [rule for rule in rules if rule.exact and rule.saved_steps == steps]
+    if len(one_to_one) == 1 and evidence.finished:
+        return ChosenRule(one_to_one[0], by_times=False)
+    timings = _timings(rules, evidence)
+    if not any(timing.near for timing in timings.values()):
+        if len(one_to_one) == 1:
+            return ChosenRule(one_to_one[0], by_times=False)
+        timings = _timings(rules_by_scale(evidence), evidence)
+    near = [rule for rule, timing in timings.items() if timing.near]
     if len(near) != 1:
         return None
     # A clock that is an epoch off puts the wrong scores near, but their delays are uneven.
     if any(other.is_much_steadier_than(timings[near[0]]) for other in timings.values()):
         return None
-    return near[0]
-
-
-def _choose_by_numbers(best: list[Rule], fits: dict[Rule, Fit], evidence: Evidence) -> Rule | None:
-    """Return the one best rule, if it takes a number as it stands.
-
-    A rule with an offset is returned only if its saves fall on the improvements of the score.
-    """
-    steps = evidence.history.steps
-    has_no_baseline = len(best) > 1 and steps[0] > 0
-    if has_no_baseline and evidence.ended_at_highest_step:
-        best = [rule for rule in best if rule.saved_steps[-1] == steps[-1]]
-    if len(best) > 1 and fits[best[0]] == Fit.ORDINARY:
-        winner = _break_tie(best, evidence)
-        best = [winner] if winner else best
-    if len(best) != 1 or fits[best[0]] < Fit.POSSIBLE:
+    if _numbers_object(near[0], timings, evidence):
         return None
-    return best[0] if best[0].exact or fits[best[0]] == Fit.ON_IMPROVEMENT else None
+    return ChosenRule(near[0], by_times=True)
+
+
+def _timings(rules: Sequence[Rule], evidence: Evidence) -> dict[Rule, "_Timing"]:
+    """Return the timing of each rule that scores at least half as many saves as any."""
+    counts = {rule: _count_scored(rule, evidence) for rule in rules}
+    most = max(counts.values(), default=0)
+    return {rule: _timing(rule, evidence) for rule in rules if 2 * counts[rule] >= most > 0}
+
+
+def _numbers_object(rule: Rule, rules: Collection[Rule], evidence: Evidence) -> bool:
+    """Whether the numbers speak against a rule. Then either they or the times mislead."""
+    history, saved = evidence.history, rule.saved_steps
+    is_before_training = saved[0] < min(rule.origins)
+    ends_in_time = [other for other in rules if other.saved_steps[-1] <= history.steps[-1]]
+    is_beyond_the_scores = saved[-1] >= history.steps[-1] + history.stride
+    lacks_last_score = is_beyond_the_scores and evidence.ended_at_highest_step
+    most_as_they_stand = max((_count_scored(r, evidence) for r in rules if r.exact), default=0)
+    scores_fewer = not rule.exact and _count_scored(rule, evidence) < most_as_they_stand
+    return is_before_training or (lacks_last_score and bool(ends_in_time)) or scores_fewer
+
+
+def _count_scored(rule: Rule, evidence: Evidence) -> int:
+    return len(evidence.history.values.keys() & rule.steps)
 
 
 @dataclass(frozen=True)
@@ -203,54 +160,3 @@ def _is_after_the_end(saved_at: float, evidence: Evidence) -> bool:
     if ended_at is None or ended_at < history.points[-1].time:  # the run has gone on since
         return False
     return saved_at > ended_at + NEAR_SHARE * history.seconds_per_step
-
-
-def _break_tie(rules: Sequence[Rule], evidence: Evidence) -> Rule | None:
-    """Return the one among some ordinary rules whose penalty is far the lowest."""
-    penalties = {rule: _penalty(rule, evidence) for rule in rules}
-    first, second, *_ = sorted(rules, key=penalties.__getitem__)
-    return first if penalties[first] + _WINNING_MARGIN <= penalties[second] else None
-
-
-def _penalty(rule: Rule, evidence: Evidence) -> int:
-    """Return how much that is unusual a loop must do for this rule to be true."""
-    saved = rule.saved_steps
-    origins = [
-        origin for origin in rule.origins if fit_from(origin, rule, evidence) >= Fit.ORDINARY
-    ]
-    penalty = min(_penalty_at_start(origin, saved, evidence.history) for origin in origins)
-    if rule.offset or not rule.exact:  # it numbers its scores and its files differently
-        penalty += _UNUSUAL
-    return penalty + _UNUSUAL * _count_awaited(saved, evidence)
-
-
-def _penalty_at_start(origin: int, saved: Sequence[int], history: MetricHistory) -> int:
-    """Return the penalty, if training starts at `origin`, for a baseline and for odd save steps."""
-    penalty = 0
-    if history.steps[0] < origin:
-        penalty += _UNUSUAL if _may_start_with_baseline(history) else _RARE
-    if is_evenly_spaced(saved):
-        # "Every k" is written `epoch % k == 0` or `(epoch + 1) % k == 0`.
-        interval = stride(saved)
-        if (saved[0] - origin) % interval not in (0, interval - 1):
-            penalty += _RARE
-    return penalty
-
-
-def _may_start_with_baseline(history: MetricHistory) -> bool:
-    """Whether the first score may be an untrained model's. Too few scores cannot rule it out."""
-    values = [history.values[step] for step in history.steps]
-    changes = [abs(later - earlier) for earlier, later in itertools.pairwise(values)]
-    if len(changes) < _MIN_CHANGES:
-        return True
-    starts_gently = changes[0] <= _BASELINE_JUMP * max(changes[1:])  # False for NaN too
-    return not starts_gently
-
-
-def _count_awaited(saved: Sequence[int], evidence: Evidence) -> int:
-    """Return how many scores and saves would still be on their way."""
-    last_logged, score_interval = evidence.history.steps[-1], evidence.history.stride
-    awaited_scores = max(0, (saved[-1] - last_logged) // score_interval)
-    save_is_due = is_evenly_spaced(saved) and saved[-1] + stride(saved) <= last_logged
-    awaited_saves = 1 if save_is_due and not evidence.finished else 0
-    return awaited_scores + awaited_saves

@@ -1,12 +1,11 @@
-"""The rules that may lead from a checkpoint to the step of its score, and how well each fits."""
+"""The rules that may lead from a checkpoint to the step of its score."""
 
-import enum
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from avgtasks.discovery.scores.evidence import Evidence, Save, is_evenly_spaced, stride
+from avgtasks.discovery.scores.evidence import Evidence, Save, stride
 
 # The name, the header and the logged step each count from 0 or from 1, so they differ by 1 at most.
 _ORIGINS = (0, 1)
@@ -15,10 +14,6 @@ _SHIFTS = (0, -1, 1)
 _MOST_EPOCHS_BETWEEN = 10
 # Numbers that run more than this many times as far as others count something else.
 _OTHER_UNIT_RATIO = 2
-# Fewer saves than this can fall on the improvements by chance.
-_MIN_SAVES_ON_IMPROVEMENT = 4
-# It takes this many saves to show a schedule, which a final save may then break.
-MIN_SAVES_FOR_SCHEDULE = 3
 _STEP_IN_NAME = "the step in its name"
 
 
@@ -165,123 +160,3 @@ def _scaled_rule(saves: Sequence[Save], scale: Fraction, name_origin: int, origi
         origins=(origin,),
         scale=max(1, int(scale)),
     )
-
-
-class Fit(enum.IntEnum):
-    """How well a usual schedule of saves and validations explains the steps under a rule."""
-
-    IMPOSSIBLE = 0
-    # One numbering runs much further than the other: epoch 40 is not step 40.
-    OTHER_UNIT = 1
-    # It takes something unusual, such as a missing save or a save before training.
-    POSSIBLE = 2
-    # Saves come every so often, or with the best scores, from the start to the end.
-    ORDINARY = 3
-    # An irregular series of saves falls exactly on the scores that improved.
-    ON_IMPROVEMENT = 4
-    # The saves' own numbers are the logged steps, no more and no fewer.
-    IDENTICAL = 5
-
-
-def fit(rule: Rule, evidence: Evidence) -> Fit:
-    """Return the best fit of a rule, over the steps at which training may have started."""
-    if rule.exact and rule.saved_steps == evidence.history.steps:
-        return Fit.IDENTICAL
-    return max(fit_from(origin, rule, evidence) for origin in rule.origins)
-
-
-def fit_from(origin: int, rule: Rule, evidence: Evidence) -> Fit:
-    """Return the fit if training starts at step `origin`. An earlier score is then a baseline."""
-    history, finished, saved = evidence.history, evidence.ended_at_highest_step, rule.saved_steps
-    logged = [step for step in history.steps if step >= origin]
-    if not logged or not any(step in history.values for step in saved):
-        return Fit.IMPOSSIBLE
-    score_interval = stride(logged) if len(logged) > 1 else logged[0] - origin + 1
-    missing_scores = max(0, (saved[-1] - logged[-1]) // score_interval)
-    saves_are_regular = is_evenly_spaced(saved)
-    saved_before_training = saved[0] < origin and saved[0] not in history.values
-    if saved_before_training and not saves_are_regular:
-        return Fit.IMPOSSIBLE
-    # With scores more than two steps apart, a rule that is one off would match none of them.
-    cannot_be_one_off = saved[0] == history.steps[0] or score_interval > 2
-    scores_may_have_stopped = rule.exact and cannot_be_one_off
-    if finished and missing_scores and not scores_may_have_stopped:
-        return Fit.IMPOSSIBLE
-
-    values = {step: history.values[step] for step in logged}
-    scored = [step for step in saved if step <= logged[-1]]
-    if not finished and logged[-1] not in scored:  # the last score's save may be on its way
-        del values[logged[-1]]
-    # Likewise, the last save's score may be on its way.
-    unscored_saves_allowed = 0 if finished else 1
-    saves_are_scored = len(saved) - len(scored) <= unscored_saves_allowed
-    on_improvement = saves_are_scored and _are_improvements(scored, values)
-    if on_improvement and not saves_are_regular and len(scored) >= _MIN_SAVES_ON_IMPROVEMENT:
-        return Fit.ON_IMPROVEMENT
-
-    if _runs_much_further(logged, saved) and not (on_improvement or rule.counts_batches):
-        return Fit.OTHER_UNIT
-    # An evaluator that runs apart from the trainer may lag, but it logs the saves' own numbers.
-    evaluator_lags = len(logged) > 1 and set(logged) <= set(saved)
-    if _runs_much_further(saved, logged) and not evaluator_lags:
-        return Fit.OTHER_UNIT
-
-    scores_may_yet_come = not finished and (missing_scores == 1 or rule.exact)
-    validates_to_the_end = missing_scores == 0 or scores_may_yet_come
-    validates_from_the_start = logged[0] - score_interval < origin and not saved_before_training
-    saves_follow_a_plan = (
-        (saves_are_regular and _spans_training(saved, origin, logged[-1], finished))
-        or (finished and _ends_with_final_save(saved, origin, logged[-1]))
-        or on_improvement
-        or _are_best(saved, values)
-    )
-    if validates_from_the_start and validates_to_the_end and saves_follow_a_plan:
-        return Fit.ORDINARY
-    return Fit.POSSIBLE
-
-
-def _runs_much_further(steps: Sequence[int], others: Sequence[int]) -> bool:
-    return steps[-1] + 1 > _OTHER_UNIT_RATIO * (others[-1] + 1)
-
-
-def _spans_training(saved: Sequence[int], origin: int, last_logged: int, finished: bool) -> bool:
-    """Whether regular saves cover the whole run, or its end if it keeps only the last few."""
-    if finished and saved[-1] == last_logged:
-        return True
-    interval = stride(saved)
-    # In an unfinished run, the save at the last logged step may be on its way.
-    due_until = last_logged if finished else last_logged - 1
-    next_is_not_due = saved[-1] + interval > due_until
-    has_first_save = saved[0] - interval < origin
-    keeps_only_the_last = not finished and saved[0] - 2 * interval > origin
-    return (has_first_save or keeps_only_the_last) and next_is_not_due
-
-
-def _ends_with_final_save(saved: Sequence[int], origin: int, last_logged: int) -> bool:
-    """Whether regular saves from the start are followed by an early one, when training ended."""
-    *regular, final = saved
-    if len(regular) < MIN_SAVES_FOR_SCHEDULE or not is_evenly_spaced(regular):
-        return False
-    interval = stride(regular)
-    has_first_save = regular[0] - interval < origin
-    return has_first_save and last_logged <= final < regular[-1] + interval
-
-
-def _are_improvements(saved: Sequence[int], values: dict[int, float]) -> bool:
-    """Whether the saves are the last few scores that beat all before them, in either direction."""
-    for sign in (1, -1):
-        improvements, best = [], float("-inf")
-        for step, value in values.items():
-            if sign * value > best:
-                improvements.append(step)
-                best = sign * value
-        if saved and improvements[-len(saved) :] == saved:
-            return True
-    return False
-
-
-def _are_best(saved: Sequence[int], values: dict[int, float]) -> bool:
-    """Whether the saves are those with the lowest scores, or the highest, and at most half."""
-    ranked, count = sorted(values, key=values.__getitem__), len(saved)
-    lowest, highest = sorted(ranked[:count]), sorted(ranked[-count:])
-    return 2 * count <= len(ranked) and saved in (lowest, highest)

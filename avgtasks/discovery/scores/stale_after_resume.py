@@ -37,9 +37,14 @@ def abandoned_branch(evidence: Evidence, metric: str, by_age: bool, ranked: bool
     `by_age` says that the newest checkpoints are wanted, and `ranked` that the best are. A weak
     sign is reported only where it could change that choice.
     """
-    if rewind := evidence.history.open_rewind:
+    history = evidence.history
+    if rewind := history.open_rewind:
         branch = _branch_by_metric(evidence, metric, rewind)
         return branch if branch and (by_age or not branch.is_weak) else None
+    # Back at its highest step, a run may have yet to replace the saves at that step and after it.
+    has_just_caught_up = history.rewinds and history.rewinds[-1].from_step == history.steps[-1]
+    if by_age and has_just_caught_up and not evidence.finished:
+        return _branch_by_metric(evidence, metric, history.rewinds[-1])
     # A resumed run may have saved a file again, but not yet logged its new score.
     may_be_misranked = ranked and not evidence.finished and evidence.period > _SAME_TIME
     return _branch_by_times(evidence) if by_age or may_be_misranked else None
@@ -72,21 +77,16 @@ def _branch_by_metric(evidence: Evidence, metric: str, rewind: Rewind) -> Branch
             return Branch(
                 index + 1, reason, certain=not rewind.is_single_step, is_weak=rewind.is_single_step
             )
-    if may_be_final_evaluation:
+    resumed_after_the_saves = highest_step / 2 < name_steps[-1] < rewind.step - 1
+    if may_be_final_evaluation or resumed_after_the_saves:
         return None
-    if rewind.to_start and not same_unit:  # the names went on, or the metric counts within epochs
-        return None
-
-    if same_unit or highest_step <= 0:
-        current_name_step: float = current_step
-    else:
-        current_name_step = name_steps[-1] * current_step / highest_step
-    start = sum(step <= current_name_step for step in name_steps)
-    if start == len(saves):
-        return None
-    is_weak = rewind.is_single_step or not rewind.repeats
-    certain = name_steps[-1] == highest_step and not is_weak and not rewind.to_start
-    return Branch(start, reason, certain, is_weak)
+    if rewind.to_start and not same_unit and evidence.saved_in_training:
+        return None  # the names went on, or the metric counts within epochs
+    # Nothing shows which files were saved again, so this only serves the error's suggestion.
+    share_redone = current_step / highest_step if highest_step > 0 else 1
+    reached = current_step if same_unit else name_steps[-1] * share_redone
+    start = min(sum(step <= reached for step in name_steps), len(saves) - 1)
+    return Branch(start, reason, certain=False, is_weak=rewind.is_single_step or not rewind.repeats)
 
 
 def _branch_by_times(evidence: Evidence) -> Branch | None:
