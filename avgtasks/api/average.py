@@ -67,8 +67,8 @@ def average(
     """Average checkpoints into `output`, as `avgtasks average` does.
 
     The inputs are streamed, so memory does not grow with the model, and none of their code is
-    run. They are ordered by the step in their names. Where the names can be read two ways, or
-    the headers contradict them, and the order matters, the error gives a `step_format`.
+    run. A folder or a glob stands for one series, which is ordered by the step in its names. Where
+    the files can be read two ways, the error gives a `step_format` that works.
     Checkpoints with identical weights count once, unless `weights` lists numbers.
 
     Args:
@@ -132,7 +132,7 @@ def average(
         `skipped` (the `uri` and `reason` of every other file), `evidence` for the order,
         `candidates` (the `name`, `checkpoints`, `score` and `chosen` of each that was scored),
         `merge` (the `base`, `method`, `scale`, `density` and `seed`, if there is a base) and
-        `notices`. Read the notices: they list whatever was unexpectedly left out or not averaged.
+        `notices`. Read the notices: an ordinary job has none.
 
     Raises:
         InputError: A checkpoint or an option is at fault. The message gives the remedy.
