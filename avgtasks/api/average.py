@@ -168,7 +168,7 @@ def average(
             workspace.add(base, _BASE_IN_MEMORY)
         selection = select(workspace, lister, settings)
         plan = first_plan(workspace, selection, settings)
-        about_inputs = plan_notices(plan, settings)
+        about_inputs = plan_notices(workspace, plan, settings)
         if target:
             check_target(target, plan, selection, lister.found)
         is_alone = len(selection.checkpoints) == 1 and base is None
@@ -196,7 +196,7 @@ def average(
             )
             selection = _only_winning_inputs(summary)
             plan = workspace.plan(selection, settings.options)
-            about_inputs = plan_notices(plan, settings)
+            about_inputs = plan_notices(workspace, plan, settings)
         elif evaluate:
             selection = selection.with_notices(
                 "A dry run scores nothing. The evaluator chooses among these."

@@ -1,21 +1,27 @@
 """A job's open checkpoints, and the plans that are made of them."""
 
+import functools
+import posixpath
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from avgtasks import storage
 from avgtasks.discovery.choosing import weighted
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
+from avgtasks.engine import config_diff
 from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.lora.applied import full_models
 from avgtasks.engine.merge import Statistics, plan_merge
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.plan import Plan
-from avgtasks.engine.review import idle_base, review
+from avgtasks.engine.review import has_unmatched, idle_base, review
+from avgtasks.errors import InputError
 from avgtasks.formats.checkpoint import Checkpoint, Weight
 from avgtasks.records import Ref, Selection, from_one_training
 from avgtasks.settings.job import Settings
 from avgtasks.settings.merge import METHODS
 from avgtasks.settings.options import Options
+from avgtasks.storage.source import Folder
 
 
 class Workspace(OpenCheckpoints):
@@ -99,12 +105,29 @@ def first_plan(workspace: Workspace, selection: Selection, settings: Settings) -
     return plan
 
 
-def plan_notices(plan: Plan, settings: Settings) -> list[str]:
+def plan_notices(workspace: Workspace, plan: Plan, settings: Settings) -> list[str]:
     """Return what a user should know of a plan's inputs. This reads a small sample of them.
 
     Raise if they give their tokens or classes different ids.
     """
+    _check_files_beside(workspace, plan)
     notices = [*plan.notices, *review(plan)]
     if not settings.uses_evaluator:  # the merge is not final until the evaluator has chosen
         notices += idle_base(plan)
     return notices
+
+
+def _check_files_beside(workspace: Workspace, plan: Plan) -> None:
+    """Raise if lone weight files lie beside tokenizers or labels that give a row other ids."""
+    files = [each for each in plan.checkpoints if [s.name for s in each.sources] == [each.name]]
+    # A web server lists no folders.
+    files = [file for file in files if storage.scheme_of(file.name) not in ("http", "https")]
+    folders = []
+    uris = dict.fromkeys(posixpath.dirname(file.name) or "." for file in files)
+    for uri in uris if len(uris) > 1 else ():
+        with suppress(InputError, OSError):  # a store may let a file be read, and not be listed
+            if isinstance(folder := workspace.open_uri(uri), Folder):
+                beside = {name: functools.partial(folder.file, name) for name in folder.files}
+                folders.append(Checkpoint(uri, "folder", {}, [], sidecars=beside))
+    if len(folders) > 1:
+        config_diff.differences(folders, some_are_unmatched=has_unmatched(plan))

@@ -8,7 +8,6 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from avgtasks.discovery import ordering
 from avgtasks.discovery.names import mask_digits, may_be_from_a_shell, natural_order, parse
@@ -59,6 +58,8 @@ def resolve_ambiguities(series: Series, settings: Settings) -> None:
         _order_without_steps_in_names(series, settings)
     if not series.placed():
         return
+    if has_step_range and (odd := [each.uri for each in series.placed() if each.step is None]):
+        raise AmbiguousError(f"A range of steps needs whole numbers, unlike in {listing(odd, 3)}.")
     goes_by_step = settings.takes_the_newest or has_step_range
     by_reason = defaultdict(list)
     for listed in series.unplaced():
@@ -101,9 +102,12 @@ def _order_without_steps_in_names(series: Series, settings: Settings) -> None:
     elif settings.needs_order and not takes_all:
         problem = (
             f"The newest of {listing(listed.uri for listed in series.listed)} is unknown: they "
-            "have no step in their names or their headers, and save times do not survive a copy."
+            "have no steps of one training in their names or their headers, and save times do not "
+            "survive a copy."
         )
-        raise AmbiguousError(problem, formats_by_number(paths), only_order=True)
+        if formats := formats_by_number(paths):
+            problem += " A step_format helps only if its number really is the step."
+        raise AmbiguousError(problem, formats, only_order=True)
 
 
 def _has_ten_before_nine(paths: Sequence[str]) -> bool:
@@ -188,16 +192,6 @@ def _check_order(
         choice.notices.append(f"{problem} The order is still that of {series.ordered_by}.")
 
 
-class CheckpointFilter(Protocol):
-    """The part of choosing that has to read files, such as finding copies."""
-
-    def prepare(self, refs: Sequence[Ref]) -> None:
-        """Open these checkpoints ahead of the questions about them."""
-
-    def reason_to_skip(self, ref: Ref, taken: Sequence[Ref]) -> str | None:
-        """Return why a checkpoint cannot join those already taken, or None if it can."""
-
-
 def best_first(refs: Sequence[Ref], mode: Mode) -> list[Ref]:
     """Return the checkpoints that have a score, best first. The newer wins a tie."""
     sign = 1 if mode == "min" else -1
@@ -218,7 +212,7 @@ class Selector:
     """
 
     def __init__(
-        self, rules: Rules, mode: Mode | None, file_filter: CheckpointFilter | None = None
+        self, rules: Rules, mode: Mode | None, file_filter: FileScreen | None = None
     ) -> None:
         self._rules, self._mode, self._filter = rules, mode, file_filter
         self.skipped: list[Skipped] = []

@@ -120,13 +120,15 @@ def _is_in_parts(
     if _holds_a_save(node, shared if is_numbered or name.is_only_a_step else ()):
         return False
     families = list(_numbered_families(node))
-    if any(parse(family[-1].name).last(*COUNTS_TRAINING) for family in families):
+    if any(parse(family[-1].name).has_step for family in families):
         return False
     are_pieces = all(parse(child).last(Label.PART) for child in child_names)
-    if _ACCELERATE_FILE in node.folder.entries or filenames.rank_siblings(child_names):
+    if _ACCELERATE_FILE in node.folder.entries:
+        return True
+    if not families and (are_pieces or filenames.rank_siblings(child_names)):
         return True
     is_called_a_save = name.is_only_a_step or (name.has_step and is_numbered)
-    if not (is_one_of_several or is_called_a_save or are_pieces):
+    if not (is_one_of_several or is_called_a_save):
         # `500/` may be the first of a series, if its files are different networks.
         return name.text.isdigit() and not families and _are_different_networks(node.children)
     for family in families:
@@ -159,27 +161,27 @@ def _holds_a_save(node: Node, constant: Collection[str]) -> bool:
 
 
 def _numbered_families(node: Node) -> Iterator[list[Node]]:
-    """Yield each group of siblings below a folder that differ only in numbers, but not in rank."""
+    """Yield each group of siblings below a folder that differ only in numbers, but no shards."""
     families = defaultdict(list)
     for child in node.children:
-        name = parse(child.name)
-        is_shard = name.last(Label.PART) or filenames.SHARD.fullmatch(child.name)
-        if name.numbers and not is_shard and not child.name.startswith(_ACCELERATE_STATE_PREFIX):
-            families[name.shape].append(child)
+        is_state = child.name.startswith(_ACCELERATE_STATE_PREFIX)
+        if _numbers_in(child) and not is_state and not filenames.SHARD.fullmatch(child.name):
+            families[parse(child.name).shape].append(child)
         if child.folder and not child.describes_itself:
             yield from _numbered_families(child)
     for family in families.values():
-        if len({parse(child.name).text for child in family}) > 1:
+        are_shards = parse(family[0].name).last(Label.PART) and _are_indexed(family)
+        if len({parse(child.name).text for child in family}) > 1 and not are_shards:
             yield sorted(family, key=_numbers_in)
 
 
 def _numbers_in(node: Node) -> list[float]:
-    return [number.value for number in parse(node.name).numbers]
+    return [number.value for number in parse(node.name).numbers if number.label is not Label.PART]
 
 
 def _are_indexed(family: Sequence[Node]) -> bool:
     """Whether a family's numbers are seeds, or count up from 0, 1 or 2 as those of parts do."""
-    columns = zip(*map(_numbers_in, family), strict=True)
+    columns = zip(*map(_numbers_in, family), strict=False)
     # The first part may have no number: `text_encoder` is followed by `text_encoder_2`.
     count_up = all(are_indices([1, *column]) for column in columns if len(set(column)) > 1)
     return count_up or bool(parse(family[-1].name).last(*COUNTS_RUNS))

@@ -11,8 +11,10 @@ from avgtasks.discovery.choosing import SelectionRequest, resolve_ambiguities
 from avgtasks.discovery.names import parse
 from avgtasks.discovery.one_series import BESIDE, NO_STEP, split_by_training
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
+from avgtasks.discovery.ordering import is_saved_later
 from avgtasks.discovery.screening import set_aside_base
-from avgtasks.discovery.series import Listed, Series
+from avgtasks.discovery.series import MOST_EXAMPLES, Listed, Series
+from avgtasks.discovery.steps import own_names
 from avgtasks.engine.digests import tensors_in
 from avgtasks.errors import InputError, listing
 from avgtasks.formats.checkpoint import Checkpoint
@@ -188,16 +190,27 @@ class PathLister:
 
 
 def _left_out_notices(series: Series, settings: Settings) -> list[str]:
-    """Return a notice if every checkpoint was asked for, and another model lies beside them."""
-    others = [
-        listed.uri
-        for listed in series.listed
-        if listed.outlier_reason in (NO_STEP, BESIDE) and not listed.named
-        if not parse(listed.label()).is_best_or_last
-    ]
-    if settings.needs_steps or not others:
+    """Return a notice for what lies beside the series, if the user may have meant it too."""
+    if not series.listed:
         return []
-    return [f"Left out, as no part of the series: {listing(others)}. To add one, name it too."]
+    names = dict(zip(series.listed, own_names([each.path for each in series.listed]), strict=True))
+
+    def is_just_best_or_last(listed: Listed) -> bool:
+        own = [parse(name) for name in names[listed]]
+        return any(name.is_best_or_last for name in own) and not any(n.own_words for n in own)
+
+    beside = [each for each in series.listed if each.outlier_reason in (NO_STEP, BESIDE)]
+    beside = [each for each in beside if not each.named]
+    if settings.takes_the_newest and series.placed():
+        lasts = filter(is_just_best_or_last, beside)
+        if later := [each.uri for each in lasts if is_saved_later(each, series.placed()[-1])]:
+            return [f"Left out, as it has no step in its name, though it is newer: {later[0]}."]
+    if settings.needs_steps:
+        return []
+    others = [each for each in beside if not is_just_best_or_last(each)]
+    if uris := [each.uri for each in others[:MOST_EXAMPLES] if each.header()]:
+        return [f"Left out, as no part of the series: {listing(uris)}. To add one, name it too."]
+    return []
 
 
 def _as_typed(by_name: Sequence[Listed], by_age: Sequence[Listed]) -> list[Listed]:

@@ -27,7 +27,8 @@ class Label(enum.Enum):
     # A score, or the split that it was measured on.
     SCORE = (
         "acc accuracy loss score reward bleu wer cer auc map miou iou dice psnr ssim fid ppl "
-        "error err mse mae rmse auroc precision recall perplexity metric val valid test dev eval"
+        "error err mse mae rmse auroc precision recall perplexity metric ap em ndcg mrr rouge "
+        "val valid test dev eval"
     )
     # A dtype's width, a hash, or a shard's place among the others.
     NOISE = "fp bf float int"
@@ -174,6 +175,11 @@ def may_be_from_a_shell(paths: Sequence[str]) -> bool:
     return any(list(texts) == sorted(texts) for texts in (paths, in_lower_case, without_signs))
 
 
+def names_a_training(path: str) -> bool:
+    """Whether a path has a number that counts trainings, as `version_1` and `seed_0` do."""
+    return any(parse(name).last(*COUNTS_RUNS) for name in path.split("/"))
+
+
 def epoch_in(path: str) -> int | None:
     """Return the last number that a path labels as an epoch, as in `epoch=3`."""
     return _last_labelled(path, Label.EPOCH)
@@ -201,6 +207,7 @@ def are_indices(values: Iterable[float]) -> bool:
 def parse(name: str, style: NumberStyle = NumberStyle()) -> Name:  # noqa: B008 (a tuple)
     """Return a name with its numbers found and labelled."""
     text = re.sub(r"-v\d+$", "", stem(name))
+    text = re.sub("mAP|m?IoU", lambda score: score[0].lower(), text)  # these are no CamelCase
     numbers = [_number(match) for match in _number_pattern(style).finditer(text)]
     edges = [0, *(edge for number in numbers for edge in (number.start, number.end)), len(text)]
     # The text around the numbers: `gaps[i]` comes before number i, and `gaps[i + 1]` after it.
@@ -324,7 +331,7 @@ def _nearest_label(
     number: Number, gaps: list[str], gap_index: int, *, after: bool
 ) -> _LabelWord | None:
     """Return the nearest word in the gap before or after a number, if it can be its label."""
-    gap = gaps[gap_index]
+    gap = gaps[gap_index] if after else re.sub(r"(?<=[=_])-$", "", gaps[gap_index])  # a minus sign
     words = list(_WORD.finditer(gap))
     if number.label is not Label.NONE or not words:
         return None

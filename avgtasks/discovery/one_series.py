@@ -21,6 +21,7 @@ from avgtasks.discovery.names import (
     epoch_in,
     mask_digits,
     may_be_from_a_shell,
+    names_a_training,
     natural_order,
     parse,
     words_in,
@@ -119,7 +120,7 @@ def read_series(series: Series, step_format: StepFormat | None) -> None:
     elif _are_typed_in_order(series.listed, groups):
         _place(series, groups)
     else:
-        groups = _without_other_files(groups)
+        groups = _without_ours_and_data(groups)
         marked = _marked(groups)
         for group, reason in marked.items():
             _set_aside(group, reason)
@@ -150,9 +151,10 @@ def _groups(members: Sequence[Listed], step_format: StepFormat | None) -> list[_
     paths = [listed.path for listed in members]
     positions: Sequence[Position | None]
     if step_format:
-        positions = positions_at([span for path in paths if (span := step_format.find(path))])
+        positions = _positions_at([span for path in paths if (span := step_format.find(path))])
     else:
-        positions = positions_of(paths)
+        found = zip(members, positions_of(paths), strict=True)
+        positions = [None if at and _numbers_trainings(each, at) else at for each, at in found]
     count_in = Counter(path.rpartition("/")[0] for path in paths)
     rows = zip(members, positions, own_names(paths), strict=True)
     groups: dict[object, _Group] = {}
@@ -174,7 +176,18 @@ def _groups(members: Sequence[Listed], step_format: StepFormat | None) -> list[_
     return list(groups.values())
 
 
-def positions_at(spans: Sequence[StepSpan]) -> list[Position]:
+def _numbers_trainings(listed: Listed, position: Position) -> bool:
+    """Whether a folder's number counts trainings, as in `train2/` or in `7/weights/best.pt`."""
+    span = position.span
+    name = parse(span.path.split("/")[span.before.count("/")])
+    below = span.after.split("/")[1:]
+    if name.has_step or not (below or listed.folder):
+        return False
+    is_in_a_word = any(number.in_word for number in name.numbers[-1:])
+    return is_in_a_word or any(parse(part).is_best_or_last for part in below)
+
+
+def _positions_at(spans: Sequence[StepSpan]) -> list[Position]:
     """Return the positions whose steps are at these spans."""
     steps = zip(steps_at(spans), spans, strict=True)
     return [Position((step,), span, Unit(Label.NONE)) for step, span in steps]
@@ -265,7 +278,7 @@ def _rise_as_listed(members: Sequence[Listed], groups: Sequence[_Group]) -> bool
     return keys == sorted(keys)
 
 
-def _without_other_files(groups: list[_Group]) -> list[_Group]:
+def _without_ours_and_data(groups: list[_Group]) -> list[_Group]:
     """Set aside our own averages, and numbered files of other data, by each group's two ends."""
     if not 1 < len(groups) <= _MOST_GROUPS_TO_OPEN:
         return groups
@@ -295,7 +308,10 @@ def _marked(groups: Sequence[_Group]) -> dict[_Group, str]:
     for reason, words in _WORDS_BY_REASON.items():
         having = [group for group in groups if _has_word(group.own_path, words)]
         others = [group for group in groups if group not in {*having, *marked}]
-        others_are_saves = any(group.is_series or group.name.has_step for group in others)
+        others_are_saves = any(
+            group.is_series or (group.name.is_only_a_step and not group.name.is_best_or_last)
+            for group in others
+        )
         is_the_series = any(group.is_series for group in having)
         if others_are_saves or (len(others) > len(having) and not is_the_series):
             marked |= dict.fromkeys(having, reason)
@@ -378,29 +394,23 @@ def _relation(group: _Group, main: _Group) -> _Relation:
     """Decide how a group stands to the series."""
     if not group.positions:
         return _Relation.BESIDE
-    are_copies = set(group.keys) < set(main.keys)
-    if filenames.is_derived_copy(group.own_path) and (are_copies or not group.is_series):
-        return _Relation.BESIDE
+    if filenames.is_derived_copy(group.own_path):
+        # If the series itself cannot be read, as with shards, the user has to choose the copies.
+        are_spare = set(group.keys) <= set(main.keys) and main.members[-1].header()
+        return _Relation.BESIDE if are_spare or not group.is_series else _Relation.RIVAL
     is_comparable = group.newest.unit == main.newest.unit
-    is_in_its_folder = group.folder == main.folder
     if group.name.is_best_or_last and group.name.own_words <= main.name.own_words:
-        if is_comparable and is_in_its_folder and not set(group.keys) <= set(main.keys):
+        has_new_steps = not set(group.keys) <= set(main.keys)
+        if is_comparable and group.folder == main.folder and has_new_steps:
             # A number without a label that is far ahead, as in `best_94`, may be a score.
-            is_step = group.name.has_step or _lead(group, main) <= main.longest_gap
-            return _Relation.MEMBER if is_step else _Relation.RIVAL
+            is_near = group.keys[-1][0] - main.keys[-1][0] <= main.longest_gap
+            return _Relation.MEMBER if group.name.has_step or is_near else _Relation.RIVAL
         return _Relation.BESIDE
     if _is_second_schedule(group, main):
         return _Relation.BESIDE
     is_another_training = group.name.shape == main.name.shape and is_comparable
-    if group.is_series or is_another_training or _may_continue(group, main):
-        return _Relation.RIVAL
-    starts_alike = group.words_before_step == main.words_before_step
-    fills_a_gap = is_comparable and is_in_its_folder and starts_alike and not are_copies
-    return _Relation.MEMBER if fills_a_gap else _Relation.BESIDE
-
-
-def _lead(group: _Group, main: _Group) -> float:
-    return group.keys[-1][0] - main.keys[-1][0]
+    is_rival = group.is_series or is_another_training or _may_continue(group, main)
+    return _Relation.RIVAL if is_rival else _Relation.BESIDE
 
 
 def _may_continue(group: _Group, main: _Group) -> bool:
@@ -518,7 +528,8 @@ def _place_soup(series: Series, groups: list[_Group]) -> None:
     by_name = sorted(series.listed, key=lambda listed: natural_order(listed.path))
     are_named = all(listed.named for listed in series.listed)
     starts = {mask_digits(group.newest.span.before) for group in groups}
-    follow_on = len(starts) == 1 and not groups[0].has_a_seed and _rise_as_listed(by_name, groups)
+    is_one_training = len(starts) == 1 and not names_a_training(groups[0].own_path)
+    follow_on = is_one_training and _rise_as_listed(by_name, groups)
     is_in_order = follow_on or (are_named and _rise_as_listed(series.listed, groups))
     if not (is_in_order and _have_distinct_steps(groups)):
         _note_several(series, groups, only_order=True)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from avgtasks.discovery.names import SAVED_AGAIN, parse
+from avgtasks.discovery.names import SAVED_AGAIN, names_a_training, parse
 from avgtasks.discovery.one_series import read_series
 from avgtasks.discovery.series import OPENING_THREADS, AmbiguousError, Listed, Series
 from avgtasks.discovery.step_format import StepFormat, format_for, steps_at
+from avgtasks.discovery.steps import own_names
 
 _OPTIMIZER_STEP = "the optimizer's step"
 # The counters in a header. Where two disagree, the first counts: `step` may start again in each
@@ -24,11 +25,12 @@ _MIN_TIMES_TO_REFUSE = 7
 def put_in_order(series: Series, step_format: StepFormat | None) -> None:
     """Sort a series by its names. If several numbers may be the step, the headers may tell."""
     read_series(series, step_format)
-    for ambiguity in series.ambiguities:
-        formats = [StepFormat(text) for text in ambiguity.formats if ambiguity.only_order]
-        confirmed = [each for each in formats if _headers_confirm(series.placed(), each)]
-        if len(formats) > 1 and len(confirmed) == 1:
-            placed = Series(listed=series.placed())
+    if len(series.ambiguities) == 1 and series.ambiguities[0].only_order:
+        placed = Series(listed=series.placed())
+        formats = [StepFormat(text) for text in series.ambiguities[0].formats]
+        readings = [each for each in formats if all(each.find(one.path) for one in placed.listed)]
+        confirmed = [each for each in readings if _headers_confirm(placed.listed, each)]
+        if len(readings) > 1 and len(confirmed) == 1:
             read_series(placed, confirmed[0])
             series.ambiguities = placed.ambiguities
             series.ordered_by = "the numbers in the names that the saved counters confirm"
@@ -39,8 +41,6 @@ def put_in_order(series: Series, step_format: StepFormat | None) -> None:
 def _headers_confirm(members: Sequence[Listed], step_format: StepFormat) -> bool:
     """Whether a counter in a few headers is the step by this format, counted from 0 or from 1."""
     spans = [span for listed in members if (span := step_format.find(listed.path))]
-    if len(spans) < len(members):
-        return False
     steps, sample = steps_at(spans), sorted({0, len(members) // 2, len(members) - 1})
     for counter in _MOST_RELIABLE_FIRST:
         values = [_counters(members[index]).get(counter) for index in sample]
@@ -102,8 +102,15 @@ def place_beside_the_numbered(series: Series) -> None:
     series.sort()
 
 
+def is_saved_later(listed: Listed, other: Listed) -> bool:
+    """Whether a checkpoint's header shows that it comes after another."""
+    return bool(_check_headers([listed, other]).objection)
+
+
 def place_by_headers(series: Series) -> None:
-    """Order checkpoints whose names give no order by a counter that they hold, if there is one."""
+    """Order one training's checkpoints by a counter that they hold, if there is one."""
+    if _are_of_several_trainings(series.listed):
+        return  # the training that stopped latest is not the newest
     if not any(map(_counters, series.listed[:2] + series.listed[-1:])):  # spare opening them all
         return
     with ThreadPoolExecutor(OPENING_THREADS) as pool:
@@ -120,6 +127,16 @@ def place_by_headers(series: Series) -> None:
             series.ordered_by = _describe(counter)
             series.sort()
             return
+
+
+def _are_of_several_trainings(members: Sequence[Listed]) -> bool:
+    """Whether checkpoints have seeds or the like, or lie in folders with names of their own."""
+    if len(members) < 2:
+        return False
+    names = own_names([listed.path for listed in members])
+    numbered = {tuple(own) for own in names if names_a_training("/".join(own))}
+    folders = {tuple(own[:-1]) for own in names if any(parse(n).own_words for n in own[:-1])}
+    return len(numbered) > 1 or len(folders) > 1
 
 
 def _counters(listed: Listed) -> dict[str, int]:

@@ -119,7 +119,7 @@ def _roots_of(
         is_exact_name = nodes[0].uri == globs.plain(argument).rstrip("/")
         if is_exact_name or not globs.is_glob(argument):
             roots.named.update(nodes)
-    roots.nodes = _without_other_files(roots.nodes, roots.named, series)
+    roots.nodes = _without_logs(roots.nodes, roots.named, series)
     return roots
 
 
@@ -174,7 +174,7 @@ def _matches_in_store(pattern: str, open_uri: storage.OpenUri) -> list[Source | 
     return [by_uri[uri] for uri in sorted(by_uri, key=natural_order) if not uri.startswith(folders)]
 
 
-def _without_other_files(roots: list[Node], named: set[Node], series: Series) -> list[Node]:
+def _without_logs(roots: list[Node], named: set[Node], series: Series) -> list[Node]:
     """Return the roots without the logs and the like that a loose glob matches.
 
     The glob may have been the shell's, so this applies to named files too, if they hold no weights.

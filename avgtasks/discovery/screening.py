@@ -88,7 +88,7 @@ def _location(uri: str) -> str:
 
 
 class FileScreen:
-    """A `CheckpointFilter` that reads headers, and as few weights as tell two files apart.
+    """A filter of checkpoints that reads headers, and as few weights as tell two files apart.
 
     `running` has the ids of the runs whose newest files may be incomplete. `keep_copies` lets
     checkpoints with the same weights all count, and `keep_named_copies` does so for those that

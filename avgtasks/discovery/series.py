@@ -42,7 +42,7 @@ class Listed:
     step: int | None = None
     # Where it was found; None for a model that MLflow lists.
     node: Node | None = None
-    # Whether the user gave this very file or folder.
+    # Whether an argument stands for just this checkpoint: its name, or a glob beside a series.
     named: bool = False
     # The position of the argument that led to it.
     typed_at: int = 0
@@ -50,8 +50,9 @@ class Listed:
     sort_key: tuple[float, ...] | None = None
     # Where its path has that number.
     step_span: StepSpan | None = None
-    # The folder that holds the other saves of its training, and whether it is known to be one.
+    # The folder that holds the other saves of its training.
     training: str = ""
+    # Whether the names show that the others in that folder are saves of the same training.
     is_in_series: bool = False
     # Why it is no member of the series beside it. It is left out, unless it was named.
     outlier_reason: str | None = None

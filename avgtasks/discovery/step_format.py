@@ -56,7 +56,7 @@ def _as_regex(token: str) -> str:
     if token[1:-1].partition(":")[0] == "step":
         return rf"(?<!\d)(?P<step>{ANY_STEP})(?!\d)"
     if len(token) > 1:  # another placeholder, such as {loss}
-        return _NUMBER
+        return rf"-?{_NUMBER}(?:e-\d+)?"
     return _WILDCARDS.get(token) or re.escape(token)
 
 

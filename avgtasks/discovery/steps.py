@@ -44,6 +44,8 @@ _YEAR_LAST_DATE = re.compile(r"\d\d?[-_.]\d\d?[-_.](19|20)\d\d(?!\d)")
 _HALF_A_YEAR_MONTHS, _HALF_A_YEAR_DAYS = 6, 183
 _MOST_MONTHS_OVER_NEW_YEAR = 3
 _PLAUSIBLE_YEARS = range(2000, 2050)
+# The year of a date that names none. It is a leap year, so that 29 February parses.
+_NO_YEAR = 2000
 # The ways to read several plain numbers as one date. Of two that fit equally, the first counts.
 _CLOCKS = (" %H%M", " %H%M%S")
 _DATE_FORMATS = (
@@ -334,13 +336,13 @@ def _counter_without_label(unlabelled: list[_Column], path: Sequence[Name]) -> _
     give_one_order = rising == columns
     texts = [" ".join(row) for row in zip(*(column.digits for column in columns), strict=True)]
     sort_as_dates = _sort_in_order_of_time(texts)
-    if sort_as_dates and not give_one_order:  # as in `241231_0900`
+    if sort_as_dates:  # as in `241231_0900`
         return _Counter(last, outer=first)
 
     counter = _Counter(rising[-1], width=len(columns))
     has_year_last = not give_one_order and _YEAR_LAST_DATE.search(path[last.level].text)
     if sort_as_dates is False or has_year_last:
-        counter.problem = "their dates may have the day first or the month first"
+        counter.problem = "their dates may have the day first, or run into another year"
     elif not give_one_order:
         if distinct := [column for column in columns if column.is_distinct]:
             counter.problem = "the numbers in their names give different orders"
@@ -406,21 +408,23 @@ def _sort_in_order_of_time(texts: Sequence[str]) -> bool | None:
     """Whether sorting texts such as `241231 0900` puts them in the order of time.
 
     Return None if they are not dates. Of several ways to read them, the one that spans the least
-    time counts, since a training seldom takes years.
+    time counts, since a training seldom takes years. Dates without a year must lie close.
     """
     ordered = sorted(texts)
     readings = [dates for form in _DATE_FORMATS if (dates := _parse_dates(ordered, form))]
     if not readings:
         return None
     dates = min(readings, key=lambda dates: max(dates) - min(dates))
-    return dates == sorted(dates)
+    days = (max(dates) - min(dates)).days
+    may_cross_new_year = dates[0].year == _NO_YEAR and days > _HALF_A_YEAR_DAYS
+    return dates == sorted(dates) and not may_cross_new_year
 
 
 def _parse_dates(texts: Sequence[str], form: str) -> list[datetime]:
     """Return the dates, or [] unless every text has exactly this form and they are plausible."""
     has_year = "%y" in form.lower()
     if not has_year:
-        texts = [f"2000 {text}" for text in texts]  # a leap year, so that 29 February parses
+        texts = [f"{_NO_YEAR} {text}" for text in texts]
         form = f"%Y {form}"
     try:
         dates = [datetime.strptime(text, form) for text in texts]
@@ -428,5 +432,4 @@ def _parse_dates(texts: Sequence[str], form: str) -> list[datetime]:
         return []
     is_exact = [date.strftime(form) for date in dates] == list(texts)
     is_plausible = all(date.year in _PLAUSIBLE_YEARS for date in dates)
-    may_cross_new_year = not has_year and (max(dates) - min(dates)).days > _HALF_A_YEAR_DAYS
-    return dates if is_exact and is_plausible and not may_cross_new_year else []
+    return dates if is_exact and is_plausible else []

@@ -5,11 +5,13 @@ One output file, or a registered version, has room for only one state dict.
 
 import dataclasses
 
+from avgtasks.engine import names
 from avgtasks.engine.plan import Plan
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import ROOT
 from avgtasks.formats.folders import section_paths
+from avgtasks.formats.sections import AVERAGE_WORDS, words
 
 
 def beside_root(plan: Plan) -> list[str]:
@@ -29,8 +31,8 @@ def root_model(plan: Plan) -> Plan:
         {path: weights for path, weights in found.items() if not _is_below(path, prefixes)}
         for found in plan.sections
     ]
-    names = [name for name in plan.entries if not name.startswith(prefixes)]
-    return dataclasses.replace(plan.only(names), sections=sections)
+    kept = [name for name in plan.entries if not name.startswith(prefixes)]
+    return dataclasses.replace(plan.only(kept), sections=sections)
 
 
 def _is_below(path: tuple[str, ...], prefixes: tuple[str, ...]) -> bool:
@@ -57,5 +59,13 @@ def one_model(plan: Plan) -> Plan:
             f"{tree.name} holds a part twice: {listing(used)}. Write a folder, or choose one "
             "with --section NAME (in a recipe, average.section)."
         )
+    for path in used if len(used) > 1 else ():
+        (first, *others) = tree.parts[path].sections
+        if not others and words(" ".join(first)) & AVERAGE_WORDS:
+            raise InputError(
+                f"{tree.name} holds an EMA in {path}, beside the model. Write a folder, or choose "
+                f"one of {listing(names.section_names(tree))} with --section NAME (in a recipe, "
+                "average.section)."
+            )
     plan.require_one_model()
     return plan

@@ -30,9 +30,14 @@ def differences(plan: Plan) -> list[str]:
     """Return notices about what differs between the inputs and is not averaged."""
     if len(plan.checkpoints) == 1:
         return []
-    unmatched = any(len(job.tensors) < len(plan.checkpoints) for job in plan.jobs.values())
-    configs = config_diff.differences(plan.checkpoints, some_are_unmatched=unmatched)
+    configs = config_diff.differences(plan.checkpoints, some_are_unmatched=has_unmatched(plan))
     return [*configs, *non_weights.notices(plan.suspects)]
+
+
+def has_unmatched(plan: Plan) -> bool:
+    """Whether `keys: common` takes some weights from the newest input alone."""
+    from_newest = (len(job.tensors) < len(plan.checkpoints) for job in plan.jobs.values())
+    return plan.options.keys == "common" and any(from_newest)
 
 
 def learned_jobs(plan: Plan) -> list[Job]:

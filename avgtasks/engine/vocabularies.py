@@ -132,7 +132,9 @@ def _parse_json_table(data: bytes) -> Rows:
 
 
 def _parse_lines(data: bytes) -> Rows:
-    return dict(enumerate(line.decode(errors="replace") for line in data.rstrip().splitlines()))
+    """Parse a name on each line. Some tools repeat the line's number after it."""
+    lines = enumerate(data.decode(errors="replace").rstrip().split("\n"))
+    return {row: line.rstrip("\r").removesuffix(f" {row}") for row, line in lines}
 
 
 def _parse_first_column(data: bytes) -> Rows:
@@ -178,6 +180,8 @@ def _parser_for(name: str) -> Callable[[bytes], Rows] | None:
     is_fairseq_dictionary = suffix == ".txt" and stem.startswith("dict")
     if suffix == ".tiktoken" or is_fairseq_dictionary:
         return _parse_first_column
+    if suffix == ".names":
+        return _parse_lines
     if stem.endswith(_TABLE_STEMS) or is_name_table(stem):
         return {".json": _parse_json_table, ".txt": _parse_lines}.get(suffix)
     return None

@@ -17,6 +17,8 @@ from avgtasks.formats.checkpoint import ROOT, Checkpoint, Opener
 from avgtasks.formats.sections import AVERAGE_WORDS, words
 from avgtasks.settings.options import Options
 
+_RANK = re.compile(r"rank[_\d]+")
+
 
 def obstacle(plan: Plan) -> str | None:
     """Return why the copies cannot be averaged as the plan's weights are, or None if they can."""
@@ -82,14 +84,14 @@ def training_state_to_copy(tree: Checkpoint) -> Mapping[str, Opener]:
     top = tree.parts.get(ROOT) if tree.parts else tree
     if top and top.shards:
         return {}
-    # Files that differ only in their numbers are the ranks of one optimizer, so one will do.
-    readers = {re.sub(r"\d", "", path): read for path, read in tree.state_readers.items()}
+    # One rank's file stands for them all.
+    readers = {_RANK.sub("rank", path): read for path, read in tree.state_readers.items()}
     stale = set()
     for kind, read in readers.items():
         with suppress(InputError):  # it is not averaged, so it may be in any format
             if read().copies:
                 stale.add(kind)
-    kinds = {path: re.sub(r"\d", "", path) for path in tree.training_state}
+    kinds = {path: _RANK.sub("rank", path) for path in tree.training_state}
     return {
         path: file
         for path, file in tree.training_state.items()

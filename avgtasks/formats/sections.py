@@ -44,7 +44,10 @@ _OPTIMIZER_SLOTS = (
 )
 # What trainers call a running average of the weights, and an optimizer's own copy of them.
 AVERAGE_WORDS = set("ema emas swa shadow avg average averaged averaging polyak teacher".split())
-_MASTER_COPY = re.compile(r"master|fp32|float32|main_param|slow_(param|buffer|weight)|(^|\.)param$")
+_MASTER_COPY = re.compile(
+    r"master|fp32|float32|main_param|slow_(param|buffer|weight)|(^|\.)(param|main)$"
+    r"|(^|\.)state\..+\.(z|ax)$"  # schedule-free optimizers, and ASGD
+)
 # An optimizer's moments, and lists of scores, may have such words in their names too.
 _NO_COPY = re.compile(r"exp_avg|momentum|square_avg|grad_avg|acc_delta|(^|\.)(metrics|history)\.")
 
@@ -214,7 +217,13 @@ class SectionFinder:
         mapping = as_mapping(node) or {}
         if "_parameters" in mapping and "_modules" in mapping:
             return self._state_of_module(mapping, "", 0)
-        return {str(key): value for key, value in mapping.items() if isinstance(key, str | int)}
+        children = {}
+        for position, (key, value) in enumerate(mapping.items()):
+            if isinstance(key, str | int):
+                children[str(key)] = value
+            elif isinstance(value, Mapping):  # Megatron keys its optimizer's state by two dtypes
+                children[f"#{position}"] = value
+        return children
 
     def _state_of_module(
         self, module: Mapping[Any, Any], prefix: str, depth: int

@@ -120,7 +120,9 @@ def validate(session: Session, config: AverageConfig, selection: Selection) -> S
     with session.downloading():
         plan = first_plan(session.workspace, selection, settings)
         one_model(plan)  # raises for shards, and for two copies of a model
-        notices = plan_notices(plan, settings) + weight_copies.left_out_notices(plan)
+        notices = plan_notices(session.workspace, plan, settings) + weight_copies.left_out_notices(
+            plan
+        )
         if not config.model.factory:
             check_buildable(
                 session.workspace.template(selection, settings.options.section),

@@ -42,6 +42,8 @@ def test_more_names_that_are_clear(oldest_first):
         "m_291125_2200 m_301125_0900 m_011225_0800",
         "m_8 m_9 m_20240101",
         "top1_71 top1_75 top1_73",
+        "m_1230_2100 m_1231_2200 m_0101_0900",
+        "m_reward=-120 m_reward=-80 m_reward=-20",
     ],
 )
 def test_numbers_that_do_not_count_up_are_refused(names):

@@ -29,6 +29,7 @@ def weights(value, name="fc.weight"):
         "teacher_step_50000",
         "model_224_fp16",
         "model_3_ema",
+        "model_1_fp16 model_2_fp16 model_3_fp16",
         "model_3_merged model_2_merged",
         "best_2 best_3",
         "init/model",
@@ -43,6 +44,33 @@ def test_what_lies_beside_a_series_is_left_out(other):
         assert taken(inputs) == taken(inputs, last=3) == paths
     assert set(others) <= set(reasons(planned()))
     assert planned(last=2).notices == ()
+
+
+@pytest.mark.parametrize(
+    ("series", "other"),
+    [
+        ("epoch_10 epoch_20 epoch_30", "epoch_25_ema"),
+        ("crash_detector_1 crash_detector_2 crash_detector_3", "pretrained_epoch_100"),
+    ],
+)
+def test_a_file_with_a_step_of_its_own_neither_joins_nor_displaces_a_series(series, other):
+    paths = save_in_order(f"{series} {other}")
+    assert taken() == paths[:3]
+
+
+def test_headers_settle_which_number_is_the_step_but_not_which_series():
+    for epoch, step in enumerate((900, 500, 700)):
+        save(f"run/c_{epoch + 1}_{step}.pt", epoch, step=step)
+    assert taken(last=1) == ["run/c_1_900.pt"]
+    save_in_order("ema_epoch_1 ema_epoch_2")
+    with pytest.raises(InputError, match="two series"):
+        planned()
+
+
+def test_a_range_of_steps_never_drops_a_fraction_in_silence():
+    save_in_order("epoch_0.5 epoch_1 epoch_1.5 epoch_2")
+    with pytest.raises(InputError, match="needs whole numbers"):
+        planned(steps="1:2")
 
 
 def test_another_model_is_mentioned_and_can_be_named():
@@ -78,7 +106,7 @@ def test_a_callbacks_save_belongs_to_the_series(newest):
     assert taken() == taken(last=4) == paths
 
 
-@pytest.mark.parametrize("label", ["val", "test", "dev", "acc", "f1", "fold"])
+@pytest.mark.parametrize("label", ["val", "test", "dev", "acc", "f1", "mAP", "mIoU", "fold"])
 def test_a_score_or_a_split_is_no_step(label):
     paths = save_in_order(" ".join(f"{label}_{number}" for number in (8800, 9000, 9400)))
     assert taken() == paths
@@ -117,6 +145,38 @@ def test_several_checkpoints_from_several_trainings_are_refused(names):
     with pytest.raises(InputError, match="Name only the files"):
         planned()
     assert sorted(taken(paths)) == sorted(paths)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train/weights/best train2/weights/best train3/weights/best",
+        "try1/model try2/model try3/model",
+        "seed_0/best seed_1/best seed_2/best",
+        "version_0/epoch=3 version_1/epoch=5 version_2/epoch=9",
+    ],
+)
+def test_trainings_have_no_order_whatever_their_numbers_and_headers(names):
+    paths = [f"run/{name}.pt" for name in names.split()]
+    for epoch, path in enumerate(paths):
+        save(path, epoch, epoch=epoch)
+    assert sorted(taken()) == sorted(taken("run/**/*.pt")) == paths
+    with pytest.raises(InputError, match="is unknown|3 trainings"):
+        planned(last=2)
+
+
+def test_a_last_that_is_newer_than_the_series_is_mentioned():
+    for epoch in (1, 2, 3):
+        save(f"run/epoch={epoch}.ckpt", epoch, epoch=epoch)
+    for epoch, count in ((3, 0), (9, 1)):
+        save("run/last.ckpt", epoch, epoch=epoch)
+        assert len(planned(last=2).notices) == count
+
+
+def test_the_ranks_of_several_steps_are_not_one_checkpoint():
+    save_in_order("m_1000.rank_0 m_1000.rank_1 m_2000.rank_0 m_2000.rank_1")
+    with pytest.raises(InputError, match="per-rank shards.*Consolidate"):
+        avgtasks.average("run", "out")
 
 
 def test_a_number_that_all_checkpoints_have_inside_is_no_step():

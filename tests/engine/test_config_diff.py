@@ -76,6 +76,16 @@ def test_a_moved_row_is_refused_and_a_renamed_one_is_named(path, content):
     assert "id 1 is 'a' instead of 'c'" in notices
 
 
+@pytest.mark.parametrize("name", ["labels.txt", "obj.names", "units.txt"])
+def test_labels_beside_lone_files_count_whatever_the_output(name):
+    paths = save_all([{"fc.weight": torch.full((2, 2), 1.0 * n)} for n in (1, 3)], "seed_{}/net.pt")
+    for path, text in zip(paths, ("cat 0\ndog 1\n", "dog 0\ncat 1\n"), strict=True):
+        path.with_name(name).write_text(text)
+    for inputs in (paths, "."):
+        with pytest.raises(avgtasks.InputError, match="other ids"):
+            avgtasks.average(inputs, "out.pt")
+
+
 def test_a_placeholder_that_names_several_rows_has_not_moved():
     older, newer = ({"classes": ["N/A", name, "N/A"]} for name in ("N/A", "dog"))
     assert "renamed" in notices_for_files(older, newer)

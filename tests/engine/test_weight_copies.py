@@ -38,6 +38,10 @@ COPIES = {
     "master slot": lambda s: {"optimizer": adam(s, master_param=full(100 + s))},
     "Megatron": lambda s: {"optimizer": {"fp32_from_fp16_params": [[full(100 + s)]], **adam(s)}},
     "DeepSpeed": lambda s: {"optimizer_state_dict": {"fp32_flat_groups": [full(100 + s)]}},
+    "by dtypes": lambda s: {
+        "optimizer": {0: {(1, 2): {"param": full(100 + s), "exp_avg": full(-s)}}}
+    },
+    "schedule-free": lambda s: {"optimizer": adam(s, z=full(100 + s))},
     "top list": lambda s: {"master_params": [full(100 + s)]},
 }
 
@@ -134,3 +138,13 @@ def test_a_section_reaches_a_copy_only_where_its_names_are_known():
     assert values_in(named.state_dict) == {102}
     with pytest.raises(InputError, match="do not say which weights"):
         avgtasks.average(paths("list in a callback"), None, section="callbacks.EMA")
+
+
+def test_an_ema_in_a_file_of_its_own_is_no_part_of_one_state_dict():
+    def files(step):
+        ema = {"decay": 0.9, "shadow_params": [full(100 + step)]}
+        return {"model.pt": {"fc.weight": full(step)}, "custom_checkpoint_0.pt": ema}
+
+    with pytest.raises(InputError, match="holds an EMA.*--section"):
+        avgtasks.average(inputs := two_trees(files), None)
+    assert values_in(avgtasks.average(inputs, None, section="model").state_dict) == {2}
