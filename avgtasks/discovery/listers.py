@@ -174,7 +174,8 @@ class PathLister:
         paths.order_inputs(series, paths.step_format_of(self.source))
         if self.of_recipe and any(parse(each.label()).is_only_a_step for each in series.placed()):
             for listed in series.unplaced():  # a training's first save is a series already
-                listed.outlier_reason = listed.outlier_reason or NO_STEP
+                if not (listed.outlier_reason or parse(listed.label()).is_best_or_last):
+                    listed.outlier_reason = NO_STEP
         series.notices += _left_out_notices(series, settings)
         series.skip_outliers()
         if self.of_recipe:

@@ -181,9 +181,9 @@ def _numbers_trainings(listed: Listed, position: Position) -> bool:
     span = position.span
     name = parse(span.path.split("/")[span.before.count("/")])
     below = span.after.split("/")[1:]
-    if name.has_step or not (below or listed.folder):
+    if name.is_only_a_step or not (below or listed.folder):
         return False
-    is_in_a_word = any(number.in_word for number in name.numbers[-1:])
+    is_in_a_word = not name.has_step and any(number.in_word for number in name.numbers[-1:])
     return is_in_a_word or any(parse(part).is_best_or_last for part in below)
 
 

@@ -131,7 +131,7 @@ def test_numbers_follow_folders_by_name_and_their_checkpoints_by_age(job, expect
     ("job", "rank"),
     [
         ("adapters of one run", 2),
-        ("adapters with a best", 2),
+        ("adapters with a best", 4),
         ("adapters at one step", 4),
         ("adapters of two runs", 4),
     ],

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 from mlflow.entities import Metric
-from support.loops import Loop, play
+from support.loops import Loop, judge_newest, play
 
 from avgtasks import InputError, load_weights
 
@@ -85,10 +85,12 @@ def test_init_pins_the_offset_that_a_real_loops_times_show(team, cli):
     assert_own_scores(team.select(run_id, **select))
 
 
-def test_a_name_that_is_the_logged_step_beats_a_header_that_counts_from_zero(team):
+def test_a_name_and_a_header_that_count_differently_need_an_offset(team):
     files = {f"epoch_{e + 1}.pt": weights(e, epoch=e) for e in range(1, 8, 2)}
     run_id = in_bulk(team, files, [(e + 1, e) for e in range(8)])
-    assert_own_scores(team.select(run_id, best=3, **RANKED))
+    with pytest.raises(InputError, match="Offsets that fit: 0, -1"):
+        team.select(run_id, best=3, **RANKED)
+    assert_own_scores(team.select(run_id, best=3, step_offset=0, **RANKED))
 
 
 def test_steps_that_start_again_tie_no_scores_and_lose_no_files(team):
@@ -96,20 +98,27 @@ def test_steps_that_start_again_tie_no_scores_and_lose_no_files(team):
     run_id = in_bulk(team, files, [(e % 5, e) for e in range(8)])
     for offset in (None, 0):
         with pytest.raises(InputError, match="start again at 0.*select.rescore"):
-            team.select(run_id, best=3, step_offset=offset, **RANKED)
-    assert steps(team.select(run_id, last=2)) == [6, 7]
+            team.select(run_id, best=3, step_offset=offset, steps="0:", **RANKED)
+    with pytest.raises(InputError, match='"0:" to keep it'):
+        team.select(run_id, last=2)
+    assert steps(team.select(run_id, last=2, steps="0:")) == [6, 7]
 
 
 @pytest.mark.parametrize("name", ["epoch_{}.pt", "checkpoint-{}/model.pt"])
-def test_files_beyond_a_resumed_run_are_left_out(team, name):
+def test_without_times_the_files_beyond_a_resumed_run_are_refused(team, name):
     files = {name.format(e): weights(e) for e in range(8)}
     run_id = in_bulk(team, files, [(e, e) for e in (*range(8), 3, 4)])
-    selection = team.select(run_id, last=3)
-    assert steps(selection) == [2, 3, 4]
-    left = [skip.reason for skip in selection.skipped if "branch" in skip.reason]
-    assert len(left) == 3
-    assert "went back from step 7 to 3, and is at 4" in left[0]
-    assert steps(team.select(run_id, best=2, metric="val_loss", mode="max")) == [3, 4]
+    with pytest.raises(InputError, match='went back from step 7 to 3, and is at 4.*"0:4"'):
+        team.select(run_id, last=3)
+    assert steps(team.select(run_id, last=3, steps="0:4")) == [2, 3, 4]
+
+
+def test_with_times_the_files_beyond_a_resumed_run_are_left_out(remote_team, mlflow_server):
+    runs = (play(Loop(ending="resumed", seed=seed)) for seed in range(20))
+    played = next(run for run in runs if judge_newest(run) == "right" and run.files[-1].abandoned)
+    selection = remote_team.select(replayed(remote_team, mlflow_server, played), last=2)
+    assert steps(selection) == [file.step for file in played.files if not file.abandoned][-2:]
+    assert any("branch that the run left" in skip.reason for skip in selection.skipped)
 
 
 def test_times_alone_raise_a_doubt_that_steps_settle(remote_team, mlflow_server):

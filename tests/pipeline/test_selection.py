@@ -58,9 +58,8 @@ def test_counting_from_one_is_never_guessed(team):
 
 
 def test_the_nearest_step_is_never_used(team):
-    selection = team.select(
-        run_with(team, [100, 200, 300], [(100, 5), (203, 0), (300, 6)]), best=2, **RANKED
-    )
+    run_id = run_with(team, [100, 200, 300], [(100, 5), (203, 0), (300, 6)])
+    selection = team.select(run_id, best=2, step_offset=0, **RANKED)
     assert reasons(selection) == {"ckpt_200.pt": "no val_loss was logged at step 200"}
 
 
@@ -138,7 +137,7 @@ def test_two_series_in_one_run_need_a_pattern(team):
     for epoch in range(3):
         for seed, name in enumerate(["model", "ema"]):
             team.log(run_id, f"saved/{name}_{epoch}.pt", noisy(0.1, 10 * epoch + seed))
-    with pytest.raises(InputError, match="Choose one series with source.pattern"):
+    with pytest.raises(InputError, match="two series.*source.pattern"):
         team.select(run_id, last=2)
     selection = team.select({"runs": [run_id], "pattern": "saved\\ema_*"}, last=2)
     assert [ref.label for ref in selection.checkpoints] == ["ema_1", "ema_2"]
@@ -163,7 +162,7 @@ def test_a_plan_of_many_checkpoints_reads_only_the_chosen_ones_metadata(
 
 
 @pytest.mark.parametrize(
-    ("files", "logged", "certain"),
+    ("files", "logged", "count_alike"),
     [
         ([1, 2, 4, 7, 9], range(10), False),  # saved on improvement, counting from 1
         (range(5), range(6), False),  # scores count from 1, after a baseline
@@ -173,13 +172,13 @@ def test_a_plan_of_many_checkpoints_reads_only_the_chosen_ones_metadata(
         ([2, 4, 6], range(1, 7), True),
     ],
 )
-def test_numbers_that_only_happen_to_match_are_refused(team, files, logged, certain):
+def test_numbers_that_only_happen_to_match_are_refused(team, files, logged, count_alike):
     run_id = run_with(team, files, [(step, step) for step in logged])
-    if certain:
-        assert all(r.metric == r.step for r in team.select(run_id, best=2, **RANKED).checkpoints)
-    else:
-        with pytest.raises(InputError, match="cannot be tied with certainty"):
-            team.select(run_id, best=2, **RANKED)
+    with pytest.raises(InputError, match="cannot be tied with certainty.*step_offset"):
+        team.select(run_id, best=2, **RANKED)
+    if count_alike:
+        chosen = team.select(run_id, best=2, step_offset=0, **RANKED).checkpoints
+        assert [ref.metric for ref in chosen] == [ref.step for ref in chosen]
 
 
 def test_a_copy_does_not_shift_every(team):

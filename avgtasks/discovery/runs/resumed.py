@@ -10,6 +10,7 @@ from avgtasks.discovery.runs.series import RunSeries, first_step, metric_for_rew
 from avgtasks.discovery.runs.shared_folders import precedes, save_times
 from avgtasks.discovery.runs.tracker import Run
 from avgtasks.discovery.series import Listed
+from avgtasks.errors import InputError
 from avgtasks.settings.job import Rules
 
 # Two evaluations of the same weights differ by no more than float32's rounding.
@@ -74,6 +75,12 @@ class CheckpointOwners:
         """
         times = save_times(self._series.listed)
         by_time = self._owners_by_time(times)
+        if not (by_time or self._logged_at) and self._steps_overlap():
+            raise InputError(
+                f"Run {self._series.run.id} went back over steps that an earlier run had "
+                "trained, in the same folder, and neither the save times nor the logged steps "
+                "show whose files are whose. Set select.metric and select.step_offset."
+            )
         for listed in self._series.listed:
             step = self._logged_at.get(listed)
             if step is None:
@@ -90,6 +97,13 @@ class CheckpointOwners:
             elif listed not in by_time and self._is_left_behind(step, scorer):
                 self.replaced[listed] = replaced_by(self._runs[scorer].title)
         self._replace_those_out_of_turn(by_time)
+
+    def _steps_overlap(self) -> bool:
+        """Whether a run logged steps that the one before it had passed."""
+        return bool(self._metric) and any(
+            self._first_step(later) < max(self._values(earlier), default=-1)
+            for earlier, later in itertools.pairwise(self._runs)
+        )
 
     def _replace_those_out_of_turn(self, savers: Mapping[Listed, int]) -> None:
         """Mark each file as replaced that has a higher step than a file of a later run."""

@@ -210,11 +210,13 @@ class _ListedSave:
 
 def evidence_of(series: RunSeries, metric: str | None) -> Evidence:
     """Return what the rules that match checkpoints to scores need to know of a run."""
+    earlier = [series.history_of(run, metric) for run in series.earlier] if metric else []
     return Evidence(
         [_ListedSave(listed) for listed in series.listed],
         series.history(metric) if metric else MetricHistory(()),
         finished=series.run.status == "FINISHED",
         ended_at=series.run.end_time,
+        replaced_steps=frozenset(step for history in earlier for step in history.steps),
     )
 
 

@@ -208,6 +208,8 @@ class Evidence:
     finished: bool
     # When it was last marked as ended, by the trainer's clock.
     ended_at: float | None = None
+    # The steps that the runs which it resumed have logged. Their files may still be there.
+    replaced_steps: frozenset[int] = frozenset()
 
     @property
     def ended_at_highest_step(self) -> bool:

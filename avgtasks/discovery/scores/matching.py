@@ -39,7 +39,8 @@ class ChosenRule(NamedTuple):
 def choose_rule(evidence: Evidence) -> ChosenRule | None:
     """Return the rule for a hand-written training loop, or None if the evidence cannot tell."""
     rules, steps = rules_by_number(evidence), evidence.history.steps
-    one_to_one = [rule for rule in rules if rule.exact and rule.saved_steps == steps]
+    with_replaced = sorted(evidence.replaced_steps.union(steps))
+    one_to_one = [r for r in rules if r.exact and r.saved_steps in (steps, with_replaced)]
     if len(one_to_one) == 1 and evidence.finished:
         return ChosenRule(one_to_one[0], by_times=False)
     timings = _timings(rules, evidence)
