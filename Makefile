@@ -6,7 +6,7 @@ ANY_PYTHON := $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
 # Without bytecode, each of the tests' many processes would compile torch and MLflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-stack test-hub test-gpu test-wheel lint bench bench-gpu bench-scaling bench-start bench-mlflow bench-quality bench-scores
+.PHONY: demo test test-fast test-stack test-hub test-gpu test-wheel lint bench bench-shards bench-gpu bench-scaling bench-start bench-mlflow bench-quality bench-scores
 
 demo: .venv/.demo
 	@$(BIN)/avgtasks demo
@@ -20,7 +20,7 @@ test-fast: .venv/.dev
 test-stack: .venv/.dev
 	$(BIN)/pytest -m stack tests/stack
 
-test-hub: .venv/.dev
+test-hub: .venv/.dev .venv/deepspeed/.installed
 	$(BIN)/pytest -m hub tests/hub
 
 test-gpu:
@@ -35,9 +35,12 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev .venv/mergekit/.installed
+bench: .venv/.dev .venv/mergekit/.installed bench-shards
 	$(BIN)/python benchmarks/speed.py --mergekit .venv/mergekit/bin/python
 	$(BIN)/python benchmarks/merging.py --mergekit .venv/mergekit/bin/python
+
+bench-shards: .venv/.dev .venv/deepspeed/.installed
+	$(BIN)/python benchmarks/shards.py
 
 bench-gpu:
 	$(ANY_PYTHON) benchmarks/speed.py --cases fp16-pt fp16-safetensors
@@ -72,4 +75,9 @@ $(BIN)/pip:
 .venv/mergekit/.installed: | $(BIN)/pip
 	$(PYTHON) -m venv .venv/mergekit
 	.venv/mergekit/bin/pip install --quiet -c constraints.txt mergekit
+	@touch $@
+
+# Beside the environment, since transformers and Accelerate behave otherwise once they find it.
+.venv/deepspeed/.installed: | .venv/.dev
+	$(PIP) --no-deps --no-build-isolation --target .venv/deepspeed deepspeed einops hjson msgpack ninja py-cpuinfo
 	@touch $@

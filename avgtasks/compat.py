@@ -184,7 +184,7 @@ def _write(plan: Plan, output: Path, kind: outputs.Kind) -> None:
     """Write the average. The scripts have no --force, so an earlier one is always replaced."""
     check_spares_inputs(output, [checkpoint.name for checkpoint in plan.checkpoints])
     check_replaceable(output, kind)
-    write_output(plan, output, kind, loop.Pass(), force=True)
+    write_output(plan, output, kind, loop.Pass(), {}, force=True)
 
 
 def _highest_numbers(folder: str, pattern: str, count: int, bound: int | None) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from avgtasks.engine.devices import gpu_for_arithmetic
 from avgtasks.engine.outputs import is_named_as_file
 from avgtasks.errors import InputError
 from avgtasks.records import Averaged, AveragedInput, Selection, Skipped
+from avgtasks.redaction import redact
 from avgtasks.reports import plots
 from avgtasks.reports.drawing import is_our_picture, picture_path
 from avgtasks.reports.search_summary import SearchSummary
@@ -43,6 +45,7 @@ def average(
     weights: str | Sequence[float] = "uniform",
     dtype: Dtype = "same",
     section: str | None = None,
+    like: StrPath | None = None,
     weights_only: bool = False,
     integers: Integers | None = None,
     keys: Keys = "strict",
@@ -93,6 +96,9 @@ def average(
             "bfloat16", or "same" for the widest among each tensor's inputs.
         section: Which set of weights to average where a file holds several, such as "model" or
             "model_ema". A prefix of keys also works. By default, all of them.
+        like: A Hugging Face model's folder or URI. The result is a folder with its config,
+            tokenizer and names of weights, whatever the inputs' format. Per-rank shards that carry
+            their own config need none.
         weights_only: Write a bare state dict, without the newest torch file's optimizer state
             and settings.
         integers: What to do with integer tensors: "newest" copies the newest's, and "floor"
@@ -144,7 +150,9 @@ def average(
     """
     settings = Settings.of(
         weights=weights,
-        options=Options(dtype, section, integers, keys, device),
+        options=Options(
+            dtype, section, integers, keys, device, None if like is None else os.fspath(like)
+        ),
         base=_name_of_base(base),
         method=method,
         scale=scale,
@@ -158,12 +166,17 @@ def average(
     settings = dataclasses.replace(settings, rules=rules, metric=metric, mode=lower_case(mode))
     _check_evaluator(settings, evaluate, budget, timeout)
     gpu_for_arithmetic(settings.options.device)  # raises now if there is no such GPU
-    target = None if output is None else Target(_free_path(output, force), weights_only, force)
+    target = None
+    if output is not None:
+        is_folder = os.fspath(output).endswith("/")
+        target = Target(_free_path(output, force), weights_only, force, is_folder)
+    for_folders = target is not None and not (weights_only or is_named_as_file(target.path))
     picture = None if plot is None else _picture_path(plot, settings, force)
     lister = _lister(inputs, step_format, target, section)
 
-    with any_store() as open_uri:
-        workspace = Workspace(open_uri)
+    with any_store() as open_uri, ExitStack() as cleanup:
+        workspace = Workspace(open_uri, for_folders=for_folders)
+        cleanup.callback(workspace.clear)
         if settings.base == _BASE_IN_MEMORY:
             workspace.add(base, _BASE_IN_MEMORY)
         selection = select(workspace, lister, settings)
@@ -171,7 +184,7 @@ def average(
         about_inputs = plan_notices(workspace, plan, settings)
         if target:
             check_target(target, plan, selection, lister.found)
-        is_alone = len(selection.checkpoints) == 1 and base is None
+        is_alone = len(selection.checkpoints) == 1 and base is None and not like
 
         summary = None
         if evaluate and not dry_run:
@@ -202,7 +215,7 @@ def average(
                 "A dry run scores nothing. The evaluator chooses among these."
             )
 
-        state_dict = None if dry_run else write(plan, target)
+        state_dict = None if dry_run else write(plan, target, _record(selection, settings))
         notices = [*selection.notices, *about_inputs, *output_notices(plan, target)]
         # The output's reason for leaving a file out is the more specific.
         skipped = {
@@ -223,6 +236,21 @@ def average(
         merge=selection.merged,
         state_dict=state_dict,
     )
+
+
+def _record(selection: Selection, settings: Settings) -> dict[str, Any]:
+    """Return what an output folder keeps of its inputs and settings."""
+    options = dataclasses.asdict(settings.options) | {"device": None}  # it changes no result
+    merge = selection.merge
+    return {
+        "inputs": [
+            {"path": redact(ref.uri), "step": ref.step, "weight": ref.weight}
+            for ref in selection.checkpoints
+        ],
+        "settings": {key: redact(value) for key, value in options.items() if value},
+        "base": selection.base and redact(selection.base.uri),
+        "merge": None if merge.is_plain else dataclasses.asdict(merge.canonical()),
+    }
 
 
 def _name_of_base(base: Input | None) -> str | None:

@@ -191,6 +191,7 @@ def _add_average_options(command: argparse.ArgumentParser) -> None:
         help="uniform (default), linear, sqrt, ema:DECAY or W1,W2,...",
     )
     add("--dtype", **_one_of(get_args(Dtype)), default="same", help="of the output (default: same)")
+    add("--like", metavar="FOLDER", help="write a Hugging Face folder with this one's config")
     add("--weights-only", action="store_true", help="leave out optimizer state and settings")
     add("--integers", **_one_of(get_args(Integers)), help="for integer tensors that differ")
     add("--keys", **_one_of(get_args(Keys)), default="strict", help="common: average what matches")

@@ -8,9 +8,10 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.plan import Plan
@@ -27,16 +28,22 @@ _HASHED_BYTES = 2**24
 
 
 def write_output(
-    plan: Plan, output: Path, kind: outputs.Kind, how: loop.Pass, *, force: bool
+    plan: Plan,
+    output: Path,
+    kind: outputs.Kind,
+    how: loop.Pass,
+    record: Mapping[str, Any],
+    *,
+    force: bool,
 ) -> None:
-    """Compute a plan into the file or folder that a user named."""
+    """Compute a plan into the file or folder that a user named. A folder keeps `record`."""
     find_replaced = functools.partial(_replaced_files, output, kind) if force else None
     with staged(output, find_replaced) as staging:
         outputs.write_into(staging, plan, kind, how)
         if kind == "folder":
             names = sorted(files_below(staging.root))
             files = {str(name): _describe(staging.root / name) for name in names}
-            manifest = json.dumps({"files": files}, indent=1).encode()
+            manifest = json.dumps({**record, "files": files}, indent=1).encode()
             staging.create(str(MANIFEST)).write(0, memoryview(manifest))
 
 

@@ -76,7 +76,7 @@ def kept_scores(
     """
     if evaluator is None or not can_keep(selection.with_base):
         return KeptScores(None)
-    config, base = workspace.template(selection, settings.options.section).config, selection.base
+    config, base = workspace.template(selection, settings.options).config, selection.base
     base_identity = base and (base.digest or (base.uri, base.stamp))
     context = [evaluator, settings.metric, repr(settings.options), config, base_identity]
     return KeptScores(context)

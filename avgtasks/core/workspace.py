@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from avgtasks import storage
+from avgtasks.core.whole_models import WholeModels
 from avgtasks.discovery.choosing import weighted
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.engine import config_diff
 from avgtasks.engine.base_alignment import base_weights
-from avgtasks.engine.lora.applied import full_models
-from avgtasks.engine.merge import Statistics, plan_merge
+from avgtasks.engine.merge import plan_merge
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.plan import Plan
 from avgtasks.engine.review import has_unmatched, idle_base, review
@@ -31,25 +31,32 @@ class Workspace(OpenCheckpoints):
     """
 
     def __init__(
-        self, open_uri: storage.OpenUri, discard: Callable[[str], None] | None = None
+        self,
+        open_uri: storage.OpenUri,
+        discard: Callable[[str], None] | None = None,
+        *,
+        for_folders: bool = True,
     ) -> None:
         super().__init__(open_uri, discard)
-        # Statistics of whole tensors, such as TIES' thresholds, are reused by later candidates.
-        self._statistics = Statistics()
+        self.whole_models = WholeModels(open_uri, for_folders=for_folders)
 
     def plan(self, selection: Selection, options: Options) -> Plan:
         """Check a selection's checkpoints, and plan their merge by their weights."""
         refs = selection.checkpoints
-        checkpoints = self.all_chosen(refs)
-        return plan_merge(
-            checkpoints,
+        checkpoints, base = self.all_chosen(refs), self._base_of(selection)
+        inputs = self.whole_models.of(checkpoints, base, options)
+        plan = plan_merge(
+            inputs.models,
             [ref.weight for ref in refs],
-            options,
+            inputs.options,
             are_saves_of_one_run(refs, checkpoints),
             selection.merge,
-            self.chosen(selection.base) if selection.base else None,
-            self._statistics,
+            inputs.base,
+            self.whole_models.statistics,
         )
+        plan.notices += inputs.notices
+        plan.base_is_idle &= inputs.models == checkpoints
+        return plan
 
     def weights(self, selection: Selection, section: str | None) -> list[dict[str, Weight]]:
         """Return what a digest covers, for each of the checkpoints and then for the base."""
@@ -58,20 +65,21 @@ class Workspace(OpenCheckpoints):
             found.append(base_weights(self.chosen(selection.base), section))
         return found
 
-    def model(self, selection: Selection, ref: Ref, section: str | None) -> Checkpoint:
-        """Return a chosen checkpoint. With a base, an adapter gives the base plus its update."""
-        if selection.base is None:
-            return self.chosen(ref)
-        inputs, base = self.all_chosen((*selection.checkpoints, ref)), self.chosen(selection.base)
-        return full_models(inputs, base, section, self._statistics)[0][-1]
+    def model(self, selection: Selection, ref: Ref, options: Options) -> Checkpoint:
+        """Return a chosen checkpoint as a whole model, such as the base with its adapter."""
+        inputs = self.all_chosen((*selection.checkpoints, ref) if selection.base else (ref,))
+        return self.whole_models.of(inputs, self._base_of(selection), options).models[-1]
 
-    def template(self, selection: Selection, section: str | None) -> Checkpoint:
+    def template(self, selection: Selection, options: Options) -> Checkpoint:
         """Return the checkpoint that gives the result its layout, config and tokenizer."""
-        return self.model(selection, selection.checkpoints[-1], section)
+        return self.model(selection, selection.checkpoints[-1], options)
+
+    def _base_of(self, selection: Selection) -> Checkpoint | None:
+        return self.chosen(selection.base) if selection.base else None
 
     def clear(self) -> None:
         super().clear()
-        self._statistics = Statistics()
+        self.whole_models.close()
 
 
 def are_saves_of_one_run(refs: Sequence[Ref], checkpoints: Sequence[Checkpoint]) -> bool:

@@ -1,7 +1,7 @@
 """Write: computing a selection into the file or folder that a user named, or into memory."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from avgtasks.discovery.series import Listed
 from avgtasks.engine import loop, outputs, parts, weight_copies
 from avgtasks.engine.lora.adapter import DIFFUSERS_CONFIG
 from avgtasks.engine.plan import Plan
+from avgtasks.errors import InputError
 from avgtasks.records import Selection, Skipped
 from avgtasks.utils.progress import progress_line
 
@@ -24,19 +25,30 @@ class Target:
     weights_only: bool = False
     # Replace an earlier result.
     force: bool = False
+    # Whether the name ended in a slash.
+    is_folder: bool = False
 
     def kind_for(self, plan: Plan) -> outputs.Kind:
-        return outputs.kind_of(self.path, plan.newest, self.weights_only)
+        kind = outputs.kind_of(self.path, plan.newest, self.weights_only)
+        if self.is_folder and kind != "folder":
+            raise InputError(
+                f"{self.path}/ names a folder, but these inputs give one file. Name a .pt or "
+                ".safetensors file, or for a Hugging Face folder add --like FOLDER."
+            )
+        return kind
 
 
-def write(plan: Plan, target: Target | None) -> dict[str, Any] | None:
-    """Compute a plan into its target. Without one, return the result as a state dict."""
+def write(plan: Plan, target: Target | None, record: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Compute a plan into its target. Without one, return the result as a state dict.
+
+    `record` is JSON data on how it was made, which a folder keeps.
+    """
     with progress_line("Averaging") as progress:
         how = loop.Pass(progress=progress)
         if target is None:
             return outputs.in_memory(parts.one_model(plan), how)
         kind = target.kind_for(plan)
-        write_output(_plan_for(kind, plan), target.path, kind, how, force=target.force)
+        write_output(_plan_for(kind, plan), target.path, kind, how, record, force=target.force)
     return None
 
 
@@ -55,6 +67,7 @@ def check_target(target: Target, plan: Plan, selection: Selection, found: Sequen
     if has_trained_inputs and target.path.exists():
         replaceable = {listed.uri for listed in found if _is_result_at(target.path, listed)}
     protected = [listed.uri for listed in found if listed.uri not in replaceable]
+    protected += filter(None, [plan.options.like])
     check_spares_inputs(target.path, [*protected, *(ref.uri for ref in selection.with_base)])
     check_replaceable(target.path, kind)
     _plan_for(kind, plan)  # raises now, and not after a search

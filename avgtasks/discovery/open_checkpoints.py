@@ -16,7 +16,7 @@ from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.states import as_checkpoint
 from avgtasks.errors import ChangedError, InputError, NoWeightsError
 from avgtasks.formats import opening
-from avgtasks.formats.checkpoint import Checkpoint
+from avgtasks.formats.checkpoint import Checkpoint, Opener
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.records import Ref
 from avgtasks.storage.disk import FileSource
@@ -136,11 +136,11 @@ def signature_of(checkpoint: Checkpoint) -> str | None:
     return None if _changed_in_place(checkpoint, signature) else signature
 
 
-def hash_of_small_files(checkpoints: Iterable[Checkpoint]) -> str | None:
+def hash_of_small_files(sidecars: Iterable[Mapping[str, Opener]]) -> str | None:
     """Return what changes with some checkpoints' configs and tokenizers, if they have any."""
     described = []
-    for checkpoint in checkpoints:
-        for path, open_file in sorted(checkpoint.sidecars.items()):
+    for files in sidecars:
+        for path, open_file in sorted(files.items()):
             file = open_file()
             if file.version and not isinstance(file, FileSource):  # no need to download it
                 described.append((path, file.version))

@@ -143,6 +143,24 @@ def align(
     return pairs
 
 
+def unmatched(
+    ours: Tensors, theirs: Tensors, pairs: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """Return the names of the weights that only a model has, and those that only its base has."""
+    used = {theirs[name].identity() for name in pairs.values()}
+    new = [name for name in ours if name not in pairs and not names.is_running_statistic(name)]
+    return new, [name for name, tensor in theirs.items() if tensor.identity() not in used]
+
+
+def both_have_more(new: Sequence[str], dropped: Sequence[str]) -> bool:
+    """Whether each side has weights that the other lacks, besides the heads for their tasks."""
+
+    def is_in_body(name: str) -> bool:
+        return not (names.is_head(name) or names.is_token_head(name) or "pooler" in name)
+
+    return any(map(is_in_body, new)) and any(map(is_in_body, dropped))
+
+
 def _fits(a: StoredTensor, b: StoredTensor) -> bool:
     """Whether one tensor can be subtracted from the other."""
     return (a.shape, a.dtype.is_complex) == (b.shape, b.dtype.is_complex)

@@ -11,7 +11,6 @@ from avgtasks.engine import base_alignment, names, tied_weights, vocabularies
 from avgtasks.engine.base_alignment import ModelTensors
 from avgtasks.engine.jobs import Formula, Job, Merging
 from avgtasks.engine.lora import plan_average
-from avgtasks.engine.lora.applied import full_models
 from avgtasks.engine.methods import mean
 from avgtasks.engine.outputs import in_memory
 from avgtasks.engine.plan import Plan, refuse_encoded, validate
@@ -38,8 +37,8 @@ def plan_merge(
     """Validate the inputs, oldest first, and the base, and plan their merge.
 
     `weights` are not normalised, as `Merge.shares` gives them. Plans that share `statistics` and
-    opened checkpoints reuse what earlier passes found. With a base, each adapter stands as a full
-    model in the plan's `checkpoints`. No tensor data is read, except to tell whether a weight is a
+    opened checkpoints reuse what earlier passes found. With a base, the inputs are whole models, as
+    `core/whole_models.py` gives them. No tensor data is read, except to tell whether a weight is a
     copy of another.
     """
     count = len(checkpoints)
@@ -58,17 +57,15 @@ def plan_merge(
     refuse_encoded(base.name, base_alignment.base_weights(base, options.section))
     for checkpoint in checkpoints:
         planner.require_same_tokens(base, checkpoint, options.section)
-    models, notices = full_models(checkpoints, base, options.section, planner.statistics)
     planner.base_section = section = options.section
     if section and names.matching(base, section):
-        inputs_have_it = any(names.matching(model, section) for model in models)
-        inputs_need_one = any(len(model.sections) != 1 for model in models)
+        inputs_have_it = any(names.matching(model, section) for model in checkpoints)
+        inputs_need_one = any(len(model.sections) != 1 for model in checkpoints)
         if not (inputs_have_it or inputs_need_one):  # the section is meant for the base alone
             options = dataclasses.replace(options, section=None)
     plain = planner.plain_coefficients(planner.weights)
-    plan = validate(models, options, plain, imply_ties=True, adapt=planner)
-    plan.notices += notices
-    plan.base_is_idle = merge.is_plain and models == list(checkpoints)
+    plan = validate(checkpoints, options, plain, imply_ties=True, adapt=planner)
+    plan.base_is_idle = merge.is_plain
     return plan
 
 
@@ -162,20 +159,26 @@ class _MergePlanner:
             ModelTensors(plan.newest, ours), ModelTensors(base, theirs), groups, strict=strict
         )
         plan.base, plan.in_base = base, {name: theirs[other] for name, other in pairs.items()}
-        if new := [n for n in ours if n not in pairs and not names.is_running_statistic(n)]:
+        new, dropped = base_alignment.unmatched(ours, theirs, pairs)
+        dropped = [name for name in dropped if name not in plan.entries]
+        if strict and base_alignment.both_have_more(new, dropped):
+            raise MismatchError(
+                f"{plan.newest.name} has {listing(new, 3)}, and the base, {base.name}, has "
+                f"{listing(dropped, 3)} instead. These may be the same weights under other names, "
+                "and would stay unmerged. For a transformers model, give its folder as the base or "
+                "as like. If they really are other layers, add --keys common."
+            )
+        if new:
             plan.notices.append(
                 "The base lacks these, or has them in another shape, so they are the inputs' "
                 f"plain mean: {listing(new, _NAMES_SHOWN)}."
             )
-        used = {tensor.identity() for tensor in plan.in_base.values()}
-        known = {*pairs.values(), *plan.entries}
-        dropped = [n for n, t in theirs.items() if n not in known and t.identity() not in used]
         if dropped:
             plan.notices.append(f"Left out, as only the base has them: {listing(dropped)}.")
 
     def require_same_tokens(self, base: Checkpoint, model: Checkpoint, section: str | None) -> None:
         """Raise if the tokenizer that is saved with a model is not the base's."""
-        find = functools.partial(vocabularies.token_difference, model, base)
+        find = functools.partial(vocabularies.token_difference, model, base.sidecars)
         if found := self.statistics.remember(("tokens", model, base), find):
             file, difference = found
             tables = filter(names.is_embedding, base_alignment.base_weights(base, section))

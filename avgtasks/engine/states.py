@@ -54,9 +54,14 @@ def with_tensors(plan: Plan, tensors: Mapping[str, torch.Tensor]) -> Plan:
 
 def plan_one(checkpoint: Checkpoint, section: str | None = None) -> Plan:
     """Return a plan whose result is one checkpoint's weights, checked like any other input."""
-    if section and list(checkpoint.sections) == [()] and not matching(checkpoint, section):
-        section = None  # a bare file holds nothing else
-    return one_model(validate([checkpoint], Options(section=section, device="cpu")))
+    options = Options(section=section_in(checkpoint, section), device="cpu")
+    return one_model(validate([checkpoint], options))
+
+
+def section_in(checkpoint: Checkpoint, section: str | None) -> str | None:
+    """Return the section, or None for a bare state dict that has nothing else."""
+    is_bare = list(checkpoint.sections) == [()]
+    return None if section and is_bare and not matching(checkpoint, section) else section
 
 
 def load_state(checkpoint: Checkpoint, section: str | None = None) -> State:

@@ -237,16 +237,34 @@ class Vocabularies:
                 yield posixpath.join(folder, name), difference
 
 
-def token_difference(model: Checkpoint, base: Checkpoint) -> tuple[str, RowDifference] | None:
-    """Return a tokenizer file in which a model differs from its base, and how; or None.
+def _tokenizer_files(files: Mapping[str, Opener]) -> dict[str, Opener]:
+    return {path: file for path, file in files.items() if not is_label_file(path)}
+
+
+def token_difference(
+    model: Checkpoint, files: Mapping[str, Opener]
+) -> tuple[str, RowDifference] | None:
+    """Return a tokenizer file in which a model differs from another's files, and how; or None.
 
     Class labels are not compared, since a fine-tune may have its own.
     """
+    theirs = _tokenizer_files(model.sidecars)
+    return next(Vocabularies(_tokenizer_files(files)).differences(theirs), None)
 
-    def tokenizer_files(checkpoint: Checkpoint) -> dict[str, Opener]:
-        return {path: file for path, file in checkpoint.sidecars.items() if not is_label_file(path)}
 
-    return next(Vocabularies(tokenizer_files(base)).differences(tokenizer_files(model)), None)
+def tokens_in(files: Mapping[str, Opener]) -> Rows:
+    """Return the tokens of the tokenizer in a model's top folder, by their ids."""
+    top = _files_by_folder(_tokenizer_files(files)).get("", {})
+    return _combined(_parse_all(_read_files(top)))
+
+
+def eos_id(files: Mapping[str, Opener]) -> int | None:
+    """Return the id of a tokenizer's end of text, or None if its files do not say."""
+    if "tokenizer_config.json" not in files:
+        return None
+    token = read_json(files["tokenizer_config.json"]()).get("eos_token")
+    token = token.get("content") if isinstance(token, dict) else token
+    return next((row for row, name in tokens_in(files).items() if name == token), None)
 
 
 def _first_difference(

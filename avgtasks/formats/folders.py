@@ -1,6 +1,6 @@
 """Reading a folder as one checkpoint.
 
-Each weight file, Hugging Face folder and distributed checkpoint in it is a part, and the parts make
+Each weight file, Hugging Face folder and sharded checkpoint in it is a part, and the parts make
 one set of weights together. Every other file has a `FileRole`.
 """
 
@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from avgtasks.errors import DamagedError, InputError, MismatchError, listing
-from avgtasks.formats import dcp, file_types, filenames, huggingface, pt2
+from avgtasks.formats import dcp, file_types, filenames, huggingface, pt2, ranks
 from avgtasks.formats.checkpoint import ROOT, Checkpoint, Opener, SectionPath, Weight
 from avgtasks.formats.file_types import FileRole, examine
 from avgtasks.formats.tensors import StoredTensor
@@ -92,6 +92,13 @@ class _FolderContents:
                 return dict.fromkeys(pieces, FileRole.TRAINING_STATE)
             self._parts[path] = part
             return dict.fromkeys(pieces)
+        if pieces := ranks.own_files(folder):
+            self._parts[path] = ranks.read(folder)
+            return dict.fromkeys(pieces)
+        above = self._parts.get(posixpath.dirname(path))
+        if above and above.format == ranks.FSDP and posixpath.basename(path) == ranks.CONFIG_FOLDER:
+            # The shards are the original. A copy of them here is often rounded to bfloat16.
+            return {name: FileRole.STALE for name in folder.files if huggingface.is_copy(name)}
         if not huggingface.is_model_folder(folder):
             huggingface.require_whole_sets(folder)
             return {}

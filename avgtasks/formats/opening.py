@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from avgtasks.errors import NoWeightsError
-from avgtasks.formats import dcp, filenames, folders, huggingface, pt2
+from avgtasks.formats import dcp, filenames, folders, huggingface, pt2, ranks
 from avgtasks.formats.checkpoint import Checkpoint, Opener, parsing
 from avgtasks.formats.file_types import read_file
 from avgtasks.formats.tensors import StoredTensor, expanded_bytes
@@ -26,9 +26,13 @@ _IN_MLFLOW_MODEL = (
 
 
 def describes_itself(folder: Folder) -> bool:
-    """Whether a folder's files mark it as one checkpoint: distributed, MLflow or Hugging Face."""
+    """Whether a folder's files mark it as one checkpoint: sharded, MLflow or Hugging Face."""
     has_manifest = MLMODEL in folder.entries or "model_index.json" in folder.entries
-    return has_manifest or bool(dcp.own_files(folder)) or huggingface.is_model_folder(folder)
+    is_sharded = bool(dcp.own_files(folder) or ranks.own_files(folder))
+    # Under ZeRO-3, a Hugging Face Trainer may leave the weights in DeepSpeed's folder alone.
+    has_deepspeeds_folder = any(name.startswith("global_step") for name in folder.folders)
+    is_trainers = huggingface.CONFIG in folder.entries and has_deepspeeds_folder
+    return has_manifest or is_sharded or is_trainers or huggingface.is_model_folder(folder)
 
 
 def weight_files(folder: Folder) -> list[str]:

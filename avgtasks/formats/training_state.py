@@ -84,8 +84,8 @@ def refuse_zero3_placeholders(file: Checkpoint) -> None:
         if is_emptied or tensor.elements < true_sizes.get(key, 0):
             raise InputError(
                 f"{file.name} holds a placeholder for {key!r}, as ZeRO-3 saves them: the values "
-                "are in the optimizer's partitions. Convert each checkpoint with DeepSpeed's "
-                "zero_to_fp32.py, and average the results."
+                "are in the optimizer's partitions. Give the whole folder, with every rank's "
+                "files, or convert it with DeepSpeed's zero_to_fp32.py."
             )
 
 

@@ -33,6 +33,8 @@ class ModelSpec:
     device_map: str | None = None
     # The team's function that writes the MLflow model, from `register.package`.
     package: str | None = None
+    # MLflow's task for a language model, from `register.task`.
+    task: str | None = None
 
 
 def check_buildable(described_by: Checkpoint, *, runs: bool, refreshes: bool) -> None:

@@ -7,7 +7,7 @@ which shows afterwards whether the adapter has supplied them.
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch import nn
 
 from avgtasks.engine.states import State
 from avgtasks.errors import InputError, MismatchError, listing
+from avgtasks.models.transformers_private import declared_ties, with_names_on_disk
 from avgtasks.models.user_code import blamed
 
 Config = Mapping[str, Any]
@@ -80,8 +81,11 @@ def _main_dtype(state: State) -> torch.dtype:
     return max(floats, key=torch.Tensor.numel).dtype
 
 
-def from_config(config: Config, state: State, name: str) -> nn.Module:
-    """Return the model that a config describes. It takes over the tensors of `state`."""
+def from_config(config: Config, state: State, name: str, *, uses_all: bool = False) -> nn.Module:
+    """Return the model that a config describes. It takes over the tensors of `state`.
+
+    With `uses_all`, a tensor that the model has no place for is an error.
+    """
     kind = architecture(config)
     with blamed(f"Loading {name} with transformers"), without_progress_bars():
         model, info = kind.from_pretrained(
@@ -94,10 +98,31 @@ def from_config(config: Config, state: State, name: str) -> nn.Module:
     if wrong := [*info["missing_keys"], *info["mismatched_keys"]]:
         raise MismatchError(
             f"{name} does not fit {kind.__name__}: {listing(sorted(map(str, wrong)))} would be "
-            "left random. Check its config.json, or give model.factory."
+            "left random. Check that config.json is this model's."
+        )
+    if uses_all and (unused := sorted(info["unexpected_keys"])):
+        raise MismatchError(
+            f"{name} does not fit {kind.__name__}, which has no place for {listing(unused)}. "
+            "Choose the model's own weights with a section, or write a file without like."
         )
     loaded: nn.Module = model
     return loaded
+
+
+def saved_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """Return the name and shape of each weight that transformers would save for a config."""
+    kind = architecture(config)
+    with blamed("Building the model in config.json"), torch.device("meta"):
+        model = kind(kind.config_class.from_dict(copy.deepcopy(dict(config))))
+        tied = declared_ties(model)
+        state = {key: tensor for key, tensor in model.state_dict().items() if key not in tied}
+        return {key: tuple(t.shape) for key, t in with_names_on_disk(model, state).items()}
+
+
+def save(model: Any, folder: Path, *, names_on_disk: bool = True) -> None:
+    """Save a model with the names that the Hub has for its weights, or with those in memory."""
+    with without_progress_bars():
+        model.save_pretrained(folder, save_original_format=names_on_disk)
 
 
 def restore_generation_config(model: Any, folder: Path) -> None:
@@ -124,6 +149,19 @@ def base_model(adapter: Config) -> nn.Module:
             _fill_with_nan(parameter)
     loaded: nn.Module = model
     return loaded
+
+
+def save_base_tokenizer(adapter: Config, folder: Path) -> None:
+    """Save the tokenizer and the processors of an adapter's base, if it has any."""
+    name, processor = adapter.get("base_model_name_or_path"), library("transformers").AutoProcessor
+    with suppress(OSError, ValueError):  # the export then says that it has no pipeline to serve
+        if name and (found := processor.from_pretrained(name, revision=adapter.get("revision"))):
+            # Without its files, a tokenizer is built with nothing but special tokens.
+            tokenizer = getattr(found, "tokenizer", found)
+            if not hasattr(tokenizer, "vocab_size") or len(tokenizer) > len(
+                tokenizer.all_special_ids
+            ):
+                found.save_pretrained(folder)
 
 
 def _base_class(adapter: Config) -> Any:

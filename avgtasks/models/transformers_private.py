@@ -51,3 +51,18 @@ def pipeline_class_name(task: str) -> str:
     _, about_task, _ = import_module("transformers.pipelines").check_task(task)
     pipeline = about_task["impl"]  # the class, or its import path
     return str(getattr(pipeline, "__name__", pipeline)).rpartition(".")[2]
+
+
+def forget_loaded_names(model: nn.Module) -> None:
+    """Have a model saved with its usual names on disk, whatever names it was loaded from."""
+    vars(model)["_weight_conversions"] = None
+
+
+def with_names_on_disk(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """Return a state dict as `save_pretrained` would rename and split it."""
+    try:
+        loading = import_module("transformers.core_model_loading")
+    except ModuleNotFoundError:  # transformers 4 saves the names that it has in memory
+        return state
+    converted: dict[str, Any] = loading.revert_weight_conversion(model, state)
+    return converted

@@ -161,7 +161,7 @@ def score_candidate(
 @contextmanager
 def _scorer(session: Session, config: AverageConfig, selection: Selection) -> Iterator[Scorer]:
     spec, code = config.search_evaluator, session.code(config.code)
-    newest = session.workspace.template(selection, config.average.section)
+    newest = session.workspace.template(selection, config.average.options)
     with session.loader(config.model_spec, config.code, newest) as loader:
         if spec.command:
             yield Scorer(

@@ -15,8 +15,11 @@ from avgtasks.discovery.open_checkpoints import hash_of_small_files, signature_o
 from avgtasks.discovery.runs.lister import RunLister, VersionLister
 from avgtasks.discovery.runs.tracker import Run
 from avgtasks.engine import weight_copies
+from avgtasks.engine.model_folders import has_vocabulary
 from avgtasks.engine.parts import one_model
+from avgtasks.engine.vocabularies import chat_template
 from avgtasks.errors import ChangedError, InputError, listing, suggestion
+from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models.build import check_buildable
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Model, placeholders
@@ -60,9 +63,12 @@ def discover(session: Session, source: SourceSettings, settings: Settings) -> Se
                 scaling=json.dumps(scaling, sort_keys=True) if scaling else None,
             )
 
-        # A result takes these files from its newest input, and from its base.
+        # A result takes these files from its newest input, from its base and from `like`.
         sources = filter(None, (*selection.checkpoints[-1:], selection.base))
-        small_files = hash_of_small_files(map(session.workspace.chosen, sources))
+        files = [session.workspace.chosen(ref).sidecars for ref in sources]
+        if like := settings.options.like:
+            files.append(session.workspace.whole_models.like(like).files)
+        small_files = hash_of_small_files(files)
         return dataclasses.replace(selection.map_refs(complete), small_files=small_files)
 
     with status("Finding checkpoints"), session.downloading():
@@ -123,9 +129,11 @@ def validate(session: Session, config: AverageConfig, selection: Selection) -> S
         notices = plan_notices(session.workspace, plan, settings) + weight_copies.left_out_notices(
             plan
         )
+        if config.register.task:
+            _check_task(config.register.task, plan.newest)
         if not config.model.factory:
             check_buildable(
-                session.workspace.template(selection, settings.options.section),
+                session.workspace.template(selection, settings.options),
                 runs=config.code.runs_models,
                 refreshes=bool(settings.refresh_batchnorm),
             )
@@ -133,3 +141,17 @@ def validate(session: Session, config: AverageConfig, selection: Selection) -> S
         remark = f"{unverified} inputs have no checksums, so their bytes are unverified."
         selection = selection.with_evidence(remark)
     return selection.with_notices(*notices)
+
+
+def _check_task(task: str, newest: Checkpoint) -> None:
+    """Raise before any work if the result cannot be served with `register.task`."""
+    if not (newest.adapter_config or (newest.config or {}).get("architectures")):
+        raise InputError(
+            f"register.task needs a Hugging Face model, and {newest.name} has no config.json that "
+            "names one. Add average.like, with the folder of the model that it was trained from."
+        )
+    if task.endswith("chat") and has_vocabulary(newest) and not chat_template(newest.sidecars):
+        raise InputError(
+            f"register.task is {task}, but the tokenizer of {newest.name} has no chat template. "
+            "Save one with the checkpoints, or remove register.task."
+        )

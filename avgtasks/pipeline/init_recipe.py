@@ -15,7 +15,9 @@ from typing import Any
 import yaml
 
 from avgtasks.discovery.runs.series import HELD_OUT
+from avgtasks.engine.model_folders import own_layout
 from avgtasks.engine.names import require_one_model, section_names
+from avgtasks.engine.vocabularies import chat_template
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import pt2
 from avgtasks.formats.checkpoint import ROOT, Checkpoint
@@ -43,6 +45,7 @@ average:
   # search: auto                   # needs evaluate; finds the best mix of those selected
 register:
   name: {name}
+{task}\
 # model:                           # {model_note}
 #   factory: my_model:build        # () -> nn.Module, from my_model.py beside this file
 #   example: my_model:example      # () -> an input batch
@@ -52,6 +55,7 @@ register:
 #   mode: min
 # promote:                         # needs evaluate; only a winner gets the alias
 #   alias: champion"""
+_CHAT_TASK = '  task: llm/v1/chat                # it answers {"messages": [...]}\n'
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,20 @@ def draft(
         select="".join(f"  {line}\n" for line in select),
         section=f"  section: {_scalar(section)}    # one of: {choices}\n" if section else "",
         name=_scalar(name or "model"),
+        task=_CHAT_TASK if _has_chat_template(newest, section) else "",
         model_note=_model_note(newest),
     )
+
+
+def _has_chat_template(newest: Checkpoint, section: str | None) -> bool:
+    """Whether a checkpoint is a chat model. A reward model has a template too, but only scores."""
+    layout = own_layout(newest, section)
+    config, files = (layout.config, layout.files) if layout else (newest.config, newest.sidecars)
+    is_causal = (newest.adapter_config or {}).get("task_type") == "CAUSAL_LM" or any(
+        name.endswith(("CausalLM", "LMHeadModel"))
+        for name in (config or {}).get("architectures") or ()
+    )
+    return is_causal and bool(chat_template(files))
 
 
 def _source_lines(source: SourceSettings, experiment: str) -> list[str]:

@@ -74,7 +74,7 @@ def export_for(
         export = find(average, evaluation.subject)
     if export is None:
         config = config.for_selection(average.selection)
-        template = session.workspace.template(average.selection, config.average.section)
+        template = session.workspace.template(average.selection, config.average.options)
         with session.loader(config.model_spec, config.code, template) as loader:
             context = EvaluationContext(session, config, loader, template)
             export, _ = prepare(context, average)

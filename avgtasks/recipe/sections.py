@@ -154,6 +154,7 @@ class AverageSection(Section):
     search: Annotated[SearchMethod, ANY_CASE] = "none"
     budget: Count = USUAL_BUDGET
     refresh_batchnorm: Function | None = None
+    like: Uri | None = None
     base: Uri | None = None
     # None is `mean`, unless a search finds a better one.
     method: Annotated[Text | None, ANY_CASE] = None
@@ -185,16 +186,20 @@ class AverageSection(Section):
         return dataclasses.replace(settings, refresh_batchnorm=self.refresh_batchnorm)
 
     def with_paths_from(self, folder: Path) -> Self:
-        """Return the section with a relative base starting at a recipe's folder."""
-        if not self.base or storage.is_absolute(self.base):
-            return self
-        base = os.path.normpath(folder / self.base.replace("\\", "/"))
-        return self.model_copy(update={"base": base})
+        """Return the section with a relative `base` or `like` starting at a recipe's folder."""
+        paths = {
+            key: os.path.normpath(folder / path.replace("\\", "/"))
+            for key, path in (("base", self.base), ("like", self.like))
+            if path and not storage.is_absolute(path)
+        }
+        return self.model_copy(update=paths)
 
     @property
     def options(self) -> Options:
         """The keys that the engine reads."""
-        return Options(self.dtype, self.section, self.integers, self.matching, self.device)
+        return Options(
+            self.dtype, self.section, self.integers, self.matching, self.device, self.like
+        )
 
 
 class Model(Section):
@@ -220,7 +225,14 @@ class Register(Section):
     name: ModelName
     experiment: Text = "avgtasks"
     package: Function | None = None
+    task: Annotated[Literal["llm/v1/chat", "llm/v1/completions"] | None, ANY_CASE] = None
     tags: Tags = Field(default={})
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.task and self.package:
+            raise ValueError("package decides how the model is served; remove task.")
+        return self
 
 
 class Harness(Section):

@@ -83,7 +83,15 @@ class _ModelSections:
     def model_spec(self) -> ModelSpec:
         model, device, package = self.model, self.average.device, self.register.package
         args = dict(model.args)
-        return ModelSpec(model.factory, args, model.example, device, model.device_map, package)
+        return ModelSpec(
+            model.factory,
+            args,
+            model.example,
+            device,
+            model.device_map,
+            package,
+            self.register.task,
+        )
 
     @property
     def search_evaluator(self) -> EvaluatorSpec:

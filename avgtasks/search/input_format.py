@@ -12,6 +12,7 @@ from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.key_prefixes import wrapper_prefix
 from avgtasks.engine.parts import root_model
 from avgtasks.engine.plan import Job, Plan, validate
+from avgtasks.engine.states import section_in
 from avgtasks.engine.tied_weights import group_by_storage
 from avgtasks.engine.values import are_identical
 from avgtasks.errors import MismatchError, listing
@@ -70,7 +71,7 @@ def plan_with_weights(stored: Plan, template: Checkpoint, section: str | None, n
 
     Raises unless each of its weights is replaced, and each stored one has a place.
     """
-    plan = validate([template], Options(section=section, device="cpu"))
+    plan = validate([template], Options(section=section_in(template, section), device="cpu"))
     weights = tensors_in(stored.named[-1])
     replacements = {key: weights[key] for key in stored.entries if key in weights}
     slots = tensors_in({key: plan.named[-1][key] for key in root_model(plan).entries})

@@ -25,6 +25,7 @@ class Options:
     integers: Integers | None = None
     keys: Keys = "strict"
     device: str = "auto"
+    like: str | None = None
     # Sum and return everything but fp64 in this dtype, as fairseq does.
     accumulate: Literal["float32"] | None = None
 

@@ -152,3 +152,12 @@ def default_pipeline_signature(task: str) -> Any:
 
     # Without an example, MLflow reads only the pipeline's task.
     return infer_or_get_default_signature(SimpleNamespace(task=task))
+
+
+def set_llm_task(model: Any, task: str) -> None:
+    """Give a transformers flavor a task such as `llm/v1/chat`, as `save_model(task=...)` does."""
+    from mlflow.transformers import llm_inference_utils as llm
+
+    model.flavors["transformers"][llm._LLM_INFERENCE_TASK_KEY] = task
+    model.metadata = {llm._METADATA_LLM_INFERENCE_TASK_KEY: task}
+    model.signature = llm.infer_signature_from_llm_inference_task(task)

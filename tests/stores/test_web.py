@@ -9,6 +9,7 @@ import avgtasks
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.errors import ChangedError, InputError, UnavailableError
 from avgtasks.pipeline.evaluate.context import surviving_input
+from avgtasks.settings.options import Options
 
 
 def test_only_the_weights_are_fetched_and_only_once(web):
@@ -71,10 +72,10 @@ def test_an_input_behind_a_closed_door_is_not_taken_for_gone(web, open_uri):
     session = SimpleNamespace(workspace=OpenCheckpoints(open_uri, print))
     ref = SimpleNamespace(uri=f"{web.url}/best.pt")
     average = SimpleNamespace(selection=SimpleNamespace(base=None))
-    assert surviving_input(session, average, ref, None) is None
+    assert surviving_input(session, average, ref, Options()) is None
     web.status = 403
     with pytest.raises(InputError, match="No access"):
-        surviving_input(session, average, ref, None)
+        surviving_input(session, average, ref, Options())
 
 
 def test_failures_say_whose_fault_they_are(web, open_uri):

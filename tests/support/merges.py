@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from avgtasks import storage
 from avgtasks.core.overwriting import write_output
+from avgtasks.core.whole_models import WholeModels
 from avgtasks.engine import loop, outputs
 from avgtasks.engine.merge import plan_merge
 from avgtasks.engine.states import as_checkpoint
@@ -31,15 +33,17 @@ def opened(item, name="state"):
 
 
 def planned(inputs, base, method="mean", *, weights=None, options=None, plan=None, **parameters):
-    return plan_merge(
+    whole = WholeModels(storage.open)
+    models, base, options, notices = whole.of(
         [opened(item, f"input {number}") for number, item in enumerate(inputs)],
-        weights or [1.0] * len(inputs),
-        Options(**{"device": "cpu"} | (options or {})),
-        False,
-        Merge(method, **parameters),
         opened(base, "the base"),
-        **(plan or {}),
+        Options(**{"device": "cpu"} | (options or {})),
     )
+    weights, merge = weights or [1.0] * len(inputs), Merge(method, **parameters)
+    result = plan_merge(models, weights, options, False, merge, base, **(plan or {}))
+    result.notices += notices
+    result.scratch = whole  # what PEFT has merged lasts as long as this does
+    return result
 
 
 def merged(inputs, base, method="mean", *, how=None, **keywords):
@@ -48,7 +52,7 @@ def merged(inputs, base, method="mean", *, how=None, **keywords):
 
 def written(plan, name):
     kind = outputs.kind_of(Path(name), plan.newest, False)
-    write_output(plan, Path(name), kind, loop.Pass(), force=True)
+    write_output(plan, Path(name), kind, loop.Pass(), {}, force=True)
     return name
 
 

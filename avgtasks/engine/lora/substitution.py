@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from avgtasks.engine import live
 from avgtasks.engine.lora.adapter import Adapter
 from avgtasks.engine.lora_keys import FactorPair
-from avgtasks.errors import InputError, listing
 from avgtasks.formats import dtypes
 from avgtasks.formats.boxes import Box
 from avgtasks.formats.byte_ranges import Checksums
@@ -46,26 +45,6 @@ def substituted(checkpoint: Checkpoint, new: Mapping[StoredTensor, StoredTensor]
         distributed = dataclasses.replace(distributed, tensors=tensors)
     return dataclasses.replace(
         checkpoint, sections=sections, shards=shards, pickled=pickled, distributed=distributed
-    )
-
-
-def with_added(model: Checkpoint, added: Mapping[str, StoredTensor], origin: str) -> Checkpoint:
-    """Return the model with more tensors, which come from the adapter called `origin`.
-
-    A torch file's tree has no place for them, so it becomes a bare state dict.
-    """
-    if model.parts or len(model.sections) > 1:
-        raise InputError(
-            f"{origin} adds {listing(added, 3)}, and the base, {model.name}, has several parts "
-            "where they might belong. Give the one model that it was trained on as the base."
-        )
-    ((path, weights),) = model.sections.items()
-    weights = {**weights, **added}
-    last = max(model.shards.values(), default=None)
-    tensors = (weight for weight in weights.values() if isinstance(weight, StoredTensor))
-    shards = {tensor: model.shards.get(tensor, last) for tensor in tensors} if last else {}
-    return dataclasses.replace(
-        model, sections={path: weights}, shards=shards, pickled=None, distributed=None
     )
 
 

@@ -73,9 +73,9 @@ def evaluate(
     with session.downloading():
         best_input = template = _best_input(session, config, average)
         if isinstance(average, ScratchAverage):
-            template = session.workspace.template(average.selection, config.average.section)
+            template = session.workspace.template(average.selection, config.average.options)
         elif template is None and config.gate_evaluator.function is None:
-            template = any_surviving_input(session, average, config.average.section)
+            template = any_surviving_input(session, average, config.average.options)
         described_by = template
         if template is None and average.key and not config.model.factory:  # its inputs are gone
             described_by = session.workspace.open(average.uri)
@@ -210,8 +210,8 @@ def _best_input(session: Session, config: GateConfig, average: Average) -> Check
     if (ref := average.best_input) is None:
         return None
     if not isinstance(average, RegisteredAverage):
-        return session.workspace.model(average.selection, ref, config.average.section)
-    return surviving_input(session, average, ref, config.average.section)
+        return session.workspace.model(average.selection, ref, config.average.options)
+    return surviving_input(session, average, ref, config.average.options)
 
 
 def _score_best_input(

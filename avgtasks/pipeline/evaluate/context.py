@@ -8,7 +8,7 @@ from typing import Any
 from avgtasks.engine.base_alignment import base_weights
 from avgtasks.engine.devices import resolve_device
 from avgtasks.engine.digests import Digests
-from avgtasks.engine.lora.applied import full_models, is_adapter
+from avgtasks.engine.lora.applied import is_adapter
 from avgtasks.engine.names import weights_of
 from avgtasks.errors import InputError, MismatchError
 from avgtasks.formats.checkpoint import Checkpoint, Weight
@@ -20,6 +20,7 @@ from avgtasks.models.stored_model import Comparison, StoredModel, compare_with_r
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Average, Ref, Version
+from avgtasks.settings.options import Options
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.storage.source import Folder
@@ -100,27 +101,25 @@ class EvaluationContext:
 
 
 def surviving_input(
-    session: Session, average: Average, ref: Ref, section: str | None
+    session: Session, average: Average, ref: Ref, options: Options
 ) -> Checkpoint | None:
-    """Return one of a result's inputs, or None if it was deleted or overwritten since.
+    """Return one of a result's inputs as a whole model, or None if it has changed or is gone.
 
-    An adapter that was merged with a base is returned applied to that base, which must still be
-    there too.
+    An adapter that was merged with a base needs that base to be there too.
     """
+    section, base, base_ref = options.section, None, average.selection.base
     checkpoint = _open_if_unchanged(session, ref, lambda found: weights_of(found, section))
-    base_ref = average.selection.base
-    if not (checkpoint and base_ref and is_adapter(checkpoint, section)):
-        return checkpoint
-    base = _open_if_unchanged(session, base_ref, lambda found: base_weights(found, section))
-    return base and full_models([checkpoint], base, section)[0][0]
+    if checkpoint and base_ref and is_adapter(checkpoint, section):
+        base = _open_if_unchanged(session, base_ref, lambda found: base_weights(found, section))
+        if base is None:
+            return None
+    return checkpoint and session.workspace.whole_models.of([checkpoint], base, options).models[0]
 
 
-def any_surviving_input(
-    session: Session, average: Average, section: str | None
-) -> Checkpoint | None:
+def any_surviving_input(session: Session, average: Average, options: Options) -> Checkpoint | None:
     """Return the newest of a result's inputs that is still there, if any is."""
     for ref in reversed(average.selection.used):
-        if checkpoint := surviving_input(session, average, ref, section):
+        if checkpoint := surviving_input(session, average, ref, options):
             return checkpoint
     return None
 

@@ -105,7 +105,7 @@ def exporter_for(context: EvaluationContext, weights: Path, like: Version | None
 
 def try_export(session: Session, config: AverageConfig, selection: Selection, path: Path) -> None:
     """Export the weights at `path` beside it, only to see that this works."""
-    template = session.workspace.template(selection, config.average.section)
+    template = session.workspace.template(selection, config.average.options)
     spec, code = config.model_spec, session.code(config.code)
     with session.loader(spec, config.code, template) as loader:
         best_export(Exporter(path, template, spec, loader, code, session.scratch))

@@ -59,7 +59,7 @@ def _measure(
 ) -> bool:
     config = config.for_selection(selection)
     with session.downloading():
-        template = session.workspace.template(selection, config.average.section)
+        template = session.workspace.template(selection, config.average.options)
         try:
             with session.loader(config.model_spec, config.code, template) as loader:
                 return measure(EvaluationContext(session, config, loader, template))

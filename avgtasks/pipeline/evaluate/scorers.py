@@ -282,7 +282,7 @@ class CommandScorer:
 
     def _input_of(self, version: Version) -> Checkpoint | None:
         average = lineage.read(self._session.artifacts, version)
-        return any_surviving_input(self._session, average, self._config.average.section)
+        return any_surviving_input(self._session, average, self._config.average.options)
 
     def _as_checkpoint(
         self, weights: Checkpoint, template: Checkpoint | None, name: str

@@ -1,6 +1,7 @@
 """Turning a result into the kind of MLflow model folder that suits it."""
 
 import dataclasses
+import json
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 from mlflow.models import Model
 
 from avgtasks import storage
+from avgtasks.engine.model_folders import has_vocabulary, with_files_of
 from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import pt2
@@ -108,12 +110,15 @@ class Exporter:
         spec = self._spec
         if spec.package:
             return [self.package]
+        is_adapter = self._loader and self.weights.adapter_config
+        if spec.task:
+            return [self._merged_adapter if is_adapter else self._pretrained]
         pickles = [self.pickle] if spec.factory else []
         if spec.factory and spec.example:
             return [self.program, *pickles]
         if huggingface.architecture(self.weights.config):
             return [self._pretrained, *pickles]
-        if self._loader and self.weights.adapter_config:
+        if is_adapter:
             return [self._merged_adapter, *pickles]
         if not spec.factory and self._template.format == pt2.FORMAT:
             return [self.program]
@@ -167,13 +172,14 @@ class Exporter:
         folder, model = self._new_folder(), self._model()
         if not hasattr(model, "save_pretrained"):
             raise UnsuitableError("the adapter's base is not a transformers model")
-        with (
-            running(self._code, CPU, "Saving the merged model"),
-            huggingface.without_progress_bars(),
-        ):
-            model.save_pretrained(folder / "model")
+        adapter = self.weights
+        with running(self._code, CPU, "Saving the merged model"):
+            huggingface.save(model, folder / "model")
+            if not has_vocabulary(adapter):
+                huggingface.save_base_tokenizer(adapter.adapter_config or {}, folder / "model")
         architecture = type(model).__name__
         del model
+        _add_files_of(adapter, folder / "model")
         link(self._path, folder / "adapter")
         export = self._as_transformers(folder, architecture)
         export.notices.append("The adapter is merged into its base; adapter/ has it too.")
@@ -183,7 +189,7 @@ class Exporter:
         if self._loader:
             self._loader.release()
         with running(self._code, CPU, f"Loading {AVERAGE_NAME} with mlflow.transformers"):
-            notices = transformers.describe(folder, architecture, self._path)
+            notices = transformers.describe(folder, architecture, self._spec.task)
         return Export(folder, TRANSFORMERS, notices)
 
     def program(self) -> Export:
@@ -335,3 +341,16 @@ class Exporter:
     def _new_folder(self) -> Path:
         """Return a new path beside the result, where a later task can still upload it from."""
         return Path(tempfile.mkdtemp(dir=self._path.parent)) / "model"
+
+
+def _add_files_of(adapter: Checkpoint, folder: Path) -> None:
+    """Give a merged model's folder the run's tokenizer, as a merge with a base does."""
+    saved = open_checkpoint(storage.open(str(folder)))
+    model = with_files_of(saved, adapter)
+    for name, open_file in model.sidecars.items():
+        if open_file is not saved.sidecars.get(name):
+            file = open_file()
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(file.read(0, file.size))
+    if model.config != saved.config:
+        (folder / "config.json").write_text(json.dumps(model.config, indent=2))

@@ -13,6 +13,7 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
 from torch import nn
 
+from avgtasks.errors import InputError
 from avgtasks.models import huggingface
 from avgtasks.models.calls import Call
 from avgtasks.models.placement import map_for, place
@@ -31,7 +32,7 @@ from avgtasks.tracking.flavors.transformers_pipelines import (
     loading_on_cpu,
     serving_problem,
 )
-from avgtasks.tracking.mlflow_private import default_pipeline_signature
+from avgtasks.tracking.mlflow_private import default_pipeline_signature, set_llm_task
 
 # A served model ignores the parameters that its signature does not name.
 _TOP_K = ParamSchema([ParamSpec("top_k", "long", None)])
@@ -54,14 +55,15 @@ _SERVED_BY_MLFLOW_ALONE = ("text-generation", "fill-mask")
 _TASKS_THAT_TRUNCATE = ("text-classification", "token-classification")
 
 
-def describe(folder: Path, architecture: str, source: Path) -> list[str]:
-    """Complete a folder that has `model/`, with the tokenizer in `source`. Return notices.
+def describe(folder: Path, architecture: str, llm_task: str | None) -> list[str]:
+    """Complete a folder that has `model/`, and return notices.
 
-    The folder gets the pyfunc flavor only if its pipeline loads and answers a request.
+    The folder gets the pyfunc flavor only if its pipeline loads and answers a request. With an
+    `llm_task` such as `llm/v1/chat`, it is an error if it does not.
     """
     huggingface.library("transformers")
     task = transformers_pipelines.task_of(architecture)
-    components, unloadable = _load_components(source, task)
+    components, unloadable = _load_components(folder / "model", task)
     with blamed("Loading the average's config.json"):
         if task in _TASKS_THAT_TRUNCATE and (tokenizer := components.get("tokenizer")) is not None:
             longest = transformers_pipelines.longest_input(folder / "model", architecture)
@@ -72,13 +74,19 @@ def describe(folder: Path, architecture: str, source: Path) -> list[str]:
     write_environment(folder, _packages(components))
 
     cause = _why_no_pipeline(task, architecture, components, unloadable)
+    if llm_task and task != "text-generation":
+        cause = f"{architecture} does not generate text"
     if task is not None and cause is None:
         served = _with_pyfunc(Model().add_flavor(TRANSFORMERS, **flavor), folder, task)
+        if llm_task:
+            set_llm_task(served, llm_task)
         served.save(folder / "MLmodel")
-        if (problem := serving_problem(folder, task)) is None:
+        if (problem := serving_problem(folder, llm_task or task)) is None:
             return [f"This version lacks its {name}: {why}." for name, why in unloadable.items()]
         shutil.rmtree(folder / "code", ignore_errors=True)
         cause = f"its {task} pipeline failed in mlflow.pyfunc ({problem})"
+    if llm_task:
+        raise InputError(f"The result cannot serve {llm_task}, as {cause}. Check register.task.")
 
     Model().add_flavor(TRANSFORMERS, **flavor).save(folder / "MLmodel")
     with blamed("Loading the average with mlflow.transformers"):

@@ -168,6 +168,10 @@ def _sample_request(task: str, pipeline: Any) -> Any:
     special = set(tokenizer.all_special_ids)
     middle = next(n for n in range(len(tokenizer) // 2, -1, -1) if n not in special)
     word = tokenizer.decode([middle])
+    if task == "llm/v1/chat":
+        return {"messages": [{"role": "user", "content": word}], "max_tokens": 1}
+    if task == "llm/v1/completions":
+        return {"prompt": word, "max_tokens": 1}
     if task == "fill-mask":
         return [f"{word} {tokenizer.mask_token}"]
     if task != "text-generation" and tokenizer.model_max_length <= _LONGEST_PROBE:
