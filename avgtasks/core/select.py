@@ -201,7 +201,7 @@ def _needed(found: Listing, settings: Settings) -> int:
         return max(counts)
     if settings.base:
         return METHODS[settings.merge.method].fewest_inputs
-    return 1 if settings.has_numbers else found.fewest
+    return 1 if settings.has_numbers or settings.options.like else found.fewest
 
 
 def _remedy(found: Listing, needed: int, settings: Settings) -> str:
