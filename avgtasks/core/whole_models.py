@@ -8,7 +8,7 @@ one model at a time, and saves it to scratch space.
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 from avgtasks import storage
 from avgtasks.engine import base_alignment, loop, model_folders, outputs
 from avgtasks.engine.added_tokens import with_one_vocabulary
-from avgtasks.engine.base_alignment import ModelTensors
+from avgtasks.engine.base_alignment import ModelTensors, model_tensors
 from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.lora.applied import NotPlainError, applied, is_adapter, laid_out_like
+from avgtasks.engine.lora.applied import NotPlainError, applied, is_adapter, with_keys_of
 from avgtasks.engine.model_folders import Layout
-from avgtasks.engine.names import weights_of
+from avgtasks.engine.names import matching, weights_of
 from avgtasks.engine.states import load_state, plan_one
 from avgtasks.engine.statistics import Statistics
 from avgtasks.errors import InputError, MismatchError
 from avgtasks.formats import dtypes, folders
 from avgtasks.formats.checkpoint import Checkpoint, parsing
+from avgtasks.formats.huggingface import CONFIG
 from avgtasks.formats.opening import MLMODEL, open_checkpoint
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.settings.options import Options
@@ -67,39 +68,43 @@ class WholeModels:
         self, checkpoints: Sequence[Checkpoint], base: Checkpoint | None, options: Options
     ) -> Inputs:
         """Return the inputs, oldest first, as whole models that fit each other and the base."""
-        section, known = options.section, self.statistics
-        if base is None and options.like is None and not self._own_layout(checkpoints[-1], section):
-            return Inputs(list(checkpoints), None, options, [])
+        section, models, notices = options.section, list(checkpoints), []
+        like = self.like(options.like) if options.like else self._own_layout(models[-1], section)
+        if base is None and like is None:
+            return Inputs(models, None, options, [])
+
         adapters = [each for each in checkpoints if is_adapter(each, section)]
-        if base and is_adapter(base, section):
-            raise InputError(f"The base, {base.name}, holds an adapter. {_MERGE_FIRST}")
-        if adapters and not base:
-            raise InputError(f"{adapters[0].name} is an adapter, so like needs its base too.")
+        full = [each for each in checkpoints if each not in adapters]
+        if base is not None:
+            if is_adapter(base, section):
+                raise InputError(f"The base, {base.name}, holds an adapter. {_MERGE_FIRST}")
+            models = [self._with_adapter(base, m, section) if m in adapters else m for m in models]
+            notices += _other_base_notices(adapters, base)
+        elif adapters:
+            raise InputError(
+                f"{adapters[0].name} holds an adapter, which is no whole model. Give its base too, "
+                "or write a .safetensors file without like."
+            )
 
-        models = {each: each for each in checkpoints}
-        like = (
-            self.like(options.like) if options.like else self._own_layout(checkpoints[-1], section)
-        )
-        if like:
-            if base and adapters:
-                base = self._laid_out(base, like, section)
-            for each in checkpoints:
-                if each not in adapters:
-                    models[each] = self._laid_out(each, like, section)
+        if like is not None:
+            # Afterwards all have one config, which would hide how theirs differ.
+            compare = functools.partial(model_folders.differences, models, like)
+            notices += self.statistics.remember(("differences", *models, like.name), compare)
+            models = [self._laid_out(model, like, section) for model in models]
             options = dataclasses.replace(options, section=None)
-        if base is None:
-            return Inputs([models[each] for each in checkpoints], None, options, [])
-
-        full = [model for each, model in models.items() if each not in adapters]
-        for each in adapters:
-            model = self._with_adapter(base, each, section, keeps_files=bool(options.like))
-            models[each] = laid_out_like(full[-1], model, options.section, known) if full else model
-        result = [models[each] for each in checkpoints]
-        notices = _other_base_notices(adapters, base)
-        base = self._with_names_of(result[-1], base, options.section)
-        extend = functools.partial(with_one_vocabulary, result, base)
-        result, base = known.remember(("vocabulary", *result, base), extend)
-        return Inputs(result, base, options, notices)
+            if base and section and matching(base, section):
+                base = self._laid_out(base, like, section)
+        elif full and adapters:
+            models = [
+                m if m in full else with_keys_of(full[-1], m, section, self.statistics)
+                for m in models
+            ]
+        if base is not None:
+            find = functools.partial(self._base_for, models[-1], base, section)
+            base = self.statistics.remember(("base for", models[-1], base, section), find)
+            extend = functools.partial(with_one_vocabulary, models, base)
+            models, base = self.statistics.remember(("vocabulary", *models, base), extend)
+        return Inputs(models, base, options, notices)
 
     def like(self, uri: str) -> Layout:
         """Return the layout of the folder that `like` names."""
@@ -128,16 +133,13 @@ class WholeModels:
         def convert() -> Checkpoint:
             plan = plan_one(checkpoint, section)
             own = tensors_in({name: plan.named[-1][name] for name in plan.entries})
-            wanted = like.tensors or self._saved_tensors(like) or own
+            wanted = like.tensors or self._saved_tensors(like)
+            if not wanted and like.is_own:  # its trainer saved both, so they fit
+                wanted = own
             tensors = model_folders.renamed(ModelTensors(checkpoint, own), wanted, like)
-            if tensors is None:
+            if not tensors:
                 saved = self._resaved(checkpoint, section, like, names_on_disk=True)
                 tensors = tensors_in(weights_of(saved, None))
-                if _has_untied_head(tensors, like):
-                    raise MismatchError(
-                        f"{like.name} ties the head to the embedding, and {checkpoint.name} has "
-                        "trained them apart. Give like a folder with the config of its training."
-                    )
             return model_folders.as_model_folder(checkpoint, tensors, like)
 
         return self.statistics.remember(("laid out", checkpoint, like.name, section), convert)
@@ -160,9 +162,9 @@ class WholeModels:
         """Have transformers load a checkpoint's weights, and save them under its own names."""
         if not _is_known_to_transformers(like.config):
             raise MismatchError(
-                f"{checkpoint.name} has other weights than {like.name}, and transformers is not "
-                "installed or does not know that model, so it cannot convert them. Compare the "
-                "two with `avgtasks inspect`."
+                f"{like.name} does not have the weights of {checkpoint.name}, and transformers is "
+                "not installed or does not know that model, so it cannot convert them. Give like a "
+                "folder with this model's weights in it."
             )
         from avgtasks.models.transformers_private import forget_loaded_names
 
@@ -174,57 +176,42 @@ class WholeModels:
             huggingface.save(model, folder, names_on_disk=names_on_disk)
         return _open(folder)
 
-    def _with_names_of(
-        self, model: Checkpoint, base: Checkpoint, section: str | None
-    ) -> Checkpoint:
+    def _base_for(self, model: Checkpoint, base: Checkpoint, section: str | None) -> Checkpoint:
         """Return the base under a model's names, if they differ and transformers converts them."""
 
         def fits(other: Checkpoint) -> bool:
-            ours, theirs = (
-                ModelTensors(
-                    each, base_alignment.floats_in(base_alignment.base_weights(each, section))
-                )
-                for each in (model, other)
-            )
+            ours, theirs = model_tensors(model, section), model_tensors(other, section)
             pairs = base_alignment.counterparts(ours, theirs, {})
             new, dropped = base_alignment.unmatched(ours.tensors, theirs.tensors, pairs)
             return not base_alignment.both_have_more(new, dropped)
 
-        def convert(config: dict[str, Any], names_on_disk: bool) -> Checkpoint:
-            like = Layout(base.name, config, {}, {}, {})
-            saved = self._resaved(base, section, like, names_on_disk=names_on_disk)
-            return dataclasses.replace(saved, name=base.name, sidecars=base.sidecars)
-
-        def find() -> Checkpoint:
-            config = base.config or model.config
-            if not config or fits(base) or not _is_known_to_transformers(config):
-                return base
-            for names_on_disk in (bool(model.shards), not model.shards):  # the likelier first
-                key = "renamed", base, names_on_disk
-                other = self.statistics.remember(
-                    key, functools.partial(convert, config, names_on_disk)
-                )
-                if fits(other):
-                    return other
-            return base  # the merge names what differs
-
-        return self.statistics.remember(("base for", model, base, section), find)
+        config = base.config or model.config
+        if not config or fits(base) or not _is_known_to_transformers(config):
+            return base
+        like = Layout(base.name, config, {}, {}, {})
+        for on_disk in (bool(model.shards), not model.shards):  # the likelier first
+            convert = functools.partial(self._resaved, base, section, like, names_on_disk=on_disk)
+            saved = self.statistics.remember(("renamed", base.name, on_disk), convert)
+            if fits(saved):
+                return dataclasses.replace(saved, name=base.name, sidecars=base.sidecars)
+        return base  # the merge names what differs
 
     def _with_adapter(
-        self, base: Checkpoint, adapter: Checkpoint, section: str | None, *, keeps_files: bool
+        self, base: Checkpoint, adapter: Checkpoint, section: str | None
     ) -> Checkpoint:
-        """Return the base with an adapter merged in. Unless it `keeps_files`, it gets the run's."""
+        """Return the base with an adapter merged in, and with the run's tokenizer."""
 
         def merge() -> Checkpoint:
             try:
                 model = applied(adapter, base, section, self.statistics)
             except NotPlainError as why:
                 model = self._merged_by_peft(base, adapter, str(why))
-            if not keeps_files:
-                model = model_folders.with_files_of(model, adapter)
-            sources = [*base.sources, *adapter.sources]
-            verified = base.verified and adapter.verified
-            return dataclasses.replace(model, name=adapter.name, sources=sources, verified=verified)
+            return dataclasses.replace(
+                model_folders.with_files_of(model, adapter),
+                name=adapter.name,
+                sources=[*base.sources, *adapter.sources],
+                verified=base.verified and adapter.verified,
+            )
 
         return self.statistics.remember(("applied", adapter, base, section), merge)
 
@@ -252,9 +239,7 @@ class WholeModels:
             outputs.write(plan_one(base), folder, "model folder", loop.Pass())
             return str(folder)
 
-        names = {os.path.dirname(source.name) for source in base.sources}
-        is_as_saved = base.config and any(s.name.endswith("config.json") for s in base.sources)
-        if is_as_saved and names == {base.name.rstrip("/")} and os.path.isdir(base.name):
+        if os.path.isfile(os.path.join(base.name, CONFIG)):
             return os.path.abspath(base.name)
         return self.statistics.remember(("on disk", base), write)
 
@@ -270,12 +255,6 @@ def _model_in(folder: Folder) -> Checkpoint:
 
 def _open(folder: Path) -> Checkpoint:
     return open_checkpoint(storage.open(storage.literal(str(folder))))
-
-
-def _has_untied_head(saved: Mapping[str, StoredTensor], like: Layout) -> bool:
-    """Whether transformers has saved a head that the config ties, as it does if the two differ."""
-    has_head = any(name.endswith("lm_head.weight") for name in saved)
-    return has_head and like.config.get("tie_word_embeddings") is True
 
 
 def _is_known_to_transformers(config: dict[str, Any]) -> bool:

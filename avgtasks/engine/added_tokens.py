@@ -5,12 +5,13 @@ difference from the base, and a merge neither shrinks it nor mixes it with an un
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from avgtasks.engine import base_alignment, live, names, vocabularies
-from avgtasks.engine.base_alignment import ModelTensors
+from avgtasks.engine.base_alignment import model_tensors
 from avgtasks.engine.lora.substitution import substituted
 from avgtasks.engine.model_folders import has_vocabulary, with_files_of
 from avgtasks.engine.values import read_box
@@ -21,6 +22,20 @@ from avgtasks.formats.tensors import StoredTensor
 from avgtasks.utils.lazy import torch
 
 
+@dataclasses.dataclass(eq=False)
+class _Member:
+    """An input or the base, with its tokens and its tensors that get other rows."""
+
+    model: Checkpoint
+    tokens: vocabularies.Rows
+    replaced: dict[StoredTensor, StoredTensor] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def count(self) -> int:
+        """The number of rows that stand for its tokens. Any further ones are padding."""
+        return max(self.tokens, default=-1) + 1
+
+
 def with_one_vocabulary(
     models: Sequence[Checkpoint], base: Checkpoint
 ) -> tuple[list[Checkpoint], Checkpoint]:
@@ -28,66 +43,65 @@ def with_one_vocabulary(
 
     They are returned as they are if there is no such token, or if that cannot be known.
     """
-    everyone = [*models, base]
-    are_described = all(each.config and has_vocabulary(each) for each in everyone)
-    if not are_described or not any(
-        vocabularies.token_difference(m, base.sidecars) for m in models
-    ):
+    are_described = all(each.config and has_vocabulary(each) for each in (*models, base))
+    if not (are_described and any(vocabularies.token_difference(m, base.sidecars) for m in models)):
         return list(models), base
-    tokens = [vocabularies.tokens_in(each.sidecars) for each in everyone]
-    # Of equals, the newest.
-    fullest, most = max(
-        reversed(list(zip(models, tokens, strict=False))), key=lambda pair: len(pair[1])
-    )
-    if len(most) <= len(tokens[-1]) or tokens[-1].items() - most.items():
+    members = [_Member(each, vocabularies.tokens_in(each.sidecars)) for each in (*models, base)]
+    fullest = max(reversed(members[:-1]), key=lambda member: member.count)  # of equals, the newest
+    if fullest.count <= members[-1].count or members[-1].tokens.items() - fullest.tokens.items():
         return list(models), base  # the merge names the difference
-    for model, own in zip(models, tokens, strict=False):
-        if difference := vocabularies.row_difference(own, most, shared_only=True):
+    for member in members:
+        if found := vocabularies.row_difference(member.tokens, fullest.tokens, shared_only=True):
             raise MismatchError(
-                f"{model.name} and {fullest.name} have added different tokens: {difference.text}. "
-                "Give both one tokenizer and one order of rows first."
+                f"{member.model.name} and {fullest.model.name} have added different tokens: "
+                f"{found.text}. Give both one tokenizer and one order of rows first."
             )
-
-    counts = [max(own, default=-1) + 1 for own in tokens]
-    tensors = [_tensors_of(each) for each in everyone]
-    longest = _tensors_of(fullest)
-    pairs = [base_alignment.counterparts(longest, own, {}) for own in tensors]
-    new: list[dict[StoredTensor, StoredTensor]] = [{} for _ in everyone]
-    for name, tensor in longest.tensors.items():
-        if not (names.has_token_rows(name) and tensor.shape[:1] >= (max(counts),)):
-            continue
-        tables = [
-            own.tensors.get(paired.get(name, ""))
-            for own, paired in zip(tensors, pairs, strict=True)
-        ]
-        tail = _new_rows(tensor, tables, counts)
-        for table, count, replaced in zip(tables, counts, new, strict=True):
-            if table and table.unbroken and (count, table.shape) != (max(counts), tensor.shape):
-                replaced[table] = _extended(table, count, tail[count - min(counts) :])
-    *inputs, base = (
-        _with_vocabulary_of(fullest, substituted(each, replaced))
-        if count < max(counts) or replaced
-        else each
-        for each, replaced, count in zip(everyone, new, counts, strict=True)
-    )
-    return inputs, base
+    _add_rows(members, fullest)
+    result = [
+        _with_vocabulary_of(fullest.model, substituted(each.model, each.replaced))
+        if each.replaced
+        else each.model
+        for each in members
+    ]
+    return result[:-1], result[-1]
 
 
-def _tensors_of(checkpoint: Checkpoint) -> ModelTensors:
-    return ModelTensors(checkpoint, base_alignment.floats_in(names.weights_of(checkpoint, None)))
+def _add_rows(members: Sequence[_Member], fullest: _Member) -> None:
+    """Fill in `replaced`, for each tensor that has a row for each token."""
+    longest, first = model_tensors(fullest.model), min(member.count for member in members)
+    tables: dict[str, dict[_Member, StoredTensor]] = {
+        name: {}
+        for name, tensor in longest.tensors.items()
+        if names.has_token_rows(name) and tensor.shape and tensor.shape[0] >= fullest.count
+    }
+    for member in members:
+        own = model_tensors(member.model)
+        for name, other in base_alignment.counterparts(longest, own, {}).items():
+            if name in tables:
+                tables[name][member] = own.tensors[other]
+    for name, by_member in tables.items():
+        rows = _new_rows(longest.tensors[name], by_member, first)
+        for member, table in by_member.items():
+            if (member.count, table.shape) == (fullest.count, longest.tensors[name].shape):
+                continue
+            if not table.unbroken or table.shape[0] < member.count:
+                raise MismatchError(
+                    f"{member.model.name} lacks tokens that {fullest.model.name} has added, and "
+                    f"its {name!r} cannot be given more rows. Make it a Hugging Face folder first."
+                )
+            member.replaced[table] = _extended(table, member.count, rows[member.count - first :])
 
 
 def _new_rows(
-    longest: StoredTensor, tables: Sequence[StoredTensor | None], counts: Sequence[int]
+    longest: StoredTensor, tables: Mapping[_Member, StoredTensor], first: int
 ) -> np.ndarray:
-    """Return the rows from the first appended token on. Any padding is the longest table's."""
-    first = min(counts)
+    """Return the mean of each row from `first` on. Padding stays as it is in `longest`."""
     rows = _rows_of(longest, first, longest.shape[0])
     sums, having = np.zeros_like(rows), np.zeros(len(rows))
-    for table, count in zip(tables, counts, strict=True):
-        if table and first < count <= table.shape[0]:
-            sums[: count - first] += _rows_of(table, first, count)
-            having[: count - first] += 1
+    for member, table in tables.items():
+        if first < member.count <= table.shape[0]:
+            sums[: member.count - first] += _rows_of(table, first, member.count)
+            having[: member.count - first] += 1
     known = having > 0
     rows[known] = (sums[known].T / having[known]).T
     return rows

@@ -47,6 +47,10 @@ class ModelTensors:
         return {name: tensor.shape for name, tensor in self.tensors.items()}
 
 
+def model_tensors(checkpoint: Checkpoint, section: str | None = None) -> ModelTensors:
+    return ModelTensors(checkpoint, floats_in(base_weights(checkpoint, section)))
+
+
 def counterparts(
     model: ModelTensors, base: ModelTensors, tied: Mapping[str, Sequence[str]]
 ) -> dict[str, str]:

@@ -4,16 +4,17 @@ import dataclasses
 import json
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from avgtasks.engine import base_alignment, names, vocabularies
+from avgtasks.engine import base_alignment, config_diff, names, tied_weights, vocabularies
 from avgtasks.engine.base_alignment import ModelTensors
 from avgtasks.engine.digests import tensors_in
-from avgtasks.engine.values import sample
+from avgtasks.engine.values import are_identical
 from avgtasks.errors import MismatchError
 from avgtasks.formats import huggingface, ranks
 from avgtasks.formats.checkpoint import ROOT, Checkpoint, Opener, Weight
+from avgtasks.formats.sections import quantised_error
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.storage.source import MemorySource, read_json
 
@@ -27,6 +28,7 @@ _TOKENIZER_FILE = re.compile(
 )
 _PROCESSOR_FILE = re.compile(r"\w*processor_config\.json|generation_config\.json")
 _GENERATES = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
+_CLASSIFIER_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id")
 # Without a generation config, transformers reads these from the model's.
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
@@ -42,6 +44,8 @@ class Layout(NamedTuple):
     # The weights by their names on disk, and the file of each. Empty if it has none.
     tensors: Tensors
     shards: Mapping[StoredTensor, str]
+    # Whether the inputs themselves carry it.
+    is_own: bool = False
 
 
 def layout_of(folder: Checkpoint) -> Layout | None:
@@ -49,6 +53,8 @@ def layout_of(folder: Checkpoint) -> Layout | None:
     if huggingface.CONFIG not in folder.sidecars or len(folder.parts) > 1:
         return None
     config = read_json(folder.sidecars[huggingface.CONFIG]())
+    if config.get("quantization_config"):
+        raise quantised_error(folder.name, "quantization_config")
     tensors = tensors_in(names.weights_of(folder, None)) if folder.shards else {}
     return Layout(folder.name, config, folder.sidecars, tensors, folder.shards)
 
@@ -69,7 +75,9 @@ def own_layout(checkpoint: Checkpoint, section: str | None) -> Layout | None:
             if huggingface.CONFIG in below:
                 files = {name: file for name, file in below.items() if _travels(name)}
                 config = read_json(below[huggingface.CONFIG]())
-                return Layout(f"{checkpoint.name}/{folder}".rstrip("/"), config, files, {}, {})
+                return Layout(
+                    f"{checkpoint.name}/{folder}".rstrip("/"), config, files, {}, {}, is_own=True
+                )
     return None
 
 
@@ -90,24 +98,31 @@ def renamed(model: ModelTensors, wanted: Tensors, layout: Layout) -> Tensors | N
     # A tied head is stored only as the embedding.
     embeddings = [tensor for name, tensor in tensors.items() if names.is_embedding(name)]
     spare = [model.tensors[name] for name in model.tensors.keys() - pairs.values()]
-    all_are_used = all(any(_start_alike(t, other) for other in embeddings) for t in spare)
+    all_are_used = all(any(_are_same(t, other) for other in embeddings) for t in spare)
     return tensors if shapes_fit and all_are_used else None
 
 
-def _start_alike(one: StoredTensor, other: StoredTensor) -> bool:
-    if one.shape != other.shape:
-        return False
-    a, b = sample(one), sample(other)
-    return a is not None and b is not None and bool((a == b).all())
+def _are_same(one: StoredTensor, other: StoredTensor) -> bool:
+    return one.shape == other.shape and are_identical([one, other])
+
+
+def differences(models: Sequence[Checkpoint], layout: Layout) -> list[str]:
+    """Return notices about the models' configs. Raise if their tokens or classes do not fit."""
+    for model in models:
+        own = own_layout(model, None)
+        described = dataclasses.replace(model, sidecars=own.files) if own else model
+        if found := vocabularies.token_difference(described, layout.files):
+            raise MismatchError(
+                f"{model.name} has another tokenizer than {layout.name}: in {found[0]}, "
+                f"{found[1].text}. Give like a folder with the tokenizer that it was trained with."
+            )
+    like = Checkpoint(layout.name, huggingface.FORMAT, {}, [], config=layout.config)
+    config_diff.differences([*models, like], some_are_unmatched=False)
+    return config_diff.differences(models, some_are_unmatched=False)
 
 
 def as_model_folder(checkpoint: Checkpoint, tensors: Tensors, layout: Layout) -> Checkpoint:
     """Return a checkpoint with these tensors, and all else from a layout."""
-    if found := vocabularies.token_difference(checkpoint, layout.files):
-        raise MismatchError(
-            f"{checkpoint.name} has another tokenizer than {layout.name}: in {found[0]}, "
-            f"{found[1].text}. Give like a folder with the tokenizer that it was trained with."
-        )
     if tensors.keys() == layout.tensors.keys():
         shards = {tensors[name]: layout.shards[own] for name, own in layout.tensors.items()}
     else:
@@ -126,6 +141,16 @@ def as_model_folder(checkpoint: Checkpoint, tensors: Tensors, layout: Layout) ->
         sidecars=layout.files,
         config=layout.config | dict.fromkeys(keys, largest.saved_dtype.name),
     )
+    for name in (name for name in tensors if name.endswith("lm_head.weight")):
+        is_tied = tied_weights.declared_in_config(model) or (
+            layout.tensors and name not in layout.tensors
+        )
+        embeddings = (tensor for own, tensor in tensors.items() if names.is_embedding(own))
+        if is_tied and not any(_are_same(tensors[name], tensor) for tensor in embeddings):
+            raise MismatchError(
+                f"{layout.name} ties the head to the embedding, and {checkpoint.name} has trained "
+                "them apart. Give like a folder with the config of its training."
+            )
     return stopping_at_eos(model)
 
 
@@ -153,7 +178,7 @@ def with_files_of(model: Checkpoint, run: Checkpoint) -> Checkpoint:
     config = model.config
     if config and run.config is None and huggingface.CONFIG in run.sidecars:
         own = read_json(run.sidecars[huggingface.CONFIG]())
-        config = config | {key: own[key] for key in ("id2label", "label2id") if key in own}
+        config = config | {key: own[key] for key in _CLASSIFIER_KEYS if key in own}
     return stopping_at_eos(dataclasses.replace(model, sidecars=files, config=config))
 
 

@@ -73,7 +73,10 @@ def listed_in_metadata(checkpoint: Checkpoint, names: Container[str]) -> list[tu
 
 def declared_in_config(checkpoint: Checkpoint) -> bool | None:
     """Return whether a Hugging Face config ties the head to the embedding, or None if unstated."""
-    declared: bool | None = (checkpoint.config or {}).get("tie_word_embeddings")
+    config = checkpoint.config or {}
+    # A model of text and images may say it for its language model alone.
+    stated = (each.get("tie_word_embeddings") for each in (config, config.get("text_config") or {}))
+    declared: bool | None = max((each for each in stated if each is not None), default=None)
     return declared
 
 

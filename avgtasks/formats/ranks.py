@@ -115,21 +115,26 @@ def _joined(folder: Folder, key: str, files: Sequence[_RankFile]) -> StoredTenso
         file.tensor(attributes(node)["_local_tensor"], key)
         for file, node in zip(files, nodes, strict=True)
     )
-    axis = _sharded_axis(folder, key, attributes(nodes[0])["_spec"].state["placements"])
-    if axis is None:
+    placements = attributes(nodes[0])["_spec"].state["placements"]
+    if (axis := _sharded_axis(folder, key, placements)) is None:
         return next(pieces)
     shape, end, views = _shape_of(nodes[0].args[2][2], folder), 0, []
     axis %= len(shape)
-    # With replicas, the first ranks hold one whole copy.
-    for piece in pieces:
+    first = next(pieces)
+    for piece in (first, *pieces):
         fits = piece.shape == (*shape[:axis], piece.shape[axis], *shape[axis + 1 :])
-        if piece.elements and fits:
+        if piece.elements and fits and end < shape[axis]:
             corner = tuple(end if other == axis else 0 for other in range(len(shape)))
             views.append(piece.views[0]._replace(corner=corner))
             end += piece.shape[axis]
-        if end == shape[axis] or not math.prod(shape):
-            return StoredTensor(piece.dtype, shape, views or piece.views)
-    raise damaged(folder.name, f"the pieces of {key!r} do not make up the tensor")
+        elif piece.elements:
+            # The first ranks must hold one whole copy, and the next ones begin a replica of it.
+            if len(placements) == 1 or _start_of(piece) != _start_of(first):
+                raise per_rank_error(folder.name, f"the ranks' pieces of {key!r} are not in order")
+            break
+    if first.elements and end != shape[axis]:
+        raise damaged(folder.name, f"the pieces of {key!r} do not make up the tensor")
+    return StoredTensor(first.dtype, shape, views or first.views)
 
 
 def _sharded_axis(folder: Folder, key: str, placements: Sequence[PickledCall]) -> int | None:
@@ -194,7 +199,9 @@ def _read_zero3(folder: Folder) -> Checkpoint:
             weights[alias] = weights[key]
     # The module has the buffers, and an empty placeholder for each parameter.
     module = {k: model.tensor(v, k) for k, v in _entry(model, "module").items() if is_tensor(v)}
-    weights = {k: t for k, t in module.items() if t.elements or k in weights} | weights
+    if empty := [k for k, t in module.items() if t.shape == (0,) and k not in weights]:
+        raise damaged(folder.name, f"no rank has the values of {empty[0]!r}")
+    weights = module | weights
 
     checkpoint = _checkpoint_of(folder, ZERO3, weights, [*models, *optimizers])
     if isinstance(step := model.root.get("global_steps"), int):

@@ -34,6 +34,8 @@ AUTO_CLASS_OF_TASK = {
 }
 # What PEFT puts before the base model's own name for a weight.
 _ADAPTER_PREFIX = "base_model.model."
+# The values of `init_lora_weights` that leave the base as it is, or that PEFT applies to it again.
+_REPRODUCIBLE_STARTS = ("True", "False", "gaussian", "eva", "orthogonal", "pissa", "olora")
 # The tensors that an adapter may have for an embedding or output layer, and their token axis.
 _TOKEN_AXES = {
     "weight": 0,
@@ -211,7 +213,13 @@ def merged(base: nn.Module, state: State, name: str, adapter: Config) -> nn.Modu
                 f"{name} is a learned prompt, which cannot be merged into a model. "
                 "Average it with `avgtasks average`, and load the result with PEFT."
             )
+        if not str(adapter.get("init_lora_weights", True)).startswith(_REPRODUCIBLE_STARTS):
+            raise InputError(
+                f"{name} began by changing its base ({adapter['init_lora_weights']}), which cannot "
+                "be repeated here. Merge it in the training's own process, and give that model."
+            )
         _resize_for_adapter(base, state, adapter)
+        _untie_if_adapted(base, state, adapter)
         model = peft.get_peft_model(base, config)
         expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         wrong = expected.keys() - state.keys()
@@ -220,7 +228,8 @@ def merged(base: nn.Module, state: State, name: str, adapter: Config) -> nn.Modu
             wrong = {key for key in unused if not _is_repeat(key, state, expected)}
         if wrong:
             raise MismatchError(
-                f"{name} does not fit its base: {listing(sorted(wrong))}. Check model.factory."
+                f"{name} does not fit its base: {listing(sorted(wrong))}. Give the model that it "
+                "was trained on."
             )
         plain: nn.Module = model.merge_and_unload()
     if unknown := _weights_with_nan(plain):
@@ -248,6 +257,17 @@ def _resize_for_adapter(base: Any, state: State, adapter: Mapping[str, Any]) -> 
         _resize_head(base, state)
 
 
+def _untie_if_adapted(base: Any, state: State, adapter: Config) -> None:
+    """Give a tied head its own weight if LoRA updates it or the embedding, but not both alike."""
+    if adapter.get("ensure_weight_tying") or not hasattr(base, "resize_token_embeddings"):
+        return
+    layers = _token_layers(base)
+    factors = tuple(f"{_ADAPTER_PREFIX}{name}.lora_" for name in layers)
+    if len(layers) == 2 and any(key.startswith(factors) for key in state):
+        head = base.get_output_embeddings()
+        head.weight = nn.Parameter(head.weight.detach().clone())
+
+
 def _fill_with_nan(weights: torch.Tensor) -> None:
     """Fill weights with NaN, so that it shows if the adapter does not replace them."""
     weights.detach().fill_(torch.nan)
@@ -265,6 +285,7 @@ def _record_untied_embeddings(model: Any) -> None:
         first, last = layers.values()
         if first.weight.data_ptr() != last.weight.data_ptr():
             model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False
 
 
 def _token_layers(model: Any) -> dict[str, Any]:

@@ -132,15 +132,15 @@ def test_megatron_without_model_parallelism_gives_one_file_too():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_deepspeed_zero_3_is_refused(ranks):
+def test_zero_3_without_its_optimizers_files_is_refused(ranks):
     model = {"module": {"fc.weight": torch.empty(0)}}
     name = "global_step{}/zero_pp_rank_{}_mp_rank_00_model_states.pt"
     write_run(lambda n: {name.format(n, rank): model for rank in range(ranks)})
-    with pytest.raises(InputError, match="zero_to_fp32"):
+    with pytest.raises(InputError, match="lacks .*optim_states.pt"):
         avgtasks.average("run", "out", last=3)
 
 
 def test_each_rebuilt_row_in_the_manual_is_here():
     manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
     rows = re.findall(r"^\| ([^|]+) \|.*\| rebuilt \|$", manual, re.M)
-    assert set(rows) == {*FOLDERS, *FILES, "DeepSpeed, ZeRO-3"}
+    assert set(rows) == {*FOLDERS, *FILES}

@@ -77,6 +77,16 @@ def test_an_unknown_placement_is_refused(mesh, placements):
         avgtasks.load_weights("actor")
 
 
+def test_ranks_that_repeat_a_piece_are_not_joined():
+    Path("actor").mkdir()
+    for rank in range(4):  # as with sequence parallelism, which the placements do not show
+        with as_rank(rank // 2, (2,)) as devices:
+            piece = DTensor.from_local(torch.full((1, 2), rank // 2.0), devices, [Shard(0)])
+            torch.save({"a.weight": piece}, f"actor/model_world_size_4_rank_{rank}.pt")
+    with pytest.raises(InputError, match="pieces of 'a.weight' are not in order"):
+        avgtasks.load_weights("actor")
+
+
 def test_a_missing_rank_is_refused():
     save_fsdp("fsdp", state(0), (3,), [Shard(0)])
     save_zero3("zero", state(0), 3)

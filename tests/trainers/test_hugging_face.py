@@ -47,7 +47,7 @@ def test_the_trainers_best_3_become_a_transformers_version(proxied_team, proxy, 
     assert model.lm_head.weight is model.transformer.wte.weight
     assert language.loss(model) == pytest.approx(language.loss(expected), rel=1e-5)
     assert outcome.metrics["loss"] == pytest.approx(language.loss(model), rel=1e-5)
-    assert ("averaged one by one" in outcome.summary) == (variant == "lora")
+    assert "joined" not in outcome.summary
     if variant == "sharded":
         assert "has no tokenizer" in outcome.summary
     else:

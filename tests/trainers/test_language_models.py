@@ -122,6 +122,9 @@ def test_a_chat_task_needs_a_template_before_any_work(team, monkeypatch):
         ("llama", {"target_modules": ["q_proj"], "use_dora": True}),
         ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
         ("tied", {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("tied", {"target_modules": ["q_proj", "lm_head"]}),
+        ("tied", {"target_modules": ["embed_tokens"]}),
+        ("llama", {"target_modules": ["q_proj"], "init_lora_weights": "pissa"}),
         ("moe", {"target_modules": "all-linear"}),
         ("vision", {"target_modules": ["q_proj", "v_proj"]}),
     ],
@@ -212,6 +215,19 @@ def test_like_refuses_another_models_folder(changes):
     with pytest.raises(InputError):
         avgtasks.average("run", "out", like="base")
     assert not Path("out").exists()
+
+
+def test_like_refuses_other_tokens_and_does_not_hide_moved_classes():
+    model = base()
+    for name, labels in (("a", "xy"), ("b", "yx")):
+        model.config.id2label = dict(enumerate(labels))
+        train(model).save_pretrained(name)
+    with pytest.raises(InputError, match="other ids"):
+        avgtasks.average(["a", "b"], "out", like="base")
+    train(get_peft_model(model, LoraConfig(target_modules=["q_proj"]))).save_pretrained("adapter")
+    tokenizer(added=["<new>"]).save_pretrained("adapter")
+    with pytest.raises(InputError, match="another tokenizer than base"):
+        avgtasks.average("adapter", "out", base="base", like="base")
 
 
 def test_a_real_fsdp_run_carries_its_own_config():

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from avgtasks.engine import base_alignment, lora_keys, names, tied_weights
-from avgtasks.engine.base_alignment import ModelTensors
+from avgtasks.engine.base_alignment import ModelTensors, model_tensors
 from avgtasks.engine.key_prefixes import pair_names
 from avgtasks.engine.lora.adapter import Adapter, counterparts
 from avgtasks.engine.lora.substitution import FactorCache, UpdatedWeight, substituted
@@ -37,23 +37,17 @@ def is_adapter(checkpoint: Checkpoint, section: str | None = None) -> bool:
     return has_factors or checkpoint.adapter_config is not None
 
 
-def _tensors_of(checkpoint: Checkpoint, section: str | None) -> ModelTensors:
-    return ModelTensors(
-        checkpoint, base_alignment.floats_in(base_alignment.base_weights(checkpoint, section))
-    )
-
-
-def _tied_groups(model_tensors: ModelTensors, statistics: Statistics) -> dict[str, list[str]]:
+def _tied_groups(model: ModelTensors, statistics: Statistics) -> dict[str, list[str]]:
     return tied_weights.group_across_inputs(
-        {n: [t] for n, t in model_tensors.tensors.items()}, model_tensors.checkpoint, statistics
+        {n: [t] for n, t in model.tensors.items()}, model.checkpoint, statistics
     )
 
 
-def laid_out_like(
+def with_keys_of(
     full: Checkpoint, model: Checkpoint, section: str | None, statistics: Statistics
 ) -> Checkpoint:
     """Return the model under a full fine-tune's keys, if it has all of that one's weights."""
-    ours, theirs = _tensors_of(full, section), _tensors_of(model, section)
+    ours, theirs = model_tensors(full, section), model_tensors(model, section)
     if ours.tensors.keys() == theirs.tensors.keys():
         return model
     pairs = base_alignment.counterparts(ours, theirs, _tied_groups(ours, statistics))
@@ -89,7 +83,7 @@ def applied(
     """Return the base with an adapter's update, which is computed as it is read."""
     with parsing(checkpoint.name):
         adapter = _plain_lora(checkpoint, section)
-        tensors = _tensors_of(base, section)
+        tensors = model_tensors(base, section)
         return _AdapterOnBase(adapter, tensors, _tied_groups(tensors, statistics)).model()
 
 
@@ -154,8 +148,8 @@ class _AdapterOnBase:
 
     def _is_tied(self, name: str) -> bool:
         """Whether the base uses this weight in two places."""
-        own, config = self._names[name], self._base.checkpoint.config or {}
-        is_token_table = self._base.tensors[own].shape[:1] == (config.get("vocab_size"),)
+        own = self._names[name]
+        is_token_table = self._base.checkpoint.config is not None and names.is_embedding(own)
         # A tied head is not stored, so only the config shows it. Most configs leave out a `true`.
         may_be_tied = tied_weights.declared_in_config(self._base.checkpoint) is not False
         return len(self._tied_groups[own]) > 1 or (is_token_table and may_be_tied)
@@ -182,7 +176,9 @@ class _AdapterOnBase:
         )
         if nearest and _shared_depth(name, nearest):
             return self._non_square_layers[nearest]
-        return bool(self._config.get("fan_in_fan_out"))
+        if self._config.get("fan_in_fan_out"):
+            raise NotPlainError(f"does not show which way round {name!r} is stored")
+        return False
 
     @functools.cached_property
     def _non_square_layers(self) -> dict[str, bool]:
