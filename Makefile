@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.demo
 	@$(BIN)/avgtasks demo
 
+# Three workers keep two cores busy, since many tests wait for a server.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-fast: .venv/.dev
 	$(BIN)/pytest -n 2 tests/discovery tests/engine tests/evaluators tests/formats tests/stores tests/units

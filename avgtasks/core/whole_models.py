@@ -24,6 +24,7 @@ from avgtasks.engine.model_folders import Layout
 from avgtasks.engine.names import matching, weights_of
 from avgtasks.engine.states import load_state, plan_one
 from avgtasks.engine.statistics import Statistics
+from avgtasks.engine.tied_weights import declared_in_config
 from avgtasks.errors import InputError, MismatchError
 from avgtasks.formats import dtypes, folders
 from avgtasks.formats.checkpoint import Checkpoint, parsing
@@ -80,10 +81,11 @@ class WholeModels:
                 raise InputError(f"The base, {base.name}, holds an adapter. {_MERGE_FIRST}")
             models = [self._with_adapter(base, m, section) if m in adapters else m for m in models]
             notices += _other_base_notices(adapters, base)
+            *models, base = self._untied_alike([*models, base])
         elif adapters:
             raise InputError(
-                f"{adapters[0].name} holds an adapter, which is no whole model. Give its base too, "
-                "or write a .safetensors file without like."
+                f"{adapters[0].name} holds an adapter, which is no whole model. Give the adapter's "
+                "own folder and its base, or write a .safetensors file without like."
             )
 
         if like is not None:
@@ -95,9 +97,10 @@ class WholeModels:
             if base and section and matching(base, section):
                 base = self._laid_out(base, like, section)
         elif full and adapters:
+            example = models[checkpoints.index(full[-1])]
             models = [
-                m if m in full else with_keys_of(full[-1], m, section, self.statistics)
-                for m in models
+                with_keys_of(example, model, section, self.statistics) if own in adapters else model
+                for own, model in zip(checkpoints, models, strict=True)
             ]
         if base is not None:
             find = functools.partial(self._base_for, models[-1], base, section)
@@ -105,6 +108,18 @@ class WholeModels:
             extend = functools.partial(with_one_vocabulary, models, base)
             models, base = self.statistics.remember(("vocabulary", *models, base), extend)
         return Inputs(models, base, options, notices)
+
+    def _untied_alike(self, models: list[Checkpoint]) -> list[Checkpoint]:
+        """Return the models with their heads untied, if one of them has trained its head apart."""
+        untied = next((each for each in models if declared_in_config(each) is False), None)
+        if untied is None:
+            return models
+        return [
+            self.statistics.remember(
+                ("untied", each), functools.partial(model_folders.untied_like, each, untied)
+            )
+            for each in models
+        ]
 
     def like(self, uri: str) -> Layout:
         """Return the layout of the folder that `like` names."""
@@ -162,9 +177,9 @@ class WholeModels:
         """Have transformers load a checkpoint's weights, and save them under its own names."""
         if not _is_known_to_transformers(like.config):
             raise MismatchError(
-                f"{like.name} does not have the weights of {checkpoint.name}, and transformers is "
-                "not installed or does not know that model, so it cannot convert them. Give like a "
-                "folder with this model's weights in it."
+                f"{like.name} does not have the weights of {checkpoint.name}. They cannot be "
+                "converted, as transformers is not installed or does not know the `architectures` "
+                "in its config. Give like a folder with this model's weights in it."
             )
         from avgtasks.models.transformers_private import forget_loaded_names
 

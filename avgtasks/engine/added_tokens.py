@@ -59,8 +59,6 @@ def with_one_vocabulary(
     _add_rows(members, fullest)
     result = [
         _with_vocabulary_of(fullest.model, substituted(each.model, each.replaced))
-        if each.replaced
-        else each.model
         for each in members
     ]
     return result[:-1], result[-1]

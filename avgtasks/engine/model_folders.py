@@ -1,5 +1,6 @@
 """Presenting weights as a Hugging Face folder, with the right config, tokenizer and end of text."""
 
+import copy
 import dataclasses
 import json
 import posixpath
@@ -28,7 +29,12 @@ _TOKENIZER_FILE = re.compile(
 )
 _PROCESSOR_FILE = re.compile(r"\w*processor_config\.json|generation_config\.json")
 _GENERATES = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
-_CLASSIFIER_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id")
+# These describe a model's weights as they are stored. For the other keys, a run's config counts.
+_STORAGE_KEYS = (
+    *("architectures", "dtype", "torch_dtype", "quantization_config"),
+    *("tie_word_embeddings", "vocab_size", "text_config"),
+)
+_TIE_KEYS = ("tie_word_embeddings", "text_config")
 # Without a generation config, transformers reads these from the model's.
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
@@ -55,7 +61,10 @@ def layout_of(folder: Checkpoint) -> Layout | None:
     config = read_json(folder.sidecars[huggingface.CONFIG]())
     if config.get("quantization_config"):
         raise quantised_error(folder.name, "quantization_config")
-    tensors = tensors_in(names.weights_of(folder, None)) if folder.shards else {}
+    if folder.adapter_config or not folder.shards:
+        files = {name: file for name, file in folder.sidecars.items() if _travels(name)}
+        return Layout(folder.name, config, files, {}, {})
+    tensors = tensors_in(names.weights_of(folder, None))
     return Layout(folder.name, config, folder.sidecars, tensors, folder.shards)
 
 
@@ -165,12 +174,31 @@ def _new_shards(tensors: Tensors) -> dict[StoredTensor, str]:
     return {t: f"model-{own:05}-of-{number:05}.safetensors" for t, own in numbers.items()}
 
 
+def untied_like(model: Checkpoint, untied: Checkpoint) -> Checkpoint:
+    """Return a folder's model with a head of its own, if it ties the one that another has apart."""
+    if not (model.shards and model.config and list(model.sections) == [()]):
+        return model
+    own, theirs = (tensors_in(names.weights_of(each, None)) for each in (model, untied))
+    heads = [name for name in theirs if name.endswith("lm_head.weight") and name not in own]
+    embeddings = [tensor for name, tensor in own.items() if names.is_embedding(name)]
+    if len(heads) != 1 or len(embeddings) != 1 or tied_weights.declared_in_config(model) is False:
+        return model
+    head = copy.copy(embeddings[0])
+    settings = {key: value for key, value in (untied.config or {}).items() if key in _TIE_KEYS}
+    return dataclasses.replace(
+        model,
+        sections={(): model.sections[()] | {heads[0]: head}},
+        shards=model.shards | {head: model.shards[embeddings[0]]},
+        config=model.config | settings,
+    )
+
+
 def has_vocabulary(checkpoint: Checkpoint) -> bool:
     return any(map(_VOCABULARY.fullmatch, checkpoint.sidecars))
 
 
 def with_files_of(model: Checkpoint, run: Checkpoint) -> Checkpoint:
-    """Return a model with a run's tokenizer, chat template, processors and label names."""
+    """Return a model with a run's tokenizer, chat template, processors and config."""
     files = dict(model.sidecars)
     if has_vocabulary(run):  # the files of two tokenizers would not fit each other
         files = {name: file for name, file in files.items() if not _TOKENIZER_FILE.fullmatch(name)}
@@ -178,7 +206,13 @@ def with_files_of(model: Checkpoint, run: Checkpoint) -> Checkpoint:
     config = model.config
     if config and run.config is None and huggingface.CONFIG in run.sidecars:
         own = read_json(run.sidecars[huggingface.CONFIG]())
-        config = config | {key: own[key] for key in _CLASSIFIER_KEYS if key in own}
+        config = config | {key: value for key, value in own.items() if key not in _STORAGE_KEYS}
+    # A decoder that classifies finds each text's end by its padding.
+    is_classifier = any(
+        "Classification" in name for name in (config or {}).get("architectures") or ()
+    )
+    if config and is_classifier and config.get("pad_token_id") is None:
+        config = config | {"pad_token_id": vocabularies.special_id(files, "pad_token")}
     return stopping_at_eos(dataclasses.replace(model, sidecars=files, config=config))
 
 
@@ -186,7 +220,7 @@ def stopping_at_eos(model: Checkpoint) -> Checkpoint:
     """Return a model whose generation config stops at its tokenizer's end of text too."""
     config, files = model.config or {}, model.sidecars
     generates = any(name.endswith(_GENERATES) for name in config.get("architectures") or ())
-    if not generates or (eos := vocabularies.eos_id(files)) is None:
+    if not generates or (eos := vocabularies.special_id(files, "eos_token")) is None:
         return model
     if GENERATION_CONFIG in files:
         settings = read_json(files[GENERATION_CONFIG]())

@@ -199,7 +199,7 @@ def _lay_out_part(
     if not _can_keep_format(part):
         raise InputError(
             f"{part.name} is of a kind ({part.format}) that cannot be written into a folder. "
-            "Write a .pt or .safetensors file."
+            "Write a .pt or .safetensors file, or choose one model with --section or --like."
         )
     if part.distributed:
         return [dcp_write.rewrite(staging, _prefix(path), part.distributed, placeholders)]

@@ -258,11 +258,11 @@ def tokens_in(files: Mapping[str, Opener]) -> Rows:
     return _combined(_parse_all(_read_files(top)))
 
 
-def eos_id(files: Mapping[str, Opener]) -> int | None:
-    """Return the id of a tokenizer's end of text, or None if its files do not say."""
+def special_id(files: Mapping[str, Opener], role: str) -> int | None:
+    """Return the id of a tokenizer's `eos_token` or the like, or None if its files do not say."""
     if "tokenizer_config.json" not in files:
         return None
-    token = read_json(files["tokenizer_config.json"]()).get("eos_token")
+    token = read_json(files["tokenizer_config.json"]()).get(role)
     token = token.get("content") if isinstance(token, dict) else token
     return next((row for row, name in tokens_in(files).items() if name == token), None)
 

@@ -96,11 +96,12 @@ def from_config(config: Config, state: State, name: str, *, uses_all: bool = Fal
             state_dict=state,
             dtype=_main_dtype(state),
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the error below can name them
         )
     if wrong := [*info["missing_keys"], *info["mismatched_keys"]]:
         raise MismatchError(
             f"{name} does not fit {kind.__name__}: {listing(sorted(map(str, wrong)))} would be "
-            "left random. Check that config.json is this model's."
+            "left random. Check that config.json, with its `architectures`, is this model's."
         )
     if uses_all and (unused := sorted(info["unexpected_keys"])):
         raise MismatchError(

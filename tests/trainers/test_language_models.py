@@ -140,6 +140,34 @@ def test_an_adapter_with_its_base_gives_what_peft_gives(kind, settings):
     torch.testing.assert_close(result(IDS).logits, tuned(IDS).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("inputs", [["full", "adapter"], ["adapter", "full"]])
+def test_a_head_that_one_input_trains_apart_unties_the_result(inputs):
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    tuned = train(get_peft_model(base("tied"), config))
+    tuned.save_pretrained("adapter")
+    full = train(hf.LlamaForCausalLM.from_pretrained("base"))
+    full.save_pretrained("full")
+    avgtasks.average(inputs, "out", base="base")
+    expected = reference_mean([full.state_dict(), tuned.merge_and_unload().state_dict()])
+    torch.testing.assert_close(hf.LlamaForCausalLM.from_pretrained("out").state_dict(), expected)
+
+
+def test_a_classifiers_adapter_brings_its_labels_settings_and_padding():
+    base()
+    model = hf.LlamaForSequenceClassification.from_pretrained(
+        "base", id2label=dict(enumerate("xyz"))
+    )
+    config = LoraConfig(target_modules=["q_proj"], task_type="SEQ_CLS")
+    train(get_peft_model(model, config)).save_pretrained("adapter")
+    model.config.rms_norm_eps, tokens = 1e-3, tokenizer()
+    tokens.pad_token = END
+    for part in (model.config, tokens):
+        part.save_pretrained("adapter")
+    avgtasks.average("adapter", "out", base="base")
+    result = hf.AutoModelForSequenceClassification.from_pretrained("out").config
+    assert (result.id2label[2], result.rms_norm_eps, result.pad_token_id) == ("z", 1e-3, 2)
+
+
 @pytest.mark.parametrize("rows", [32, 40], ids=["resized", "within the padding"])
 def test_appended_tokens_keep_the_rows_of_the_inputs_that_have_them(rows):
     tables = {"base": base(vocab_size=rows).model.embed_tokens.weight.detach().clone()}

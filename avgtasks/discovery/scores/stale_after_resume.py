@@ -74,9 +74,10 @@ def _branch_by_metric(evidence: Evidence, metric: str, rewind: Rewind) -> Branch
             came_after_the_end = evidence.ended_at is not None and rewind.time > evidence.ended_at
             if may_be_final_evaluation and came_after_the_end:
                 return None
-            return Branch(
-                index + 1, reason, certain=not rewind.is_single_step, is_weak=rewind.is_single_step
-            )
+            # An upload after training goes by name, so it too saves 9 after 10.
+            was_saved_before = highest_time < rewind.time
+            certain = was_saved_before and not rewind.is_single_step
+            return Branch(index + 1, reason, certain, is_weak=rewind.is_single_step)
     resumed_after_the_saves = highest_step / 2 < name_steps[-1] < rewind.step - 1
     if may_be_final_evaluation or resumed_after_the_saves:
         return None

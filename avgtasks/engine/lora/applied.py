@@ -46,13 +46,13 @@ def _tied_groups(model: ModelTensors, statistics: Statistics) -> dict[str, list[
 def with_keys_of(
     full: Checkpoint, model: Checkpoint, section: str | None, statistics: Statistics
 ) -> Checkpoint:
-    """Return the model under a full fine-tune's keys, if it has all of that one's weights."""
+    """Return the model under a full fine-tune's keys, if the two have the same weights."""
     ours, theirs = model_tensors(full, section), model_tensors(model, section)
     if ours.tensors.keys() == theirs.tensors.keys():
         return model
     pairs = base_alignment.counterparts(ours, theirs, _tied_groups(ours, statistics))
     new = {ours.tensors[name]: theirs.tensors[other] for name, other in pairs.items()}
-    if len(pairs) < len(ours.tensors):
+    if any(base_alignment.unmatched(ours.tensors, theirs.tensors, pairs)):
         return model  # validation will name the differences
     sources = [*full.sources, *model.sources]
     return dataclasses.replace(substituted(full, new), name=model.name, sources=sources)
@@ -65,7 +65,7 @@ def _plain_lora(checkpoint: Checkpoint, section: str | None) -> Adapter:
     found = [adapter for (adapter,) in counterparts([checkpoint], section)]
     obstacle: str | None
     if len(checkpoint.parts) > 1:
-        obstacle = "holds an adapter among other files of weights"
+        obstacle = "holds an adapter among other weights (give the adapter's own folder)"
     elif not found or lora_keys.other_factors(found[0].tensors):
         obstacle = "is not plain LoRA"
     else:
