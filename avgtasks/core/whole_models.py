@@ -206,7 +206,10 @@ class WholeModels:
         like = Layout(base.name, config, {}, {}, {})
         for on_disk in (bool(model.shards), not model.shards):  # the likelier first
             convert = functools.partial(self._resaved, base, section, like, names_on_disk=on_disk)
-            saved = self.statistics.remember(("renamed", base.name, on_disk), convert)
+            try:
+                saved = self.statistics.remember(("renamed", base.name, on_disk), convert)
+            except MismatchError:  # the base is not the config's model
+                break
             if fits(saved):
                 return dataclasses.replace(saved, name=base.name, sidecars=base.sidecars)
         return base  # the merge names what differs

@@ -394,9 +394,14 @@ def _relation(group: _Group, main: _Group) -> _Relation:
     """Decide how a group stands to the series."""
     if not group.positions:
         return _Relation.BESIDE
-    if filenames.is_derived_copy(group.own_path):
+    if filenames.is_derived_copy(group.own_path) and not filenames.is_derived_copy(main.own_path):
+        is_same_model = all(
+            map(filenames.is_derived_copy, group.name.own_words - main.name.own_words)
+        )
         # If the series itself cannot be read, as with shards, the user has to choose the copies.
-        are_spare = set(group.keys) <= set(main.keys) and main.members[-1].header()
+        are_spare = (
+            is_same_model and set(group.keys) <= set(main.keys) and main.members[-1].header()
+        )
         return _Relation.BESIDE if are_spare or not group.is_series else _Relation.RIVAL
     is_comparable = group.newest.unit == main.newest.unit
     if group.name.is_best_or_last and group.name.own_words <= main.name.own_words:

@@ -64,6 +64,8 @@ def test_clear_names_are_read_without_a_word(oldest_first):
         ("epoch_1 epoch_2 epoch_3 step_100 step_200", "epoch_2 epoch_3"),
         ("epoch_1 epoch_2 epoch_3 step_100 step_200", "step_100 step_200"),
         ("model_1 model_2 model_3 ema_1 ema_2 ema_3", "ema_2 ema_3"),
+        ("g_fp16_1 g_fp16_2 d_fp16_1 d_fp16_2", "g_fp16_1 g_fp16_2"),
+        ("g_fp16_1 g_fp16_2 d_1 d_2", "g_fp16_1 g_fp16_2"),
         ("g_10 g_20 g_30 g_10_ema g_20_ema g_30_ema", "g_20 g_30"),
         (
             "a_2026-01-01 a_2026-02-01 a_2026-03-01 b_2026-01-01 b_2026-02-01",
