@@ -58,6 +58,7 @@ bench-mlflow: .venv/.dev
 bench-quality: .venv/.dev
 	$(BIN)/python benchmarks/quality.py
 	$(BIN)/python benchmarks/merge_quality.py
+	$(BIN)/python benchmarks/annealing.py docs/follow.png
 
 bench-scores: .venv/.dev
 	$(BIN)/python benchmarks/score_matching.py

@@ -40,6 +40,8 @@ class ScoredCandidate:
     score: float
     # Whether it is the result. With `best` and no search, whether it is a part of the result.
     chosen: bool
+    # All that the evaluator gave it, `score` included.
+    metrics: dict[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,26 @@ class Averaged:
     merge: Merged | None = None
     # The result itself, where there is no output to hold it.
     state_dict: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The score of the mean of the last `window` saves up to a step. Window 1 is a save alone."""
+
+    step: int
+    window: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Followed:
+    """What is known of a followed training. The points include those that earlier calls scored."""
+
+    points: tuple[CurvePoint, ...]
+    # The name of the score, and the paths of the copies, oldest first.
+    metric: str
+    kept: tuple[str, ...]
+    notices: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -255,10 +277,12 @@ class Mix:
 
 @dataclass(frozen=True)
 class Trial:
-    """A mix and the score that the evaluator gave it."""
+    """A mix and the scores that the evaluator gave it. `score` is the one that counts."""
 
     candidate: Mix
     score: float
+    metrics: dict[str, float] = field(default_factory=dict, compare=False)
+    breaks_a_guard: bool = False
 
 
 def single_scores(trials: Iterable[Trial]) -> dict[int, float]:
@@ -301,7 +325,7 @@ class Average:
     # The hash of the inputs' weights and of the settings.
     key: str
     selection: Selection
-    # The checkpoint that the result has to beat: the best scored, or else the newest.
+    # The checkpoint with the best score so far. If none has one, the gate scores them all.
     best_input: Ref | None
     # Whether BatchNorm's statistics were computed again after averaging.
     refreshed: bool = False
@@ -388,7 +412,7 @@ class Interval:
 
 
 # What comes before the names of an evaluation's scores that are not the version's own.
-SCORE_PREFIXES = "network/", "best_input/", "holder/"
+SCORE_PREFIXES = "network/", "best_input/", "base/", "holder/"
 
 
 @dataclass(frozen=True)
@@ -427,12 +451,18 @@ class Evaluation:
     holder_on_record: float | None = None
     # How the requests and answers differ from the holder's, in a few words for each difference.
     interface_changes: tuple[str, ...] = ()
+    # Which checkpoint `best_input` has the scores of.
+    best_input_label: str | None = None
+    # Whether there is no best input because each of them breaks a guard.
+    inputs_break_guards: bool = False
+    # The scores of a merge's base.
+    base: dict[str, float] | None = None
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Every score, with the others' under `network/`, `best_input/` and `holder/`."""
+        """Every score, with the others' under a prefix each, such as `holder/`."""
         metrics = dict(self.average)
-        others = self.network, self.best_input, self.holder
+        others = self.network, self.best_input, self.base, self.holder
         for prefix, scores in zip(SCORE_PREFIXES, others, strict=True):
             metrics |= {prefix + name: score for name, score in (scores or {}).items()}
         return metrics

@@ -10,6 +10,7 @@ They work with `.submit`, `.map` and retries. `average` leaves its result in scr
 tasks from there to `register` run in one process.
 """
 
+import os
 from contextlib import nullcontext
 
 from prefect import task
@@ -22,12 +23,14 @@ from avgtasks.orchestration.locks import model_lock
 from avgtasks.orchestration.promotion import promote_and_announce
 from avgtasks.orchestration.sessions import task_session
 from avgtasks.pipeline import fetch as fetch_stage
+from avgtasks.pipeline import follow as follow_stage
 from avgtasks.pipeline import promote as promote_stage
 from avgtasks.pipeline.driver import Result, Stages
 from avgtasks.recipe import Recipe
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import (
     Evaluation,
+    Followed,
     RegisteredAverage,
     ScratchAverage,
     Selection,
@@ -36,10 +39,32 @@ from avgtasks.records import (
 )
 from avgtasks.tracking.results import label_run
 
-__all__ = ["average", "discover", "evaluate", "fetch", "promote", "register", "validate"]
+__all__ = ["average", "discover", "evaluate", "fetch", "follow", "promote", "register", "validate"]
 
 # Prefect would otherwise hash the inputs, and skip a repeated call whose answer has changed.
 _step = task(cache_policy=NO_CACHE, persist_result=False)
+
+
+@_step
+def follow(
+    recipe: Recipe, *, once: bool = True, plot: str | os.PathLike[str] | None = None
+) -> Followed:
+    """Copy the training's new saves, and log the scores of their windows to its run.
+
+    Args:
+        recipe: Its `follow` section says where the copies go, and `evaluate` how to score them.
+        once: Do what is due now. With False, go on until the training's run has ended.
+        plot: A .png, .svg or .pdf file to draw the curves in.
+
+    Returns:
+        The `points` so far, each with its `step`, `window` and `score`; the paths that are `kept`;
+        and `notices`, such as of a save that was missed.
+
+    Raises:
+        InputError: The source is not one training, the folder is in use, or the evaluator failed.
+    """
+    with task_session() as session:
+        return follow_stage.follow(session, recipe, once=once, plot=plot)
 
 
 @_step

@@ -1,6 +1,7 @@
 """`avgtasks.average`: select, search and write, on paths, URIs or state dicts."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,8 +10,7 @@ from typing import Any
 
 from avgtasks import storage
 from avgtasks.api.stores import any_store
-from avgtasks.core.overwriting import is_empty_file, not_ours
-from avgtasks.core.select import select
+from avgtasks.core.select import run_on_selection, select
 from avgtasks.core.workspace import Workspace, first_plan, plan_notices
 from avgtasks.core.write import Target, check_target, left_out_of_output, output_notices, write
 from avgtasks.discovery.listers import PathLister, StateDictLister
@@ -20,7 +20,7 @@ from avgtasks.errors import InputError
 from avgtasks.records import Averaged, AveragedInput, Selection, Skipped
 from avgtasks.redaction import redact
 from avgtasks.reports import plots
-from avgtasks.reports.drawing import is_our_picture, picture_path
+from avgtasks.reports.drawing import replaceable_picture
 from avgtasks.reports.search_summary import SearchSummary
 from avgtasks.settings.evaluation import USUAL_BUDGET, Mode, SearchMethod, required_mode
 from avgtasks.settings.job import Rules, Settings, check_positive
@@ -174,12 +174,7 @@ def average(
     picture = None if plot is None else _picture_path(plot, settings, force)
     lister = _lister(inputs, step_format, target, section)
 
-    with any_store() as open_uri, ExitStack() as cleanup:
-        workspace = Workspace(open_uri, for_folders=for_folders)
-        cleanup.callback(workspace.clear)
-        if settings.base == _BASE_IN_MEMORY:
-            workspace.add(base, _BASE_IN_MEMORY)
-        selection = select(workspace, lister, settings)
+    def search_and_write(workspace: Workspace, selection: Selection) -> Averaged:
         plan = first_plan(workspace, selection, settings)
         about_inputs = plan_notices(workspace, plan, settings)
         if target:
@@ -188,25 +183,9 @@ def average(
 
         summary = None
         if evaluate and not dry_run:
-            # Imported late, so that a plain average starts sooner.
-            from avgtasks.api.evaluator import metric_of, search_with
-
             if picture:
                 _make_folder_for(picture)
-            # Candidates are written beside the output, whose disk has room for one.
-            folder = _make_folder_for(target.path if target else cache_root() / "scratch" / "any")
-            found = search_with(
-                evaluate,
-                workspace,
-                selection,
-                settings,
-                timeout=timeout,
-                folder=folder,
-            )
-            name = metric_of(settings)
-            summary = SearchSummary(
-                found.selection, found.trials, found.winner, name, name, settings.direction
-            )
+            summary = _search(evaluate, workspace, selection, settings, timeout, target)
             selection = _only_winning_inputs(summary)
             plan = workspace.plan(selection, settings.options)
             about_inputs = plan_notices(workspace, plan, settings)
@@ -217,24 +196,54 @@ def average(
 
         state_dict = None if dry_run else write(plan, target, _record(selection, settings))
         notices = [*selection.notices, *about_inputs, *output_notices(plan, target)]
+        if is_alone and not summary:
+            notices.append(
+                "There is only one distinct checkpoint, so the output holds its weights."
+            )
+        if picture and summary:
+            plots.draw(summary, picture)
         # The output's reason for leaving a file out is the more specific.
         skipped = {
             skip.uri: skip for skip in (*selection.skipped, *left_out_of_output(plan, target))
         }
+        refs = selection.checkpoints
+        return Averaged(
+            output=str(target.path) if target else None,
+            inputs=tuple(AveragedInput(ref.uri, ref.step, ref.weight) for ref in refs),
+            notices=tuple(notices),
+            skipped=tuple(skipped.values()),
+            evidence=selection.evidence,
+            candidates=tuple(summary.candidates()) if summary else (),
+            merge=selection.merged,
+            state_dict=state_dict,
+        )
 
-    if is_alone and not summary:
-        notices.append("There is only one distinct checkpoint, so the output holds its weights.")
-    if picture and summary:
-        plots.draw(summary, picture)
-    return Averaged(
-        output=str(target.path) if target else None,
-        inputs=tuple(AveragedInput(ref.uri, ref.step, ref.weight) for ref in selection.checkpoints),
-        notices=tuple(notices),
-        skipped=tuple(skipped.values()),
-        evidence=selection.evidence,
-        candidates=tuple(summary.candidates()) if summary else (),
-        merge=selection.merged,
-        state_dict=state_dict,
+    with any_store() as open_uri, ExitStack() as cleanup:
+        workspace = Workspace(open_uri, for_folders=for_folders)
+        cleanup.callback(workspace.clear)
+        if settings.base == _BASE_IN_MEMORY:
+            workspace.add(base, _BASE_IN_MEMORY)
+        choose = functools.partial(select, workspace, lister, settings)
+        return run_on_selection(workspace, choose, functools.partial(search_and_write, workspace))
+
+
+def _search(
+    evaluate: str | Callable[[Path], Any],
+    workspace: Workspace,
+    selection: Selection,
+    settings: Settings,
+    timeout: float | None,
+    target: Target | None,
+) -> SearchSummary:
+    # Imported late, so that a plain average starts sooner.
+    from avgtasks.api.evaluator import metric_of, search_with
+
+    # Candidates are written beside the output, whose disk has room for one.
+    folder = _make_folder_for(target.path if target else cache_root() / "scratch" / "any")
+    found = search_with(evaluate, workspace, selection, settings, timeout=timeout, folder=folder)
+    name = metric_of(settings)
+    return SearchSummary(
+        found.selection, found.trials, found.winner, name, name, settings.direction
     )
 
 
@@ -321,10 +330,7 @@ def _picture_path(plot: StrPath, settings: Settings, force: bool) -> Path:
     path = _free_path(plot, force)
     if not settings.uses_evaluator:
         raise InputError("--plot draws the scores of --search or --best. Add one, or remove it.")
-    picture_path(plot)  # raises for a suffix that names no kind of picture
-    if os.path.lexists(path) and not (is_empty_file(path) or is_our_picture(path)):
-        raise not_ours(path)
-    return path
+    return replaceable_picture(path)
 
 
 def _make_folder_for(path: Path) -> Path:

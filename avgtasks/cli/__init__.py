@@ -27,6 +27,7 @@ Printed = tuple[str, Any]
 
 _MODULES = {
     "checkpoints": ("average", "inspect"),
+    "following": ("follow",),
     "recipes": ("init", "plan", "run"),
     "deployments": ("deploy", "serve", "trigger"),
     "versions": ("promote", "approve", "refuse", "history", "rollback", "prune"),

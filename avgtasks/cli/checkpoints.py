@@ -22,7 +22,8 @@ def average(arguments: Namespace) -> Printed:
     """Average checkpoints on this machine, or with --dry-run say which would be used."""
     with importing():
         from avgtasks.api.average import average as average_files
-        from avgtasks.reports.search_summary import candidate_rows
+        from avgtasks.models.score import legal_key
+        from avgtasks.reports.search_summary import candidate_table
 
     result = average_files(**options_of(arguments, without="json"))
     for notice in result.notices:
@@ -30,9 +31,9 @@ def average(arguments: Namespace) -> Printed:
 
     lines = []
     if result.candidates:
-        header = "candidate", "checkpoints", arguments.metric or "score"
+        metric = legal_key(arguments.metric or "score")
         lines.append(f"Scored {len(result.candidates)} candidates:")
-        lines.append(table(header, *candidate_rows(result.candidates)))
+        lines.append(table(*candidate_table(result.candidates, metric)))
     if arguments.dry_run:
         lines.append(f"Would average {len(result.inputs)} checkpoints, oldest first:")
     else:

@@ -33,6 +33,21 @@ _SHARED: dict[str, dict[str, Any]] = {
         "metavar": "FORMAT",
         "help": "which files are the series and where their step is, such as 'ckpt_{step}.pt'",
     },
+    "--evaluate": {
+        "metavar": "COMMAND",
+        "help": "such as 'python eval.py {path}'; its last line is a number or a JSON object",
+    },
+    "--metric": {"metavar": "NAME", "help": "the score that counts"},
+    "--mode": {
+        "choices": get_args(Mode),
+        "type": str.lower,
+        "help": "whether it should be low or high, unless its name shows that",
+    },
+    "--timeout": {
+        "type": float,
+        "metavar": "SECONDS",
+        "help": "for the command (default: 6 hours)",
+    },
     "--dask": {"metavar": "ADDRESS", "help": "spread the work over this Dask scheduler's workers"},
     "--cron": {"metavar": "EXPR", "help": "a schedule in UTC, such as '0 3 * * *'"},
     "--name": {"help": "the deployment's name (default: the model's)"},
@@ -83,6 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
         return command
 
     _add_checkpoint_commands(add)
+    _add_follow_command(add)
     _add_recipe_commands(add)
     _add_deployment_commands(add)
     _add_version_commands(add)
@@ -98,6 +114,21 @@ def _add_checkpoint_commands(add: _AddCommand) -> None:
     _add_merge_options(average)
     _add_evaluator_options(average)
     add("inspect", "show what checkpoints hold, and whether they can be averaged", *shared)
+
+
+def _add_follow_command(add_command: _AddCommand) -> None:
+    summary = "keep a running training's saves, and score their averages as they come"
+    add = add_command("follow", summary, "--json", "--section", "--step-format").add_argument
+    add(
+        "target", metavar="INPUT", help="where the trainer saves; or a recipe with a follow section"
+    )
+    add("--keep", metavar="DIR", help="a folder for the copies, as many as the widest window")
+    add("--windows", metavar="N,N", help="how many of the latest saves to average, such as 4,8,16")
+    for flag in ("--evaluate", "--metric", "--mode", "--timeout"):
+        add(flag, **_SHARED[flag])
+    add("--run", metavar="RUN_ID", help="log the scores to this MLflow run, and end when it does")
+    add("--plot", metavar="FILE", help="draw the curves in a .png, .svg or .pdf file")
+    add("--once", action="store_true", help="do what is due now, and end")
 
 
 def _add_recipe_commands(add: _AddCommand) -> None:
@@ -221,15 +252,9 @@ def _add_merge_options(command: argparse.ArgumentParser) -> None:
 
 def _add_evaluator_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("letting an evaluator choose").add_argument
-    add(
-        "--evaluate",
-        metavar="COMMAND",
-        help="such as 'python eval.py {path}'; its last line is a number or a JSON object",
-    )
+    for flag in ("--evaluate", "--metric", "--mode", "--timeout"):
+        add(flag, **_SHARED[flag])
     add("--search", **_one_of(get_args(SearchMethod)), default="none", help="keep the best mix")
     add("--best", type=int, metavar="N", help="score each checkpoint, and use the N best")
-    add("--metric", metavar="NAME", help="the score that counts")
-    add("--mode", **_one_of(get_args(Mode)), help="needed unless the metric's name shows it")
     add("--budget", type=int, metavar="N", help="the most evaluations in a search (default: 100)")
-    add("--timeout", type=float, metavar="SECONDS", help="for the command (default: 6 hours)")
     add("--plot", metavar="FILE", help="draw the scores in a .png, .svg or .pdf file")

@@ -91,7 +91,8 @@ class SearchResult:
     trials: tuple[Trial, ...]
     # None after a rescoring alone.
     winner: Trial | None
-    best_input: Ref
+    # The best of the checkpoints that were scored alone, if any was.
+    best_input: Ref | None
 
 
 _Step = Callable[[Selection, Settings, ScoreMixes], SearchResult]
@@ -112,7 +113,7 @@ def search(
         here: ScoreMixes = functools.partial(_score_each, score_one)
         with cluster(among) if cluster else nullcontext(here) as score:
             chooser, refs = functools.partial(step, among, settings), among.checkpoints
-            return kept.run(chooser, score, refs, settings.direction, in_batches=bool(cluster))
+            return kept.run(chooser, score, refs, settings, in_batches=bool(cluster))
 
     selection = _without_non_finite(workspace, selection, settings)
     result = None
@@ -154,7 +155,8 @@ def _rescore(selection: Selection, settings: Settings, score: ScoreMixes) -> Sea
     refs, rules = selection.checkpoints, settings.rules
     labels = _distinct_labels(refs)
     singles = [single(position, labels) for position in range(len(refs))]
-    scores = [measure.score for measure in score(singles)]
+    measures = score(singles)
+    scores = [measure.score for measure in measures]
     if not any(map(math.isfinite, scores)):
         raise InputError("No checkpoint has a finite score. Check the evaluator.")
 
@@ -181,7 +183,7 @@ def _rescore(selection: Selection, settings: Settings, score: ScoreMixes) -> Sea
         others=tuple(ref for ref in others if ref.metric is not None),
     )
     ranked = best_first(chosen, settings.direction) or chosen[-1:]
-    trials = tuple(map(Trial, singles, scores))
+    trials = tuple(map(Trial, singles, scores, (measure.metrics for measure in measures)))
     return SearchResult(selection.with_notices(*_tie_notices(scores)), trials, None, ranked[0])
 
 
@@ -196,20 +198,22 @@ def _best_mix(selection: Selection, settings: Settings, score: ScoreMixes) -> Se
         known = dict(enumerate(score([single(at, labels) for at in range(len(refs))])))
     by_logged_score = _by_logged_score(refs, settings.rules.direction)
     given = FixedMerge(settings.merge, settings.names_method) if selection.base else None
-    can_refresh = settings.refresh_batchnorm is not None
+    can_refresh, constraints = settings.refresh_batchnorm is not None, settings.constraints
     winner, trials = strategies.search(
         SearchSpace(labels, from_one_training(refs), by_logged_score, known),
-        SearchSettings(settings.search, mode, settings.budget, can_refresh, given),
+        SearchSettings(settings.search, mode, settings.budget, can_refresh, given, constraints),
         score,
     )
 
     selection = selection.as_mix(winner.candidate)
     selection = selection.with_notices(*_tie_notices([trial.score for trial in trials]))
+    passing = single_scores(trial for trial in trials if not trial.breaks_a_guard)
+    finite = {at: value for at, value in passing.items() if math.isfinite(value)}
     # Of two equal scores, the newer checkpoint's wins.
     sign = 1 if mode == "min" else -1
-    finite = {at: value for at, value in single_scores(trials).items() if math.isfinite(value)}
-    best = min(finite, key=lambda at: (sign * finite[at], -at), default=-1)
-    return SearchResult(selection, tuple(trials), winner, selection.checkpoints[best])
+    best = min(finite, key=lambda at: (sign * finite[at], -at), default=None)
+    best_input = None if best is None else selection.checkpoints[best]
+    return SearchResult(selection, tuple(trials), winner, best_input)
 
 
 def _distinct_labels(refs: Sequence[Ref]) -> list[str]:

@@ -1,7 +1,9 @@
 """Select: from a source to the checkpoints that the settings mean, with their weights."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 from avgtasks.core.workspace import Workspace, first_plan
 from avgtasks.discovery.choosing import Choice, SelectionRequest, choose, weighted
@@ -10,7 +12,7 @@ from avgtasks.discovery.open_checkpoints import stamp_of
 from avgtasks.discovery.runs.lister import RunLister
 from avgtasks.discovery.screening import derived_copies, open_base
 from avgtasks.discovery.series import AmbiguousError, Listed
-from avgtasks.errors import InputError, listing
+from avgtasks.errors import AvgtasksError, ChangedError, InputError, listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.formats.folders import left_out_paths
 from avgtasks.records import ConsideredRun, Ref, Selection, Skipped
@@ -18,9 +20,18 @@ from avgtasks.settings.job import Settings
 from avgtasks.settings.merge import METHODS
 from avgtasks.settings.options import Weighting
 from avgtasks.settings.sources import SourceSettings
+from avgtasks.storage.failures import MissingError
 from avgtasks.utils import limits
 
+T = TypeVar("T")
+
 _REASONS_SHOWN = 10
+_FEWER_OR_FOLLOW = (
+    "Ask for fewer. If the trainer deletes old saves, `avgtasks follow` keeps copies."
+)
+# A trainer may delete an old checkpoint at any moment. These are the errors that may follow.
+AFTER_A_DELETION = (MissingError, ChangedError, OSError)
+_MOST_ATTEMPTS = 3
 
 
 def select(workspace: Workspace, lister: Lister, settings: Settings) -> Selection:
@@ -28,10 +39,50 @@ def select(workspace: Workspace, lister: Lister, settings: Settings) -> Selectio
 
     While a trainer has saved too few, the selection has none, and its `waiting` says so.
     """
+
+    def select_and_hold() -> Selection:
+        selection = _select(workspace, lister, settings)
+        workspace.hold(workspace.all_chosen(selection.checkpoints))
+        return selection
+
     try:
-        return _select(workspace, lister, settings)
+        return again_if_deleted(select_and_hold)
     except AmbiguousError as error:
         raise with_remedies(error, workspace, lister, settings) from None
+
+
+def again_if_deleted(function: Callable[[], T]) -> T:
+    """Call a function that lists and opens files, and again if one goes between the two."""
+    for _ in range(_MOST_ATTEMPTS - 1):
+        with suppress(*AFTER_A_DELETION):
+            return function()
+    return function()
+
+
+def run_on_selection(
+    workspace: Workspace, choose: Callable[[], Selection], job: Callable[[Selection], T]
+) -> T:
+    """Run a job on a selection. If it fails because a checkpoint was deleted, choose again.
+
+    That is for the files that cannot be held open, such as those in a bucket or on NFS.
+    """
+    deleted: list[str] = []
+    for _ in range(_MOST_ATTEMPTS):
+        selection = choose()
+        if deleted:
+            notice = f"Left out, as they were deleted while in use: {listing(deleted, 3)}."
+            selection = selection.with_notices(notice)
+        try:
+            return job(selection)
+        except AFTER_A_DELETION:
+            gone = [ref.uri for ref in selection.checkpoints if workspace.is_deleted(ref)]
+            if not gone:
+                raise
+            deleted += gone
+    raise AvgtasksError(
+        f"Checkpoints are deleted before they can be used: {listing(deleted, 3)}. "
+        "`avgtasks follow` keeps copies to average."
+    )
 
 
 def with_remedies(
@@ -181,6 +232,12 @@ def _too_few(
     count = f"{needed} checkpoints are needed, and {len(chosen)} can be used"
     if needed == 1:
         count = "no checkpoint can be used"
+    if found.rotation:
+        raise InputError(
+            f"{count.capitalize()}, and waiting will not help. The trainer deletes its old saves: "
+            f"{found.rotation}. Add a follow section, so that `avgtasks follow` keeps copies; or "
+            "ask for fewer."
+        )
     if found.running:
         so_far = f" So far, {found.missing[-1]}." if found.missing else ""
         return f"Nothing yet: {count} while training goes on.{so_far}"
@@ -214,7 +271,7 @@ def _remedy(found: Listing, needed: int, settings: Settings) -> str:
         return f"Ask for other steps than {rules.steps}. The checkpoints have these: {steps}."
     if count == 0 or needed == 1:
         return found.remedy_for_none
-    return found.remedy_for_one if count == 1 else "Ask for fewer."
+    return found.remedy_for_one if count == 1 else _FEWER_OR_FOLLOW
 
 
 def _skipped(found: Listing, choice: Choice) -> tuple[Skipped, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from avgtasks.discovery import paths, resuming, unfinished
+from avgtasks.discovery import kept, paths, resuming, unfinished
 from avgtasks.discovery.choosing import SelectionRequest, resolve_ambiguities
 from avgtasks.discovery.names import parse
 from avgtasks.discovery.one_series import BESIDE, NO_STEP, split_by_training
@@ -27,7 +27,7 @@ from avgtasks.utils import limits
 HOW_TO_SAVE_MORE = (
     "To keep more checkpoints: ModelCheckpoint(save_top_k=-1) in Lightning; a higher "
     "save_total_limit and a lower save_steps for the Hugging Face Trainer; a new name each time "
-    "in a loop of your own."
+    "in a loop of your own. Or have `avgtasks follow` keep copies while it trains."
 )
 
 
@@ -58,6 +58,8 @@ class Listing:
     unfinished: list[str] = field(default_factory=list)
     # A sentence for each path that does not exist or matches nothing.
     missing: list[str] = field(default_factory=list)
+    # What shows that a running trainer deletes its saves too soon for the settings.
+    rotation: str | None = None
     # Why the logged scores of a run cannot be used.
     score_errors: list[InputError] = field(default_factory=list)
     # Lines for the error, and its last sentence where there is no checkpoint, or just one.
@@ -99,6 +101,8 @@ class PathLister:
     source: SourceSettings
     of_recipe: bool = False
     whole_folders: bool = False
+    # Whether a trainer has perhaps not made the paths yet.
+    may_be_absent: bool = False
     # After `list`: every checkpoint that was found, chosen or not.
     found: Sequence[Listed] = ()
 
@@ -131,6 +135,8 @@ class PathLister:
         if source.resumed and segments:
             resuming.check_order_of_folders(segments)
             result.series = [resuming.join(result.series, segments)]
+        if source.kept:
+            kept.add_copies(result.series[0], kept.Kept.of(source), checkpoints)
         for series in result.series:
             folders = Counter(listed.training for listed in series.listed)
             trainings = {
@@ -163,7 +169,7 @@ class PathLister:
             whole_folders=self.whole_folders,
             final_models=final_models,
         )
-        if missing:
+        if missing and not self.may_be_absent:
             raise paths.missing_path_error(f"In source.paths, {missing[0]}", source)
         return series
 

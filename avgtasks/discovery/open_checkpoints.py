@@ -20,6 +20,7 @@ from avgtasks.formats.checkpoint import Checkpoint, Opener
 from avgtasks.formats.ziparchive import ZipReader
 from avgtasks.records import Ref
 from avgtasks.storage.disk import FileSource
+from avgtasks.storage.failures import MissingError
 from avgtasks.storage.scratch import entries_folder
 from avgtasks.storage.source import Folder, Source
 from avgtasks.utils.hashing import hash_of
@@ -44,6 +45,7 @@ class OpenCheckpoints:
         self._by_uri: dict[str, Checkpoint] = {}
         # The stamp here of each checkpoint that was chosen on another mount of its disk.
         self._local_stamps: dict[str | None, str | None] = {}
+        self._held: list[Source] = []
 
     def open(
         self,
@@ -114,8 +116,28 @@ class OpenCheckpoints:
         with ThreadPoolExecutor(OPENING_THREADS) as pool:
             return list(pool.map(self.chosen, refs))
 
+    def hold(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Keep checkpoints' files on a disk open until `clear`, as a trainer may delete them."""
+        for checkpoint in checkpoints:
+            files = list(checkpoint.sources)
+            if any(isinstance(file, FileSource) for file in files):
+                others = {**checkpoint.sidecars, **checkpoint.training_state}
+                files += [open_file() for open_file in others.values()]
+            for file in files:
+                file.hold()
+            self._held += files
+
+    def is_deleted(self, ref: Ref) -> bool:
+        """Whether the weights of a checkpoint that was chosen are no longer there."""
+        try:
+            opening.open_checkpoint(self.open_uri(ref.uri), ref.without)
+        except (MissingError, FileNotFoundError, NoWeightsError):
+            return True
+        return False
+
     def clear(self) -> None:
         self._by_uri.clear()
+        self._held.clear()
 
 
 def stamp_of(checkpoint: Checkpoint) -> str | None:
@@ -158,7 +180,7 @@ def _describe(file: FileSource) -> object:
         return int(file.saved_at or 0), archive.directory()
     # The file has no checksums, so only its change time, which no one can set, shows an
     # overwrite. The samples tell apart two files that were written at one moment.
-    status = os.stat(file.path)
+    status = file.status
     file.check_unchanged()
     starts = [(file.size - _SAMPLE_BYTES) * at // (_SAMPLES - 1) for at in range(_SAMPLES)]
     samples = hashlib.sha256(b"".join(file.read(start, _SAMPLE_BYTES) for start in starts))

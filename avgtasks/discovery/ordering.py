@@ -218,6 +218,15 @@ def _check_times(ordered: Sequence[Listed]) -> OrderCheck:
     return OrderCheck(remark=problem)
 
 
+def left_by_a_resume(ordered: Sequence[Listed]) -> list[Listed]:
+    """Return the last checkpoints, if their times show that training went back to before them."""
+    check = _check_times(ordered)
+    if not (check.objection or check.remark):
+        return []
+    times = [listed.known_time() or 0 for listed in ordered]
+    return list(ordered[times.index(max(times)) + 1 :])
+
+
 def _never_go_back(times: Sequence[float]) -> bool:
     latest_so_far = itertools.accumulate(times, max)
     return all(high - time < _SAME_TIME for time, high in zip(times, latest_so_far, strict=True))

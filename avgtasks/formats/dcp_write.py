@@ -1,6 +1,6 @@
 """Writing a distributed checkpoint like an input's, with each new weight in one piece."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from avgtasks.formats import pickles, torch_write
@@ -76,12 +76,30 @@ def rewrite(
         for data, output in copies:
             copy_range(data, output.write)
         places = {where: _storage_info(output) for where, output in slices.items()}
-        changes = {"state_dict_metadata": entries, "storage_data": places, MARK: True}
+        changes: dict[str, Any] = {"state_dict_metadata": entries, "storage_data": places}
+        changes |= {MARK: True} if replaced else {}
         metadata = _with_state(original.metadata, original.metadata.state | changes)
         pickle = pickles.dumps(metadata, _PICKLE_PROTOCOL, {}, lambda ref: ref.identifier)
         staging.create(prefix + METADATA).write(0, memoryview(pickle))
 
     return finish
+
+
+def write_copy(staging: Staging, prefix: str, original: DcpMetadata, without: Set[str]) -> None:
+    """Write the same checkpoint without some of its entries. It is not marked as an average."""
+    state = original.metadata.state
+    changes = {
+        "state_dict_metadata": {
+            key: entry for key, entry in state["state_dict_metadata"].items() if key not in without
+        },
+        "storage_data": {
+            where: place
+            for where, place in state["storage_data"].items()
+            if where.state["fqn"] not in without
+        },
+    }
+    metadata = _with_state(original.metadata, state | changes)
+    rewrite(staging, prefix, DcpMetadata(metadata, original.tensors, original.files), {})()
 
 
 def _in_one_piece(entry: PickledCall, corner: PickledCall, placeholder: Placeholder) -> PickledCall:

@@ -38,6 +38,11 @@ def rewrite(
     return _lay_out(file, pickled, replacements)
 
 
+def write_copy(file: OutputFile, pickled: TorchPickle) -> None:
+    """Write a tree with its own tensors. It is no average, so it is not marked as one."""
+    _lay_out(file, pickled, {}, is_average=False)()
+
+
 def write_bare(
     file: OutputFile, weights: Mapping[str, Placeholder | ExtraState]
 ) -> Callable[[], None]:
@@ -75,7 +80,7 @@ def _tensor_node(placeholder: Placeholder) -> PickledCall:
 
 
 def _lay_out(
-    file: OutputFile, pickled: TorchPickle, replacements: Mapping[int, Any]
+    file: OutputFile, pickled: TorchPickle, replacements: Mapping[int, Any], is_average: bool = True
 ) -> Callable[[], None]:
     """Write the pickle, and reserve a record for each storage that it refers to."""
     keys: dict[Region | ByteRange, str] = {}
@@ -91,7 +96,8 @@ def _lay_out(
     archive.add(f"{FOLDER}data.pkl", pickle)
     archive.add(f"{FOLDER}byteorder", b"little")
     archive.add(f"{FOLDER}version", b"3\n")
-    archive.add(FOLDER + MARK, _MARK_CONTENT)
+    if is_average:
+        archive.add(FOLDER + MARK, _MARK_CONTENT)
     records = {f"{FOLDER}data/{key}": data for data, key in keys.items()}
     records |= {name: locate() for name, locate in pickled.added_records.items()}
     copies = []

@@ -64,7 +64,35 @@ def _mappings_below(root: Any) -> Iterator[Mapping[Any, Any]]:
 
 def is_optimizer_state(root: Any) -> bool:
     """Whether there is an optimizer's state anywhere in a saved tree."""
-    return any("param_groups" in found or "exp_avg" in found for found in _mappings_below(root))
+    return any(map(_is_optimizer, _mappings_below(root)))
+
+
+def _is_optimizer(node: Any) -> bool:
+    """Whether a node is an optimizer's state itself, or a list of nothing else."""
+    if isinstance(node, list | tuple):
+        return bool(node) and all(map(_is_optimizer, node))
+    mapping = as_mapping(node) or {}
+    return "param_groups" in mapping or "exp_avg" in mapping
+
+
+def drop_optimizers(root: Any) -> bool:
+    """Remove each optimizer's state from a saved tree, and return whether there was any."""
+    pending, seen, has_dropped = [root], set(), False
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, PickledCall):
+            pending += [node.entries, node.state]
+        elif isinstance(node, list | tuple):
+            pending += node
+        elif isinstance(node, dict):
+            for key in [key for key, child in node.items() if _is_optimizer(child)]:
+                del node[key]
+                has_dropped = True
+            pending += node.values()
+    return has_dropped
 
 
 def refuse_zero3_placeholders(file: Checkpoint) -> None:

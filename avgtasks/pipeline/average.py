@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from avgtasks.core.search import Scorer, SearchResult, kept_scores, score_mix, search
+from avgtasks.core.workspace import Workspace
 from avgtasks.discovery.choosing import best_first
 from avgtasks.engine.devices import describe_device, gpu_for_arithmetic
 from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.parts import one_model
 from avgtasks.engine.plan import Plan
-from avgtasks.errors import NonFiniteError
 from avgtasks.models.build import no_model
 from avgtasks.pipeline import identity, shards
 from avgtasks.pipeline.fetch import fetch, with_digests
@@ -35,12 +35,15 @@ from avgtasks.records import (
 from avgtasks.search.candidates import Candidate
 from avgtasks.search.kept_scores import KeptScores
 from avgtasks.search.trials import Measure
+from avgtasks.settings.evaluation import Constraint
 from avgtasks.tracking import lineage
 from avgtasks.tracking.registry import Registry
 
 # Returns a version if it is still the result, or else None. It is also given the result, if that
 # has been computed.
 Recheck = Callable[[RegisteredAverage, ScratchAverage | None], RegisteredAverage | None]
+# Raises for a fault that would show only after a search, and returns the search's constraints.
+BeforeSearch = Callable[[Selection], tuple[Constraint, ...]]
 
 
 def file_cache_keys(config: AverageConfig, selection: Selection) -> tuple[str, ...]:
@@ -74,6 +77,7 @@ def average(
     config: AverageConfig,
     selection: Selection,
     recheck: Recheck,
+    before_search: BeforeSearch,
     cluster: Dispatcher | None = None,
     force: bool = False,
 ) -> ScratchAverage | RegisteredAverage:
@@ -93,7 +97,8 @@ def average(
             cache_keys += (identity.cache_key_of_digests(config, selection),)
             if known := current_version():
                 return known
-            _try_packaging(session, config, selection)
+            settings = dataclasses.replace(config.settings, constraints=before_search(selection))
+            config = dataclasses.replace(config, settings=settings)
             searched = search_with_recipe(session, config, selection, cluster, force)
             if searched.winner:
                 result = _average_of_winner(session, config, searched)
@@ -108,25 +113,6 @@ def average(
             return known
     where = "a Dask cluster" if cluster else describe_device(device)
     return dataclasses.replace(result, cache_keys=cache_keys, device=where, forced=force)
-
-
-def _try_packaging(session: Session, config: AverageConfig, selection: Selection) -> None:
-    """Export the newest checkpoint, so that a search is not lost to a fault in the user's code."""
-    if not (config.model.factory or config.register.package):
-        return
-    from avgtasks.pipeline.evaluate.export import try_export  # late: an idle run needs no torch
-
-    for ref in reversed(selection.checkpoints):
-        alone = selection.with_checkpoints([ref]).as_plain_mean()
-        try:
-            path = _write(session, config, session.workspace.plan(alone, config.average.options))
-        except NonFiniteError:  # the search leaves it out
-            continue
-        try:
-            try_export(session, config, alone, Path(path))
-        finally:
-            shutil.rmtree(Path(path).parent)
-        return
 
 
 def search_with_recipe(
@@ -144,7 +130,7 @@ def search_with_recipe(
     if settings.rules.rescore:
         selection = selection.with_notices(f"Each checkpoint's {spec.metric} is from {spec.name}.")
     on_cluster = cluster and functools.partial(cluster, score_candidate)
-    with _scorer(session, config, selection) as scorer:
+    with open_scorer(session, session.workspace, config, selection) as scorer:
         return search(session.workspace, selection, settings, scorer, kept, on_cluster)
 
 
@@ -154,14 +140,17 @@ def score_candidate(
 ) -> Iterator[Callable[[Mix], Measure]]:
     """Prepare a cluster's worker, and yield the function that scores one mix there."""
     config = config.for_selection(selection)
-    with _scorer(session, config, selection) as scorer:
+    with open_scorer(session, session.workspace, config, selection) as scorer:
         yield functools.partial(score_mix, session.workspace, selection, config.settings, scorer)
 
 
 @contextmanager
-def _scorer(session: Session, config: AverageConfig, selection: Selection) -> Iterator[Scorer]:
+def open_scorer(
+    session: Session, workspace: Workspace, config: AverageConfig, selection: Selection
+) -> Iterator[Scorer]:
+    """Yield the evaluator of the `evaluate` section, ready for mixes of these checkpoints."""
     spec, code = config.search_evaluator, session.code(config.code)
-    newest = session.workspace.template(selection, config.average.options)
+    newest = workspace.template(selection, config.average.options)
     with session.loader(config.model_spec, config.code, newest) as loader:
         if spec.command:
             yield Scorer(
@@ -218,7 +207,7 @@ def _average_as_weighted(
         path=path,
         key=identity.result_key(config, selection, refreshed),
         selection=selection,
-        best_input=ranked[0] if ranked else refs[-1],
+        best_input=ranked[0] if ranked else None,
         refreshed=refreshed,
     )
 

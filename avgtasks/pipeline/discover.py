@@ -5,8 +5,6 @@ import json
 import os
 from collections.abc import Sequence
 
-import tenacity
-
 from avgtasks import storage
 from avgtasks.core.select import select
 from avgtasks.core.workspace import first_plan, plan_notices
@@ -18,7 +16,7 @@ from avgtasks.engine import weight_copies
 from avgtasks.engine.model_folders import has_vocabulary
 from avgtasks.engine.parts import one_model
 from avgtasks.engine.vocabularies import chat_template
-from avgtasks.errors import ChangedError, InputError, listing, suggestion
+from avgtasks.errors import InputError, listing, suggestion
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.models.build import check_buildable
 from avgtasks.pipeline.session import Session
@@ -27,12 +25,9 @@ from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Ref, Selection
 from avgtasks.settings.job import Settings
 from avgtasks.settings.sources import SourceSettings
-from avgtasks.storage.failures import MissingError
 from avgtasks.tracking.tracker import MlflowTracker
 from avgtasks.utils.progress import status
 
-# A trainer may delete an old checkpoint between our listing it and opening it.
-_MOST_LISTINGS = 3
 # These scale an adapter's update, and no digest covers them.
 _SCALING_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 
@@ -42,37 +37,34 @@ def discover(session: Session, source: SourceSettings, settings: Settings) -> Se
     if settings.base and not storage.scheme_of(settings.base):
         base = os.path.abspath(storage.expand_home(settings.base))
         settings = dataclasses.replace(settings, base=base)
-    attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type((MissingError, FileNotFoundError, ChangedError)),
-        stop=tenacity.stop_after_attempt(_MOST_LISTINGS if source.paths else 1),
-        reraise=True,
-    )
-
-    def select_for_workers() -> Selection:
-        selection = select(session.workspace, _lister(session, source), settings)
-        base_is_a_path = not storage.scheme_of(settings.base or "")
-
-        def complete(ref: Ref) -> Ref:
-            is_at_a_path = base_is_a_path if ref is selection.base else bool(source.paths)
-            checkpoint = session.workspace.chosen(ref)
-            config = checkpoint.adapter_config or {}
-            scaling = {key: config[key] for key in _SCALING_KEYS if config.get(key)}
-            return dataclasses.replace(
-                ref,
-                signature=signature_of(checkpoint) if is_at_a_path else None,
-                scaling=json.dumps(scaling, sort_keys=True) if scaling else None,
-            )
-
-        # A result takes these files from its newest input, from its base and from `like`.
-        sources = filter(None, (*selection.checkpoints[-1:], selection.base))
-        files = [session.workspace.chosen(ref).sidecars for ref in sources]
-        if like := settings.options.like:
-            files.append(session.workspace.whole_models.like(like).files)
-        small_files = hash_of_small_files(files)
-        return dataclasses.replace(selection.map_refs(complete), small_files=small_files)
-
     with status("Finding checkpoints"), session.downloading():
-        return attempts(select_for_workers)
+        selection = select(session.workspace, lister_for(session, source), settings)
+        return _for_any_worker(session, selection, source, settings)
+
+
+def _for_any_worker(
+    session: Session, selection: Selection, source: SourceSettings, settings: Settings
+) -> Selection:
+    """Return the selection with what identifies its files on another machine."""
+    base_is_a_path = not storage.scheme_of(settings.base or "")
+
+    def complete(ref: Ref) -> Ref:
+        is_at_a_path = base_is_a_path if ref is selection.base else bool(source.paths)
+        checkpoint = session.workspace.chosen(ref)
+        config = checkpoint.adapter_config or {}
+        scaling = {key: config[key] for key in _SCALING_KEYS if config.get(key)}
+        return dataclasses.replace(
+            ref,
+            signature=signature_of(checkpoint) if is_at_a_path else None,
+            scaling=json.dumps(scaling, sort_keys=True) if scaling else None,
+        )
+
+    # A result takes these files from its newest input, from its base and from `like`.
+    sources = filter(None, (*selection.checkpoints[-1:], selection.base))
+    files = [session.workspace.chosen(ref).sidecars for ref in sources]
+    if like := settings.options.like:
+        files.append(session.workspace.whole_models.like(like).files)
+    return dataclasses.replace(selection.map_refs(complete), small_files=hash_of_small_files(files))
 
 
 def with_run_values(
@@ -110,7 +102,7 @@ def _value_of(name: str, runs: Sequence[Run]) -> str:
     return next(iter(titles))
 
 
-def _lister(session: Session, source: SourceSettings) -> Lister:
+def lister_for(session: Session, source: SourceSettings) -> Lister:
     if source.models:
         return VersionLister(source, MlflowTracker(session.artifacts))
     if source.has_runs:

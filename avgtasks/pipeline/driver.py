@@ -1,19 +1,23 @@
 """The order of a run's stages. The flow, a dry run and the idle check all go through `run`.
 
-    discover -> validate -> fetch -> average -> evaluate -> upload -> register -> promote
+    follow -> discover -> validate -> fetch -> average -> evaluate -> upload -> register -> promote
 
 They differ only in the `Stages` that they pass.
 """
 
 import copy
 import functools
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Self
 
+from avgtasks.core.keeping import AlreadyFollowedError
+from avgtasks.core.select import run_on_selection
 from avgtasks.errors import AvgtasksError
 from avgtasks.pipeline import aliases, average, fetch, promote, recheck, register
 from avgtasks.pipeline.discover import discover, validate, with_run_values
+from avgtasks.pipeline.follow import follow
 from avgtasks.pipeline.session import Session
 from avgtasks.pipeline.shards import Dispatcher
 from avgtasks.recipe import Recipe
@@ -28,6 +32,7 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
+from avgtasks.settings.evaluation import Constraint
 from avgtasks.settings.options import parse_duration
 from avgtasks.tracking import lineage, write_tags
 from avgtasks.tracking.connection import check_can_register
@@ -67,9 +72,17 @@ class Stages:
         stages.gate_config = GateConfig.of(stages.recipe)
         return stages
 
+    def follow(self, *, scores: bool = True) -> None:
+        """Keep and score the saves that are due, unless another process is following."""
+        if self.recipe.follow:
+            with suppress(AlreadyFollowedError):
+                follow(self.session, self.recipe, once=True, scores=scores)
+
     def discover(self) -> Selection:
-        source, settings = self.recipe.source.settings, self.average_config.settings
-        selection = self.session.selection or discover(self.session, source, settings)
+        source, settings = self.recipe._source_settings(), self.average_config.settings
+        # Only once, since a second call means that one of its checkpoints is gone.
+        selection, self.session.selection = self.session.selection, None
+        selection = selection or discover(self.session, source, settings)
         if selection.waiting:
             return selection
         return with_run_values(self.session, self.recipe.model, selection)
@@ -89,7 +102,14 @@ class Stages:
     ) -> ScratchAverage | RegisteredAverage:
         session, config = self.session, self.average_config
         if_current = functools.partial(recheck.if_current, session, self.gate_config, selection)
-        return average.average(session, config, selection, if_current, cluster, self.force)
+        return average.average(
+            session, config, selection, if_current, self._before_search, cluster, self.force
+        )
+
+    def _before_search(self, selection: Selection) -> tuple[Constraint, ...]:
+        from avgtasks.pipeline.evaluate.before_search import before_search  # late, as in `evaluate`
+
+        return tuple(before_search(self.session, self.gate_config, selection))
 
     def known(self, selection: Selection) -> RegisteredAverage | None:
         """Return the version that these very files have given before, by metadata alone."""
@@ -168,13 +188,22 @@ def run(stages: Stages) -> Outcome:
 
 def _run_stages(stages: Stages) -> Outcome:
     """Run the stages for the recipe's result, and skip what is on record already."""
-    selection = stages.discover()
+    stages.follow()
+    job = functools.partial(_find_or_build, stages)
+    built = run_on_selection(stages.session.workspace, stages.discover, job)
+    if isinstance(built, str):
+        return Outcome(stages.recipe.registry.name, None, False, False, built)
+    return _judge(stages, built)
+
+
+def _find_or_build(stages: Stages, selection: Selection) -> Built | str:
+    """Return a selection's result, or why there is none yet."""
     if selection.waiting:
-        return Outcome(stages.recipe.registry.name, None, False, False, selection.waiting)
+        return selection.waiting
     known = stages.known(selection)
     if known and not recheck.is_due(stages.session, stages.gate_config, selection, known):
-        return _judge(stages, Built(known, None))
-    return _judge(stages, stages.build(stages.validate(selection)))
+        return Built(known, None)
+    return stages.build(stages.validate(selection))
 
 
 def _judge(stages: Stages, built: Built) -> Outcome:
@@ -226,9 +255,11 @@ def outcome_if_idle(session: Session, recipe: Recipe) -> Outcome | None:
 
     Otherwise the session keeps what was found, so that the flow need not look again.
     """
+    stages = _IdleStages(session, recipe)
     try:
-        return run(_IdleStages(session, recipe))
+        return run(stages)
     except _WorkNeeded:
+        session.selection = stages.selection
         return None
 
 
@@ -239,8 +270,10 @@ class _WorkNeeded(Exception):
 class _IdleStages(Stages):
     """Stages that give up as soon as one would have to average, or to take the model's lock."""
 
+    selection: Selection | None = None
+
     def discover(self) -> Selection:
-        selection = self.session.selection = super().discover()
+        selection = self.selection = super().discover()
         if selection.waiting:  # a typo should not wait for the end of training
             self.session.check_code(self.average_config.code)
         return selection

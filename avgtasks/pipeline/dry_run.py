@@ -38,6 +38,9 @@ class DryRunStages(Stages):
     # The new export, if the result has no version yet.
     _export: PreparedExport | None = None
 
+    def follow(self, *, scores: bool = True) -> None:
+        return
+
     def upload(self, result: Result, scores: Evaluation | None) -> Result:
         if not isinstance(result, ScratchAverage):
             return result

@@ -8,11 +8,9 @@ from avgtasks.errors import InputError, listing
 from avgtasks.models.score import legal_key
 from avgtasks.recipe import Evaluate, Promote
 from avgtasks.records import SCORE_PREFIXES, Evaluation
-from avgtasks.settings.evaluation import SAME_SCORE_TOLERANCE, Mode
+from avgtasks.settings.evaluation import SAME_SCORE_TOLERANCE, Constraint, Mode, exceeds
 from avgtasks.utils.tables import number
 
-# Differences of decimal scores are this inexact in binary.
-_ROUNDING_TOLERANCE = 1e-9
 # One model's scores may vary this much between two flavors, which may use other kernels.
 OTHER_FLAVOR_TOLERANCE = 1e-3
 # A difference is real if it is this many times the range of this many scores of one model. With
@@ -40,12 +38,6 @@ def _gain(ours: float, theirs: float, mode: Mode) -> float:
     return ours - theirs if mode == "max" else theirs - ours
 
 
-def _exceeds(amount: float, bound: float) -> bool:
-    """Whether an amount is over a bound by more than rounding, unlike 0.93 - 0.92 over 0.01."""
-    is_at_bound = math.isclose(amount, bound, rel_tol=_ROUNDING_TOLERANCE)
-    return amount > bound and not is_at_bound
-
-
 def decide(
     evaluation: Evaluation, evaluate: Evaluate, promote: Promote, searched: bool = False
 ) -> Decision:
@@ -61,11 +53,15 @@ def decide(
     if evaluation.flaw:
         return Decision(False, f"{evaluation.flaw}; `avgtasks run --force` exports it again")
     network = (evaluation.network or evaluation.average)[metric]
+    whose = f"its network's {metric} of {number(network)}" if evaluation.network else score
     if best and not _gain(network, best[metric], mode) >= 0:
-        whose = f"its network's {metric} of {number(network)}" if evaluation.network else score
         advice = "" if searched else "; average fewer checkpoints, or set average.search: auto"
         theirs = f"the best input's {number(best[metric])}"
         return Decision(False, f"{whose} is worse than {theirs}{advice}")
+    if base := evaluation.base:
+        is_a_tie = math.isclose(network, base[metric], rel_tol=SAME_SCORE_TOLERANCE)
+        if is_a_tie or not _gain(network, base[metric], mode) > 0:
+            return Decision(False, f"{whose} does not beat its base's {number(base[metric])}")
     if evaluation.holder_version is None:
         against = "stands"
         if best and not evaluation.network:
@@ -75,7 +71,7 @@ def decide(
     assert holder is not None  # or else there is a problem
     theirs = f"{holder_name}'s {number(holder[metric])}"
     margin = f" by more than {number(promote.min_gain)}" if promote.min_gain else ""
-    if not _exceeds(_gain(ours, holder[metric], mode), promote.min_gain):
+    if not exceeds(_gain(ours, holder[metric], mode), promote.min_gain):
         return Decision(False, f"{score} does not beat {theirs}{margin}")
     interval = evaluation.interval
     is_significant = interval is not None and interval.low > 0
@@ -140,19 +136,28 @@ def check_guarded(metrics: dict[str, float], promote: Promote, function: str, wh
         )
 
 
+def constraints_from(holder: Mapping[str, float], promote: Promote | None) -> list[Constraint]:
+    """Return the guards on those metrics that a holder has scores for."""
+    guards = promote.guards if promote else {}
+    return [
+        Constraint(key, holder[key], guard.max_drop, guard.max_rise)
+        for name, guard in guards.items()
+        if (key := legal_key(name)) in holder
+    ]
+
+
 def _broken_guard(
     ours: dict[str, float], theirs: dict[str, float], holder_name: str, promote: Promote
 ) -> str | None:
     """Return the clause that says which guarded metric moved too far, or None."""
-    for name, guard in promote.guards.items():
-        new, old = ours[legal_key(name)], theirs[legal_key(name)]
+    for guard in constraints_from(theirs, promote):
+        name, new, old = guard.metric, ours[guard.metric], guard.holders_score
         if not math.isfinite(new):
             return f"its guarded metric {name} is {new}"
-        limits = (("fell", old - new, guard.max_drop), ("rose", new - old, guard.max_rise))
-        for verb, change, bound in limits:
-            if bound is not None and math.isfinite(old) and _exceeds(change, bound):
-                return (
-                    f"{name} {verb} from {holder_name}'s {number(old)} to {number(new)}, "
-                    f"more than its guard of {number(bound)} allows"
-                )
+        if guard.excess(ours):
+            verb, bound = ("rose", guard.max_rise) if new > old else ("fell", guard.max_drop)
+            return (
+                f"{name} {verb} from {holder_name}'s {number(old)} to {number(new)}, "
+                f"more than its guard of {number(bound or 0)} allows"
+            )
     return None

@@ -116,7 +116,7 @@ def evaluate_section(evaluate: Evaluate | None) -> object:
 def _cache_key(config: AverageConfig, selection: Selection, inputs: Sequence[object]) -> str:
     """Return the hash of `inputs`, and of all the settings that lead to a result."""
     evaluate = evaluate_section(config.evaluate)
-    choosing = [
+    choosing: list[object] = [
         parse_weights(config.average.weights),
         [config.average.budget, evaluate] if config.settings.searches else None,
         [_without_defaults(config.select), evaluate] if config.select.rescore else None,
@@ -124,6 +124,8 @@ def _cache_key(config: AverageConfig, selection: Selection, inputs: Sequence[obj
     if selection.base or selection.merge.layers:
         # As it was given, since a search varies only what is not named.
         choosing.append([config.average.method, dataclasses.asdict(selection.merge)])
+    if config.settings.searches and config.guards:
+        choosing.append({name: guard.model_dump() for name, guard in config.guards.items()})
     if _weights_were_reordered(config, selection):
         choosing.append([ref.weight for ref in selection.checkpoints])
     small_files = [selection.small_files] if selection.small_files else []

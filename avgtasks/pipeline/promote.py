@@ -87,6 +87,8 @@ def ask_gate(config: GateConfig, evaluation: Evaluation, held_back: str | None) 
     if evaluation.best_input or not decision.final:
         return decision
     caveat = " (no best input was at hand to compare it with)"
+    if evaluation.inputs_break_guards:
+        caveat = " (every input alone breaks a guard)"
     return dataclasses.replace(decision, grounds=decision.grounds + caveat)
 
 

@@ -4,6 +4,7 @@ from avgtasks.recipe.schema import Recipe
 from avgtasks.recipe.sections import (
     AverageSection,
     Evaluate,
+    Guard,
     Model,
     Promote,
     Register,
@@ -15,6 +16,7 @@ from avgtasks.settings.evaluation import usual_mode
 __all__ = [
     "AverageSection",
     "Evaluate",
+    "Guard",
     "Model",
     "Promote",
     "Recipe",

@@ -28,6 +28,7 @@ from avgtasks.settings.options import (
     parse_duration,
     parse_steps,
     parse_weights,
+    parse_windows,
 )
 from avgtasks.settings.sources import names_in
 from avgtasks.storage.uris import refuse_secrets
@@ -92,6 +93,12 @@ def _as_path(value: Any) -> Any:
 def _as_text(value: Any) -> Any:
     """Return a number or a boolean as text, as it comes from a recipe's file."""
     return str(value) if isinstance(value, int | float) else value
+
+
+def _as_windows(value: Any) -> tuple[int, ...]:
+    """Return the windows' sizes, from a list, one number, or text as on the command line."""
+    with as_validation():
+        return parse_windows(value if isinstance(value, list | tuple) else str(value))
 
 
 def _name_or_callable(value: Any, check_name: Callable[[Any], str]) -> str:
@@ -160,6 +167,7 @@ RunIds = Annotated[tuple[RunId, ...], _one_or_more]
 ModelUris = Annotated[tuple[ModelUri, ...], _one_or_more]
 Duration = Annotated[str, _checked_by(parse_duration), ANY_CASE, BeforeValidator(_as_text)]
 Steps = Annotated[str, _checked_by(parse_steps)]
+Windows = Annotated[tuple[int, ...], BeforeValidator(_as_windows)]
 Device = Annotated[str, _checked_by(check_device), ANY_CASE]
 Weights = Annotated[
     Annotated[str, Tag(_AS_TEXT)] | Annotated[tuple[float, ...], Tag(_AS_NUMBERS)],

@@ -19,6 +19,7 @@ from avgtasks.recipe.fields import Globs, Section, Text, as_validation, explain
 from avgtasks.recipe.sections import (
     AverageSection,
     Evaluate,
+    Follow,
     Model,
     Promote,
     Register,
@@ -27,6 +28,7 @@ from avgtasks.recipe.sections import (
 )
 from avgtasks.redaction import masked
 from avgtasks.settings.job import Settings
+from avgtasks.settings.sources import SourceSettings
 
 
 class Recipe(Section):
@@ -49,6 +51,7 @@ class Recipe(Section):
         evaluate: How to score a model. `promote`, `average.search` and `select.rescore` need it.
         register: The registered model that gets the result. Read it back as `recipe.registry`.
         promote: Which alias to move, and what the average must show first. By default, none moves.
+        follow: Where to keep copies of a running training's saves, and which windows to score.
         code: The folder that `module:name` is imported from. By default, the current one.
         files: Globs below `code`, for the other files that workers need.
 
@@ -64,6 +67,7 @@ class Recipe(Section):
     # Every pydantic model has a method called `register`.
     registry: Register = Field(alias="register")
     promote: Promote | None = None
+    follow: Follow | None = None
     code: Text | None = None
     files: Globs = ()
 
@@ -91,6 +95,13 @@ class Recipe(Section):
             raise ValueError(
                 f"{{{names[0]}}} in model.args needs a run; add source.runs or source.experiment."
             )
+        if self.follow and (self.source.models or self.select.per_run):
+            raise ValueError("follow takes one training; remove it, or source.models or per_run.")
+        if self.follow and (span := self.select.rules().span) > max(self.follow.windows):
+            raise ValueError(
+                f"select needs {span} checkpoints, and follow keeps only as many as its widest "
+                f"window; add {span} to follow.windows."
+            )
         with as_validation():
             self._settings().check_evaluator(self.evaluate is not None)
         return self
@@ -102,6 +113,11 @@ class Recipe(Section):
             return settings
         return dataclasses.replace(settings, metric=self.evaluate.metric, mode=self.evaluate.mode)
 
+    def _source_settings(self) -> SourceSettings:
+        """Return the source, together with the copies that `follow` keeps of it."""
+        keep = os.path.abspath(storage.expand_home(self.follow.keep)) if self.follow else None
+        return dataclasses.replace(self.source.settings, kept=keep)
+
     @model_serializer(mode="wrap", when_used="json")
     def _without_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:
         """Mask the secrets in the JSON form, which is what MLflow and Prefect store."""
@@ -111,7 +127,12 @@ class Recipe(Section):
         """Return the recipe pointed at a run that has just finished. A sweep's is unchanged."""
         if run_id is None or self.select.per_run:
             return self
-        return self.model_copy(update={"source": self.source.for_run(run_id)})
+        source, follow = self.source, self.follow
+        is_another_run = source.settings.has_runs and source.runs != (run_id,)
+        if follow and is_another_run and not source.resumed:
+            # Where an experiment's latest run has its copies too.
+            follow = follow.model_copy(update={"keep": os.path.join(follow.keep, run_id)})
+        return self.model_copy(update={"source": source.for_run(run_id), "follow": follow})
 
     def _for_alias(self, alias: str) -> Self:
         """Return the recipe with its gate before another alias."""
@@ -132,7 +153,7 @@ class Recipe(Section):
         Returns:
             The recipe. Its `code` is the file's folder, or the folder that the file's own `code`
             key names relative to it, as an absolute path. So is its `source.relative_to`, if a
-            path may be relative, and a relative `average.base`.
+            path may be relative, and a relative `average.base` or `follow.keep`.
 
         Raises:
             InputError: The file cannot be read or is not a valid recipe. The message names each
@@ -156,4 +177,5 @@ class Recipe(Section):
         folder = file.absolute().parent
         source = recipe.source.with_paths_from(folder)
         average = recipe.average.with_paths_from(folder)
-        return recipe.model_copy(update={"source": source, "average": average})
+        follow = recipe.follow and recipe.follow.with_paths_from(folder)
+        return recipe.model_copy(update={"source": source, "average": average, "follow": follow})

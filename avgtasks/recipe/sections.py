@@ -35,6 +35,7 @@ from avgtasks.recipe.fields import (
     Texts,
     Uri,
     Weights,
+    Windows,
     as_validation,
 )
 from avgtasks.settings.evaluation import USUAL_BUDGET, Mode, SearchMethod, required_mode, usual_mode
@@ -233,6 +234,26 @@ class Register(Section):
         if self.task and self.package:
             raise ValueError("package decides how the model is served; remove task.")
         return self
+
+
+class Follow(Section):
+    """Where to keep copies of a running training's saves, and which windows of them to score."""
+
+    keep: Uri
+    windows: Windows
+
+    @model_validator(mode="after")
+    def _on_a_disk(self) -> Self:
+        if storage.scheme_of(self.keep):
+            raise ValueError("keep is a URI; give a folder on a disk.")
+        return self
+
+    def with_paths_from(self, folder: Path) -> Self:
+        """Return the section with a relative `keep` starting at a recipe's folder."""
+        path = (
+            self.keep if storage.is_absolute(self.keep) else folder / self.keep.replace("\\", "/")
+        )
+        return self.model_copy(update={"keep": os.path.normpath(path)})
 
 
 class Harness(Section):

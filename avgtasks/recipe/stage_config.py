@@ -3,6 +3,7 @@
 Each holds only its own sections, so a stage cannot come to depend on the others.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,6 +14,7 @@ from avgtasks.models.score import legal_key
 from avgtasks.recipe import (
     AverageSection,
     Evaluate,
+    Guard,
     Model,
     Promote,
     Recipe,
@@ -111,11 +113,14 @@ class AverageConfig(_ModelSections):
 
     select: Select
     settings: Settings
+    # They constrain a search.
+    guards: Mapping[str, Guard]
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         shared = recipe.average, recipe.model, recipe.evaluate, recipe.registry, Code.of(recipe)
-        return cls(*shared, recipe.select, recipe._settings())
+        guards = recipe.promote.guards if recipe.promote else {}
+        return cls(*shared, recipe.select, recipe._settings(), guards)
 
 
 @dataclass(frozen=True)

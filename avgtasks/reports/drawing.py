@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from avgtasks import storage
+from avgtasks.core.overwriting import is_empty_file, not_ours
 from avgtasks.errors import InputError
 
 if TYPE_CHECKING:
@@ -70,8 +71,13 @@ def picture_path(plot: str | os.PathLike[str]) -> Path:
     return path
 
 
-def is_our_picture(path: Path) -> bool:
-    return path.is_file() and _CREATOR.encode() in path.read_bytes()
+def replaceable_picture(plot: str | os.PathLike[str]) -> Path:
+    """Return a picture's path. Raise if a file is there that avgtasks has not drawn."""
+    path = picture_path(plot)
+    is_ours = path.is_file() and _CREATOR.encode() in path.read_bytes()
+    if os.path.lexists(path) and not (is_ours or is_empty_file(path)):
+        raise not_ours(path)
+    return path
 
 
 def legible(text: str) -> str:

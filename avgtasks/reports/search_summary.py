@@ -39,10 +39,11 @@ class SearchSummary:
         used = {ref.label for ref in self.selection.used}
         rows = [
             ScoredCandidate(
-                trial.candidate.name,
+                trial.candidate.name + (" (breaks a guard)" if trial.breaks_a_guard else ""),
                 len(trial.candidate.members),
                 trial.score,
                 self.is_winner(trial) if self.winner else trial.candidate.label in used,
+                trial.metrics,
             )
             for trial in self.trials
         ]
@@ -68,22 +69,28 @@ class SearchSummary:
         """Return a sentence on what may surprise about the winner, if anything does."""
         if self.winner is None:
             return []
+        if self.winner.breaks_a_guard:
+            return ["No candidate keeps to the guards. This one comes closest."]
         if (mix := self.winner.candidate).single is not None:
             return [f"No mix beat {mix.label}, so that alone is the result."]
         winners_loss = self.sign * self.winner.score
-        better = [t.candidate for t in self.trials if self.sign * t.score < winners_loss]
+        better_trials = [t for t in self.trials if self.sign * t.score < winners_loss]
+        better = [trial.candidate for trial in better_trials if not trial.breaks_a_guard]
         if alone := [other.label for other in better if other.single is not None]:
             return [f"{alone[0]} scored better as it was saved, without the settings given."]
         if mix.merge.scale == 0 and not mix.merge.layers:
             return ["At scale 0, the merged weights are the base's own."]
         if better:
             return ["The chosen mix is the widest and plainest within noise of the best score."]
-        return []
+        return ["The candidates that scored better break a guard."] if better_trials else []
 
 
-def candidate_rows(candidates: Sequence[ScoredCandidate]) -> list[Sequence[str]]:
-    """Return a table's rows: each candidate's name, its number of checkpoints and its score."""
-    return [
-        [row.name + (" (chosen)" if row.chosen else ""), str(row.checkpoints), number(row.score)]
-        for row in candidates
-    ]
+def candidate_table(candidates: Sequence[ScoredCandidate], metric: str) -> list[Sequence[str]]:
+    """Return a header, and a row for each candidate with all its scores. `metric` comes first."""
+    names = {name: None for row in candidates for name in row.metrics if name != metric}
+    rows: list[Sequence[str]] = [["candidate", "checkpoints", metric, *names]]
+    for row in candidates:
+        others = [number(row.metrics[name]) if name in row.metrics else "" for name in names]
+        label = row.name + (" (chosen)" if row.chosen else "")
+        rows.append([label, str(row.checkpoints), number(row.score), *others])
+    return rows

@@ -9,7 +9,7 @@ from avgtasks.errors import listing
 from avgtasks.models.score import legal_key
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Average, Evaluation
-from avgtasks.reports.search_summary import SearchSummary, candidate_rows
+from avgtasks.reports.search_summary import SearchSummary, candidate_table
 from avgtasks.tracking.results import TrainingRun
 from avgtasks.utils.tables import number, table
 
@@ -62,17 +62,16 @@ class Report:
         )
 
     def contenders(self) -> dict[str, dict[str, float]]:
-        """Return the scores of the average, the best input and the holder, by a name to show."""
-        scores, best = self.evaluation, self.average.best_input
-        if scores is None:
+        """Return the scores of the average and of all that it must beat, by a name to show."""
+        if (scores := self.evaluation) is None:
             return {}
-        best_input = {f"best input ({best and best.label})": scores.best_input}
+        inputs = {f"best input ({scores.best_input_label})": scores.best_input, "base": scores.base}
         holder = {f"holder (version {scores.holder_version})": scores.holder}
         if scores.network is None:
-            named = {"average": scores.average, **best_input, **holder}
+            named = {"average": scores.average, **inputs, **holder}
         else:  # two evaluators, each with its own pair
             named = {"average, served": scores.average, **holder}
-            named |= {"average's network": scores.network, **best_input}
+            named |= {"average's network": scores.network, **inputs}
         return {name: metrics for name, metrics in named.items() if metrics is not None}
 
 
@@ -208,8 +207,8 @@ def markdown(report: Report, *, brief: bool = False) -> str:
     )
     if report.average.trials and config.evaluate:
         title = f"Candidates, scored by {config.search_evaluator.name}"
-        rows = candidate_rows(report.search_summary().candidates())
-        blocks += _titled_table(title, ["candidate", "checkpoints", report.metric], rows, brief)
+        header, *rows = candidate_table(report.search_summary().candidates(), report.metric)
+        blocks += _titled_table(title, header, rows, brief)
     if brief:
         ending = "The whole report is among the run's artifacts."
         while len("\n\n".join([*blocks, ending])) > _BRIEF_CHARACTERS:

@@ -1,5 +1,6 @@
 """Finished scores, kept in the cache so that a later search need not repeat them."""
 
+import dataclasses
 import hashlib
 import json
 import math
@@ -11,7 +12,8 @@ from typing import TypeVar
 
 from avgtasks.records import Mix, Ref
 from avgtasks.search.trials import Measure, ScoreMixes
-from avgtasks.settings.evaluation import SAME_SCORE_TOLERANCE, Mode
+from avgtasks.settings.evaluation import SAME_SCORE_TOLERANCE
+from avgtasks.settings.job import Settings
 from avgtasks.storage.scratch import cache_files, cache_root
 
 _KEPT_SECONDS = 90 * 24 * 3600
@@ -54,7 +56,7 @@ class KeptScores:
         choose: Callable[[ScoreMixes], Result],
         score: ScoreMixes,
         refs: Sequence[Ref],
-        mode: Mode,
+        settings: Settings,
         *,
         in_batches: bool,
     ) -> Result:
@@ -75,11 +77,11 @@ class KeptScores:
         result = choose(keeping)
         if self._is_confirmed or not self._reused:
             return result
-        best = min if mode == "min" else max
+        best = min if settings.direction == "min" else max
         leader = best(self._reused, key=lambda key: self._earlier[key].score)
         (fresh,) = score([self._reused[leader]])
-        kept = self._earlier[leader].score
-        self._is_confirmed = math.isclose(fresh.score, kept, rel_tol=SAME_SCORE_TOLERANCE)
+        guarded = [constraint.metric for constraint in settings.constraints]
+        self._is_confirmed = _are_alike(fresh, self._earlier[leader], guarded)
         if self._is_confirmed:
             return result
         self._now[leader] = fresh
@@ -91,7 +93,7 @@ class KeptScores:
         if self._file is None:
             return
         lines = [
-            json.dumps({"key": key, "score": measure.score, "folds": measure.folds})
+            json.dumps({"key": key, **dataclasses.asdict(measure)})
             for key, measure in measures.items()
             if math.isfinite(measure.score)  # a NaN may come from a fault that passes
         ]
@@ -106,10 +108,19 @@ class KeptScores:
         found = {}
         with suppress(OSError):
             for line in self._file.read_bytes().splitlines():
-                with suppress(ValueError):  # a run was killed while it wrote this line
+                with suppress(ValueError, KeyError):  # a run was killed while it wrote this line
                     entry = json.loads(line)
-                    found[entry["key"]] = Measure(entry["score"], tuple(entry["folds"]))
+                    folds = tuple(entry["folds"])
+                    found[entry["key"]] = Measure(entry["score"], folds, entry["metrics"])
         return found
+
+
+def _are_alike(fresh: Measure, kept: Measure, guarded: Sequence[str]) -> bool:
+    """Whether two measures have the same metrics, and the same values for those that count."""
+    if fresh.metrics.keys() != kept.metrics.keys():
+        return False
+    pairs = [(fresh.score, kept.score), *((fresh.metrics[n], kept.metrics[n]) for n in guarded)]
+    return all(math.isclose(one, other, rel_tol=SAME_SCORE_TOLERANCE) for one, other in pairs)
 
 
 def _file_for(context: object) -> Path:

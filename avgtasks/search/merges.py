@@ -16,8 +16,6 @@ _STRENGTHS = (
 _DENSITIES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)
 # How many of those values a coarse step covers.
 _STRENGTH_STRIDE, _DENSITY_STRIDE = 3, 2
-# Other methods must leave this many trials, or a third of the rest, for refining the best one.
-_KEPT_FOR_REFINING = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +63,7 @@ class MergeSearch:
             return
         # Another method must beat the first at its best, and not by the luck of a coarse step.
         leader = self._along_scale(leader, fine=True)
-        reserved = min(_KEPT_FOR_REFINING, trials.budget_left // 3)
-        trials.budget_left -= reserved
         leader = trials.best([leader, *self._other_methods(leader)])
-        trials.budget_left += reserved
         for refine in (self._along_scale, self._along_density, self._along_scale):
             leader = refine(leader, fine=True)
 

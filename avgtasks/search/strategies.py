@@ -1,13 +1,14 @@
 """Choosing a mix of checkpoints by scoring few of them. The scores come from a callback."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 from avgtasks.records import Mix, Trial
 from avgtasks.search.merges import FixedMerge, MergeSearch
 from avgtasks.search.trials import LineSearch, Measure, ScoreMixes, Trials
-from avgtasks.settings.evaluation import Mode, SearchMethod
+from avgtasks.settings.evaluation import Constraint, Mode, SearchMethod
 from avgtasks.settings.merge import METHODS
 from avgtasks.settings.options import normalised, shares
 
@@ -17,6 +18,8 @@ _SHORT_LIST = 3
 _STEPS_TO_DOUBLE = 3
 # An `auto` search gives up on a greedy soup after this many checkpoints in a row do not help.
 _GREEDY_PATIENCE = 3
+# An input's weight is searched in units, of which an even share has this many. The steps follow.
+_EVEN_SHARE, _WEIGHT_STEPS = 8, (4, 2, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,7 @@ class SearchSettings:
     refresh: bool = False
     # The merge settings that the user gave. None if there is no base.
     given: FixedMerge | None = None
+    constraints: Sequence[Constraint] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +59,12 @@ def search(
     space: SearchSpace, settings: SearchSettings, score: ScoreMixes
 ) -> tuple[Trial, list[Trial]]:
     """Return the winner, and every trial in the order tried. See docs/methods.md for the steps."""
-    trials = Trials(score, settings.mode, settings.budget)
+    trials = Trials(score, settings.mode, settings.budget, settings.constraints)
     return _Search(space, settings, trials).run(), trials.all()
 
 
 class _Search:
-    """The state of one search: single checkpoints, windows, a greedy soup, and then merges."""
+    """The state of one search: single checkpoints, windows, a greedy soup, merges and weights."""
 
     def __init__(self, space: SearchSpace, settings: SearchSettings, trials: Trials) -> None:
         self._space, self._settings, self._trials = space, settings, trials
@@ -71,6 +75,10 @@ class _Search:
         self._fixed = settings.given or FixedMerge()
         self._method = METHODS[self._fixed.merge.method]
         self._searches_merges = settings.given is not None and settings.method == "auto"
+        are_fine_tunes = not space.one_run and self._count > 1
+        self._searches_weights = (
+            settings.method == "auto" and are_fine_tunes and self._method.takes_weights
+        )
         for position, measure in space.known.items():
             trials.add_known(self._single(position), measure)
 
@@ -82,17 +90,15 @@ class _Search:
             label = f"all {count}" if count > 1 else self._space.labels[self._likeliest[0]]
             trials.run([self._mix(self._likeliest[:count], label)])
         self._score_singles()
-        # Choosing the members must leave one trial for deciding on a refresh, and two thirds of
-        # the rest for the merge's settings.
-        for_refresh = int(self._settings.refresh and trials.budget_left > 2)
-        trials.budget_left -= for_refresh
-        for_merges = trials.budget_left * 2 // 3 if self._searches_merges else 0
-        trials.budget_left -= for_merges
-        self._choose_members()
-        trials.budget_left += for_merges
+        steps = [self._choose_members]
         if self._searches_merges:
-            MergeSearch(trials, self._fixed).run(self._starts_for_merge_search())
-        trials.budget_left += for_refresh
+            steps.append(self._choose_merge)
+        if self._searches_weights:
+            steps.append(self._choose_weights)
+        for_refresh = int(self._settings.refresh and trials.budget_left > 2)
+        for done, step in enumerate(steps):
+            with trials.at_most((trials.budget_left - for_refresh) // (len(steps) - done)):
+                step()
         if self._settings.refresh:
             self._try_the_other_statistics()
         if len(self._leader().members) == 1:  # then another one may be better still
@@ -123,6 +129,9 @@ class _Search:
             return []
         return [self._mix([at], self._space.labels[at]) for at in positions]
 
+    def _choose_merge(self) -> None:
+        MergeSearch(self._trials, self._fixed).run(self._starts_for_merge_search())
+
     def _starts_for_merge_search(self) -> list[Mix]:
         """Return the leading mix, and a wider one that may have lost only for its scale."""
         leader, usable = self._leader(), self._usable()
@@ -135,38 +144,32 @@ class _Search:
 
     def _score_singles(self) -> None:
         """Score every checkpoint alone if that is cheap, and otherwise the likeliest."""
-        budget, logged = self._settings.budget, self._space.by_logged_score
-        is_greedy = self._settings.method == "greedy"
-        # The short list takes at most a sixth of the budget.
-        short_list = self._likeliest[: min(_SHORT_LIST, max(1, budget // 6))]
+        logged, is_greedy = self._space.by_logged_score, self._settings.method == "greedy"
+        # Without an order, the ranking is all that a search has to go by, so it may cost more.
+        needs_ranking = is_greedy or not self._space.one_run
+        affordable = max(1, self._settings.budget // (2 if needs_ranking else 3))
+        short_list = self._likeliest[: min(_SHORT_LIST, affordable)]
         if logged and not is_greedy:
             self._trials.run(map(self._single, short_list))
             first, *others = map(self._single, short_list)
             if not any(self._trials.beats(other, first) for other in others):
                 return  # the evaluator agrees with the logged scores
-        # Without an order, the ranking is all that a search has to go by, so it may cost more.
-        needs_ranking = is_greedy or not self._space.one_run
-        affordable_share = 2 / 3 if needs_ranking else 1 / 3
-        if self._count <= budget * affordable_share:
+        if self._count <= affordable:
             short_list = sorted(self._likeliest)
         elif needs_ranking and not logged:
-            short_list = self._likeliest[: max(1, budget // 2)]
+            short_list = self._likeliest[:affordable]
         self._trials.run(map(self._single, short_list))
 
     def _usable(self) -> list[int]:
         """Return the positions, without those that were scored alone and got no finite score."""
         trials, singles = self._trials, map(self._single, range(self._count))
-        return [
-            at
-            for at, mix in enumerate(singles)
-            if mix not in trials or math.isfinite(trials.signed_score(mix))
-        ]
+        return [at for at, mix in enumerate(singles) if mix not in trials or trials.has_score(mix)]
 
     def _ranked(self) -> list[int]:
         """Return the usable positions: those with a score, best first, and then the likeliest."""
         usable = set(self._usable())
         likeliest = [at for at in self._likeliest if at in usable]
-        return sorted(likeliest, key=lambda at: -self._trials.signed_score(self._single(at)))
+        return sorted(likeliest, key=lambda at: self._trials.rank(self._single(at)), reverse=True)
 
     def _windows(self) -> None:
         """Search for the best number of checkpoints to take from the start of each order."""
@@ -181,9 +184,9 @@ class _Search:
             line_searches[-1].coarse()
         if self._trials.is_flat():
             return
-        line_searches.sort(key=lambda line_search: -self._trials.signed_score(line_search.best))
+        line_searches.sort(key=lambda search: self._trials.rank(search.best), reverse=True)
         line_searches[0].fine()
-        if self._method.takes_weights:
+        if self._method.takes_weights and not self._searches_weights:
             self._reweight(line_searches[0].best)
         for line_search in line_searches[1:]:
             if not self._trials.beats(line_searches[0].best, line_search.best):
@@ -213,9 +216,7 @@ class _Search:
             # A refresh changes which window is best, so whether it helps is settled first.
             plain = window(sizes[start])
             self._trials.run([plain, refreshed := dataclasses.replace(plain, refreshed=True)])
-            self._refreshing = self._trials.signed_score(refreshed) > self._trials.signed_score(
-                plain
-            )
+            self._refreshing = self._trials.rank(refreshed) > self._trials.rank(plain)
         return LineSearch(self._trials, sizes, window, start, _STEPS_TO_DOUBLE)
 
     def _reweight(self, window: Mix) -> None:
@@ -241,9 +242,34 @@ class _Search:
             label = f"soup of {len(soup)} + {self._space.labels[member]}"
             trials.run([candidate := self._mix([*soup, member], label)])
             failures += 1
-            if trials.signed_score(candidate) > trials.signed_score(so_far):
+            if trials.rank(candidate) > trials.rank(so_far):
                 soup, so_far, failures = [*soup, member], candidate, 0
             if failures == _GREEDY_PATIENCE and self._settings.method == "auto":
+                return
+
+    def _choose_weights(self) -> None:
+        """Raise or lower each input's weight while that helps, in ever smaller steps."""
+        trials = self._trials
+        tried = (trial.candidate for trial in trials.all())
+        mixes = [mix for mix in tried if len(mix.members) > 1 and self._is_allowed(mix)]
+        mixes = [mix for mix in mixes if METHODS[mix.merge.method].takes_weights]
+        if not mixes or trials.is_flat():
+            return
+        leader = trials.best(mixes)
+        units = [round(weight * len(leader.members) * _EVEN_SHARE) for weight in leader.weights]
+        for step in _WEIGHT_STEPS:
+            is_flat = True
+            for at, change in itertools.product(self._ranked(), (step, -step)):
+                while trials.budget_left and units[at] + change >= 0:
+                    changed = [*units[:at], units[at] + change, *units[at + 1 :]]
+                    if not any(changed):
+                        break
+                    trials.run([mix := _with_units(leader, changed)])
+                    is_flat &= not (trials.beats(mix, leader) or trials.beats(leader, mix))
+                    if trials.rank(mix) <= trials.rank(leader):
+                        break
+                    leader, units = mix, changed
+            if is_flat:
                 return
 
     def _try_the_other_statistics(self) -> None:
@@ -262,6 +288,13 @@ class _Search:
         weights = tuple(share_of.get(at, 0.0) for at in range(self._count))
         merge = self._fixed.initial(len(members), searches_scale=self._searches_merges)
         return Mix(weights, self._refreshing, label, merge)
+
+
+def _with_units(mix: Mix, units: Sequence[int]) -> Mix:
+    """Return a mix with weights in these proportions, and a name such as "weights 3:2:2"."""
+    divisor, total = math.gcd(*units), sum(units)
+    label = "weights " + ":".join(str(count // divisor) for count in units)
+    return dataclasses.replace(mix, weights=tuple(count / total for count in units), label=label)
 
 
 def _sizes_up_to(largest: int) -> list[int]:

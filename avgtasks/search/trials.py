@@ -1,14 +1,16 @@
 """The candidates that a search has scored within its budget, and a search along one setting."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from avgtasks.models.score import Scores, legal_key
 from avgtasks.records import Mix, Trial
-from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.evaluation import Constraint, Mode
 
 # Scores that differ by less than this share of their size count as equal.
 _LEAST_NOISE = 1e-3
@@ -23,28 +25,41 @@ class Measure:
     score: float
     # The mean of every 32nd example, from the first, from the second, and so on.
     folds: tuple[float, ...] = ()
+    metrics: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, scores: Scores, metric: str) -> "Measure":
         """Return the measure of an evaluator's scores under one metric."""
         score, examples = scores.metrics[legal_key(metric)], scores.per_example
         if examples is None or len(examples) < _FOLDS or not np.isfinite(examples).all():
-            return cls(score)
+            return cls(score, (), scores.metrics)
         means = tuple(float(examples[start::_FOLDS].mean()) for start in range(_FOLDS))
-        return cls(score, means if all(map(math.isfinite, means)) else ())
+        return cls(score, means if all(map(math.isfinite, means)) else (), scores.metrics)
 
 
 # Scores several candidates, so that a cluster can take them at once.
 ScoreMixes = Callable[[Sequence[Mix]], Sequence[Measure]]
 
 
+class Rank(NamedTuple):
+    """How good a mix is. The constraints come first, so a search moves toward keeping to them."""
+
+    # Zero within the constraints, and lower the further it is outside them.
+    slack: float
+    # Its score, with the sign that makes higher better.
+    score: float
+
+
 class Trials:
     """The scores of the candidates tried so far, and the rules for comparing them."""
 
-    def __init__(self, score: ScoreMixes, mode: Mode, budget: int) -> None:
+    def __init__(
+        self, score: ScoreMixes, mode: Mode, budget: int, constraints: Sequence[Constraint] = ()
+    ) -> None:
         # How many more candidates may be scored.
         self.budget_left = budget
         self._score, self._sign = score, 1 if mode == "max" else -1
+        self._constraints = constraints
         self._measures: dict[Mix, Measure] = {}
 
     def __contains__(self, mix: Mix) -> bool:
@@ -52,7 +67,22 @@ class Trials:
 
     def all(self) -> list[Trial]:
         """Return every trial, in the order tried."""
-        return [Trial(mix, measure.score) for mix, measure in self._measures.items()]
+        return list(map(self._trial, self._measures))
+
+    def _trial(self, mix: Mix) -> Trial:
+        measure = self._measures[mix]
+        return Trial(mix, measure.score, measure.metrics, bool(self._excess(measure)))
+
+    def _excess(self, measure: Measure) -> float:
+        return sum(constraint.excess(measure.metrics) for constraint in self._constraints)
+
+    @contextmanager
+    def at_most(self, count: int) -> Iterator[None]:
+        """Let a block score only this many candidates. What it does not use is left for later."""
+        saved = max(0, self.budget_left - count)
+        self.budget_left -= saved
+        yield
+        self.budget_left += saved
 
     def add_known(self, mix: Mix, measure: Measure) -> None:
         """Add a score from before the search, which costs none of the budget."""
@@ -65,19 +95,23 @@ class Trials:
             self.budget_left -= len(new)
             self._measures.update(zip(new, self._score(new), strict=True))
 
-    def signed_score(self, mix: Mix) -> float:
-        """Return a mix's score such that higher is better, or -inf if it has no finite one."""
-        measure = self._measures.get(mix)
-        if measure is None or not math.isfinite(measure.score):
-            return -math.inf
-        return self._sign * measure.score
+    def has_score(self, mix: Mix) -> bool:
+        return mix in self and math.isfinite(self._measures[mix].score)
+
+    def rank(self, mix: Mix) -> Rank:
+        """Return a key that is higher for a better mix, and lowest without a finite score."""
+        if not self.has_score(mix):
+            return Rank(-math.inf, -math.inf)
+        measure = self._measures[mix]
+        return Rank(-self._excess(measure), self._sign * measure.score)
 
     def beats(self, one: Mix, other: Mix) -> bool:
-        """Whether one is better than the other by more than noise."""
-        ours, theirs = self.signed_score(one), self.signed_score(other)
-        if ours == -math.inf or theirs == -math.inf:
+        """Whether one keeps to the constraints better, or else scores better by more than noise."""
+        ours, theirs = self.rank(one), self.rank(other)
+        if ours.slack != theirs.slack or not (self.has_score(one) and self.has_score(other)):
             return ours > theirs
-        return ours - theirs > max(_LEAST_NOISE * abs(ours), self._standard_error(one, other))
+        noise = max(_LEAST_NOISE * abs(ours.score), self._standard_error(one, other))
+        return ours.score - theirs.score > noise
 
     def _standard_error(self, one: Mix, other: Mix) -> float:
         """Return the standard error of two mixes' difference, or 0 without per-example scores."""
@@ -89,16 +123,12 @@ class Trials:
     def best(self, among: Iterable[Mix] | None = None) -> Mix:
         """Return the mix with the best score. Of equal ones, return the most preferred."""
         mixes = self._measures if among is None else among
-        return max(
-            mixes, key=lambda mix: (self.signed_score(mix), *_preference(mix), _recency(mix))
-        )
+        return max(mixes, key=lambda mix: (self.rank(mix), *_preference(mix), _recency(mix)))
 
     def is_flat(self) -> bool:
         """Whether no score so far stands out from any other."""
         best = self.best()
-        return self.signed_score(best) > -math.inf and not any(
-            self.beats(best, m) for m in self._measures
-        )
+        return self.has_score(best) and not any(self.beats(best, m) for m in self._measures)
 
     def winner(self, is_allowed: Callable[[Mix], bool]) -> Trial:
         """Return the most preferred of the allowed mixes that are within noise of the best.
@@ -108,10 +138,11 @@ class Trials:
         allowed = list(filter(is_allowed, self._measures))
         best = self.best(allowed)
         singles = [mix for mix in allowed if mix.single is not None]
-        floor = max(map(self.signed_score, singles), default=-math.inf)
-        close = [m for m in allowed if not self.beats(best, m) and self.signed_score(m) >= floor]
-        mix = max(close, key=lambda mix: (*_preference(mix), self.signed_score(mix), _recency(mix)))
-        return Trial(mix, self._measures[mix].score)
+        close = [mix for mix in allowed if not self.beats(best, mix)]
+        if singles:
+            floor = max(map(self.rank, singles))
+            close = [mix for mix in close if self.rank(mix) >= floor]
+        return self._trial(max(close, key=lambda m: (*_preference(m), self.rank(m), _recency(m))))
 
 
 def _preference(mix: Mix) -> tuple[float, ...]:
@@ -160,9 +191,9 @@ class LineSearch:
             trials.run([mixes[at]])
 
     def _is_better_than_all_above(self, at: int) -> bool:
-        score_of = self._trials.signed_score
+        rank = self._trials.rank
         above = [self.mixes[other] for other in self._tried() if other > at]
-        return all(score_of(self.mixes[at]) > score_of(mix) for mix in above)
+        return all(rank(self.mixes[at]) > rank(mix) for mix in above)
 
     def fine(self, *, smooth: bool = False) -> None:
         """Halve the gaps beside the best value, until the curve is flat there.
@@ -171,9 +202,7 @@ class LineSearch:
         """
         while self._trials.budget_left and (gaps := self._open_gaps(smooth)):
             # The peak is likelier to lie toward the better neighbour.
-            top, neighbour = max(
-                gaps, key=lambda gap: self._trials.signed_score(self.mixes[gap[1]])
-            )
+            top, neighbour = max(gaps, key=lambda gap: self._trials.rank(self.mixes[gap[1]]))
             self._trials.run([self.mixes[(top + neighbour + 1) // 2]])
 
     def _open_gaps(self, smooth: bool) -> list[tuple[int, int]]:

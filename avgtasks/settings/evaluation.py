@@ -1,7 +1,10 @@
 """An evaluator's settings: which way its score is better, and its command line."""
 
+import math
 import re
 import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from avgtasks.errors import InputError
@@ -10,6 +13,8 @@ Mode = Literal["min", "max"]
 SearchMethod = Literal["none", "window", "greedy", "auto"]
 # The same model's scores vary this much with the order of its float32 sums.
 SAME_SCORE_TOLERANCE = 1e-5
+# Differences of decimal scores are this inexact in binary.
+_ROUNDING_TOLERANCE = 1e-9
 USUAL_BUDGET = 100
 _LOWER_IS_BETTER = set(
     "loss error err perplexity ppl wer cer mse mae rmse nll fid ece latency".split()
@@ -44,6 +49,33 @@ def required_mode(metric: str | None, mode: Mode | None) -> Mode:
         f"Say whether {what} should be low or high, with mode: min or mode: max (on the command "
         "line, --mode)."
     )
+
+
+def exceeds(amount: float, bound: float) -> bool:
+    """Whether an amount is over a bound by more than rounding, unlike 0.93 - 0.92 over 0.01."""
+    is_at_bound = math.isclose(amount, bound, rel_tol=_ROUNDING_TOLERANCE)
+    return amount > bound and not is_at_bound
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """One of a recipe's guards, with the holder's score that it is measured from."""
+
+    metric: str
+    holders_score: float
+    max_drop: float | None
+    max_rise: float | None
+
+    def excess(self, metrics: Mapping[str, float]) -> float:
+        """Return by how much some scores break it, relative to the holder's. Zero if they pass."""
+        score = metrics.get(self.metric, math.nan)
+        if not math.isfinite(score):
+            return math.inf
+        rise = score - self.holders_score
+        for change, bound in ((-rise, self.max_drop), (rise, self.max_rise)):
+            if bound is not None and math.isfinite(change) and exceeds(change, bound):
+                return (change - bound) / (abs(self.holders_score) or 1)
+        return 0.0
 
 
 PLACEHOLDER = "{path}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Self, get_args
 
 from avgtasks.errors import InputError, listing
-from avgtasks.settings.evaluation import USUAL_BUDGET, Mode, SearchMethod, required_mode
+from avgtasks.settings.evaluation import USUAL_BUDGET, Constraint, Mode, SearchMethod, required_mode
 from avgtasks.settings.merge import PLAIN, Layer, Merge
 from avgtasks.settings.options import Options, Weighting, lower_case, parse_steps, parse_weights
 
@@ -49,6 +49,11 @@ class Rules:
             raise InputError("Name the logged metric to rank by, or set rescore: true.")
 
     @property
+    def span(self) -> int:
+        """How many saves in a row a training must have, for these rules to be met."""
+        return ((self.last or self.best or 1) - 1) * (self.every or 1) + 1
+
+    @property
     def direction(self) -> Mode | None:
         """Whether the logged metric should be low or high. None without a metric."""
         return required_mode(self.metric, self.mode) if self.metric else None
@@ -73,6 +78,8 @@ class Settings:
     # The evaluator's score that counts, and whether it should be low or high.
     metric: str | None = None
     mode: Mode | None = None
+    # What a search's winner must keep to, if any candidate does.
+    constraints: tuple[Constraint, ...] = ()
 
     @classmethod
     def of(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar, cast, get_args
 
 from avgtasks.errors import InputError, listing
+from avgtasks.utils import limits
 
 Dtype = Literal["same", "float32", "float16", "bfloat16"]
 Integers = Literal["newest", "floor"]
@@ -139,3 +140,15 @@ def normalised(weights: Sequence[float]) -> tuple[float, ...]:
     largest = max(weights)  # dividing by it first keeps the sum finite
     total = math.fsum(weight / largest for weight in weights)
     return tuple(weight / largest / total for weight in weights)
+
+
+def parse_windows(windows: str | Sequence[int]) -> tuple[int, ...]:
+    """Return the sizes of the windows to follow, in order."""
+    words = re.split(r"[,\s]+", windows.strip()) if isinstance(windows, str) else map(str, windows)
+    sizes = [int(word) if word.isdecimal() else 0 for word in words]
+    if not (sizes and 0 < min(sizes) <= max(sizes) <= limits.INPUTS):
+        raise InputError(
+            f"windows is {windows!r}. Give numbers of checkpoints from 1 to {limits.INPUTS:,}, "
+            "such as 4,8,16."
+        )
+    return tuple(sorted(set(sizes)))

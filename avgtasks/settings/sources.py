@@ -23,6 +23,8 @@ class SourceSettings:
     paths: tuple[str, ...] = ()
     relative_to: str | None = None
     resumed: bool = False
+    # The folder in `follow.keep`, whose copies belong to the source too.
+    kept: str | None = None
 
     @property
     def has_runs(self) -> bool:

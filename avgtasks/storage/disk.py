@@ -4,15 +4,19 @@ import functools
 import os
 import resource
 import stat
+import weakref
 from pathlib import Path
 
 from avgtasks.errors import ChangedError, InputError
 from avgtasks.storage.failures import MissingError
 from avgtasks.storage.source import Folder, Source
 
-# Open files take a third of the process's limit, which leaves the rest to outputs and libraries.
+# The pool and the held files each take up to a third of the process's limit on open files. That
+# leaves the rest to outputs and libraries.
 _OPEN_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 _POOL_SIZE = min(512, max(8, _OPEN_FILE_LIMIT // 3))
+_MOST_HELD = _OPEN_FILE_LIMIT // 3 - 32
+_held_files: "weakref.WeakSet[FileSource]" = weakref.WeakSet()
 
 
 def _version(status: os.stat_result) -> str:
@@ -51,22 +55,36 @@ class FileSource(Source):
     """A local file, pinned to the version that it had when this object was made."""
 
     def __init__(self, path: Path, name: str) -> None:
-        status = path.stat()
+        self.status = status = path.stat()
         self.path, self.name = str(path.absolute()), name
         self.size, self.version = status.st_size, _version(status)
         self.saved_at = status.st_mtime
+        self._held: _Handle | None = None
 
-    def fill(self, offset: int, buffer: memoryview) -> None:
+    def _handle(self) -> _Handle:
         try:
-            handle = pooled_handle(self.path, self.version)
+            return self._held or pooled_handle(self.path, self.version)
         except FileNotFoundError:
             raise ChangedError.of(self.name) from None
         except PermissionError:
             raise InputError(f"{self.name} cannot be read. Check its permissions.") from None
-        read_exactly(handle, offset, buffer, self.name)
+
+    def fill(self, offset: int, buffer: memoryview) -> None:
+        read_exactly(self._handle(), offset, buffer, self.name)
+
+    def hold(self) -> None:
+        if len(_held_files) < _MOST_HELD:
+            self._held = self._handle()
+            _held_files.add(self)
 
     def check_unchanged(self) -> None:
-        if not os.path.exists(self.path) or _version(os.stat(self.path)) != self.version:
+        try:
+            is_same = _version(os.stat(self.path)) == self.version
+        except FileNotFoundError:
+            # Deleting a file changes its version, but not the time of its last write.
+            now = os.fstat(self._held.descriptor) if self._held else None
+            is_same = now is not None and now.st_mtime_ns == self.status.st_mtime_ns
+        if not is_same:
             raise ChangedError.of(self.name)
 
 
@@ -75,6 +93,8 @@ class LocalFolder(Folder):
 
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
+        # A file that is held is not looked up again, since it may have been deleted.
+        self._in_use: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
 
     @functools.cached_property
     def entries(self) -> dict[str, int | None]:
@@ -89,7 +109,12 @@ class LocalFolder(Folder):
         return found
 
     def _open(self, name: str) -> Source | Folder:
-        return open_local(self.path / name, f"{self.name.rstrip('/')}/{name}")
+        if (file := self._in_use.get(name)) and file in _held_files:
+            return file
+        item = open_local(self.path / name, f"{self.name.rstrip('/')}/{name}")
+        if isinstance(item, Source):
+            self._in_use[name] = item
+        return item
 
 
 def open_local(path: Path, name: str | None = None) -> Source | Folder:

@@ -46,7 +46,7 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
 
 
 @contextmanager
-def _folder_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
+def folder_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold a lock on a folder, which filelock cannot do. The system frees it if we are killed."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -61,7 +61,7 @@ def sweep(parent: Path, prefix: str) -> None:
     with suppress(FileNotFoundError):
         for path in parent.iterdir():
             if re.fullmatch(re.escape(prefix) + _RANDOM_PART, path.name):
-                with suppress(OSError), _folder_lock(path, wait=False):
+                with suppress(OSError), folder_lock(path, wait=False):
                     shutil.rmtree(path)
 
 
@@ -76,7 +76,7 @@ def owned_folder(parent: Path, prefix: str) -> Iterator[Path]:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             # Some network file systems have no locks; then no sweep can take the folder either.
             with suppress(OSError):
-                stack.enter_context(_folder_lock(folder))
+                stack.enter_context(folder_lock(folder))
             if folder.exists():  # another process may have swept it before it was locked
                 yield folder
                 return

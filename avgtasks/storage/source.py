@@ -33,6 +33,10 @@ class Source(ABC):
         """Announce (start, end) ranges that will be read, so that they can be prefetched."""
         return
 
+    def hold(self) -> None:
+        """Keep it readable even if it is deleted, where the store allows that."""
+        return
+
     def check_unchanged(self) -> None:
         """Raise if what was read may be a mix of two versions."""
         return

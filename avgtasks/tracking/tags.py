@@ -8,6 +8,9 @@ LINEAGE_FILE = "avgtasks.json"
 # A tag that starts otherwise is a user's.
 OUR_PREFIXES = ("avgtasks.", "mlflow.")
 
+# What starts the names of the metrics that `follow` logs to a training's run.
+CURVE_PREFIX = "avgtasks/"
+
 # Tags of runs and of logged models.
 MODEL = "avgtasks.model"
 VERSION = "avgtasks.version"

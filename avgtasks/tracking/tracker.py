@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 from mlflow import MlflowClient, entities
 
@@ -15,6 +15,8 @@ from avgtasks.tracking import runs, tags
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.connection import every_page
 from avgtasks.tracking.mlflow_private import latest_steps
+
+T = TypeVar("T")
 
 _PARENT_TAG = "mlflow.parentRunId"
 _SMALL_PAGE, _LARGEST_PAGE = 20, 1000
@@ -108,8 +110,8 @@ class MlflowTracker:
             artifact_uri=info.artifact_uri,
             params=data.params,
             tags=data.tags,
-            metrics=data.metrics,
-            metric_steps=lambda: latest_steps(data),
+            metrics=_without_ours(data.metrics),
+            metric_steps=lambda: _without_ours(latest_steps(data)),
             model_steps=functools.partial(self._model_steps, run),
         )
 
@@ -119,6 +121,11 @@ class MlflowTracker:
         if not outputs:
             return {}
         return {output.model_id: output.step for output in outputs.model_outputs or ()}
+
+
+def _without_ours(by_metric: Mapping[str, T]) -> dict[str, T]:
+    """Return the trainer's metrics, without those that `follow` has logged."""
+    return {name: v for name, v in by_metric.items() if not name.startswith(tags.CURVE_PREFIX)}
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:

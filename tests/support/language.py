@@ -49,7 +49,7 @@ def with_adapter(model, seed=0, **options):
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **defaults | options))
 
 
-def train(team, variant, output="trained", resume=None, **options):
+def train(team, variant, output="trained", resume=None, callbacks=None, **options):
     upload = str(int(variant != "on_disk"))
     os.environ.update(HF_MLFLOW_LOG_ARTIFACTS=upload, MLFLOW_EXPERIMENT_NAME=team.name)
     model = gpt2()
@@ -74,7 +74,12 @@ def train(team, variant, output="trained", resume=None, **options):
     data = [{"input_ids": row, "labels": row} for row in sentences()]
     words = None if variant == "sharded" else tokenizer()
     trainer = Trainer(
-        model, arguments, train_dataset=data, eval_dataset=data, processing_class=words
+        model,
+        arguments,
+        train_dataset=data,
+        eval_dataset=data,
+        processing_class=words,
+        callbacks=callbacks,
     )
     trainer.train(resume)
     mlflow.end_run()

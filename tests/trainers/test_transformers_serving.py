@@ -45,7 +45,7 @@ def tokenizer(**options):
 def described(model, *parts):
     for saved in (model.eval(), *parts):
         saved.save_pretrained(FOLDER / "model")
-    return describe(FOLDER.absolute(), type(model).__name__, FOLDER / "model")
+    return describe(FOLDER.absolute(), type(model).__name__, None)
 
 
 def served(model, *parts):

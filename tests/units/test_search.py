@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 from avgtasks.models.score import Scores
 from avgtasks.search.strategies import SearchSettings, SearchSpace, search
 from avgtasks.search.trials import Measure
+from avgtasks.settings.evaluation import Constraint
 
 
-def searched(count, measure, method="auto", budget=100, refresh=False, one_run=True, logged=()):
+def searched(
+    count, measure, method="auto", budget=100, refresh=False, one_run=True, logged=(), guards=()
+):
     asked = []
 
     def score(candidates):
@@ -21,7 +24,9 @@ def searched(count, measure, method="auto", budget=100, refresh=False, one_run=T
         ]
 
     pool = SearchSpace(list(map(str, range(count))), one_run, logged)
-    return search(pool, SearchSettings(method, "min", budget, refresh), score)[0], asked
+    return search(pool, SearchSettings(method, "min", budget, refresh, None, guards), score)[
+        0
+    ], asked
 
 
 def on_a_line(points, method="auto", budget=100, refresh=None, **options):
@@ -123,3 +128,33 @@ def test_scores_for_each_example_measure_the_noise(scatter, widest):
 @pytest.mark.parametrize(("effect", "kept"), [(-0.1, True), (0.0, False), (0.1, False)])
 def test_the_evaluator_decides_whether_a_refresh_stays(effect, kept):
     assert on_a_line([1, -2, 3], refresh=effect)[0].candidate.refreshed == kept
+
+
+@pytest.mark.parametrize("best", [(0.6, 0.3, 0.1), (0.1, 0.2, 0.3, 0.4), (0.8, 0.2)])
+def test_across_fine_tunes_each_input_gets_its_own_weight(best):
+    def loss(mix):
+        return 0.01 + float(np.square(np.subtract(mix.weights, best)).sum())
+
+    winner, _ = searched(len(best), loss, budget=40, one_run=False)
+    assert winner.candidate.weights == pytest.approx(best, abs=0.05)
+    assert winner.candidate.label.startswith("weights ")
+
+
+@given(
+    points=st.lists(st.floats(-9, 9), min_size=1, max_size=8),
+    limit=st.floats(-9, 9),
+    budget=st.integers(1, 40),
+    one_run=st.booleans(),
+)
+def test_the_winner_keeps_to_the_guards_if_any_candidate_does(points, limit, budget, one_run):
+    def position(mix):
+        return float(np.dot(mix.weights, points))
+
+    def measure(mix):
+        return Measure(abs(position(mix) - 9), (), {"position": position(mix)})
+
+    guard = Constraint("position", limit, max_drop=None, max_rise=0)
+    winner, asked = searched(len(points), measure, budget=budget, one_run=one_run, guards=[guard])
+    passing = [mix for mix in asked if position(mix) <= limit]
+    assert (position(winner.candidate) <= limit) == bool(passing) != winner.breaks_a_guard
+    assert all(winner.score <= measure(mix).score for mix in passing if mix.single is not None)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
-from avgtasks.discovery import paths, resuming
+from avgtasks.discovery import kept, paths, resuming
 from avgtasks.discovery.choosing import SelectionRequest, resolve_ambiguities
 from avgtasks.discovery.listers import Listing
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
@@ -13,7 +13,7 @@ from avgtasks.discovery.runs.finder import RunFinder, why_empty
 from avgtasks.discovery.runs.guess_output_dir import logged_folders
 from avgtasks.discovery.runs.logged_scores import UnmatchedError, match_scores
 from avgtasks.discovery.runs.resumed import CheckpointOwners
-from avgtasks.discovery.runs.series import RunSeries, stale_checkpoints
+from avgtasks.discovery.runs.series import RunSeries, sign_of_rotation, stale_checkpoints
 from avgtasks.discovery.runs.tracker import Run, Tracker
 from avgtasks.discovery.screening import set_aside_base
 from avgtasks.discovery.series import Listed, Series
@@ -47,6 +47,14 @@ class RunLister:
         result = Listing.for_recipe(source)
         result.notices += finder.notices
         result.running |= {run.id for run in finder.parents.values() if run.is_running}
+
+        for series in found if source.kept else ():
+            if not series.models:  # no trainer deletes a logged model
+                own_runs = [run.id for run in series.all_runs] if len(found) > 1 else ()
+                record = kept.Kept.of(source, series.run.placeholder_values())
+                kept.add_copies(series, record, checkpoints, own_runs)
+        if len(found) == 1 and not source.kept:
+            result.rotation = sign_of_rotation(found[0], rules)
 
         all_runs = [run for series in found for run in series.all_runs]
         all_runs.sort(key=lambda run: run.started_at)

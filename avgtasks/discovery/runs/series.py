@@ -1,6 +1,7 @@
 """A run's series of checkpoints, from among its artifacts and its logged models."""
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -262,3 +263,23 @@ def metric_for_rewinds(series: RunSeries, ranked_by: str | None) -> str | None:
         key=lambda name: (name != ranked_by, not HELD_OUT.match(name), name),
         default=None,
     )
+
+
+def sign_of_rotation(series: RunSeries, rules: Rules) -> str | None:
+    """Return what shows that a running trainer will never have as many saves as the rules need."""
+    needed = rules.span
+    if not series.running or len(series.listed) >= needed:
+        return None
+    limit = series.run.params.get("save_total_limit", "")
+    if limit.isdecimal() and 0 < int(limit) < needed:
+        return f"its save_total_limit is {limit}"
+    steps = [listed.step for listed in series.listed if listed.step is not None]
+    interval = max((later - step for step, later in itertools.pairwise(steps)), default=0)
+    if not interval:
+        return None
+    # A resumed run has its first step where its metrics begin.
+    metric = metric_for_rewinds(series, rules.metric)
+    start = (first_step(series.history(metric)) if metric else None) or 0
+    if (steps[-1] - start) // interval < needed:
+        return None
+    return f"it has trained from step {start} to {steps[-1]}, and has only {listing(steps, 4)}"

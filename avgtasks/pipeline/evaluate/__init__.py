@@ -1,4 +1,4 @@
-"""The evaluate stage: score the average, its best input and the alias's holder alike.
+"""The evaluate stage: score the average, its best input, its base and the alias's holder alike.
 
 A version's score comes from the model that is stored for it, so a new result is exported first.
 """
@@ -14,11 +14,10 @@ from avgtasks.models.score import PER_EXAMPLE, Scores
 from avgtasks.models.stored_model import ScoreResult
 from avgtasks.pipeline import gate
 from avgtasks.pipeline.discover import with_run_values
-from avgtasks.pipeline.evaluate import blocking, measuring
+from avgtasks.pipeline.evaluate import baselines, blocking, measuring
 from avgtasks.pipeline.evaluate.context import (
     EvaluationContext,
     any_surviving_input,
-    surviving_input,
 )
 from avgtasks.pipeline.evaluate.export import prepare
 from avgtasks.pipeline.evaluate.scorers import GateScorer, score_served, scorer_for
@@ -71,29 +70,25 @@ def evaluate(
         selection = with_run_values(session, config.model, selection, average.version.run_id)
     config = config.for_selection(selection)
     with session.downloading():
-        best_input = template = _best_input(session, config, average)
+        template: Checkpoint | None
         if isinstance(average, ScratchAverage):
             template = session.workspace.template(average.selection, config.average.options)
-        elif template is None and config.gate_evaluator.function is None:
+        else:
             template = any_surviving_input(session, average, config.average.options)
         described_by = template
         if template is None and average.key and not config.model.factory:  # its inputs are gone
             described_by = session.workspace.open(average.uri)
         with session.loader(config.model_spec, config.code, described_by) as loader:
             context = EvaluationContext(session, config, loader, template)
-            return _evaluate(context, scorer_for(context), average, best_input)
+            return _evaluate(context, scorer_for(context), average)
 
 
 def _evaluate(
-    context: EvaluationContext,
-    scorer: GateScorer,
-    average: ScratchAverage | RegisteredAverage,
-    best_input: Checkpoint | None,
+    context: EvaluationContext, scorer: GateScorer, average: ScratchAverage | RegisteredAverage
 ) -> Evaluation:
     config, holder = context.config, context.holder(context.config.alias)
-    challenger = _challenger(context, scorer, average, has_best_input=best_input is not None)
+    challenger = _challenger(context, scorer, average)
     network = challenger.network
-    best = network and _score_best_input(config, scorer, average, best_input, network)
 
     changes, problem = [], None
     if holder and holder.uri != challenger.subject:
@@ -106,10 +101,10 @@ def _evaluate(
     if config.alias:
         problem = problem or blocking.too_few_examples(context, holder, ours.scores.examples)
 
-    scored = {"average": ours, "network": None if network is ours else network, "best_input": best}
+    scored = {"average": ours, "network": None if network is ours else network}
     evaluation = Evaluation(
         ours.scores.metrics,
-        best.scores.metrics if best else None,
+        best_input=None,
         holder_version=holder.version if holder else None,
         problem=problem,
         subject=challenger.subject,
@@ -121,17 +116,44 @@ def _evaluate(
         interface_changes=tuple(change.describe() for change in changes),
     )
     evaluation = _with_record(context, scorer, average, challenger, evaluation)
-    if holder is None:
-        interval = _interval(config, network.scores, best.scores) if network and best else None
-        return dataclasses.replace(evaluation, interval=interval)
-    return evaluation if problem else _with_holder(context, scorer, evaluation, ours, holder)
+    if holder and not problem:
+        evaluation = _with_holder(context, scorer, evaluation, ours, holder)
+    return _with_baselines(context, scorer, average, network, evaluation) if network else evaluation
+
+
+def _with_baselines(
+    context: EvaluationContext,
+    scorer: GateScorer,
+    average: Average,
+    network: ScoreResult,
+    evaluation: Evaluation,
+) -> Evaluation:
+    """Return the evaluation with the scores of the best input and of the base."""
+    config = context.config
+    if config.served:
+        guards = baselines.network_guards(context, config.promote)
+    else:
+        guards = gate.constraints_from(evaluation.holder or {}, config.promote)
+    ref, best, all_break_guards = baselines.best_input(context, scorer, average, network, guards)
+    base = baselines.score_base(context, scorer, average)
+    scored = {"best_input": best, "base": base}
+    if best and evaluation.holder_version is None:
+        interval = _interval(config, network.scores, best.scores)
+        evaluation = dataclasses.replace(evaluation, interval=interval)
+    return dataclasses.replace(
+        evaluation,
+        best_input=best.scores.metrics if best else None,
+        best_input_label=ref.label if ref else None,
+        inputs_break_guards=all_break_guards,
+        base=base.scores.metrics if base else None,
+        basis=evaluation.basis | {who: result.basis for who, result in scored.items() if result},
+    )
 
 
 def _challenger(
     context: EvaluationContext,
     scorer: GateScorer,
     average: ScratchAverage | RegisteredAverage,
-    has_best_input: bool,
 ) -> _Challenger:
     """Export a new result, and score the network of that export or of the result's version."""
     if isinstance(average, ScratchAverage):
@@ -147,7 +169,8 @@ def _challenger(
             "clients call it. Add promote.served."
         )
     network = None
-    if has_best_input or not config.served:
+    has_inputs = context.template is not None
+    if has_inputs or not config.served:
         try:
             network = scorer.score_version(average.version, is_holder=False)
         except MismatchError:
@@ -203,39 +226,6 @@ def _with_record(
         recorded, scores, score_again, names
     )
     return dataclasses.replace(evaluation, is_as_on_record=is_same)
-
-
-def _best_input(session: Session, config: GateConfig, average: Average) -> Checkpoint | None:
-    """Open the best input. Return None if a registered version's is no longer there."""
-    if (ref := average.best_input) is None:
-        return None
-    if not isinstance(average, RegisteredAverage):
-        return session.workspace.model(average.selection, ref, config.average.options)
-    return surviving_input(session, average, ref, config.average.options)
-
-
-def _score_best_input(
-    config: GateConfig,
-    scorer: GateScorer,
-    average: Average,
-    checkpoint: Checkpoint | None,
-    ours: ScoreResult,
-) -> ScoreResult | None:
-    """Score the best input, or return None if it cannot be scored any more."""
-    if not (checkpoint and average.best_input and scorer.can_score_weights):
-        return None
-    is_unchanged = not average.refreshed and config.average.dtype == "same"
-    is_alone = average.selection.used == [average.best_input] and average.selection.merge.is_plain
-    if is_unchanged and is_alone:
-        # Scoring it twice could only let rounding decide between a model and itself.
-        return ScoreResult(ours.scores, "the average, which is that input alone")
-    name = f"the best input, {average.best_input.label}"
-    try:
-        return scorer.score_weights(checkpoint, name, config.average.section)
-    except MismatchError:
-        if isinstance(average, RegisteredAverage):  # the recipe's model has changed since
-            return None
-        raise
 
 
 def _with_holder(

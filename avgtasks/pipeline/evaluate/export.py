@@ -17,9 +17,7 @@ from avgtasks.pipeline import gate, identity
 from avgtasks.pipeline.evaluate.context import EvaluationContext
 from avgtasks.pipeline.evaluate.existing_version import is_same_model, scores_if_same, small_files
 from avgtasks.pipeline.evaluate.scorers import GateScorer, ModelScorer
-from avgtasks.pipeline.session import Session
-from avgtasks.recipe.stage_config import AverageConfig
-from avgtasks.records import Build, ScratchAverage, Selection, Version
+from avgtasks.records import Build, ScratchAverage, Version
 from avgtasks.tracking.flavors.common import PICKLE, PT2
 from avgtasks.tracking.flavors.export import AVERAGE_NAME, Export, Exporter, UnsuitableError
 from avgtasks.utils.progress import status
@@ -101,14 +99,6 @@ def exporter_for(context: EvaluationContext, weights: Path, like: Version | None
     return Exporter(
         weights, context.template, spec, context.loader, context.code, scratch, interface
     )
-
-
-def try_export(session: Session, config: AverageConfig, selection: Selection, path: Path) -> None:
-    """Export the weights at `path` beside it, only to see that this works."""
-    template = session.workspace.template(selection, config.average.options)
-    spec, code = config.model_spec, session.code(config.code)
-    with session.loader(spec, config.code, template) as loader:
-        best_export(Exporter(path, template, spec, loader, code, session.scratch))
 
 
 def _scored_export(

@@ -54,6 +54,9 @@ class GateScorer(Protocol):
     ) -> ScoreResult:
         """Score the weights in a checkpoint, which errors call `name`."""
 
+    def score_plan(self, plan: Plan, name: str) -> ScoreResult:
+        """Score the weights that a plan gives."""
+
 
 def scorer_for(context: EvaluationContext) -> GateScorer:
     """Return the scorer that suits the gate's evaluator."""
@@ -149,10 +152,13 @@ class ModelScorer:
     def score_weights(
         self, checkpoint: Checkpoint, name: str, section: str | None = None
     ) -> ScoreResult:
+        return self.score_plan(plan_one(checkpoint, section), name)
+
+    def score_plan(self, plan: Plan, name: str) -> ScoreResult:
         if self._loader is None:
-            raise no_model(checkpoint.name)
+            raise no_model(plan.newest.name)
         evaluator = self._evaluator()
-        model = self._loader.load(plan_one(checkpoint, section), name)
+        model = self._loader.load(plan, name)
         with recording_first_call(model, self._context.evaluator_calls):
             scores = evaluator(model, name)
         _check_guarded_metrics(self._config, scores, name)
@@ -248,7 +254,9 @@ class CommandScorer:
     def score_weights(
         self, checkpoint: Checkpoint, name: str, section: str | None = None
     ) -> ScoreResult:
-        plan = validate([checkpoint], Options(section=section, device="cpu"))
+        return self.score_plan(validate([checkpoint], Options(section=section, device="cpu")), name)
+
+    def score_plan(self, plan: Plan, name: str) -> ScoreResult:
         return ScoreResult(self._run(plan, name), "the command, given its file")
 
     def _run(self, plan: Plan, name: str) -> Scores:
