@@ -174,8 +174,8 @@ class BundledModules(PrivateModules):
 def _imported(packages: Collection[str]) -> dict[str, ModuleType]:
     """Return the modules of these packages that are in `sys.modules`."""
     starts = tuple(packages)  # a quick first test, as there are thousands of modules
-    alike = [item for item in list(sys.modules.items()) if item[0].startswith(starts)]
-    return {name: module for name, module in alike if _top_level(name) in packages}
+    alike = [name for name in list(sys.modules) if name.startswith(starts)] if starts else []
+    return {name: sys.modules[name] for name in alike if _top_level(name) in packages}
 
 
 def _take_out(packages: Collection[str]) -> dict[str, ModuleType]:
