@@ -6,7 +6,7 @@ ANY_PYTHON := $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
 # Without bytecode, each of the tests' many processes would compile torch and MLflow again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-stack test-hub test-gpu test-wheel lint bench bench-shards bench-gpu bench-scaling bench-start bench-mlflow bench-quality bench-scores
+.PHONY: demo test test-fast test-long test-stack test-hub test-gpu test-wheel lint bench bench-shards bench-gpu bench-scaling bench-start bench-mlflow bench-quality bench-scores
 
 demo: .venv/.demo
 	@$(BIN)/avgtasks demo
@@ -17,6 +17,9 @@ test: .venv/.dev
 
 test-fast: .venv/.dev
 	$(BIN)/pytest -n 2 tests/discovery tests/engine tests/evaluators tests/formats tests/stores tests/units
+
+test-long: .venv/.dev
+	$(BIN)/pytest -n 3 --dist worksteal -m long
 
 test-stack: .venv/.dev
 	$(BIN)/pytest -m stack tests/stack

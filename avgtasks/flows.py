@@ -1,12 +1,9 @@
 """The flow that joins the tasks."""
 
-from contextlib import suppress
-
 import httpx
 from prefect import flow, get_run_logger
 
 from avgtasks import tasks
-from avgtasks.core.keeping import AlreadyFollowedError
 from avgtasks.errors import AvgtasksError
 from avgtasks.orchestration.approval import approve_if_resumed, refuse_if_cancelled, wait_for_answer
 from avgtasks.orchestration.gpu_job import GpuJob, JobRequest, Mailbox, warn_without_gpu
@@ -155,13 +152,13 @@ class _TaskStages(Stages):
         super().__init__(session, recipe, force=force)
         self._dask, self._job = dask, job
 
-    def follow(self, *, scores: bool = True) -> None:
-        if self._job:  # the evaluator may need the GPU that this worker lacks
-            super().follow(scores=False)
-        elif self.recipe.follow:
-            with suppress(AlreadyFollowedError):
-                for notice in tasks.follow(self.recipe).notices:
-                    get_run_logger().warning("%s", notice)
+    def score_curves(self) -> None:
+        if not self._job:  # else the evaluator may need the GPU that this worker lacks
+            self.report(*tasks.follow(self.recipe).notices)
+
+    def report(self, *notices: str) -> None:
+        for notice in notices:
+            get_run_logger().warning("%s", notice)
 
     def discover(self) -> Selection:
         return tasks.discover(self.recipe)

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
+CHILDREN = os.path.join(os.path.dirname(__file__), "support", "children")
 HOME = tempfile.mkdtemp(prefix="avgtasks-tests-")
 for name in list(os.environ):
     if name.startswith(("MLFLOW_", "PREFECT_", "AWS_", "AVGTASKS_")):
@@ -27,6 +28,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AVGTASKS_CACHE_DIR=f"{HOME}/cache",
     OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [CHILDREN, os.environ.get("PYTHONPATH")])),
 )
 # With torch, MLflow and Prefect loaded, looking for garbage would take a sixth of the tests' time.
 gc.set_threshold(50_000)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from avgtasks import storage
 from avgtasks.api.stores import any_store
-from avgtasks.core.follow import Following, Tracker, follow
+from avgtasks.core.follow import Following, RunLog, follow
 from avgtasks.core.search import Scorer
-from avgtasks.discovery.kept import Kept
+from avgtasks.discovery.kept import KeptFolder
 from avgtasks.discovery.listers import PathLister
 from avgtasks.errors import InputError
 from avgtasks.evaluators.command import CommandEvaluator, check_command
@@ -58,9 +58,9 @@ def follow_path(
         command = CommandEvaluator(UserCode(here), evaluate, settings.metric_name, seconds)
         # Candidates are written beside the copies, whose disk has room for one more.
         scorer = Scorer(evaluate=command, folder=folder)
-    tracker = _mlflow() if run else None
-    has_ended = bool(tracker and run and tracker.has_ended(run))
-    kept = Kept.of(dataclasses.replace(source, kept=str(folder)))
+    run_log = _mlflow() if run else None
+    has_ended = bool(run_log and run and run_log.has_ended(run))
+    kept = KeptFolder.of(dataclasses.replace(source, kept=str(folder)))
     may_be_absent = bool(kept.saves) or (not has_ended if run else not once)
     job = Following(
         lister=PathLister(source, of_recipe=True, may_be_absent=may_be_absent),
@@ -70,7 +70,7 @@ def follow_path(
         settings=settings,
         scorer=(lambda *_: nullcontext(scorer)) if scorer else None,
         evaluator=masked(evaluate),
-        tracker=tracker,
+        run_log=run_log,
         run_id=run,
         show=drawing_to(
             replaceable_picture(plot) if plot else None, mode or usual_mode(metric or "")
@@ -79,7 +79,7 @@ def follow_path(
     return follow(job, once=once)
 
 
-def _mlflow() -> Tracker:
+def _mlflow() -> RunLog:
     """Return the runs on the server that the environment names. MLflow is imported only now."""
     from avgtasks.tracking.address import Address
     from avgtasks.tracking.connection import Connection

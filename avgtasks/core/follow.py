@@ -4,6 +4,7 @@ One thread keeps the copies (`keeping.py`), so that it never waits for the evalu
 """
 
 import dataclasses
+import functools
 import math
 import threading
 import time
@@ -15,9 +16,9 @@ from typing import Protocol
 
 from avgtasks.core.keeping import Keeper, Stores, claimed, workspace_in
 from avgtasks.core.search import Scorer, score_mix
-from avgtasks.core.select import AFTER_A_DELETION, in_shared_form
+from avgtasks.core.select import AFTER_A_DELETION, again_if_deleted, in_shared_form
 from avgtasks.core.workspace import Workspace, plan_notices
-from avgtasks.discovery.kept import Kept, Save, sample_of
+from avgtasks.discovery.kept import KeptFolder, Save, sample_of
 from avgtasks.discovery.listers import Lister
 from avgtasks.discovery.open_checkpoints import stamp_of
 from avgtasks.discovery.screening import open_base
@@ -37,7 +38,7 @@ _PAUSE_FACTOR = 4
 _SECONDS_BETWEEN_STATUS_CHECKS = 2.0
 
 
-class Tracker(Protocol):
+class RunLog(Protocol):
     """The training's runs, which get the scores and tell when it is over."""
 
     def has_ended(self, run_id: str) -> bool: ...
@@ -52,7 +53,7 @@ class Following:
 
     lister: Lister
     stores: Stores
-    kept: Kept
+    kept: KeptFolder
     # How many saves each mean has. Every save is also scored alone.
     windows: Sequence[int]
     # Only the options, the base, the metric and a BatchNorm refresh are used.
@@ -61,7 +62,7 @@ class Following:
     scorer: Callable[[Workspace, Selection], AbstractContextManager[Scorer]] | None = None
     # Any JSON value that names the evaluator. Another one's scores are not mixed with its own.
     evaluator: object = None
-    tracker: Tracker | None = None
+    run_log: RunLog | None = None
     run_id: str | None = None
     # Called with the curve so far, whenever that has changed.
     show: Callable[[Followed], None] = lambda _: None
@@ -74,7 +75,7 @@ def follow(job: Following, *, once: bool) -> Followed:
 
 
 class _Follower:
-    def __init__(self, job: Following, kept: Kept) -> None:
+    def __init__(self, job: Following, kept: KeptFolder) -> None:
         self._job, self._kept = job, kept
         self._windows = sorted({1, *job.windows})
         self._keeper = Keeper(
@@ -123,18 +124,18 @@ class _Follower:
 
     def _score_all_due(self, up_to: float) -> None:
         while save := self._newest_due(up_to):
-            self._score(save)
+            again_if_deleted(functools.partial(self._score, save))
             self._publish()
 
     def _score_until_the_end(self, has_stopped_keeping: Callable[[], bool]) -> None:
         """Score new saves as they come. A failure is only reported, so that copying goes on."""
-        tracker, checked_at = self._job.tracker, -math.inf
+        run_log, checked_at = self._job.run_log, -math.inf
         while not has_stopped_keeping():
             try:
                 is_check_due = time.monotonic() - checked_at > _SECONDS_BETWEEN_STATUS_CHECKS
                 if is_check_due:
                     checked_at = time.monotonic()
-                    if tracker and self._keeper.run_id and tracker.has_ended(self._keeper.run_id):
+                    if run_log and self._keeper.run_id and run_log.has_ended(self._keeper.run_id):
                         return
                 if save := self._newest_due(math.inf):
                     self._score_or_report(save)
@@ -146,7 +147,7 @@ class _Follower:
 
     def _score_or_report(self, save: Save) -> None:
         try:
-            self._score(save)
+            again_if_deleted(functools.partial(self._score, save))
         except AvgtasksError as error:
             self._failure = self._failure or error
             self._notify(f"Step {save.step} was not scored. {error}")
@@ -174,7 +175,8 @@ class _Follower:
             if save not in self._kept.saves:  # the training has just gone back
                 return
             at = self._kept.saves.index(save)
-            windows = self._unscored_windows(at)
+            if not (windows := self._unscored_windows(at)):
+                return
             members = self._kept.saves[at + 1 - windows[-1] : at + 1]
         with workspace_in(job.stores) as workspace:
             selection = self._select(workspace, members)
@@ -257,8 +259,8 @@ class _Follower:
             return
         self._job.show(result)
         for run_id, points in self._points().items():
-            if self._job.tracker and run_id:
-                self._job.tracker.log(run_id, self._metric, points)
+            if self._job.run_log and run_id:
+                self._job.run_log.log(run_id, self._metric, points)
         self._shown = result
 
     def _report_unscored(self, up_to: float) -> None:
@@ -266,7 +268,7 @@ class _Follower:
         if steps := [s.step for at, s in saves if s.step <= up_to and self._unscored_windows(at)]:
             self._notify(
                 f"Some windows have no score at step {listing(steps, 5)}: their checkpoints were "
-                "gone before this evaluator got to them."
+                "gone or damaged when this evaluator got to them."
             )
 
     def _notify(self, notice: str) -> None:

@@ -1,8 +1,6 @@
 """Keeping copies of a training's latest saves, before the trainer deletes them."""
 
-import itertools
 import os
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +11,7 @@ from avgtasks import storage
 from avgtasks.core.select import AFTER_A_DELETION, again_if_deleted, with_remedies
 from avgtasks.core.workspace import Workspace
 from avgtasks.discovery.choosing import SelectionRequest
-from avgtasks.discovery.kept import RECORD, Copy, Kept, Save, sample_of
+from avgtasks.discovery.kept import RECORD, Copy, KeptFolder, Save, sample_of
 from avgtasks.discovery.listers import Lister, Listing
 from avgtasks.discovery.series import AmbiguousError, Listed, Series
 from avgtasks.errors import InputError, listing
@@ -26,7 +24,7 @@ from avgtasks.storage.scratch import folder_lock, owned_folder, sweep
 
 # Yields the function that opens the source's URIs, for one piece of work.
 Stores = Callable[[], AbstractContextManager[storage.OpenUri]]
-# These make a lister order the whole series by step, and refuse one whose order is in doubt.
+# These take every save. A range demands a whole step of each, and `every` an order beyond doubt.
 _ALL_BY_STEP = Settings(rules=Rules(steps="0:", every=1))
 _TRASH_PREFIX = ".avgtasks-old-"
 
@@ -61,7 +59,7 @@ def workspace_in(stores: Stores) -> Iterator[Workspace]:
 
 
 @contextmanager
-def claimed(kept: Kept) -> Iterator[Kept]:
+def claimed(kept: KeptFolder) -> Iterator[KeptFolder]:
     """Make the folder for the copies, lock it, and yield its record."""
     folder = kept.folder
     place = kept.place and not storage.scheme_of(kept.place) and Path(globs.plain(kept.place))
@@ -106,7 +104,7 @@ class Keeper:
 
     def __init__(
         self,
-        kept: Kept,
+        kept: KeptFolder,
         count: int,
         lister: Lister,
         stores: Stores,
@@ -151,10 +149,16 @@ class Keeper:
             self.run_id = found.runs[-1].run_id if found.runs else self.run_id
             old = set(map(id, before))
             if new := [save for save in kept.saves if id(save) not in old]:
+                # A run that resumes another in the same folder starts from one of its saves.
+                earlier_run = before[-1].run_id if before else None
+                is_another_run = self.run_id and earlier_run not in (None, self.run_id)
+                if is_another_run and not found.runs and len(new) == len(live):
+                    kept.saves = before
+                    raise kept.another_training_error(earlier_run)
                 for save in new:
                     save.run_id = found.refs[live[save.step]].run_id or self.run_id
                 kept.store()
-        for notice in (*series.notices, *_what_changed(before, kept.saves, new)):
+        for notice in (*series.notices, *_what_changed(kept, before, new)):
             self._notify(notice)
         if not kept.saves:
             _check_steps(series)
@@ -215,8 +219,8 @@ def _check_steps(series: Series) -> None:
         )
 
 
-def _what_changed(before: Sequence[Save], now: Sequence[Save], new: Sequence[Save]) -> list[str]:
-    """Return a notice if the training went back, and one for each gap among its new saves."""
+def _what_changed(kept: KeptFolder, before: Sequence[Save], new: Sequence[Save]) -> list[str]:
+    """Return a notice if the training went back, and one for any gaps before its new saves."""
     if not (before and new):
         return []
     notices = []
@@ -225,14 +229,10 @@ def _what_changed(before: Sequence[Save], now: Sequence[Save], new: Sequence[Sav
             f"The training went back from step {before[-1].step} to {new[0].step}. What came "
             "later is dropped."
         )
-    steps = [save.step for save in now]
-    gaps = [later - step for step, later in itertools.pairwise(sorted({0, *steps}))]
-    interval = min(statistics.multimode(gaps), default=0)
-    for step, later in itertools.pairwise(steps[-len(new) - 1 :]):
-        if later - step > interval and (later - step) % interval == 0:
-            missed = listing(range(step + interval, later, interval), 4)
-            notices.append(
-                f"Missed step {missed}, if the trainer saves every {interval} steps: deleted "
-                "before follow looked. The windows there reach further back."
-            )
+    since = max((save.step for save in kept.saves[: -len(new)]), default=0)
+    if missed := [step for step in kept.missed_steps() if step > since]:
+        notices.append(
+            f"Missed step {listing(missed, 4)}, going by the usual gap between saves. The windows "
+            "there reach further back."
+        )
     return notices

@@ -30,7 +30,7 @@ _FEWER_OR_FOLLOW = (
     "Ask for fewer. If the trainer deletes old saves, `avgtasks follow` keeps copies."
 )
 # A trainer may delete an old checkpoint at any moment. These are the errors that may follow.
-AFTER_A_DELETION = (MissingError, ChangedError, OSError)
+AFTER_A_DELETION = (MissingError, ChangedError, FileNotFoundError)
 _MOST_ATTEMPTS = 3
 
 
@@ -234,9 +234,9 @@ def _too_few(
         count = "no checkpoint can be used"
     if found.rotation:
         raise InputError(
-            f"{count.capitalize()}, and waiting will not help. The trainer deletes its old saves: "
-            f"{found.rotation}. Add a follow section, so that `avgtasks follow` keeps copies; or "
-            "ask for fewer."
+            f"{count.capitalize()}. The trainer seems to delete its old saves ({found.rotation}), "
+            "and then waiting will not help. Add a follow section, so that `avgtasks follow` keeps "
+            "copies; or ask for fewer."
         )
     if found.running:
         so_far = f" So far, {found.missing[-1]}." if found.missing else ""

@@ -7,7 +7,9 @@ writes it, and a recipe's lister reads it to offer the copies beside the trainer
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
+import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +32,8 @@ from avgtasks.storage.source import parse_json
 
 RECORD = ".avgtasks-follow.json"
 _SCHEMA = 1
+# A longer gap suggests that the usual one is not the trainer's interval.
+_MOST_MISSED = 50
 _ABANDONED = "the training was resumed from an earlier step"
 
 
@@ -66,7 +70,7 @@ class Copy:
 
 
 @dataclass
-class Kept:
+class KeptFolder:
     """A folder of copies, and what is known of the training that they are from."""
 
     folder: Path
@@ -96,13 +100,18 @@ class Kept:
         ours = cls(folder, paths.places_of(source, values)[0] if has_places else None, run_name)
         if (found := ours.as_stored()) is ours:
             return ours
-        if not (found.run == ours.run if found.run and ours.run else found.place == ours.place):
-            raise InputError(
-                f"{folder} has the copies of another training ({found.run or found.place}). Keep "
-                "this one's in another folder. If it resumed the other, name both in a recipe's "
-                "source, oldest first, with resumed: true."
-            )
+        have_runs = found.run and ours.run
+        is_same = found.run == ours.run if have_runs else found.place == ours.place
+        if not is_same:
+            raise found.another_training_error(found.run or found.place)
         return found
+
+    def another_training_error(self, name: str | None) -> InputError:
+        return InputError(
+            f"{self.folder} has the copies of another training ({name}). Keep this one's in "
+            "another folder. If it resumed the other, name both in a recipe's source, oldest "
+            "first, with resumed: true."
+        )
 
     def as_stored(self) -> Self:
         """Return the record that is in the folder now, or this one if there is none yet."""
@@ -130,15 +139,24 @@ class Kept:
     def catch_up(self, series: Series) -> dict[int, Listed]:
         """Add a series' new saves to this object, and return the file of each save that has one.
 
-        A new save at an earlier step means that training was resumed. It replaces the later ones.
+        A file is taken by its step, and by whether it was written after the last save on record:
+
+            a later step                   new, unless it is left over from before a resume
+            a known step, same weights     the save on record
+            an earlier step, written later training was resumed; it replaces the later saves
+            a step that was missed         it has come late, and is left out
         """
         _give_steps(series)
         live, by_step = {}, {save.step: save for save in self.saves}
-        left_over = ordering.left_by_a_resume(series.placed())
+        left_over, missed = ordering.left_by_a_resume(series.placed()), self.missed_steps()
         for listed in series.placed():
             assert listed.step is not None
-            known, time = by_step.get(listed.step), listed.saved_at()
-            last = self.saves[-1] if self.saves else None
+            try:
+                time = listed.saved_at()
+            except (MissingError, ChangedError, FileNotFoundError):
+                series.skip([listed], "it has just been deleted")
+                continue
+            known, last = by_step.get(listed.step), self.saves[-1] if self.saves else None
             if known and known is not last and time == known.saved_at:
                 live[listed.step] = listed
                 continue
@@ -148,6 +166,8 @@ class Kept:
                 is_left_over = not (known or _is_later(time, last.saved_at))
             if is_left_over:
                 series.skip([listed], _ABANDONED)
+            elif last and listed.step < last.step and listed.step in missed:
+                series.skip([listed], "it came after a later save")
             elif found := _read_if_finished(listed, time, series):
                 if known and not _replaces(found, known, last):
                     if found.sample != known.sample:
@@ -159,6 +179,15 @@ class Kept:
                     by_step = {save.step: save for save in self.saves}
                 live[listed.step] = listed
         return live
+
+    def missed_steps(self) -> list[int]:
+        """Return the steps that the usual gap between saves puts between those on record."""
+        steps = [save.step for save in self.saves]
+        gaps = [later - step for step, later in itertools.pairwise(sorted({0, *steps}))]
+        usual = min(statistics.multimode(gaps), default=1)
+        even = [pair for pair in itertools.pairwise(steps) if (pair[1] - pair[0]) % usual == 0]
+        even = [(step, later) for step, later in even if later - step <= _MOST_MISSED * usual]
+        return [missed for step, later in even for missed in range(step + usual, later, usual)]
 
     def _add(self, save: Save) -> None:
         if self.saves and save.step <= self.saves[-1].step:
@@ -215,7 +244,7 @@ def _read_if_finished(listed: Listed, time: float | None, series: Series) -> Sav
 
 
 def add_copies(
-    series: Series, kept: Kept, checkpoints: OpenCheckpoints, of_runs: Collection[str] = ()
+    series: Series, kept: KeptFolder, checkpoints: OpenCheckpoints, of_runs: Collection[str] = ()
 ) -> None:
     """Put a training's copies into its series, in place of any files that the trainer still has.
 

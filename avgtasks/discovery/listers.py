@@ -136,7 +136,7 @@ class PathLister:
             resuming.check_order_of_folders(segments)
             result.series = [resuming.join(result.series, segments)]
         if source.kept:
-            kept.add_copies(result.series[0], kept.Kept.of(source), checkpoints)
+            kept.add_copies(result.series[0], kept.KeptFolder.of(source), checkpoints)
         for series in result.series:
             folders = Counter(listed.training for listed in series.listed)
             trainings = {

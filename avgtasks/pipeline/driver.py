@@ -37,6 +37,7 @@ from avgtasks.settings.options import parse_duration
 from avgtasks.tracking import lineage, write_tags
 from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.registry import Registry
+from avgtasks.utils.progress import tell
 
 Result = ScratchAverage | UploadedAverage | RegisteredAverage
 # Each further round means that someone else moved the alias during the scoring.
@@ -72,11 +73,23 @@ class Stages:
         stages.gate_config = GateConfig.of(stages.recipe)
         return stages
 
-    def follow(self, *, scores: bool = True) -> None:
-        """Keep and score the saves that are due, unless another process is following."""
-        if self.recipe.follow:
-            with suppress(AlreadyFollowedError):
-                follow(self.session, self.recipe, once=True, scores=scores)
+    def follow(self) -> None:
+        """Keep and score the saves that are due, unless another process is following them."""
+        if not self.recipe.follow:
+            return
+        with suppress(AlreadyFollowedError):
+            self.report(*follow(self.session, self.recipe, once=True, scores=False).notices)
+            try:
+                self.score_curves()
+            except AvgtasksError as error:  # a curve is no reason to hold up a release
+                tell(notice := f"Note: The curves are not complete. {error}")
+                self.report(notice)
+
+    def score_curves(self) -> None:
+        follow(self.session, self.recipe, once=True)
+
+    def report(self, *notices: str) -> None:
+        """Put notices in a flow's log. A command has printed them already."""
 
     def discover(self) -> Selection:
         source, settings = self.recipe._source_settings(), self.average_config.settings

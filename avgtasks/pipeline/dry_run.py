@@ -38,7 +38,7 @@ class DryRunStages(Stages):
     # The new export, if the result has no version yet.
     _export: PreparedExport | None = None
 
-    def follow(self, *, scores: bool = True) -> None:
+    def follow(self) -> None:
         return
 
     def upload(self, result: Result, scores: Evaluation | None) -> Result:

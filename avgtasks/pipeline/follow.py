@@ -10,7 +10,7 @@ from avgtasks.core.follow import follow as follow_training
 from avgtasks.core.keeping import list_saves, workspace_in
 from avgtasks.core.search import Scorer
 from avgtasks.core.workspace import Workspace
-from avgtasks.discovery.kept import Kept
+from avgtasks.discovery.kept import KeptFolder
 from avgtasks.discovery.listers import PathLister
 from avgtasks.errors import InputError
 from avgtasks.pipeline import identity
@@ -67,7 +67,7 @@ def follow(
         run = MlflowTracker(session.artifacts).run(run_id)
         if not source.resumed:  # an experiment's latest run may change meanwhile
             lister = lister_for(session, recipe.source.for_run(run_id).settings)
-    kept = Kept.of(recipe._source_settings(), run.placeholder_values() if run else None)
+    kept = KeptFolder.of(recipe._source_settings(), run.placeholder_values() if run else None)
     if isinstance(lister, PathLister):
         lister.may_be_absent = bool(kept.saves) or not once
 
@@ -89,7 +89,7 @@ def follow(
             identity.evaluate_section(recipe.evaluate),
             given.refresh_batchnorm,
         ],
-        tracker=MlflowCurves(session.connection) if run else None,
+        run_log=MlflowCurves(session.connection) if run else None,
         run_id=run.id if run else None,
         show=drawing_to(picture, recipe.evaluate.direction if recipe.evaluate else None),
     )

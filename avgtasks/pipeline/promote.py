@@ -84,12 +84,16 @@ def ask_gate(config: GateConfig, evaluation: Evaluation, held_back: str | None) 
         return gate.Decision(False, held_back)
     searched = config.average.search != "none"
     decision = gate.decide(evaluation, config.required_evaluate, config.promote, searched)
-    if evaluation.best_input or not decision.final:
-        return decision
-    caveat = " (no best input was at hand to compare it with)"
+    caveats = []
     if evaluation.inputs_break_guards:
-        caveat = " (every input alone breaks a guard)"
-    return dataclasses.replace(decision, grounds=decision.grounds + caveat)
+        caveats.append("each of its inputs alone breaks a guard")
+    elif not evaluation.best_input:
+        caveats.append("no best input was at hand to compare it with")
+    if config.average.base and not evaluation.base:
+        caveats.append("its base could not be scored")
+    if not (caveats and decision.final):
+        return decision
+    return dataclasses.replace(decision, grounds=f"{decision.grounds} ({'; '.join(caveats)})")
 
 
 def verdict_of(

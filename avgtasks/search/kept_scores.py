@@ -108,7 +108,8 @@ class KeptScores:
         found = {}
         with suppress(OSError):
             for line in self._file.read_bytes().splitlines():
-                with suppress(ValueError, KeyError):  # a run was killed while it wrote this line
+                # A kill may have cut the line short, and 0.1.0 wrote no metrics.
+                with suppress(ValueError, KeyError):
                     entry = json.loads(line)
                     folds = tuple(entry["folds"])
                     found[entry["key"]] = Measure(entry["score"], folds, entry["metrics"])

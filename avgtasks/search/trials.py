@@ -45,7 +45,7 @@ class Rank(NamedTuple):
     """How good a mix is. The constraints come first, so a search moves toward keeping to them."""
 
     # Zero within the constraints, and lower the further it is outside them.
-    slack: float
+    minus_excess: float
     # Its score, with the sign that makes higher better.
     score: float
 
@@ -108,7 +108,8 @@ class Trials:
     def beats(self, one: Mix, other: Mix) -> bool:
         """Whether one keeps to the constraints better, or else scores better by more than noise."""
         ours, theirs = self.rank(one), self.rank(other)
-        if ours.slack != theirs.slack or not (self.has_score(one) and self.has_score(other)):
+        have_scores = self.has_score(one) and self.has_score(other)
+        if ours.minus_excess != theirs.minus_excess or not have_scores:
             return ours > theirs
         noise = max(_LEAST_NOISE * abs(ours.score), self._standard_error(one, other))
         return ours.score - theirs.score > noise

@@ -1,10 +1,12 @@
 """Files and folders on this machine."""
 
+import errno
 import functools
 import os
 import resource
 import stat
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 from avgtasks.errors import ChangedError, InputError
@@ -70,7 +72,12 @@ class FileSource(Source):
             raise InputError(f"{self.name} cannot be read. Check its permissions.") from None
 
     def fill(self, offset: int, buffer: memoryview) -> None:
-        read_exactly(self._handle(), offset, buffer, self.name)
+        try:
+            read_exactly(self._handle(), offset, buffer, self.name)
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # on NFS, once another machine has deleted it
+                raise
+            raise ChangedError.of(self.name) from None
 
     def hold(self) -> None:
         if len(_held_files) < _MOST_HELD:
@@ -78,12 +85,13 @@ class FileSource(Source):
             _held_files.add(self)
 
     def check_unchanged(self) -> None:
-        try:
-            is_same = _version(os.stat(self.path)) == self.version
-        except FileNotFoundError:
-            # Deleting a file changes its version, but not the time of its last write.
-            now = os.fstat(self._held.descriptor) if self._held else None
-            is_same = now is not None and now.st_mtime_ns == self.status.st_mtime_ns
+        is_same = False
+        with suppress(OSError):
+            if self._held and not os.path.exists(self.path):
+                # Deleting a file changes its version, but not the time of its last write.
+                is_same = os.fstat(self._held.descriptor).st_mtime_ns == self.status.st_mtime_ns
+            else:
+                is_same = _version(os.stat(self.path)) == self.version
         if not is_same:
             raise ChangedError.of(self.name)
 

@@ -1,6 +1,7 @@
 import os
 from contextlib import ExitStack
 
+import pytest
 import torch
 from distributed import Client
 from support.servers import BIN, Process, free_port
@@ -11,6 +12,7 @@ from avgtasks import Recipe
 from avgtasks.flows import average_checkpoints
 
 
+@pytest.mark.long
 def test_a_cluster_that_loses_a_worker_gives_one_machines_bits(proxied_team, proxy, tmp_path):
     team, port = proxied_team, free_port()
     address, loopback = (

@@ -95,6 +95,7 @@ def test_the_examples_run_on_two_pools_and_the_next_run_does_nothing(
     )
 
 
+@pytest.mark.long
 def test_a_failed_child_fails_its_parent_and_a_cancelled_parent_ends_its_child(
     remote_team, pools, prefect, cli
 ):

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import mlflow
+import pytest
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.flow_runs import resume_flow_run
 from prefect.states import Cancelling
@@ -19,6 +20,7 @@ QUICK = {"PREFECT_RUNNER_POLL_FREQUENCY": "1", "PREFECT_WORKER_QUERY_SECONDS": "
 APPROVED = GATED | {"promote": {"approval": True}}
 
 
+@pytest.mark.long
 def test_a_worker_learns_the_workspace_and_the_registry(prefect, cli, tmp_path):
     with servers.Mlflow(tmp_path / "mlflow", "--enable-workspaces") as server:
         mlflow.MlflowClient(server.url).create_workspace("research")
@@ -41,6 +43,7 @@ def test_a_worker_learns_the_workspace_and_the_registry(prefect, cli, tmp_path):
             assert team.versions() == []
 
 
+@pytest.mark.long
 def test_a_waiting_run_holds_no_worker_and_gives_way_to_a_newer_winner(team, prefect, tmp_path):
     def suspended(noise):
         team.train(noise=noise)

@@ -116,6 +116,8 @@ def test_a_missed_save_is_reported(once):
     once()
     train(30, 40, 50, 60)
     assert "Missed step 30, 40," in once()["notices"][0]
+    train(40, limit=9, start=1000)  # a slow upload, and no resume
+    assert (once()["notices"], kept()) == ([], ["step_20.pt", "step_50.pt", "step_60.pt"])
 
 
 @pytest.mark.parametrize("trainer_deletes_later_saves", [False, True])

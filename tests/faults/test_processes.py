@@ -38,7 +38,12 @@ def watch_the_alias(team, proxy):
     return losses
 
 
-@pytest.mark.parametrize("stage", STAGES)
+LONG = "evaluate", "load back", "register"
+
+
+@pytest.mark.parametrize(
+    "stage", [pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in STAGES]
+)
 def test_a_rerun_completes_what_a_kill_left(proxied_team, proxy, prefect, tmp_path, stage):
     team, (request, reaches_server) = proxied_team, STAGES[stage]
     run_id = team.train()

@@ -102,6 +102,7 @@ def test_a_stalled_run_does_not_block_a_rollback_for_good(team, cli, silence, mo
 
 
 @pytest.mark.parametrize("moment", ["PUT .*model.pt2", "POST .*registered-models/alias"])
+@pytest.mark.long
 def test_a_prefect_that_goes_for_good(proxied_team, proxy, prefect_server, tmp_path, moment):
     team = proxied_team
     command = [sys.executable, "-c", IMPATIENT, "run", team.recipe(team.train(), **GATED)]

@@ -1,10 +1,12 @@
 """A recipe with a follow section, beside a trainer that keeps only its last two saves."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from support.series import save
 from support.team import EVALUATE, GATED, MODEL, loss_of, noisy
 from support.tensors import reference_mean
 
@@ -93,6 +95,28 @@ def test_a_resumed_run_that_has_saved_too_few_is_waited_for(team):
     for epoch in (50, 51):
         save_epoch(team, run_id, epoch)
     assert team.select(source_of(run_id), last=4).waiting
+
+
+def test_a_new_run_at_the_same_path_must_have_resumed_the_old_one(team, cli):
+    def follow(run_id, *epochs):
+        for epoch in epochs:
+            save(f"out/epoch_{epoch}.pt", epoch)
+        return cli("follow", "out", "--keep", "k", "--windows", 4, "--once", "--run", run_id)
+
+    assert follow(team.start(), 1, 2).status == follow(team.start(), 3).status == 0
+    shutil.rmtree("out")
+    assert "another training" in follow(team.start(), 7).err
+    assert "step_7.pt" not in os.listdir("k")
+
+
+def test_a_curve_that_fails_does_not_hold_up_a_run(team):
+    run_id = team.start()
+    for epoch in range(2):
+        save_epoch(team, run_id, epoch)
+        if epoch == 0:
+            torch.save({"other": torch.ones(2)}, team.folder / "saves" / run_id / "epoch_0.pt")
+    sections = {"model": MODEL, "evaluate": EVALUATE, "select": {"last": 1}, **FOLLOW}
+    assert team.run(source_of(run_id), **sections).version == 1
 
 
 def test_a_recipe_that_selects_more_than_it_keeps_is_refused(team):

@@ -49,7 +49,7 @@ def test_a_search_finds_the_merge_that_the_gate_accepts(team):
     tuned = run_of(team, line(2.9), line(3.1))
     outcome = team.run(tuned, average={"base": "base.pt", "search": "auto"}, **SECTIONS)
     assert outcome.promoted, outcome.reason
-    assert "every input alone breaks a guard" in outcome.reason
+    assert "each of its inputs alone breaks a guard" in outcome.reason
     assert outcome.metrics["loss"] < 1
     assert outcome.metrics["forgetting"] <= outcome.metrics["holder/forgetting"] + 0.1
     assert outcome.metrics["base/loss"] == 9

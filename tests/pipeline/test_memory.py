@@ -38,6 +38,7 @@ for recipe in {large!r}:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.long
 def test_the_flow_holds_one_model_at_a_time(team):
     mine = team.write_model(MODULE)
     runs = {w: team.log_near(mine.build(w).state_dict(), 1e-3, count=2) for w in (4, WIDTH)}

@@ -222,6 +222,7 @@ def test_a_pruned_result_comes_back_only_if_it_scores_otherwise(team, cli):
     assert team.run(run_id, **sections).created
 
 
+@pytest.mark.long
 def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli):
     """A random sequence of runs, edits, new data, rollbacks, moves by hand and refusals."""
     Path("shift").write_text("0")

@@ -91,7 +91,7 @@ def test_everything_public_documents_each_argument():
 
 def test_the_readmes_commands(remote_team, cli):
     team, readme = remote_team, PAGES[0]
-    _, plain_files, own_run = blocks(readme, "sh")
+    _, plain_files, _, own_run = blocks(readme, "sh")
     save_all([noisy(0.1, seed) for seed in range(4)], "checkpoints/epoch_{}.pt")
     environment = os.environ | {"RUN_ID": team.train(), "PATH": f"{BIN}:{os.environ['PATH']}"}
     done = subprocess.run(
@@ -108,6 +108,7 @@ def test_the_readmes_commands(remote_team, cli):
     assert team.holder() == 2
 
 
+@pytest.mark.long
 def test_the_demo_is_quiet_and_leaves_a_recipe_that_runs(cli, prefect):
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith("PREFECT")

@@ -6,6 +6,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
 from support.servers import BIN, Process, wait_for
 
 PAGE = Path(__file__).parents[2] / "docs/tutorial.md"
@@ -44,6 +45,7 @@ class Reader:
         return done.stdout.replace(str(Path.cwd()), FOLDER)
 
 
+@pytest.mark.long
 def test_the_tutorial(prefect):
     os.environ.update(PATH=f"{BIN}:{os.environ['PATH']}", PREFECT_RUNNER_POLL_FREQUENCY="1")
     with ExitStack() as background:

@@ -51,7 +51,7 @@ class RunLister:
         for series in found if source.kept else ():
             if not series.models:  # no trainer deletes a logged model
                 own_runs = [run.id for run in series.all_runs] if len(found) > 1 else ()
-                record = kept.Kept.of(source, series.run.placeholder_values())
+                record = kept.KeptFolder.of(source, series.run.placeholder_values())
                 kept.add_copies(series, record, checkpoints, own_runs)
         if len(found) == 1 and not source.kept:
             result.rotation = sign_of_rotation(found[0], rules)

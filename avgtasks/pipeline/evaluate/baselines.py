@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from avgtasks.errors import ChangedError, InputError, MismatchError
@@ -44,9 +43,10 @@ def best_input(
         result = scored[ref]
         return result is not None and not any(g.excess(result.scores.metrics) for g in guards)
 
-    # Earlier releases stored the newest input here, if none had a score.
+    # Where nothing had ranked the inputs, 0.1.0 stored the newest as the best.
     first = average.best_input
-    if first and (first.metric is not None or average.trials):
+    was_ranked = average.trials or (first and first.metric is not None)
+    if first and was_ranked:
         if passes(first):
             return BestInput(first, scored[first])
         if scored[first] is None:
@@ -124,7 +124,11 @@ def network_guards(context: EvaluationContext, promote: Promote | None) -> list[
     holder. The gate itself still applies each one.
     """
     if promote and promote.guards and (holder := context.holder(promote.alias)):
-        with suppress(InputError):
+        try:
             result = scorer_for(context).score_version(holder, is_holder=True)
-            return gate.constraints_from(result.scores.metrics, promote)
+        except NoAccessError:
+            raise
+        except InputError:
+            return []
+        return gate.constraints_from(result.scores.metrics, promote)
     return []
