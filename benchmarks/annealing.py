@@ -101,9 +101,8 @@ def draw(path, points, decayed):
     shown = tuple(point for point in points if point.step >= FIRST_STEP_DRAWN)
     with drawing(path, (7, 3.8)) as figure:
         draw_curves(axes := figure.subplots(), Followed(shown, "validation loss", (), ()), "min")
-        axes.scatter(
-            decayed.keys(), decayed.values(), 110, "#c23b55", "*", label="a real decay", zorder=3
-        )
+        stars = {"marker": "*", "label": "a real decay", "zorder": 3}
+        axes.scatter(decayed.keys(), decayed.values(), 110, "#c23b55", **stars)
         legend(axes, columns=5)
 
 
