@@ -28,6 +28,7 @@ from avgtasks.models.score import legal_key
 from avgtasks.records import CurvePoint, Followed, Mix, Ref, Selection
 from avgtasks.redaction import redact
 from avgtasks.settings.job import Settings
+from avgtasks.settings.options import Options
 from avgtasks.utils.hashing import hash_of
 from avgtasks.utils.progress import tell
 from avgtasks.utils.tables import number
@@ -74,6 +75,14 @@ def follow(job: Following, *, once: bool) -> Followed:
         return _Follower(job, kept).run(once)
 
 
+def _name_of_evaluator(job: Following) -> str:
+    """Return the hash that scores are stored under. An option at its default does not count."""
+    options, defaults = (dataclasses.asdict(each) for each in (job.settings.options, Options()))
+    given = {key: value for key, value in options.items() if value != defaults[key]}
+    given.pop("device", None)
+    return hash_of([job.evaluator, job.settings.metric_name, given, job.settings.base])[:16]
+
+
 class _Follower:
     def __init__(self, job: Following, kept: KeptFolder) -> None:
         self._job, self._kept = job, kept
@@ -82,8 +91,7 @@ class _Follower:
             kept, max(job.windows), job.lister, job.stores, self._notify, job.run_id
         )
         self._metric = legal_key(job.settings.metric_name)
-        options = dataclasses.replace(job.settings.options, device="auto")
-        self._evaluator = hash_of([job.evaluator, self._metric, repr(options), job.settings.base])
+        self._evaluator = _name_of_evaluator(job)
         self._notices: dict[str, None] = {}
         # The saves that this process has had its try at, and the evaluator's first failure.
         self._tried: set[str] = set()

@@ -13,6 +13,7 @@ from avgtasks.core.workspace import Workspace
 from avgtasks.discovery.choosing import SelectionRequest
 from avgtasks.discovery.kept import RECORD, Copy, KeptFolder, Save, sample_of
 from avgtasks.discovery.listers import Lister, Listing
+from avgtasks.discovery.runs.series import RunSeries
 from avgtasks.discovery.series import AmbiguousError, Listed, Series
 from avgtasks.errors import InputError, listing
 from avgtasks.formats import filenames, opening, without_optimizer
@@ -81,7 +82,7 @@ def claimed(kept: KeptFolder) -> Iterator[KeptFolder]:
         theirs = [e.name for e in entries if e.is_dir() or filenames.has_weight_suffix(e.name)]
         if theirs and not (folder / RECORD).exists():
             raise InputError(
-                f"{folder} holds {listing(sorted(theirs), 3)}, which follow did not put there. "
+                f"{folder} holds {listing(sorted(theirs), 3)}, and no record of this training. "
                 "Keep the copies in a new folder."
             )
         sweep(folder, _TRASH_PREFIX)
@@ -144,7 +145,7 @@ class Keeper:
             raise _among_the_saves_error(kept.folder)
         with self.lock:
             before = list(kept.saves)
-            live = kept.catch_up(series)
+            live = kept.catch_up(series, series.started_at if isinstance(series, RunSeries) else 0)
             self._live = {step: listed.uri for step, listed in live.items()}
             self.run_id = found.runs[-1].run_id if found.runs else self.run_id
             old = set(map(id, before))
@@ -229,6 +230,8 @@ def _what_changed(kept: KeptFolder, before: Sequence[Save], new: Sequence[Save])
             f"The training went back from step {before[-1].step} to {new[0].step}. What came "
             "later is dropped."
         )
+    elif new[0].step == before[-1].step and new[0].saved_at != before[-1].saved_at:
+        notices.append(f"Step {new[0].step} was saved again, and replaces its earlier save.")
     since = max((save.step for save in kept.saves[: -len(new)]), default=0)
     if missed := [step for step in kept.missed_steps() if step > since]:
         notices.append(

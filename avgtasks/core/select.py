@@ -236,7 +236,7 @@ def _too_few(
         raise InputError(
             f"{count.capitalize()}. The trainer seems to delete its old saves ({found.rotation}), "
             "and then waiting will not help. Add a follow section, so that `avgtasks follow` keeps "
-            "copies; or ask for fewer."
+            "copies; or ask for fewer. If it only began to save late, run again later."
         )
     if found.running:
         so_far = f" So far, {found.missing[-1]}." if found.missing else ""

@@ -59,18 +59,19 @@ def resolve_ambiguities(series: Series, settings: Settings) -> None:
     if not series.placed():
         return
     if has_step_range and (odd := [each.uri for each in series.placed() if each.step is None]):
-        raise AmbiguousError(f"A range of steps needs whole numbers, unlike in {listing(odd, 3)}.")
+        problem = "A range of steps needs whole numbers, and so does follow"
+        raise AmbiguousError(f"{problem}; unlike in {listing(odd, 3)}.")
     goes_by_step = settings.takes_the_newest or has_step_range
     by_reason = defaultdict(list)
     for listed in series.unplaced():
         by_reason[listed.outlier_reason or NO_STEP].append(listed)
     for reason, unplaced in by_reason.items():
-        named = listing(listed.uri for listed in unplaced if listed.named)
+        named = [listed.uri for listed in unplaced if listed.named]
         if goes_by_step:
             series.skip(unplaced, reason)
-            series.notices += [f"Left out, as {reason}: {named}."] if named else []
+            series.notices += [f"Left out, as {reason}: {listing(named)}."] if named else []
         elif named and reason != NO_STEP:  # a shell's glob names whatever lies beside a series
-            series.notices.append(f"Used because it was named, though {reason}: {named}.")
+            series.notices.append(f"Used because it was named, though {reason}: {listing(named)}.")
 
 
 def _steps_matter(series: Series, settings: Settings) -> bool:

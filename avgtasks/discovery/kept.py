@@ -19,11 +19,13 @@ from avgtasks import storage
 from avgtasks.discovery import ordering, paths
 from avgtasks.discovery.file_tree import Node
 from avgtasks.discovery.names import parse
+from avgtasks.discovery.one_series import NO_STEP
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.unfinished import is_recent, require_filled
 from avgtasks.engine.digests import first_values, tensors_in
 from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError
+from avgtasks.formats import filenames
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.settings.sources import SourceSettings
 from avgtasks.storage.atomic import staged
@@ -34,7 +36,8 @@ RECORD = ".avgtasks-follow.json"
 _SCHEMA = 1
 # A longer gap suggests that the usual one is not the trainer's interval.
 _MOST_MISSED = 50
-_ABANDONED = "the training was resumed from an earlier step"
+_PARTLY_CHANGED = "it differs from the save on record, and is not wholly newer"
+_LEFT_OVER = "the training has gone on without it, as after a resume"
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Save:
     step: int
     # Its path below the source, by which logged scores are matched to it.
     path: str
+    # When the last of its weight files was written.
     saved_at: float | None
     # A hash of the first values of each tensor. It tells a new save from a file that was touched.
     sample: str
@@ -80,6 +84,8 @@ class KeptFolder:
     saves: list[Save] = field(default_factory=list)
     # By the `content` of their saves.
     copies: dict[str, Copy] = field(default_factory=dict)
+    # The entry of the headers that gives the steps, if the names did not when the first was seen.
+    counter: str | None = None
     # When the training last went back. Later steps that were saved before then are left over.
     resumed_at: float = 0.0
 
@@ -136,49 +142,86 @@ class KeptFolder:
         copy = self.copies.get(save.content)
         return self.folder / copy.name if copy and (self.folder / copy.name).exists() else None
 
-    def catch_up(self, series: Series) -> dict[int, Listed]:
+    def catch_up(self, series: Series, started_at: float = 0.0) -> dict[int, Listed]:
         """Add a series' new saves to this object, and return the file of each save that has one.
 
-        A file is taken by its step, and by whether it was written after the last save on record:
-
-            a later step                   new, unless it is left over from before a resume
-            a known step, same weights     the save on record
-            an earlier step, written later training was resumed; it replaces the later saves
-            a step that was missed         it has come late, and is left out
+        `started_at` is when its run began, if it has one.
         """
-        _give_steps(series)
-        live, by_step = {}, {save.step: save for save in self.saves}
+        times = _save_times(series)
+        if self.place and any(_is_later(time, started_at) for time in times.values()):
+            # These were taken for the run's only while it had saved nothing.
+            self.saves = [s for s in self.saves if not _is_later(started_at - 1, s.saved_at)]
+        self._give_steps(series, times)
         left_over, missed = ordering.left_by_a_resume(series.placed()), self.missed_steps()
+        live, by_step = {}, {save.step: save for save in self.saves}
         for listed in series.placed():
             assert listed.step is not None
-            try:
-                time = listed.saved_at()
-            except (MissingError, ChangedError, FileNotFoundError):
-                series.skip([listed], "it has just been deleted")
-                continue
             known, last = by_step.get(listed.step), self.saves[-1] if self.saves else None
-            if known and known is not last and time == known.saved_at:
+            # The last one is always read, since it may still have been growing.
+            if known and known is not last and not _is_later(times[listed], known.saved_at):
                 live[listed.step] = listed
-                continue
-            if last is None or listed.step > last.step:
-                is_left_over = listed in left_over or (time is not None and time < self.resumed_at)
-            else:
-                is_left_over = not (known or _is_later(time, last.saved_at))
-            if is_left_over:
-                series.skip([listed], _ABANDONED)
-            elif last and listed.step < last.step and listed.step in missed:
+            elif not known and listed in left_over:
+                series.skip([listed], _LEFT_OVER)
+            elif listed.step in missed and last and listed.step < last.step:
                 series.skip([listed], "it came after a later save")
-            elif found := _read_if_finished(listed, time, series):
-                if known and not _replaces(found, known, last):
-                    if found.sample != known.sample:
-                        series.skip([listed], "it has changed since it was kept")
-                        continue
-                    known.saved_at = time
-                else:
-                    self._add(found)
-                    by_step = {save.step: save for save in self.saves}
+            elif self._take(listed, known, series):
                 live[listed.step] = listed
+                by_step = {save.step: save for save in self.saves}
         return live
+
+    def _take(self, listed: Listed, known: Save | None, series: Series) -> bool:
+        """Read a file, add it if it is a new save, and return whether it is a save on record."""
+        if not (found := _read_if_finished(listed, series)):
+            return False
+        last = self.saves[-1] if self.saves else None
+        # A trainer may rewrite an old save's files one by one, so the oldest of them counts.
+        files = [each for each in listed.open().sources if not filenames.is_plain_data(each.name)]
+        begun_at = min(filter(None, (file.saved_at for file in files)), default=None)
+        if last is None or found.step > last.step:
+            is_new = not _is_later(self.resumed_at, begun_at)
+        elif known is last and (found.parts > last.parts or found.small_files > last.small_files):
+            self.saves.pop()  # nothing had shown that a first save was still being written
+            is_new = True
+        elif known and found.sample == known.sample:
+            known.saved_at = found.saved_at
+            return True
+        else:
+            is_new = _is_later(begun_at, last.saved_at)
+            if is_new:  # training was resumed from an earlier step
+                self.saves = [save for save in self.saves if save.step < found.step]
+                self.resumed_at = begun_at or 0.0
+        if is_new:
+            self.saves.append(found)
+            return True
+        series.skip([listed], _PARTLY_CHANGED if known else _LEFT_OVER)
+        if known and not is_recent(listed.node):
+            series.notices.append(f"Left out, as {_PARTLY_CHANGED}: {listed.uri}.")
+        return False
+
+    def _give_steps(self, series: Series, times: Mapping[Listed, float | None]) -> None:
+        """Take each step from the name, or each from the header, as was done for the first save.
+
+        Otherwise a lone file and a pair of them could be counted in different units.
+        """
+        files = [listed for listed in series.listed if listed.node]
+        named = [listed for listed in files if listed.step_span]
+        if not self.saves:
+            # One name alone may have a number that is no step, as `resnet50.pt` has.
+            is_labelled = series.order_is_fixed or any(parse(n.label()).has_step for n in named)
+            names_tell = len(named) > 1 or (named and is_labelled)
+            self.counter = None if names_tell or not files else ordering.finest_counter(files[-1])
+        if self.counter:
+            on_record = {save.path: save for save in self.saves}
+            for listed in files:
+                save = on_record.get(listed.path)
+                if save and save.saved_at and times[listed] == save.saved_at:
+                    listed.set_step(save.step)
+                else:
+                    listed.set_step(ordering.counters_of(listed).get(self.counter))
+            series.sort()
+        elif not named:
+            for listed in files:
+                listed.set_step(None)
 
     def missed_steps(self) -> list[int]:
         """Return the steps that the usual gap between saves puts between those on record."""
@@ -189,35 +232,20 @@ class KeptFolder:
         even = [(step, later) for step, later in even if later - step <= _MOST_MISSED * usual]
         return [missed for step, later in even for missed in range(step + usual, later, usual)]
 
-    def _add(self, save: Save) -> None:
-        if self.saves and save.step <= self.saves[-1].step:
-            self.saves = [earlier for earlier in self.saves if earlier.step < save.step]
-            self.resumed_at = save.saved_at or self.resumed_at
-        self.saves.append(save)
-
 
 def _is_later(time: float | None, other: float | None) -> bool:
     return time is not None and other is not None and time > other
 
 
-def _replaces(found: Save, known: Save, last: Save | None) -> bool:
-    """Whether a file at a known step is a new save, and not the old one with small changes."""
-    assert last
-    if known is last and (found.parts, found.small_files) > (known.parts, known.small_files):
-        return True  # nothing shows that a training's first save is still being written
-    is_saved_again = _is_later(found.saved_at, last.saved_at) or found.saved_at is None
-    return is_saved_again and found.parts == known.parts and found.sample != known.sample
-
-
-def _give_steps(series: Series) -> None:
-    """Give a lone file the step in its header, unless its name says which number is the step."""
-    if len(series.listed) == 1 and not series.order_is_fixed:
-        (lone,) = series.listed
-        name = parse(lone.label())
-        if not (name.has_step or name.is_only_a_step):
-            lone.set_step(None)
-    if series.listed and not series.placed():
-        ordering.place_by_headers(series)
+def _save_times(series: Series) -> dict[Listed, float | None]:
+    """Return when each save's first weights were written. Leave out those that have just gone."""
+    times = {}
+    for listed in list(series.listed):
+        try:
+            times[listed] = listed.saved_at()
+        except (MissingError, ChangedError, FileNotFoundError):
+            series.skip([listed], "it has just been deleted")
+    return times
 
 
 def sample_of(checkpoint: Checkpoint) -> str:
@@ -227,7 +255,7 @@ def sample_of(checkpoint: Checkpoint) -> str:
     return hashlib.sha256(first_values(tensors)).hexdigest()[:16]
 
 
-def _read_if_finished(listed: Listed, time: float | None, series: Series) -> Save | None:
+def _read_if_finished(listed: Listed, series: Series) -> Save | None:
     """Return what identifies a save, or None if it is being written or deleted, or is damaged."""
     assert listed.step is not None
     try:
@@ -240,11 +268,15 @@ def _read_if_finished(listed: Listed, time: float | None, series: Series) -> Sav
             series.notices.append(f"Step {listed.step} cannot be used: {error}")
         return None
     counts = len(checkpoint.parts), len(checkpoint.sidecars)
-    return Save(listed.step, listed.path, time, sample, *counts)
+    return Save(listed.step, listed.path, checkpoint.saved_at, sample, *counts)
 
 
 def add_copies(
-    series: Series, kept: KeptFolder, checkpoints: OpenCheckpoints, of_runs: Collection[str] = ()
+    series: Series,
+    kept: KeptFolder,
+    checkpoints: OpenCheckpoints,
+    started_at: float = 0.0,
+    of_runs: Collection[str] = (),
 ) -> None:
     """Put a training's copies into its series, in place of any files that the trainer still has.
 
@@ -254,7 +286,7 @@ def add_copies(
         kept.saves = [save for save in kept.saves if save.run_id in of_runs]
     if not kept.saves:
         return
-    live = kept.catch_up(series)
+    live = kept.catch_up(series, started_at)
     training = series.listed[0].training if series.listed else str(kept.folder)
     for save in kept.saves:
         if path := kept.copy_of(save):
@@ -264,6 +296,7 @@ def add_copies(
             node = Node.of(checkpoints.open_uri(uri), save.path)
             opener = functools.partial(checkpoints.open, uri, node.locate)
             series.listed.append(Listed(uri, save.path, opener, save.step, node))
+    series.skip([listed for listed in series.listed if listed.step is None], NO_STEP)
     for listed in series.listed:
         listed.set_step(listed.step)
         listed.training, listed.is_in_series = training, True

@@ -101,7 +101,7 @@ class PathLister:
     source: SourceSettings
     of_recipe: bool = False
     whole_folders: bool = False
-    # Whether a trainer has perhaps not made the paths yet.
+    # Whether a path may lead nowhere, as before a trainer has made it.
     may_be_absent: bool = False
     # After `list`: every checkpoint that was found, chosen or not.
     found: Sequence[Listed] = ()

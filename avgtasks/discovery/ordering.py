@@ -43,7 +43,7 @@ def _headers_confirm(members: Sequence[Listed], step_format: StepFormat) -> bool
     spans = [span for listed in members if (span := step_format.find(listed.path))]
     steps, sample = steps_at(spans), sorted({0, len(members) // 2, len(members) - 1})
     for counter in _MOST_RELIABLE_FIRST:
-        values = [_counters(members[index]).get(counter) for index in sample]
+        values = [counters_of(members[index]).get(counter) for index in sample]
         for offset in (0, -1, 1):
             if values == [steps[index] + offset for index in sample]:
                 return True
@@ -92,7 +92,7 @@ def place_beside_the_numbered(series: Series) -> None:
     for counter in _FINEST_FIRST:
         if all(end.counters().get(counter, -1) == end.step for end in (placed[0], placed[-1])):
             for listed in unplaced:
-                listed.set_step(_counters(listed).get(counter))
+                listed.set_step(counters_of(listed).get(counter))
                 if listed.sort_key:
                     listed.outlier_reason = None
             if any(listed.sort_key for listed in unplaced):
@@ -111,10 +111,10 @@ def place_by_headers(series: Series) -> None:
     """Order one training's checkpoints by a counter that they hold, if there is one."""
     if _are_of_several_trainings(series.listed):
         return  # the training that stopped latest is not the newest
-    if not any(map(_counters, series.listed[:2] + series.listed[-1:])):  # spare opening them all
+    if not any(map(counters_of, series.listed[:2] + series.listed[-1:])):  # spare opening them all
         return
     with ThreadPoolExecutor(OPENING_THREADS) as pool:
-        headers = dict(zip(series.listed, pool.map(_counters, series.listed), strict=True))
+        headers = dict(zip(series.listed, pool.map(counters_of, series.listed), strict=True))
     for counter in (*_FINEST_FIRST, _OPTIMIZER_STEP):
         holders = {listed: header for listed, header in headers.items() if counter in header}
         by_epoch = sorted((header.get("epoch", 0), header[counter]) for header in holders.values())
@@ -139,7 +139,7 @@ def _are_of_several_trainings(members: Sequence[Listed]) -> bool:
     return len(numbered) > 1 or len(folders) > 1
 
 
-def _counters(listed: Listed) -> dict[str, int]:
+def counters_of(listed: Listed) -> dict[str, int]:
     """Return the counters in a checkpoint's header, and its optimizer's step."""
     header = listed.header()
     if header is None or header.is_average:  # an average has the counters of its newest input
@@ -147,6 +147,12 @@ def _counters(listed: Listed) -> dict[str, int]:
     if header.optimizer_step is None:
         return header.counters
     return header.counters | {_OPTIMIZER_STEP: header.optimizer_step}
+
+
+def finest_counter(listed: Listed) -> str | None:
+    """Return the counter in a checkpoint's header that counts most finely, if it has any."""
+    counters = counters_of(listed)
+    return next((name for name in (*_FINEST_FIRST, _OPTIMIZER_STEP) if name in counters), None)
 
 
 def _describe(counter: str) -> str:
@@ -177,7 +183,7 @@ def check_order(ordered: Sequence[Listed], chosen: Sequence[Listed]) -> OrderChe
 
 
 def _check_headers(sample: Sequence[Listed]) -> OrderCheck:
-    with_counters = [(listed, counters) for listed in sample if (counters := _counters(listed))]
+    with_counters = [(listed, counters) for listed in sample if (counters := counters_of(listed))]
     agreeing: list[str] = []
     for (older, before), (newer, after) in itertools.pairwise(with_counters):
         if older.sort_key and older.sort_key == newer.sort_key:

@@ -38,7 +38,8 @@ def discover(session: Session, source: SourceSettings, settings: Settings) -> Se
         base = os.path.abspath(storage.expand_home(settings.base))
         settings = dataclasses.replace(settings, base=base)
     with status("Finding checkpoints"), session.downloading():
-        selection = select(session.workspace, lister_for(session, source), settings)
+        lister = lister_for(session, source, may_be_absent=source.kept is not None)
+        selection = select(session.workspace, lister, settings)
         return _for_any_worker(session, selection, source, settings)
 
 
@@ -102,12 +103,13 @@ def _value_of(name: str, runs: Sequence[Run]) -> str:
     return next(iter(titles))
 
 
-def lister_for(session: Session, source: SourceSettings) -> Lister:
+def lister_for(session: Session, source: SourceSettings, may_be_absent: bool) -> Lister:
+    """Return a source's lister. With `may_be_absent`, a path that leads nowhere is no error."""
     if source.models:
         return VersionLister(source, MlflowTracker(session.artifacts))
     if source.has_runs:
-        return RunLister(source, MlflowTracker(session.artifacts))
-    return PathLister(source, of_recipe=True)
+        return RunLister(source, MlflowTracker(session.artifacts), may_be_absent)
+    return PathLister(source, of_recipe=True, may_be_absent=may_be_absent)
 
 
 def validate(session: Session, config: AverageConfig, selection: Selection) -> Selection:

@@ -11,7 +11,6 @@ from avgtasks.core.keeping import list_saves, workspace_in
 from avgtasks.core.search import Scorer
 from avgtasks.core.workspace import Workspace
 from avgtasks.discovery.kept import KeptFolder
-from avgtasks.discovery.listers import PathLister
 from avgtasks.errors import InputError
 from avgtasks.pipeline import identity
 from avgtasks.pipeline.average import open_scorer
@@ -60,16 +59,16 @@ def follow(
 
     if scores:
         session.check_code(config.code)
-    lister, run = lister_for(session, source), None
+    run = None
     if source.has_runs:
         with workspace_in(stores) as workspace:
-            run_id = list_saves(workspace, lister).runs[-1].run_id
-        run = MlflowTracker(session.artifacts).run(run_id)
+            found = list_saves(workspace, lister_for(session, source, may_be_absent=True))
+        run = MlflowTracker(session.artifacts).run(found.runs[-1].run_id)
         if not source.resumed:  # an experiment's latest run may change meanwhile
-            lister = lister_for(session, recipe.source.for_run(run_id).settings)
+            source = recipe.source.for_run(run.id).settings
     kept = KeptFolder.of(recipe._source_settings(), run.placeholder_values() if run else None)
-    if isinstance(lister, PathLister):
-        lister.may_be_absent = bool(kept.saves) or not once
+    is_waited_for = run is None and not once
+    lister = lister_for(session, source, may_be_absent=bool(kept.saves) or is_waited_for)
 
     given = config.settings
     job = Following(

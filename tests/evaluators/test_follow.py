@@ -1,5 +1,6 @@
 """`avgtasks follow` on a folder, without a server. A checkpoint's score is its one value."""
 
+import itertools
 import json
 import math
 import os
@@ -159,6 +160,45 @@ def test_one_file_that_is_overwritten(once, name, source):
     assert curve(followed, 3) == {300: 2}
 
 
+def test_steps_keep_one_unit_whether_one_file_is_there_or_two(once):
+    for epoch in (1, 2, 3):
+        save(f"run/model_{epoch}.pt", epoch, epoch=epoch, step=100 * epoch)
+        once(*SCORING)
+        Path(f"run/model_{epoch - 1}.pt").unlink(missing_ok=True)
+        followed = once(*SCORING)
+    assert (curve(followed, 3), followed["notices"]) == ({300: 2}, [])
+
+
+def test_a_final_model_is_no_further_save_once_the_others_are_gone(once):
+    for epoch in (1, 2):
+        save(f"run/epoch_{epoch}.pt", epoch, step=100 * epoch)
+    save("run/final.pt", 2, step=200)
+    before = once(*SCORING)
+    for epoch in (1, 2):
+        os.remove(f"run/epoch_{epoch}.pt")
+    assert (once(*SCORING), before["notices"]) == (before, [])
+
+
+def test_a_save_that_is_rewritten_shard_by_shard_is_never_kept_half_new(once):
+    def write(step, shard, value, time):
+        files = {"config.json": {}} if shard == 1 else {}
+        files[f"model-0000{shard}-of-00002.safetensors"] = layer(value, f"fc{shard}")
+        write_tree(f"run/checkpoint-{step}", files)
+        for name in files:
+            os.utime(f"run/checkpoint-{step}/{name}", (time, time))
+
+    for time, (step, shard) in enumerate(itertools.product((10, 20, 30), (1, 2)), 100):
+        write(step, shard, step, time)
+    for time, (step, shard) in enumerate(itertools.product((20, 30), (1, 2)), 200):
+        once()
+        for copy in kept():
+            first, second = avgtasks.load_weights(f"kept/{copy}").values()
+            assert first.equal(second)
+        write(step, shard, 1000 + step, time)
+    once()
+    assert avgtasks.average("kept", None, last=2).state_dict["fc2.weight"][0, 0] == 1025
+
+
 def test_a_save_without_a_step_is_refused(once):
     save("run/latest.pt", 1)
     assert "no step in the name or the header" in once(status=2)
@@ -245,7 +285,7 @@ def test_a_copy_has_the_format_and_the_weights_but_no_optimizer(once, layout):
 def test_only_its_own_copies_are_ever_deleted(once):
     write_tree("kept", {"step_1.pt": layer(9)})
     train(1)
-    assert "which follow did not put there" in once(status=2)
+    assert "no record of this training" in once(status=2)
 
     shutil.rmtree("kept")
     write_tree("kept", {"notes.txt": "mine"})

@@ -74,6 +74,8 @@ def test_kept_checkpoints_are_ranked_by_the_trainers_metric_and_never_by_ours(te
         return [ref.step for ref in tasks.discover.fn(recipe).checkpoints]
 
     assert best("val_loss") == [0, 1]
+    shutil.rmtree(team.folder / "saves")
+    assert (best("val_loss"), len(tasks.follow.fn(recipe).kept)) == ([0, 1], 4)
     with pytest.raises(InputError, match="val_loss") as refusal:
         best("loss")
     assert "avgtasks/" not in str(refusal.value)
@@ -107,6 +109,16 @@ def test_a_new_run_at_the_same_path_must_have_resumed_the_old_one(team, cli):
     shutil.rmtree("out")
     assert "another training" in follow(team.start(), 7).err
     assert "step_7.pt" not in os.listdir("k")
+
+
+def test_files_from_before_a_run_are_dropped_once_it_has_saved(team):
+    for step in (5, 6):
+        save(team.folder / f"out/step_{step}.pt", step, time=step)
+    source = {"runs": [team.start()], "paths": ["out"]}
+    recipe = Recipe.from_yaml(team.recipe(source, **FOLLOW))
+    tasks.follow.fn(recipe)
+    save(team.folder / "out/step_10.pt", 10)
+    assert [Path(path).name for path in tasks.follow.fn(recipe).kept] == ["step_10.pt"]
 
 
 def test_a_curve_that_fails_does_not_hold_up_a_run(team):

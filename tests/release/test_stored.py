@@ -1,12 +1,14 @@
 """What a release stored must open in every later one. Use only the public surface here."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from support.series import save
 
 from avgtasks import Recipe, load_weights
 
@@ -152,3 +154,17 @@ def test_a_version_from_a_later_schema_asks_for_an_upgrade(team, cli):
     Path("model/avgtasks.json").write_text('{"schema": 999}')
     done = cli("promote", stored_recipe(team, RELEASES[0], run_id), "--version", 1)
     assert (done.status, "Upgrade" in done.err) == (2, True)
+
+
+def test_a_stored_folder_of_copies_is_followed_further(cli):
+    shutil.copytree(Path(__file__).with_name("followed-1"), "kept")
+    record = Path("kept/.avgtasks-follow.json")
+    record.write_text(record.read_text().replace("/trainer/run", os.path.abspath("run")))
+    save("run/step_30.safetensors", 30)
+    flags = "--windows", 2, "--evaluate", "sh score.sh {path}", "--metric", "loss", "--once"
+    Path("score.sh").write_text("echo 7")
+    followed = json.loads(cli("follow", "run", "--keep", "kept", *flags, "--json").out)
+    points = [tuple(point.values()) for point in followed["points"]]
+    assert points == [(10, 1, 5), (20, 1, 5), (20, 2, 5), (30, 1, 7), (30, 2, 7)]
+    assert [Path(path).stem for path in followed["kept"]] == ["step_20", "step_30"]
+    assert not Path("kept/step_10.safetensors").exists()

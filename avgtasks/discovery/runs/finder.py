@@ -34,7 +34,7 @@ class RunFinder:
         # The parents of sweeps, by id. Their children are taken in their place.
         self.parents: dict[str, Run] = {}
 
-    def find(self, all_matching: bool) -> list[RunSeries]:
+    def find(self, all_matching: bool, may_be_absent: bool = False) -> list[RunSeries]:
         """Return the series of the named runs, or of the experiment's latest run.
 
         With `all_matching`, return those of every run in the experiment that fits the filter.
@@ -48,7 +48,7 @@ class RunFinder:
             found = self._with_children(list(matching)[::-1])
         else:
             found = self._latest()
-        for series in found:
+        for series in () if may_be_absent else found:
             self._check_missing(series)
         self._check_no_shared_files(found)
         return found

@@ -39,11 +39,13 @@ class RunLister:
 
     source: SourceSettings
     tracker: Tracker
+    # Whether a path may lead nowhere even though its run has ended.
+    may_be_absent: bool = False
 
     def list(self, checkpoints: OpenCheckpoints, request: SelectionRequest) -> Listing:
         source, rules = self.source, request.settings.rules
         finder = RunFinder(self.tracker, checkpoints, source)
-        found = finder.find(all_matching=bool(rules.per_run))
+        found = finder.find(all_matching=bool(rules.per_run), may_be_absent=self.may_be_absent)
         result = Listing.for_recipe(source)
         result.notices += finder.notices
         result.running |= {run.id for run in finder.parents.values() if run.is_running}
@@ -52,7 +54,7 @@ class RunLister:
             if not series.models:  # no trainer deletes a logged model
                 own_runs = [run.id for run in series.all_runs] if len(found) > 1 else ()
                 record = kept.KeptFolder.of(source, series.run.placeholder_values())
-                kept.add_copies(series, record, checkpoints, own_runs)
+                kept.add_copies(series, record, checkpoints, series.started_at, own_runs)
         if len(found) == 1 and not source.kept:
             result.rotation = sign_of_rotation(found[0], rules)
 

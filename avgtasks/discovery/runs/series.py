@@ -50,6 +50,10 @@ class RunSeries(Series):
         return [*self.earlier, self.run]
 
     @property
+    def started_at(self) -> float:
+        return self.all_runs[0].started_at
+
+    @property
     def metrics(self) -> dict[str, float]:
         """The latest value of each metric."""
         return {name: value for run in self.all_runs for name, value in run.metrics.items()}
