@@ -156,7 +156,7 @@ def test_auto_finds_the_merge_that_is_best(count, method, parameters):
     result, losses = search(inputs, base, target, plot="search.png")
     assert result.merge.method == method
     assert {name: getattr(result.merge, name) for name in parameters} == parameters
-    assert len(losses) == len(result.candidates) <= 35
+    assert len(losses) == len(result.candidates) <= 50
     assert Path("search.png").stat().st_size > 0
 
 

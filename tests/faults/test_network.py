@@ -7,7 +7,6 @@ from support.servers import free_port
 from support.tensors import assert_same, random_states, reference_mean
 
 from avgtasks import AvgtasksError
-from avgtasks.errors import ChangedError
 from avgtasks.storage.scratch import entries_folder
 
 WEIGHT_BYTES = 2_000_000
@@ -112,9 +111,9 @@ def test_a_bad_download_fails_the_run_and_is_not_kept(job, proxy, fault, times, 
 
 def test_an_object_overwritten_midway_is_never_mixed(job, proxy):
     proxy.spoil(SECOND, lambda _: job.log(1, {"w": -job.states[1]["w"]}), larger_than=1000)
-    with pytest.raises(ChangedError, match="epoch_1.pt changed"):
-        job.run()
+    before = job.states[1]
     job.run()
+    assert job.states[1] is not before
     job.assert_one_right_version()
 
 

@@ -197,15 +197,15 @@ def test_a_validation_file_that_was_cut_blocks_the_run(remote_team, cli):
     mine = team.write_model(source)
     Path("rows").write_text("500")
     first = team.run(good_run(team, mine, 0.05), **MINE)
-    Path("rows").write_text("3")
+    Path("rows").write_text("30")
     for _ in range(2):
         outcome = team.run(run_id := good_run(team, mine, 0.001, seed=1), **MINE)
-        assert "scored 3 examples, and 500 are on record" in outcome.reason
+        assert "scored 30 examples, and 500 are on record" in outcome.reason
     assert cli("promote", team.recipe(run_id, **MINE), "--version", 1).status == 0
-    Path("rows").write_text("2")
+    Path("rows").write_text("20")
     assert team.run(run_id, **MINE).promoted
     report, run = team.version(2).description, team.client.get_run(first.run_id)
-    assert "Scored on 2 examples." in report
+    assert "Scored on 20 examples." in report
     assert "on its record." in report
     assert f"]({team.uri}/#/experiments/{team.experiment}/runs/" in report
     assert ("(FINISHED)" in report, run.info.status) == (True, "FINISHED")

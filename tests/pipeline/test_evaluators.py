@@ -142,7 +142,7 @@ def test_a_command_does_not_speak_for_a_stored_model_that_behaves_otherwise(scri
     team = scripted
     team.write_module("linear", LINEAR)
     model = {"factory": "linear:build", "example": "linear:example"}
-    assert team.run(train(team, 1, 3), model=model, **BY_COMMAND).promoted
+    assert team.run(train(team, -3, 7), model=model, **BY_COMMAND).promoted
     second = team.run(train(team, -1, 2), model=model, **BY_COMMAND)
     assert (second.promoted, second.metrics["holder/loss"]) == (True, 4)
     other = team.run(train(team, -1, 1), model=model | {"args": {"scale": 3}}, **BY_COMMAND)

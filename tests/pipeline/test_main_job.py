@@ -108,9 +108,8 @@ def test_the_tasks_work_one_by_one_and_register_once(team):
     selection = tasks.fetch(recipe, tasks.validate(recipe, tasks.discover(recipe)))
     assert len({ref.digest for ref in selection.checkpoints}) == 4
     result = tasks.average(recipe, selection)
-    assert not torch.equal(
-        *(load_weights(own.uri)["last.bias"] for own in (result.best_input, result))
-    )
+    newest = selection.checkpoints[-1]
+    assert not torch.equal(*(load_weights(own.uri)["last.bias"] for own in (newest, result)))
     scores = tasks.evaluate(recipe, result)
     versions = [tasks.register(recipe, result, scores) for _ in range(2)]
     assert [(version.version, version.created) for version in versions] == [(1, True), (1, False)]

@@ -119,13 +119,12 @@ class ModelScorer:
         return self._loader is not None
 
     def score_export(self, export: Export) -> ScoreResult:
-        if export.flavor == PACKAGE:
-            weights = self._session.workspace.open(str(export.folder))
-            return self.score_weights(weights, AVERAGE_NAME)
-        if (stored := self._context.model_in(export.folder, AVERAGE_NAME)) is None:
-            template = self._context.template
-            raise no_model(template.name if template else AVERAGE_NAME)
-        return self._score_with_fallback(stored, export.folder)
+        context = self._context
+        if export.flavor != PACKAGE and (stored := context.model_in(export.folder, AVERAGE_NAME)):
+            return self._score_with_fallback(stored, export.folder)
+        if self._loader is None:
+            raise no_model(context.template.name if context.template else AVERAGE_NAME)
+        return self.score_weights(self._session.workspace.open(str(export.folder)), AVERAGE_NAME)
 
     def score_version(self, version: Version, *, is_holder: bool) -> ScoreResult:
         folder = self._context.folder_of(version)
