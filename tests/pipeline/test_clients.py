@@ -199,7 +199,7 @@ def test_a_validation_file_that_was_cut_blocks_the_run(remote_team, cli):
     first = team.run(good_run(team, mine, 0.05), **MINE)
     Path("rows").write_text("30")
     for _ in range(2):
-        outcome = team.run(run_id := good_run(team, mine, 0.001, seed=1), **MINE)
+        outcome = team.run(run_id := good_run(team, mine, 0.001, seed=6), **MINE)
         assert "scored 30 examples, and 500 are on record" in outcome.reason
     assert cli("promote", team.recipe(run_id, **MINE), "--version", 1).status == 0
     Path("rows").write_text("20")
