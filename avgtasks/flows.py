@@ -166,10 +166,10 @@ class _TaskStages(Stages):
     def validate(self, selection: Selection) -> Selection:
         return tasks.validate(self.recipe, selection)
 
-    def fetch(self, selection: Selection) -> Selection:
+    def fetch(self, selection: Selection, wait: bool = False) -> Selection:
         if self._dask:  # a cluster's workers fetch their own shards
             return selection
-        return tasks.fetch(self.recipe, selection, wait=False)
+        return tasks.fetch(self.recipe, selection, wait=wait)
 
     def average(self, selection: Selection) -> ScratchAverage | RegisteredAverage:
         return tasks.average(self.recipe, selection, dask=self._dask, force=self.force)

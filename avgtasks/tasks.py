@@ -22,7 +22,6 @@ from avgtasks.orchestration.labels import links_to_prefect
 from avgtasks.orchestration.locks import model_lock
 from avgtasks.orchestration.promotion import promote_and_announce
 from avgtasks.orchestration.sessions import task_session
-from avgtasks.pipeline import fetch as fetch_stage
 from avgtasks.pipeline import follow as follow_stage
 from avgtasks.pipeline import promote as promote_stage
 from avgtasks.pipeline.driver import Result, Stages
@@ -113,6 +112,7 @@ def fetch(recipe: Recipe, selection: Selection, *, wait: bool = True) -> Selecti
         recipe: The recipe that `discover` was given.
         selection: What `validate` returned.
         wait: With False the downloads only start, and `average` goes on as the bytes arrive.
+            Inputs that do not fit the download cache are then downloaded once, and not twice.
 
     Returns:
         The selection. With `wait`, each checkpoint has its `digest`.
@@ -121,7 +121,7 @@ def fetch(recipe: Recipe, selection: Selection, *, wait: bool = True) -> Selecti
         AvgtasksError: A file is damaged or has changed, or its store does not answer.
     """
     with task_session() as session:
-        return fetch_stage.fetch(session, recipe.average.section, selection, wait)
+        return Stages(session, recipe).fetch(selection, wait)
 
 
 @_step

@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Any
 from avgtasks.core.workspace import Workspace
 from avgtasks.discovery.choosing import Selector, best_first, weighted
 from avgtasks.engine import outputs
+from avgtasks.engine.digests import tensors_in
 from avgtasks.errors import InputError, NonFiniteError, TooLargeError
+from avgtasks.formats.tensors import keep_on_disk
 from avgtasks.models.score import Scores
 from avgtasks.records import Mix, Ref, Selection, Skipped, Trial, from_one_training, single_scores
 from avgtasks.search import strategies
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 # Two candidates may well score the same. More suggest that the evaluator ignores its weights.
 _SUSPICIOUS_TIES = 3
+FOR_A_SEARCH = "for a search, which holds all of its inputs"
 # Hands a selection to other machines, and gives the function that has them score its mixes.
 RemoteScoring = Callable[[Selection], AbstractContextManager[ScoreMixes]]
 
@@ -65,6 +68,12 @@ def score_mix(
         return Measure.of(scorer.score(candidate), settings.metric_name)
     except TooLargeError:
         return Measure(math.nan)
+
+
+def keep_inputs(workspace: Workspace, selection: Selection, settings: Settings) -> None:
+    """Start to download remote inputs, which each mix reads again. Raise if they do not fit."""
+    by_input = workspace.weights(selection, settings.options.section)
+    keep_on_disk((t for weights in by_input for t in tensors_in(weights).values()), FOR_A_SEARCH)
 
 
 def kept_scores(
@@ -115,6 +124,7 @@ def search(
             chooser, refs = functools.partial(step, among, settings), among.checkpoints
             return kept.run(chooser, score, refs, settings, in_batches=bool(cluster))
 
+    keep_inputs(workspace, selection, settings)
     selection = _without_non_finite(workspace, selection, settings)
     result = None
     if settings.rules.rescore:

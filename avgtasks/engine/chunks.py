@@ -12,7 +12,7 @@ from avgtasks.engine.jobs import Formula, Job
 from avgtasks.formats.boxes import Box, is_row_major, slabs, tiles
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.dtypes import Dtype
-from avgtasks.formats.tensors import fill_together
+from avgtasks.formats.tensors import StoredTensor, fill_together
 
 # A job, and the part of its tensors that a chunk covers.
 Piece = tuple[Job, Box]
@@ -101,9 +101,20 @@ def _cut(job: Job, limit: int, in_runs: bool) -> Iterator[Box]:
     tensors = job.operands
     if all(tensor.unbroken for tensor in tensors):
         return slabs((tensors[0].elements,), limit)  # a flat run needs no shape
-    if in_runs or all(is_row_major(v.shape, v.strides) for t in tensors for v in t.views):
+    if in_runs or all(map(_is_row_major, tensors)):
         return slabs(tensors[0].shape, limit)
     return tiles(tensors[0].shape, limit)
+
+
+def _is_row_major(tensor: StoredTensor) -> bool:
+    return all(is_row_major(view.shape, view.strides) for view in tensor.views)
+
+
+def is_read_in_order(job: Job) -> bool:
+    """Whether a job reads each of its tensors once, from the start to the end."""
+    if job.merging and job.merging.needs_statistics:
+        return False
+    return all(tensor.unbroken or _is_row_major(tensor) for tensor in job.operands)
 
 
 @functools.lru_cache(maxsize=64)
@@ -128,6 +139,10 @@ def grouped_pieces(
             # after the rest of that tensor, and would part small ones that lie together on disk.
             is_small_tensor = box.start == 0 and 2 * box.elements <= limit
             if needs_indexes or not is_small_tensor:
+                # The small ones before it go first, so that each file is read from start to end.
+                yield from waiting.values()
+                waiting.clear()
+                filled.clear()
                 yield [(job, box)]
                 continue
             if filled[kind] + box.elements > limit:

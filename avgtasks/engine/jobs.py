@@ -82,6 +82,7 @@ class Merging:
 
     # Called when a pass needs the job, on any thread. It may read the tensors for statistics.
     method: Callable[["Job", "Merging"], Formula]
+    needs_statistics: bool
     base: StoredTensor
     weights: tuple[float, ...]
     scale: float

@@ -4,20 +4,20 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from avgtasks.engine import kernel
-from avgtasks.engine.chunks import Chunk, Piece, ReadContext, grouped_pieces
+from avgtasks.engine.chunks import Chunk, Piece, ReadContext, grouped_pieces, is_read_in_order
 from avgtasks.engine.devices import gpu_for_arithmetic
 from avgtasks.engine.digests import Digests
 from avgtasks.engine.jobs import Formula
 from avgtasks.engine.plan import Job, Plan
 from avgtasks.engine.worker import Worker
 from avgtasks.formats.boxes import runs
-from avgtasks.formats.tensors import Region, expect
+from avgtasks.formats.tensors import Region, expect, keep_on_disk, remote_ranges
 from avgtasks.storage.disk import pooled_handle
 from avgtasks.utils.progress import Progress
 
@@ -53,8 +53,14 @@ class _Work:
     """What the threads of one pass share."""
 
     def __init__(
-        self, plan: Plan, regions: Mapping[Job, Region], formulas: Mapping[Job, Formula], how: Pass
+        self,
+        plan: Plan,
+        regions: Mapping[Job, Region],
+        formulas: Mapping[Job, Formula],
+        how: Pass,
+        chunks_at_a_time: int,
     ) -> None:
+        self._chunks_at_a_time = chunks_at_a_time
         names = [checkpoint.name for checkpoint in plan.checkpoints]
         self.context = ReadContext(names, plan.base.name if plan.base else None, how.digests)
         self.stop, self.bytes_taken = threading.Event(), 0
@@ -76,7 +82,7 @@ class _Work:
     def _take(self) -> list[Chunk]:
         """Return the next few chunks, or none once the pass is over or has failed."""
         with self._lock:
-            taken = itertools.islice(self._chunks, _CHUNKS_AT_A_TIME)
+            taken = itertools.islice(self._chunks, self._chunks_at_a_time)
             batch = [Chunk(pieces, self.context) for pieces in taken]
             for chunk in batch:
                 self.bytes_taken += chunk.elements * sum(dtype.itemsize for dtype in chunk.dtypes)
@@ -125,12 +131,24 @@ def _run_threads(work: _Work, threads: int, report: Callable[[], None]) -> None:
             work.stop.set()
 
 
+def _start_downloads(jobs: Collection[Job]) -> bool:
+    """Announce what the jobs will read, and return whether any of it is remote."""
+    if not remote_ranges(tensor for job in jobs for tensor in job.operands):
+        return False
+    read_again = (tensor for job in jobs if not is_read_in_order(job) for tensor in job.operands)
+    keep_on_disk(read_again, "for weights that this job reads more than once")
+    expect(tensor for job in jobs for tensor in job.operands)
+    return True
+
+
 def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
     """Compute each job into its region, checking every checksum on the way."""
-    expect(tensor for job in regions for tensor in job.operands)
+    is_remote = _start_downloads(regions)
     regions = {job.settle(job) if job.settle else job: region for job, region in regions.items()}
     elements = sum(region.elements for region in regions.values())
-    batches = 1 + elements // (how.chunk_elements * _CHUNKS_AT_A_TIME)
+    # Downloads run only a little ahead, so the threads must keep close together.
+    chunks_at_a_time = 1 if is_remote else _CHUNKS_AT_A_TIME
+    batches = 1 + elements // (how.chunk_elements * chunks_at_a_time)
     threads = min(how.threads, batches)
     to_read = sum(
         region.elements * sum(tensor.dtype.itemsize for tensor in job.operands)
@@ -142,7 +160,7 @@ def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
             how.progress(work.bytes_taken, to_read)
 
     try:
-        work = _Work(plan, regions, _formulas(regions, threads), how)
+        work = _Work(plan, regions, _formulas(regions, threads), how, chunks_at_a_time)
         _run_threads(work, threads, report)
         work.context.checksums.verify()
     finally:

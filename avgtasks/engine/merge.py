@@ -99,6 +99,7 @@ class _MergePlanner:
             if name in plan.in_base and not self._is_plain_mean(job, layer, plan):
                 job.merging = Merging(
                     method=self._method_formula(),
+                    needs_statistics=METHODS[self.merge.method].needs_statistics,
                     base=plan.in_base[name],
                     weights=weights,
                     scale=self._value("scale", layer),

@@ -142,6 +142,7 @@ def _check_crc(byte_range: ByteRange, crc: int) -> None:
 def copy_range(byte_range: ByteRange, write: Callable[[int, memoryview], None]) -> None:
     """Pass a range to `write(offset, data)` in pieces, and check its CRC."""
     checksums = Checksums()
+    byte_range.source.expect([byte_range.extent()])
     buffer = memoryview(bytearray(min(COPY_BYTES, byte_range.size)))
     for offset in range(0, byte_range.size, COPY_BYTES):
         piece = buffer[: byte_range.size - offset]

@@ -18,7 +18,8 @@ from avgtasks.formats.boxes import Box, Shape, dot, is_row_major, row_major, sla
 from avgtasks.formats.byte_ranges import BufferedRange, ByteRange, Checksums
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.storage.atomic import Write
-from avgtasks.storage.source import Source
+from avgtasks.storage.scratch import cache_root, require_space
+from avgtasks.storage.source import Extent, Slice, Source
 from avgtasks.utils import limits
 
 # The size of the pieces in which a whole tensor is read.
@@ -122,16 +123,39 @@ def plain_view(tensor: StoredTensor) -> View | None:
     return tensor.unbroken if type(tensor) is StoredTensor else None
 
 
-def expect(tensors: Iterable[StoredTensor]) -> None:
-    """Tell the sources what will be read, and in which order, so that remote ones prefetch it."""
-    ranges: dict[Source, list[tuple[int, int]]] = defaultdict(list)
+def remote_ranges(tensors: Iterable[StoredTensor]) -> dict[Source, list[Extent]]:
+    """Return what reading these tensors needs from each remote file, in the order of reading."""
+    ranges: dict[Source, list[Extent]] = defaultdict(list)
     for tensor in tensors:
         if (view := plain_view(tensor)) and not view.byte_range.source.fetches_ahead:
             continue
         for source, extent in tensor.extents():
-            ranges[source].append(extent)
+            file = source
+            while isinstance(file, Slice):
+                extent, file = (file.start + extent[0], file.start + extent[1]), file.parent
+            if file.fetches_ahead:
+                ranges[file].append(extent)
+    return ranges
+
+
+def expect(tensors: Iterable[StoredTensor]) -> None:
+    """Have remote files prefetch tensors that will be read once, in this order."""
+    ranges = remote_ranges(tensors)
+    # The first files get the room in the cache, and the newest input stays longest in a window.
+    for source in reversed(ranges):
+        source.expect(ranges[source])
+
+
+def keep_on_disk(tensors: Iterable[StoredTensor], purpose: str) -> None:
+    """Start to download tensors that will be read several times, or raise if they do not fit.
+
+    `purpose` says what needs them, as in "for a search".
+    """
+    ranges = remote_ranges(tensors)
+    if needed := sum(source.missing_bytes(extents) for source, extents in ranges.items()):
+        require_space(cache_root(), needed, purpose)
     for source, extents in ranges.items():
-        source.expect(extents)
+        source.keep(extents)
 
 
 def expanded_bytes(tensors: Iterable[StoredTensor]) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from avgtasks.core.search import Scorer, SearchResult, kept_scores, score_mix, search
+from avgtasks.core.search import Scorer, SearchResult, keep_inputs, kept_scores, score_mix, search
 from avgtasks.core.workspace import Workspace
 from avgtasks.discovery.choosing import best_first
 from avgtasks.engine.devices import describe_device, gpu_for_arithmetic
@@ -93,7 +93,7 @@ def average(
 
     with session.downloading():
         if config.settings.uses_evaluator:
-            selection = fetch(session, config.average.section, selection, wait=True)
+            selection = fetch(session, config, selection, wait=True)
             cache_keys += (identity.cache_key_of_digests(config, selection),)
             if known := current_version():
                 return known
@@ -140,6 +140,7 @@ def score_candidate(
 ) -> Iterator[Callable[[Mix], Measure]]:
     """Prepare a cluster's worker, and yield the function that scores one mix there."""
     config = config.for_selection(selection)
+    keep_inputs(session.workspace, selection, config.settings)
     with open_scorer(session, session.workspace, config, selection) as scorer:
         yield functools.partial(score_mix, session.workspace, selection, config.settings, scorer)
 

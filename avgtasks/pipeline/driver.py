@@ -104,8 +104,8 @@ class Stages:
         check_can_register(self.session.connection)
         return validate(self.session, self.average_config, selection)
 
-    def fetch(self, selection: Selection) -> Selection:
-        return fetch.fetch(self.session, self.recipe.average.section, selection, wait=False)
+    def fetch(self, selection: Selection, wait: bool = False) -> Selection:
+        return fetch.fetch(self.session, self.average_config, selection, wait)
 
     def average(self, selection: Selection) -> ScratchAverage | RegisteredAverage:
         return self.average_on(None, selection)

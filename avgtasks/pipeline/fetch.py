@@ -5,38 +5,53 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from avgtasks.core.search import FOR_A_SEARCH
 from avgtasks.engine.digests import Digests, tensors_in
 from avgtasks.engine.loop import Pass
 from avgtasks.formats.checkpoint import Weight
-from avgtasks.formats.tensors import expect
+from avgtasks.formats.tensors import StoredTensor, expect, keep_on_disk, remote_ranges
 from avgtasks.pipeline.session import Session
+from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Ref, Selection
-from avgtasks.storage.downloads import missing_bytes
+from avgtasks.storage.downloads import cache_bound
 from avgtasks.storage.scratch import entries_folder, require_space
 from avgtasks.utils.hashing import hash_of
 from avgtasks.utils.progress import status
 
 # A remembered digest of another length was cut short by a crash.
 _DIGEST_LENGTH = len("sha256:") + 64
-# The result is written once, and once more when it is exported or read back.
-_COPIES_OF_RESULT = 2
 
 
-def fetch(session: Session, section: str | None, selection: Selection, wait: bool) -> Selection:
+def fetch(session: Session, config: AverageConfig, selection: Selection, wait: bool) -> Selection:
     """Start the downloads. With `wait`, also finish them, verify them and take the digests."""
+    section = config.average.section
     selection = selection.map_refs(lambda ref: _with_known_digest(ref, section))
     with status("Fetching checkpoints"), session.downloading():
         by_input = [tensors_in(each) for each in session.workspace.weights(selection, section)]
         tensors = [tensor for named in by_input for tensor in named.values()]
-        to_download = missing_bytes(extent for tensor in tensors for extent in tensor.extents())
         newest_and_base = by_input[len(selection.checkpoints) - 1 :]
-        sizes = [sum(tensor.nbytes for tensor in named.values()) for named in newest_and_base]
-        to_write = _COPIES_OF_RESULT * max(sizes)
-        require_space(
-            session.scratch.path(), to_download + to_write, "for the checkpoints and their average"
-        )
-        expect(tensors)
+        result_bytes = max(sum(t.nbytes for t in named.values()) for named in newest_and_base)
+        _require_space(session, tensors, result_bytes, config.settings.uses_evaluator)
+        if config.settings.uses_evaluator:
+            keep_on_disk(tensors, FOR_A_SEARCH)
+        else:
+            expect(tensors)
         return with_digests(session, section, selection, Digests()) if wait else selection
+
+
+def _require_space(
+    session: Session, tensors: list[StoredTensor], result_bytes: int, searches: bool
+) -> None:
+    """Raise if the disk cannot hold the result, and as much of the inputs as will be kept."""
+    missing = {file: file.missing_bytes(ranges) for file, ranges in remote_ranges(tensors).items()}
+    if searches:  # a candidate may be written beside the result
+        needed, purpose = sum(missing.values()) + 2 * result_bytes, FOR_A_SEARCH
+    else:
+        whole = sum(size for file, size in missing.items() if not file.can_stream)
+        cached = min(sum(missing.values()) - whole, int(cache_bound()))
+        needed = whole + cached + result_bytes
+        purpose = "for the average and the download cache, which AVGTASKS_CACHE_GB bounds"
+    require_space(session.scratch.path(), needed, purpose)
 
 
 def with_digests(

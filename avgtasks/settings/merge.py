@@ -21,6 +21,8 @@ class Method:
     needs_base: bool = True
     # Whether the update grows with the number of inputs.
     sums: bool = False
+    # Whether it reads each tensor for statistics, before the pass that merges it.
+    needs_statistics: bool = False
     fewest_inputs: int = 1
     most_inputs: float = math.inf
 
@@ -33,11 +35,11 @@ _DARE_DEFAULTS = {"scale": 1.0, "density": 0.2, "seed": 0}
 METHODS = {
     "mean": Method({"scale": 1.0}, needs_base=False),
     "task_arithmetic": Method({"scale": 1.0}, takes_negative_weights=True, sums=True),
-    "ties": Method({"scale": 1.0, "density": 0.2}),
+    "ties": Method({"scale": 1.0, "density": 0.2}, needs_statistics=True),
     "dare_linear": Method(_DARE_DEFAULTS, takes_negative_weights=True, sums=True),
     "dare_ties": Method(_DARE_DEFAULTS, sums=True),
-    "slerp": Method({"scale": 0.5}, takes_weights=False, most_inputs=1),
-    "model_stock": Method(takes_weights=False, fewest_inputs=2),
+    "slerp": Method({"scale": 0.5}, takes_weights=False, needs_statistics=True, most_inputs=1),
+    "model_stock": Method(takes_weights=False, needs_statistics=True, fewest_inputs=2),
 }
 
 

@@ -29,8 +29,7 @@ def _download(item: Source | Folder, target: Path) -> None:
         for name in item.entries:
             _download(item.child(name), target / name)
         return
-    # One copy goes into the download cache, and one to the target.
-    require_space(target.parent, 2 * item.size, "for a download")
+    require_space(target.parent, item.size, "for a download")
     with target.open("xb") as file:
         file.writelines(_pieces(item))
     item.check_unchanged()

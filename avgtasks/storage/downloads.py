@@ -4,8 +4,11 @@ A cache entry is a sparse copy of one version of one object, followed by a table
 block whether it is present, and gives its CRC. Runs that share an entry write the same bytes, so
 they need no lock. A block from an earlier run is checked before use, so neither a kill nor a crash
 can poison the cache.
+
+A file whose announced ranges do not fit the cache's bound is read through memory (`streams.py`).
 """
 
+import functools
 import heapq
 import itertools
 import os
@@ -14,7 +17,6 @@ import struct
 import threading
 import uuid
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,16 +27,14 @@ from avgtasks.storage.disk import pooled_handle, read_exactly
 from avgtasks.storage.failures import MissingError
 from avgtasks.storage.remote import PIECE_BYTES, RemoteObject
 from avgtasks.storage.scratch import Scratch, cache_files, cache_root, entries_folder
-from avgtasks.storage.source import Slice, Source
+from avgtasks.storage.source import Extent, Source
+from avgtasks.storage.streams import REQUEST_BYTES, Stream, StreamBuffer
 from avgtasks.utils.hashing import crc32, hash_of
 
 T = TypeVar("T")
-# The start and the end of a range of bytes.
-Extent = tuple[int, int]
 # The unit in which objects are downloaded and checked, in bytes.
 BLOCK = 2**16
-# One request fetches up to 16 MiB ahead, which makes its latency small beside its transfer.
-_REQUEST_BLOCKS = 256
+_REQUEST_BLOCKS = REQUEST_BYTES // BLOCK
 _THREADS = 4
 # A block's row in an entry's table: whether it is present, and its CRC.
 _ROW = struct.Struct("<II")
@@ -44,24 +44,32 @@ _ABSENT, _QUEUED, _LOADING, _READY = range(4)
 _STAT_BLOCK_BYTES = 512
 
 
-def trim() -> None:
-    """Delete the least recently used entries, until the rest fit in AVGTASKS_CACHE_GB.
-
-    A run that uses a deleted entry is not disturbed, since it has its own hard link to it.
-    """
+def cache_bound() -> float:
+    """Return AVGTASKS_CACHE_GB in bytes."""
     setting = os.environ.get("AVGTASKS_CACHE_GB", "20")
     if not re.fullmatch(r"\d+(\.\d+)?", setting):
         raise InputError(f"AVGTASKS_CACHE_GB is {setting!r}. Set it to a number, such as 20.")
-    entries = []
+    return float(setting) * 1e9
+
+
+def trim() -> dict[Path, int]:
+    """Delete the least recently used entries until the rest fit the bound.
+
+    Return the sizes of the rest, the least recently used first. A run that uses a deleted entry is
+    not disturbed, since it has its own hard link to it.
+    """
+    entries, room, left = [], cache_bound(), {}
     for path in cache_files(entries_folder()):
         with suppress(FileNotFoundError):
             status = path.stat()
             entries.append((status.st_mtime, status.st_blocks * _STAT_BLOCK_BYTES, path))
-    room = float(setting) * 1e9
     for _, size, path in sorted(entries, reverse=True):
         room -= size
         if room < 0:
             path.unlink(missing_ok=True)
+        else:
+            left[path] = size
+    return dict(reversed(left.items()))
 
 
 def _blocks_of(start: int, end: int) -> range:
@@ -73,45 +81,61 @@ class CachedSource(Source):
     """One version of a remote object, whose blocks are downloaded when they are needed.
 
     `address` identifies the object across runs, and `folder` gets this run's hard link to the
-    entry. `fetch_later(turn, source, first, end)` queues blocks for prefetching, low turns first.
+    entry.
     """
 
     fetches_ahead = True
 
     def __init__(
-        self,
-        remote: RemoteObject,
-        address: str,
-        folder: Path,
-        fetch_later: Callable[[int, "CachedSource", int, int], None],
+        self, remote: RemoteObject, address: str, folder: Path, downloads: "Downloads"
     ) -> None:
-        self._fetch_later = fetch_later
+        self._downloads = downloads
+        self._stream: Stream | None = None
         self.version = remote.retrying(remote.current_version, "opening")
         self.name, self.size, self._remote = remote.name, remote.size, remote
-        self.saved_at = remote.saved_at
+        self.saved_at, self.can_stream = remote.saved_at, remote.ranges
         self._states = bytearray(len(_blocks_of(0, self.size)))
         self._state_changed = threading.Condition()
         self._has_downloaded = False
         self._failure: AvgtasksError | None = None
         self._path = str(folder / uuid.uuid4().hex)
-        self._entry = None
+        self.entry = None
         if self.version is not None:
-            self._entry = entries_folder() / hash_of((address, self.version))
-            self._entry.parent.mkdir(parents=True, exist_ok=True)
-            self._entry.touch()
+            self.entry = entries_folder() / hash_of((address, self.version))
+            self.entry.parent.mkdir(parents=True, exist_ok=True)
+            self.entry.touch()
             # If it was trimmed just now, or the disk has no links, this run has a private copy.
             with suppress(OSError):
-                os.link(self._entry, self._path)
+                os.link(self.entry, self._path)
         with open(self._path, "ab") as file:
             file.truncate(self.size + len(self._states) * _ROW.size)
+        # What this file takes on disk once its queued blocks are there.
+        self.disk_bytes = os.stat(self._path).st_blocks * _STAT_BLOCK_BYTES
+        # The link would keep the entry's space after the entry is deleted.
+        weakref.finalize(self, Path(self._path).unlink, missing_ok=True).atexit = False
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         blocks = _blocks_of(offset, offset + len(buffer))
+        if self._states.count(_ABSENT, blocks.start, blocks.stop):
+            if self._stream:
+                self._stream.fill(offset, buffer)
+                return
+            self.disk_bytes += self.missing_bytes([(offset, offset + len(buffer))])
         if self._states.count(_READY, blocks.start, blocks.stop) < len(blocks):
             self._load(blocks.start, blocks.stop, wait=True)
         self._read(offset, buffer)
 
-    def expect(self, ranges: Iterable[Extent]) -> None:
+    def expect(self, ranges: list[Extent]) -> None:
+        if self.can_stream and not self._downloads.has_room_for(self.missing_bytes(ranges)):
+            self._stream = self._stream or Stream(self._pieces, self._downloads.buffer)
+            self._stream.expect(ranges)
+        else:
+            self.keep(ranges)
+
+    def keep(self, ranges: list[Extent]) -> None:
+        if missing := self.missing_bytes(ranges):
+            self.disk_bytes += missing
+            self._downloads.make_room()
         wanted = []
         with self._state_changed:
             for start, end in ranges:
@@ -120,15 +144,19 @@ class CachedSource(Source):
                         self._states[block] = _QUEUED
                         wanted.append(block)
         for turn, (first, end) in enumerate(_consecutive_runs(wanted, _REQUEST_BLOCKS)):
-            self._fetch_later(turn, self, first, end)
+            self._downloads.enqueue(turn, functools.partial(self._prefetch, first, end))
 
-    def missing_bytes(self, ranges: Iterable[Extent]) -> int:
-        """Return how many bytes must be downloaded to read these ranges."""
+    def missing_bytes(self, ranges: list[Extent]) -> int:
+        if ranges and not self.can_stream:
+            ranges = [(0, self.size)]
         blocks = {block for start, end in ranges for block in _blocks_of(start, end)}
-        is_present = [present for present, _ in self._table(0, len(self._states))]
-        return sum(BLOCK for block in blocks if not is_present[block])
+        if not (absent := [block for block in blocks if self._states[block] == _ABSENT]):
+            return 0
+        first = min(absent)
+        is_present = [present for present, _ in self._table(first, max(absent) + 1)]
+        return sum(BLOCK for block in absent if not is_present[block - first])
 
-    def prefetch(self, first: int, end: int) -> None:
+    def _prefetch(self, first: int, end: int) -> None:
         """Download the blocks from `first` to `end` that no other thread is loading."""
         with suppress(Exception):  # whoever needs these blocks reports the failure
             self._load(first, end, wait=False)
@@ -141,8 +169,8 @@ class CachedSource(Source):
     def discard(self) -> None:
         """Drop the cached copy, so that the next reader downloads the object again."""
         self.spoiled = True
-        if self._entry:
-            self._entry.unlink(missing_ok=True)
+        if self.entry:
+            self.entry.unlink(missing_ok=True)
 
     def _call_store(self, transfer: Callable[[], T]) -> T:
         """Call `transfer` with retries. An object that has gone counts as one that has changed."""
@@ -219,11 +247,20 @@ class CachedSource(Source):
                 rows = b"".join(_ROW.pack(1, crc) for crc in crcs)
                 self._write(self.size + block * _ROW.size, memoryview(rows))
 
-        if self._failure:  # an earlier download has already used up its retries
+        self._transfer(transfer)
+
+    def _pieces(self, start: int, end: int) -> list[bytes]:
+        """Download a range into memory."""
+        end = min(end, self.size)
+        return self._transfer(lambda: list(self._remote.pieces(start, end, self.version)))
+
+    def _transfer(self, transfer: Callable[[], T]) -> T:
+        """Call a function that downloads. Once that has failed, every later download fails."""
+        if self._failure:  # its retries are used up
             raise self._failure
         self._has_downloaded = True
         try:
-            self._call_store(transfer)
+            return self._call_store(transfer)
         except AvgtasksError as error:
             self._failure, self.spoiled = error, True
             if isinstance(error, ChangedError):
@@ -272,21 +309,44 @@ class Downloads:
         self._scratch = scratch
         self._lock = threading.Lock()
         self._sources: weakref.WeakSet[CachedSource] = weakref.WeakSet()
-        self._queue: list[tuple[int, int, CachedSource, int, int]] = []
+        self._queue: list[tuple[int, int, Callable[[], None]]] = []
         self._arrivals = itertools.count()
         self._running_threads = 0
+        # The sizes of the cache's entries, the least recently used first.
+        self._entries: dict[Path, int] = {}
+        # A stream's next request is needed soon, so it goes before those for the cache.
+        self.buffer = StreamBuffer(functools.partial(self.enqueue, -1))
 
     def open(self, remote: RemoteObject, address: str) -> Source:
         """Return a source that reads a remote object through the cache."""
-        source = CachedSource(remote, address, self._scratch.path(), self._enqueue)
+        source = CachedSource(remote, address, self._scratch.path(), self)
         with self._lock:
             self._sources.add(source)
         return source
 
+    def has_room_for(self, size: int) -> bool:
+        """Whether so many more bytes fit in the cache's bound, beside this run's own files."""
+        with self._lock:
+            ours = sum(source.disk_bytes for source in self._sources)
+        return not size or ours + size <= cache_bound()
+
+    def make_room(self) -> None:
+        """Delete entries that this run does not have open, until its own fit in the bound too."""
+        with self._lock:
+            ours = {source.entry: source.disk_bytes for source in self._sources if source.entry}
+            self._entries |= ours
+            excess = sum(self._entries.values()) - cache_bound()
+            others = (path for path in list(self._entries) if path not in ours)
+            while excess > 0 and (oldest := next(others, None)):
+                oldest.unlink(missing_ok=True)
+                excess -= self._entries.pop(oldest)
+
     @contextmanager
     def tidied(self) -> Iterator[None]:
         """Trim the cache before and after some work, and drop any file that proves damaged."""
-        trim()
+        entries = trim()
+        with self._lock:
+            self._entries = entries
         try:
             yield
         except BaseException as error:
@@ -309,10 +369,12 @@ class Downloads:
         """Stop prefetching. A reader that still needs a range fetches it itself."""
         with self._lock:
             self._queue.clear()
+        self.buffer.clear()
 
-    def _enqueue(self, turn: int, source: CachedSource, first: int, end: int) -> None:
+    def enqueue(self, turn: int, prefetch: Callable[[], None]) -> None:
+        """Have one of the threads call a function, after those with an earlier turn."""
         with self._lock:
-            heapq.heappush(self._queue, (turn, next(self._arrivals), source, first, end))
+            heapq.heappush(self._queue, (turn, next(self._arrivals), prefetch))
             if self._running_threads < _THREADS:
                 self._running_threads += 1
                 threading.Thread(target=self._work, daemon=True).start()
@@ -323,17 +385,5 @@ class Downloads:
                 if not self._queue:
                     self._running_threads -= 1
                     return
-                *_, source, first, end = heapq.heappop(self._queue)
-            source.prefetch(first, end)
-
-
-def missing_bytes(extents: Iterable[tuple[Source, Extent]]) -> int:
-    """Return how many bytes of these (start, end) ranges have yet to be downloaded."""
-    by_source: dict[CachedSource, list[Extent]] = defaultdict(list)
-    for source, (start, end) in extents:
-        while isinstance(source, Slice):
-            start, end = source.start + start, source.start + end
-            source = source.parent
-        if isinstance(source, CachedSource):
-            by_source[source].append((start, end))
-    return sum(source.missing_bytes(ranges) for source, ranges in by_source.items())
+                *_, prefetch = heapq.heappop(self._queue)
+            prefetch()

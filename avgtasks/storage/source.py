@@ -4,11 +4,14 @@ import io
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from avgtasks.errors import damaged
 from avgtasks.utils import limits
+
+# The start and the end of a range of bytes.
+Extent = tuple[int, int]
 
 
 class Source(ABC):
@@ -24,14 +27,24 @@ class Source(ABC):
     spoiled = False
     # Whether `expect` starts downloads. It does nothing for a local file.
     fetches_ahead = False
+    # Whether it can be read without a whole copy on this machine's disk.
+    can_stream = True
 
     @abstractmethod
     def fill(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer from a range that is known to lie inside the source."""
 
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Announce (start, end) ranges that will be read, so that they can be prefetched."""
+    def expect(self, ranges: list[Extent]) -> None:
+        """Announce ranges that will be read once, in this order, so that they can be prefetched."""
         return
+
+    def keep(self, ranges: list[Extent]) -> None:
+        """Start to download ranges that will be read several times, whatever the cache's bound."""
+        return
+
+    def missing_bytes(self, ranges: list[Extent]) -> int:
+        """Return how much more of this machine's disk `keep` would take for these ranges."""
+        return 0
 
     def hold(self) -> None:
         """Keep it readable even if it is deleted, where the store allows that."""
@@ -120,8 +133,8 @@ class Slice(Source):
     def fill(self, offset: int, buffer: memoryview) -> None:
         self.parent.fill(self.start + offset, buffer)
 
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
-        self.parent.expect((self.start + low, self.start + high) for low, high in ranges)
+    def expect(self, ranges: list[Extent]) -> None:
+        self.parent.expect([(self.start + start, self.start + end) for start, end in ranges])
 
 
 class SourceFile(io.RawIOBase):

@@ -192,3 +192,18 @@ def test_a_wrong_address_fails_without_mlflows_retries_or_its_password(team, cli
     os.environ["MLFLOW_TRACKING_URI"] = f"{proxy.url}/elsewhere"
     assert "is not an MLflow server" in cli("run", team.recipe("abc")).err
     assert len(proxy.log) == 2
+
+
+def test_a_flow_downloads_inputs_once_though_the_cache_cannot_hold_them(job, proxy, monkeypatch):
+    monkeypatch.setenv("AVGTASKS_CACHE_GB", "0.001")
+    on_disk = []
+
+    def note_the_disk(_):
+        files = [*entries_folder().iterdir(), *entries_folder().parent.glob("scratch/*/*")]
+        on_disk.append(max((file.stat().st_blocks * 512 for file in files), default=0))
+
+    proxy.spoil(r"GET .*/epoch_\d\.pt", note_the_disk, times=-1, larger_than=WEIGHT_BYTES / 2)
+    job.run()
+    assert 0 < max(on_disk) < 1e6
+    assert proxy.downloaded("epoch_") < 1.2 * 3 * WEIGHT_BYTES
+    job.assert_one_right_version()
