@@ -1,11 +1,12 @@
 """One way to average, in a process of its own: methods.py METHOD OUTPUT INPUT...
 
-Its last line of output has its peak memory. Each method imports only what it needs.
+Its last line of output has its CPU time and peak memory. Each method imports only what it needs.
 """
 
 import json
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,12 +71,14 @@ def floor(inputs, output):
     os.fsync(target)
 
 
-def avgtasks_with(*options):
+def avgtasks_with(*options, weights_only=True):
+    options += ("--weights-only",) * weights_only
+
     def run(inputs, output):
         sys.path.append(str(Path(__file__).parents[1]))  # a bare GPU box has no installed avgtasks
         from avgtasks.cli import main
 
-        if main(["average", *inputs, "-o", output, "--weights-only", *options]):
+        if main(["average", *inputs, "-o", output, *options]):
             sys.exit(1)
 
     return run
@@ -98,6 +101,7 @@ def mergekit(inputs, output):
 METHODS = {
     "avgtasks": avgtasks_with(),
     "avgtasks, weighted": avgtasks_with("--weights", "linear"),
+    "avgtasks, whole checkpoint": avgtasks_with(weights_only=False),
     "avgtasks, no kernel": without_the_kernel,
     "avgtasks, CUDA": avgtasks_with("--device", "cuda"),
     "load and add": load_and_add,
@@ -109,7 +113,7 @@ METHODS = {
 
 def print_peak():
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    print(json.dumps({"MiB": int(status["VmHWM"].split()[0]) / 1024}))
+    print(json.dumps({"CPU": time.process_time(), "MiB": int(status["VmHWM"].split()[0]) / 1024}))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ def run_case(case, folder, arguments):
         "mergekit": arguments.mergekit and not adam,
         "avgtasks, weighted": case.endswith("16-pt"),
         "avgtasks, no kernel": case == "fp16-pt",
+        "avgtasks, whole checkpoint": False,
     }
     names = [name for name in methods.METHODS if possible.get(name, True)]
     ours, samples = folder / f"ours{suffix}", {}

@@ -21,7 +21,7 @@ from avgtasks.discovery.series import OPENING_THREADS, AmbiguousError, Listed, S
 from avgtasks.discovery.step_format import format_for
 from avgtasks.discovery.unfinished import BEING_WRITTEN, is_recent, require_filled
 from avgtasks.engine.base_alignment import base_weights
-from avgtasks.engine.digests import Fingerprint, tensors_in
+from avgtasks.engine.digests import Fingerprint, FingerprintIndex, tensors_in
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.values import sample
 from avgtasks.errors import ChangedError, DamagedError, InputError, NoWeightsError
@@ -111,6 +111,8 @@ class FileScreen:
         self._keep_named_copies = keep_named_copies
         self._base = Fingerprint(base_weights(base, section)) if base else None
         self._fingerprints: dict[Ref, Fingerprint] = {}
+        self._index: FingerprintIndex[Ref] = FingerprintIndex()
+        self._at_step: dict[int | None, list[Ref]] = defaultdict(list)
         self._failures: dict[Ref, BaseException] = {}
         self.notices: list[str] = []
         # The URIs of those that are still being written.
@@ -161,7 +163,11 @@ class FileScreen:
 
         Raise if one has its step but other weights: in a series, or where the newest are wanted.
         """
-        for other in taken:
+        alike = self._index.add(ref, self._fingerprint(ref))
+        suspects = {*alike, *filter(ref.shares_step_with, self._at_step[ref.step])} - {ref}
+        if ref.step is not None:
+            self._at_step[ref.step].append(ref)
+        for other in filter(suspects.__contains__, taken) if suspects else ():
             same_step = ref.shares_step_with(other)
             if self._fingerprint(ref).matches(self._fingerprint(other), trust_crcs=same_step):
                 return other

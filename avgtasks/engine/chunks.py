@@ -17,7 +17,7 @@ from avgtasks.formats.tensors import StoredTensor, fill_together
 # A job, and the part of its tensors that a chunk covers.
 Piece = tuple[Job, Box]
 _CACHE_LINE = 64
-_MOST_BYTES = 2**20  # of one input in a chunk, so that a thread's buffers stay small
+_MOST_BYTES = 2**19  # of one input in a chunk, so that a thread's buffers stay small
 
 
 class Buffers:

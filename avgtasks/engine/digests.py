@@ -8,13 +8,16 @@ of the JSON list of [name, dtype, shape, hash], sorted by name.
 import functools
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Generic, TypeVar
 
 from avgtasks.formats.boxes import slabs
 from avgtasks.formats.byte_ranges import Checksums
 from avgtasks.formats.checkpoint import Weight
 from avgtasks.formats.tensors import StoredTensor, expect
 
+T = TypeVar("T")
 _BLOCK_ELEMENTS = 2**16
 _HASH_BYTES = 32
 # Different checkpoints nearly always differ in the first few elements of a few tensors.
@@ -118,12 +121,12 @@ class Fingerprint:
 
     @functools.cached_property
     def _layout(self) -> int:
-        """The names, dtypes and shapes as one number, since every pair of inputs is compared."""
+        """The names, dtypes and shapes as one number."""
         tensors = self._tensors.values()
         return hash((*self._tensors, *(t.dtype for t in tensors), *(t.shape for t in tensors)))
 
     @functools.cached_property
-    def _crcs(self) -> list[int] | None:
+    def _crcs(self) -> tuple[int, ...] | None:
         """The CRCs that the file stores, or None unless each one covers exactly one tensor."""
         crcs = []
         for tensor in self._tensors.values():
@@ -131,7 +134,7 @@ class Fingerprint:
             if not view or view.byte_range.crc is None or view.byte_range.size != tensor.nbytes:
                 return None
             crcs.append(view.byte_range.crc)
-        return crcs
+        return tuple(crcs)
 
     @functools.cached_property
     def _few_samples(self) -> bytes:
@@ -145,6 +148,31 @@ class Fingerprint:
     @functools.cached_property
     def _digest(self) -> str:
         return Digests().of(self._tensors)
+
+
+class FingerprintIndex(Generic[T]):
+    """Finds which fingerprints may match one, without comparing it with each.
+
+    No weights are read for as long as every file has CRCs.
+    """
+
+    def __init__(self) -> None:
+        self._fingerprints: dict[T, Fingerprint] = {}
+        self._by_key: dict[object, list[T]] = defaultdict(list)
+        self._all_have_crcs = True
+
+    def add(self, item: T, fingerprint: Fingerprint) -> list[T]:
+        """Add an item with its fingerprint, and return the items that may match it."""
+        if self._all_have_crcs and fingerprint._crcs is None:
+            self._all_have_crcs = False
+            self._by_key.clear()
+            for earlier, its_own in self._fingerprints.items():
+                self._by_key[its_own._few_samples].append(earlier)
+        alike = self._by_key[fingerprint._crcs if self._all_have_crcs else fingerprint._few_samples]
+        if item not in self._fingerprints:
+            self._fingerprints[item] = fingerprint
+            alike.append(item)
+        return alike
 
 
 def first_values(tensors: Iterable[StoredTensor]) -> bytes:

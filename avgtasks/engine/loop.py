@@ -26,6 +26,8 @@ _MOST_THREADS = 8  # each has its own buffers, so this also bounds the memory
 # Threads that run for less than this share of the time are waiting for their inputs.
 _BUSY_SHARE = 0.75
 _POLL_SECONDS = 0.1
+# A smaller tensor takes mostly Python's time, which threads would only compete for.
+_SMALL_ELEMENTS = 2**14
 
 
 def usable_cores() -> int:
@@ -108,8 +110,10 @@ def _formulas(jobs: Iterable[Job], threads: int) -> dict[Job, Formula]:
         return job.merging.method(job, job.merging)
 
     merged = [job for job in jobs if job.merging]
+    large = [job for job in merged if job.tensors[0].elements > _SMALL_ELEMENTS]
     with ThreadPoolExecutor(threads, "avgtasks") as pool:
-        return dict(zip(merged, pool.map(formula_of, merged), strict=True))
+        of_large = dict(zip(large, pool.map(formula_of, large), strict=True))
+    return {job: of_large.get(job) or formula_of(job) for job in merged}
 
 
 def _run_threads(work: _Work, threads: int, report: Callable[[], None]) -> None:
@@ -149,7 +153,8 @@ def fill(plan: Plan, regions: Mapping[Job, Region], how: Pass) -> None:
     # Downloads run only a little ahead, so the threads must keep close together.
     chunks_at_a_time = 1 if is_remote else _CHUNKS_AT_A_TIME
     batches = 1 + elements // (how.chunk_elements * chunks_at_a_time)
-    threads = min(how.threads, batches)
+    are_small = elements <= _SMALL_ELEMENTS * len(regions)
+    threads = 1 if are_small else min(how.threads, batches)
     to_read = sum(
         region.elements * sum(tensor.dtype.itemsize for tensor in job.operands)
         for job, region in regions.items()

@@ -11,11 +11,12 @@ from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 
+from avgtasks.engine import kernel
 from avgtasks.engine.jobs import Cutoff
-from avgtasks.engine.values import Floats, convert
-from avgtasks.formats.boxes import slabs
+from avgtasks.engine.values import Floats, as_floats, convert
+from avgtasks.formats.boxes import Box, slabs
+from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor
 
 T = TypeVar("T")
@@ -25,6 +26,9 @@ IndexPair = tuple[int, int]
 _BLOCK_ELEMENTS = 2**16
 # Between these magnitudes, a block's products neither overflow nor vanish.
 _SMALLEST, _LARGEST = 2.0**-300, 2.0**300
+
+# Up to this many inputs, each pair's cosine is exact, and serves every mix of a search.
+_MOST_PAIRED = 16
 
 # The cutoff that keeps every difference. A zero adds nothing, whether it is kept or not.
 _KEEP_ALL = Cutoff(0.0, 0)
@@ -93,6 +97,48 @@ class Statistics:
             for i, j in itertools.combinations(range(len(tensors)), 2)
         ]
 
+    def mean_cosine(self, tensors: Sequence[StoredTensor], origin: StoredTensor) -> float:
+        """Return the mean of `cosines`, in which a pair with a zero counts as 0."""
+        pairs = math.comb(len(tensors), 2)
+        if len(tensors) <= _MOST_PAIRED:
+            return math.fsum(cosine or 0 for cosine in self.cosines(tensors, origin)) / pairs
+        # The square of a sum of unit vectors has each one's own square, and each cosine twice.
+        squares = [_inner_products([tensor], origin, [(0, 0)])[0, 0] for tensor in tensors]
+        nonzero = [pair for pair in zip(tensors, squares, strict=True) if pair[1]]
+        return (_square_of_summed_units(nonzero, origin) - len(nonzero)) / (2 * pairs)
+
+
+def _square_of_summed_units(
+    tensors: Sequence[tuple[StoredTensor, Fraction]], origin: StoredTensor
+) -> float:
+    """Scale each tensor less the origin to length 1, add them, and return the sum's square.
+
+    Each tensor comes with the square of that difference.
+    """
+
+    def read(tensor: StoredTensor, box: Box) -> Floats:
+        data = np.empty(box.elements * tensor.dtype.itemsize, np.uint8).data
+        tensor.fill(box, data)
+        return as_floats(data, tensor.dtype)
+
+    lengths = [_square_root(square) for _, square in tensors]
+    squares = []
+    for box in slabs(origin.shape, _BLOCK_ELEMENTS):
+        total = np.zeros_like(start := read(origin, box))
+        for (tensor, _), (length, exponent) in zip(tensors, lengths, strict=True):
+            with np.errstate(invalid="ignore", over="ignore"):
+                difference = read(tensor, box) - start
+            difference[~np.isfinite(difference)] = 0
+            total += np.ldexp(difference, -exponent) / length
+        squares.append(float((total * total).sum()))
+    return math.fsum(squares)
+
+
+def _square_root(square: Fraction) -> tuple[float, int]:
+    """Return a root as a number and a power of two, since it may be beyond a float's range."""
+    exponent = (square.numerator.bit_length() - square.denominator.bit_length()) // 2
+    return math.sqrt(square / Fraction(4) ** exponent), exponent
+
 
 def _cosine(product: Fraction, squares: Fraction) -> float | None:
     if not squares:
@@ -120,10 +166,12 @@ class _Differences:
 
     def __init__(self, tensor: StoredTensor, base: StoredTensor, wide: bool) -> None:
         self._tensor, self._base = tensor, base
-        self._dtype = np.float64 if wide else np.float32
         self._size = 8 if wide else 4
         self._all_bits = 8 * self._size - 1  # without the sign
         self.count = tensor.elements * (2 if tensor.dtype.is_complex else 1)
+        is_native = kernel.VARIANT and kernel.takes(tensor.dtype, base.dtype)
+        kind = kernel.Magnitudes if is_native else _Magnitudes
+        self._magnitudes = kind(tensor.dtype, base.dtype, wide)
 
     def cutoff(self, kept: int, first: Callable[[], _Histogram]) -> Cutoff:
         """Return the cutoff that keeps this many magnitudes; of equal ones, the earliest.
@@ -148,8 +196,8 @@ class _Differences:
         """Count the highest bits of every magnitude."""
         shift = self._all_bits - _BITS_A_PASS
         counts = np.zeros(2**_BITS_A_PASS, np.int64)
-        for bits in self._bits():
-            counts += np.bincount(np.right_shift(bits, shift, out=bits), minlength=len(counts))
+        for data, base in self._stored_blocks():
+            self._magnitudes.count(data, base, shift, counts)
         return _sparse(counts, 0, shift)
 
     def _refined(self, chosen: int, shift: int) -> _Histogram:
@@ -167,7 +215,9 @@ class _Differences:
 
     def _among_few(self, chosen: int, shift: int, kept: int) -> Cutoff:
         """Return the cutoff within a bin that is small enough to hold in memory."""
-        indexes, bits = map(np.concatenate, zip(*self._in_bin(chosen, shift), strict=True))
+        (indexes, bits), *more = found = list(self._in_bin(chosen, shift))
+        if more:
+            indexes, bits = map(np.concatenate, zip(*found, strict=True))
         threshold = np.partition(bits, -kept)[-kept]
         equals_kept = kept - int(np.count_nonzero(bits > threshold))
         return self._cutoff(int(threshold), int(indexes[bits == threshold][equals_kept - 1]))
@@ -186,21 +236,43 @@ class _Differences:
     def _in_bin(self, chosen: int, shift: int) -> Iterator[tuple[Any, Any]]:
         """Yield the indexes and the bits of the magnitudes in one bin, block by block."""
         start = 0
-        for bits in self._bits():
-            places = np.flatnonzero(bits >> shift == chosen)
+        for data, base in self._stored_blocks():
+            places, bits = self._magnitudes.in_bin(data, base, shift, chosen)
             if len(places):
-                yield places + start, bits[places]
-            start += len(bits)
+                yield places + start if start else places, bits
+            start += len(data) // self._tensor.dtype.real_size
 
-    def _bits(self) -> Iterator[Any]:
-        """Yield each block's magnitudes, as integers. A mask's -inf less -inf counts as 0."""
-        both = (_blocks(t, self._dtype, _READ_ELEMENTS) for t in (self._tensor, self._base))
-        for values, base in zip(*both, strict=True):
-            with np.errstate(invalid="ignore", over="ignore"):
-                np.abs(np.subtract(values, base, out=values), out=values)
-            if not np.isfinite(values.max()):
-                np.nan_to_num(values, copy=False)
-            yield values.view(f"i{self._size}")
+    def _stored_blocks(self) -> Iterator[tuple[memoryview, memoryview]]:
+        tensor, base = self._tensor, self._base
+        return zip(_stored(tensor, _READ_ELEMENTS), _stored(base, _READ_ELEMENTS), strict=True)
+
+
+class _Magnitudes:
+    """What `kernel.Magnitudes` does, for any dtype and without the kernel."""
+
+    def __init__(self, dtype: Dtype, base_dtype: Dtype, is_wide: bool) -> None:
+        self._dtypes, self._size = (dtype, base_dtype), 8 if is_wide else 4
+
+    def count(self, data: memoryview, base: memoryview, shift: int, counts: Any) -> None:
+        counts += np.bincount(self._bits(data, base) >> shift, minlength=len(counts))
+
+    def in_bin(
+        self, data: memoryview, base: memoryview, shift: int, chosen: int
+    ) -> tuple[Any, Any]:
+        bits = self._bits(data, base)
+        places = np.flatnonzero(bits >> shift == chosen)
+        return places, bits[places]
+
+    def _bits(self, data: memoryview, base: memoryview) -> Any:
+        """Return the magnitudes as integers. A mask's -inf less -inf counts as 0."""
+        values, start = np.empty((2, len(data) // self._dtypes[0].real_size), f"f{self._size}")
+        convert(data, self._dtypes[0], values)
+        convert(base, self._dtypes[1], start)
+        with np.errstate(invalid="ignore", over="ignore"):
+            np.abs(np.subtract(values, start, out=values), out=values)
+        if not np.isfinite(values.max()):
+            np.nan_to_num(values, copy=False)
+        return values.view(f"i{self._size}")
 
 
 def _sparse(counts: Any, first_bin: int, shift: int) -> _Histogram:
@@ -234,11 +306,11 @@ def _from_origin(
     tensors: Sequence[StoredTensor], origin: StoredTensor | None
 ) -> Iterator[Sequence[Floats]]:
     """Yield the same block of each tensor, less the origin's."""
-    rows = zip(*(_blocks(tensor, np.float64) for tensor in tensors), strict=True)
+    rows = zip(*(_blocks(tensor) for tensor in tensors), strict=True)
     if origin is None:
         yield from rows
         return
-    for row, start in zip(rows, _blocks(origin, np.float64), strict=True):
+    for row, start in zip(rows, _blocks(origin), strict=True):
         with np.errstate(invalid="ignore", over="ignore"):
             differences = [np.subtract(values, start, out=values) for values in row]
         yield differences
@@ -255,29 +327,27 @@ def _in_safe_range(values: Floats) -> tuple[Any, Fraction | int]:
     return np.ldexp(values, -exponent), Fraction(2) ** exponent
 
 
-def _blocks(
-    tensor: StoredTensor, dtype: "type[np.floating[Any]]", elements: int = _BLOCK_ELEMENTS
-) -> Iterator[npt.NDArray[Any]]:
-    """Yield the values in row-major order, as reals of `dtype`. Each block overwrites the last.
-
-    The blocks are the same however the tensor is stored.
-    """
+def _blocks(tensor: StoredTensor) -> Iterator[Floats]:
+    """Yield the values in row-major order, as reals. Each block overwrites the last."""
     stored = tensor.dtype
-    raw = np.empty(min(elements, tensor.elements) * stored.itemsize, np.uint8).data
-    values = np.empty(len(raw) // stored.real_size, dtype)
-    for size in _fill_repeatedly(tensor, raw, elements):
-        filled = values[: size // stored.real_size]
-        convert(raw[:size], stored, filled)
+    values = np.empty(min(_BLOCK_ELEMENTS, tensor.elements) * stored.itemsize // stored.real_size)
+    for data in _stored(tensor, _BLOCK_ELEMENTS):
+        filled = values[: len(data) // stored.real_size]
+        convert(data, stored, filled)
         yield filled
 
 
-def _fill_repeatedly(tensor: StoredTensor, buffer: memoryview, elements: int) -> Iterator[int]:
-    """Read each block into the buffer, and yield its size in bytes."""
+def _stored(tensor: StoredTensor, elements: int) -> Iterator[memoryview]:
+    """Yield the bytes in row-major order, so many elements at a time. Each overwrites the last.
+
+    The blocks are the same however the tensor is stored.
+    """
+    buffer = np.empty(min(elements, tensor.elements) * tensor.dtype.itemsize, np.uint8).data
     if tensor.unbroken:
         for box in slabs((tensor.elements,), elements):
-            size = box.elements * tensor.dtype.itemsize
-            tensor.fill(box, buffer[:size])
-            yield size
+            block = buffer[: box.elements * tensor.dtype.itemsize]
+            tensor.fill(box, block)
+            yield block
         return
     size = 0
     for piece in tensor.pieces():
@@ -286,7 +356,7 @@ def _fill_repeatedly(tensor: StoredTensor, buffer: memoryview, elements: int) ->
             buffer[size : size + len(part)] = part
             size += len(part)
             if size == len(buffer):
-                yield size
+                yield buffer
                 size = 0
     if size:
-        yield size
+        yield buffer[:size]

@@ -4,8 +4,10 @@ Whatever it declines, torch computes, with the same bits.
 """
 
 import math
-from importlib.util import find_spec
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from avgtasks.engine.chunks import Buffers, Chunk
 from avgtasks.engine.jobs import Cutoff, Draw, Formula
@@ -13,9 +15,9 @@ from avgtasks.formats import dtypes
 from avgtasks.formats.dtypes import Dtype
 
 Variant = Literal["AVX2", "portable"]
-# The best variant for this processor; None if the kernel was not built.
+# The best variant for this processor; None if the kernel was not built, or does not load.
 VARIANT: Variant | None = None
-if find_spec("avgtasks.engine.kernel._native"):
+with suppress(ImportError):
     from avgtasks.engine.kernel import _native
 
     VARIANT = "AVX2" if _native.HAS_AVX2 else "portable"
@@ -51,6 +53,35 @@ def widen(data: memoryview, dtype: Dtype, target: memoryview) -> None:
     """Convert stored elements into an array of as many fp32 or fp64 values."""
     source, is_wide = (data, _KINDS[dtype]), target.itemsize == 8
     _native.widen(VARIANT == "AVX2", len(target), source, target, is_wide)
+
+
+class Magnitudes:
+    """The magnitudes of an input less its base, a block of stored elements at a time.
+
+    A magnitude's bin is its bits, shifted right by `shift`.
+    """
+
+    def __init__(self, dtype: Dtype, base_dtype: Dtype, is_wide: bool) -> None:
+        self._size, self._is_wide = dtype.itemsize, is_wide
+        self._kind, self._base_kind = _KINDS[dtype], _KINDS[base_dtype]
+
+    def count(self, data: memoryview, base: memoryview, shift: int, counts: Any) -> None:
+        """Add to an array of int64 how many are in each bin."""
+        self._scan(data, base, shift, counts.data, 0, None, None)
+
+    def in_bin(
+        self, data: memoryview, base: memoryview, shift: int, chosen: int
+    ) -> tuple[Any, Any]:
+        """Return the indexes and the bits of those in one bin."""
+        indexes = np.empty(len(data) // self._size, np.int64)
+        bits = np.empty(len(indexes), np.int64 if self._is_wide else np.int32)
+        found = self._scan(data, base, shift, None, chosen, indexes.data, bits.data)
+        return indexes[:found].copy(), bits[:found].copy()
+
+    def _scan(self, data: memoryview, base: memoryview, *rest: Any) -> int:
+        arrays = (data, self._kind), (base, self._base_kind)
+        count = len(data) // self._size
+        return _native.scan(VARIANT == "AVX2", count, *arrays, self._is_wide, *rest)
 
 
 class Kernel:
@@ -92,8 +123,9 @@ class Kernel:
         count, step, carried = chunk.elements, _native.MOST_TERMS, None
         result = self._buffers.get("result", count * chunk.dtype.itemsize)
         if len(factors) > step:
-            blocks = math.ceil(count / _native.BLOCK)
-            carried = self._buffers.get("sums", blocks * _native.CARRIED_BYTES)
+            sums = math.ceil(count / _native.BLOCK) * _native.BLOCK
+            sums *= _native.ELECTION_SUMS if settings.elects else 1
+            carried = self._buffers.get("sums", sums * (8 if settings.is_wide else 4))
         for first in range(0, len(factors), step):
             terms = [
                 (self._read(chunk, first + row, row), *factor)

@@ -1,6 +1,5 @@
 /* The kernel as a Python module. __init__.py is its one caller, and _native.pyi has its types. */
 
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <float.h>
 #include <math.h>
@@ -17,6 +16,8 @@
 
 /* A block's values and sums stay in the first-level cache. */
 enum { BLOCK = 64, MOST_TERMS = 8 };
+/* How many sums a sign election keeps for each element. Anything else keeps one. */
+enum { ELECTION_SUMS = 5 };
 enum { FP16, BF16, FP32, FP64, KINDS };
 enum { KEEP_ALL, CUTOFF, DRAW };
 static const int ITEM_SIZE[KINDS] = {2, 2, 4, 8};
@@ -49,6 +50,17 @@ typedef struct {
     /* The divisor of a mean, or the least one of an election. */
     double divisor, scale, base_factor;
 } Call;
+
+/* A look at the magnitudes of some differences. A magnitude's bin is its bits >> shift. */
+typedef struct {
+    Py_ssize_t count, found;
+    Array input, base;
+    int is_wide, shift;
+    long long chosen;
+    /* Either the count of each bin, or the indexes and bits of what is in the chosen one. */
+    int64_t *counts, *indexes;
+    void *bits;
+} Scan;
 
 #define REAL float
 #define REAL_MAX FLT_MAX
@@ -84,9 +96,23 @@ WITH_AVX2 static void widen_avx2(Array from, Array to, Py_ssize_t count) {
     to.kind == FP64 ? widen_64(from, count, to.data, true) : widen_32(from, count, to.data, true);
 }
 
-static bool has_avx2(void) {
+static void scan_portable(Scan *scan) {
+    scan->is_wide ? scan_64(scan, false) : scan_32(scan, false);
+}
+
+WITH_AVX2 static void scan_avx2(Scan *scan) {
+    scan->is_wide ? scan_64(scan, true) : scan_32(scan, true);
+}
+
+/* Whether the AVX2 variant can run. It is set when the module is loaded. */
+static bool can_use_avx2;
+
+static bool has_avx2_and_f16c(void) {
 #ifdef __x86_64__
-    return __builtin_cpu_supports("avx2"); /* every such processor has F16C too */
+    /* A virtual machine may offer one without the other. Not every compiler knows F16C by name. */
+    unsigned int eax, ebx, ecx, edx;
+    bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return has_f16c && __builtin_cpu_supports("avx2");
 #else
     return false;
 #endif
@@ -148,8 +174,9 @@ static bool hold_all(Held *held, Call *call, PyObject *terms, PyObject *base, Py
     if (result != Py_None && !hold_array(held, result, call->count, PyBUF_WRITABLE, &call->result))
         return false;
     if (call->is_first && result != Py_None) return true;
-    Py_ssize_t blocks = (call->count + BLOCK - 1) / BLOCK;
-    return (call->carried = hold(held, carried, blocks, sizeof(Sums_64), PyBUF_WRITABLE)) != NULL;
+    Py_ssize_t sums = (call->count + BLOCK - 1) / BLOCK * BLOCK * (call->elects ? ELECTION_SUMS : 1);
+    call->carried = hold(held, carried, sums, call->is_wide ? 8 : 4, PyBUF_WRITABLE);
+    return call->carried != NULL;
 }
 
 static PyObject *combine(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -165,7 +192,7 @@ static PyObject *combine(PyObject *Py_UNUSED(module), PyObject *arguments) {
     bool is_ready = hold_all(&held, &call, terms, base, carried, result), is_done = false;
     if (is_ready) {
         Py_BEGIN_ALLOW_THREADS
-        is_done = avx2 && has_avx2() ? combine_avx2(&call) : combine_portable(&call);
+        is_done = avx2 && can_use_avx2 ? combine_avx2(&call) : combine_portable(&call);
         Py_END_ALLOW_THREADS
     }
     release(&held);
@@ -185,14 +212,49 @@ static PyObject *widen(PyObject *Py_UNUSED(module), PyObject *arguments) {
                     (to.data = hold(&held, target, count, ITEM_SIZE[to.kind], PyBUF_WRITABLE));
     if (is_ready) {
         Py_BEGIN_ALLOW_THREADS
-        avx2 && has_avx2() ? widen_avx2(from, to, count) : widen_portable(from, to, count);
+        avx2 && can_use_avx2 ? widen_avx2(from, to, count) : widen_portable(from, to, count);
         Py_END_ALLOW_THREADS
     }
     release(&held);
     return is_ready ? Py_NewRef(Py_None) : NULL;
 }
 
+static bool hold_for_scan(Held *held, Scan *scan, PyObject *input, PyObject *base,
+                          PyObject *counts, PyObject *indexes, PyObject *bits) {
+    int size = scan->is_wide ? 8 : 4, bits_in_bin = 8 * size - 1 - scan->shift;
+    if (scan->shift < 0 || bits_in_bin < 0 || (counts != Py_None && bits_in_bin > 24)) {
+        PyErr_SetString(PyExc_ValueError, "the shift is out of range");
+        return false;
+    }
+    if (!hold_array(held, input, scan->count, PyBUF_SIMPLE, &scan->input) ||
+        !hold_array(held, base, scan->count, PyBUF_SIMPLE, &scan->base))
+        return false;
+    if (counts != Py_None)
+        return (scan->counts = hold(held, counts, 1 << bits_in_bin, 8, PyBUF_WRITABLE)) != NULL;
+    return (scan->indexes = hold(held, indexes, scan->count, 8, PyBUF_WRITABLE)) &&
+           (scan->bits = hold(held, bits, scan->count, size, PyBUF_WRITABLE));
+}
+
+static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Scan scan = {0};
+    Held held = {0};
+    PyObject *input, *base, *counts, *indexes, *bits;
+    int avx2;
+    if (!PyArg_ParseTuple(arguments, "pnOOpiOLOO", &avx2, &scan.count, &input, &base,
+                          &scan.is_wide, &scan.shift, &counts, &scan.chosen, &indexes, &bits))
+        return NULL;
+    bool is_ready = hold_for_scan(&held, &scan, input, base, counts, indexes, bits);
+    if (is_ready) {
+        Py_BEGIN_ALLOW_THREADS
+        avx2 && can_use_avx2 ? scan_avx2(&scan) : scan_portable(&scan);
+        Py_END_ALLOW_THREADS
+    }
+    release(&held);
+    return is_ready ? PyLong_FromSsize_t(scan.found) : NULL;
+}
+
 static PyMethodDef functions[] = {
+    {"scan", scan, METH_VARARGS, NULL},
     {"combine", combine, METH_VARARGS, NULL},
     {"widen", widen, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -202,11 +264,12 @@ static struct PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
+    can_use_avx2 = has_avx2_and_f16c();
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntMacro(module, BLOCK) < 0 ||
                    PyModule_AddIntMacro(module, MOST_TERMS) < 0 ||
-                   PyModule_AddIntConstant(module, "CARRIED_BYTES", sizeof(Sums_64)) < 0 ||
-                   PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2()) < 0))
+                   PyModule_AddIntMacro(module, ELECTION_SUMS) < 0 ||
+                   PyModule_AddIntConstant(module, "HAS_AVX2", can_use_avx2) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -5,8 +5,7 @@ _Array: TypeAlias = tuple[memoryview, int]
 
 BLOCK: int
 MOST_TERMS: int
-# What the sums of one block take between calls.
-CARRIED_BYTES: int
+ELECTION_SUMS: int
 HAS_AVX2: int
 
 def combine(
@@ -22,3 +21,16 @@ def combine(
     /,
 ) -> bool: ...
 def widen(avx2: bool, count: int, source: _Array, target: memoryview, is_wide: bool, /) -> None: ...
+def scan(
+    avx2: bool,
+    count: int,
+    input: _Array,
+    base: _Array,
+    is_wide: bool,
+    shift: int,
+    counts: memoryview | None,
+    chosen: int,
+    indexes: memoryview | None,
+    bits: memoryview | None,
+    /,
+) -> int: ...

@@ -78,8 +78,10 @@ INLINE void NAME(thin)(const Term *term, int64_t index, int count, REAL *restric
         REAL magnitude = (REAL)term->magnitude;
         int64_t before_end = term->limit - index;
         int split = before_end < 0 ? 0 : before_end > count ? count : (int)before_end;
-        for (int i = 0; i < split; i++) differences[i] *= ABS(differences[i]) >= magnitude ? 1 : 0;
-        for (int i = split; i < count; i++) differences[i] *= ABS(differences[i]) > magnitude ? 1 : 0;
+        for (int i = 0; i < count; i++) {
+            REAL size = ABS(differences[i]);
+            differences[i] *= (size > magnitude) | ((size == magnitude) & (i < split)) ? 1 : 0;
+        }
     } else if (term->thinning == DRAW) {
         uint32_t first = (uint32_t)index * DRAW_STEP + term->key;
         int32_t bound = (int32_t)term->limit;
@@ -141,15 +143,22 @@ INLINE bool NAME(merge)(const Call *call, ptrdiff_t at, int count, NAME(Sums) *s
     return NAME(store)(call->result, at, count, terms, avx2);
 }
 
+INLINE bool NAME(combine_block)(const Call *call, ptrdiff_t at, int count, NAME(Sums) *sums,
+                                bool avx2) {
+    return call->base.data ? NAME(merge)(call, at, count, sums, avx2)
+                           : NAME(mean)(call, at, count, sums, avx2);
+}
+
 INLINE bool NAME(combine)(const Call *call, bool avx2) {
     _Alignas(64) NAME(Sums) local;
+    size_t carried_size = call->elects ? sizeof local : sizeof local.total;
     for (ptrdiff_t at = 0; at < call->count; at += BLOCK) {
         int count = call->count - at < BLOCK ? (int)(call->count - at) : BLOCK;
-        NAME(Sums) *sums = call->carried ? (NAME(Sums) *)call->carried + at / BLOCK : &local;
-        /* With a constant count, the compiler unrolls the loops of a mean. */
-        bool is_done = call->base.data  ? NAME(merge)(call, at, count, sums, avx2)
-                       : count == BLOCK ? NAME(mean)(call, at, BLOCK, sums, avx2)
-                                        : NAME(mean)(call, at, count, sums, avx2);
+        NAME(Sums) *sums = &local;
+        if (call->carried) sums = (void *)((char *)call->carried + at / BLOCK * carried_size);
+        /* With a constant count, the compiler unrolls the loops. */
+        bool is_done = count == BLOCK ? NAME(combine_block)(call, at, BLOCK, sums, avx2)
+                                      : NAME(combine_block)(call, at, count, sums, avx2);
         if (!is_done) return false;
     }
     return true;
@@ -158,6 +167,51 @@ INLINE bool NAME(combine)(const Call *call, bool avx2) {
 INLINE void NAME(widen)(Array array, ptrdiff_t length, REAL *values, bool avx2) {
     for (ptrdiff_t at = 0; at < length; at += BLOCK)
         NAME(load)(array, at, length - at < BLOCK ? (int)(length - at) : BLOCK, values + at, avx2);
+}
+
+/* The bits of a block's |input - base|, which sort as the magnitudes do. NaN counts as 0, and
+   infinity as the largest number. */
+INLINE void NAME(magnitudes)(const Scan *scan, ptrdiff_t at, int count, MASK *bits, bool avx2) {
+    _Alignas(64) REAL values[BLOCK];
+    NAME(load)(scan->base, at, count, values, avx2);
+    FOR_EACH_VALUE(scan->input, values[i] = ABS(value - values[i]))
+    for (int i = 0; i < count; i++)
+        values[i] = values[i] <= REAL_MAX ? values[i] : values[i] > 0 ? REAL_MAX : 0;
+    memcpy(bits, values, count * sizeof *bits);
+}
+
+/* Counts a block's magnitudes by bin, or else lists those in the chosen bin. */
+INLINE void NAME(scan_block)(Scan *scan, ptrdiff_t at, int count, bool avx2) {
+    _Alignas(64) MASK bits[BLOCK], bins[BLOCK];
+    NAME(magnitudes)(scan, at, count, bits, avx2);
+    int shift = scan->shift;
+    for (int i = 0; i < count; i++) bins[i] = bits[i] >> shift;
+    if (scan->counts) {
+        int64_t *counts = scan->counts;
+        for (int i = 0; i < count; i++) counts[bins[i]]++;
+        return;
+    }
+    /* Few match, so they are gathered as a bit for each element, without a branch. */
+    _Alignas(64) uint8_t matches[BLOCK] = {0};
+    MASK chosen = (MASK)scan->chosen;
+    for (int i = 0; i < count; i++) matches[i] = bins[i] == chosen;
+    uint64_t left = 0;
+    for (int i = 0; i < BLOCK; i += 8) {
+        uint64_t eight;
+        memcpy(&eight, matches + i, 8);
+        left |= (eight * 0x0102040810204080 >> 56) << i; /* each byte's lowest bit, side by side */
+    }
+    for (; left; left &= left - 1) {
+        int i = __builtin_ctzll(left);
+        scan->indexes[scan->found] = at + i;
+        ((MASK *)scan->bits)[scan->found++] = bits[i];
+    }
+}
+
+INLINE void NAME(scan)(Scan *scan, bool avx2) {
+    ptrdiff_t at = 0;
+    for (; at + BLOCK <= scan->count; at += BLOCK) NAME(scan_block)(scan, at, BLOCK, avx2);
+    NAME(scan_block)(scan, at, (int)(scan->count - at), avx2);
 }
 
 #undef FOR_EACH_VALUE

@@ -46,6 +46,7 @@ INLINE float rounded_to_odd(double value) {
 }
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 #define WITH_AVX2 __attribute__((target("avx2,f16c")))
 
