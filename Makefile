@@ -12,7 +12,7 @@ demo: .venv/.demo
 	@$(BIN)/avgtasks demo
 
 # Three workers keep two cores busy, since many tests wait for a server.
-test: .venv/.dev
+test: .venv/.dev .venv/sagemaker/.installed
 	$(BIN)/pytest -n 3 --dist worksteal
 
 test-fast: .venv/.dev
@@ -51,6 +51,8 @@ bench-gpu:
 
 bench-scaling: .venv/.dev
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/large_registry.py
 
 bench-start: .venv/.dev
 	$(BIN)/python benchmarks/start_up.py
@@ -85,4 +87,9 @@ $(BIN)/pip:
 # Beside the environment, since transformers and Accelerate behave otherwise once they find it.
 .venv/deepspeed/.installed: | .venv/.dev
 	$(PIP) --no-deps --no-build-isolation --target .venv/deepspeed deepspeed einops hjson msgpack ninja py-cpuinfo
+	@touch $@
+
+# Beside the environment too, since it changes every request that MLflow makes.
+.venv/sagemaker/.installed: | .venv/.dev
+	$(PIP) --no-deps --target .venv/sagemaker sagemaker-mlflow
 	@touch $@

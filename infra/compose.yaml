@@ -55,17 +55,25 @@ services:
     command: python /app/create_bucket.py
     depends_on: [s3]
 
+  upgrade:
+    <<: *server
+    restart: "no"
+    environment: &database
+      MLFLOW_BACKEND_STORE_URI: postgresql+psycopg2://postgres:${POSTGRES_PASSWORD:?}@postgres/mlflow
+    command: python /app/upgrade_database.py
+    depends_on:
+      postgres: {condition: service_healthy}
+
   mlflow:
     <<: *server
     command: >-
       mlflow server --host 0.0.0.0 --port 5000 --artifacts-destination s3://mlflow
       --allowed-hosts mlflow:5000,localhost:5000,127.0.0.1:5000
     environment:
-      <<: *s3
-      MLFLOW_BACKEND_STORE_URI: postgresql+psycopg2://postgres:${POSTGRES_PASSWORD:?}@postgres/mlflow
+      <<: [*s3, *database]
     ports: ["127.0.0.1:5000:5000"]
     depends_on:
-      postgres: {condition: service_healthy}
+      upgrade: {condition: service_completed_successfully}
       bucket: {condition: service_completed_successfully}
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5000/health')"]

@@ -145,11 +145,17 @@ class Stack:
         self.wait("s3", lambda: succeeds(sys.executable, create, env=self.env))
 
     def servers(self, database):
+        store = {"MLFLOW_BACKEND_STORE_URI": f"postgresql+psycopg2://{database}/mlflow"}
+        upgrade = Path(__file__).with_name("upgrade_database.py")
+        with (self.folder / "mlflow.log").open("a") as log:
+            done = subprocess.run([sys.executable, upgrade], env=self.env | store, stderr=log)
+        if done.returncode:
+            sys.exit(f"MLflow's database could not be upgraded. See {log.name}.")
         self.spawn(
             "mlflow",
             *f"mlflow server --host {HOST} --port {self.ports['mlflow']} --workers 1".split(),
             "--artifacts-destination=s3://mlflow",
-            MLFLOW_BACKEND_STORE_URI=f"postgresql+psycopg2://{database}/mlflow",
+            **store,
         )
         self.spawn(
             "prefect",

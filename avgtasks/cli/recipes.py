@@ -162,7 +162,7 @@ def run_flow(
         needs_flow = force or os.environ.get("PREFECT_API_URL")
         if not needs_flow and (outcome := outcome_if_idle(session, recipe)):
             return outcome
-        check_can_register(session.connection)
+        check_can_register(session.connection, recipe.registry.name)
         with status("Importing Prefect"), importing():
             from avgtasks.orchestration.server import embedded_server, prefect_for_flows, server_url
 

@@ -159,14 +159,11 @@ def prune(arguments: Namespace) -> Printed:
     from avgtasks.pipeline.session import Session
 
     with Session() as session:
+        pruning = plan(session, name, keep)
         if arguments.yes:
             from avgtasks.orchestration.locks import model_lock
 
-            with model_lock(name):
-                pruning = plan(session, name, keep)
-                carry_out(session, name, pruning)
-        else:
-            pruning = plan(session, name, keep)
+            pruning = carry_out(session, name, pruning, lambda: model_lock(name))
     document = {
         "name": name,
         "deleted": arguments.yes,
@@ -199,6 +196,11 @@ def _describe_pruning(name: str, pruning: "PrunePlan", is_done: bool) -> str:
         )
     for run_id, added in left.added_to.items():
         lines.append(f"The run {run_id} stays, as it also holds {listing(added, 3)}.")
+    if pruning.uninspected:
+        lines.append(
+            f"The runs and files of the oldest {pruning.uninspected:,} to delete were not looked "
+            "into yet. Each is before it goes, and stays if it holds anything of yours."
+        )
     if not (pruning.to_delete or remains):
         lines.append("There is nothing to delete.")
     elif not is_done:

@@ -59,7 +59,7 @@ class HarnessEvaluator(Evaluator):
         from lm_eval.models.huggingface import HFLM
 
         options = self._options
-        with _quiet():
+        with _quiet(), _tied_as_it_is(model):
             results = simple_evaluate(
                 model=HFLM(model, tokenizer=self._tokenizer, batch_size=options["batch_size"]),
                 tasks=tasks,
@@ -149,6 +149,16 @@ def _path_or_name(folder: Path, name: str) -> str:
     """Return the path of that name in the recipe's folder if it exists, or else the name."""
     path = folder / expand_home(name)
     return str(path) if path.exists() else name
+
+
+@contextmanager
+def _tied_as_it_is(model: torch.nn.Module) -> Iterator[None]:
+    """Keep the harness from tying embeddings by the config, where they were loaded apart."""
+    vars(model)["tie_weights"] = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        del vars(model)["tie_weights"]
 
 
 @contextmanager

@@ -68,7 +68,7 @@ def build_deployments(
     _check_server([wanted for wanted in (pool, gpu_pool) if wanted])
     with open_session(connection) as session:
         check_source(session.connection, recipe.source)
-        check_can_register(session.connection)
+        check_can_register(session.connection, recipe.registry.name)
         address = _address_parameters(session)
         model = _model_to_try(session, recipe)
         code = store_code(session, Code.of(recipe), recipe.registry.experiment, model)

@@ -35,7 +35,7 @@ from avgtasks.records import (
 from avgtasks.settings.evaluation import Constraint
 from avgtasks.settings.options import parse_duration
 from avgtasks.tracking import lineage, write_tags
-from avgtasks.tracking.connection import check_can_register
+from avgtasks.tracking.connection import check_can_register, check_registry_kind
 from avgtasks.tracking.registry import Registry
 from avgtasks.utils.progress import tell
 
@@ -101,7 +101,7 @@ class Stages:
         return with_run_values(self.session, self.recipe.model, selection)
 
     def validate(self, selection: Selection) -> Selection:
-        check_can_register(self.session.connection)
+        check_can_register(self.session.connection, self.recipe.registry.name)
         return validate(self.session, self.average_config, selection)
 
     def fetch(self, selection: Selection, wait: bool = False) -> Selection:
@@ -201,6 +201,7 @@ def run(stages: Stages) -> Outcome:
 
 def _run_stages(stages: Stages) -> Outcome:
     """Run the stages for the recipe's result, and skip what is on record already."""
+    check_registry_kind(stages.session.connection.address)  # there, a header costs a whole file
     stages.follow()
     job = functools.partial(_find_or_build, stages)
     built = run_on_selection(stages.session.workspace, stages.discover, job)

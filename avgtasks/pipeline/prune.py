@@ -1,10 +1,11 @@
 """Prune: choosing the versions of a model that may go, and deleting them with their files."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from avgtasks.errors import AvgtasksError, listing
+from avgtasks.errors import listing
 from avgtasks.pipeline import aliases
 from avgtasks.pipeline.session import Session
 from avgtasks.storage.failures import MissingError
@@ -22,8 +23,11 @@ from avgtasks.tracking.read_tags import BY_HAND, VersionRecord
 from avgtasks.tracking.registry import Registry
 from avgtasks.utils.progress import status
 
+ModelLock = Callable[[], AbstractContextManager[None]]
 # The next run completes a verdict that was killed.
 _TIME_FOR_A_VERDICT = timedelta(days=2)
+# Looking into a version's run and files takes several requests. A listing looks into this many.
+_MOST_INSPECTED = 50
 _NOT_OURS = "was not registered by avgtasks"
 
 
@@ -35,6 +39,8 @@ class PrunePlan:
     # Why each of the other versions stays, by its number.
     kept: dict[int, str]
     leftovers: Leftovers
+    # How many of the oldest in `to_delete` have not been looked into, and so may yet be kept.
+    uninspected: int = 0
 
 
 @status("Looking at the versions")
@@ -44,23 +50,23 @@ def plan(session: Session, name: str, keep: int) -> PrunePlan:
     versions, model = registry.read_all(), registry.model()
     kept = _needed_by_aliases(ModelHistory(name, versions, model))
     inspector = RunInspector(session.artifacts)
-    for record in versions:
-        if record.number not in kept:
-            reason = (
-                _why_it_has_not_lost(record)
-                or _why_it_is_not_ours_alone(inspector, record)
-                or _why_a_person_wants_it(session.artifacts, record)
-            )
-            if reason:
-                kept[record.number] = reason
-    losers = [record for record in reversed(versions) if record.number not in kept]
+    losers: list[VersionRecord] = []
+    for record in reversed(versions):
+        reason = kept.get(record.number) or _why_it_has_not_lost(record)
+        if not reason and len(losers) < keep + _MOST_INSPECTED:
+            reason = _why_it_is_wanted(session.artifacts, inspector, record)
+        if reason:
+            kept[record.number] = reason
+        else:
+            losers.append(record)
     newest = "is the newest" if keep == 1 else f"is among the {keep} newest"
     kept |= {record.number: f"{newest} that lost" for record in losers[:keep]}
     left = find_leftovers(session.connection, inspector, name, model.pruned)
     if not (versions or left.runs or left.recent_runs or left.added_to):
         registry.check_exists()
     to_delete = tuple(record for record in versions if record.number not in kept)
-    return PrunePlan(to_delete, dict(sorted(kept.items())), left)
+    uninspected = max(0, len(to_delete) - _MOST_INSPECTED)
+    return PrunePlan(to_delete, dict(sorted(kept.items())), left, uninspected)
 
 
 def _needed_by_aliases(history: ModelHistory) -> dict[int, str]:
@@ -100,6 +106,13 @@ def _why_it_has_not_lost(record: VersionRecord) -> str | None:
     return None
 
 
+def _why_it_is_wanted(
+    artifacts: Artifacts, inspector: RunInspector, record: VersionRecord
+) -> str | None:
+    """Return why a version that lost stays all the same. This looks into its run and its files."""
+    return _why_it_is_not_ours_alone(inspector, record) or _why_a_person_wants_it(artifacts, record)
+
+
 def _why_it_is_not_ours_alone(inspector: RunInspector, record: VersionRecord) -> str | None:
     """Return why a version is not ours alone, or None if it is."""
     # Anyone can copy a version's tags, so its run has to show that.
@@ -127,21 +140,43 @@ def _why_a_person_wants_it(artifacts: Artifacts, record: VersionRecord) -> str |
     return f"is tagged with {listing(added, 3)}" if added else None
 
 
-def carry_out(session: Session, name: str, pruning: PrunePlan) -> None:
-    """Delete what a plan lists, under the model's lock. If cut off, the next prune goes on."""
+def carry_out(session: Session, name: str, pruning: PrunePlan, lock: ModelLock) -> PrunePlan:
+    """Delete what a plan lists, and return what was done. If cut off, the next prune goes on.
+
+    Each version is looked into just before it goes. The model's lock is held for one version at a
+    time, so that a promotion or a rollback gets its turn.
+    """
     registry, connection = Registry(session.connection, name), session.connection
+    inspector, kept = RunInspector(session.artifacts), dict(pruning.kept)
     for record in pruning.to_delete:
         with status(f"Deleting version {record.number}"):
-            if record.number in registry.model().holders.values():  # MLflow's UI takes no lock
-                raise AvgtasksError(f"Version {record.number} has just got an alias. Prune again.")
-            for alias in record.rolled_back_from:
-                aliases.hold_back(registry, session.artifacts, record.version, alias)
-            write_tags.record_pruned(registry, record)
-            registry.delete(record.number)
-            if record.version.run_id:
+            reason = _why_it_is_wanted(session.artifacts, inspector, record)
+            if reason := reason or _delete_version(session, registry, record, lock):
+                kept[record.number] = reason
+            elif record.version.run_id:
                 delete_run(connection, record.version.run_id)
     with status("Deleting what killed runs left"):
         for run_id in pruning.leftovers.runs:
             delete_run(connection, run_id)
         for model_id in pruning.leftovers.temporary_models:
             delete_model(connection, model_id)
+    deleted = tuple(record for record in pruning.to_delete if record.number not in kept)
+    return PrunePlan(deleted, dict(sorted(kept.items())), pruning.leftovers)
+
+
+def _delete_version(
+    session: Session, registry: Registry, record: VersionRecord, lock: ModelLock
+) -> str | None:
+    """Delete a version under the model's lock, or return why it has to stay after all."""
+    with lock():
+        if not registry.has(record.number):  # another prune was first
+            return None
+        if record.number in registry.model().holders.values():
+            return "has just got an alias"
+        if not registry.read(record.number).is_unchanged_since(record):
+            return "has changed since it was listed"
+        for alias in record.rolled_back_from:
+            aliases.hold_back(registry, session.artifacts, record.version, alias)
+        write_tags.record_pruned(registry, record)
+        registry.delete(record.number)
+    return None

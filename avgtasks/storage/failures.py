@@ -59,7 +59,7 @@ _UNKNOWN_STATUS = 400
 _DENIED_STATUSES = (401, 403)
 # With 412 and 416, the version or the range that was asked for is gone.
 _MISSING_STATUSES = (404, 410, 412, 416)
-_BUSY_STATUSES = (408, 429)
+_TIMED_OUT, _TOO_MANY_REQUESTS = 408, 429
 _DETAIL_CHARACTERS = 300
 
 
@@ -123,7 +123,13 @@ def _our_error(scheme: str, doing: str, error: Exception) -> AvgtasksError:
     if status in _MISSING_STATUSES:
         what = "the bucket" if _s3_code(error) == "NoSuchBucket" else "it"
         return MissingError(f"Failed while {doing}: {what} does not exist. Check the URI.")
-    if status >= 500 or status in _BUSY_STATUSES:
+    if status == _TOO_MANY_REQUESTS:
+        sign_in = " With HF_TOKEN set, the Hub allows more." if scheme == "hf" else ""
+        return UnavailableError(
+            f"The store's rate limit was reached while {doing} ({detail}). "
+            f"Run again later.{sign_in}"
+        )
+    if status >= 500 or status == _TIMED_OUT:
         address = _ADDRESSES.get(scheme, "the address")
         return UnavailableError(
             f"The store did not answer while {doing} ({detail}). "

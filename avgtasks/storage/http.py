@@ -12,7 +12,7 @@ from datetime import timedelta
 from email.utils import mktime_tz, parsedate_to_datetime, parsedate_tz
 from html.parser import HTMLParser
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urljoin
 
 import requests
@@ -33,12 +33,16 @@ from avgtasks.storage.remote import (
 )
 from avgtasks.storage.source import Folder, Source
 from avgtasks.utils import limits
+from avgtasks.utils.progress import waiting_for
 
+T = TypeVar("T")
 # Sends a streaming GET for the object with these headers.
 Send = Callable[[dict[str, str]], requests.Response]
 _DATE_RESOLUTION = timedelta(seconds=1)
 _BEYOND_THE_END = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
 _CONNECTIONS = 16
+# The Hub counts requests in windows of five minutes.
+_LONGEST_WAIT_SECONDS = 600
 # How many of an index page's files are asked for their size at once.
 _SIZING_THREADS = 4
 _FIRST_BYTE = "bytes=0-0"
@@ -142,6 +146,33 @@ class _Body:
         return self._raw.read(count, decode_content=True)
 
 
+def within_rate_limit(request: Callable[[], T]) -> T:
+    """Return what a function returns. If a server says "too many requests", wait as it asks."""
+    for _ in range(ATTEMPTS - 1):
+        try:
+            return request()
+        except Exception as error:
+            reply = getattr(error, "response", None)
+            if reply is None or reply.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+                raise
+            if (seconds := _seconds_to_wait(reply.headers)) > _LONGEST_WAIT_SECONDS:
+                raise
+        with waiting_for(f"a server's rate limit, {seconds:.0f} s"):
+            time.sleep(seconds)
+    return request()
+
+
+def _seconds_to_wait(headers: Mapping[str, str]) -> float:
+    """Return the wait that `Retry-After` asks for, or else `RateLimit`, as the Hub sends it."""
+    if (after := headers.get("Retry-After", "")).isdecimal():
+        return int(after)
+    if date := _parse_date(after):
+        return max(0, date - time.time())
+    until_reset = re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
+    # That number is rounded down.
+    return int(until_reset[1]) + 1 if until_reset else 1
+
+
 class WebClient:
     """An HTTP client that reuses its connections, retries a few times, and never waits for ever."""
 
@@ -149,7 +180,7 @@ class WebClient:
         retries = urllib3.Retry(
             total=ATTEMPTS - 1,
             backoff_factor=0.5,
-            status_forcelist=(408, 429, 500, 502, 503, 504),
+            status_forcelist=(408, 500, 502, 503, 504),
             raise_on_status=False,
             respect_retry_after_header=False,
         )
@@ -160,6 +191,9 @@ class WebClient:
 
     def get(self, url: str, headers: dict[str, str]) -> requests.Response:
         """Return a reply whose body is yet to be read. Raise if its status is an error."""
+        return within_rate_limit(lambda: self._get_once(url, headers))
+
+    def _get_once(self, url: str, headers: dict[str, str]) -> requests.Response:
         timeout = CONNECT_SECONDS, READ_SECONDS
         # Without an `auth`, requests would replace our Authorization by one from ~/.netrc.
         auth = (lambda request: request) if "authorization" in headers else None

@@ -5,9 +5,10 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import requests
@@ -20,7 +21,7 @@ from avgtasks.storage import expand_home
 from avgtasks.storage.disk import FileSource, LocalFolder
 from avgtasks.storage.downloads import Downloads
 from avgtasks.storage.failures import CallContext, DeniedError, MissingError
-from avgtasks.storage.http import HttpObject, WebClient
+from avgtasks.storage.http import HttpObject, WebClient, within_rate_limit
 from avgtasks.storage.remote import ATTEMPTS, READ_SECONDS, Entry, open_in
 from avgtasks.storage.source import Folder, Slice, Source
 
@@ -91,11 +92,13 @@ class Hub:
             return ref.read_text().strip()
         with self.calling(f"looking up {name}"):
             try:
-                info = self.api.repo_info(
-                    repository.id,
-                    repo_type=repository.kind,
-                    revision=revision,
-                    timeout=READ_SECONDS,
+                info = within_rate_limit(
+                    lambda: self.api.repo_info(
+                        repository.id,
+                        repo_type=repository.kind,
+                        revision=revision,
+                        timeout=READ_SECONDS,
+                    )
                 )
             except errors.RevisionNotFoundError:
                 raise MissingError(
@@ -133,9 +136,10 @@ class Hub:
             endpoint=self.api.endpoint,
         )
         try:
-            return get_hf_file_metadata(url, timeout=READ_SECONDS).commit_hash
+            metadata = within_rate_limit(lambda: get_hf_file_metadata(url, timeout=READ_SECONDS))
         except errors.HfHubHTTPError:  # reading a file says what is wrong, as for a gated model
             return None
+        return metadata.commit_hash
 
 
 def _not_cached_error(name: str) -> MissingError:
@@ -157,12 +161,16 @@ class _Snapshot:
             if not (self._cached / path).is_dir():
                 raise _not_cached_error(name)
             return list(LocalFolder(self._cached / path, name).entries.items())
-        with self._hub.calling(f"listing {name}"):
+
+        def ask() -> Any:
             items = self._hub.api.list_repo_tree(
                 self._repository.id, path, repo_type=self._repository.kind, revision=self._commit
             )
             # The library takes no timeout here, and would wait for ever on a stalled server.
-            listed = _call_with_timeout(lambda: list(items), _LISTING_SECONDS)
+            return _call_with_timeout(lambda: list(items), _LISTING_SECONDS)
+
+        with self._hub.calling(f"listing {name}"):
+            listed = within_rate_limit(ask)
         return [
             (item.path.rpartition("/")[2], item.size if isinstance(item, RepoFile) else None)
             for item in listed
@@ -221,6 +229,8 @@ class _HubFile(HttpObject):
         super().__init__(name, None, hub.calling, self._send_signed)
         self._client, self._url, self._pinned = hub.client, url, version
         self._has_size = False
+        # Where the Hub sent the last request, and the headers that went along.
+        self._redirect: tuple[str, dict[str, str]] | None = None
 
     def current_version(self) -> str | None:
         if not self._has_size:
@@ -230,7 +240,17 @@ class _HubFile(HttpObject):
         return self._pinned
 
     def _send_signed(self, headers: dict[str, str]) -> requests.Response:
-        return self._client.get(self._url, build_hf_headers() | headers)
+        """Request the file where the Hub last pointed, since the Hub itself limits requests."""
+        if redirect := self._redirect:
+            with suppress(requests.HTTPError):  # its signature has expired
+                return self._client.get(redirect[0], redirect[1] | headers)
+        ours = build_hf_headers()
+        reply = self._client.get(self._url, ours | headers)
+        if reply.history:
+            # The token is not passed on to another host.
+            passed_on = {name: ours[name] for name in ours if name in reply.request.headers}
+            self._redirect = reply.url, passed_on
+        return reply
 
     def _version(self, response: requests.Response) -> str | None:
         return self._pinned

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import mlflow
 
+from avgtasks.errors import InputError
+from avgtasks.tracking import mlflow_private
 from avgtasks.tracking.credentials import (
     AUTH_VARIABLE,
     Credentials,
@@ -21,6 +23,8 @@ from avgtasks.tracking.credentials import (
 
 _TRACKING, _REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
 WORKSPACE = "MLFLOW_WORKSPACE"
+_SAGEMAKER = "arn:"
+_DEFAULT_URI = "sqlite:///mlflow.db"
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,27 @@ class Address:
 
     def with_tracking_uri(self, uri: str) -> "Address":
         return replace(self, tracking_uri=_absolute(uri), is_default=False)
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        """What the environment has to say while MLflow or a store is called."""
+        # SageMaker's plugin signs and routes by the process's tracking URI, not by the client's.
+        if self.tracking_uri.startswith(_SAGEMAKER):
+            return {**self.variables, _TRACKING: self.tracking_uri}
+        return self.variables
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Make this thread's calls go to this address's server and workspace, or else raise."""
+        with block_variables(self.environment), mlflow_private.workspace_from_environment():
+            for uri in (self.tracking_uri, self.registry_uri or ""):
+                if uri.startswith(_SAGEMAKER) and uri != (routed_to := mlflow.get_tracking_uri()):
+                    raise InputError(
+                        f"SageMaker's plugin would send the requests for {uri} to {routed_to}. "
+                        "Name one server: unset MLFLOW_REGISTRY_URI, and do not call "
+                        "mlflow.set_tracking_uri with another."
+                    )
+            yield
 
     @property
     def public_uri(self) -> str | None:
@@ -95,12 +120,17 @@ def _absolute(uri: str) -> str:
 def _read_from_mlflow() -> Address:
     tracking, registry = mlflow.get_tracking_uri(), mlflow.get_registry_uri()
     # A connection block's variables may be in the environment just now, for another run.
-    if _REGISTRY in (originals := original_variables()):
+    originals = original_variables()
+    is_default = not mlflow.is_tracking_uri_set()
+    if _TRACKING in originals and tracking == os.environ.get(_TRACKING):
+        own, is_default = originals[_TRACKING] or _DEFAULT_URI, not originals[_TRACKING]
+        tracking, registry = own, own if registry == tracking else registry
+    if _REGISTRY in originals:
         registry = originals[_REGISTRY] or tracking
     return Address(
         _absolute(tracking),
         None if registry == tracking else _absolute(registry),
-        is_default=not mlflow.is_tracking_uri_set(),
+        is_default=is_default,
     )
 
 
@@ -119,7 +149,8 @@ class MlflowEnvGuard:
     def __call__(self) -> Iterator[None]:
         address = self._address
         with (
-            block_variables(address.variables),
+            block_variables(address.environment),
+            mlflow_private.workspace_from_environment(),
             signed_in(address.credentials, only_at=address.tracking_uri),
         ):
             with variables_lock():

@@ -31,7 +31,7 @@ class Artifacts:
     def __init__(self, connection: Connection, downloads: Downloads, scratch: Scratch) -> None:
         self.connection, self.scratch, self._downloads = connection, scratch, downloads
         self._proxies: dict[str, ProxyFeatures] = {}
-        settings = functools.partial(block_variables, connection.address.variables)
+        settings = functools.partial(block_variables, connection.address.environment)
         self._stores = Stores(downloads, self.open_if_known, settings)
 
     def open(self, uri: str) -> Source | Folder:

@@ -18,7 +18,7 @@ from mlflow.exceptions import MlflowException
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError, root_cause
 from avgtasks.tracking import mlflow_private
 from avgtasks.tracking.address import Address
-from avgtasks.tracking.credentials import block_variables, signed_in
+from avgtasks.tracking.credentials import signed_in
 from avgtasks.utils.progress import waiting_for
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Connection:
         try:
             with (
                 waiting_for(f"MLflow, {doing}"),
-                block_variables(self.address.variables),
+                self.address.applied(),
                 signed_in(self.address.credentials),
             ):
                 yield
@@ -123,11 +123,6 @@ class Connection:
 def _open(address: Address) -> MlflowClient:
     """Return a client, or raise at once if the address cannot work."""
     uri, registry_uri = address.tracking_uri, address.registry_uri or address.tracking_uri
-    if registry_uri.startswith(("databricks-uc", "uc:")):
-        raise InputError(
-            "Unity Catalog cannot search versions by tag, so a rerun could not find its version. "
-            "Set MLFLOW_REGISTRY_URI to another MLflow registry."
-        )
     is_host_and_port = re.fullmatch(r"[\w.-]+:\d+(/.*)?", uri)
     if is_host_and_port:
         raise InputError(f"MLFLOW_TRACKING_URI is {uri}. Put http:// or https:// in front.")
@@ -218,8 +213,19 @@ def _error_for_status(doing: str, status: int, detail: str) -> AvgtasksError:
     return InputError(f"{message} Correct that, then run again.")
 
 
-def check_can_register(connection: Connection) -> None:
+def check_registry_kind(address: Address) -> None:
+    """Raise if the address names a registry that lacks what avgtasks needs. Runs can be read."""
+    if (address.registry_uri or address.tracking_uri).startswith(("databricks", "uc:")):
+        raise InputError(
+            "avgtasks cannot use a registry on Databricks: Unity Catalog cannot search versions by "
+            "tag, and the workspace registry has no aliases. Set MLFLOW_REGISTRY_URI to the "
+            "database of an open-source MLflow registry, or write a file with `avgtasks average`."
+        )
+
+
+def check_can_register(connection: Connection, name: str) -> None:
     """Raise if MLflow could not register a result. This writes nothing, and precedes the work."""
+    check_registry_kind(connection.address)
     with connection.client("asking for logged models") as client:
         try:
             client.get_logged_model(_ID_OF_NO_MODEL)
@@ -227,6 +233,11 @@ def check_can_register(connection: Connection) -> None:
             is_down = error.get_http_status_code() >= HTTPStatus.INTERNAL_SERVER_ERROR
             if is_down or error.error_code == "ENDPOINT_NOT_FOUND":
                 raise
+        if client.get_prompt(name):
+            raise InputError(
+                f"{name!r} is the name of a prompt in MLflow's registry, and a model cannot share "
+                "it. Choose another register.name."
+            )
     registry = connection.address.registry_uri
     if registry and is_server(registry) and not _shares_database(connection, registry):
         raise InputError(

@@ -8,7 +8,8 @@ One more is used in place, and has the same test. `flavors/served_pipeline.py` c
 avgtasks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +30,7 @@ from mlflow.store.artifact.s3_artifact_repo import S3ArtifactRepository
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.request_utils import cloud_storage_http_request
 from mlflow.utils.rest_utils import http_request
+from mlflow.utils.workspace_context import _WORKSPACE
 
 from avgtasks.storage.failures import CallContext
 from avgtasks.storage.object_stores import AzureObject, GcsObject, S3Object
@@ -59,6 +61,19 @@ def auth_of_provider(name: str) -> Callable[[Any], Any] | None:
 
     auth: Callable[[Any], Any] | None = fetch_auth(name)
     return auth
+
+
+@contextmanager
+def workspace_from_environment() -> Iterator[None]:
+    """Let MLFLOW_WORKSPACE decide the workspace, and take back any `set_workspace` on leaving.
+
+    That function also sets a context variable, which wins over the environment.
+    """
+    token = _WORKSPACE.set(None)
+    try:
+        yield
+    finally:
+        _WORKSPACE.reset(token)
 
 
 def end_run(client: MlflowClient, run_id: str, status: str, end_time: int) -> None:
@@ -103,10 +118,9 @@ def object_in_bucket(
 ) -> RemoteObject | None:
     """Return a file that is read by ranges, through the cloud's client that a repository holds.
 
-    Return None for any other kind of repository. A subclass counts as another kind, since a
-    plugin may store its files differently.
+    Return None for any other kind of repository.
     """
-    kind, root = type(repository), repository.artifact_uri
+    kind, root = _class_that_downloads(repository), repository.artifact_uri
     if kind is S3ArtifactRepository:
         bucket, folder = repository.parse_s3_compliant_uri(root)
         return S3Object(name, 0, calling, repository._get_s3_client, bucket, _key(folder, path))
@@ -122,6 +136,13 @@ def object_in_bucket(
         file = repository.fs_client.get_file_client(_key(folder, path))
         return AzureObject(name, calling, file.get_file_properties, file.download_file)
     return None
+
+
+def _class_that_downloads(repository: Any) -> type:
+    """Return the class whose code reads a repository's files. A plugin may only change uploads."""
+    ways_to_read = {"_download_file", "download_artifacts"}
+    kinds = (kind for kind in type(repository).__mro__ if ways_to_read & vars(kind).keys())
+    return next(kinds, object)
 
 
 def _key(folder: str, path: str) -> str:

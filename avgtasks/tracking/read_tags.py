@@ -135,6 +135,10 @@ class VersionRecord:
         self.weights_hash = self._tags.get(Tag.WEIGHTS)
         self.flavor = self._tags.get(Tag.FLAVOR)
 
+    def is_unchanged_since(self, earlier: "VersionRecord") -> bool:
+        ours, theirs = ((each._tags, each.description, each.stage) for each in (self, earlier))
+        return ours == theirs
+
     @property
     def is_copy(self) -> bool:
         """Whether it is MLflow's copy of one of our versions, with its tags and no files."""

@@ -13,7 +13,13 @@ from mlflow.exceptions import MlflowException
 from avgtasks.errors import InputError, suggestion
 from avgtasks.records import UploadedAverage, Version
 from avgtasks.tracking import read_tags, tags
-from avgtasks.tracking.connection import Connection, best_effort, every_page, is_missing
+from avgtasks.tracking.connection import (
+    Connection,
+    best_effort,
+    check_registry_kind,
+    every_page,
+    is_missing,
+)
 from avgtasks.tracking.read_tags import ModelRecord, PrunedRecord, VersionRecord
 from avgtasks.tracking.runs import find_run
 
@@ -28,6 +34,7 @@ class Registry:
     """
 
     def __init__(self, connection: Connection, name: str) -> None:
+        check_registry_kind(connection.address)
         self.connection, self.name = connection, name
 
     def model(self) -> ModelRecord:

@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -140,3 +141,31 @@ def test_revisions_keep_the_order_in_which_they_are_given(hub):
     assert [(each.path, each.weight) for each in done.inputs] == [
         (f"hf://org/net@{commits[n]}", weight / 8) for n, weight in ((2, 1), (3, 2), (1, 5))
     ]
+
+
+def test_the_hub_is_asked_for_a_file_once_and_again_when_its_redirect_expires(hub, open_uri):
+    data = bytes(range(256)) * 4000
+    hub.commit({"config.json": b"{}", "large": data})
+    file = open_uri("hf://org/net/large")
+    for signature, starts in ((None, (0, 200_000, 400_000)), ("new", (600_000, 800_000))):
+        hub.signature = signature
+        for start in starts:
+            assert file.read(start, 100) == data[start : start + 100]
+    assert sum("/resolve/" in request for request in hub.requests) == 2
+
+
+@pytest.mark.parametrize("where", ["/revision/", "/tree/", "/resolve/"])
+@pytest.mark.parametrize("header", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=0'}])
+def test_a_rate_limit_is_waited_out(hub, where, header):
+    hub.commit(model(1))
+    hub.limited, hub.refusals = where, [header]
+    started = time.monotonic()
+    assert_same(avgtasks.load_weights("hf://org/net"), state(1))
+    assert (hub.refusals, time.monotonic() - started >= 1) == ([], True)
+
+
+def test_a_rate_limit_of_an_hour_is_named(hub):
+    hub.commit(model(1))
+    hub.limited, hub.refusals = "/resolve/", [{"Retry-After": "3600"}] * 9
+    with pytest.raises(UnavailableError, match=r"rate limit was reached .* HF_TOKEN"):
+        avgtasks.load_weights("hf://org/net")

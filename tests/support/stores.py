@@ -43,6 +43,8 @@ class Web:
         self.repositories = {}
         # If set, the Hub's index names this commit, whichever one its files are from.
         self.stale_commit = None
+        # The headers of a 429 for each of the next requests whose path has `limited` in it.
+        self.limited, self.refusals = "", []
         # The Hub's listings wait until this is set.
         self.may_list = threading.Event()
         self.may_list.set()
@@ -76,14 +78,16 @@ class _Handler(BaseHTTPRequestHandler):
         web, url = self.server.web, urlsplit(self.path)
         web.requests.append(self.path)
         path, self.query = unquote(url.path), parse_qs(url.query)
-        if web.status:
+        if web.refusals and web.limited in path:
+            self.reply(429, headers=web.refusals.pop(0))
+        elif web.status:
             self.reply(web.status)
+        elif file := _FILE.fullmatch(path):
+            self.hub_file(*file.groups())
         elif web.signature and self.query.get("X-Amz-Signature") != [web.signature]:
             self.reply(403)
         elif api := _API.fullmatch(url.path):
             self.hub(*api.groups())
-        elif file := _FILE.fullmatch(path):
-            self.hub_file(*file.groups())
         elif path in web.files:
             self.file(path)
         elif not (names := web.below(path.rstrip("/") + "/")):
@@ -153,7 +157,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit = web.repositories[kind or "model", repository][revision]
         if f"/{commit}/{path}" not in web.files:
             return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
-        return self.reply(302, headers={"Location": quote(f"/{commit}/{path}")})
+        signed = f"?X-Amz-Signature={web.signature}" if web.signature else ""
+        return self.reply(302, headers={"Location": quote(f"/{commit}/{path}") + signed})
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)

@@ -13,7 +13,7 @@ from avgtasks.discovery.one_series import NO_STEP
 from avgtasks.discovery.open_checkpoints import OpenCheckpoints
 from avgtasks.discovery.runs.tracker import LoggedModel, Run, Tracker
 from avgtasks.discovery.scores.evidence import Evidence, MetricHistory, MetricPoint
-from avgtasks.discovery.scores.stale_after_resume import abandoned_branch
+from avgtasks.discovery.scores.stale_after_resume import MOST_SAVES_SEARCHED, abandoned_branch
 from avgtasks.discovery.series import Listed, Series
 from avgtasks.discovery.step_format import StepFormat
 from avgtasks.discovery.steps import steps_of
@@ -23,6 +23,8 @@ from avgtasks.settings.job import Rules
 
 # How the names of metrics on held-out data start.
 HELD_OUT = re.compile(r"(?i)val|eval|dev")
+# MLflow sends about this many values of a metric in a second.
+_MANY_STEPS = 20_000
 
 
 @dataclass(kw_only=True, eq=False)
@@ -235,6 +237,8 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
     if len(listed) < 2 or any(saved.step is None for saved in listed):
         return [], ""
     metric = metric_for_rewinds(series, rules.metric)
+    if metric != rules.metric and _may_be_long(series, metric) and _were_saved_in_order(series):
+        return [], ""
     evidence = evidence_of(series, metric)
     if not (branch := abandoned_branch(evidence, metric or "", by_age, bool(rules.metric))):
         return [], ""
@@ -252,6 +256,23 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
         f'branch that it left. Set select.steps: "{first}:{head}" to leave that out, or '
         f'"{first}:" to keep it.'
     )
+
+
+def _may_be_long(series: RunSeries, metric: str | None) -> bool:
+    """Whether a metric may have a value for each of many batches. MLflow takes long to send it."""
+    if not metric or HELD_OUT.match(metric):
+        return False
+    return any(run.metric_steps().get(metric, 0) > _MANY_STEPS for run in series.all_runs)
+
+
+def _were_saved_in_order(series: RunSeries) -> bool:
+    """Whether the files' times show that none was saved after the one with the highest step."""
+    *times, highest = (_ListedSave(each).saved_at for each in series.listed[-MOST_SAVES_SEARCHED:])
+    if highest is None:
+        return False
+    # A run that has finished is unlikely to be behind, so there a tie is enough.
+    is_finished = series.run.status == "FINISHED"
+    return all(time and (time < highest or (is_finished and time == highest)) for time in times)
 
 
 def metric_for_rewinds(series: RunSeries, ranked_by: str | None) -> str | None:

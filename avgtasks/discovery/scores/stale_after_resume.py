@@ -8,7 +8,7 @@ from typing import NamedTuple
 from avgtasks.discovery.scores.evidence import TIME_SAMPLE, Evidence, Rewind, Save, even_sample
 
 # How many of the highest checkpoints are asked for their time, at most. Each may take a request.
-_MOST_SAVES_SEARCHED = 64
+MOST_SAVES_SEARCHED = 64
 # Times that are closer than this many seconds may be in either order.
 _SAME_TIME = 1.0
 # With fewer saves, there is no usual interval to compare a pause with.
@@ -138,7 +138,7 @@ def _names_went_on(
 def _last_saved_after(highest_time: float, saves: Sequence[Save]) -> int | None:
     """Return the index of the last checkpoint that was saved after the one at the highest step."""
     below_the_highest = range(len(saves) - 1)
-    for index in reversed(below_the_highest[-_MOST_SAVES_SEARCHED:]):
+    for index in reversed(below_the_highest[-MOST_SAVES_SEARCHED:]):
         if (saves[index].saved_at or highest_time) > highest_time + _SAME_TIME:
             return index
     return None
