@@ -1,5 +1,7 @@
 """One way to average, in a process of its own: methods.py METHOD OUTPUT INPUT...
 
+Or any command of avgtasks: methods.py command NAME ARGUMENT...
+
 Its last line of output has its CPU time and peak memory. Each method imports only what it needs.
 """
 
@@ -84,6 +86,13 @@ def avgtasks_with(*options, weights_only=True):
     return run
 
 
+def any_command(arguments, name):
+    from avgtasks.cli import main
+
+    if main([name, *arguments]):
+        sys.exit(1)
+
+
 def without_the_kernel(inputs, output):
     sys.modules["avgtasks.engine.kernel._native"] = None
     avgtasks_with()(inputs, output)
@@ -118,5 +127,5 @@ def print_peak():
 
 if __name__ == "__main__":
     method, output, *inputs = sys.argv[1:]
-    METHODS[method](inputs, output)
+    (any_command if method == "command" else METHODS[method])(inputs, output)
     print_peak()

@@ -1,6 +1,7 @@
 """The C kernel against torch, bit for bit. test_arithmetic.py holds both to references."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -149,3 +150,11 @@ def test_the_kernel_stays_inside_its_buffers():
     assert (done.returncode, done.stderr) == (0, "")
     computed, refused = map(int, done.stdout.split())
     assert min(computed, refused) > 200
+
+
+def test_a_kernel_that_does_not_load_leaves_the_work_to_torch():
+    package = shutil.copytree(Path(kernel.__file__).parents[2], "copy/avgtasks")
+    for library in Path(package).rglob("_native*.so"):
+        library.write_bytes(b"built for another machine")
+    command = [sys.executable, "-m", "avgtasks", "--version"]
+    assert b"averaging with torch" in subprocess.check_output(command, cwd="copy")

@@ -16,7 +16,7 @@ from support.merges import (
     reference,
 )
 
-from avgtasks.engine import outputs, statistics
+from avgtasks.engine import kernel, outputs, statistics
 from avgtasks.errors import InputError, NonFiniteError
 from avgtasks.settings.merge import METHODS as TABLE
 from avgtasks.settings.merge import Layer
@@ -75,7 +75,9 @@ def test_each_method_matches_the_reference(method, data):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("kind", ["noise", "few values", "mostly frozen", "all equal"])
-def test_the_threshold_is_exact_when_it_takes_several_passes(dtype, kind, monkeypatch):
+@pytest.mark.parametrize("variant", [*sorted({kernel.VARIANT or "portable", "portable"}), None])
+def test_the_threshold_is_exact_when_it_takes_several_passes(dtype, kind, variant, monkeypatch):
+    monkeypatch.setattr(kernel, "VARIANT", variant)
     monkeypatch.setattr(statistics, "MOST_HELD", 3)
     monkeypatch.setattr(statistics, "_READ_ELEMENTS", 700)
     (state,), _ = family({"w": (3000,)}, count=1)
@@ -150,6 +152,15 @@ def test_sums_beyond_fp16_are_fine_if_the_result_fits():
     assert merged(inputs, base, "task_arithmetic", scale=0.25)["w"].item() == 0
     wider = merged(inputs, base, "task_arithmetic", options={"dtype": "float32"})
     assert wider["w"].item() == 180000
+
+
+@pytest.mark.parametrize("size", [1e-200, 1, 1e200])
+def test_model_stock_of_many_inputs_has_the_mean_of_all_pairs_cosines(size):
+    inputs, base = family({"w": (300, 250)}, torch.float64, count=20)
+    inputs[3] = base
+    expected = reference("model_stock", inputs, base, "w")
+    *inputs, base = ({"w": state["w"] * size} for state in (*inputs, base))
+    torch.testing.assert_close(merged(inputs, base, "model_stock")["w"] / size, expected)
 
 
 @pytest.mark.parametrize("size", [1e-200, 1e-12, 1e200])

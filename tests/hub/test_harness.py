@@ -7,6 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from avgtasks.evaluators.harness import HarnessEvaluator
+from avgtasks.models.user_code import UserCode
+from avgtasks.recipe.sections import Harness
+
 PAIRS = [
     (f"The {animal} sat on the", ending)
     for animal in ("cat", "dog", "bird", "child", "king", "frog")
@@ -47,8 +51,10 @@ def test_distilgpt2_is_judged_with_no_code_and_an_interval(team, tmp_path, monke
     original, run_id = norm.bias.detach().clone(), team.start()
     # Two checkpoints that are off in opposite ways, so that their mean is the model itself.
     shift = -model.lm_head.weight[tokenizer.encode(" floor bench")].sum(0).detach()
+    alone = []
     for step, sign in ((1, -0.5), (2, 0.5)):
         norm.bias.data = original + sign * shift
+        alone.append(perplexity(model, tokenizer))
         model.save_pretrained(folder := tmp_path / f"checkpoint-{step}")
         tokenizer.save_pretrained(folder)
         team.client.log_artifacts(run_id, str(folder), folder.name)
@@ -58,6 +64,22 @@ def test_distilgpt2_is_judged_with_no_code_and_an_interval(team, tmp_path, monke
     outcome = team.run(run_id, evaluate=evaluate, promote={"confidence": 0.95})
     assert outcome.promoted
     assert outcome.metrics["sitting/perplexity"] == pytest.approx(expected, rel=1e-3)
-    newest = perplexity(model, tokenizer)
-    assert outcome.metrics["best_input/perplexity"] == pytest.approx(newest, rel=1e-3)
+    assert outcome.metrics["best_input/perplexity"] == pytest.approx(min(alone), rel=1e-3)
     assert "12 examples" in outcome.summary
+
+
+def test_embeddings_that_were_loaded_apart_are_scored_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
+    data = tmp_path / "sitting.jsonl"
+    data.write_text("".join(json.dumps({"context": c, "ending": e}) + "\n" for c, e in PAIRS))
+    (tmp_path / "sitting.yaml").write_text(TASK.format(data=data))
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    model.lm_head.weight = torch.nn.Parameter(0.5 * model.lm_head.weight.detach())
+    expected = perplexity(model, tokenizer)
+
+    section = Harness(tasks=["sitting.yaml"], tokenizer="distilbert/distilgpt2").model_dump()
+    cpu = torch.device("cpu")
+    scores = HarnessEvaluator(UserCode(tmp_path), section, "perplexity", cpu, None)(model, "it")
+    assert scores.metrics["perplexity"] == pytest.approx(expected, rel=1e-3)
+    assert model.lm_head.weight is not model.transformer.wte.weight

@@ -1,6 +1,7 @@
 import json
 import shutil
 import time
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlparse
@@ -12,6 +13,7 @@ from support.team import GATED, MODEL
 
 from avgtasks import Recipe, load_weights, tasks
 from avgtasks.pipeline import prune
+from avgtasks.pipeline.session import Session
 
 
 def pruning(cli, team, keep, *flags):
@@ -277,3 +279,39 @@ def test_an_interrupted_prune_is_finished_by_the_next(team, cli, monkeypatch, st
 def test_mistakes(team, cli, keep, message):
     done = cli("prune", team.name, "--keep", keep, "--yes")
     assert (done.status, message in done.err) == (2, True)
+
+
+def test_what_a_listing_did_not_look_into_is_checked_before_it_goes(team, cli, monkeypatch):
+    monkeypatch.setattr(prune, "_MOST_INSPECTED", 1)
+    for seed in range(3):
+        team.run(team.train(2, seed=seed))
+    team.client.log_text(team.version(1).run_id, "mine", "notes.txt")
+    assert pruning(cli, team, 0)["versions"] == [1, 2, 3]
+    assert "the oldest 2 to delete were not looked" in cli("prune", team.name, "--keep", 0).out
+    done = pruning(cli, team, 0, "--yes")
+    assert (done["versions"], team.versions()) == ([2, 3], [1])
+    assert done["kept"] == [
+        {"version": 1, "reason": "has a run that also holds the file notes.txt"}
+    ]
+
+
+def test_others_get_the_lock_between_two_versions_and_their_changes_count(team):
+    for seed in range(4):
+        team.run(team.train(2, seed=seed))
+    meanwhile = [
+        lambda: None,
+        lambda: team.client.set_registered_model_alias(team.name, "staging", "2"),
+        lambda: team.client.set_model_version_tag(team.name, "3", "keep", "yes"),
+        lambda: team.client.delete_model_version(team.name, "4"),
+    ]
+
+    @contextmanager
+    def lock():
+        meanwhile.pop(0)()
+        yield
+
+    with Session() as session:
+        done = prune.carry_out(session, team.name, prune.plan(session, team.name, 0), lock)
+    assert done.kept == {2: "has just got an alias", 3: "has changed since it was listed"}
+    assert (team.versions(), meanwhile) == ([2, 3], [])
+    assert team.weights(2)

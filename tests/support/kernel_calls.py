@@ -27,8 +27,9 @@ def combine(count):
     thinning = draw.randrange(3), draw.random(), draw.randrange(-5, 2**40), draw.getrandbits(32)
     terms = [(array(count), 0.5, *thinning) for _ in range(draw.randint(1, _native.MOST_TERMS))]
     base, result = (draw.choice([None, array(count)]) for _ in range(2))
-    carried = bytearray(buffer(-(-count // _native.BLOCK) * _native.CARRIED_BYTES))
     avx2, is_first, is_wide, elects, divides = (draw.random() < 0.5 for _ in range(5))
+    sums = -(-count // _native.BLOCK) * _native.BLOCK * (_native.ELECTION_SUMS if elects else 1)
+    carried = bytearray(buffer(sums * (8 if is_wide else 4)))
     settings = is_wide, 3.0, 0.7, 1.0, elects, divides
     start = draw.randrange(2**40)
     _native.combine(avx2, count, start, terms, is_first, base, carried, result, settings)
@@ -39,10 +40,19 @@ def widen(count):
     _native.widen(avx2, count, array(count), array(count, 2 + is_wide)[0], is_wide)
 
 
+def scan(count):
+    avx2, is_wide, lists = (draw.random() < 0.5 for _ in range(3))
+    bits_in_bin = draw.choice([0, 1, 8, 12])
+    shift = (63 if is_wide else 31) - bits_in_bin
+    counts = None if lists else bytearray(len(buffer(8 * 2**bits_in_bin)))
+    found = array(count, 3)[0], array(count, 2 + is_wide)[0]
+    _native.scan(avx2, count, array(count), array(count), is_wide, shift, counts, 0, *found)
+
+
 outcomes = Counter()
 for _ in range(4000):
     try:
-        draw.choice([combine, combine, widen])(draw.randrange(1, 200))
+        draw.choice([combine, combine, widen, scan])(draw.randrange(1, 200))
         outcomes["computed"] += 1
     except ValueError:
         outcomes["refused"] += 1
