@@ -59,6 +59,7 @@ bench-start: .venv/.dev
 
 bench-mlflow: .venv/.dev
 	$(BIN)/python benchmarks/through_mlflow.py
+	$(BIN)/python benchmarks/streaming.py
 
 bench-quality: .venv/.dev
 	$(BIN)/python benchmarks/quality.py

@@ -50,7 +50,8 @@ def test_distilgpt2_is_judged_with_no_code_and_an_interval(team, tmp_path, monke
     expected, norm = perplexity(model, tokenizer), model.transformer.ln_f
     original, run_id = norm.bias.detach().clone(), team.start()
     # Two checkpoints that are off in opposite ways, so that their mean is the model itself.
-    shift = -model.lm_head.weight[tokenizer.encode(" floor bench")].sum(0).detach()
+    floor, bench = model.lm_head.weight[tokenizer.encode(" floor bench")].detach()
+    shift = 3 * (floor - bench)
     alone = []
     for step, sign in ((1, -0.5), (2, 0.5)):
         norm.bias.data = original + sign * shift

@@ -6,11 +6,9 @@ from collections import Counter
 from contextlib import suppress
 from urllib.parse import urlparse
 
-import boto3
 import pytest
-from botocore.exceptions import BotoCoreError, ClientError
 from support.proxy import FaultProxy
-from support.servers import Mlflow, Process, free_port, wait_for
+from support.servers import Mlflow, s3_client
 from support.stores import AWKWARD_NAMES, OPTIMIZER_BYTES, checkpoint, content, state
 from support.tensors import assert_same, load, reference_mean
 
@@ -21,33 +19,10 @@ from avgtasks.pipeline.session import Session
 from avgtasks.storage.scratch import entries_folder
 from avgtasks.tracking.address import Address
 
-ACCOUNTS = {"admin": ["Admin", "Read", "Write", "List"], "reader": ["Read"]}
-
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s3")
-    identities = [
-        {"name": name, "credentials": [{"accessKey": name, "secretKey": name}], "actions": actions}
-        for name, actions in ACCOUNTS.items()
-    ]
-    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    parts = ("master", "volume", "filer", "s3")
-    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
-    command = "weed server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false".split()
-    command += "-s3 -s3.config=s3.json -s3.port.iceberg=0 -master.volumeSizeLimitMB=64".split()
-    command += ["-volume.max=0", *(f"-{name}={port}" for name, port in ports.items())]
-    url = f"http://127.0.0.1:{ports['s3.port']}"
-    client = boto3.client(
-        "s3", endpoint_url=url, aws_access_key_id="admin", aws_secret_access_key="admin"
-    )
-
-    def has_bucket():
-        with suppress(BotoCoreError, ClientError):
-            return client.create_bucket(Bucket="team")
-
-    with Process(command, folder):
-        wait_for(has_bucket, "SeaweedFS")
+    with s3_client(tmp_path_factory.mktemp("s3")) as client:
         yield client
 
 

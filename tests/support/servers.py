@@ -1,5 +1,6 @@
 """Real servers as child processes on loopback."""
 
+import json
 import os
 import signal
 import socket
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
@@ -104,3 +105,34 @@ class Prefect(Server):
             # Its writes to SQLite collide with most requests for a lock, which then wait 2 s.
             PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_ENABLED="false",
         )
+
+
+@contextmanager
+def s3_client(folder):
+    """SeaweedFS with the bucket `team`, and the accounts `admin` and `reader`, who may not list."""
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    accounts = {"admin": ["Admin", "Read", "Write", "List"], "reader": ["Read"]}
+    identities = [
+        {"name": name, "credentials": [{"accessKey": name, "secretKey": name}], "actions": actions}
+        for name, actions in accounts.items()
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    parts = ("master", "volume", "filer", "s3")
+    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+    command = "weed server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false".split()
+    command += "-s3 -s3.config=s3.json -s3.port.iceberg=0 -master.volumeSizeLimitMB=64".split()
+    command += ["-volume.max=0", *(f"-{name}={port}" for name, port in ports.items())]
+    url = f"http://127.0.0.1:{ports['s3.port']}"
+    client = boto3.client(
+        "s3", endpoint_url=url, aws_access_key_id="admin", aws_secret_access_key="admin"
+    )
+
+    def has_bucket():
+        with suppress(BotoCoreError, ClientError):
+            return client.create_bucket(Bucket="team")
+
+    with Process(command, folder):
+        wait_for(has_bucket, "SeaweedFS")
+        yield client
