@@ -19,11 +19,11 @@ import workload
 from mlflow import MlflowClient
 from mlflow.entities import Param
 from support.servers import Mlflow
-from support.team import Team
+from support.team import GATED, Team
 
 REPEATS, VERSIONS = 3, 2000
 # `prune` looks into the runs and files of the newest, so those are made by real runs.
-REAL_VERSIONS = 60
+REAL_VERSIONS = 30
 
 
 def report(name, *arguments):
@@ -64,17 +64,13 @@ def add_versions(team, database):
         direct.create_model_version(
             team.name, info.artifact_uri, info.run_id, tags, description=first.description
         )
-    for seed in range(REAL_VERSIONS):
+    for seed in range(REAL_VERSIONS - 2):
         team.run(team.train(2, seed=seed + 1))
+    for noise in (0.4, 0.05):  # two champions, for a rollback
+        team.run(team.train(noise=noise), **GATED)
 
 
 def rollback_during_a_prune(team):
-    for number in (VERSIONS - 1, VERSIONS):
-        subprocess.run(
-            [sys.executable, "-m", "avgtasks", "promote", team.recipe("0", promote={}), "--version",
-             str(number), "--override", "for a benchmark"],
-            check=True, capture_output=True,
-        )  # fmt: skip
     prune = [sys.executable, "-m", "avgtasks", "prune", team.name, "--keep", "5", "--yes"]
     with subprocess.Popen(prune, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as pruning:
         while not team.client.get_registered_model(team.name).tags.get("avgtasks.pruned.1"):
@@ -84,7 +80,11 @@ def rollback_during_a_prune(team):
         )
         assert pruning.poll() is None, "the prune has ended"
         pruning.kill()
-    workload.print_row("`rollback` meanwhile", f"{sample['seconds']:.1f}", f"{sample['MiB']:.0f}")
+    workload.print_row(
+        "`rollback` while `prune --yes` deletes those",
+        f"{sample['seconds']:.1f}",
+        f"{sample['MiB']:.0f}",
+    )
 
 
 def main():

@@ -28,8 +28,8 @@ from through_mlflow import new_run
 
 import avgtasks
 
-REPEATS, THREADS, REQUEST_BYTES = 5, 4, 16 * 2**20
-BOUNDS_GB = 20, 1
+REPEATS, THREADS, REQUEST_BYTES = 3, 4, 16 * 2**20
+BOUNDS_GB = 20, 0.5
 
 
 def plain_read(get, inputs):
@@ -99,7 +99,7 @@ def main():
         with Mlflow(root / "mlflow") as server, requests.Session() as session:
             os.environ["MLFLOW_TRACKING_URI"] = server.url
             run_id, stored = new_run(MlflowClient(), server)
-            make = functools.partial(workload.state, shapes, torch.float32)
+            make = functools.partial(workload.state, shapes, torch.float16)
             inputs = workload.write(stored, 8, make, ".pt")
             files = f"{server.url}/api/2.0/mlflow-artifacts/artifacts"
             files += f"/{stored.relative_to(server.artifacts)}"

@@ -102,10 +102,16 @@ class Statistics:
         pairs = math.comb(len(tensors), 2)
         if len(tensors) <= _MOST_PAIRED:
             return math.fsum(cosine or 0 for cosine in self.cosines(tensors, origin)) / pairs
-        # The square of a sum of unit vectors has each one's own square, and each cosine twice.
-        squares = [_inner_products([tensor], origin, [(0, 0)])[0, 0] for tensor in tensors]
-        nonzero = [pair for pair in zip(tensors, squares, strict=True) if pair[1]]
-        return (_square_of_summed_units(nonzero, origin) - len(nonzero)) / (2 * pairs)
+        key = "cosines", origin.identity(), *(tensor.identity() for tensor in tensors)
+        return self.remember(key, lambda: _sum_of_cosines(tensors, origin)) / pairs
+
+
+def _sum_of_cosines(tensors: Sequence[StoredTensor], origin: StoredTensor) -> float:
+    """Return the sum of all pairs' cosines, in a time that is linear in the number of tensors."""
+    squares = [_inner_products([tensor], origin, [(0, 0)])[0, 0] for tensor in tensors]
+    nonzero = [pair for pair in zip(tensors, squares, strict=True) if pair[1]]
+    # The square of a sum of unit vectors has each one's own square, and each cosine twice.
+    return (_square_of_summed_units(nonzero, origin) - len(nonzero)) / 2
 
 
 def _square_of_summed_units(

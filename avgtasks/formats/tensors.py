@@ -141,7 +141,7 @@ def remote_ranges(tensors: Iterable[StoredTensor]) -> dict[Source, list[Extent]]
 def expect(tensors: Iterable[StoredTensor]) -> None:
     """Have remote files prefetch tensors that will be read once, in this order."""
     ranges = remote_ranges(tensors)
-    # The first files get the room in the cache, and the newest input stays longest in a window.
+    # Newest first, to get the room in the cache: it will stay longest in a rolling window.
     for source in reversed(ranges):
         source.expect(ranges[source])
 

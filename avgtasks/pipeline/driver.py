@@ -201,7 +201,8 @@ def run(stages: Stages) -> Outcome:
 
 def _run_stages(stages: Stages) -> Outcome:
     """Run the stages for the recipe's result, and skip what is on record already."""
-    check_registry_kind(stages.session.connection.address)  # there, a header costs a whole file
+    # Before discovery, which on Databricks downloads whole files to read their headers.
+    check_registry_kind(stages.session.connection.address)
     stages.follow()
     job = functools.partial(_find_or_build, stages)
     built = run_on_selection(stages.session.workspace, stages.discover, job)

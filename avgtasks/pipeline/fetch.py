@@ -13,8 +13,7 @@ from avgtasks.formats.tensors import StoredTensor, expect, keep_on_disk, remote_
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import AverageConfig
 from avgtasks.records import Ref, Selection
-from avgtasks.storage.downloads import cache_bound
-from avgtasks.storage.scratch import entries_folder, require_space
+from avgtasks.storage.scratch import cache_bound, entries_folder, require_space
 from avgtasks.utils.hashing import hash_of
 from avgtasks.utils.progress import status
 
@@ -31,8 +30,12 @@ def fetch(session: Session, config: AverageConfig, selection: Selection, wait: b
         tensors = [tensor for named in by_input for tensor in named.values()]
         newest_and_base = by_input[len(selection.checkpoints) - 1 :]
         result_bytes = max(sum(t.nbytes for t in named.values()) for named in newest_and_base)
-        _require_space(session, tensors, result_bytes, config.settings.uses_evaluator)
-        if config.settings.uses_evaluator:
+        searches, newest = config.settings.uses_evaluator, selection.checkpoints[-1]
+        # An export, or a search's candidate, is written beside the result.
+        if searches or config.model.factory or session.workspace.chosen(newest).config:
+            result_bytes *= 2
+        _require_space(session, tensors, result_bytes, searches)
+        if searches:
             keep_on_disk(tensors, FOR_A_SEARCH)
         else:
             expect(tensors)
@@ -44,8 +47,8 @@ def _require_space(
 ) -> None:
     """Raise if the disk cannot hold the result, and as much of the inputs as will be kept."""
     missing = {file: file.missing_bytes(ranges) for file, ranges in remote_ranges(tensors).items()}
-    if searches:  # a candidate may be written beside the result
-        needed, purpose = sum(missing.values()) + 2 * result_bytes, FOR_A_SEARCH
+    if searches:
+        needed, purpose = sum(missing.values()) + result_bytes, FOR_A_SEARCH
     else:
         whole = sum(size for file, size in missing.items() if not file.can_stream)
         cached = min(sum(missing.values()) - whole, int(cache_bound()))

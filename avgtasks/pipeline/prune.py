@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from avgtasks.errors import listing
@@ -27,7 +27,7 @@ ModelLock = Callable[[], AbstractContextManager[None]]
 # The next run completes a verdict that was killed.
 _TIME_FOR_A_VERDICT = timedelta(days=2)
 # Looking into a version's run and files takes several requests. A listing looks into this many.
-_MOST_INSPECTED = 50
+_MOST_INSPECTED = 20
 _NOT_OURS = "was not registered by avgtasks"
 
 
@@ -47,9 +47,9 @@ class PrunePlan:
 def plan(session: Session, name: str, keep: int) -> PrunePlan:
     """Decide what to delete, sparing the `keep` newest versions that lost. This writes nothing."""
     registry = Registry(session.connection, name)
-    versions, model = registry.read_all(), registry.model()
-    kept = _needed_by_aliases(ModelHistory(name, versions, model))
     inspector = RunInspector(session.artifacts)
+    versions, model = inspector.versions_of(name), registry.model()
+    kept = _needed_by_aliases(ModelHistory(name, versions, model))
     losers: list[VersionRecord] = []
     for record in reversed(versions):
         reason = kept.get(record.number) or _why_it_has_not_lost(record)
@@ -150,18 +150,25 @@ def carry_out(session: Session, name: str, pruning: PrunePlan, lock: ModelLock) 
     inspector, kept = RunInspector(session.artifacts), dict(pruning.kept)
     for record in pruning.to_delete:
         with status(f"Deleting version {record.number}"):
+            inspector.catch_up()
             reason = _why_it_is_wanted(session.artifacts, inspector, record)
             if reason := reason or _delete_version(session, registry, record, lock):
                 kept[record.number] = reason
             elif record.version.run_id:
                 delete_run(connection, record.version.run_id)
+    deleted_runs = []
     with status("Deleting what killed runs left"):
         for run_id in pruning.leftovers.runs:
-            delete_run(connection, run_id)
+            with lock():  # its upload may have been registered after all
+                inspector.catch_up()
+                if not inspector.usage_of(run_id, (), None).versions:
+                    delete_run(connection, run_id)
+                    deleted_runs.append(run_id)
         for model_id in pruning.leftovers.temporary_models:
             delete_model(connection, model_id)
     deleted = tuple(record for record in pruning.to_delete if record.number not in kept)
-    return PrunePlan(deleted, dict(sorted(kept.items())), pruning.leftovers)
+    leftovers = replace(pruning.leftovers, runs=tuple(deleted_runs))
+    return PrunePlan(deleted, dict(sorted(kept.items())), leftovers)
 
 
 def _delete_version(

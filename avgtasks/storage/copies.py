@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from avgtasks.storage.disk import FileSource, LocalFolder
-from avgtasks.storage.scratch import Scratch, require_space
+from avgtasks.storage.scratch import Scratch, cache_bound, require_space
 from avgtasks.storage.source import Folder, Source
 
 _PIECE_BYTES = 2**20
@@ -29,7 +29,10 @@ def _download(item: Source | Folder, target: Path) -> None:
         for name in item.entries:
             _download(item.child(name), target / name)
         return
-    require_space(target.parent, item.size, "for a download")
+    cached = item.missing_bytes([(0, item.size)])
+    if item.can_stream and cached > cache_bound():
+        cached = 0
+    require_space(target.parent, item.size + cached, "for a download")
     with target.open("xb") as file:
         file.writelines(_pieces(item))
     item.check_unchanged()

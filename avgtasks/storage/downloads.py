@@ -12,7 +12,6 @@ import functools
 import heapq
 import itertools
 import os
-import re
 import struct
 import threading
 import uuid
@@ -22,11 +21,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from avgtasks.errors import AvgtasksError, ChangedError, DamagedError, InputError
+from avgtasks.errors import AvgtasksError, ChangedError, DamagedError
 from avgtasks.storage.disk import pooled_handle, read_exactly
 from avgtasks.storage.failures import MissingError
 from avgtasks.storage.remote import PIECE_BYTES, RemoteObject
-from avgtasks.storage.scratch import Scratch, cache_files, cache_root, entries_folder
+from avgtasks.storage.scratch import Scratch, cache_bound, cache_files, cache_root, entries_folder
 from avgtasks.storage.source import Extent, Source
 from avgtasks.storage.streams import REQUEST_BYTES, Stream, StreamBuffer
 from avgtasks.utils.hashing import crc32, hash_of
@@ -42,14 +41,6 @@ _ROW = struct.Struct("<II")
 _ABSENT, _QUEUED, _LOADING, _READY = range(4)
 # The unit of `st_blocks`, which counts only the parts of a sparse file that were written.
 _STAT_BLOCK_BYTES = 512
-
-
-def cache_bound() -> float:
-    """Return AVGTASKS_CACHE_GB in bytes."""
-    setting = os.environ.get("AVGTASKS_CACHE_GB", "20")
-    if not re.fullmatch(r"\d+(\.\d+)?", setting):
-        raise InputError(f"AVGTASKS_CACHE_GB is {setting!r}. Set it to a number, such as 20.")
-    return float(setting) * 1e9
 
 
 def trim() -> dict[Path, int]:

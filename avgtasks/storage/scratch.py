@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from avgtasks.errors import AvgtasksError
+from avgtasks.errors import AvgtasksError, InputError
 from avgtasks.storage import expand_home
 
 # A sweep knows our folders by their names: a prefix that says avgtasks, and 128 random bits.
@@ -23,6 +23,14 @@ def cache_root() -> Path:
     """Return the folder that holds the downloads, the locks and the scratch space."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "avgtasks")
     return expand_home(os.environ.get("AVGTASKS_CACHE_DIR") or default).absolute()
+
+
+def cache_bound() -> float:
+    """Return AVGTASKS_CACHE_GB in bytes."""
+    setting = os.environ.get("AVGTASKS_CACHE_GB", "20")
+    if not re.fullmatch(r"\d+(\.\d+)?", setting):
+        raise InputError(f"AVGTASKS_CACHE_GB is {setting!r}. Set it to a number, such as 20.")
+    return float(setting) * 1e9
 
 
 def entries_folder() -> Path:

@@ -41,8 +41,9 @@ class _Request:
             return self._pieces
 
     def prefetch(self) -> None:
-        with suppress(Exception):  # whoever needs these bytes reports the failure
-            self.pieces()
+        if self in self.stream.requests:  # or else it was dropped while it waited
+            with suppress(Exception):  # whoever needs these bytes reports the failure
+                self.pieces()
 
 
 class StreamBuffer:
@@ -98,12 +99,10 @@ class Stream:
 
     def expect(self, ranges: Iterable[Extent]) -> None:
         """Announce the ranges that will be read from now on, in their order."""
-        in_order = [(start, end) for start, end in dict.fromkeys(ranges) if end > start]
+        in_order = _joined(dict.fromkeys(ranges))
         with self._buffer.lock:
-            self._extents, self._next_start = _joined(in_order), {}
-            holders = list(dict.fromkeys(self._extent_at(start) for start, _ in in_order))
-            for holder, following in itertools.pairwise(holders):
-                self._next_start[holder] = following[0]
+            self._extents = sorted(in_order)
+            self._next_start = {one: other[0] for one, other in itertools.pairwise(in_order)}
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         """Fill a buffer with the bytes from an offset on."""
@@ -117,6 +116,12 @@ class Stream:
     def _request_to_read(self, offset: int, length: int) -> _Request:
         """Return the request that holds an offset, and start the one after it."""
         with self._buffer.lock:
+            if not self.requests:
+                # No more than is asked for, until each file of the job has its share of the buffer.
+                first = _Request(self, offset, offset + min(length, REQUEST_BYTES))
+                self._buffer.use(first)
+                first.was_read = True
+                return first
             request = self._held_at(offset) or self._new_request(offset, length)
             self._buffer.use(request)
             was_read, request.was_read = request.was_read, True
@@ -149,11 +154,11 @@ class Stream:
 
 
 def _joined(ranges: Iterable[Extent]) -> list[Extent]:
-    """Return ranges in the order of the file, with those that lie close together as one."""
+    """Return ranges in their order, with each that goes on from the one before joined to it."""
     joined: list[Extent] = []
-    for start, end in sorted(ranges):
-        if joined and start <= joined[-1][1] + _GAP_BYTES:
+    for start, end in ranges:
+        if joined and joined[-1][0] <= start <= joined[-1][1] + _GAP_BYTES:
             joined[-1] = joined[-1][0], max(joined[-1][1], end)
-        else:
+        elif end > start:
             joined.append((start, end))
     return joined

@@ -7,12 +7,14 @@ import logging
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
+from mlflow import MlflowClient
 from mlflow.entities import LoggedModel, Run
+from mlflow.entities.model_registry import ModelVersion
 
 from avgtasks.errors import DamagedError
 from avgtasks.records import SCORE_PREFIXES
@@ -22,7 +24,7 @@ from avgtasks.storage.walk import walk
 from avgtasks.tracking import mlflow_private, tags
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.connection import Connection, every_page
-from avgtasks.tracking.read_tags import PrunedRecord
+from avgtasks.tracking.read_tags import PrunedRecord, VersionRecord
 from avgtasks.tracking.repositories import calling_location
 from avgtasks.tracking.runs import find_run, logged_models
 
@@ -32,6 +34,7 @@ _MAILBOX_SECONDS = 7 * 24 * 3600
 UPLOAD_HOURS = 24
 # A server may have thousands of experiments, so they are searched in groups.
 _EXPERIMENTS_IN_A_SEARCH = 100
+_SEARCHING = "searching the versions of all models"
 _DESCRIPTION_TAG = "mlflow.note.content"
 # The ids of runs and logged models are part of their files' location, however that is spelt.
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
@@ -166,10 +169,29 @@ class RunUsage:
 
 
 class RunInspector:
-    """Finds out who uses a result's run. It lists the versions of all models only once."""
+    """Finds out who uses a result's run. It lists the versions of all models when it is made."""
 
     def __init__(self, artifacts: Artifacts) -> None:
         self._artifacts, self._connection = artifacts, artifacts.connection
+        self._versions: dict[str, ModelVersion] = {}
+        # The URIs of the versions that use each run or logged model, by its id.
+        self._versions_by_id: defaultdict[str, set[str]] = defaultdict(set)
+        with self._connection.client(_SEARCHING) as client:
+            self._add(client, every_page(client.search_model_versions))
+
+    def versions_of(self, name: str) -> list[VersionRecord]:
+        """Return the records of one model's versions, oldest first."""
+        records = (VersionRecord(each) for each in self._versions.values() if each.name == name)
+        return sorted(records, key=lambda record: record.number)
+
+    def catch_up(self) -> None:
+        """Take in the versions that have been registered or copied since, in any model."""
+        since = max((each.creation_timestamp for each in self._versions.values()), default=0)
+        with self._connection.client(_SEARCHING) as client:
+            newest_first = every_page(
+                client.search_model_versions, max_results=5, order_by=["creation_timestamp DESC"]
+            )
+            self._add(client, takewhile(lambda v: v.creation_timestamp >= since, newest_first))
 
     def usage_of(self, run_id: str, scores: Collection[str], description: str | None) -> RunUsage:
         """Return who uses a run.
@@ -187,18 +209,14 @@ class RunInspector:
         added = _additions(self._artifacts, run, models, scores, description)
         return RunUsage(versions, additions=tuple(added))
 
-    @cached_property
-    def _versions_by_id(self) -> defaultdict[str, set[str]]:
-        """The URIs of the versions that use each run or logged model, by its id."""
-        found: defaultdict[str, set[str]] = defaultdict(set)
-        with self._connection.client("searching the versions of all models") as client:
-            for version in every_page(client.search_model_versions):
-                name, number, location = version.name, version.version, str(version.source)
-                if location.startswith("models:/"):  # only the registry knows where that led
-                    location += f" {client.get_model_version_download_uri(name, number)}"
-                for each in _ID.findall(f"{version.run_id} {location}"):
-                    found[each].add(f"models:/{name}/{number}")
-        return found
+    def _add(self, client: MlflowClient, versions: Iterable[ModelVersion]) -> None:
+        for version in versions:
+            name, number, location = version.name, version.version, str(version.source)
+            if location.startswith("models:/"):  # only the registry knows where that led
+                location += f" {client.get_model_version_download_uri(name, number)}"
+            self._versions[uri := f"models:/{name}/{number}"] = version
+            for each in _ID.findall(f"{version.run_id} {location}"):
+                self._versions_by_id[each].add(uri)
 
 
 def _additions(

@@ -91,6 +91,11 @@ def latest_steps(data: RunData) -> dict[str, int]:
     return {point.key: point.step for point in data.to_proto().metrics}
 
 
+def latest_times(data: RunData) -> dict[str, float]:
+    """Return when each metric's latest point was logged, in seconds since 1970."""
+    return {point.key: point.timestamp / 1000 for point in data.to_proto().metrics}
+
+
 def has_repository_for(scheme: str) -> bool:
     """Whether MLflow, or one of its plugins, has a client for URIs with this scheme."""
     return scheme in get_registered_artifact_repositories()

@@ -14,7 +14,7 @@ from avgtasks.storage.source import Folder
 from avgtasks.tracking import runs, tags
 from avgtasks.tracking.artifacts import Artifacts
 from avgtasks.tracking.connection import every_page
-from avgtasks.tracking.mlflow_private import latest_steps
+from avgtasks.tracking.mlflow_private import latest_steps, latest_times
 
 T = TypeVar("T")
 
@@ -112,6 +112,7 @@ class MlflowTracker:
             tags=data.tags,
             metrics=_without_ours(data.metrics),
             metric_steps=lambda: _without_ours(latest_steps(data)),
+            metric_times=lambda: latest_times(data),
             model_steps=functools.partial(self._model_steps, run),
         )
 

@@ -296,10 +296,10 @@ def test_what_a_listing_did_not_look_into_is_checked_before_it_goes(team, cli, m
 
 
 def test_others_get_the_lock_between_two_versions_and_their_changes_count(team):
-    for seed in range(4):
+    for seed in range(5):
         team.run(team.train(2, seed=seed))
     meanwhile = [
-        lambda: None,
+        lambda: team.client.copy_model_version(f"models:/{team.name}/5", f"{team.name}-copy"),
         lambda: team.client.set_registered_model_alias(team.name, "staging", "2"),
         lambda: team.client.set_model_version_tag(team.name, "3", "keep", "yes"),
         lambda: team.client.delete_model_version(team.name, "4"),
@@ -312,6 +312,10 @@ def test_others_get_the_lock_between_two_versions_and_their_changes_count(team):
 
     with Session() as session:
         done = prune.carry_out(session, team.name, prune.plan(session, team.name, 0), lock)
-    assert done.kept == {2: "has just got an alias", 3: "has changed since it was listed"}
-    assert (team.versions(), meanwhile) == ([2, 3], [])
+    assert done.kept == {
+        2: "has just got an alias",
+        3: "has changed since it was listed",
+        5: f"shares its files with models:/{team.name}-copy/1",
+    }
+    assert (team.versions(), meanwhile) == ([2, 3, 5], [])
     assert team.weights(2)

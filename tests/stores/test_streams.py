@@ -173,3 +173,12 @@ def test_a_stream_gives_the_right_bytes_in_any_order(web, open_uri, monkeypatch)
         for start, end in (*announced, some_range(), (len(data) - 1, len(data))):
             assert source.read(start, end - start) == data[start:end]
     assert disk_used() < 100_000
+
+
+def test_inputs_whose_tensors_lie_in_another_order_are_downloaded_once(web, monkeypatch):
+    monkeypatch.setattr(streams, "BUFFER_BYTES", 24 * 2**20)
+    states, urls = serve(web)
+    for path, state in zip(list(web.files)[:-1], states, strict=False):
+        web.files[path] = as_pt(dict(reversed(state.items())))
+    assert_same(avgtasks.average(urls, None).state_dict, reference_mean(states))
+    assert sum(web.sent.values()) < 1.2 * len(states) * INPUT_BYTES

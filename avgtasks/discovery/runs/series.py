@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,8 @@ from avgtasks.settings.job import Rules
 HELD_OUT = re.compile(r"(?i)val|eval|dev")
 # MLflow sends about this many values of a metric in a second.
 _MANY_STEPS = 20_000
+# A run that logged its highest step this recently is taken to be still there.
+_RECENT_SECONDS = 60
 
 
 @dataclass(kw_only=True, eq=False)
@@ -237,7 +240,8 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
     if len(listed) < 2 or any(saved.step is None for saved in listed):
         return [], ""
     metric = metric_for_rewinds(series, rules.metric)
-    if metric != rules.metric and _may_be_long(series, metric) and _were_saved_in_order(series):
+    is_long = metric and metric != rules.metric and _may_be_long(series, metric)
+    if is_long and _has_not_gone_back(series, metric or ""):
         return [], ""
     evidence = evidence_of(series, metric)
     if not (branch := abandoned_branch(evidence, metric or "", by_age, bool(rules.metric))):
@@ -258,21 +262,24 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
     )
 
 
-def _may_be_long(series: RunSeries, metric: str | None) -> bool:
+def _may_be_long(series: RunSeries, metric: str) -> bool:
     """Whether a metric may have a value for each of many batches. MLflow takes long to send it."""
-    if not metric or HELD_OUT.match(metric):
+    if HELD_OUT.match(metric):
         return False
     return any(run.metric_steps().get(metric, 0) > _MANY_STEPS for run in series.all_runs)
 
 
-def _were_saved_in_order(series: RunSeries) -> bool:
-    """Whether the files' times show that none was saved after the one with the highest step."""
+def _has_not_gone_back(series: RunSeries, metric: str) -> bool:
+    """Whether times alone show that a run is at its highest step, without the metric's history."""
     *times, highest = (_ListedSave(each).saved_at for each in series.listed[-MOST_SAVES_SEARCHED:])
     if highest is None:
         return False
-    # A run that has finished is unlikely to be behind, so there a tie is enough.
-    is_finished = series.run.status == "FINISHED"
-    return all(time and (time < highest or (is_finished and time == highest)) for time in times)
+    run = series.run
+    if run.status == "FINISHED":  # had it gone back, it would have saved again before its end
+        return all(saved and saved <= highest for saved in times)
+    since_highest_step = min(run.ended_at, time.time()) - run.metric_times().get(metric, 0)
+    is_at_highest_step = abs(since_highest_step) < _RECENT_SECONDS
+    return is_at_highest_step and all(saved and saved < highest for saved in times)
 
 
 def metric_for_rewinds(series: RunSeries, ranked_by: str | None) -> str | None:

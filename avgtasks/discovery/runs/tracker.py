@@ -28,6 +28,8 @@ class Run:
     metrics: Mapping[str, float]
     # Returns the steps of those values. Few runs are asked, and it is slow for a page of them.
     metric_steps: Callable[[], Mapping[str, int]]
+    # Likewise their times, in seconds since 1970.
+    metric_times: Callable[[], Mapping[str, float]]
     # Returns the `step=` of each `log_model` call, by model id. It may take a request.
     model_steps: Callable[[], Mapping[str, int]]
 
