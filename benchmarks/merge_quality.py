@@ -100,6 +100,7 @@ def compare(splits, folder):
     merge("plain mean", inputs)
     for method in METHODS:
         merge(f"`{method}`", inputs, base=base, method=method)
+    merge("the mean at scale 1.4", inputs, base=base, scale=1.4)
     merge("`auto`", inputs, base=base, budget=BUDGET, **auto)
 
     print()

@@ -114,7 +114,9 @@ def is_read_in_order(job: Job) -> bool:
     """Whether a job reads each of its tensors once, from the start to the end."""
     if job.merging and job.merging.needs_statistics:
         return False
-    return all(tensor.unbroken or _is_row_major(tensor) for tensor in job.operands)
+    # Other kinds, such as a distributed checkpoint's, would read their layout from all over a file.
+    plain = (tensor for tensor in job.operands if type(tensor) is StoredTensor)
+    return all(tensor.unbroken or _is_row_major(tensor) for tensor in plain)
 
 
 @functools.lru_cache(maxsize=64)

@@ -143,47 +143,55 @@ def _why_a_person_wants_it(artifacts: Artifacts, record: VersionRecord) -> str |
 def carry_out(session: Session, name: str, pruning: PrunePlan, lock: ModelLock) -> PrunePlan:
     """Delete what a plan lists, and return what was done. If cut off, the next prune goes on.
 
-    Each version is looked into just before it goes. The model's lock is held for one version at a
+    Each version or run is looked into again, under the model's lock. That is held for one at a
     time, so that a promotion or a rollback gets its turn.
     """
     registry, connection = Registry(session.connection, name), session.connection
     inspector, kept = RunInspector(session.artifacts), dict(pruning.kept)
     for record in pruning.to_delete:
         with status(f"Deleting version {record.number}"):
-            inspector.catch_up()
-            reason = _why_it_is_wanted(session.artifacts, inspector, record)
-            if reason := reason or _delete_version(session, registry, record, lock):
+            with lock():
+                reason = _delete_version(session.artifacts, registry, inspector, record)
+            if reason:
                 kept[record.number] = reason
             elif record.version.run_id:
                 delete_run(connection, record.version.run_id)
-    deleted_runs = []
+
+    left, deleted_runs = pruning.leftovers, []
+    added_to = dict(left.added_to)
+    scores = {record.run_id: record.scores for record in registry.model().pruned}
     with status("Deleting what killed runs left"):
-        for run_id in pruning.leftovers.runs:
-            with lock():  # its upload may have been registered after all
+        for run_id in left.runs:
+            with lock():
                 inspector.catch_up()
-                if not inspector.usage_of(run_id, (), None).versions:
+                usage = inspector.usage_of(run_id, scores.get(run_id, ()), None)
+                if usage.additions:
+                    added_to[run_id] = usage.additions
+                elif not usage.versions:
                     delete_run(connection, run_id)
                     deleted_runs.append(run_id)
-        for model_id in pruning.leftovers.temporary_models:
+        for model_id in left.temporary_models:
             delete_model(connection, model_id)
     deleted = tuple(record for record in pruning.to_delete if record.number not in kept)
-    leftovers = replace(pruning.leftovers, runs=tuple(deleted_runs))
-    return PrunePlan(deleted, dict(sorted(kept.items())), leftovers)
+    left = replace(left, runs=tuple(deleted_runs), added_to=added_to)
+    return PrunePlan(deleted, dict(sorted(kept.items())), left)
 
 
 def _delete_version(
-    session: Session, registry: Registry, record: VersionRecord, lock: ModelLock
+    artifacts: Artifacts, registry: Registry, inspector: RunInspector, record: VersionRecord
 ) -> str | None:
-    """Delete a version under the model's lock, or return why it has to stay after all."""
-    with lock():
-        if not registry.has(record.number):  # another prune was first
-            return None
-        if record.number in registry.model().holders.values():
-            return "has just got an alias"
-        if not registry.read(record.number).is_unchanged_since(record):
-            return "has changed since it was listed"
-        for alias in record.rolled_back_from:
-            aliases.hold_back(registry, session.artifacts, record.version, alias)
-        write_tags.record_pruned(registry, record)
-        registry.delete(record.number)
+    """Delete a version from the registry, or return why it has to stay after all."""
+    if not registry.has(record.number):
+        return "was deleted by someone else, who may want its files"
+    inspector.catch_up()
+    if reason := _why_it_is_wanted(artifacts, inspector, record):
+        return reason
+    if record.number in registry.model().holders.values():
+        return "has just got an alias"
+    if not registry.read(record.number).is_unchanged_since(record):
+        return "has changed since it was listed"
+    for alias in record.rolled_back_from:
+        aliases.hold_back(registry, artifacts, record.version, alias)
+    write_tags.record_pruned(registry, record)
+    registry.delete(record.number)
     return None

@@ -290,11 +290,14 @@ def _added_models(
 def _added_to_model(
     artifacts: Artifacts, model: LoggedModel, our_files: list[str] | None
 ) -> Iterator[str]:
-    """Describe the files, params and tags in our logged model that are not ours."""
+    """Describe the files, metrics, params and tags in our logged model that are not ours."""
     for path in _files_in(artifacts.root_folder(model.artifact_location, model.model_uri)):
         is_ours = path in our_files if our_files else _UNLISTED_MODEL_FILES.fullmatch(path)
         if not (is_ours or _LEFT_BY_LOADING.fullmatch(path)):
             yield f"the model's file {path}"
+    for metric in model.metrics or ():
+        if metric.run_id != model.source_run_id:  # those of our own run are checked with it
+            yield f"the model's metric {metric.key}"
     yield from (f"the model's param {name}" for name in model.params)
     for name in model.tags:
         if not name.startswith(tags.OUR_PREFIXES):

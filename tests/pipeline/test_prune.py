@@ -14,6 +14,7 @@ from support.team import GATED, MODEL
 from avgtasks import Recipe, load_weights, tasks
 from avgtasks.pipeline import prune
 from avgtasks.pipeline.session import Session
+from avgtasks.tracking import tags
 
 
 def pruning(cli, team, keep, *flags):
@@ -298,11 +299,15 @@ def test_what_a_listing_did_not_look_into_is_checked_before_it_goes(team, cli, m
 def test_others_get_the_lock_between_two_versions_and_their_changes_count(team):
     for seed in range(5):
         team.run(team.train(2, seed=seed))
+    ours = {tags.SCHEMA: "1", tags.MODEL: team.name}
+    team.client.set_terminated(failed := team.start(tags=ours), "FAILED")
     meanwhile = [
-        lambda: team.client.copy_model_version(f"models:/{team.name}/5", f"{team.name}-copy"),
+        lambda: None,
         lambda: team.client.set_registered_model_alias(team.name, "staging", "2"),
         lambda: team.client.set_model_version_tag(team.name, "3", "keep", "yes"),
         lambda: team.client.delete_model_version(team.name, "4"),
+        lambda: team.client.copy_model_version(f"models:/{team.name}/5", f"{team.name}-copy"),
+        lambda: team.client.set_tag(failed, "keep", "yes"),
     ]
 
     @contextmanager
@@ -315,7 +320,17 @@ def test_others_get_the_lock_between_two_versions_and_their_changes_count(team):
     assert done.kept == {
         2: "has just got an alias",
         3: "has changed since it was listed",
+        4: "was deleted by someone else, who may want its files",
         5: f"shares its files with models:/{team.name}-copy/1",
     }
     assert (team.versions(), meanwhile) == ([2, 3, 5], [])
+    assert (done.leftovers.runs, done.leftovers.added_to) == ((), {failed: ("the tag keep",)})
     assert team.weights(2)
+
+
+def test_a_metric_that_another_run_logged_for_its_model_keeps_a_version(team, cli):
+    team.run(team.train(2))
+    model_id = team.client.get_model_version(team.name, "1").source.split("/")[-2]
+    team.client.log_metric(team.start(), "holdout", 0.9, model_id=model_id)
+    (kept,) = pruning(cli, team, 0, "--yes")["kept"]
+    assert kept["reason"] == "has a run that also holds the model's metric holdout"
