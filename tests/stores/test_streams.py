@@ -13,6 +13,7 @@ from safetensors.torch import save as as_safetensors
 from support.tensors import assert_same, random_states, reference_mean
 
 import avgtasks
+from avgtasks.engine import loop
 from avgtasks.errors import ChangedError, DamagedError
 from avgtasks.storage import streams
 
@@ -29,6 +30,12 @@ BOUND = 2 * INPUT_BYTES + 3_500_000
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
     monkeypatch.setenv("AVGTASKS_CACHE_GB", f"{BOUND / 1e9:.6f}")
+
+
+def use_a_small_buffer(monkeypatch):
+    monkeypatch.setattr(streams, "BUFFER_BYTES", 24 * 2**20)
+    # Eight threads could spread further than so small a buffer reaches, as luck has it.
+    monkeypatch.setattr(loop, "_MOST_THREADS", 1)
 
 
 def as_pt(state):
@@ -64,9 +71,10 @@ class Watching(list):
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
-@pytest.mark.parametrize("buffer", [24 * 2**20, streams.BUFFER_BYTES])
-def test_each_input_is_downloaded_once_within_the_bound(web, suffix, buffer, monkeypatch):
-    monkeypatch.setattr(streams, "BUFFER_BYTES", buffer)
+@pytest.mark.parametrize("fits_in_memory", [True, False])
+def test_each_input_is_downloaded_once_within_the_bound(web, suffix, fits_in_memory, monkeypatch):
+    if not fits_in_memory:
+        use_a_small_buffer(monkeypatch)
     states, urls = serve(web, suffix=suffix)
     web.requests = Watching()
     assert_same(avgtasks.average(urls, None).state_dict, reference_mean(states))
@@ -176,7 +184,7 @@ def test_a_stream_gives_the_right_bytes_in_any_order(web, open_uri, monkeypatch)
 
 
 def test_inputs_whose_tensors_lie_in_another_order_are_downloaded_once(web, monkeypatch):
-    monkeypatch.setattr(streams, "BUFFER_BYTES", 24 * 2**20)
+    use_a_small_buffer(monkeypatch)
     states, urls = serve(web)
     for path, state in zip(list(web.files)[:-1], states, strict=False):
         web.files[path] = as_pt(dict(reversed(state.items())))
