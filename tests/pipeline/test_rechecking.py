@@ -264,7 +264,9 @@ def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli)
             Path("shift").write_text(str(draw.uniform(-0.01, 0.01)))
         before, promote = served_score(), {"approval": action == "refuse"}
         run_id = runs[-1] if action == "refuse" else draw.choice(runs[-2:])
-        outcome = team.run(run_id, action == "force", **MINE | {"promote": promote})
+        # So near the optimum, one of several inputs would beat their mean, and nothing would wait.
+        select = {"last": 1} if action == "refuse" else {}
+        outcome = team.run(run_id, action == "force", select=select, **MINE | {"promote": promote})
         if outcome.outcome == "waiting":
             assert cli("refuse", team.name, "--version", outcome.version).status == 0
             ruled_out.add(weights_of(outcome.version))
