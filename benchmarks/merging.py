@@ -10,8 +10,9 @@ import shutil
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+import methods
 
 DENSITY = 0.2
 # Each method's number of inputs and its parameters.
@@ -66,8 +67,7 @@ def merge_once(tool, method, dtype, output, base, *inputs):
     {"avgtasks": with_avgtasks, "mergekit": with_mergekit}[tool](
         method, output, base, inputs, dtype
     )
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    print(json.dumps({"CPU": time.process_time(), "MiB": int(status["VmHWM"].split()[0]) / 1024}))
+    methods.print_peak()
 
 
 def write_models(folder, size, dtype):

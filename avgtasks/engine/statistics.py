@@ -14,8 +14,8 @@ import numpy as np
 
 from avgtasks.engine import kernel
 from avgtasks.engine.jobs import Cutoff
-from avgtasks.engine.values import Floats, as_floats, convert
-from avgtasks.formats.boxes import Box, slabs
+from avgtasks.engine.values import Floats, convert, read_floats
+from avgtasks.formats.boxes import slabs
 from avgtasks.formats.dtypes import Dtype
 from avgtasks.formats.tensors import StoredTensor
 
@@ -121,19 +121,14 @@ def _square_of_summed_units(
 
     Each tensor comes with the square of that difference.
     """
-
-    def read(tensor: StoredTensor, box: Box) -> Floats:
-        data = np.empty(box.elements * tensor.dtype.itemsize, np.uint8).data
-        tensor.fill(box, data)
-        return as_floats(data, tensor.dtype)
-
     lengths = [_square_root(square) for _, square in tensors]
     squares = []
     for box in slabs(origin.shape, _BLOCK_ELEMENTS):
-        total = np.zeros_like(start := read(origin, box))
+        start = read_floats(origin, box)
+        total = np.zeros_like(start)
         for (tensor, _), (length, exponent) in zip(tensors, lengths, strict=True):
             with np.errstate(invalid="ignore", over="ignore"):
-                difference = read(tensor, box) - start
+                difference = read_floats(tensor, box) - start
             difference[~np.isfinite(difference)] = 0
             total += np.ldexp(difference, -exponent) / length
         squares.append(float((total * total).sum()))
@@ -221,9 +216,11 @@ class _Differences:
 
     def _among_few(self, chosen: int, shift: int, kept: int) -> Cutoff:
         """Return the cutoff within a bin that is small enough to hold in memory."""
-        (indexes, bits), *more = found = list(self._in_bin(chosen, shift))
-        if more:
-            indexes, bits = map(np.concatenate, zip(*found, strict=True))
+        blocks = list(self._in_bin(chosen, shift))
+        if len(blocks) == 1:  # as for each of many small tensors, where a copy would add up
+            indexes, bits = blocks[0]
+        else:
+            indexes, bits = map(np.concatenate, zip(*blocks, strict=True))
         threshold = np.partition(bits, -kept)[-kept]
         equals_kept = kept - int(np.count_nonzero(bits > threshold))
         return self._cutoff(int(threshold), int(indexes[bits == threshold][equals_kept - 1]))
@@ -249,8 +246,9 @@ class _Differences:
             start += len(data) // self._tensor.dtype.real_size
 
     def _stored_blocks(self) -> Iterator[tuple[memoryview, memoryview]]:
-        tensor, base = self._tensor, self._base
-        return zip(_stored(tensor, _READ_ELEMENTS), _stored(base, _READ_ELEMENTS), strict=True)
+        of_tensor = _byte_blocks(self._tensor, _READ_ELEMENTS)
+        of_base = _byte_blocks(self._base, _READ_ELEMENTS)
+        return zip(of_tensor, of_base, strict=True)
 
 
 class _Magnitudes:
@@ -337,13 +335,13 @@ def _blocks(tensor: StoredTensor) -> Iterator[Floats]:
     """Yield the values in row-major order, as reals. Each block overwrites the last."""
     stored = tensor.dtype
     values = np.empty(min(_BLOCK_ELEMENTS, tensor.elements) * stored.itemsize // stored.real_size)
-    for data in _stored(tensor, _BLOCK_ELEMENTS):
+    for data in _byte_blocks(tensor, _BLOCK_ELEMENTS):
         filled = values[: len(data) // stored.real_size]
         convert(data, stored, filled)
         yield filled
 
 
-def _stored(tensor: StoredTensor, elements: int) -> Iterator[memoryview]:
+def _byte_blocks(tensor: StoredTensor, elements: int) -> Iterator[memoryview]:
     """Yield the bytes in row-major order, so many elements at a time. Each overwrites the last.
 
     The blocks are the same however the tensor is stored.

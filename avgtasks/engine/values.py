@@ -40,11 +40,16 @@ def as_floats(data: memoryview, dtype: Dtype) -> Floats:
     return values
 
 
-def read_box(tensor: StoredTensor, box: Box) -> Floats:
-    """Read a box as flat fp64 values, with zeros in place of huge values and NaNs."""
+def read_floats(tensor: StoredTensor, box: Box) -> Floats:
+    """Read a box as flat fp64 values."""
     data = np.empty(box.elements * tensor.dtype.itemsize, np.uint8).data
     tensor.fill(box, data)
-    values = as_floats(data, tensor.dtype)
+    return as_floats(data, tensor.dtype)
+
+
+def read_box(tensor: StoredTensor, box: Box) -> Floats:
+    """Read a box as flat fp64 values, with zeros in place of huge values and NaNs."""
+    values = read_floats(tensor, box)
     if not -_LARGEST_USEFUL_VALUE < values.min() <= values.max() < _LARGEST_USEFUL_VALUE:
         values[~(np.abs(values) < _LARGEST_USEFUL_VALUE)] = 0
     return values

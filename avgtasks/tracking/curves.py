@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from mlflow.entities import Metric
 
+from avgtasks.discovery.runs.tracker import RUNNING_STATUSES
 from avgtasks.records import CurvePoint
 from avgtasks.tracking import runs, tags
 from avgtasks.tracking.connection import Connection
@@ -20,7 +21,7 @@ class MlflowCurves:
         self._logged: dict[tuple[str, str], set[tuple[int, float]]] = {}
 
     def has_ended(self, run_id: str) -> bool:
-        return runs.get_run(self._connection, run_id).info.status not in ("RUNNING", "SCHEDULED")
+        return runs.get_run(self._connection, run_id).info.status not in RUNNING_STATUSES
 
     def log(self, run_id: str, metric: str, points: Sequence[CurvePoint]) -> None:
         """Log the finite points that the run lacks. It is asked, so no kill repeats one."""

@@ -240,8 +240,13 @@ def stale_checkpoints(series: RunSeries, rules: Rules, by_age: bool) -> tuple[li
     if len(listed) < 2 or any(saved.step is None for saved in listed):
         return [], ""
     metric = metric_for_rewinds(series, rules.metric)
-    is_long = metric and metric != rules.metric and _may_be_long(series, metric)
-    if is_long and _has_not_gone_back(series, metric or ""):
+    is_read_anyway = metric == rules.metric
+    if (
+        metric
+        and not is_read_anyway
+        and _may_be_long(series, metric)
+        and _has_not_gone_back(series, metric)
+    ):
         return [], ""
     evidence = evidence_of(series, metric)
     if not (branch := abandoned_branch(evidence, metric or "", by_age, bool(rules.metric))):

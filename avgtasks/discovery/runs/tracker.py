@@ -8,6 +8,9 @@ from typing import NamedTuple, Protocol
 from avgtasks.discovery.scores.evidence import MetricHistory
 from avgtasks.storage.source import Folder
 
+# The statuses of a run that has not ended.
+RUNNING_STATUSES = ("RUNNING", "SCHEDULED")
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Run:
@@ -35,7 +38,7 @@ class Run:
 
     @property
     def is_running(self) -> bool:
-        return self.status in ("RUNNING", "SCHEDULED")
+        return self.status in RUNNING_STATUSES
 
     @property
     def ended_at(self) -> float:
