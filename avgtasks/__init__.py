@@ -8,7 +8,7 @@ from avgtasks.errors import AvgtasksError, InputError
 if TYPE_CHECKING:
     from avgtasks.api.average import average
     from avgtasks.api.stores import load_weights
-    from avgtasks.orchestration.events import trigger
+    from avgtasks.orchestration.triggers import trigger
     from avgtasks.recipe import Recipe
 
 __all__ = ["AvgtasksError", "InputError", "Recipe", "average", "load_weights", "trigger"]
@@ -18,7 +18,7 @@ _HOMES = {
     "Recipe": "recipe",
     "average": "api.average",
     "load_weights": "api.stores",
-    "trigger": "orchestration.events",
+    "trigger": "orchestration.triggers",
 }
 
 

@@ -30,9 +30,7 @@ def search_with(
     """Search with this evaluator. Each candidate is written into `folder`, and then removed."""
     metric, here = metric_of(settings), Path.cwd()
     if isinstance(evaluate, str):
-        seconds = timeout or USUAL_TIMEOUT_SECONDS
-        command = CommandEvaluator(UserCode(here), evaluate, metric, seconds)
-        scorer = Scorer(evaluate=command, folder=folder)
+        scorer = command_scorer(evaluate, settings, timeout, folder)
         kept = kept_scores(workspace, selection, settings, [evaluate, str(here)])
     else:
         scorer = Scorer(evaluate=functools.partial(_call, evaluate, metric), folder=folder)
@@ -42,6 +40,13 @@ def search_with(
     if result.winner and not math.isfinite(result.winner.score):
         raise InputError(f"No candidate has a finite {metric}. Check the evaluator.")
     return result
+
+
+def command_scorer(command: str, settings: Settings, timeout: float | None, folder: Path) -> Scorer:
+    """Return the scorer that runs a command here, on candidates that it writes into `folder`."""
+    seconds = timeout or USUAL_TIMEOUT_SECONDS
+    evaluator = CommandEvaluator(UserCode(Path.cwd()), command, metric_of(settings), seconds)
+    return Scorer(evaluate=evaluator, folder=folder)
 
 
 def metric_of(settings: Settings) -> str:

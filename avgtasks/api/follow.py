@@ -6,19 +6,18 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from avgtasks import storage
+from avgtasks.api.evaluator import command_scorer
 from avgtasks.api.stores import any_store
 from avgtasks.core.follow import Following, RunLog, follow
-from avgtasks.core.search import Scorer
 from avgtasks.discovery.kept import KeptFolder
 from avgtasks.discovery.listers import PathLister
 from avgtasks.errors import InputError
-from avgtasks.evaluators.command import CommandEvaluator, check_command
-from avgtasks.models.user_code import UserCode
+from avgtasks.evaluators.command import check_command
 from avgtasks.records import Followed
 from avgtasks.redaction import masked
 from avgtasks.reports.curves import drawing_to
 from avgtasks.reports.drawing import replaceable_picture
-from avgtasks.settings.evaluation import USUAL_TIMEOUT_SECONDS, Mode, usual_mode
+from avgtasks.settings.evaluation import Mode, usual_mode
 from avgtasks.settings.job import Settings, check_positive
 from avgtasks.settings.options import Options, parse_windows
 from avgtasks.settings.sources import SourceSettings, escaped
@@ -54,10 +53,8 @@ def follow_path(
     scorer = None
     if evaluate:
         check_command(here, evaluate)
-        seconds = timeout or USUAL_TIMEOUT_SECONDS
-        command = CommandEvaluator(UserCode(here), evaluate, settings.metric_name, seconds)
         # Candidates are written beside the copies, whose disk has room for one more.
-        scorer = Scorer(evaluate=command, folder=folder)
+        scorer = command_scorer(evaluate, settings, timeout, folder)
     run_log = _mlflow() if run else None
     has_ended = bool(run_log and run and run_log.has_ended(run))
     kept = KeptFolder.of(dataclasses.replace(source, kept=str(folder)))

@@ -1,7 +1,7 @@
 """`avgtasks inspect`: what checkpoints hold, whether they can be averaged, and how they differ."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +18,7 @@ from avgtasks.engine.digests import tensors_in
 from avgtasks.engine.lora import plan_average
 from avgtasks.engine.outputs import dry_run
 from avgtasks.engine.plan import Plan
+from avgtasks.engine.tied_weights import group_by_storage
 from avgtasks.engine.values import read_box
 from avgtasks.errors import InputError
 from avgtasks.formats.boxes import slabs
@@ -88,17 +89,15 @@ def _describe(listed: Listed) -> dict[str, Any]:
 def _describe_weights(weights: Mapping[str, Weight]) -> dict[str, Any]:
     """Count a section's tensors and parameters; tied parameters count once."""
     tensors = tensors_in(weights)
-    groups: dict[object, list[str]] = defaultdict(list)
-    for name, tensor in tensors.items():
-        groups[tensor.identity()].append(name)
+    groups = group_by_storage(tensors)
     elements: Counter[str] = Counter()
-    for name, *_ in groups.values():
+    for name, *_ in groups:
         elements[tensors[name].dtype.name] += tensors[name].elements
     return {
         "tensors": len(tensors),
         "parameters": elements.total(),
         "dtypes": dict(elements.most_common()),
-        "ties": [group for group in groups.values() if len(group) > 1],
+        "ties": [group for group in groups if len(group) > 1],
     }
 
 

@@ -32,9 +32,9 @@ def serve(arguments: Namespace) -> Printed:
 def trigger(arguments: Namespace) -> Printed:
     """Have a deployment average a run that has just finished. It is a training job's last line."""
     with importing():
-        from avgtasks.orchestration import events
+        from avgtasks.orchestration import triggers
 
-    events.trigger(arguments.name, arguments.run_id)
+    triggers.trigger(arguments.name, arguments.run_id)
     return f"Asked the deployment of {arguments.name} to average run {arguments.run_id}.", None
 
 

@@ -164,7 +164,7 @@ class _Follower:
         with self._keeper.lock:
             for at in reversed(range(len(self._kept.saves))):
                 save = self._kept.saves[at]
-                is_new = save.step <= up_to and save.content not in self._tried
+                is_new = save.step <= up_to and save.copy_key not in self._tried
                 if is_new and self._unscored_windows(at):
                     return save
         return None
@@ -178,7 +178,7 @@ class _Follower:
     def _score(self, save: Save) -> None:
         """Score the windows that end in a save, as far as their checkpoints are still there."""
         job, keeper = self._job, self._keeper
-        self._tried.add(save.content)
+        self._tried.add(save.copy_key)
         with keeper.lock:
             if save not in self._kept.saves:  # the training has just gone back
                 return

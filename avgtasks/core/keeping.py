@@ -174,14 +174,14 @@ class Keeper:
                 _check_and_date(staging.root, save)
                 # On record first, so that no kill leaves a copy that we cannot prove to be ours.
                 with self.lock:
-                    kept.copies[save.content] = Copy(path.name, _sizes_in(staging.root))
+                    kept.copies[save.copy_key] = Copy(path.name, _sizes_in(staging.root))
                     kept.store()
         except AFTER_A_DELETION:
             self._notify(f"Missed step {save.step}: it was deleted or replaced while being copied.")
 
     def _delete_all_but(self, wanted: Sequence[Save]) -> None:
         kept = self.kept
-        for content in kept.copies.keys() - {save.content for save in wanted}:
+        for content in kept.copies.keys() - {save.copy_key for save in wanted}:
             copy = kept.copies[content]
             if (path := kept.folder / copy.name).exists() and _sizes_in(path) != copy.files:
                 self._notify(f"{path} has changed since it was copied, so it is not deleted.")

@@ -25,7 +25,7 @@ from avgtasks.search.kept_scores import KeptScores, can_keep
 from avgtasks.search.merges import FixedMerge
 from avgtasks.search.strategies import SearchSettings, SearchSpace, single
 from avgtasks.search.trials import Measure, ScoreMixes
-from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.evaluation import Mode, rank
 from avgtasks.settings.job import Settings
 from avgtasks.settings.merge import METHODS
 
@@ -207,7 +207,7 @@ def _best_mix(selection: Selection, settings: Settings, score: ScoreMixes) -> Se
     if settings.rules.rescore:  # these scores are kept, so they are not charged to the budget
         known = dict(enumerate(score([single(at, labels) for at in range(len(refs))])))
     by_logged_score = _by_logged_score(refs, settings.rules.direction)
-    given = FixedMerge(settings.merge, settings.names_method) if selection.base else None
+    given = FixedMerge(settings.merge, settings.is_method_given) if selection.base else None
     can_refresh, constraints = settings.refresh_batchnorm is not None, settings.constraints
     winner, trials = strategies.search(
         SearchSpace(labels, from_one_training(refs), by_logged_score, known),
@@ -218,11 +218,9 @@ def _best_mix(selection: Selection, settings: Settings, score: ScoreMixes) -> Se
     selection = selection.as_mix(winner.candidate)
     selection = selection.with_notices(*_tie_notices([trial.score for trial in trials]))
     passing = single_scores(trial for trial in trials if not trial.breaks_a_guard)
-    finite = {at: value for at, value in passing.items() if math.isfinite(value)}
-    # Of two equal scores, the newer checkpoint's wins.
-    sign = 1 if mode == "min" else -1
-    best = min(finite, key=lambda at: (sign * finite[at], -at), default=None)
-    best_input = None if best is None else selection.checkpoints[best]
+    finite = {position: score for position, score in passing.items() if math.isfinite(score)}
+    ranked = rank(dict(sorted(finite.items())), mode)
+    best_input = selection.checkpoints[ranked[0]] if ranked else None
     return SearchResult(selection, tuple(trials), winner, best_input)
 
 

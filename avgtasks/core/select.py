@@ -200,7 +200,7 @@ def _with_weights(
 
     weighting: Weighting
     if settings.rules.rescore:  # the weights are for those that the rescoring keeps
-        if settings.has_numbers and chosen_as_typed != list(members):
+        if settings.has_explicit_weights and chosen_as_typed != list(members):
             raise InputError(
                 "With --best or select.rescore, weights go to the checkpoints that are kept, "
                 "oldest first, and the inputs are not given in that order. Name them oldest first, "
@@ -258,7 +258,7 @@ def _needed(found: Listing, settings: Settings) -> int:
         return max(counts)
     if settings.base:
         return METHODS[settings.merge.method].fewest_inputs
-    return 1 if settings.has_numbers or settings.options.like else found.fewest
+    return 1 if settings.has_explicit_weights or settings.options.like else found.fewest
 
 
 def _remedy(found: Listing, needed: int, settings: Settings) -> str:

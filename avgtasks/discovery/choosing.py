@@ -18,7 +18,7 @@ from avgtasks.discovery.step_format import format_for, formats_by_number
 from avgtasks.errors import listing
 from avgtasks.formats.checkpoint import Checkpoint
 from avgtasks.records import Ref, Skipped
-from avgtasks.settings.evaluation import Mode
+from avgtasks.settings.evaluation import Mode, rank
 from avgtasks.settings.job import Rules, Settings
 from avgtasks.settings.merge import PLAIN, Merge
 from avgtasks.settings.options import Weighting, parse_steps
@@ -133,7 +133,7 @@ def choose(
         listed_of,
         settings.options.section,
         running=running,
-        keep_copies=settings.has_numbers,
+        keep_copies=settings.has_explicit_weights,
         keep_named_copies=settings.merge.method != "mean",
         by_age=settings.takes_the_newest,
         base=request.base,
@@ -195,9 +195,8 @@ def _check_order(
 
 def best_first(refs: Sequence[Ref], mode: Mode) -> list[Ref]:
     """Return the checkpoints that have a score, best first. The newer wins a tie."""
-    sign = 1 if mode == "min" else -1
-    scored = [ref for ref in reversed(refs) if ref.metric is not None]
-    return sorted(scored, key=lambda ref: sign * (ref.metric or 0))
+    scores = {position: ref.metric for position, ref in enumerate(refs) if ref.metric is not None}
+    return [refs[position] for position in rank(scores, mode)]
 
 
 def weighted(refs: Sequence[Ref], weighting: Weighting, merge: Merge = PLAIN) -> list[Ref]:

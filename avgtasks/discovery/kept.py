@@ -34,8 +34,10 @@ from avgtasks.storage.source import parse_json
 
 RECORD = ".avgtasks-follow.json"
 _SCHEMA = 1
-# A longer gap suggests that the usual one is not the trainer's interval.
+# No saves count as missed in a gap of more than this many usual intervals.
 _MOST_MISSED = 50
+# A file's time may be in whole seconds, and so a little before the start of its run.
+_TIME_RESOLUTION_SECONDS = 1
 _PARTLY_CHANGED = "it differs from the save on record, and is not wholly newer"
 _LEFT_OVER = "the training has gone on without it, as after a resume"
 
@@ -59,8 +61,8 @@ class Save:
     scores: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
-    def content(self) -> str:
-        """What a copy must have been made of, to be a copy of this save."""
+    def copy_key(self) -> str:
+        """What identifies this save among the copies. It changes if the save is written again."""
         return f"{self.step}-{self.sample}-{self.small_files}"
 
 
@@ -78,11 +80,11 @@ class KeptFolder:
     """A folder of copies, and what is known of the training that they are from."""
 
     folder: Path
-    # The training's first path, and its run. Either may be unknown.
+    # The first path that the trainer saves to, and the training's run. Either may be unknown.
     place: str | None
     run: str | None
     saves: list[Save] = field(default_factory=list)
-    # By the `content` of their saves.
+    # By the `copy_key` of their saves.
     copies: dict[str, Copy] = field(default_factory=dict)
     # The entry of the headers that gives the steps, if the names did not when the first was seen.
     counter: str | None = None
@@ -139,7 +141,7 @@ class KeptFolder:
 
     def copy_of(self, save: Save) -> Path | None:
         """Return the path of a save's copy, if there is one."""
-        copy = self.copies.get(save.content)
+        copy = self.copies.get(save.copy_key)
         return self.folder / copy.name if copy and (self.folder / copy.name).exists() else None
 
     def catch_up(self, series: Series, started_at: float = 0.0) -> dict[int, Listed]:
@@ -149,15 +151,17 @@ class KeptFolder:
         """
         times = _save_times(series)
         if self.place and any(_is_later(time, started_at) for time in times.values()):
-            # These were taken for the run's only while it had saved nothing.
-            self.saves = [s for s in self.saves if not _is_later(started_at - 1, s.saved_at)]
+            # Now that the run has saves of its own, drop those that an earlier run left there.
+            start = started_at - _TIME_RESOLUTION_SECONDS
+            self.saves = [save for save in self.saves if not _is_later(start, save.saved_at)]
         self._give_steps(series, times)
         left_over, missed = ordering.left_by_a_resume(series.placed()), self.missed_steps()
         live, by_step = {}, {save.step: save for save in self.saves}
         for listed in series.placed():
             assert listed.step is not None
             known, last = by_step.get(listed.step), self.saves[-1] if self.saves else None
-            # The last one is always read, since it may still have been growing.
+            # A save that was written again began after the one on record had ended. The last one
+            # is always read, since it may still have been growing.
             if known and known is not last and not _is_later(times[listed], known.saved_at):
                 live[listed.step] = listed
             elif not known and listed in left_over:
@@ -214,6 +218,7 @@ class KeptFolder:
             on_record = {save.path: save for save in self.saves}
             for listed in files:
                 save = on_record.get(listed.path)
+                # Equal times show that a single file is unchanged, and spare reading its header.
                 if save and save.saved_at and times[listed] == save.saved_at:
                     listed.set_step(save.step)
                 else:
@@ -228,9 +233,12 @@ class KeptFolder:
         steps = [save.step for save in self.saves]
         gaps = [later - step for step, later in itertools.pairwise(sorted({0, *steps}))]
         usual = min(statistics.multimode(gaps), default=1)
-        even = [pair for pair in itertools.pairwise(steps) if (pair[1] - pair[0]) % usual == 0]
-        even = [(step, later) for step, later in even if later - step <= _MOST_MISSED * usual]
-        return [missed for step, later in even for missed in range(step + usual, later, usual)]
+        missed: list[int] = []
+        for step, later in itertools.pairwise(steps):
+            intervals, remainder = divmod(later - step, usual)
+            if remainder == 0 and intervals <= _MOST_MISSED:
+                missed += range(step + usual, later, usual)
+        return missed
 
 
 def _is_later(time: float | None, other: float | None) -> bool:
@@ -260,8 +268,8 @@ def _read_if_finished(listed: Listed, series: Series) -> Save | None:
     assert listed.step is not None
     try:
         checkpoint = listed.open()
-        if listed.follows:
-            require_filled(listed, listed.follows)
+        if listed.previous_save:
+            require_filled(listed, listed.previous_save)
         sample = sample_of(checkpoint)
     except (DamagedError, NoWeightsError, MissingError, ChangedError, FileNotFoundError) as error:
         if not is_recent(listed.node):

@@ -189,7 +189,7 @@ class PathLister:
             result.unfinished += unfinished.mark_as_watched(series, running=False)
         typed = _as_typed(by_name, series.listed)
         result.typed += typed
-        if settings.has_numbers:
+        if settings.has_explicit_weights:
             series.notices += _weight_order_notices(typed, by_name, series.listed)
         resolve_ambiguities(
             series, settings if self.of_recipe else _without_redundant_last(series, settings)

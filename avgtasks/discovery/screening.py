@@ -225,8 +225,8 @@ class FileScreen:
         if ref not in self._fingerprints:
             listed = self._listed[ref]
             weights = weights_of(listed.open(), self._section)
-            if listed.follows:
-                require_filled(listed, listed.follows)
+            if listed.previous_save:
+                require_filled(listed, listed.previous_save)
             self._fingerprints[ref] = Fingerprint(weights)
         return self._fingerprints[ref]
 

@@ -59,7 +59,7 @@ class Listed:
     # Whether a trainer may be writing it in place, which only its own files can show.
     watched: bool = False
     # If so, the checkpoint before it. Zeros where that one has values show an unfinished write.
-    follows: "Listed | None" = None
+    previous_save: "Listed | None" = None
     _checkpoint: Checkpoint | None = None
     # The error is kept, so that opening it again does not quietly take the new version.
     _change: ChangedError | None = None

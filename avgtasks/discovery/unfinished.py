@@ -45,7 +45,7 @@ def mark_as_watched(series: Series, running: bool) -> list[str]:
         incomplete.append(placed.listed[-1])
     series.skip(incomplete, BEING_WRITTEN)
     for before, listed in itertools.pairwise(series.placed() or series.listed):
-        listed.follows = before
+        listed.previous_save = before
     for listed in series.listed:
         listed.watched = True
     return [listed.uri for listed in incomplete]

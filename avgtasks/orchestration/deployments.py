@@ -25,9 +25,10 @@ from avgtasks.evaluators.command import check_script
 from avgtasks.evaluators.scripts import script_files
 from avgtasks.models.import_closure import bundle
 from avgtasks.models.user_code import UserCode, blamed, module_of
-from avgtasks.orchestration.events import TRAINING_FINISHED, resource_id
+from avgtasks.orchestration.events import resource_id
 from avgtasks.orchestration.server import server_client
 from avgtasks.orchestration.sessions import open_session
+from avgtasks.orchestration.triggers import TRAINING_FINISHED
 from avgtasks.pipeline.driver import Stages
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe import Model, Recipe, placeholders

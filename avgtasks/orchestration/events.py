@@ -1,20 +1,13 @@
-"""Send Prefect events: the one that starts a deployment, and those for users' automations.
-
-A training job imports this for `trigger`, so it must import neither torch nor MLflow.
-"""
+"""Send the Prefect events that users' automations can wait for."""
 
 from prefect.artifacts import create_markdown_artifact
-from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
 from prefect.context import TaskRunContext
-from prefect.events import Event, Resource, emit_event
+from prefect.events import emit_event
 
-from avgtasks.errors import InputError
 from avgtasks.orchestration.locks import limit_name
-from avgtasks.orchestration.prefect_private import send_event
-from avgtasks.orchestration.server import server_client, server_url, waiting_for_prefect
+from avgtasks.orchestration.server import server_url, waiting_for_prefect
 from avgtasks.records import Verdict, Version
 
-TRAINING_FINISHED = "avgtasks.training.finished"
 _EVENT_OF_OUTCOME = {
     "promoted": "promoted",
     "lost": "rejected",
@@ -26,29 +19,6 @@ _EVENT_OF_OUTCOME = {
 def resource_id(name: str) -> str:
     """Return the id of a registered model in events. Its deployments and runs have it as a tag."""
     return f"avgtasks.model.{name}"
-
-
-def trigger(name: str, run_id: str) -> None:
-    """Have a model's deployments average a run, in place of their recipes' source.
-
-    Args:
-        name: The registered model, as in the recipe's `register.name`.
-        run_id: The MLflow run that has just finished.
-
-    Raises:
-        InputError: PREFECT_API_URL is not set, or no deployment registers that model.
-        AvgtasksError: Prefect does not answer.
-    """
-    with server_client("A trigger") as client:
-        of_this_model = DeploymentFilter(tags=DeploymentFilterTags(all_=[resource_id(name)]))
-        if not client.read_deployments(deployment_filter=of_this_model):
-            raise InputError(
-                f"No deployment registers a model called {name!r}. Give the recipe's "
-                "register.name, and run `avgtasks deploy` or `avgtasks serve` first."
-            )
-        resource = Resource({"prefect.resource.id": resource_id(name)})
-        event = Event(event=TRAINING_FINISHED, resource=resource, payload={"run_id": run_id})
-        send_event(client, event)
 
 
 def announce(what: str, version: Version, **payload: str | None) -> None:

@@ -57,5 +57,5 @@ class _MaskingFlow(Flow[P, R]):
 
 
 def masking_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    """Return a decorator like `@flow`, whose runs store their parameters with secrets masked."""
+    """Return a decorator like `@flow`, whose runs store masked parameters, and no result."""
     return lambda function: _MaskingFlow(function, name=name, persist_result=False)

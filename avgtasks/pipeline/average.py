@@ -164,13 +164,9 @@ def open_scorer(
 
 
 def _kept_scores(session: Session, config: AverageConfig, selection: Selection) -> KeptScores:
-    evaluator = [
-        identity.model_section(config.model),
-        identity.evaluate_section(config.evaluate),
-        config.average.refresh_batchnorm,
-        # The same names stand for other code and data in another project.
-        config.code.location or str(session.code(config.code).folder),
-    ]
+    # The same names stand for other code and data in another project.
+    project = config.code.location or str(session.code(config.code).folder)
+    evaluator = [*identity.evaluator_settings(config), project]
     return kept_scores(session.workspace, selection, config.settings, evaluator)
 
 

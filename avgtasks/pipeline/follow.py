@@ -83,11 +83,7 @@ def follow(
             metric=given.metric,
         ),
         scorer=scorer if scores else None,
-        evaluator=[
-            identity.model_section(recipe.model),
-            identity.evaluate_section(recipe.evaluate),
-            given.refresh_batchnorm,
-        ],
+        evaluator=identity.evaluator_settings(config),
         run_log=MlflowCurves(session.connection) if run else None,
         run_id=run.id if run else None,
         show=drawing_to(picture, recipe.evaluate.direction if recipe.evaluate else None),

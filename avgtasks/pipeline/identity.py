@@ -113,6 +113,12 @@ def evaluate_section(evaluate: Evaluate | None) -> object:
     return [_without_defaults(evaluate, "mode", "timeout", "recheck"), evaluate.direction]
 
 
+def evaluator_settings(config: AverageConfig) -> list[object]:
+    """Return the settings that decide which score a candidate gets."""
+    refresh = config.average.refresh_batchnorm
+    return [model_section(config.model), evaluate_section(config.evaluate), refresh]
+
+
 def _cache_key(config: AverageConfig, selection: Selection, inputs: Sequence[object]) -> str:
     """Return the hash of `inputs`, and of all the settings that lead to a result."""
     evaluate = evaluate_section(config.evaluate)

@@ -13,6 +13,7 @@ from avgtasks.engine import loop, outputs
 from avgtasks.engine.digests import Digests, combine, tensors_in
 from avgtasks.engine.names import weights_of
 from avgtasks.engine.plan import Job, Plan
+from avgtasks.engine.tied_weights import group_by_storage
 from avgtasks.formats.checkpoint import Weight
 from avgtasks.formats.tensors import StoredTensor
 from avgtasks.pipeline.session import Session
@@ -46,20 +47,19 @@ class Shard:
 
 def _split(plan: Plan) -> list[list[str]]:
     """Return the names in each shard. Neighbouring weights go together, and tied ones must."""
-    groups: dict[object, list[Job]] = {}
-    for entry in plan.entries.values():
-        if isinstance(entry, Job):
-            groups.setdefault(entry.tensors[-1].identity(), []).append(entry)
-    total = sum(group[0].tensors[-1].nbytes for group in groups.values())
+    jobs = [entry for entry in plan.entries.values() if isinstance(entry, Job)]
+    tensors = {job.name: job.tensors[-1] for job in jobs}
+    groups = group_by_storage(tensors)
+    total = sum(tensors[group[0]].nbytes for group in groups)
     target = min(total / _FEWEST_SHARDS, _LARGEST_SHARD_BYTES)
     shards: list[list[str]] = []
     filled = target
-    for group in groups.values():
+    for group in groups:
         if filled >= target:
             shards.append([])
             filled = 0
-        shards[-1] += [job.name for job in group]
-        filled += group[0].tensors[-1].nbytes
+        shards[-1] += group
+        filled += tensors[group[0]].nbytes
     return shards
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from avgtasks.errors import UnavailableError
-from avgtasks.pipeline.evaluate.context import EvaluationContext
+from avgtasks.pipeline.evaluate.context import open_context
 from avgtasks.pipeline.evaluate.export import PreparedExport, find, prepare
 from avgtasks.pipeline.register import scores_of
 from avgtasks.pipeline.session import Session
@@ -73,10 +73,7 @@ def export_for(
                 return version
         export = find(average, evaluation.subject)
     if export is None:
-        config = config.for_selection(average.selection)
-        template = session.workspace.template(average.selection, config.average.options)
-        with session.loader(config.model_spec, config.code, template) as loader:
-            context = EvaluationContext(session, config, loader, template)
+        with open_context(session, config, average.selection) as context:
             export, _ = prepare(context, average)
     if isinstance(export, PreparedExport) and (same := registry.with_build(export.build.id)):
         return same[0]

@@ -97,10 +97,10 @@ class Recipe(Section):
             )
         if self.follow and (self.source.models or self.select.per_run):
             raise ValueError("follow takes one training; remove it, or source.models or per_run.")
-        if self.follow and (span := self.select.rules().span) > max(self.follow.windows):
+        if self.follow and (needed := self.select.rules().saves_needed) > max(self.follow.windows):
             raise ValueError(
-                f"select needs {span} checkpoints, and follow keeps only as many as its widest "
-                f"window; add {span} to follow.windows."
+                f"select needs {needed} checkpoints, and follow keeps only as many as its widest "
+                f"window; add {needed} to follow.windows."
             )
         with as_validation():
             self._settings().check_evaluator(self.evaluate is not None)

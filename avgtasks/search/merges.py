@@ -24,7 +24,7 @@ class FixedMerge:
 
     merge: Merge = PLAIN
     # Whether the user chose the method. `merge` cannot tell, since `mean` is also the default.
-    names_method: bool = False
+    is_method_given: bool = False
 
     def initial(self, count: int, *, searches_scale: bool) -> Merge:
         """Return the merge that mixes of this many checkpoints are first tried with."""
@@ -38,7 +38,7 @@ class FixedMerge:
         own = self.merge
         named = [name for name in ("scale", "density", "seed") if getattr(own, name) is not None]
         return (
-            (merge.method == own.method or not self.names_method)
+            (merge.method == own.method or not self.is_method_given)
             and merge.layers == own.layers
             and all(merge.value(name) == own.value(name) for name in named)
         )
@@ -72,7 +72,7 @@ class MergeSearch:
 
         Task arithmetic needs no trial, since it is the mean at another scale.
         """
-        if self._fixed.names_method:
+        if self._fixed.is_method_given:
             return [self._along_density(leader)]
         strength = leader.merge.value("scale") or 1.0
         tried = []

@@ -5,10 +5,11 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from avgtasks.errors import InputError
 
+T = TypeVar("T")
 Mode = Literal["min", "max"]
 SearchMethod = Literal["none", "window", "greedy", "auto"]
 # The same model's scores vary this much with the order of its float32 sums.
@@ -49,6 +50,19 @@ def required_mode(metric: str | None, mode: Mode | None) -> Mode:
         f"Say whether {what} should be low or high, with mode: min or mode: max (on the command "
         "line, --mode)."
     )
+
+
+def rank(scores: Mapping[T, float], mode: Mode) -> list[T]:
+    """Return the keys from the best score to the worst. The later wins a tie.
+
+    Those whose score is not finite come last.
+    """
+    sign = 1 if mode == "min" else -1
+
+    def badness(key: T) -> float:
+        return sign * scores[key] if math.isfinite(scores[key]) else math.inf
+
+    return sorted(reversed(list(scores)), key=badness)
 
 
 def exceeds(amount: float, bound: float) -> bool:

@@ -27,6 +27,7 @@ class Rules:
     # The logged metric to rank by.
     metric: str | None = None
     mode: Mode | None = None
+    # The step of a checkpoint's logged score, less the number in its name.
     step_offset: int | None = None
     # Rank by the evaluator instead.
     rescore: bool = False
@@ -49,7 +50,7 @@ class Rules:
             raise InputError("Name the logged metric to rank by, or set rescore: true.")
 
     @property
-    def span(self) -> int:
+    def saves_needed(self) -> int:
         """How many saves in a row a training must have, for these rules to be met."""
         return ((self.last or self.best or 1) - 1) * (self.every or 1) + 1
 
@@ -70,7 +71,7 @@ class Settings:
     base: str | None = None
     merge: Merge = PLAIN
     # A search tries other methods only if the user has named none.
-    names_method: bool = False
+    is_method_given: bool = False
     search: SearchMethod = "none"
     budget: int = USUAL_BUDGET
     # The function whose batches refresh BatchNorm.
@@ -103,7 +104,7 @@ class Settings:
             options=options,
             base=base,
             merge=Merge.of(lower_case(method), scale, density, seed, layers, search=search),
-            names_method=bool(method),
+            is_method_given=bool(method),
             search=search,
             budget=budget,
         )
@@ -154,7 +155,7 @@ class Settings:
         return [self.weighting, *(layer.weights for layer in self.merge.layers if layer.weights)]
 
     @property
-    def has_numbers(self) -> bool:
+    def has_explicit_weights(self) -> bool:
         """Whether each checkpoint is given a weight of its own."""
         return any(isinstance(weighting, tuple) for weighting in self.weightings)
 

@@ -71,12 +71,12 @@ class Stores:
 
     def _open_other(self, uri: str) -> Source | Folder:
         """Open a URI that has no store of its own: with fsspec, or else with MLflow's client."""
-        from avgtasks.storage import filesystems
+        from avgtasks.storage import archives
 
         chain = uris.split_chain(uri)
-        if chain and chain[0] in filesystems.ARCHIVE_SCHEMES:
+        if chain and chain[0] in archives.SCHEMES:
             scheme, path, target = chain
-            return filesystems.open_member(scheme, path, self.open(target), self._downloads)
+            return archives.open_member(scheme, path, self.open(target), self._downloads)
         try:
             return self._open_in(self._filesystems, uris.with_path_last(uri))
         except NoDriverError:

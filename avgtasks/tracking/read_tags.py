@@ -132,7 +132,7 @@ class VersionRecord:
 
         self.key = self._tags.get(Tag.KEY)
         self.build = self._tags.get(Tag.BUILD)
-        self.weights_hash = self._tags.get(Tag.WEIGHTS)
+        self.weights_hash = self._tags.get(Tag.WEIGHTS_HASH)
         self.flavor = self._tags.get(Tag.FLAVOR)
 
     def is_unchanged_since(self, earlier: "VersionRecord") -> bool:

@@ -26,7 +26,7 @@ class RegistryTag:
 
     KEY = "avgtasks.key"
     BUILD = "avgtasks.build"
-    WEIGHTS = "avgtasks.weights"
+    WEIGHTS_HASH = "avgtasks.weights"
     FLAVOR = "avgtasks.flavor"
     INPUTS = "avgtasks.inputs"
     BASE = "avgtasks.base"

@@ -40,7 +40,7 @@ def first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict[
     if base:
         first[Tag.BASE] = json.dumps({"uri": base.uri, "digest": base.digest})
     if build.id and build.weights:
-        first |= {Tag.BUILD: build.id, Tag.WEIGHTS: build.weights}
+        first |= {Tag.BUILD: build.id, Tag.WEIGHTS_HASH: build.weights}
     if evaluation:
         first[Tag.SCORES] = _scores_json(evaluation)
     return first | {Tag.CACHE_KEY + cache_key: "true" for cache_key in average.cache_keys}

@@ -304,7 +304,7 @@ def metric_for_rewinds(series: RunSeries, ranked_by: str | None) -> str | None:
 
 def sign_of_rotation(series: RunSeries, rules: Rules) -> str | None:
     """Return what shows that a running trainer will never have as many saves as the rules need."""
-    needed = rules.span
+    needed = rules.saves_needed
     if not series.running or len(series.listed) >= needed:
         return None
     limit = series.run.params.get("save_total_limit", "")

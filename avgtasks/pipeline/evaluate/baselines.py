@@ -1,7 +1,6 @@
 """Scoring what a result must beat besides the holder: its best input, and a merge's base."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from avgtasks.pipeline.evaluate.context import EvaluationContext, surviving_inpu
 from avgtasks.pipeline.evaluate.scorers import GateScorer, scorer_for
 from avgtasks.recipe import Promote
 from avgtasks.records import Average, Ref, RegisteredAverage
-from avgtasks.settings.evaluation import Constraint
+from avgtasks.settings.evaluation import Constraint, rank
 from avgtasks.settings.merge import Merge
 from avgtasks.storage.failures import NoAccessError
 
@@ -52,18 +51,11 @@ def best_input(
         if scored[first] is None:
             return BestInput()
 
-    metric = config.deciding_metrics[0]
-    sign = 1 if config.required_evaluate.direction == "max" else -1
-
-    def goodness(ref: Ref) -> float:
-        result = scored[ref]
-        assert result
-        score = result.scores.metrics[metric]
-        return sign * score if math.isfinite(score) else -math.inf
-
-    if passing := [ref for ref in reversed(average.selection.used) if passes(ref)]:
-        best = max(passing, key=goodness)
-        return BestInput(best, scored[best])
+    metric, mode = config.deciding_metrics[0], config.required_evaluate.direction
+    passing = {ref: scored[ref] for ref in average.selection.used if passes(ref)}
+    scores = {ref: found.scores.metrics[metric] for ref, found in passing.items() if found}
+    if ranked := rank(scores, mode):
+        return BestInput(ranked[0], scored[ranked[0]])
     return BestInput(all_break_guards=any(scored.values()))
 
 

@@ -2,12 +2,10 @@
 
 import dataclasses
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from avgtasks.errors import NonFiniteError
 from avgtasks.pipeline.evaluate.baselines import network_guards
-from avgtasks.pipeline.evaluate.context import EvaluationContext
+from avgtasks.pipeline.evaluate.context import EvaluationContext, open_context
 from avgtasks.pipeline.evaluate.export import best_export, exporter_for
 from avgtasks.pipeline.evaluate.scorers import score_served, scorer_for
 from avgtasks.pipeline.session import Session
@@ -19,8 +17,7 @@ from avgtasks.settings.evaluation import Constraint
 
 def before_search(session: Session, config: GateConfig, selection: Selection) -> list[Constraint]:
     """Raise for a fault that would show only after the search. Return its constraints."""
-    config = config.for_selection(selection)
-    with _context(session, config, selection) as context:
+    with open_context(session, config, selection) as context:
         for ref in reversed(selection.checkpoints):
             try:
                 _try_on(context, selection.with_checkpoints([ref]).as_plain_mean())
@@ -29,17 +26,8 @@ def before_search(session: Session, config: GateConfig, selection: Selection) ->
                 continue
     if config.average.search == "none":
         return []
-    with _context(session, dataclasses.replace(config, promote=None), selection) as context:
+    with open_context(session, dataclasses.replace(config, promote=None), selection) as context:
         return network_guards(context, config.promote)
-
-
-@contextmanager
-def _context(
-    session: Session, config: GateConfig, selection: Selection
-) -> Iterator[EvaluationContext]:
-    template = session.workspace.template(selection, config.average.options)
-    with session.loader(config.model_spec, config.code, template) as loader:
-        yield EvaluationContext(session, config, loader, template)
 
 
 def _try_on(context: EvaluationContext, alone: Selection) -> None:

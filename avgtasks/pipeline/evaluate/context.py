@@ -1,7 +1,7 @@
 """What exporting and scoring share: the recipe's model, the registry, and a result's old inputs."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from avgtasks.models.load import ModelLoader
 from avgtasks.models.stored_model import Comparison, StoredModel, compare_with_recipes_model
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
-from avgtasks.records import Average, Ref, Version
+from avgtasks.records import Average, Ref, Selection, Version
 from avgtasks.settings.options import Options
 from avgtasks.storage.copies import local_copy
 from avgtasks.storage.failures import NoAccessError
@@ -137,3 +137,14 @@ def _open_if_unchanged(
         raise
     except InputError:
         return None
+
+
+@contextmanager
+def open_context(
+    session: Session, config: GateConfig, selection: Selection
+) -> Iterator[EvaluationContext]:
+    """Yield the context for a result of these checkpoints, with the recipe's model ready."""
+    config = config.for_selection(selection)
+    template = session.workspace.template(selection, config.average.options)
+    with session.loader(config.model_spec, config.code, template) as loader:
+        yield EvaluationContext(session, config, loader, template)

@@ -12,7 +12,7 @@ from avgtasks import storage
 from avgtasks.engine.states import plan_one
 from avgtasks.errors import InputError
 from avgtasks.pipeline import gate, identity
-from avgtasks.pipeline.evaluate.context import EvaluationContext
+from avgtasks.pipeline.evaluate.context import EvaluationContext, open_context
 from avgtasks.pipeline.evaluate.existing_version import is_same_model, scores_if_same
 from avgtasks.pipeline.evaluate.export import best_export, exporter_for
 from avgtasks.pipeline.evaluate.scorers import ModelScorer, score_served, scorer_for
@@ -57,12 +57,10 @@ def _measure(
     selection: Selection,
     measure: Callable[[EvaluationContext], bool],
 ) -> bool:
-    config = config.for_selection(selection)
     with session.downloading():
-        template = session.workspace.template(selection, config.average.options)
         try:
-            with session.loader(config.model_spec, config.code, template) as loader:
-                return measure(EvaluationContext(session, config, loader, template))
+            with open_context(session, config, selection) as context:
+                return measure(context)
         except NoAccessError:
             raise
         except InputError:  # building the result again will show what is wrong, if anything is
