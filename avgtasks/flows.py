@@ -1,15 +1,20 @@
 """The flow that joins the tasks."""
 
+from pathlib import Path
+
 import httpx
 from prefect import flow, get_run_logger
 
 from avgtasks import tasks
 from avgtasks.errors import AvgtasksError
 from avgtasks.orchestration.approval import approve_if_resumed, refuse_if_cancelled, wait_for_answer
+from avgtasks.orchestration.artifacts import link_to_mlflow
+from avgtasks.orchestration.deployments import check_storable, with_stored_code
 from avgtasks.orchestration.gpu_job import GpuJob, JobRequest, Mailbox, warn_without_gpu
-from avgtasks.orchestration.labels import label_flow_run, link_to_mlflow
+from avgtasks.orchestration.labels import label_flow_run
 from avgtasks.orchestration.prefect_private import masking_flow
 from avgtasks.orchestration.sessions import flow_session
+from avgtasks.orchestration.triggers import FLOW_NAME, check_triggered_for
 from avgtasks.pipeline import driver
 from avgtasks.pipeline.driver import Built, Result, Stages
 from avgtasks.pipeline.promote import outcome_of
@@ -38,9 +43,9 @@ class BlockedError(AvgtasksError):
     outcome: Outcome
 
 
-@masking_flow("average-checkpoints")
+@masking_flow(FLOW_NAME)
 def average_checkpoints(
-    recipe: Recipe,
+    recipe: Recipe | Path,
     *,
     run_id: str | None = None,
     connection: str | None = None,
@@ -55,12 +60,12 @@ def average_checkpoints(
     """Average a recipe's checkpoints, then evaluate, register and promote the result.
 
     Args:
-        recipe: What to do.
+        recipe: What to do; or the path of a recipe file, as in the repository that a worker pulls.
         run_id: Average this MLflow run instead of the recipe's source, unless that is a sweep.
         connection: The name of an MLflow Connection block.
         tracking_uri: MLflow's address, if there is neither a block nor MLFLOW_TRACKING_URI.
         dask: The address of a Dask scheduler, to spread shards or candidates over.
-        gpu_deployment: The deployment that `avgtasks deploy --gpu-pool` made for the heavy stages.
+        gpu_deployment: A deployment of `gpu_job`, as FLOW/NAME, which then does the heavy stages.
         gpu_timeout: Seconds to wait for that job, its time in the queue included.
         force: Search and judge again although nothing seems to have changed.
         registry_uri: The registry's address, if neither a block nor MLFLOW_REGISTRY_URI has one.
@@ -73,6 +78,9 @@ def average_checkpoints(
         BlockedError: The version is registered, but would break the alias's clients, or could not
             be compared with its holder.
     """
+    is_file = not isinstance(recipe, Recipe)
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.from_yaml(recipe)
+    check_triggered_for(recipe.registry.name)
     recipe = recipe._for_run(run_id)
     address = {
         "connection": connection,
@@ -82,6 +90,10 @@ def average_checkpoints(
     }
     with flow_session(**address) as session:
         job = None
+        if gpu_deployment and is_file:
+            # The job may pull a later commit, so it is given this run's recipe and code.
+            check_storable({"recipe": recipe.model_dump()}, "A GPU job")
+            recipe = with_stored_code(session, recipe)
         if gpu_deployment:
             job = GpuJob(session, gpu_deployment, gpu_timeout, address | {"dask": dask})
         outcome = _run_and_label(_TaskStages(session, recipe, force, dask, job))

@@ -16,6 +16,7 @@ from contextlib import nullcontext
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from avgtasks.orchestration.artifacts import publish_candidates, showing_progress
 from avgtasks.orchestration.dask import dask_cluster
 from avgtasks.orchestration.events import announce
 from avgtasks.orchestration.labels import links_to_prefect
@@ -36,6 +37,7 @@ from avgtasks.records import (
     Verdict,
     Version,
 )
+from avgtasks.reports.text import Report
 from avgtasks.tracking.results import label_run
 
 __all__ = ["average", "discover", "evaluate", "fetch", "follow", "promote", "register", "validate"]
@@ -145,10 +147,12 @@ def average(
     """
     with task_session() as session:
         stages = Stages(session, recipe, force=force)
-        with (
-            dask_cluster(session, stages.average_config, dask) if dask else nullcontext() as cluster
-        ):
-            return stages.average_on(cluster, selection)
+        on_cluster = dask_cluster(session, stages.average_config, dask) if dask else nullcontext()
+        with on_cluster as cluster, showing_progress():
+            result = stages.average_on(cluster, selection)
+    if isinstance(result, ScratchAverage):
+        publish_candidates(Report(stages.gate_config, result, None))
+    return result
 
 
 @_step

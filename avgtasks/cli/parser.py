@@ -13,10 +13,41 @@ from avgtasks.settings.options import Dtype, Integers, Keys
 
 _AddCommand = Callable[..., argparse.ArgumentParser]
 
-_EPILOG = (
-    "Servers are named by MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, "
-    "2 the input or the recipe is at fault, 3 a promotion is blocked, 1 anything else."
-)
+_DESCRIPTION = "Average PyTorch checkpoints, then evaluate, register and promote the result."
+_EPILOG = """\
+`avgtasks COMMAND --help` has a command's options. Servers are named by
+MLFLOW_TRACKING_URI and PREFECT_API_URL. Exit status: 0 done, 2 the input or the
+recipe is at fault, 3 a promotion is blocked, 1 anything else."""
+# The subcommands by topic, each with its summary and the arguments of an example.
+_COMMANDS = {
+    "Checkpoints, with no server": {
+        "average": ("average or merge checkpoints", "checkpoints/ --last 3 -o average.pt"),
+        "inspect": ("show what checkpoints hold, and whether they fit together", "checkpoints/"),
+        "follow": (
+            "keep a running training's saves, and score their averages",
+            "out/ --keep kept/ --windows 4,8,16",
+        ),
+    },
+    "Recipes, which register the average in MLflow": {
+        "init": ("print a working recipe for a run, or for a folder", "$RUN_ID > recipe.yaml"),
+        "plan": ("show what a recipe would average, and why", "recipe.yaml"),
+        "run": ("average, evaluate, register and promote", "recipe.yaml --dry-run"),
+        "demo": ("train a small network, and do all of that to it", "--folder demo"),
+    },
+    "Schedules, with a Prefect server": {
+        "deploy": ("have a work pool run a recipe", 'recipe.yaml --pool cpu --cron "0 3 * * *"'),
+        "serve": ("have this machine run a recipe, until Ctrl-C", 'recipe.yaml --cron "0 3 * * *"'),
+        "trigger": ("have a model's deployments average a run that has ended", "digits $RUN_ID"),
+    },
+    "Versions and aliases": {
+        "history": ("show a model's aliases, versions and verdicts", "digits --plot history.png"),
+        "promote": ("judge an existing version again", "recipe.yaml --version 3"),
+        "approve": ("give the alias to a version that waits for approval", "digits --version 3"),
+        "refuse": ("keep the alias from a version that waits for approval", "digits --version 3"),
+        "rollback": ("give an alias back to its previous holder", "digits --alias champion"),
+        "prune": ("delete old versions that lost, and what killed runs left", "digits --keep 5"),
+    },
+}
 _LAYERS_EXAMPLE = """'[{"match": "head.*", "scale": 1}]'"""
 # The arguments that several subcommands take, with their keywords for `add_argument`.
 _SHARED: dict[str, dict[str, Any]] = {
@@ -77,7 +108,9 @@ def build_parser() -> argparse.ArgumentParser:
     """Return the parser of the whole command line. The subcommand's name goes to `command`."""
     parser = _Parser(
         prog="avgtasks",
-        description="Average PyTorch checkpoints, then evaluate, register and promote the result.",
+        description=f"{_DESCRIPTION}\n\n{_list_commands()}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        usage="avgtasks COMMAND ...",
         epilog=_EPILOG,
         allow_abbrev=False,
     )
@@ -88,11 +121,21 @@ def build_parser() -> argparse.ArgumentParser:
         default=argparse.SUPPRESS,
         help="show the version, and which arithmetic is in use",
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    # The description lists them instead, as argparse cannot put them in groups.
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", prog="avgtasks", help=argparse.SUPPRESS
+    )
+    helps = {name: texts for group in _COMMANDS.values() for name, texts in group.items()}
 
-    def add(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
+    def add(name: str, *shared: str) -> argparse.ArgumentParser:
         """Add a subcommand, with some of the `_SHARED` arguments."""
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        summary, example = helps[name]
+        command = commands.add_parser(
+            name,
+            description=f"{summary}\n\nexample:\n  avgtasks {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
         for option in shared:
             command.add_argument(option, **_SHARED[option])
         return command
@@ -102,23 +145,32 @@ def build_parser() -> argparse.ArgumentParser:
     _add_recipe_commands(add)
     _add_deployment_commands(add)
     _add_version_commands(add)
-    demo = add("demo", "train a small network and run the whole pipeline on it")
+    demo = add("demo")
     demo.add_argument("--folder", default="avgtasks-demo", help="default: avgtasks-demo")
     return parser
 
 
+def _list_commands() -> str:
+    groups = []
+    for title, commands in _COMMANDS.items():
+        lines = [f"{title}:"]
+        for name, (summary, example) in commands.items():
+            lines += [f"  {name:10}{summary}", f"  {'':10}  $ avgtasks {name} {example}"]
+        groups.append("\n".join(lines))
+    return "\n\n".join(groups)
+
+
 def _add_checkpoint_commands(add: _AddCommand) -> None:
     shared = "inputs", "--section", "--step-format", "--json"
-    average = add("average", "average checkpoints on this machine", *shared)
+    average = add("average", *shared)
     _add_average_options(average)
     _add_merge_options(average)
     _add_evaluator_options(average)
-    add("inspect", "show what checkpoints hold, and whether they can be averaged", *shared)
+    add("inspect", *shared)
 
 
 def _add_follow_command(add_command: _AddCommand) -> None:
-    summary = "keep a running training's saves, and score their averages as they come"
-    add = add_command("follow", summary, "--json", "--section", "--step-format").add_argument
+    add = add_command("follow", "--json", "--section", "--step-format").add_argument
     add(
         "target", metavar="INPUT", help="where the trainer saves; or a recipe with a follow section"
     )
@@ -132,13 +184,13 @@ def _add_follow_command(add_command: _AddCommand) -> None:
 
 
 def _add_recipe_commands(add: _AddCommand) -> None:
-    init = add("init", "print a working recipe for an MLflow run, or for a folder of checkpoints")
+    init = add("init")
     summary = "a run's id; or files, folders, globs or URIs of checkpoints"
     init.add_argument("targets", nargs="+", metavar="RUN_ID", help=summary)
     summary = "where the run's checkpoints are, if MLflow lacks them and init cannot tell"
     init.add_argument("--paths", nargs="+", action="extend", metavar="PATH", help=summary)
-    add("plan", "show what a recipe would average, and why", "recipe", "--json")
-    run = add("run", "run a recipe as a Prefect flow", "recipe", "--json", "--dask")
+    add("plan", "recipe", "--json")
+    run = add("run", "recipe", "--json", "--dask")
     run.add_argument("--verbose", action="store_true", help="show Prefect's log")
     run.add_argument(
         "--force", action="store_true", help="search and judge again, even if nothing seems new"
@@ -149,7 +201,7 @@ def _add_recipe_commands(add: _AddCommand) -> None:
 
 def _add_deployment_commands(add: _AddCommand) -> None:
     unattended = "recipe", "--cron", "--name", "--connection", "--dask"
-    deploy = add("deploy", "deploy a recipe to a Prefect work pool", *unattended)
+    deploy = add("deploy", *unattended)
     deploy.add_argument("--pool", required=True, metavar="NAME", help="the work pool")
     deploy.add_argument("--gpu-pool", metavar="NAME", help="fetch, average and evaluate there")
     deploy.add_argument(
@@ -158,35 +210,30 @@ def _add_deployment_commands(add: _AddCommand) -> None:
         metavar="SECONDS",
         help="cancel a GPU job then (default: 6 hours)",
     )
-    add("serve", "the same on this machine, without a pool", *unattended)
-    trigger = add("trigger", "have a deployment average a run that has just finished")
+    add("serve", *unattended)
+    trigger = add("trigger")
     trigger.add_argument("name", metavar="NAME", help="the recipe's register.name")
     trigger.add_argument("run_id", metavar="RUN_ID")
 
 
 def _add_version_commands(add: _AddCommand) -> None:
-    promote = add("promote", "run the gate on an existing version", "recipe", "--json")
+    promote = add("promote", "recipe", "--json")
     promote.add_argument("--version", type=int, required=True, metavar="N")
     promote.add_argument("--override", metavar="REASON", help="promote it even if it loses")
     promote.add_argument("--alias", help="default: the recipe's promote.alias")
-    for name, summary in [
-        ("approve", "give the alias to a version that waits for approval"),
-        ("refuse", "keep the alias from a version that waits for approval"),
-    ]:
-        answer = add(name, summary, "name")
+    for name in ("approve", "refuse"):
+        answer = add(name, "name")
         answer.add_argument("--version", type=int, required=True, metavar="N")
         answer.add_argument("--alias", default="champion", help="default: champion")
         answer.add_argument("--by", metavar="NAME", help="for the record (default: your login)")
-    history = add("history", "show a model's aliases, versions and verdicts", "name", "--json")
+    history = add("history", "name", "--json")
     summary = "draw each alias's score over time in a .png, .svg or .pdf file"
     history.add_argument("--plot", metavar="FILE", help=summary)
-    prune = add(
-        "prune", "delete old versions that lost, and what killed runs left", "name", "--json"
-    )
+    prune = add("prune", "name", "--json")
     summary = "how many of the newest losing versions stay"
     prune.add_argument("--keep", type=int, required=True, metavar="N", help=summary)
     prune.add_argument("--yes", action="store_true", help="delete; without it, prune only lists")
-    rollback = add("rollback", "give an alias back to its previous holder", "name")
+    rollback = add("rollback", "name")
     rollback.add_argument("--alias", default="champion", help="default: champion")
 
 

@@ -44,6 +44,9 @@ class RunLog(Protocol):
 
     def has_ended(self, run_id: str) -> bool: ...
 
+    def chart_url(self, run_id: str, metric: str, windows: Sequence[int]) -> str | None:
+        """Return where a browser shows these windows' curves together, if it can."""
+
     def log(self, run_id: str, metric: str, points: Sequence[CurvePoint]) -> None:
         """Log those of the points that the run does not have yet."""
 
@@ -269,7 +272,17 @@ class _Follower:
         for run_id, points in self._points().items():
             if self._job.run_log and run_id:
                 self._job.run_log.log(run_id, self._metric, points)
+        if result.points and not (self._shown and self._shown.points):
+            self._tell_where_the_chart_is()
         self._shown = result
+
+    def _tell_where_the_chart_is(self) -> None:
+        job, windows = self._job, sorted({1, *self._job.windows})
+        url = (
+            job.run_log and job.run_id and job.run_log.chart_url(job.run_id, self._metric, windows)
+        )
+        if url:
+            tell(f"The curves in MLflow: {url}")
 
     def _report_unscored(self, up_to: float) -> None:
         saves = enumerate(self._kept.saves)

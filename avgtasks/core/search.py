@@ -28,6 +28,7 @@ from avgtasks.search.trials import Measure, ScoreMixes
 from avgtasks.settings.evaluation import Mode, rank
 from avgtasks.settings.job import Settings
 from avgtasks.settings.merge import METHODS
+from avgtasks.utils.progress import Progress, counting
 
 if TYPE_CHECKING:
     from avgtasks.models.load import ModelLoader
@@ -117,23 +118,40 @@ def search(
 ) -> SearchResult:
     """Rescore the checkpoints, search their mixes, or both. No candidate is scored twice."""
 
-    def choose(step: _Step, among: Selection) -> SearchResult:
+    def choose(step: _Step, among: Selection, label: str, most: int) -> SearchResult:
         score_one = functools.partial(score_mix, workspace, among, settings, scorer)
         here: ScoreMixes = functools.partial(_score_each, score_one)
-        with cluster(among) if cluster else nullcontext(here) as score:
-            chooser, refs = functools.partial(step, among, settings), among.checkpoints
-            return kept.run(chooser, score, refs, settings, in_batches=bool(cluster))
+        chooser, refs = functools.partial(step, among, settings), among.checkpoints
+        with cluster(among) if cluster else nullcontext(here) as score, counting(label) as progress:
+            counted = _counted(score, progress, most)
+            return kept.run(chooser, counted, refs, settings, in_batches=bool(cluster))
 
     keep_inputs(workspace, selection, settings)
     selection = _without_non_finite(workspace, selection, settings)
     result = None
     if settings.rules.rescore:
-        result = choose(_rescore, selection)
+        result = choose(_rescore, selection, "Scoring each checkpoint", len(selection.checkpoints))
         selection = result.selection
     if settings.searches:
-        result = choose(_best_mix, selection)
+        label = f"Searching, for at most {settings.budget} candidates"
+        result = choose(_best_mix, selection, label, settings.budget)
     assert result, "the settings use no evaluator"
     return dataclasses.replace(result, selection=result.selection.with_notices(*kept.notices))
+
+
+def _counted(score: ScoreMixes, progress: Progress, total: int) -> ScoreMixes:
+    """Return a function like `score` that also reports how many mixes it has scored."""
+    done = 0
+    progress(done, total)
+
+    def score_and_count(mixes: Sequence[Mix]) -> Sequence[Measure]:
+        nonlocal done
+        measures = score(mixes)
+        done += len(mixes)
+        progress(done, total)
+        return measures
+
+    return score_and_count
 
 
 def _score_each(score: Callable[[Mix], Measure], mixes: Sequence[Mix]) -> list[Measure]:

@@ -71,9 +71,7 @@ def build_deployments(
         check_source(session.connection, recipe.source)
         check_can_register(session.connection, recipe.registry.name)
         address = _address_parameters(session)
-        model = _model_to_try(session, recipe)
-        code = store_code(session, Code.of(recipe), recipe.registry.experiment, model)
-    stored_recipe = recipe.model_copy(update={"code": code.location})
+        stored_recipe = with_stored_code(session, recipe, _model_to_try(session, recipe))
 
     parameters: dict[str, Any] = {
         "recipe": stored_recipe.model_dump(mode="json", exclude_defaults=True),
@@ -184,6 +182,12 @@ def _model_to_try(session: Session, recipe: Recipe) -> Model | None:
         if not (selection := stages.discover()).waiting:
             return stages.average_config.for_selection(selection).model
     return None
+
+
+def with_stored_code(session: Session, recipe: Recipe, model: Model | None = None) -> Recipe:
+    """Store a recipe's code as `store_code` does, and return the recipe that uses that copy."""
+    code = store_code(session, Code.of(recipe), recipe.registry.experiment, model)
+    return recipe.model_copy(update={"code": code.location})
 
 
 def store_code(session: Session, code: Code, experiment: str, model: Model | None = None) -> Code:

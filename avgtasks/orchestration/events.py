@@ -1,11 +1,8 @@
 """Send the Prefect events that users' automations can wait for."""
 
-from prefect.artifacts import create_markdown_artifact
-from prefect.context import TaskRunContext
 from prefect.events import emit_event
 
-from avgtasks.orchestration.locks import limit_name
-from avgtasks.orchestration.server import server_url, waiting_for_prefect
+from avgtasks.orchestration.server import server_url
 from avgtasks.records import Verdict, Version
 
 _EVENT_OF_OUTCOME = {
@@ -38,11 +35,7 @@ def announce(what: str, version: Version, **payload: str | None) -> None:
 
 
 def announce_verdict(version: Version, verdict: Verdict, alias: str | None) -> None:
-    """Attach the report to the current task, and emit an event if the verdict is new."""
-    if verdict.report and TaskRunContext.get():
-        key = limit_name(version.name)  # a model's name may hold characters that a key may not
-        with waiting_for_prefect():
-            create_markdown_artifact(verdict.report, key, "The avgtasks report")
+    """Emit an event if the verdict is new."""
     outcome = verdict.outcome(alias)
     if outcome in _EVENT_OF_OUTCOME and not (verdict.repeated or verdict.needs == "scores"):
         announce(_EVENT_OF_OUTCOME[outcome], version, alias=alias, reason=verdict.reason)

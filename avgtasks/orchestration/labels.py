@@ -1,11 +1,10 @@
-"""Give a flow run the name, the tags and the links by which people find it in Prefect."""
+"""Give a flow run the name and the tags by which people find it, in Prefect and from MLflow."""
 
 import re
 from contextlib import suppress
 
 import httpx
 from prefect import get_client
-from prefect.artifacts import create_link_artifact
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
 from prefect.runtime import flow_run
@@ -13,10 +12,8 @@ from prefect.runtime import flow_run
 from avgtasks.orchestration.events import resource_id
 from avgtasks.orchestration.prefect_private import local_flow_run
 from avgtasks.orchestration.server import server_url, waiting_for_prefect
-from avgtasks.records import Version
 from avgtasks.tracking import tags
-from avgtasks.tracking.connection import Connection, best_effort
-from avgtasks.tracking.results import run_name, run_url
+from avgtasks.tracking.results import run_name
 
 _VERSION_PREFIX = "avgtasks.version."
 _OUTCOME_PREFIX = "avgtasks.outcome."
@@ -70,15 +67,6 @@ def relabel(
         new_tags.append(_ASKING_PREFIX + asks_for)
     name = run_name(model, number, outcome) if outcome else model
     client.update_flow_run(run.id, name=name, tags=list(dict.fromkeys(new_tags)))
-
-
-def link_to_mlflow(connection: Connection, version: Version) -> None:
-    """Give the current flow run a link to a version's run in MLflow. A failure is ignored."""
-    with best_effort(), suppress(httpx.HTTPError):
-        if version.run_id and (url := run_url(connection, version.run_id)):
-            text = f"Version {version.version} in MLflow"
-            with waiting_for_prefect():
-                create_link_artifact(url, text, description="The result's run")
 
 
 def links_to_prefect() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Judging a version and rolling one back under the model's lock, with Prefect's events for both."""
 
+from avgtasks.orchestration.artifacts import publish_report
 from avgtasks.orchestration.events import announce_rollback, announce_verdict
 from avgtasks.orchestration.locks import model_lock
 from avgtasks.pipeline import aliases, promote
@@ -7,7 +8,6 @@ from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
 from avgtasks.records import Evaluation, Verdict, Version
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import label_run
 
 # A run holds the lock for seconds, and whoever rolls back is in a hurry.
 _ROLLBACK_LOCK_SECONDS = 30
@@ -26,6 +26,7 @@ def promote_and_announce(
         if config.alias:
             notice_move_by_hand(session, registry, config.alias)
         verdict = promote.promote(session, config, version, scores, options)
+    publish_report(version.name, verdict.report)
     announce_verdict(version, verdict, config.alias)
     return verdict
 
@@ -37,17 +38,17 @@ def roll_back_and_announce(session: Session, name: str, alias: str, by: str) -> 
         if registry.holder(alias):
             notice_move_by_hand(session, registry, alias)
         old, new = aliases.roll_back(registry, session.artifacts, alias, by)
-    _announce(session, registry, registry.version(old), alias)
+    _announce(registry, registry.version(old), alias)
     return old, new
 
 
 def notice_move_by_hand(session: Session, registry: Registry, alias: str) -> None:
     """Record and announce it if a person has moved an alias. Call this under the lock."""
     if loser := aliases.record_move_by_hand(registry, session.artifacts, alias):
-        _announce(session, registry, loser, alias)
+        _announce(registry, loser, alias)
 
 
-def _announce(session: Session, registry: Registry, version: Version, alias: str) -> None:
+def _announce(registry: Registry, version: Version, alias: str) -> None:
     """Make known that a version has just been rolled back."""
-    label_run(session.connection, version, f"rolled back from {alias}")
+    aliases.show_outcome(registry, version, "rolled_back")
     announce_rollback(version, alias, registry.read(version.version).own_events[-1].reason)

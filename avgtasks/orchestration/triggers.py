@@ -3,19 +3,31 @@
 A training job imports this, so it must import neither torch nor MLflow.
 """
 
-from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
+import itertools
+from collections.abc import Iterable, Iterator
+
+from prefect import runtime
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowFilter, FlowFilterName
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.events import Event, Resource
 
-from avgtasks.errors import InputError
+from avgtasks.errors import InputError, listing
 from avgtasks.orchestration.events import resource_id
 from avgtasks.orchestration.prefect_private import send_event
 from avgtasks.orchestration.server import server_client
 
+FLOW_NAME = "average-checkpoints"
 TRAINING_FINISHED = "avgtasks.training.finished"
+# The most that Prefect's server returns by default.
+_PAGE = 200
 
 
 def trigger(name: str, run_id: str) -> None:
     """Have a model's deployments average a run, in place of their recipes' source.
+
+    Those are the deployments with the tag `avgtasks.model.NAME`, which `avgtasks deploy` sets. One
+    from prefect.yaml that has no such tag counts if it is named after the model.
 
     Args:
         name: The registered model, as in the recipe's `register.name`.
@@ -25,13 +37,65 @@ def trigger(name: str, run_id: str) -> None:
         InputError: PREFECT_API_URL is not set, or no deployment registers that model.
         AvgtasksError: Prefect does not answer.
     """
+    tag = resource_id(name)
     with server_client("A trigger") as client:
-        of_this_model = DeploymentFilter(tags=DeploymentFilterTags(all_=[resource_id(name)]))
-        if not client.read_deployments(deployment_filter=of_this_model):
-            raise InputError(
-                f"No deployment registers a model called {name!r}. Give the recipe's "
-                "register.name, and run `avgtasks deploy` or `avgtasks serve` first."
-            )
-        resource = Resource({"prefect.resource.id": resource_id(name)})
+        deployments = list(_deployments(client))
+        if not (of_model := [each for each in deployments if name in _models_of(each)]):
+            raise InputError(_not_found(name, deployments))
+        resource = Resource({"prefect.resource.id": tag})
         event = Event(event=TRAINING_FINISHED, resource=resource, payload={"run_id": run_id})
         send_event(client, event)
+        for deployment in of_model:
+            if not _waits_for_the_event(client, deployment):
+                client.create_flow_run_from_deployment(
+                    deployment.id, parameters={"run_id": run_id}, tags=[tag]
+                )
+
+
+def check_triggered_for(name: str) -> None:
+    """Raise if the current run of a deployment was meant for another model than its recipe's."""
+    meant_for = _models_in(runtime.flow_run.tags) if runtime.deployment.id else []
+    if meant_for and name not in meant_for:
+        raise InputError(
+            f"This deployment's tag or name says {meant_for[0]!r}, and its recipe registers "
+            f"{name!r}. Give it the tag {resource_id(name)}, and deploy it again."
+        )
+
+
+def _deployments(client: SyncPrefectClient) -> Iterator[DeploymentResponse]:
+    """Yield every deployment of our flow."""
+    ours = FlowFilter(name=FlowFilterName(any_=[FLOW_NAME]))
+    for offset in itertools.count(step=_PAGE):
+        page = client.read_deployments(flow_filter=ours, offset=offset, limit=_PAGE)
+        yield from page
+        if len(page) < _PAGE:
+            return
+
+
+def _models_in(tags: Iterable[str]) -> list[str]:
+    prefix = resource_id("")
+    return [tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix)]
+
+
+def _models_of(deployment: DeploymentResponse) -> list[str]:
+    """Return the model that a deployment says it registers. Only its worker can read a file."""
+    recipe = deployment.parameters.get("recipe")
+    if isinstance(recipe, dict):
+        return [recipe.get("register", {}).get("name")]
+    return _models_in(deployment.tags) or [deployment.name]
+
+
+def _waits_for_the_event(client: SyncPrefectClient, deployment: DeploymentResponse) -> bool:
+    """Whether an automation starts a deployment at our event, as one from `deploy` has."""
+    automations = client.read_resource_related_automations(f"prefect.deployment.{deployment.id}")
+    return any(TRAINING_FINISHED in getattr(each.trigger, "expect", ()) for each in automations)
+
+
+def _not_found(name: str, deployments: list[DeploymentResponse]) -> str:
+    names = listing(deployment.name for deployment in deployments)
+    return (
+        f"No deployment registers a model called {name!r}. Give the recipe's register.name, and "
+        "run `avgtasks deploy` or `avgtasks serve` first. In prefect.yaml, name the deployment "
+        f"after its model, or give it the tag {resource_id(name)}."
+        + (f" The deployments are: {names}." if deployments else "")
+    )

@@ -7,16 +7,20 @@ version that lost the alias.
 
 from collections.abc import Iterable
 from datetime import datetime
+from typing import Literal
 
 from avgtasks.errors import InputError
 from avgtasks.pipeline import identity
-from avgtasks.records import Version
+from avgtasks.records import OutcomeName, Version
+from avgtasks.reports import text
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.tracking import lineage, write_tags
 from avgtasks.tracking.artifacts import Artifacts
+from avgtasks.tracking.connection import best_effort
 from avgtasks.tracking.history import ModelHistory
 from avgtasks.tracking.read_tags import BY_HAND, Event, KnownHolder
 from avgtasks.tracking.registry import Registry
+from avgtasks.tracking.results import label_run, outcome_label, set_description
 
 
 def move(
@@ -62,6 +66,22 @@ def roll_back(registry: Registry, artifacts: Artifacts, alias: str, by: str) -> 
     _lift_rollback(registry, artifacts, restored, alias)
     hold_back(registry, artifacts, version, alias)
     return current, previous
+
+
+def show_outcome(
+    registry: Registry, version: Version, outcome: OutcomeName | Literal["rolled_back"]
+) -> None:
+    """Put a version's latest event at the top of its description, and name its run after it."""
+    record = registry.read(version.version)
+    if not record.key:  # another tool's version keeps its own description and run
+        return
+    event = record.own_events[-1]
+    with best_effort():  # the event is on record already
+        description = text.with_verdict(
+            record.description or "", outcome_label(outcome), event.reason
+        )
+        set_description(registry, version.version, description)
+    label_run(registry.connection, version, outcome_label(outcome, event.alias))
 
 
 def held_since(registry: Registry, alias: str) -> tuple[int | None, datetime] | None:

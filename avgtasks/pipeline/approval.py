@@ -10,11 +10,9 @@ from avgtasks.errors import InputError
 from avgtasks.pipeline import aliases
 from avgtasks.pipeline.session import Session
 from avgtasks.records import Verdict, Version
-from avgtasks.reports import text
 from avgtasks.tracking import write_tags
 from avgtasks.tracking.read_tags import Event
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import label_run, outcome_label, set_description
 
 
 def how_to_answer(version: Version, alias: str) -> str:
@@ -68,19 +66,12 @@ def _open_request(registry: Registry, version: Version, alias: str) -> Event:
 
 
 def _record(session: Session, version: Version, answer: Event) -> Verdict:
-    """Make an answer the version's verdict, and the first line of its description."""
+    """Make an answer the version's verdict."""
     registry = Registry(session.connection, version.name)
     answer, verdict = (
         dataclasses.replace(answer, final=True),
         Verdict(answer.promoted, answer.reason),
     )
     write_tags.append_event(registry, version.version, answer, stands=True)
-    record = registry.read(version.version)
-    if record.key:  # another tool's version keeps its own description and run
-        description = text.with_verdict(record.description or "", answer.reason)
-        registry.describe(version.version, description)
-        set_description(session.connection, version, description)
-        label_run(
-            session.connection, version, outcome_label(verdict.outcome(answer.alias), answer.alias)
-        )
+    aliases.show_outcome(registry, version, verdict.outcome(answer.alias))
     return verdict

@@ -14,7 +14,13 @@ from avgtasks.storage.copies import link
 from avgtasks.tracking import lineage, write_tags
 from avgtasks.tracking.read_tags import Event, VersionRecord
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import Results, label_run, outcome_label, training_runs
+from avgtasks.tracking.results import (
+    Results,
+    label_run,
+    outcome_label,
+    set_description,
+    training_runs,
+)
 from avgtasks.utils.progress import status
 
 _BY_A_FLOW = "the flow that called promote"
@@ -185,7 +191,8 @@ class _Promotion:
             verdict = dataclasses.replace(verdict, reason=reason)
         average = lineage.read(self._session.artifacts, self._version)
         runs = training_runs(self._session.connection, average.selection)
-        report = text.Report(self._config, average, evaluation, verdict.reason, runs)
+        outcome = verdict.outcome(alias)
+        report = text.Report(self._config, average, evaluation, verdict.reason, runs, outcome)
         if verdict.promoted and alias and holder != number:
             artifacts = self._session.artifacts
             if holder and self._options.override:  # or the next change of data would undo this
@@ -201,11 +208,7 @@ class _Promotion:
         if average.key and (warning := self._publish(report, stands)):
             summary += f"\nWarning: {warning}"
         if average.key and stands:
-            label_run(
-                self._session.connection,
-                self._version,
-                outcome_label(verdict.outcome(alias), alias),
-            )
+            label_run(self._session.connection, self._version, outcome_label(outcome, alias))
         # Last, so that a run that was killed before this point is completed by the next.
         write_tags.append_event(registry, number, entry, evaluation, stands)
         return dataclasses.replace(verdict, report=text.markdown(report), summary=summary)
@@ -343,25 +346,26 @@ class _Promotion:
     @status("Writing the report")
     def _publish(self, report: text.Report, stands: bool) -> str | None:
         """Store the report with the version's run. Returns a warning if that fails."""
-        version, brief = self._version, text.markdown(report, brief=True)
+        version = self._version
         try:
             if stands:
-                self._registry.describe(version.version, brief)
+                set_description(self._registry, version.version, text.markdown(report, brief=True))
             if not version.run_id:
                 return None
             root = self._session.scratch.new_folder()
-            place = len(self._registry.read(version.version).events) + 1
+            record = self._registry.read(version.version)
+            place = len(record.events) + 1
             (folder := root / "verdicts" / f"{place:04}").mkdir(parents=True)
             title = f"{version.name}, version {version.version}"
             plots.draw(report.search_summary(), folder / "report.png", title, report.headline)
             (folder / "report.md").write_text(text.markdown(report), encoding="utf-8")
             if stands:
                 link(folder, root / "report")
-            metrics = report.evaluation.metrics if report.evaluation else None
             results = Results(self._session.connection, self._config.register.experiment)
-            results.log(
-                version.run_id, metrics=metrics, folder=root, note=brief if stands else None
-            )
+            if report.evaluation and report.evaluation.metrics != record.scores:
+                model_id = self._session.artifacts.logged_model_id(version.uri)
+                results.log_scores(version.run_id, model_id, report.evaluation)
+            results.log_files(version.run_id, root)
         except (AvgtasksError, OSError) as error:
             return f"The verdict is on record, but its report could not be stored. {error}"
         return None

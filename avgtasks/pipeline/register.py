@@ -26,7 +26,7 @@ def register(
             return version
         if average.is_rechecked:
             write_tags.set_rechecked(registry, version.version, config.alias)
-    elif found := registry.version_of(average):
+    elif found := registry.with_build(average.key, average.build.id):  # another run uploaded it too
         version = found
     else:
         evaluation = scores_of(average.build.id, evaluation)

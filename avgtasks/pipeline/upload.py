@@ -1,6 +1,7 @@
 """Uploading a result and reading it back, so that nothing damaged is registered."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,13 @@ from avgtasks.records import (
 )
 from avgtasks.storage.copies import link, same_content
 from avgtasks.tracking import lineage, tags
+from avgtasks.tracking.connection import best_effort
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.results import Results
 from avgtasks.utils.progress import status
 
+# What MLflow shows beside each logged model. Its run has the whole recipe.
+_MAIN_SECTIONS = ("select", "average")
 _OPTIMISTIC = (
     "The search is judged on the data that it searched, so its score is optimistic. Give "
     "promote an evaluator on held-out data."
@@ -75,9 +79,9 @@ def export_for(
     if export is None:
         with open_context(session, config, average.selection) as context:
             export, _ = prepare(context, average)
-    if isinstance(export, PreparedExport) and (same := registry.with_build(export.build.id)):
-        return same[0]
-    return export
+    if isinstance(export, Version):
+        return export
+    return registry.with_build(average.key, export.build.id) or export
 
 
 def _upload(
@@ -92,7 +96,8 @@ def _upload(
     results = Results(session.connection, config.register.experiment)
     link(Path(export.folder), folder := session.scratch.new_folder() / "model")
     with results.new_run(f"{name}-average", name) as run_id:
-        uploaded = average.uploaded(results.new_model(name, run_id), run_id, export.build)
+        model_id = results.new_model(name, run_id, params=_params(recipe, average, _MAIN_SECTIONS))
+        uploaded = average.uploaded(model_id, run_id, export.build)
         lineage.write(folder, recipe, uploaded, evaluation)
         results.upload_model(uploaded.model_id, folder)
         if not same_content(open_uri(str(folder)), open_uri(uploaded.uri)):
@@ -101,23 +106,36 @@ def _upload(
                 "was registered. Check the store, then run again."
             )
         results.finalize_model(run_id, uploaded.model_id)
-        of_run = session.scratch.new_folder()
-        link(folder / tags.LINEAGE_FILE, of_run / tags.LINEAGE_FILE)
-        _log_run(results, of_run, recipe, uploaded, evaluation)
+        _log_run(session, results, folder / tags.LINEAGE_FILE, recipe, uploaded)
+        if evaluation:
+            results.log_scores(run_id, model_id, evaluation)
     return uploaded
 
 
 def _log_run(
+    session: Session,
     results: Results,
-    folder: Path,
+    lineage_file: Path,
     recipe: dict[str, Any],
     average: UploadedAverage,
-    evaluation: Evaluation | None,
 ) -> None:
+    """Give a result's run its recipe, its lineage, and links to the models that it was made of."""
+    run_id, folder = average.run_id, session.scratch.new_folder()
+    link(lineage_file, folder / tags.LINEAGE_FILE)
     (folder / "recipe.yaml").write_text(yaml_file.dump(recipe), encoding="utf-8")
-    params: dict[str, object] = {"inputs": len(average.selection.used)}
-    for section, keys in recipe.items():
-        if isinstance(keys, dict):
+    results.log_files(run_id, folder)
+    results.log_params(run_id, _params(recipe, average, recipe))
+    uris = [ref.uri for ref in average.selection.only_used().with_base]
+    with best_effort():  # an input may have been deleted by now
+        results.log_input_models(run_id, filter(None, map(session.artifacts.logged_model_id, uris)))
+
+
+def _params(recipe: dict[str, Any], average: Average, sections: Iterable[str]) -> dict[str, object]:
+    """Return the number of inputs, a search's choice, and the keys in some sections of a recipe."""
+    params: dict[str, object] = {tags.INPUT_COUNT: len(average.selection.used)}
+    if average.winner:
+        params[tags.CHOSEN_CANDIDATE] = average.winner.candidate.name
+    for section in sections:
+        if isinstance(keys := recipe.get(section), dict):
             params |= {f"{section}.{key}": value for key, value in keys.items()}
-    metrics = evaluation.metrics if evaluation else None
-    results.log(average.run_id, metrics=metrics, params=params, folder=folder)
+    return params

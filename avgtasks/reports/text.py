@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from avgtasks.errors import listing
 from avgtasks.models.score import legal_key
 from avgtasks.recipe.stage_config import GateConfig
-from avgtasks.records import Average, Evaluation
+from avgtasks.records import Average, Evaluation, OutcomeName, Ref
 from avgtasks.reports.search_summary import SearchSummary, candidate_table
-from avgtasks.tracking.results import TrainingRun
+from avgtasks.tracking.results import TrainingRun, outcome_label
 from avgtasks.utils.tables import number, table
 
 _BRIEF_CHARACTERS = 4900  # MLflow's databases cut a description at 5,000
@@ -35,6 +35,7 @@ class Report:
     evaluation: Evaluation | None
     verdict: str = "This version has not been judged yet."
     runs: Sequence[TrainingRun] = ()
+    outcome: OutcomeName = "registered"
 
     @property
     def headline(self) -> str:
@@ -170,10 +171,32 @@ def _score_rows(report: Report) -> list[Row]:
     ]
 
 
+def _input_table(report: Report, refs: Sequence[Ref]) -> list[Row]:
+    """Return a header and a row for each input, without the columns that would be empty."""
+    columns = [
+        ["checkpoint", *(ref.label for ref in refs)],
+        ["step", *("" if ref.step is None else str(ref.step) for ref in refs)],
+        [report.ranking_metric, *(_number_or_blank(ref.metric) for ref in refs)],
+        ["weight", *(f"{ref.weight:.4g}" for ref in refs)],
+    ]
+    filled = [column for column in columns if any(column[1:])]
+    return list(zip(*(filled or columns), strict=True))
+
+
+def _first_sentence(outcome: str, metric: str = "", score: float | None = None) -> str:
+    """Return what starts a description. MLflow's list shows its first 29 characters, unrendered."""
+    with_score = "" if score is None else f": {metric} {score:.4g}"
+    return escaped(f"{outcome.capitalize()}{with_score}.")
+
+
 def markdown(report: Report, *, brief: bool = False) -> str:
     """Return the report as Markdown. With `brief`, it fits into a description in MLflow."""
     config, selection = report.config, report.average.selection
     blocks = [f"**{escaped(report.headline)}**"]
+    if brief:
+        scores = report.evaluation.average if report.evaluation else {}
+        label = outcome_label(report.outcome)
+        blocks.insert(0, _first_sentence(label, report.metric, scores.get(report.metric)))
     if remedy := report.verdict.partition("\n")[2]:
         blocks.append(textwrap.indent(remedy, _CODE_INDENT))
     blocks.append(escaped(_describe_method(report)))
@@ -191,20 +214,10 @@ def markdown(report: Report, *, brief: bool = False) -> str:
         )
         blocks += _describe_interval(report)
         blocks.append("\n".join(f"- {escaped(line)}" for line in _describe_scoring(report)))
-    inputs = [
-        [
-            ref.label,
-            "" if ref.step is None else str(ref.step),
-            _number_or_blank(ref.metric),
-            f"{ref.weight:.4g}",
-        ]
-        for ref in (selection.used if brief else selection.checkpoints)
-    ]
     origins = dict.fromkeys(f"run {r.run_id}" for r in selection.checkpoints if r.run_id)
     title = f"Inputs, from {listing(origins, 3)}" if origins else "Inputs"
-    blocks += _titled_table(
-        title, ["checkpoint", "step", report.ranking_metric, "weight"], inputs, brief
-    )
+    header, *rows = _input_table(report, selection.used if brief else selection.checkpoints)
+    blocks += _titled_table(title, header, rows, brief)
     if report.average.trials and config.evaluate:
         title = f"Candidates, scored by {config.search_evaluator.name}"
         header, *rows = candidate_table(report.search_summary().candidates(), report.metric)
@@ -220,12 +233,15 @@ def markdown(report: Report, *, brief: bool = False) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def with_verdict(description: str, verdict: str) -> str:
+def with_verdict(description: str, outcome: str, verdict: str) -> str:
     """Return a brief report with a later verdict above its own, whose remedy no longer applies."""
     blocks = description.split("\n\n")
+    if not blocks[0].startswith("**"):  # the first sentence; 0.1.0 wrote none
+        del blocks[0]
     if blocks[1:] and blocks[1].startswith(_CODE_INDENT):
         del blocks[1]
-    return "\n\n".join([f"**{escaped(verdict)}**", *blocks])[:_BRIEF_CHARACTERS]
+    blocks = [_first_sentence(outcome), f"**{escaped(verdict)}**", *blocks]
+    return "\n\n".join(blocks)[:_BRIEF_CHARACTERS]
 
 
 def summary(report: Report) -> str:

@@ -20,6 +20,7 @@ from avgtasks.tracking.repositories import ProxyFeatures, Repository, calling_lo
 
 # runs:/RUN_ID/PATH, models:/MODEL_ID/PATH, a version by its number or alias, and a path in that.
 _RUN = re.compile(r"runs:/+([^/]+)(?:/(.*))?")
+_MODEL_ID = re.compile(r"(?<=/)m-[0-9a-f]{32}")
 _LOGGED_MODEL = re.compile(r"models:/(m-[0-9a-f]+)(?:/(.*))?")
 _REGISTERED = re.compile(r"models:/([^/@]+)(?:/(\d+|latest)|@([\w-]+))/?")
 _IN_REGISTERED = re.compile(r"(models:/[^/@]+(?:/\d+|/latest|@[\w-]+))/(.+)")
@@ -98,6 +99,20 @@ class Artifacts:
                 folder = self.root_folder(models[-1].artifact_location, f"{root.name}/{first}")
                 return _below(folder, rest)
         return _below(root, match[2])
+
+    def logged_model_id(self, uri: str) -> str | None:
+        """Return the id of the logged model that a `models:/` URI leads into, if it has one."""
+        if inner := _IN_REGISTERED.fullmatch(uri):
+            uri = inner[1]
+        if match := _LOGGED_MODEL.fullmatch(uri):
+            return match[1]
+        if not (match := _REGISTERED.fullmatch(self.pinned(uri))):
+            return None
+        with self.connection.client(f"looking up {uri}") as client:
+            location = client.get_model_version_download_uri(match[1], match[2])
+        # Not every registry keeps a version's model id, but that is always part of its location.
+        found = _MODEL_ID.search(location)
+        return found[0] if found else None
 
     def _open_model(self, uri: str) -> Source | Folder:
         if match := _LOGGED_MODEL.fullmatch(uri):

@@ -35,7 +35,6 @@ UPLOAD_HOURS = 24
 # A server may have thousands of experiments, so they are searched in groups.
 _EXPERIMENTS_IN_A_SEARCH = 100
 _SEARCHING = "searching the versions of all models"
-_DESCRIPTION_TAG = "mlflow.note.content"
 # The ids of runs and logged models are part of their files' location, however that is spelt.
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 
@@ -119,7 +118,7 @@ def find_leftovers(
         experiments.add(info.experiment_id)
         is_of_pruned = info.run_id in scores_of_pruned
         # Such a run has a version, or a person deleted that version and may want the files.
-        was_registered = tags.VERSION in run_tags or _DESCRIPTION_TAG in run_tags
+        was_registered = tags.VERSION in run_tags or tags.DESCRIPTION in run_tags
         if was_registered and not is_of_pruned:
             continue
         usage = inspector.usage_of(info.run_id, scores_of_pruned.get(info.run_id, ()), None)
@@ -259,15 +258,21 @@ def _added_values(
         if name not in our_metrics or step != 0:
             yield f"the metric {name}"
 
-    our_params = {"inputs"}
-    for section, keys in lineage.get("recipe", {}).items():
-        if isinstance(keys, dict):
-            our_params.update(f"{section}.{key}" for key in keys)
+    our_params = _our_params(lineage)
     yield from (f"the param {name}" for name in run.data.params if name not in our_params)
 
-    note = run.data.tags.get(_DESCRIPTION_TAG)
+    note = run.data.tags.get(tags.DESCRIPTION)
     if note and description and note != description:
         yield "an edited description"
+
+
+def _our_params(lineage: dict[str, Any]) -> set[str]:
+    """Return the names of the params that avgtasks may have given a run or its model."""
+    names = {tags.INPUT_COUNT, tags.CHOSEN_CANDIDATE}
+    for section, keys in lineage.get("recipe", {}).items():
+        if isinstance(keys, dict):
+            names.update(f"{section}.{key}" for key in keys)
+    return names
 
 
 def _added_models(
@@ -284,13 +289,14 @@ def _added_models(
     count = uris.index(our_uri) + 1 if our_uri in uris else 0
     yield from (f"the model {model.name}" for model in models[count:])
     if count:
-        yield from _added_to_model(artifacts, models[count - 1], lineage.get("files"))
+        yield from _added_to_model(artifacts, models[count - 1], lineage)
 
 
 def _added_to_model(
-    artifacts: Artifacts, model: LoggedModel, our_files: list[str] | None
+    artifacts: Artifacts, model: LoggedModel, lineage: dict[str, Any]
 ) -> Iterator[str]:
     """Describe the files, metrics, params and tags in our logged model that are not ours."""
+    our_files, our_params = lineage.get("files"), _our_params(lineage)
     for path in _files_in(artifacts.root_folder(model.artifact_location, model.model_uri)):
         is_ours = path in our_files if our_files else _UNLISTED_MODEL_FILES.fullmatch(path)
         if not (is_ours or _LEFT_BY_LOADING.fullmatch(path)):
@@ -298,7 +304,7 @@ def _added_to_model(
     for metric in model.metrics or ():
         if metric.run_id != model.source_run_id:  # those of our own run are checked with it
             yield f"the model's metric {metric.key}"
-    yield from (f"the model's param {name}" for name in model.params)
+    yield from (f"the model's param {name}" for name in model.params if name not in our_params)
     for name in model.tags:
         if not name.startswith(tags.OUR_PREFIXES):
             yield f"the model's tag {name}"

@@ -1,5 +1,6 @@
 """Logging a followed training's scores to its own run, which is not changed in any other way."""
 
+import json
 import math
 import time
 from collections.abc import Sequence
@@ -10,6 +11,11 @@ from avgtasks.discovery.runs.tracker import RUNNING_STATUSES
 from avgtasks.records import CurvePoint
 from avgtasks.tracking import runs, tags
 from avgtasks.tracking.connection import Connection
+from avgtasks.tracking.results import page_url
+
+
+def _curve_name(metric: str, window: int) -> str:
+    return f"{tags.CURVE_PREFIX}last_{window}/{metric}"
 
 
 class MlflowCurves:
@@ -23,10 +29,23 @@ class MlflowCurves:
     def has_ended(self, run_id: str) -> bool:
         return runs.get_run(self._connection, run_id).info.status not in RUNNING_STATUSES
 
+    def chart_url(self, run_id: str, metric: str, windows: Sequence[int]) -> str | None:
+        """Return the page with all the curves in one chart. The run's own has a chart for each."""
+        names = [_curve_name(metric, window) for window in windows]
+        experiment = runs.get_run(self._connection, run_id).info.experiment_id
+        query = {
+            "runs": [run_id],
+            "experiments": [experiment],
+            "metric": names[0],
+            "plot_metric_keys": names,
+        }
+        as_json = {name: json.dumps(value) for name, value in query.items()}
+        return page_url(self._connection, "metric", x_axis="step", **as_json)
+
     def log(self, run_id: str, metric: str, points: Sequence[CurvePoint]) -> None:
         """Log the finite points that the run lacks. It is asked, so no kill repeats one."""
         for window in sorted({point.window for point in points}):
-            name = f"{tags.CURVE_PREFIX}last_{window}/{metric}"
+            name = _curve_name(metric, window)
             wanted = {(p.step, p.score) for p in points if p.window == window}
             wanted = {(step, score) for step, score in wanted if math.isfinite(score)}
             with self._connection.client(f"logging to run {run_id}") as client:

@@ -4,7 +4,7 @@ docs/lineage.md describes the tags. Only this module knows the ways in which the
 
 - Two releases had the number 0.1.0, and the first of them kept no history. It has a standing
   verdict for each alias, without a time or scores, and it noted a rollback only in a tag. Its
-  versions have no build.
+  versions have no build. The second has a tag for each of its hashes.
 - A run that was killed may have written a standing verdict or a rollback's tag, and no event.
 - MLflow's copy of a version has the original's tags, with a past that is not its own.
 
@@ -116,6 +116,19 @@ def _suffixes(tags: Iterable[str], prefix: str) -> list[str]:
     return [tag.removeprefix(prefix) for tag in sorted(tags) if tag.startswith(prefix)]
 
 
+@dataclass(frozen=True)
+class Hashes:
+    """The hashes by which a run recognises a version. docs/architecture.md explains each."""
+
+    build: str | None = None
+    weights: str | None = None
+    # The cache keys that lead to the version, with the last used at the end.
+    seen: tuple[str, ...] = ()
+
+
+_HASHES = TypeAdapter(Hashes)
+
+
 class VersionRecord:
     """What the registry holds on one version, whoever registered it."""
 
@@ -131,13 +144,24 @@ class VersionRecord:
         self.stage: str | None = found.current_stage if is_staged else None
 
         self.key = self._tags.get(Tag.KEY)
-        self.build = self._tags.get(Tag.BUILD)
-        self.weights_hash = self._tags.get(Tag.WEIGHTS_HASH)
         self.flavor = self._tags.get(Tag.FLAVOR)
 
     def is_unchanged_since(self, earlier: "VersionRecord") -> bool:
         ours, theirs = ((each._tags, each.description, each.stage) for each in (self, earlier))
         return ours == theirs
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        """What its one tag for hashes holds. A version from 0.1.0 has more in other tags."""
+        return _HASHES.validate_json(self._tags.get(Tag.HASHES, "{}"))
+
+    @property
+    def build(self) -> str | None:
+        return self.hashes.build or self._tags.get(Tag.OLD_BUILD)
+
+    @property
+    def weights_hash(self) -> str | None:
+        return self.hashes.weights or self._tags.get(Tag.OLD_WEIGHTS_HASH)
 
     @property
     def is_copy(self) -> bool:
@@ -174,8 +198,13 @@ class VersionRecord:
         return dict(json.loads(self._tags[Tag.BASE])) if Tag.BASE in self._tags else None
 
     @property
+    def old_cache_keys(self) -> list[str]:
+        """The cache keys that have a tag of their own."""
+        return _suffixes(self._tags, Tag.OLD_CACHE_KEY)
+
+    @property
     def cache_keys(self) -> list[str]:
-        return _suffixes(self._tags, Tag.CACHE_KEY)
+        return [*self.old_cache_keys, *self.hashes.seen]
 
     @property
     def promoted_to(self) -> list[str]:
@@ -365,12 +394,12 @@ def has_key(key: str) -> str:
     return f"tags.`{Tag.KEY}` = '{key}'"
 
 
-def has_build(build: str) -> str:
-    return f"tags.`{Tag.BUILD}` = '{build}'"
-
-
-def has_cache_key(cache_key: str) -> str:
-    return f"tags.`{Tag.CACHE_KEY}{cache_key}` LIKE '%'"
+def has_cache_key(cache_key: str) -> tuple[str, str]:
+    """Return a filter for each form in which a cache key is stored, since MLflow has no OR."""
+    return (
+        f"tags.`{Tag.HASHES}` LIKE '%{cache_key}%'",
+        f"tags.`{Tag.OLD_CACHE_KEY}{cache_key}` LIKE '%'",
+    )
 
 
 def was_rolled_back(alias: str) -> str:

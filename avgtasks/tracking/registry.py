@@ -92,11 +92,15 @@ class Registry:
     def with_any_key(self) -> list[Version]:
         return self._versions(read_tags.HAS_ANY_KEY)
 
-    def with_build(self, build: str | None) -> list[Version]:
-        return self._versions(read_tags.has_build(build)) if build else []
+    def with_build(self, key: str, build: str | None) -> Version | None:
+        """Return the first version of one export of a result."""
+        records = self._of_build(key, build)
+        return records[0].version if records else None
 
     def all_with_cache_key(self, cache_key: str) -> list[Version]:
-        return self._versions(read_tags.has_cache_key(cache_key))
+        conditions = read_tags.has_cache_key(cache_key)
+        found = {version for condition in conditions for version in self._versions(condition)}
+        return sorted(found, key=lambda version: version.version)
 
     def with_cache_key(self, cache_keys: Sequence[str]) -> Version | None:
         """Return the version that is known to be the result for one of these cache keys."""
@@ -123,11 +127,6 @@ class Registry:
                 return record
         return None
 
-    def version_of(self, average: UploadedAverage) -> Version | None:
-        """Return the version of an upload's build, which another run may have uploaded too."""
-        records = self._of_build(average.key, average.build.id)
-        return records[0].version if records else None
-
     def uses(self, average: UploadedAverage) -> bool:
         """Whether a version has this upload's files."""
         return any(version.run_id == average.run_id for version in self.with_key(average.key))
@@ -153,7 +152,7 @@ class Registry:
                 description=description,
                 model_id=average.model_id,
             ),
-            lambda: self.version_of(average),
+            lambda: self.with_build(average.key, average.build.id),
         )
         oldest = self._of_build(average.key, average.build.id)[0]
         return dataclasses.replace(oldest.version, created=oldest.source == location)

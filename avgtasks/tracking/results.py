@@ -3,19 +3,20 @@
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import urlencode
+from typing import Literal, NamedTuple
+from urllib.parse import quote, urlencode
 
-from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
+from mlflow.entities import LoggedModelInput, LoggedModelOutput, Metric, Param, RunTag
 
 from avgtasks.errors import AvgtasksError, InputError, UnavailableError
-from avgtasks.records import OutcomeName, Selection, Version
+from avgtasks.records import Evaluation, OutcomeName, Selection, Version
 from avgtasks.tracking import mlflow_private, tags, timeouts
 from avgtasks.tracking.cleanup import abandoned_models, delete_model
 from avgtasks.tracking.connection import Connection, best_effort, is_server
+from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.runs import find_run
 
 # The most that MLflow stores of a param's value, and of a run's name.
@@ -35,6 +36,10 @@ class TrainingRun(NamedTuple):
 
 def _now_in_milliseconds() -> int:
     return int(time.time() * 1000)
+
+
+def _as_text(params: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value)[:_PARAM_CHARACTERS] for name, value in params.items()}
 
 
 class Results:
@@ -86,29 +91,33 @@ class Results:
         with self._connection.client("ending a run") as client:
             mlflow_private.end_run(client, run_id, status, _now_in_milliseconds())
 
-    def log(
-        self,
-        run_id: str,
-        *,
-        metrics: Mapping[str, float] | None = None,
-        params: Mapping[str, object] | None = None,
-        folder: Path | None = None,
-        note: str | None = None,
-    ) -> None:
-        """Add metrics, params, a folder's files and a description (`note`) to a run."""
-        finite = {name: value for name, value in (metrics or {}).items() if not math.isinf(value)}
-        texts = {name: str(value)[:_PARAM_CHARACTERS] for name, value in (params or {}).items()}
+    def log_scores(self, run_id: str, model_id: str | None, evaluation: Evaluation) -> None:
+        """Add all scores to a run, and the result's own to its logged model too."""
+        now = _now_in_milliseconds()
+        metrics = []
+        for name, score in evaluation.metrics.items():
+            # Older servers show a logged model's NaN as 0, which would look like a perfect loss.
+            is_of_model = name in evaluation.average and not math.isnan(score)
+            if not math.isinf(score):
+                metrics.append(Metric(name, score, now, 0, model_id if is_of_model else None))
         with self._connection.client(f"logging to run {run_id}") as client:
-            client.log_batch(
-                run_id,
-                [Metric(name, value, _now_in_milliseconds(), 0) for name, value in finite.items()],
-                [Param(name, text) for name, text in texts.items()],
-                synchronous=True,
+            client.log_batch(run_id, metrics, synchronous=True)
+
+    def log_params(self, run_id: str, params: Mapping[str, object]) -> None:
+        batch = [Param(name, text) for name, text in _as_text(params).items()]
+        with self._connection.client(f"logging to run {run_id}") as client:
+            client.log_batch(run_id, params=batch, synchronous=True)
+
+    def log_files(self, run_id: str, folder: Path) -> None:
+        with self._connection.client(f"logging to run {run_id}") as client:
+            self._upload(client.get_run(run_id).info.artifact_uri, folder)
+
+    def log_input_models(self, run_id: str, model_ids: Iterable[str]) -> None:
+        if inputs := [LoggedModelInput(model_id) for model_id in dict.fromkeys(model_ids)]:
+            self._connection.create(
+                "linking the run to its inputs",
+                lambda client: client.log_inputs(run_id, models=inputs),
             )
-            if note:
-                client.set_tag(run_id, "mlflow.note.content", note, synchronous=True)
-            if folder:
-                self._upload(client.get_run(run_id).info.artifact_uri, folder)
 
     def _upload(self, location: str, folder: Path) -> None:
         # `client.log_artifacts` caches a store for each id, and would mix up two servers' runs.
@@ -116,14 +125,20 @@ class Results:
             self._connection.repository(location).log_artifacts(str(folder))
 
     def new_model(
-        self, name: str, run_id: str | None = None, model_tags: dict[str, str] | None = None
+        self,
+        name: str,
+        run_id: str | None = None,
+        model_tags: dict[str, str] | None = None,
+        params: Mapping[str, object] | None = None,
     ) -> str:
         """Create an empty logged model, and return its id."""
         experiment = self._experiment_id()
         legal_name = re.sub(r"""[/:.%"']""", "_", name)  # MLflow refuses these characters
         model = self._connection.create(
             "creating a logged model",
-            lambda client: client.create_logged_model(experiment, legal_name, run_id, model_tags),
+            lambda client: client.create_logged_model(
+                experiment, legal_name, run_id, model_tags, _as_text(params or {})
+            ),
         )
         return str(model.model_id)
 
@@ -161,24 +176,25 @@ class Results:
             if found := client.search_runs([self._experiment_id()], same, max_results=1):
                 return str(found[0].info.run_id)
         with self.new_run(f"code-{digest[:8]}") as run_id:
-            self.log(run_id, folder=folder)
+            self.log_files(run_id, folder)
         with self._connection.client("tagging the recipe's code") as client:
             client.set_tag(run_id, tags.CODE, digest, synchronous=True)
         return run_id
 
 
-def outcome_label(outcome: OutcomeName, alias: str | None) -> str:
-    """Return an outcome in a few words."""
-    labels = {
-        "promoted": f"promoted to {alias}",
-        "lost": f"not promoted to {alias}",
-        "blocked": f"blocked from {alias}",
-        "waiting": "waiting for approval",
-        "registered": "registered",
-        "unchanged": "nothing new",
-        "nothing_yet": "nothing yet",
-    }
-    return labels[outcome]
+def outcome_label(outcome: OutcomeName | Literal["rolled_back"], alias: str | None = None) -> str:
+    """Return what became of a version in a few words, which name the alias if it is given."""
+    words, preposition = {
+        "promoted": ("promoted", "to"),
+        "lost": ("not promoted", "to"),
+        "blocked": ("blocked", "from"),
+        "rolled_back": ("rolled back", "from"),
+        "waiting": ("waiting for approval", None),
+        "registered": ("registered", None),
+        "unchanged": ("nothing new", None),
+        "nothing_yet": ("nothing yet", None),
+    }[outcome]
+    return f"{words} {preposition} {alias}" if preposition and alias else words
 
 
 def run_name(model: str, number: int | None, outcome: str) -> str:
@@ -206,22 +222,37 @@ def label_run(
         client.log_batch(version.run_id, tags=batch, synchronous=True)
 
 
-def set_description(connection: Connection, version: Version, description: str) -> None:
-    """Give a version's run the version's description. A failure is ignored."""
-    if version.run_id:
-        with best_effort(), connection.client(f"describing run {version.run_id}") as client:
-            client.set_tag(version.run_id, "mlflow.note.content", description, synchronous=True)
+def set_description(registry: Registry, number: int, description: str) -> None:
+    """Give a version and its run a description, unless a person has edited either one."""
+    record, connection = registry.read(number), registry.connection
+    run = find_run(connection, record.version.run_id) if record.version.run_id else None
+    if run and run.info.lifecycle_stage != "active":  # it can no longer be written to
+        run = None
+    earlier = run.data.tags.get(tags.DESCRIPTION) if run else None
+    if earlier and earlier != record.description:
+        return
+    registry.describe(number, description)
+    if run:
+        with connection.client(f"describing run {run.info.run_id}") as client:
+            client.set_tag(run.info.run_id, tags.DESCRIPTION, description, synchronous=True)
+
+
+def page_url(connection: Connection, page: str, **query: str) -> str | None:
+    """Return the URL of a page in MLflow's UI, or None if there is no server."""
+    address = connection.address
+    if not (address.public_uri and is_server(address.public_uri)):
+        return None
+    if address.workspace:
+        query["workspace"] = address.workspace
+    url = f"{address.public_uri.rstrip('/')}/#/{page}"
+    return f"{url}?{urlencode(query, quote_via=quote)}" if query else url
 
 
 def run_url(connection: Connection, run_id: str) -> str | None:
     """Return the URL of a run's page in MLflow's UI, or None if there is no server."""
-    address = connection.address
-    if not (address.public_uri and is_server(address.public_uri)):
-        return None
     with connection.client(f"reading run {run_id}") as client:
         experiment = client.get_run(run_id).info.experiment_id
-    query = f"?{urlencode({'workspace': address.workspace})}" if address.workspace else ""
-    return f"{address.public_uri.rstrip('/')}/#/experiments/{experiment}/runs/{run_id}{query}"
+    return page_url(connection, f"experiments/{experiment}/runs/{run_id}")
 
 
 def training_runs(connection: Connection, selection: Selection) -> list[TrainingRun]:

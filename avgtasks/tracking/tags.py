@@ -19,29 +19,38 @@ FLOW_RUN = "avgtasks.prefect.flow_run_id"
 FLOW_RUN_URL = "avgtasks.prefect.url"
 CODE = "avgtasks.code"
 TEMPORARY = "avgtasks.temporary"
+DESCRIPTION = "mlflow.note.content"
+
+# The params that a result's run and model have beside the recipe's keys.
+INPUT_COUNT = "inputs"
+CHOSEN_CANDIDATE = "chosen"
 
 
 class RegistryTag:
     """The tags of versions and registered models. Only `read_tags` and `write_tags` use them."""
 
     KEY = "avgtasks.key"
-    BUILD = "avgtasks.build"
-    WEIGHTS_HASH = "avgtasks.weights"
+    # The hashes that only avgtasks reads. They share a tag, as MLflow gives each tag a line.
+    HASHES = "avgtasks.hashes"
     FLAVOR = "avgtasks.flavor"
     INPUTS = "avgtasks.inputs"
     BASE = "avgtasks.base"
     VERIFIED = "avgtasks.verified"
     SCORES = "avgtasks.scores"
-    # The standing verdict of a recipe that has no alias.
+    # The verdict in force, if the recipe has no alias.
     VERDICT = "avgtasks.verdict"
+
+    # What 0.1.0 wrote in place of HASHES. The last is a prefix of each cache key.
+    OLD_BUILD = "avgtasks.build"
+    OLD_WEIGHTS_HASH = "avgtasks.weights"
+    OLD_CACHE_KEY = "avgtasks.seen."
 
     # Prefixes, with what follows each.
     HISTORY = "avgtasks.history."  # the event's position, from 0001 on
-    CACHE_KEY = "avgtasks.seen."  # a hash that is known to lead to this version
     VERDICT_FOR = "avgtasks.verdict."  # an alias
     RECHECKED = "avgtasks.rechecked"  # a dot and an alias, if the recipe has one
     PREVIOUS = "avgtasks.previous."  # an alias
-    ROLLED_BACK = "avgtasks.rolled_back."  # an alias
+    ROLLED_BACK = "avgtasks.rolled_back."  # an alias; on the registered model, as in REFUSED
 
     # Prefixes of the registered model's tags.
     PRUNED = "avgtasks.pruned."  # a version's number

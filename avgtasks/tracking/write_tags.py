@@ -12,17 +12,17 @@ from datetime import UTC, datetime
 
 from avgtasks.records import SCORE_PREFIXES, Evaluation, UploadedAverage, Version
 from avgtasks.tracking import tags
-from avgtasks.tracking.read_tags import PRUNED_RECORD, Event, PrunedRecord, VersionRecord
+from avgtasks.tracking.read_tags import PRUNED_RECORD, Event, Hashes, PrunedRecord, VersionRecord
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.tags import RegistryTag as Tag
 
 # The longest value that every one of MLflow's databases takes for a tag.
 _TAG_CHARACTERS = 5000
-# These limits keep an event, and a pruned version's record, within one tag.
+# These limits keep an event, a version's hashes and a pruned version's record each within one tag.
 _REASON_CHARACTERS = 2500
 _PRUNED_REASON_CHARACTERS = 300
 _PRUNED_MOVES = 6
-_PRUNED_CACHE_KEYS = 60
+_CACHE_KEYS = 60
 
 
 def first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict[str, str]:
@@ -39,11 +39,15 @@ def first_tags(average: UploadedAverage, evaluation: Evaluation | None) -> dict[
     }
     if base:
         first[Tag.BASE] = json.dumps({"uri": base.uri, "digest": base.digest})
-    if build.id and build.weights:
-        first |= {Tag.BUILD: build.id, Tag.WEIGHTS_HASH: build.weights}
     if evaluation:
         first[Tag.SCORES] = _scores_json(evaluation)
-    return first | {Tag.CACHE_KEY + cache_key: "true" for cache_key in average.cache_keys}
+    return first | {Tag.HASHES: _hashes_json(Hashes(build.id, build.weights), average.cache_keys)}
+
+
+def _hashes_json(hashes: Hashes, cache_keys: Iterable[str]) -> str:
+    """Return the hashes with these cache keys. If they are too many, the first are dropped."""
+    seen = list(dict.fromkeys(cache_keys))[-_CACHE_KEYS:]
+    return json.dumps({"build": hashes.build, "weights": hashes.weights, "seen": seen})
 
 
 def _scores_json(evaluation: Evaluation) -> str:
@@ -56,12 +60,17 @@ def _scores_json(evaluation: Evaluation) -> str:
 
 def assign_cache_keys(registry: Registry, version: Version, cache_keys: Sequence[str]) -> None:
     """Make this the one version that has these cache keys."""
-    for cache_key in dict.fromkeys(cache_keys):
-        numbers = {found.version for found in registry.all_with_cache_key(cache_key)}
-        if version.version not in numbers:
-            _set(registry, version.version, Tag.CACHE_KEY + cache_key, "true")
-        for other in numbers - {version.version}:  # a forced run has found another result
-            _delete(registry, other, Tag.CACHE_KEY + cache_key)
+    found = {each.version for key in cache_keys for each in registry.all_with_cache_key(key)}
+    for number in sorted(found | {version.version}):
+        record = registry.read(number)
+        other_keys = [key for key in record.hashes.seen if key not in cache_keys]
+        if number != version.version:  # a forced run has found another result
+            _set(registry, number, Tag.HASHES, _hashes_json(record.hashes, other_keys))
+            for key in set(cache_keys).intersection(record.old_cache_keys):
+                _delete(registry, number, Tag.OLD_CACHE_KEY + key)
+        elif not set(cache_keys) <= set(record.cache_keys):
+            text = _hashes_json(record.hashes, [*other_keys, *cache_keys])
+            _set(registry, number, Tag.HASHES, text)
 
 
 def append_event(
@@ -178,7 +187,7 @@ def add_cache_keys_to_pruned(
 def _store_pruned(registry: Registry, pruned: PrunedRecord) -> None:
     """Write the record. If it is too long, its last scores go first, and then its oldest moves."""
     document = PRUNED_RECORD.dump_python(pruned, exclude_none=True)
-    document["marks"] = list(document.pop("cache_keys")[-_PRUNED_CACHE_KEYS:])
+    document["marks"] = list(document.pop("cache_keys")[-_CACHE_KEYS:])
     while len(text := json.dumps(document, ensure_ascii=False)) > _TAG_CHARACTERS:
         if document["scores"]:
             document["scores"].popitem()

@@ -11,12 +11,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from avgtasks.redaction import redact
 
-# Takes the bytes that are done, and how many there are in all.
+# Takes how much is done, and how much there is in all.
 Progress = Callable[[int, int], None]
 
 _STATUS_FORMAT = "{desc}...{bar:0}"  # older tqdm cuts a line to fit only if it has a bar
@@ -33,6 +34,7 @@ _REMINDER_SECONDS = 30.0
 # The open bars of all threads, oldest first, and the lock for them and for the terminal.
 _bars: list[Any] = []
 _lock = threading.RLock()
+_watched: ContextVar["list[Stage] | None"] = ContextVar("avgtasks_stages", default=None)
 
 
 class _Log:
@@ -60,8 +62,43 @@ def status(text: str) -> Iterator[None]:
         yield
 
 
-def progress_line(label: str) -> AbstractContextManager[Progress]:
-    """Return a context that shows `label`, and yields the callback for its block's progress."""
+@contextmanager
+def progress_line(label: str) -> Iterator[Progress]:
+    """Show `label`, and yield the callback for the bytes that a block has done."""
+    with _shown(label) as show, counting(label) as count:
+
+        def report(done: int, total: int) -> None:
+            show(done, total)
+            count(done, total)
+
+        yield report
+
+
+@contextmanager
+def counting(label: str) -> Iterator[Progress]:
+    """Yield the callback for a block's progress, in any unit. Only `watching` sees that."""
+    stage, stages = Stage(label), _watched.get()
+    if stages is not None:
+        stages.append(stage)
+    try:
+        yield stage.report
+    finally:
+        if stages is not None:
+            stages.remove(stage)
+
+
+@contextmanager
+def watching() -> Iterator[list["Stage"]]:
+    """Yield a list that always holds the block's open stages, the outermost first."""
+    stages: list[Stage] = []
+    token = _watched.set(stages)
+    try:
+        yield stages
+    finally:
+        _watched.reset(token)
+
+
+def _shown(label: str) -> AbstractContextManager[Progress]:
     # A line break or an escape code in a file's name would move the cursor.
     label = "".join(char if char.isprintable() else " " for char in redact(label))
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
@@ -81,7 +118,7 @@ def tell(text: str) -> None:
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
     """Say on standard error what a block waits for, if it takes long, in any program."""
-    with _reminders(_Stage(f"Waiting for {what}"), sys.stderr):
+    with _reminders(Stage(f"Waiting for {what}"), sys.stderr):
         yield
 
 
@@ -152,9 +189,9 @@ def _terminal_size() -> tuple[int, int]:
     return columns or _USUAL_COLUMNS, rows or _USUAL_ROWS
 
 
-@dataclass
-class _Stage:
-    """Work that a log is reminded of. `done` and `total` count bytes, and are 0 if unknown."""
+@dataclass(eq=False)
+class Stage:
+    """Work that is going on. `done` and `total` are 0 if unknown, and a reminder's are bytes."""
 
     label: str
     done: int = 0
@@ -179,13 +216,13 @@ class _Stage:
 def _in_log(label: str, stream: TextIO) -> Iterator[Progress]:
     if _Log.has_every_stage:
         _print_line(f"{label}...", stream)
-    stage = _Stage(label)
+    stage = Stage(label)
     with _reminders(stage, stream):
         yield stage.report
 
 
 @contextmanager
-def _reminders(stage: _Stage, stream: TextIO) -> Iterator[None]:
+def _reminders(stage: Stage, stream: TextIO) -> Iterator[None]:
     """Print a line about `stage` now and then, from a thread that ends with the block."""
     ended = threading.Event()
 
