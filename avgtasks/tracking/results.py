@@ -226,11 +226,11 @@ def set_description(registry: Registry, number: int, description: str) -> None:
     """Give a version and its run a description, unless a person has edited either one."""
     record, connection = registry.read(number), registry.connection
     run = find_run(connection, record.version.run_id) if record.version.run_id else None
-    if run and run.info.lifecycle_stage != "active":  # it can no longer be written to
-        run = None
-    earlier = run.data.tags.get(tags.DESCRIPTION) if run else None
-    if earlier and earlier != record.description:
-        return
+    # avgtasks writes the same text to both, unless the run is deleted.
+    if run and run.info.lifecycle_stage == "active":
+        earlier = run.data.tags.get(tags.DESCRIPTION)
+        if earlier and earlier != record.description:
+            return
     registry.describe(number, description)
     if run:
         with connection.client(f"describing run {run.info.run_id}") as client:

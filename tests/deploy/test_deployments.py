@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.flow_engine import run_flow
 from prefect.states import Cancelling
 from prefect.utilities.templating import apply_values, find_placeholders
 from prefect.workers.process import ProcessWorker
@@ -49,6 +50,7 @@ def script(folder, *arguments):
     return done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_the_examples_run_on_two_pools_and_the_next_run_does_nothing(
     remote_team, pools, prefect, cli, tmp_path
 ):
@@ -191,6 +193,35 @@ def test_mistakes_show_at_deploy_time(remote_team, prefect, cli):
         ]
         == team.uri
     )
+
+
+def test_a_trigger_starts_each_of_a_models_deployments_once(team, prefect, cli):
+    run_id, flow_id = team.train(2), prefect.create_flow(average_checkpoints)
+    path, tag = str(team.recipe(run_id)), f"avgtasks.model.{team.name}"
+    inline = {"source": {"runs": [run_id]}, "register": {"name": team.name}}
+    started = {
+        team.name: ({"recipe": path}, []),
+        f"tagged-{team.name}": ({"recipe": path}, [tag, "nightly"]),
+        f"inline-{team.name}": ({"recipe": inline}, []),
+    }
+    other = {f"other-{team.name}": ({"recipe": path}, [f"{tag}-soup"])}
+    for name, (parameters, tags) in (started | other).items():
+        prefect.create_deployment(flow_id, name, parameters=parameters, tags=tags)
+    stored = f"stored-{team.name}"
+    cli("deploy", path, "--pool", pool(prefect, team.name), "--name", stored)
+
+    assert cli("trigger", team.name, run_id).status == 0
+    wait_for(lambda: deployments.runs_of(prefect, stored), "the automation")
+    for name in (*started, stored):
+        assert [run.parameters["run_id"] for run in deployments.runs_of(prefect, name)] == [run_id]
+    assert deployments.runs_of(prefect, *other) == []
+
+    # Its tag names another model than its recipe does.
+    assert cli("trigger", f"{team.name}-soup", run_id).status == 0
+    (mistaken,) = deployments.runs_of(prefect, *other)
+    state = run_flow(average_checkpoints, mistaken, mistaken.parameters, return_type="state")
+    assert (state.is_failed(), f"Give it the tag {tag}," in state.message) == (True, True)
+    assert team.versions() == []
 
 
 def test_prefect_finds_the_block_without_torch():

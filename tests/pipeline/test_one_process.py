@@ -103,10 +103,13 @@ def test_two_flows_with_their_own_stores_code_and_credentials_run_at_once(
     proxy.spoil("PUT .*model.pt2", lambda _: headers.add(local_done.wait(120) or "too late"))
     environment = dict(os.environ)
 
+    # Not in the threads, as the checkpoints are drawn from the process's one random generator.
+    run_ids = {remote: remote.train(seed=1), local: local.train(seed=2)}
+
     def run(team, offset):
         team.write_module("scores", f"def loss(model): return {offset} + errors(model, 1).mean()")
         sections = GATED | {"evaluate": EVALUATE | {"function": "scores:loss"}}
-        recipe = Recipe.from_yaml(team.recipe(team.train(seed=offset), **sections))
+        recipe = Recipe.from_yaml(team.recipe(run_ids[team], **sections))
         outcome = average_checkpoints(recipe, connection=team.name)
         local_done.set()
         return outcome

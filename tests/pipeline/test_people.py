@@ -85,8 +85,8 @@ def test_the_printed_command_approves(team, cli, prefect, waiting):
     approval = team.history(1)[-1]
     assert (approval["event"], approval["by"]) == ("approval", "Ada")
     assert datetime.now(UTC) - datetime.fromisoformat(approval["time"]) < timedelta(minutes=5)
-    headline, _, rest = team.version(1).description.partition("\n")
-    assert headline.endswith("approved by Ada.**")
+    first, headline, rest = team.version(1).description.split("\n\n", 2)
+    assert (first, headline.endswith("approved by Ada.**")) == ("Promoted.", True)
     assert ("To approve" in rest, "epoch_3" in rest) == (False, True)
     assert prefect.read_flow_run(run.id).name.endswith("v1: promoted to champion")
     assert [kind for kind, _ in events_of(prefect, team, 3)] == [

@@ -18,7 +18,7 @@ from avgtasks.cli.parser import build_parser
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt").read_text()
 PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
-PAGES += sorted(ROOT.glob("docs/*.md"))
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 
 
 def blocks(page, language):
@@ -29,6 +29,8 @@ def blocks(page, language):
 def test_recipes_commands_targets_and_links_are_real(page):
     text = page.read_text()
     for recipe in blocks(page, "yaml"):
+        if recipe.startswith(("# mergekit.yaml", "# prefect.yaml")):
+            continue
         least = {"source": {"runs": ["abc"]}, "register": {"name": "model"}}
         Path("recipe.yaml").write_text(yaml.safe_dump(least | yaml.safe_load(recipe)))
         Recipe.from_yaml("recipe.yaml")
@@ -37,7 +39,8 @@ def test_recipes_commands_targets_and_links_are_real(page):
         build_parser().parse_args(shlex.split(command, comments=True))
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.M)) <= set(targets)
-    for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((.*?)\)", text)):
+    links = re.findall(r"\]\((.*?)\)", text) + re.findall(r'src="(.*?)"', text)
+    for path, _, anchor in (link.partition("#") for link in links):
         assert (page.parent / path).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / (path or page)).read_text(), re.M)
@@ -89,23 +92,28 @@ def test_everything_public_documents_each_argument():
             assert value.__doc__.count("\n") > 1, name
 
 
-def test_the_readmes_commands(remote_team, cli):
-    team, readme = remote_team, PAGES[0]
-    _, plain_files, _, own_run = blocks(readme, "sh")
+def test_the_help_has_each_command_in_a_group_with_an_example_that_parses():
+    parser = build_parser()
+    (commands,) = parser._subparsers._group_actions
+    examples = re.findall(r"\$ avgtasks ([^>\n]*)", parser.format_help())
+    shown = [parser.parse_args(shlex.split(example)).command for example in examples]
+    assert sorted(shown) == sorted(commands.choices)
+    for name, example in zip(shown, examples, strict=True):
+        assert example in commands.choices[name].format_help()
+
+
+def test_the_readmes_commands(remote_team):
+    team = remote_team
+    average, follow, release, _ = blocks(PAGES[0], "sh")
     save_all([noisy(0.1, seed) for seed in range(4)], "checkpoints/epoch_{}.pt")
+    Path("eval.py").write_text("print(1)")
     environment = os.environ | {"RUN_ID": team.train(), "PATH": f"{BIN}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        ["sh", "-ec", own_run + plain_files], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    commands = f"{average}{follow.strip()} --once 2>&1\n{release}"
+    done = subprocess.run(["sh", "-ec", commands], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
     assert [line for line in done.stderr.splitlines() if not line.endswith("...")] == []
     assert (team.versions(), load("average.pt").keys()) == ([1], noisy(0, 0).keys())
-
-    (team.folder / "project.py").rename("my_model.py")
-    with open("recipe.yaml", "a") as recipe:
-        recipe.write(blocks(readme, "yaml")[0])
-    assert cli("run", "recipe.yaml").status == 0
-    assert team.holder() == 2
+    assert Path("curves.png").stat().st_size
 
 
 @pytest.mark.long

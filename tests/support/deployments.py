@@ -4,9 +4,11 @@ from prefect.client.schemas import filters
 
 from support.servers import wait_for
 
+FLOW = "average-checkpoints"
+
 
 def start(prefect, name, **options):
-    deployment = prefect.read_deployment_by_name(f"average-checkpoints/{name}")
+    deployment = prefect.read_deployment_by_name(f"{FLOW}/{name}")
     return prefect.create_flow_run_from_deployment(deployment.id, **options)
 
 
@@ -22,7 +24,7 @@ def run(prefect, name, **options):
     return finished(prefect, start(prefect, name, **options))
 
 
-def runs_of(prefect, name, flow="average-checkpoints"):
+def runs_of(prefect, name, flow=FLOW):
     deployment = prefect.read_deployment_by_name(f"{flow}/{name}")
     wanted = filters.FlowRunFilter(deployment_id={"any_": [deployment.id]})
     return prefect.read_flow_runs(flow_run_filter=wanted)
