@@ -78,8 +78,9 @@ def average_checkpoints(
         BlockedError: The version is registered, but would break the alias's clients, or could not
             be compared with its holder.
     """
-    is_file = not isinstance(recipe, Recipe)
-    recipe = recipe if isinstance(recipe, Recipe) else Recipe.from_yaml(recipe)
+    is_file = False
+    if not isinstance(recipe, Recipe):
+        recipe, is_file = Recipe.from_yaml(recipe), True
     check_triggered_for(recipe.registry.name)
     recipe = recipe._for_run(run_id)
     address = {

@@ -8,7 +8,12 @@ from collections.abc import Iterable, Iterator
 
 from prefect import runtime
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.filters import FlowFilter, FlowFilterName
+from prefect.client.schemas.filters import (
+    DeploymentFilter,
+    DeploymentFilterTags,
+    FlowFilter,
+    FlowFilterName,
+)
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.events import Event, Resource
 
@@ -26,8 +31,8 @@ _PAGE = 200
 def trigger(name: str, run_id: str) -> None:
     """Have a model's deployments average a run, in place of their recipes' source.
 
-    Those are the deployments with the tag `avgtasks.model.NAME`, which `avgtasks deploy` sets. One
-    from prefect.yaml that has no such tag counts if it is named after the model.
+    A deployment whose recipe is a file says which model it is for by the tag
+    `avgtasks.model.NAME`, or else by its own name.
 
     Args:
         name: The registered model, as in the recipe's `register.name`.
@@ -40,7 +45,10 @@ def trigger(name: str, run_id: str) -> None:
     tag = resource_id(name)
     with server_client("A trigger") as client:
         deployments = list(_deployments(client))
-        if not (of_model := [each for each in deployments if name in _models_of(each)]):
+        of_model = [each for each in deployments if name in _models_of(each)]
+        # A flow of the user's own may have the tag, and wait for the event.
+        tagged = DeploymentFilter(tags=DeploymentFilterTags(all_=[tag]))
+        if not (of_model or client.read_deployments(deployment_filter=tagged)):
             raise InputError(_not_found(name, deployments))
         resource = Resource({"prefect.resource.id": tag})
         event = Event(event=TRAINING_FINISHED, resource=resource, payload={"run_id": run_id})
@@ -86,7 +94,10 @@ def _models_of(deployment: DeploymentResponse) -> list[str]:
 
 
 def _waits_for_the_event(client: SyncPrefectClient, deployment: DeploymentResponse) -> bool:
-    """Whether an automation starts a deployment at our event, as one from `deploy` has."""
+    """Whether an automation starts a deployment at our event, as one from `deploy` has.
+
+    One that a person has turned off counts too, since they meant it to stop such runs.
+    """
     automations = client.read_resource_related_automations(f"prefect.deployment.{deployment.id}")
     return any(TRAINING_FINISHED in getattr(each.trigger, "expect", ()) for each in automations)
 

@@ -149,6 +149,8 @@ def _weights_were_reordered(config: AverageConfig, selection: Selection) -> bool
 def _output_settings(config: AverageConfig) -> list[object]:
     """Return the settings that change a result even when its inputs and weights stay the same."""
     average = _without_defaults(config.average, "device", "weights", "budget", *_MERGE_KEYS)
+    if average and "like" in average:
+        average["like"] = True  # its files are among the small ones, and its path may change
     serving = filter(None, (config.register.package, config.register.task))
     return [average, model_section(config.model), *serving]
 

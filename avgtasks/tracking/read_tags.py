@@ -122,7 +122,7 @@ class Hashes:
 
     build: str | None = None
     weights: str | None = None
-    # The cache keys that lead to the version, with the last used at the end.
+    # The cache keys that lead to the version, with the newest at the end.
     seen: tuple[str, ...] = ()
 
 

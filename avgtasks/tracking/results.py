@@ -226,15 +226,12 @@ def set_description(registry: Registry, number: int, description: str) -> None:
     """Give a version and its run a description, unless a person has edited either one."""
     record, connection = registry.read(number), registry.connection
     run = find_run(connection, record.version.run_id) if record.version.run_id else None
-    # avgtasks writes the same text to both, unless the run is deleted.
-    if run and run.info.lifecycle_stage == "active":
-        earlier = run.data.tags.get(tags.DESCRIPTION)
-        if earlier and earlier != record.description:
-            return
+    # avgtasks writes the same text to both, so only the run can show that it is unedited.
+    if run is None or run.data.tags.get(tags.DESCRIPTION) not in (None, record.description):
+        return
     registry.describe(number, description)
-    if run:
-        with connection.client(f"describing run {run.info.run_id}") as client:
-            client.set_tag(run.info.run_id, tags.DESCRIPTION, description, synchronous=True)
+    with connection.client(f"describing run {run.info.run_id}") as client:
+        client.set_tag(run.info.run_id, tags.DESCRIPTION, description, synchronous=True)
 
 
 def page_url(connection: Connection, page: str, **query: str) -> str | None:

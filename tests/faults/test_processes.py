@@ -81,6 +81,7 @@ def run_at_once(recipes, tmp_path):
     return [json.loads(child.communicate()[0]) for child in children]
 
 
+@pytest.mark.long
 def test_four_identical_runs_at_once(proxied_team, tmp_path):
     team = proxied_team
     run_id = team.train()
@@ -131,6 +132,7 @@ def test_a_full_disk_is_found_before_the_download(proxied_team, proxy, tmp_path)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.long
 def test_a_run_that_is_ended_takes_its_embedded_prefect_along(
     proxied_team, proxy, tmp_path, ending
 ):
@@ -172,6 +174,7 @@ def test_an_embedded_prefect_that_cannot_start_says_why(team, tmp_path):
     assert "PREFECT_HOME" in last
 
 
+@pytest.mark.long
 def test_prefect_restarts_while_a_run_holds_the_lock(proxied_team, proxy, prefect_server, tmp_path):
     team, restart = proxied_team, threading.Thread(target=prefect_server.start)
     run_id = team.train()

@@ -120,6 +120,7 @@ def test_the_teams_own_packaging_wins_and_keeps_its_clients(team, cli):
     assert "is tagged with team" in cli("prune", team.name, "--keep", 0).out
 
 
+@pytest.mark.long
 def test_an_edit_that_changes_only_answers_that_get_no_score_gives_a_new_version(team):
     labelled = WRAPPED.replace("[:, 0].tolist()}", "[:, 0].tolist(), 'size': SIZE}")
     run_id, versions = good_run(team, team.write_model(TEACHER)), []

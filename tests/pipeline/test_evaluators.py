@@ -3,6 +3,7 @@
 import functools
 import json
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 from support import project
 from support.merges import opened
-from support.team import MODEL, loss_of, noisy
+from support.team import EVALUATE, MODEL, loss_of, noisy
 
 from avgtasks import InputError, Recipe, tasks
 from avgtasks.flows import average_checkpoints
@@ -215,3 +216,13 @@ def test_a_window_that_moved_by_one_keeps_its_scores_until_forced(team, monkeypa
     after, evaluations = search()
     assert evaluations - 1 == len(after - before) <= len(after) - 3  # the kept leader is one more
     assert search(force=True) == (after, len(after))
+
+
+def test_a_new_clone_reuses_the_scores_of_the_last(team):
+    run_id = team.train()
+    sections = {"model": MODEL, "evaluate": EVALUATE, "average": {"search": "window"}}
+    team.run(run_id, **sections)
+    team.folder = shutil.copytree(team.folder, team.folder.with_name("clone"))
+    sections["average"]["search"] = "auto"
+    outcome = team.run(run_id, **sections, promote={})
+    assert "kept from an earlier search" in outcome.summary

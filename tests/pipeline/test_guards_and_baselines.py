@@ -44,6 +44,7 @@ def module(team):
     torch.save(line(0.0), team.folder / "base.pt")
 
 
+@pytest.mark.long
 def test_a_search_finds_the_merge_that_the_gate_accepts(team):
     assert team.run(run_of(team, line(1.1, 4.0), line(1.1, 4.1)), **SECTIONS).promoted
     tuned = run_of(team, line(2.9), line(3.1))

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from support.team import TEACHER, in_fresh_process
 
@@ -43,6 +44,7 @@ print([model(x).item() for model in models] + [each.predict(x.numpy()).item() fo
     assert json.loads(printed) == [111, 222, 111, 222]
 
 
+@pytest.mark.long
 def test_an_editable_project_and_avgtasks_are_bundled_and_not_pinned(team, tmp_path, monkeypatch):
     (source := tmp_path / "src/team_models").mkdir(parents=True)
     (source / "__init__.py").write_text(f"import avgtasks, torch\nfrom torch import nn\n{TEACHER}")

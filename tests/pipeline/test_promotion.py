@@ -65,7 +65,11 @@ def champions(team, cli, order):
 
 
 @pytest.mark.parametrize(
-    ("order", "expected"), [([1, 2, 3, 2], [3, 1]), ([1, 2, 3, 4, 5, 2, 4], [2, 5, 3, 1])]
+    ("order", "expected"),
+    [
+        ([1, 2, 3, 2], [3, 1]),
+        pytest.param([1, 2, 3, 4, 5, 2, 4], [2, 5, 3, 1], marks=pytest.mark.long),
+    ],
 )
 def test_rollbacks_skip_what_was_rolled_back(team, cli, order, expected):
     champions(team, cli, order)

@@ -104,6 +104,9 @@ def test_files_that_something_else_needs_stay(any_team, cli):
     assert load_weights(f"models:/{other}/1").keys() == team.states[runs[0]][0].keys()
 
 
+@pytest.mark.parametrize(
+    "any_team", ["team", pytest.param("remote_team", marks=pytest.mark.long)], indirect=True
+)
 def test_a_version_whose_run_holds_anything_of_a_users_stays(any_team, cli):
     team, client = any_team, any_team.client
     Path("notes.txt").write_text("mine")

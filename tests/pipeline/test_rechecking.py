@@ -92,6 +92,7 @@ def test_without_an_example_or_an_evaluator_the_code_decides(team):
     assert versions == [1, 1, 2]
 
 
+@pytest.mark.long
 def test_a_setting_that_nothing_can_be_run_to_show_gives_a_new_version(team):
     warm = "def warm(): net = build(); net.temperature = float(open('setting').read()); return net"
     mine = team.write_model(TEACHER + warm)

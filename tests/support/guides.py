@@ -29,7 +29,7 @@ class Guide:
         return os.path.expandvars(command)
 
     def run(self, start, env=None):
-        """Run the next command. Ours run in this process, which is faster, unless there is `env`."""
+        """Run the next command. Without `env`, ours run in this process, which is faster."""
         command = self.take(start)
         if command.startswith("avgtasks") and env is None:
             done = self.cli(*shlex.split(command, comments=True)[1:])

@@ -59,6 +59,7 @@ def ask_a_new_server(team, folder, records):
         return json.load(reply)["predictions"]
 
 
+@pytest.mark.long
 def test_a_wrapped_champions_client_gets_a_better_answer_in_the_same_form(team, tmp_path):
     team.write_module("packaging_code", PACKAGING)
     program = f"import sys; sys.path[:0] = [{str(team.folder)!r}]; from packaging_code import *"

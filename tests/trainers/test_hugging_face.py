@@ -24,7 +24,10 @@ def pretrained(folder):
     )
 
 
-@pytest.mark.parametrize("variant", ["tied", "sharded", "lora"])
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(name, marks=pytest.mark.long) for name in ("tied", "sharded")] + ["lora"],
+)
 def test_the_trainers_best_3_become_a_transformers_version(proxied_team, proxy, variant):
     team = proxied_team
     run_id = language.train(team, variant)
@@ -61,6 +64,7 @@ def test_the_trainers_best_3_become_a_transformers_version(proxied_team, proxy, 
     assert searched.metrics["loss"] <= min(losses.values()) * (1 + 1e-5)
 
 
+@pytest.mark.long
 def test_checkpoints_between_evaluations_have_no_score(team):
     with pytest.raises(InputError, match=r"(?s)no eval_loss was logged at step 4.*select.rescore"):
         team.select(language.train(team, "misaligned"), **BEST_3)

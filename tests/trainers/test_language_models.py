@@ -258,6 +258,7 @@ def test_like_refuses_other_tokens_and_does_not_hide_moved_classes():
         avgtasks.average("adapter", "out", base="base", like="base")
 
 
+@pytest.mark.long
 def test_a_real_fsdp_run_carries_its_own_config():
     model = base("tied")
     tokenizer(END).save_pretrained("base")
@@ -277,3 +278,16 @@ def test_a_trainers_zero3_run_carries_its_own_config():
     avgtasks.average("run", "out")
     model.load_state_dict(reference_mean(states))
     assert_same_logits("out", model)
+
+
+def test_another_clone_of_a_recipes_folder_has_the_same_result_until_like_is_edited(team):
+    model = base()
+    for step in (1, 2):
+        torch.save(train(model).state_dict(), team.folder / f"step_{step}.pt")
+    shutil.copytree("base", team.folder / "base")
+    job = {"source": {"paths": "step_*.pt"}, "average": {"like": "base"}}
+    assert team.run(**job).version == 1
+    team.folder = shutil.copytree(team.folder, team.folder.with_name("clone"))
+    assert team.run(**job).outcome == "unchanged"
+    tokenizer(END).save_pretrained(team.folder / "base")
+    assert team.run(**job).version == 2
