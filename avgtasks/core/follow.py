@@ -47,8 +47,8 @@ class RunLog(Protocol):
     def chart_url(self, run_id: str, metric: str, windows: Sequence[int]) -> str | None:
         """Return where a browser shows these windows' curves together, if it can."""
 
-    def log(self, run_id: str, metric: str, points: Sequence[CurvePoint]) -> None:
-        """Log those of the points that the run does not have yet."""
+    def log(self, run_id: str, metric: str, points: Sequence[CurvePoint]) -> bool:
+        """Log those of the points that the run does not have yet. Return whether there were any."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +100,7 @@ class _Follower:
         self._tried: set[str] = set()
         self._failure: AvgtasksError | None = None
         self._shown: Followed | None = None
+        self._has_told_of_chart = False
 
     def run(self, once: bool) -> Followed:
         self._keeper.look()
@@ -270,18 +271,15 @@ class _Follower:
             return
         self._job.show(result)
         for run_id, points in self._points().items():
-            if self._job.run_log and run_id:
-                self._job.run_log.log(run_id, self._metric, points)
-        if result.points and not (self._shown and self._shown.points):
-            self._tell_where_the_chart_is()
+            if (run_log := self._job.run_log) and run_id:
+                has_new_points = run_log.log(run_id, self._metric, points)
+                if has_new_points and not self._has_told_of_chart:
+                    self._tell_of_chart(run_log, run_id)
         self._shown = result
 
-    def _tell_where_the_chart_is(self) -> None:
-        job, windows = self._job, sorted({1, *self._job.windows})
-        url = (
-            job.run_log and job.run_id and job.run_log.chart_url(job.run_id, self._metric, windows)
-        )
-        if url:
+    def _tell_of_chart(self, run_log: RunLog, run_id: str) -> None:
+        self._has_told_of_chart = True
+        if url := run_log.chart_url(run_id, self._metric, self._windows):
             tell(f"The curves in MLflow: {url}")
 
     def _report_unscored(self, up_to: float) -> None:

@@ -42,8 +42,12 @@ class MlflowCurves:
         as_json = {name: json.dumps(value) for name, value in query.items()}
         return page_url(self._connection, "metric", x_axis="step", **as_json)
 
-    def log(self, run_id: str, metric: str, points: Sequence[CurvePoint]) -> None:
-        """Log the finite points that the run lacks. It is asked, so no kill repeats one."""
+    def log(self, run_id: str, metric: str, points: Sequence[CurvePoint]) -> bool:
+        """Log the finite points that the run lacks, and return whether there were any.
+
+        The run is asked what it has, so no kill repeats a point.
+        """
+        has_logged = False
         for window in sorted({point.window for point in points}):
             name = _curve_name(metric, window)
             wanted = {(p.step, p.score) for p in points if p.window == window}
@@ -59,4 +63,6 @@ class MlflowCurves:
                     Metric(name, score, now, step) for step, score in sorted(wanted - logged)
                 ]:
                     client.log_batch(run_id, new, synchronous=True)
+                    has_logged = True
             self._logged[run_id, name] = logged | wanted
+        return has_logged

@@ -339,3 +339,14 @@ def test_copying_waits_neither_for_the_evaluator_nor_for_its_failure(once, tmp_p
     assert "out of memory" in once(*SCORING, windows="4", status=2)
     Path("fail-1").unlink()
     assert list(curve(once(*SCORING, windows="4"), 1)) == [1, 2, 3, 4]
+
+
+def test_a_narrower_window_deletes_no_copy(once):
+    train(1, 2, 3, limit=3)
+    once()
+    train(4)
+    assert "Add 3 to the windows" in once(windows="2", status=2)
+    assert kept() == ["step_1.pt", "step_2.pt", "step_3.pt"]
+    os.remove("kept/step_1.pt")
+    once(windows="2")
+    assert kept() == ["step_3.pt", "step_4.pt"]

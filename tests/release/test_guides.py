@@ -161,8 +161,12 @@ def language_guide(team, cli):
         "import sys; from safetensors.numpy import load_file\n"
         "print((load_file(sys.argv[1] + '/model.safetensors')['transformer.ln_f.bias'] ** 2).sum())"
     )
+    # Its best model is the mean of the adapters, which the guide merges before it runs the recipe.
     Path("my_model.py").write_text(
-        "def validate(model):\n    return model.transformer.h[0].mlp.c_fc.weight.numel()"
+        "from safetensors.torch import load_file\n"
+        "def validate(model):\n"
+        "    best, ours = load_file('merged/model.safetensors'), model.state_dict()\n"
+        "    return sum((ours[name] - value).square().sum() for name, value in best.items())"
     )
     return guide
 
@@ -208,7 +212,7 @@ def test_fine_tuning_a_language_model(language_guide, team):
     with server:
         assert '"role": "assistant"' in guide.run("curl")
     guide.run("mlflow artifacts download")
-    close(weights_in("champion/model"), weights_in("merged"), atol=0.01, rtol=0)
+    close(weights_in("champion/model"), weights_in("merged"))
     assert hf.AutoTokenizer.from_pretrained("champion/model").chat_template
     assert guide.commands == []
 

@@ -67,7 +67,8 @@ def _check_same_targets(adapter: Adapter, newest: Adapter) -> None:
     if unshared or (are_folders and bases[0] != bases[1]):
         raise MismatchError(
             f"{adapter.part.name} and {newest.part.name} differ in {listing(unshared or bases)}. "
-            "Average LoRA adapters that have one base model and the same target modules."
+            "Average LoRA adapters that have one base model and the same target modules, or give "
+            "their base (--base) for a full model."
         )
     if adapter.part.parts:
         raise MismatchError(
