@@ -77,13 +77,14 @@ def refuse(arguments: Namespace) -> Printed:
 
 def _answer(arguments: Namespace, approves: bool) -> Printed:
     configure_mlflow_and_prefect()
-    from avgtasks.orchestration.approval import answer
+    from avgtasks.orchestration.approval import answer_by_command
     from avgtasks.pipeline.session import Session
     from avgtasks.tracking.registry import Registry
 
     with Session() as session:
         version = Registry(session.connection, arguments.name).version(arguments.version)
-        return answer(session, version, arguments.alias, approves, _who(arguments.by)).reason, None
+        verdict = answer_by_command(session, version, arguments.alias, approves, _who(arguments.by))
+    return verdict.reason, None
 
 
 def _who(given: str | None = None) -> str:

@@ -4,6 +4,7 @@ A deployment's run is suspended, so it holds no worker, and starts from the top 
 Any other run pauses in its process. Resuming a run approves its version, and cancelling refuses it.
 """
 
+import logging
 import time
 
 from prefect import get_client, get_run_logger, runtime
@@ -34,10 +35,22 @@ _SUPERSEDED = "superseded"
 _CANCELLED = StateType.CANCELLED, StateType.CANCELLING
 
 
-def answer(session: Session, version: Version, alias: str, approves: bool, by: str) -> Verdict:
+def answer_by_command(
+    session: Session, version: Version, alias: str, approves: bool, by: str
+) -> Verdict:
+    """Record a person's answer, unless someone has already refused by cancelling a flow run."""
+    if approves and server_url():
+        with server_client("An approval"):
+            refuse_if_cancelled(session, version.name)
+    return _answer(session, version, alias, approves, by)
+
+
+def _answer(session: Session, version: Version, alias: str, approves: bool, by: str) -> Verdict:
     """Record a person's answer, and end the flow runs that wait for it."""
+    registry = Registry(session.connection, version.name)
     with model_lock(version.name):
-        notice_move_by_hand(session, Registry(session.connection, version.name), alias)
+        approval.open_request(registry, version, alias)  # a mistyped alias must leave no tag
+        notice_move_by_hand(session, registry, alias)
         verdict = (approval.approve if approves else approval.refuse)(session, version, alias, by)
     if server_url():
         announce_verdict(version, verdict, alias)
@@ -146,9 +159,9 @@ def _answer_by(
         return Verdict(latest.promoted, latest.reason)
     by = f"whoever {'resumed' if approves else 'cancelled'} Prefect's flow run {run.id}"
     try:
-        return answer(session, version, alias, approves, by)
+        return _answer(session, version, alias, approves, by)
     except InputError as error:  # the request no longer holds
-        get_run_logger().warning("%s", error)
+        logging.getLogger("avgtasks").warning("%s", error)
         return None
 
 

@@ -20,7 +20,7 @@ from avgtasks.tracking.connection import best_effort
 from avgtasks.tracking.history import ModelHistory
 from avgtasks.tracking.read_tags import BY_HAND, Event, KnownHolder
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import label_run, outcome_label, set_description
+from avgtasks.tracking.results import label_run, outcome_label, rewrite_description
 
 
 def move(
@@ -77,10 +77,11 @@ def show_outcome(
         return
     event = record.own_events[-1]
     with best_effort():  # the event is on record already
-        description = text.with_verdict(
-            record.description or "", outcome_label(outcome), event.reason
+        rewrite_description(
+            registry,
+            version.version,
+            lambda ours: text.with_verdict(ours, outcome_label(outcome), event.reason),
         )
-        set_description(registry, version.version, description)
     label_run(registry.connection, version, outcome_label(outcome, event.alias))
 
 

@@ -24,7 +24,7 @@ def how_to_answer(version: Version, alias: str) -> str:
 def approve(session: Session, version: Version, alias: str, by: str) -> Verdict:
     """Give the alias to a version that waits for it. Raise if the request no longer holds."""
     registry, number = Registry(session.connection, version.name), version.version
-    request = _open_request(registry, version, alias)
+    request = open_request(registry, version, alias)
     holder, required = registry.holder(alias), (alias, request.from_alias)
     if clause := aliases.why_not_eligible(registry, session.artifacts, version, required):
         raise InputError(
@@ -46,7 +46,7 @@ def approve(session: Session, version: Version, alias: str, by: str) -> Verdict:
 def refuse(session: Session, version: Version, alias: str, by: str) -> Verdict:
     """Keep the alias from a version that waits for it, and from its weights, for good."""
     registry = Registry(session.connection, version.name)
-    request = _open_request(registry, version, alias)
+    request = open_request(registry, version, alias)
     aliases.hold_back(registry, session.artifacts, version, alias, is_refused=True)
     reason = f"Version {version.version} of {version.name} was refused for {alias} by {by}."
     return _record(
@@ -54,11 +54,12 @@ def refuse(session: Session, version: Version, alias: str, by: str) -> Verdict:
     )
 
 
-def _open_request(registry: Registry, version: Version, alias: str) -> Event:
+def open_request(registry: Registry, version: Version, alias: str) -> Event:
+    """Return a version's request for approval. Raise if it has none for this alias."""
     record = registry.read(version.version)
     if request := record.open_request(alias):
         return request
-    latest = record.latest_verdict(alias)
+    latest = record.latest_verdict(alias) or next(reversed(record.own_events), None)
     raise InputError(
         f"Version {version.version} of {version.name} does not wait for approval as {alias}. "
         + (latest.reason.partition("\n")[0] if latest else "Check the number and --alias.")

@@ -18,7 +18,7 @@ from avgtasks.tracking.results import (
     Results,
     label_run,
     outcome_label,
-    set_description,
+    rewrite_description,
     training_runs,
 )
 from avgtasks.utils.progress import status
@@ -349,7 +349,8 @@ class _Promotion:
         version = self._version
         try:
             if stands:
-                set_description(self._registry, version.version, text.markdown(report, brief=True))
+                brief = text.markdown(report, brief=True)
+                rewrite_description(self._registry, version.version, lambda _: brief)
             if not version.run_id:
                 return None
             root = self._session.scratch.new_folder()

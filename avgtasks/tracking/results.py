@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -19,7 +19,8 @@ from avgtasks.tracking.connection import Connection, best_effort, is_server
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.runs import find_run
 
-# The most that MLflow stores of a param's value, and of a run's name.
+# The most that MLflow stores of a param's value, of a description, and of a run's name.
+_DESCRIPTION_CHARACTERS = 5000
 _PARAM_CHARACTERS = 6000
 _RUN_NAME_CHARACTERS = 250
 _TRAINING_RUNS_SHOWN = 5
@@ -222,16 +223,25 @@ def label_run(
         client.log_batch(version.run_id, tags=batch, synchronous=True)
 
 
-def set_description(registry: Registry, number: int, description: str) -> None:
-    """Give a version and its run a description, unless a person has edited either one."""
+def rewrite_description(registry: Registry, number: int, rewrite: Callable[[str], str]) -> None:
+    """Pass our part of a version's description through a function.
+
+    The version's run has a copy of our part. What a person has written around it stays. If they
+    have edited the part itself, nothing changes.
+    """
     record, connection = registry.read(number), registry.connection
     run = find_run(connection, record.version.run_id) if record.version.run_id else None
-    # avgtasks writes the same text to both, so only the run can show that it is unedited.
-    if run is None or run.data.tags.get(tags.DESCRIPTION) not in (None, record.description):
+    if run is None:
         return
-    registry.describe(number, description)
+    whole = record.description or ""
+    ours = run.data.tags.get(tags.DESCRIPTION, whole).strip()
+    new = rewrite(ours).strip()
+    description = whole.replace(ours, new, 1)
+    if ours not in whole or len(description) > _DESCRIPTION_CHARACTERS:
+        return
+    registry.describe(number, description.strip())
     with connection.client(f"describing run {run.info.run_id}") as client:
-        client.set_tag(run.info.run_id, tags.DESCRIPTION, description, synchronous=True)
+        client.set_tag(run.info.run_id, tags.DESCRIPTION, new, synchronous=True)
 
 
 def page_url(connection: Connection, page: str, **query: str) -> str | None:

@@ -71,10 +71,11 @@ def test_a_version_gets_no_more_tags_however_many_files_lead_to_it(team):
     assert len(first) == 8
 
 
-def test_a_description_follows_a_rollback_unless_a_person_has_edited_it(team, cli):
+def test_a_description_follows_a_rollback_and_keeps_what_a_person_wrote(team, cli):
     for seed, noise in enumerate((0.2, 0.1, 0.02)):
         team.run(team.train(noise=noise, seed=seed), **GATED)
     team.client.update_model_version(team.name, "3", "The one in the paper.")
+    team.client.update_model_version(team.name, "2", f"{team.version(2).description}\n\nSee wiki.")
     assert [cli("rollback", team.name).status for _ in range(2)] == [0, 0]
     cli("promote", team.folder / "recipe.yaml", "--version", 3, "--alias", "other")
     assert team.version(3).description == "The one in the paper."
@@ -84,7 +85,8 @@ def test_a_description_follows_a_rollback_unless_a_person_has_edited_it(team, cl
         True,
         True,
     )
-    assert json.loads(cli("prune", team.name, "--keep", 0, "--json").out)["versions"] == [2]
+    assert team.version(2).description.endswith("artifacts.\n\nSee wiki.")
+    assert json.loads(cli("prune", team.name, "--keep", 0, "--json").out)["versions"] == []
 
 
 def test_a_search_shows_its_progress_and_its_candidates(team, prefect):

@@ -111,6 +111,16 @@ def test_cancelling_the_flow_run_refuses(team, prefect, waiting):
     assert prefect.read_flow_run(run.id).state.is_final()
 
 
+def test_a_cancellation_that_no_process_saw_keeps_a_later_approval_out(team, cli, prefect, waiting):
+    process, run = waiting
+    process.stop()  # as a deployment's suspended run has none
+    assert "to become champion" in cli("approve", team.name, "--version", 1, "--alias", "typo").err
+    prefect.set_flow_run_state(run.id, Cancelling())
+    done = cli("approve", team.name, "--version", 1)
+    assert (done.status, "whoever cancelled" in done.err, team.holder()) == (2, True, None)
+    assert "avgtasks.holder.typo" not in team.client.get_registered_model(team.name).tags
+
+
 def test_a_flow_run_that_ends_in_another_way_is_no_answer(team, prefect, waiting):
     process, run = waiting
     prefect.set_flow_run_state(run.id, Failed())
