@@ -329,7 +329,9 @@ def _one_spelling(place: str) -> str:
 
 def missing_path_error(problem: str, source: SourceSettings) -> InputError:
     """Return the error for a path of `source.paths` that leads nowhere."""
-    remedy = "Check the path, and that this machine has that disk or bucket"
+    remedy = (
+        "Check the path (a recipe's source.paths), and that this machine has that disk or bucket"
+    )
     if source.relative_to:
         remedy += f". A relative path starts at {source.relative_to}; see source.relative_to"
     return InputError(f"{problem}. {remedy}.")

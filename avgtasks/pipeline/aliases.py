@@ -76,12 +76,13 @@ def show_outcome(
     if not record.key:  # another tool's version keeps its own description and run
         return
     event = record.own_events[-1]
-    with best_effort():  # the event is on record already
-        rewrite_description(
-            registry,
-            version.version,
-            lambda ours: text.with_verdict(ours, outcome_label(outcome), event.reason),
-        )
+
+    def with_event(report: str) -> str:
+        return text.with_verdict(report, outcome_label(outcome), event.reason)
+
+    if record.description:
+        with best_effort():  # the event is on record already
+            rewrite_description(registry, version.version, with_event)
     label_run(registry.connection, version, outcome_label(outcome, event.alias))
 
 

@@ -231,17 +231,18 @@ def rewrite_description(registry: Registry, number: int, rewrite: Callable[[str]
     """
     record, connection = registry.read(number), registry.connection
     run = find_run(connection, record.version.run_id) if record.version.run_id else None
-    if run is None:
-        return
     whole = record.description or ""
-    ours = run.data.tags.get(tags.DESCRIPTION, whole).strip()
+    if run is None and whole:  # nothing shows which part is ours
+        return
+    ours = (run.data.tags.get(tags.DESCRIPTION, whole) if run else whole).strip()
     new = rewrite(ours).strip()
     description = whole.replace(ours, new, 1)
     if ours not in whole or len(description) > _DESCRIPTION_CHARACTERS:
         return
     registry.describe(number, description.strip())
-    with connection.client(f"describing run {run.info.run_id}") as client:
-        client.set_tag(run.info.run_id, tags.DESCRIPTION, new, synchronous=True)
+    if run:
+        with connection.client(f"describing run {run.info.run_id}") as client:
+            client.set_tag(run.info.run_id, tags.DESCRIPTION, new, synchronous=True)
 
 
 def page_url(connection: Connection, page: str, **query: str) -> str | None:

@@ -132,6 +132,7 @@ def test_a_failed_child_fails_its_parent_and_a_cancelled_parent_ends_its_child(
     assert (len(deployments.runs_of(prefect, team.name, GPU_JOB)), team.versions()) == (2, [])
 
 
+@pytest.mark.long
 def test_a_child_that_times_out_is_cancelled_and_so_is_an_orphan(team, prefect, cli):
     idle = pool(prefect, team.name)
     recipe = team.recipe(team.train())
@@ -193,6 +194,27 @@ def test_mistakes_show_at_deploy_time(remote_team, prefect, cli):
         ]
         == team.uri
     )
+
+
+def test_the_example_prefect_yaml_deploys_from_git_with_a_gpu_job(
+    remote_team, prefect, cli, tmp_path
+):
+    team, run_id = remote_team, remote_team.train()
+    team.recipe(team.train(seed=1), "sweep_soup.yaml", **GATED)
+    text = (ROOT / "flows/prefect.yaml").read_text().replace("spirals-soup", team.name)
+    for name in ("cpu", "gpu"):
+        text = text.replace(f"name: {name}", f"name: {team.name}")
+    (team.folder / "prefect.yaml").write_text(text)
+    deployments.commit_to_a_repository(team.folder)
+    command = [BIN / "prefect", "worker", "start", "--pool", pool(prefect, team.name)]
+    with Process(command, tmp_path / "worker", **QUICK):
+        script(team.folder, "-m", "prefect", "--no-prompt", "deploy", "--all")
+        assert cli("trigger", team.name, run_id).status == 0
+        (run,) = deployments.runs_of(prefect, "soup")
+        assert deployments.finished(prefect, run).is_completed()
+    (job,) = deployments.runs_of(prefect, "soup", GPU_JOB)
+    assert (job.parameters["recipe"]["code"].startswith("runs:/"), team.holder()) == (True, 1)
+    team.assert_is_mean(1, run_id)
 
 
 def test_a_trigger_starts_each_of_a_models_deployments_once(team, prefect, cli):

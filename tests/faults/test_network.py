@@ -68,6 +68,7 @@ def drop(exchange):
     exchange.drop = True
 
 
+@pytest.mark.long
 def test_only_weights_are_fetched_and_only_once(job, proxy, monkeypatch, tmp_path):
     job.run()
     assert 3 * WEIGHT_BYTES < proxy.downloaded("epoch_") < 0.4 * sum(map(len, job.files.values()))

@@ -78,7 +78,7 @@ def funasr(n):
 # A row's name, its layout, and whether its optimizer keeps master weights.
 FOLDERS = {
     "Megatron-LM": (megatron, True),
-    "DeepSpeed, ZeRO-1 and 2": (deepspeed, True),
+    "DeepSpeed ZeRO-1 and 2": (deepspeed, True),
     "SpeechBrain": (speechbrain, False),
     "NeMo 2": (nemo, False),
 }
@@ -140,7 +140,7 @@ def test_zero_3_without_its_optimizers_files_is_refused(ranks):
         avgtasks.average("run", "out", last=3)
 
 
-def test_each_rebuilt_row_in_the_manual_is_here():
+def test_each_rebuilt_layout_in_the_manual_is_here():
     manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
-    rows = re.findall(r"^\| ([^|]+) \|.*\| rebuilt \|$", manual, re.M)
-    assert set(rows) == {*FOLDERS, *FILES}
+    names = re.search(r"rebuilt from small tensors \| (.*) \|", manual)[1]
+    assert set(names.split(", ")) == {*FOLDERS, *FILES}

@@ -3,6 +3,7 @@ import math
 import re
 from pathlib import Path
 
+import pytest
 from prefect.client.schemas import filters
 from support.team import GATED
 
@@ -16,6 +17,7 @@ def shown(cli, team):
     return json.loads(cli("history", team.name, "--json").out)
 
 
+@pytest.mark.long
 def test_promotions_a_loser_and_a_rollback(team, cli):
     runs = [team.train(noise=noise, seed=seed) for seed, noise in enumerate((0.2, 0.4, 0.05))]
     losses = [team.run_flow(run_id, **GATED).metrics["loss"] for run_id in runs]

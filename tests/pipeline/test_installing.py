@@ -23,6 +23,7 @@ class build(nn.Linear):
 """
 
 
+@pytest.mark.long
 def test_two_pickles_in_one_process_each_run_their_own_code(team):
     (team.folder / "shifts").mkdir()
     for seed, digit in enumerate("12"):

@@ -171,6 +171,7 @@ def test_a_corrected_file_that_the_factory_reads_gives_a_new_version(team):
     assert (version, mine.score(team.served(2)) < 1e-3) == (2, True)
 
 
+@pytest.mark.long
 def test_other_batches_for_batchnorm_give_a_new_version_unless_they_never_repeat(team):
     run_id, versions = team.train(), []
     for batches in ("inputs(3)", "inputs(3)", "inputs(4)", "inputs(int.from_bytes(os.urandom(4)))"):

@@ -1,5 +1,6 @@
 """Runs every command in docs/guides/, and checks that each does the job that its guide promises."""
 
+import functools
 import json
 import os
 import re
@@ -78,6 +79,7 @@ def test_an_existing_champion(team, cli):
     assert (team.holder(), guide.commands) == (2, [])
 
 
+@pytest.mark.long
 def test_staging_approval_and_production(team, cli):
     guide, team = Guide("staging.md", cli), named(team, "digits")
     shutil.copy(team.folder / "project.py", "my_model.py")
@@ -234,14 +236,7 @@ def train(rate):
     return done.stdout.split()[-1]
 
 
-def commit_to_a_repository():
-    """Make this folder the repository that its prefect.yaml pulls."""
-    file = Path("prefect.yaml")
-    file.write_text(re.sub(r"https://\S+", Path.cwd().as_uri(), file.read_text()))
-    git = "git -c user.name=test -c user.email=test@example.com"
-    subprocess.run(f"{git} init -q && {git} add . && {git} commit -qm all", shell=True, check=True)
-
-
+@pytest.mark.long
 def test_schedules_and_gpu_workers(own_servers, cli, tmp_path, monkeypatch):
     (team, prefect), guide = own_servers, Guide("schedules.md", cli)
     monkeypatch.chdir(shutil.copytree(FLOWS, tmp_path / "spirals"))
@@ -249,15 +244,6 @@ def test_schedules_and_gpu_workers(own_servers, cli, tmp_path, monkeypatch):
         yaml.safe_load, (guide.files["prefect.yaml"], Path("prefect.yaml").read_text())
     )
     assert shown == whole | {"deployments": whole["deployments"][:1]}
-
-    def wait_for_triggered_run(deployment):
-        (run,) = wait_for(
-            lambda: [
-                r for r in deployments.runs_of(prefect, deployment) if r.parameters.get("run_id")
-            ],
-            "the trigger",
-        )
-        assert deployments.finished(prefect, run).is_completed()
 
     with ExitStack() as workers:
         for name in ("cpu", "gpu"):
@@ -269,24 +255,19 @@ def test_schedules_and_gpu_workers(own_servers, cli, tmp_path, monkeypatch):
 
         guide.run("avgtasks deploy nightly.yaml")
         guide.run("avgtasks trigger")
-        wait_for_triggered_run("spirals")
+        runs = functools.partial(deployments.runs_of, prefect, "spirals")
+        (run,) = wait_for(lambda: [r for r in runs() if r.parameters.get("run_id")], "the trigger")
+        assert deployments.finished(prefect, run).is_completed()
         guide.run("avgtasks deploy sweep_soup.yaml")
         guide.run("prefect deployment run")
         for team.name in ("spirals", "spirals-soup"):
             assert team.holder() == 1
 
-        prefect.delete_deployment(
-            prefect.read_deployment_by_name(f"{deployments.FLOW}/{team.name}").id
-        )
-        commit_to_a_repository()
+        deployments.commit_to_a_repository(Path.cwd())
         guide.run("prefect --no-prompt deploy")
         guide.run("prefect deployment run")
         # A clone's recipe finds the version that the stored one made.
         assert "spirals v1: nothing new" in [
             r.name for r in deployments.runs_of(prefect, "nightly")
         ]
-        assert cli("trigger", "spirals-soup", train("0.05")).status == 0
-        wait_for_triggered_run("soup")
-    (job,) = deployments.runs_of(prefect, "soup", "average-checkpoints-gpu-job")
-    assert job.parameters["recipe"]["code"].startswith("runs:/")
-    assert (job.state.is_completed(), guide.commands) == (True, [])
+    assert guide.commands == []

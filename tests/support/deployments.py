@@ -1,5 +1,8 @@
 """Starting a deployment's run, and waiting for it or for its events."""
 
+import re
+import subprocess
+
 from prefect.client.schemas import filters
 
 from support.servers import wait_for
@@ -41,3 +44,12 @@ def events_of(prefect, team, count):
         (e["event"].rpartition(".")[2], e["payload"]["version"])
         for e in wait_for(arrived, "events", 60)
     ]
+
+
+def commit_to_a_repository(folder):
+    """Make a folder the repository that its prefect.yaml pulls."""
+    file = folder / "prefect.yaml"
+    file.write_text(re.sub(r"https://\S+", folder.as_uri(), file.read_text()))
+    git = "git -c user.name=test -c user.email=test@example.com"
+    commands = f"{git} init -q && {git} add . && {git} commit -qm all"
+    subprocess.run(commands, shell=True, cwd=folder, check=True)

@@ -47,7 +47,11 @@ def as_its_trainer_loads_it(uri):
 
 @pytest.mark.parametrize(
     ("trainer", "variant"),
-    [(trainer, variant) for trainer, own in VARIANTS.items() for variant in own],
+    [
+        pytest.param(trainer, variant, marks=[pytest.mark.long] * (variant == "fsdp"))
+        for trainer, own in VARIANTS.items()
+        for variant in own
+    ],
 )
 def test_best_3_are_those_that_really_score_best(team, trainer, variant):
     run_id = getattr(trainers, trainer)(team, variant)
