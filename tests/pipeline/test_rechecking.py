@@ -236,7 +236,7 @@ def test_the_champion_scores_as_recorded_and_no_promotion_lowers_that(team, cli)
         return mine.score(team.served()).item() if team.holder() else None
 
     def weights_of(number):
-        return team.version(number).tags["avgtasks.weights"]
+        return json.loads(team.version(number).tags["avgtasks.hashes"])["weights"]
 
     actions = ["train"] * 6 + ["rerun", "edit", "data", "rollback", "by hand", "refuse"] * 2
     actions += ["delete", "force", "force"]
