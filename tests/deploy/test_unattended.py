@@ -29,7 +29,6 @@ def test_a_worker_learns_the_workspace_and_the_registry(prefect, cli, tmp_path):
             pool = f"pool-{server.port}"
             worker = [BIN / "prefect", "worker", "start", "--pool", pool, "--type", "process"]
             with Process(worker, tmp_path / "worker", **QUICK):
-                mlflow.set_tracking_uri(None)
                 os.environ.update(settings, MLFLOW_WORKSPACE="research")
                 team = Team(server.url, tmp_path / "project")
                 recipe = team.recipe(team.train(), **GATED)

@@ -83,7 +83,6 @@ def test_runs_on_databricks_are_read_and_its_registries_refused(
     team = Team(mlflow_server.url, tmp_path / "project")
     team.experiment = team.client.create_experiment(f"{team.name}-local", str(tmp_path / "files"))
     run_id = team.train()
-    mlflow.set_tracking_uri(None)
     os.environ.update(
         MLFLOW_TRACKING_URI="databricks",
         DATABRICKS_HOST=proxy.url,

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import parse_qs
 
-import mlflow
 import pandas as pd
 import pytest
 import torch
@@ -225,7 +224,6 @@ def own_servers(tmp_path, monkeypatch):
     with servers.Mlflow(tmp_path / "mlflow") as tracking, servers.Prefect(tmp_path / "p") as server:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking.url)
         monkeypatch.setenv("PREFECT_API_URL", server.url)
-        mlflow.set_tracking_uri(tracking.url)
         with temporary_settings({PREFECT_API_URL: server.url}), get_client(sync_client=True) as api:
             yield Team(tracking.url, tmp_path / "team"), api
 

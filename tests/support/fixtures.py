@@ -18,6 +18,10 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("AVGTASKS_CACHE_DIR", str(tmp_path / "cache"))
     yield
     monkeypatch.undo()  # later, it would put back what another fixture had set
+    # Trainers' loggers set these two for the whole process, where they win over the environment.
+    if mlflow := sys.modules.get("mlflow"):
+        mlflow.set_tracking_uri(None)
+        mlflow.tracking.fluent._active_experiment_id = None  # there is no public way to unset it
     os.environ.clear()
     os.environ.update(before)
 
@@ -75,11 +79,8 @@ def prefect(prefect_server, monkeypatch):
 
 
 def _team(uri, tmp_path):
-    import mlflow
-
     from support.team import Team
 
-    mlflow.set_tracking_uri(None)
     sys.modules.pop("project", None)  # MLflow leaves a loaded pickle's modules imported
     os.environ["MLFLOW_TRACKING_URI"] = uri
     return Team(uri, tmp_path / "project")
