@@ -187,15 +187,15 @@ class Keeper:
 
     def _delete_all_but(self, wanted: Sequence[Save]) -> None:
         kept = self.kept
-        for content in kept.copies.keys() - {save.copy_key for save in wanted}:
-            copy = kept.copies[content]
+        for key in kept.copies.keys() - {save.copy_key for save in wanted}:
+            copy = kept.copies[key]
             if (path := kept.folder / copy.name).exists() and _sizes_in(path) != copy.files:
                 self._notify(f"{path} has changed since it was copied, so it is not deleted.")
             elif path.exists():
                 with owned_folder(kept.folder, _TRASH_PREFIX) as trash:
                     path.rename(trash / copy.name)  # so that no one finds half of it
             with self.lock:
-                del kept.copies[content]
+                del kept.copies[key]
                 kept.store()
 
 

@@ -53,9 +53,9 @@ def link_to_mlflow(connection: Connection, version: Version) -> None:
     """Give the current flow run a link to a version's run in MLflow. A failure is ignored."""
     with best_effort(), suppress(httpx.HTTPError):
         if version.run_id and (url := run_url(connection, version.run_id)):
-            text = f"Version {version.version} in MLflow"
+            label = f"Version {version.version} in MLflow"
             with waiting_for_prefect():
-                create_link_artifact(url, text, description="The result's run")
+                create_link_artifact(url, label, description="The result's run")
 
 
 @contextmanager

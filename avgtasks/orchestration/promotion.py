@@ -38,7 +38,7 @@ def roll_back_and_announce(session: Session, name: str, alias: str, by: str) -> 
         if registry.holder(alias):
             notice_move_by_hand(session, registry, alias)
         old, new = aliases.roll_back(registry, session.artifacts, alias, by)
-    _announce(registry, registry.version(old), alias)
+        _announce(registry, registry.version(old), alias)
     return old, new
 
 
@@ -49,6 +49,6 @@ def notice_move_by_hand(session: Session, registry: Registry, alias: str) -> Non
 
 
 def _announce(registry: Registry, version: Version, alias: str) -> None:
-    """Make known that a version has just been rolled back."""
+    """Make known that a version has just been rolled back. Call this under the lock."""
     aliases.show_outcome(registry, version, "rolled_back")
     announce_rollback(version, alias, registry.read(version.version).own_events[-1].reason)

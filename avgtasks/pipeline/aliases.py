@@ -7,11 +7,10 @@ version that lost the alias.
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Literal
 
 from avgtasks.errors import InputError
 from avgtasks.pipeline import identity
-from avgtasks.records import OutcomeName, Version
+from avgtasks.records import Version
 from avgtasks.reports import text
 from avgtasks.storage.failures import NoAccessError
 from avgtasks.tracking import lineage, write_tags
@@ -20,7 +19,7 @@ from avgtasks.tracking.connection import best_effort
 from avgtasks.tracking.history import ModelHistory
 from avgtasks.tracking.read_tags import BY_HAND, Event, KnownHolder
 from avgtasks.tracking.registry import Registry
-from avgtasks.tracking.results import label_run, outcome_label, rewrite_description
+from avgtasks.tracking.results import ShownOutcome, label_run, outcome_label, rewrite_description
 
 
 def move(
@@ -68,9 +67,7 @@ def roll_back(registry: Registry, artifacts: Artifacts, alias: str, by: str) -> 
     return current, previous
 
 
-def show_outcome(
-    registry: Registry, version: Version, outcome: OutcomeName | Literal["rolled_back"]
-) -> None:
+def show_outcome(registry: Registry, version: Version, outcome: ShownOutcome) -> None:
     """Put a version's latest event at the top of its description, and name its run after it."""
     record = registry.read(version.version)
     if not record.key:  # another tool's version keeps its own description and run

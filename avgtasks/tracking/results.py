@@ -24,6 +24,8 @@ _DESCRIPTION_CHARACTERS = 5000
 _PARAM_CHARACTERS = 6000
 _RUN_NAME_CHARACTERS = 250
 _TRAINING_RUNS_SHOWN = 5
+# What a version's description and its run's name can say has become of it.
+ShownOutcome = OutcomeName | Literal["rolled_back"]
 
 
 class TrainingRun(NamedTuple):
@@ -183,7 +185,7 @@ class Results:
         return run_id
 
 
-def outcome_label(outcome: OutcomeName | Literal["rolled_back"], alias: str | None = None) -> str:
+def outcome_label(outcome: ShownOutcome, alias: str | None = None) -> str:
     """Return what became of a version in a few words, which name the alias if it is given."""
     words, preposition = {
         "promoted": ("promoted", "to"),
