@@ -9,7 +9,11 @@ from avgtasks import tasks
 from avgtasks.errors import AvgtasksError
 from avgtasks.orchestration.approval import approve_if_resumed, refuse_if_cancelled, wait_for_answer
 from avgtasks.orchestration.artifacts import link_to_mlflow
-from avgtasks.orchestration.deployments import check_storable, with_stored_code
+from avgtasks.orchestration.deployments import (
+    check_keep_is_absolute,
+    check_storable,
+    with_stored_code,
+)
 from avgtasks.orchestration.gpu_job import GpuJob, JobRequest, Mailbox, warn_without_gpu
 from avgtasks.orchestration.labels import label_flow_run
 from avgtasks.orchestration.prefect_private import masking_flow
@@ -78,10 +82,11 @@ def average_checkpoints(
         BlockedError: The version is registered, but would break the alias's clients, or could not
             be compared with its holder.
     """
-    is_file = False
+    file = None
     if not isinstance(recipe, Recipe):
-        recipe, is_file = Recipe.from_yaml(recipe), True
+        file, recipe = recipe, Recipe.from_yaml(recipe)
     check_triggered_for(recipe.registry.name)
+    check_keep_is_absolute(recipe, file)
     recipe = recipe._for_run(run_id)
     address = {
         "connection": connection,
@@ -91,7 +96,7 @@ def average_checkpoints(
     }
     with flow_session(**address) as session:
         job = None
-        if gpu_deployment and is_file:
+        if gpu_deployment and file:
             # The job may pull a later commit, so it is given this run's recipe and code.
             check_storable({"recipe": recipe.model_dump()}, "A GPU job")
             recipe = with_stored_code(session, recipe)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import prefect
+import prefect.runtime
 from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger
 from prefect.exceptions import InvalidNameError, ObjectNotFound
@@ -31,9 +32,10 @@ from avgtasks.orchestration.sessions import open_session
 from avgtasks.orchestration.triggers import TRAINING_FINISHED
 from avgtasks.pipeline.driver import Stages
 from avgtasks.pipeline.session import Session
-from avgtasks.recipe import Model, Recipe, placeholders
+from avgtasks.recipe import Model, Recipe, placeholders, yaml_file
 from avgtasks.recipe.stage_config import Code
 from avgtasks.redaction import secrets_in
+from avgtasks.storage import expand_home, is_absolute
 from avgtasks.tracking.address import WORKSPACE
 from avgtasks.tracking.connection import check_can_register
 from avgtasks.tracking.results import Results
@@ -182,6 +184,21 @@ def _model_to_try(session: Session, recipe: Recipe) -> Model | None:
         if not (selection := stages.discover()).waiting:
             return stages.average_config.for_selection(selection).model
     return None
+
+
+def check_keep_is_absolute(recipe: Recipe, file: Path | None) -> None:
+    """Raise if a deployment's run would keep `follow`'s copies in a folder that goes with the run.
+
+    `file` is the recipe's, if it has one. It tells the path as typed.
+    """
+    if not (recipe.follow and prefect.runtime.deployment.id):
+        return
+    keep = yaml_file.read(expand_home(file))["follow"]["keep"] if file else recipe.follow.keep
+    if not is_absolute(keep):
+        raise InputError(
+            f"follow.keep is the relative path {keep!r}, and a worker may delete a run's folder "
+            "when the run ends. Give an absolute path, outside the repository."
+        )
 
 
 def with_stored_code(session: Session, recipe: Recipe, model: Model | None = None) -> Recipe:

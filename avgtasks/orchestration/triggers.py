@@ -4,6 +4,7 @@ A training job imports this, so it must import neither torch nor MLflow.
 """
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 
 from prefect import runtime
@@ -15,7 +16,7 @@ from prefect.client.schemas.filters import (
     FlowFilterName,
 )
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.events import Event, Resource
+from prefect.events import Automation, Event, Resource
 
 from avgtasks.errors import InputError, listing
 from avgtasks.orchestration.events import resource_id
@@ -54,9 +55,16 @@ def trigger(name: str, run_id: str) -> None:
         event = Event(event=TRAINING_FINISHED, resource=resource, payload={"run_id": run_id})
         send_event(client, event)
         for deployment in of_model:
-            if not _waits_for_the_event(client, deployment):
+            automations = _automations_for_the_event(client, deployment)
+            if not automations:
                 client.create_flow_run_from_deployment(
                     deployment.id, parameters={"run_id": run_id}, tags=[tag]
+                )
+            elif not any(automation.enabled for automation in automations):
+                # No error, since a person meant it to stop such runs, and not to fail trainings.
+                logging.getLogger("avgtasks").warning(
+                    "Warning: The deployment %s does not run, since its automation is turned off.",
+                    deployment.name,
                 )
 
 
@@ -93,13 +101,14 @@ def _models_of(deployment: DeploymentResponse) -> list[str]:
     return _models_in(deployment.tags) or [deployment.name]
 
 
-def _waits_for_the_event(client: SyncPrefectClient, deployment: DeploymentResponse) -> bool:
-    """Whether an automation starts a deployment at our event, as one from `deploy` has.
-
-    One that a person has turned off counts too, since they meant it to stop such runs.
-    """
+def _automations_for_the_event(
+    client: SyncPrefectClient, deployment: DeploymentResponse
+) -> list[Automation]:
+    """Return the automations that start a deployment at our event. `deploy` creates one."""
     automations = client.read_resource_related_automations(f"prefect.deployment.{deployment.id}")
-    return any(TRAINING_FINISHED in getattr(each.trigger, "expect", ()) for each in automations)
+    return [
+        each for each in automations if TRAINING_FINISHED in getattr(each.trigger, "expect", ())
+    ]
 
 
 def _not_found(name: str, deployments: list[DeploymentResponse]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.flow_engine import run_flow
 from prefect.states import Cancelling
@@ -244,6 +245,34 @@ def test_a_trigger_starts_each_of_a_models_deployments_once(team, prefect, cli):
     state = run_flow(average_checkpoints, mistaken, mistaken.parameters, return_type="state")
     assert (state.is_failed(), f"Give it the tag {tag}," in state.message) == (True, True)
     assert team.versions() == []
+
+
+def test_a_trigger_says_that_an_automation_is_turned_off(team, prefect, cli, caplog):
+    run_id = team.train(2)
+    cli("deploy", team.recipe(run_id), "--pool", pool(prefect, team.name))
+    deployment = prefect.read_deployment_by_name(f"average-checkpoints/{team.name}")
+    (automation,) = prefect.read_resource_related_automations(f"prefect.deployment.{deployment.id}")
+    prefect.pause_automation(automation.id)
+    assert cli("trigger", team.name, run_id).status == 0
+    assert f"{team.name} does not run" in caplog.text
+    assert deployments.runs_of(prefect, team.name) == []
+
+
+@pytest.mark.parametrize("is_file", [True, False])
+def test_a_deployment_keeps_no_copies_in_its_own_folder(team, prefect, tmp_path, is_file):
+    run_id, flow_id = team.train(2), prefect.create_flow(average_checkpoints)
+    prefect.create_deployment(flow_id, team.name)
+
+    def run(keep):
+        file = team.recipe(run_id, follow={"keep": keep, "windows": [2]})
+        given = {"recipe": str(file) if is_file else yaml.safe_load(file.read_text())}
+        flow_run = deployments.start(prefect, team.name, parameters=given)
+        return run_flow(average_checkpoints, flow_run, given, return_type="state")
+
+    refused = run("../kept")
+    assert (refused.is_failed(), "Give an absolute path" in refused.message) == (True, True)
+    assert run(str(tmp_path / "kept")).is_completed()
+    assert len(list((tmp_path / "kept").glob("step_*"))) == 2
 
 
 def test_prefect_finds_the_block_without_torch():
