@@ -112,11 +112,12 @@ class Keeper:
         notify: Callable[[str], None],
         run_id: str | None,
     ) -> None:
-        # Old copies go before new ones come, so only a narrower window than before finds more.
+        # There are never more copies than the widest window, so more means that it was narrowed.
         if (copies := sum(bool(kept.copy_of(save)) for save in kept.saves)) > count:
             raise InputError(
                 f"{kept.folder} has {copies} copies, and a widest window of {count} would delete "
-                f"the older ones. Add {copies} to the windows, or delete those yourself."
+                f"the oldest {copies - count}. Add {copies} to the windows, or delete them "
+                "yourself."
             )
         self.kept, self.run_id, self.lock = kept, run_id, threading.RLock()
         self._count, self._lister, self._stores, self._notify = count, lister, stores, notify

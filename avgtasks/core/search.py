@@ -88,7 +88,10 @@ def kept_scores(
         return KeptScores(None)
     config, base = workspace.template(selection, settings.options).config, selection.base
     base_identity = base and (base.digest or (base.uri, base.stamp))
-    context = [evaluator, settings.metric, repr(settings.options), config, base_identity]
+    options = settings.options
+    if options.like and selection.small_files:  # its files count, since its path may be a clone's
+        options = dataclasses.replace(options, like=selection.small_files)
+    context = [evaluator, settings.metric, repr(options), config, base_identity]
     return KeptScores(context)
 
 

@@ -22,7 +22,7 @@ from avgtasks.utils.lazy import torch
 if TYPE_CHECKING:
     from avgtasks.engine.with_torch import DeviceBuffers
 
-# A weight is divided up to four times on its way to a coefficient.
+# A coefficient is a weight after a few float64 divisions, each of which may be off by 1e-16.
 _ROUNDING_ERROR = 1e-15
 # Fractions with denominators up to this lie further apart than that, so at most one of them fits.
 _LARGEST_DENOMINATOR = 10**7

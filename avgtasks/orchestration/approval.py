@@ -38,9 +38,12 @@ _CANCELLED = StateType.CANCELLED, StateType.CANCELLING
 def answer_by_command(
     session: Session, version: Version, alias: str, approves: bool, by: str
 ) -> Verdict:
-    """Record a person's answer, unless someone has already refused by cancelling a flow run."""
+    """Record a person's answer, unless someone has already refused by cancelling a flow run.
+
+    Only Prefect knows of that, so an approval fails while Prefect is down.
+    """
     if approves and server_url():
-        with server_client("An approval"):
+        with server_client("An approval"):  # for its error if Prefect is down
             refuse_if_cancelled(session, version.name)
     return _answer(session, version, alias, approves, by)
 
@@ -92,7 +95,7 @@ def wait_for_answer(
         tell(request.reason)
         state = _pause(client, this)
     if state in (StateType.RUNNING, *_CANCELLED):
-        return _answer_by(this, session, version, alias, approves=state == StateType.RUNNING)
+        return _answer_from_run(this, session, version, alias, approves=state == StateType.RUNNING)
     return request  # the time is up, or the run was ended in some other way
 
 
@@ -110,7 +113,7 @@ def refuse_if_cancelled(session: Session, name: str) -> None:
             # An earlier model of this name may have had the same number.
             verdict = None
             if record.created <= run.state.timestamp:
-                verdict = _answer_by(run, session, record.version, alias, approves=False)
+                verdict = _answer_from_run(run, session, record.version, alias, approves=False)
             label = outcome_label(verdict.outcome(alias), alias) if verdict else _SUPERSEDED
             labels.relabel(client, run, name, number, label)
 
@@ -128,7 +131,7 @@ def approve_if_resumed(session: Session, name: str) -> tuple[Version, str, Verdi
     if not (was_suspended and number and alias and registry.has(number)):
         return None
     version = registry.version(number)
-    verdict = _answer_by(run, session, version, alias, approves=True)
+    verdict = _answer_from_run(run, session, version, alias, approves=True)
     return (version, alias, verdict) if verdict else None
 
 
@@ -149,7 +152,7 @@ def _pause(client: SyncPrefectClient, run: FlowRun) -> StateType | None:
     return state
 
 
-def _answer_by(
+def _answer_from_run(
     run: FlowRun, session: Session, version: Version, alias: str, *, approves: bool
 ) -> Verdict | None:
     """Return the answer on record, or else record that a person resumed or cancelled a run."""

@@ -189,7 +189,7 @@ def _model_to_try(session: Session, recipe: Recipe) -> Model | None:
 def check_keep_is_absolute(recipe: Recipe, file: Path | None) -> None:
     """Raise if a deployment's run would keep `follow`'s copies in a folder that goes with the run.
 
-    `file` is the recipe's, if it has one. It tells the path as typed.
+    The recipe's `file`, if it has one, is read again, since `from_yaml` made `keep` absolute.
     """
     if not (recipe.follow and prefect.runtime.deployment.id):
         return

@@ -33,7 +33,8 @@ def trigger(name: str, run_id: str) -> None:
     """Have a model's deployments average a run, in place of their recipes' source.
 
     A deployment whose recipe is a file says which model it is for by the tag
-    `avgtasks.model.NAME`, or else by its own name.
+    `avgtasks.model.NAME`, or else by its own name. A deployment of your own flow needs that tag,
+    and an automation for the event `avgtasks.training.finished`.
 
     Args:
         name: The registered model, as in the recipe's `register.name`.

@@ -127,11 +127,14 @@ def _last_known(registry: Registry, alias: str) -> KnownHolder | None:
     last, holder = moves[-1], history.versions.get(model.holders.get(alias, 0))
     former = history.versions.get(last.moved_to or 0)
     # The events may lack a move, after a kill, and the first release's have no times to sort by.
-    is_replaced = holder and holder.predecessor(alias) == last.moved_to
-    if holder and alias in holder.rolled_back_from:  # only a person can have given it the alias
-        is_replaced = False
-    if holder and (is_replaced or (former and alias in former.rolled_back_from)):
-        return KnownHolder((holder.number,), last.time)
+    # So other tags have to show whether avgtasks moved the alias on to its holder.
+    if holder:
+        # If it was rolled back, only a person can have given it the alias again.
+        is_in_good_standing = alias not in holder.rolled_back_from
+        by_promotion = is_in_good_standing and holder.predecessor(alias) == last.moved_to
+        by_rollback = former and alias in former.rolled_back_from
+        if by_promotion or by_rollback:
+            return KnownHolder((holder.number,), last.time)
     return KnownHolder((last.moved_to,), last.time)
 
 

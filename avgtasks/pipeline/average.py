@@ -164,7 +164,8 @@ def open_scorer(
 
 
 def _kept_scores(session: Session, config: AverageConfig, selection: Selection) -> KeptScores:
-    # The same names stand for other code in another project. Its folder may be a new clone.
+    # `module:name` may be other code in another project. The model's name stands for the project,
+    # since its folder may be a new clone in each run.
     project = config.code.location if config.code.is_stored else config.register.name
     evaluator = [*identity.evaluator_settings(config), project]
     return kept_scores(session.workspace, selection, config.settings, evaluator)

@@ -286,7 +286,8 @@ class EvaluatorKeys(Section):
         evaluators = [each for each in (self.function, self.command, self.lm_eval) if each]
         if len(evaluators) > 1:
             raise ValueError("give only one of function, command and lm_eval.")
-        if self.args and not (self.function or getattr(self, "served", None)):
+        served = getattr(self, "served", None)  # only `promote` has it
+        if self.args and not (self.function or served):
             section = type(self).__name__.lower()
             raise ValueError(f"args are for {section}.function; add it, or remove them.")
         if self.timeout and not self.command:

@@ -19,7 +19,7 @@ from avgtasks.tracking.connection import Connection, best_effort, is_server
 from avgtasks.tracking.registry import Registry
 from avgtasks.tracking.runs import find_run
 
-# The most that MLflow stores of a param's value, of a description, and of a run's name.
+# The most that MLflow stores of a description, of a param's value, and of a run's name.
 _DESCRIPTION_CHARACTERS = 5000
 _PARAM_CHARACTERS = 6000
 _RUN_NAME_CHARACTERS = 250
@@ -229,19 +229,22 @@ def rewrite_description(registry: Registry, number: int, rewrite: Callable[[str]
     """Pass our part of a version's description through a function.
 
     The version's run has a copy of our part. What a person has written around it stays. If they
-    have edited the part itself, nothing changes.
+    have edited the part itself, nothing changes. If they have deleted the run, nothing shows which
+    part is ours, so the new text goes on top.
     """
     record, connection = registry.read(number), registry.connection
     run = find_run(connection, record.version.run_id) if record.version.run_id else None
+    if run and run.info.lifecycle_stage != "active":  # its copy can no longer be kept current
+        run = None
     whole = record.description or ""
-    if run is None and whole:  # nothing shows which part is ours
+    ours = run.data.tags.get(tags.DESCRIPTION, whole).strip() if run else ""
+    if ours not in whole:
         return
-    ours = (run.data.tags.get(tags.DESCRIPTION, whole) if run else whole).strip()
-    new = rewrite(ours).strip()
-    description = whole.replace(ours, new, 1)
-    if ours not in whole or len(description) > _DESCRIPTION_CHARACTERS:
+    before, _, after = whole.partition(ours) if ours else ("", "", f"\n\n{whole}")
+    room = max(0, _DESCRIPTION_CHARACTERS - len(before + after))
+    if not (new := rewrite(ours)[:room].strip()):
         return
-    registry.describe(number, description.strip())
+    registry.describe(number, (before + new + after).strip())
     if run:
         with connection.client(f"describing run {run.info.run_id}") as client:
             client.set_tag(run.info.run_id, tags.DESCRIPTION, new, synchronous=True)

@@ -266,6 +266,7 @@ def test_a_deleted_run_does_not_leave_a_promotion_half_done(team, cli):
     state = team.write_model(TEACHER).build().state_dict()
     run_id = team.log_near(state, 0.01)
     team.client.delete_run(team.run(run_id, **MINE | {"promote": {"alias": "staging"}}).run_id)
-    status, out, _ = cli("promote", team.recipe(run_id, **MINE), "--version", 1)
-    assert (status, team.holder(), "its report could not be stored" in out) == (0, 1, True)
+    assert cli("promote", team.recipe(run_id, **MINE), "--version", 1).status == 0
+    assert team.holder() == 1
+    assert "is now champion" in team.version(1).description
     assert json.loads(team.version(1).tags["avgtasks.verdict.champion"])["promoted"]

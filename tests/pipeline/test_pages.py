@@ -7,6 +7,7 @@ import pytest
 from prefect import flow, task
 from prefect.client.schemas import filters
 from support import project
+from support.proxy import answer
 from support.servers import wait_for
 from support.team import EVALUATE, GATED, MODEL, noisy
 
@@ -87,6 +88,31 @@ def test_a_description_follows_a_rollback_and_keeps_what_a_person_wrote(team, cl
     )
     assert team.version(2).description.endswith("artifacts.\n\nSee wiki.")
     assert json.loads(cli("prune", team.name, "--keep", 0, "--json").out)["versions"] == []
+
+
+def test_a_description_stays_current_beside_a_long_note_and_without_its_run(team, cli):
+    runs = [team.run(team.train(noise=n, seed=s), **GATED).run_id for s, n in enumerate((0.2, 0.1))]
+    note = "n" * (4995 - len(team.version(2).description))
+    team.client.update_model_version(team.name, "2", f"{team.version(2).description}\n\n{note}")
+    assert cli("rollback", team.name).status == 0
+    described = team.version(2).description
+    assert (described.startswith("Rolled back."), described.endswith(note)) == (True, True)
+
+    earlier = team.version(1).description
+    team.client.delete_run(runs[0])
+    recipe = team.folder / "recipe.yaml"
+    for number in (2, 1):
+        cli("promote", recipe, "--version", number, "--override", "to try it")
+    assert (cli("rollback", team.name).status, team.holder()) == (0, 2)
+    described = team.version(1).description
+    assert (described.startswith("Rolled back."), described.endswith(earlier)) == (True, True)
+
+
+def test_a_report_that_cannot_be_stored_does_not_stop_a_promotion(proxied_team, proxy):
+    proxy.spoil("PUT .*report.md", answer(403), times=-1, before=True)
+    outcome = proxied_team.run(proxied_team.train(), **GATED)
+    assert (outcome.promoted, "its report could not be stored" in outcome.summary) == (True, True)
+    assert proxied_team.history(1)[-1]["promoted"]
 
 
 def test_a_search_shows_its_progress_and_its_candidates(team, prefect):

@@ -280,6 +280,21 @@ def test_a_trainers_zero3_run_carries_its_own_config():
     assert_same_logits("out", model)
 
 
+def test_another_clone_reuses_the_scores_of_a_search_with_like(team):
+    model = base()
+    for step in (1, 2, 3):
+        torch.save(train(model).state_dict(), f"step_{step}.pt")
+    shutil.copytree("base", team.folder / "base")
+    team.write_module("sizes", "def loss(model): return model.lm_head.weight.square().mean()")
+    source = {"paths": str(Path("step_*.pt").absolute())}
+    evaluate = {"function": "sizes:loss", "metric": "loss"}
+    team.run(source, average={"like": "base", "search": "window"}, evaluate=evaluate)
+    team.folder = shutil.copytree(team.folder, team.folder.with_name("clone"))
+    average = {"like": "base", "search": "auto"}
+    outcome = team.run(source, average=average, evaluate=evaluate, promote={})
+    assert "kept from an earlier search" in outcome.summary
+
+
 def test_another_clone_of_a_recipes_folder_has_the_same_result_until_like_is_edited(team):
     model = base()
     for step in (1, 2):

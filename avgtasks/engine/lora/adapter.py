@@ -35,7 +35,7 @@ _VARIANTS = ("use_dora", "lora_bias", "use_bdlora", "kasa_config", "arrow_config
 _VARIANT_KEYS = ("dora_scale", "lora_magnitude_vector", "lora_mid", "lora_E")
 _SCALE_ENDINGS = ("alpha", "rank", "scaling", ".scale", "lora_scale")
 _FACTORS_SAMPLED = 8
-# A factors start at random and move slowly, so neighbours in a run stay near 1, and others near 0.
+# LoRA's A starts at random and moves slowly: the cosine is near 1 within a run, and else near 0.
 _ONE_START_COSINE = 0.5
 
 
@@ -211,7 +211,8 @@ def _scalings_of_modules(config: Config, rows: Mapping[str, int]) -> dict[str, S
         by_length = len(modules) == len(ranks) and len(set(ranks.values())) > 1
         for module in modules:
             names = [n for n, r in ranks.items() if not by_length or r * experts == rows[module]]
-            options = {_scaling(config, [name], ranks[name])[:2] for name in names}
+            scalings = [_scaling(config, [name], ranks[name]) for name in names]
+            options = {(scaling.rank, scaling.scale) for scaling in scalings}
             if len(options) != 1 or rows[module] % ranks[names[0]]:
                 raise InputError(
                     f"The LoRA config gives the parameters of {owner!r} different ranks or alphas, "

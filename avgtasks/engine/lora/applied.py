@@ -183,13 +183,14 @@ class _AdapterOnBase:
     @functools.cached_property
     def _non_square_layers(self) -> dict[str, bool]:
         """Whether each linear layer that is not square is transposed; one of each kind."""
-        found = {}
+        last_of_kind = {}
         for name, pair in self._pairs.items():
             shape = self._product_shape(pair)
             if len(shape) == 2 and shape[0] != shape[1] and "lora_embedding" not in pair.down:
                 kind = "".join(letter for letter in name if not letter.isdigit())
-                found[kind] = name, self._base.tensors[self._names[name]].shape != shape
-        return dict(found.values())
+                is_transposed = self._base.tensors[self._names[name]].shape != shape
+                last_of_kind[kind] = name, is_transposed
+        return dict(last_of_kind.values())
 
 
 def _shared_depth(a: str, b: str) -> int:
