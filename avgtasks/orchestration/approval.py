@@ -40,11 +40,18 @@ def answer_by_command(
 ) -> Verdict:
     """Record a person's answer, unless someone has already refused by cancelling a flow run.
 
-    Only Prefect knows of that, so an approval fails while Prefect is down.
+    Only Prefect knows of that, so an approval fails if Prefect cannot be asked.
     """
     if approves and server_url():
         with server_client("An approval"):  # for its error if Prefect is down
             refuse_if_cancelled(session, version.name)
+    elif approves:
+        request = approval.open_request(Registry(session.connection, version.name), version, alias)
+        if request.flow_run:
+            raise InputError(
+                f"Prefect's flow run {request.flow_run} asked for this approval, and someone may "
+                "have refused by cancelling it. Set PREFECT_API_URL, so that this can be checked."
+            )
     return _answer(session, version, alias, approves, by)
 
 

@@ -1,8 +1,13 @@
 """Judging a version and rolling one back under the model's lock, with Prefect's events for both."""
 
+import dataclasses
+
+from prefect import runtime
+
 from avgtasks.orchestration.artifacts import publish_report
 from avgtasks.orchestration.events import announce_rollback, announce_verdict
 from avgtasks.orchestration.locks import model_lock
+from avgtasks.orchestration.server import server_url
 from avgtasks.pipeline import aliases, promote
 from avgtasks.pipeline.session import Session
 from avgtasks.recipe.stage_config import GateConfig
@@ -22,6 +27,8 @@ def promote_and_announce(
 ) -> Verdict:
     """Reach a verdict on a version, and move the alias if it wins."""
     registry = Registry(session.connection, version.name)
+    if server_url():
+        options = dataclasses.replace(options, flow_run=runtime.flow_run.id)
     with model_lock(version.name):
         if config.alias:
             notice_move_by_hand(session, registry, config.alias)

@@ -6,6 +6,7 @@ A training job imports this, so it must import neither torch nor MLflow.
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
+from uuid import UUID
 
 from prefect import runtime
 from prefect.client.orchestration import SyncPrefectClient
@@ -41,7 +42,8 @@ def trigger(name: str, run_id: str) -> None:
         run_id: The MLflow run that has just finished.
 
     Raises:
-        InputError: PREFECT_API_URL is not set, or no deployment registers that model.
+        InputError: PREFECT_API_URL is not set, no deployment registers that model, or their
+            automations are all turned off.
         AvgtasksError: Prefect does not answer.
     """
     tag = resource_id(name)
@@ -52,21 +54,33 @@ def trigger(name: str, run_id: str) -> None:
         tagged = DeploymentFilter(tags=DeploymentFilterTags(all_=[tag]))
         if not (of_model or client.read_deployments(deployment_filter=tagged)):
             raise InputError(_not_found(name, deployments))
+        automations = {each.id: _automations_for_the_event(client, each) for each in of_model}
+        _check_turned_on(of_model, automations)
         resource = Resource({"prefect.resource.id": tag})
         event = Event(event=TRAINING_FINISHED, resource=resource, payload={"run_id": run_id})
         send_event(client, event)
         for deployment in of_model:
-            automations = _automations_for_the_event(client, deployment)
-            if not automations:
+            if not automations[deployment.id]:
                 client.create_flow_run_from_deployment(
                     deployment.id, parameters={"run_id": run_id}, tags=[tag]
                 )
-            elif not any(automation.enabled for automation in automations):
-                # No error, since a person meant it to stop such runs, and not to fail trainings.
-                logging.getLogger("avgtasks").warning(
-                    "Warning: The deployment %s does not run, since its automation is turned off.",
-                    deployment.name,
-                )
+
+
+def _check_turned_on(
+    deployments: list[DeploymentResponse], automations: dict[UUID, list[Automation]]
+) -> None:
+    """Raise if a person has turned off each deployment's automation, and warn if only some."""
+    turned_off = [
+        each.name
+        for each in deployments
+        if automations[each.id] and not any(one.enabled for one in automations[each.id])
+    ]
+    if not turned_off:
+        return
+    problem = f"The automation that starts {listing(turned_off)} is turned off in Prefect"
+    if len(turned_off) == len(deployments):
+        raise InputError(f"{problem}, so nothing runs. Turn it on, and trigger again.")
+    logging.getLogger("avgtasks").warning("Warning: %s, so only the others run.", problem)
 
 
 def check_triggered_for(name: str) -> None:

@@ -39,6 +39,8 @@ class PromoteOptions:
     override: str | None = None
     # The alias that the version comes from, under `promote.then`.
     from_alias: str | None = None
+    # The id of the current flow run, if it is on a Prefect server.
+    flow_run: str | None = None
 
 
 def promote(
@@ -327,7 +329,7 @@ class _Promotion:
             from_alias=options.from_alias,
         )
         if verdict.needs:
-            entry = dataclasses.replace(entry, event="request")
+            entry = dataclasses.replace(entry, event="request", flow_run=options.flow_run)
         elif verdict.promoted and options.person:
             kind: Literal["override", "verdict"] = "override" if options.override else "verdict"
             entry = dataclasses.replace(entry, event=kind, by=options.person)

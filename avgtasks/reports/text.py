@@ -240,6 +240,8 @@ def with_verdict(description: str, outcome: str, verdict: str) -> str:
         del blocks[0]
     if blocks[1:] and blocks[1].startswith(_CODE_INDENT):
         del blocks[1]
+    if blocks and blocks[0].startswith("**"):
+        blocks[0] = "Earlier: " + blocks[0].removeprefix("**").removesuffix("**")
     blocks = [_first_sentence(outcome), f"**{escaped(verdict)}**", *blocks]
     return "\n\n".join(blocks)[:_BRIEF_CHARACTERS]
 

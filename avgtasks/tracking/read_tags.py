@@ -53,6 +53,8 @@ class Event:
     by: str | None = None
     # The alias that the version comes from, under `promote.then`.
     from_alias: str | None = None
+    # The flow run that asked for approval, if that was on a Prefect server.
+    flow_run: str | None = field(default=None, compare=False)
     # A hash of the model's code, which only 0.1.0 wrote.
     model_code: str | None = None
 

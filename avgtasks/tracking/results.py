@@ -241,9 +241,11 @@ def rewrite_description(registry: Registry, number: int, rewrite: Callable[[str]
     if ours not in whole:
         return
     before, _, after = whole.partition(ours) if ours else ("", "", f"\n\n{whole}")
-    room = max(0, _DESCRIPTION_CHARACTERS - len(before + after))
-    if not (new := rewrite(ours)[:room].strip()):
+    new, room = rewrite(ours).strip(), _DESCRIPTION_CHARACTERS - len(before + after)
+    if room < 1:
         return
+    if len(new) > room:
+        new = new[: room - 1] + "…"
     registry.describe(number, (before + new + after).strip())
     if run:
         with connection.client(f"describing run {run.info.run_id}") as client:

@@ -253,8 +253,14 @@ def test_a_trigger_says_that_an_automation_is_turned_off(team, prefect, cli, cap
     deployment = prefect.read_deployment_by_name(f"average-checkpoints/{team.name}")
     (automation,) = prefect.read_resource_related_automations(f"prefect.deployment.{deployment.id}")
     prefect.pause_automation(automation.id)
+    status, _, err = cli("trigger", team.name, run_id)
+    assert (status, "is turned off in Prefect, so nothing runs" in err) == (2, True)
+
+    other, tags = f"other-{team.name}", [f"avgtasks.model.{team.name}"]
+    prefect.create_deployment(deployment.flow_id, other, tags=tags)
     assert cli("trigger", team.name, run_id).status == 0
-    assert f"{team.name} does not run" in caplog.text
+    assert f"starts {team.name} is turned off" in caplog.text
+    assert len(deployments.runs_of(prefect, other)) == 1
     assert deployments.runs_of(prefect, team.name) == []
 
 

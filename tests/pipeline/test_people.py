@@ -1,8 +1,10 @@
 """What a person has decided stands: a move by hand, an approval, a refusal."""
 
 import json
+import os
 import re
 import shlex
+import subprocess
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -88,6 +90,7 @@ def test_the_printed_command_approves(team, cli, prefect, waiting):
     first, headline, rest = team.version(1).description.split("\n\n", 2)
     assert (first, headline.endswith("approved by Ada.**")) == ("Promoted.", True)
     assert ("To approve" in rest, "epoch_3" in rest) == (False, True)
+    assert rest.startswith("Earlier: Version 1 of")
     assert prefect.read_flow_run(run.id).name.endswith("v1: promoted to champion")
     assert [kind for kind, _ in events_of(prefect, team, 3)] == [
         "registered",
@@ -116,6 +119,10 @@ def test_a_cancellation_that_no_process_saw_keeps_a_later_approval_out(team, cli
     process.stop()  # as a deployment's suspended run has none
     assert "to become champion" in cli("approve", team.name, "--version", 1, "--alias", "typo").err
     prefect.set_flow_run_state(run.id, Cancelling())
+    without_prefect = {name: os.environ[name] for name in os.environ.keys() - {"PREFECT_API_URL"}}
+    command = [BIN / "avgtasks", "approve", team.name, "--version", "1"]
+    blind = subprocess.run(command, env=without_prefect, capture_output=True, text=True)
+    assert (blind.returncode, f"flow run {run.id} asked" in blind.stderr) == (2, True)
     done = cli("approve", team.name, "--version", 1)
     assert (done.status, "whoever cancelled" in done.err, team.holder()) == (2, True, None)
     assert "avgtasks.holder.typo" not in team.client.get_registered_model(team.name).tags
