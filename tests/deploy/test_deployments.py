@@ -4,12 +4,14 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.filters import LogFilter
 from prefect.flow_engine import run_flow
 from prefect.states import Cancelling
 from prefect.utilities.templating import apply_values, find_placeholders
@@ -56,7 +58,7 @@ def test_the_examples_run_on_two_pools_and_the_next_run_does_nothing(
     remote_team, pools, prefect, cli, tmp_path
 ):
     team, examples = remote_team, shutil.copytree(ROOT / "flows", tmp_path / "examples")
-    secret = "a-token-that-must-stay-secret"
+    secret, started = "a-token-that-must-stay-secret", datetime.now(UTC)
     MlflowConnection(tracking_uri=team.uri, token=secret).save("team")
     assert cli("deploy", examples / "nightly.yaml", *pools[:2], "--cron", "0 3 29 2 *").status == 0
     assert cli("deploy", examples / "sweep_soup.yaml", *pools, "--connection", "team").status == 0
@@ -86,7 +88,7 @@ def test_the_examples_run_on_two_pools_and_the_next_run_does_nothing(
     recorded = [
         prefect.read_deployments(),
         children,
-        prefect.read_logs(),
+        prefect.read_logs(LogFilter(timestamp={"after_": started})),
         team.version(1),
         team.result_runs(),
     ]

@@ -144,7 +144,10 @@ def test_the_progress_is_that_of_the_outermost_stage_and_stays_there_after_an_er
             raise InputError("Too late.")
 
     def progress():
-        return [a.data for a in prefect.read_artifacts() if a.description in ("Outer", "Inner")]
+        found = prefect.read_artifacts(
+            artifact_filter=filters.ArtifactFilter(type={"any_": ["progress"]})
+        )
+        return [a.data for a in found if a.description in ("Outer", "Inner")]
 
     assert flow(lambda: work())(return_state=True).is_failed()
     assert progress() == [25]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from prefect import flow
-from prefect.client.schemas.sorting import FlowRunSort
 from prefect.logging.handlers import APILogHandler
 from support.team import EVALUATE, GATED, MODEL
 
@@ -96,9 +95,11 @@ def test_the_parameters_of_our_flow_and_of_a_users_own(team, secret, holding, pr
 
     recipe = Recipe.from_yaml(team.recipe(team.train(), **with_functions(secret)))
     assert own(recipe)[1] == {"token": secret}
-    average_checkpoints(recipe, tracking_uri=f"postgresql://me:{secret}@127.0.0.1/unused")
-    (latest,) = prefect.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)
-    assert latest.parameters["tracking_uri"] == "postgresql://me:***@127.0.0.1/unused"
+    uri = f"postgresql://me:{secret}@127.0.0.1/unused"
+    state = average_checkpoints(recipe, tracking_uri=uri, return_state=True)
+    run = prefect.read_flow_run(state.state_details.flow_run_id)
+    assert state.is_completed()
+    assert run.parameters["tracking_uri"] == "postgresql://me:***@127.0.0.1/unused"
     assert holding(secret) == set()
 
 
