@@ -45,13 +45,6 @@ def answer_by_command(
     if approves and server_url():
         with server_client("An approval"):  # for its error if Prefect is down
             refuse_if_cancelled(session, version.name)
-    elif approves:
-        request = approval.open_request(Registry(session.connection, version.name), version, alias)
-        if request.flow_run:
-            raise InputError(
-                f"Prefect's flow run {request.flow_run} asked for this approval, and someone may "
-                "have refused by cancelling it. Set PREFECT_API_URL, so that this can be checked."
-            )
     return _answer(session, version, alias, approves, by)
 
 
@@ -59,7 +52,13 @@ def _answer(session: Session, version: Version, alias: str, approves: bool, by: 
     """Record a person's answer, and end the flow runs that wait for it."""
     registry = Registry(session.connection, version.name)
     with model_lock(version.name):
-        approval.open_request(registry, version, alias)  # a mistyped alias must leave no tag
+        # First, since a mistyped alias must leave no tag.
+        request = approval.open_request(registry, version, alias)
+        if approves and request.flow_run and not server_url():
+            raise InputError(
+                f"Prefect's flow run {request.flow_run} asked for this approval, and someone may "
+                "have refused by cancelling it. Set PREFECT_API_URL, so that this can be checked."
+            )
         notice_move_by_hand(session, registry, alias)
         verdict = (approval.approve if approves else approval.refuse)(session, version, alias, by)
     if server_url():

@@ -240,10 +240,14 @@ def rewrite_description(registry: Registry, number: int, rewrite: Callable[[str]
     ours = run.data.tags.get(tags.DESCRIPTION, whole).strip() if run else ""
     if ours not in whole:
         return
-    before, _, after = whole.partition(ours) if ours else ("", "", f"\n\n{whole}")
-    new, room = rewrite(ours).strip(), _DESCRIPTION_CHARACTERS - len(before + after)
+    if ours:
+        before, _, after = whole.partition(ours)
+    else:
+        before, after = "", f"\n\n{whole}"
+    room = _DESCRIPTION_CHARACTERS - len(before + after)
     if room < 1:
         return
+    new = rewrite(ours).strip()
     if len(new) > room:
         new = new[: room - 1] + "…"
     registry.describe(number, (before + new + after).strip())

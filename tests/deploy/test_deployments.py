@@ -217,6 +217,7 @@ def test_the_example_prefect_yaml_deploys_from_git_with_a_gpu_job(
         assert deployments.finished(prefect, run).is_completed()
     (job,) = deployments.runs_of(prefect, "soup", GPU_JOB)
     assert (job.parameters["recipe"]["code"].startswith("runs:/"), team.holder()) == (True, 1)
+    assert job.state.is_completed()
     team.assert_is_mean(1, run_id)
 
 
