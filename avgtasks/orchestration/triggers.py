@@ -6,7 +6,6 @@ A training job imports this, so it must import neither torch nor MLflow.
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from uuid import UUID
 
 from prefect import runtime
 from prefect.client.orchestration import SyncPrefectClient
@@ -54,33 +53,23 @@ def trigger(name: str, run_id: str) -> None:
         tagged = DeploymentFilter(tags=DeploymentFilterTags(all_=[tag]))
         if not (of_model or client.read_deployments(deployment_filter=tagged)):
             raise InputError(_not_found(name, deployments))
-        automations = {each.id: _automations_for_the_event(client, each) for each in of_model}
-        _check_turned_on(of_model, automations)
         resource = Resource({"prefect.resource.id": tag})
         event = Event(event=TRAINING_FINISHED, resource=resource, payload={"run_id": run_id})
         send_event(client, event)
+        turned_off = []
         for deployment in of_model:
-            if not automations[deployment.id]:
+            automations = _automations_for_the_event(client, deployment)
+            if not automations:
                 client.create_flow_run_from_deployment(
                     deployment.id, parameters={"run_id": run_id}, tags=[tag]
                 )
-
-
-def _check_turned_on(
-    deployments: list[DeploymentResponse], automations: dict[UUID, list[Automation]]
-) -> None:
-    """Raise if a person has turned off each deployment's automation, and warn if only some."""
-    turned_off = [
-        each.name
-        for each in deployments
-        if automations[each.id] and not any(one.enabled for one in automations[each.id])
-    ]
-    if not turned_off:
-        return
-    problem = f"The automation that starts {listing(turned_off)} is turned off in Prefect"
-    if len(turned_off) == len(deployments):
-        raise InputError(f"{problem}, so nothing runs. Turn it on, and trigger again.")
-    logging.getLogger("avgtasks").warning("Warning: %s, so only the others run.", problem)
+            elif not any(automation.enabled for automation in automations):
+                turned_off.append(deployment.name)
+    if turned_off:
+        problem = f"The automation that starts {listing(turned_off)} is turned off in Prefect"
+        if len(turned_off) == len(of_model):
+            raise InputError(f"{problem}, so nothing runs. Turn it on, and trigger again.")
+        logging.getLogger("avgtasks").warning("Warning: %s, so only the others run.", problem)
 
 
 def check_triggered_for(name: str) -> None:

@@ -258,6 +258,11 @@ def test_a_trigger_says_that_an_automation_is_turned_off(team, prefect, cli, cap
     prefect.pause_automation(automation.id)
     status, _, err = cli("trigger", team.name, run_id)
     assert (status, "is turned off in Prefect, so nothing runs" in err) == (2, True)
+    query = {"filter": {"resource": {"id": [f"avgtasks.model.{team.name}"]}}}
+    (event,) = wait_for(  # a flow of the user's own may wait for it
+        lambda: prefect.request("POST", "/events/filter", json=query).json()["events"], "the event"
+    )
+    assert event["payload"] == {"run_id": run_id}
 
     other, tags = f"other-{team.name}", [f"avgtasks.model.{team.name}"]
     prefect.create_deployment(deployment.flow_id, other, tags=tags)
